@@ -1,0 +1,40 @@
+"""Tensor and matrix learning on its own GPU kernels. Only the names in `__all__` are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+__all__ = ["CPModel", "cp", "khatri_rao", "load", "mttkrp", "plot", "read", "save", "ttm"]
+
+if TYPE_CHECKING:
+    from warpfit import plot
+    from warpfit.decomposition.cp import cp
+    from warpfit.decomposition.cp_model import CPModel
+    from warpfit.io.arrays import read
+    from warpfit.io.models import load, save
+    from warpfit.kernels.tensor import khatri_rao, mttkrp, ttm
+
+# Names load on first use, so that `warpfit --help` does not wait for PyTorch.
+_HOMES = {
+    "CPModel": "decomposition.cp_model",
+    "cp": "decomposition.cp",
+    "khatri_rao": "kernels.tensor",
+    "load": "io.models",
+    "mttkrp": "kernels.tensor",
+    "read": "io.arrays",
+    "save": "io.models",
+    "ttm": "kernels.tensor",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'warpfit' has no attribute {name!r}")
+    if name not in _HOMES:
+        return import_module(f"warpfit.{name}")
+    globals()[name] = getattr(import_module(f"warpfit.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

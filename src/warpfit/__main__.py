@@ -1,0 +1,3 @@
+from warpfit.cli import main
+
+main()

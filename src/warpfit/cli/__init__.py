@@ -1,0 +1,59 @@
+"""The `warpfit` command. Commands import what they need when they run, to keep `--help` quick."""
+
+import sys
+import warnings
+from typing import Annotated, NoReturn
+
+import typer
+
+from warpfit import __version__
+from warpfit.cli.cp import cp
+from warpfit.cli.demo import demo
+from warpfit.cli.info import info
+
+app = typer.Typer(
+    help="Tensor and matrix learning on GPU kernels.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (cp, info, demo):
+    app.command()(command)
+
+# Typer's usage errors come from Click or from its own copy of it, depending on its version.
+_UsageError = typer.BadParameter.__mro__[1]
+
+
+@app.callback(invoke_without_command=True)
+def _top(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
+) -> None:
+    if version or context.invoked_subcommand is None:
+        print(f"warpfit {__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+def _say(level: str, message: object) -> None:
+    print(f"warpfit: {level}:", *str(message).split(), file=sys.stderr)
+
+
+def _fail(message: object, status: int) -> NoReturn:
+    _say("error", message)
+    sys.exit(status)
+
+
+def main() -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+        try:
+            sys.exit(app(prog_name="warpfit", standalone_mode=False))
+        except _UsageError as error:  # type: ignore[misc]
+            _fail(f"{error.format_message()} See --help.", 2)
+        except OSError as error:
+            _fail(f"{error.filename}: {error.strerror}" if error.filename else error, 1)
+        except (ValueError, TypeError, MemoryError) as error:
+            _fail(error, 1)
+        except (KeyboardInterrupt, typer.Abort):
+            sys.exit(130)

@@ -1,0 +1,117 @@
+"""Turn users' arrays into tensors, and results back into the kind that came in."""
+
+import sys
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warpfit.runtime.upload import upload
+
+# An input that has been checked but not copied. Host data stays NumPy until it is placed.
+Array = np.ndarray | Tensor
+
+_FLOATS = {
+    "float16": torch.float16,
+    "float32": torch.float32,
+    "float64": torch.float64,
+    "complex64": torch.complex64,
+    "complex128": torch.complex128,
+}
+_NUMPY_NAMES = {dtype: name for name, dtype in _FLOATS.items()}
+
+
+def is_instance(x: Any, module: str, name: str) -> bool:
+    """`isinstance` that imports nothing: a library that is not loaded made no objects."""
+    return module in sys.modules and isinstance(x, getattr(sys.modules[module], name))
+
+
+def as_array(x: Any, name: str) -> Array:
+    """A dense numeric view of `x`. `name` is the argument's, for errors."""
+    if is_instance(x, "cupy", "ndarray"):
+        # DLPack cannot hand PyTorch a negative stride.
+        x = torch.from_dlpack(x.copy() if min(x.strides, default=0) < 0 else x)
+    if isinstance(x, Tensor):
+        if x.layout != torch.strided:
+            raise TypeError(f"{name} is sparse, but must be dense. Pass {name}.to_dense()")
+        return x
+    if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(x):
+        raise TypeError(f"{name} is sparse, but must be dense. Pass {name}.toarray()")
+    if np.ma.isMaskedArray(x) and np.ma.is_masked(x):
+        raise ValueError(f"{name} has masked cells, but must be complete. Fill or drop them")
+    try:
+        array = np.asarray(x)
+        if array.dtype == object and is_instance(x, "pandas", "DataFrame"):
+            array = x.to_numpy(dtype=float, na_value=np.nan)  # nullable or mixed columns
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if array.dtype.kind not in "biufc":
+        found = type(x).__name__ if array.ndim == 0 else f"values of type {array.dtype}"
+        raise TypeError(f"{name} must be an array of numbers, not {found}")
+    return array
+
+
+def float_type(array: Array) -> torch.dtype | None:
+    """The floating or complex type of `array`, or None for integers and booleans."""
+    if isinstance(array, Tensor):
+        return array.dtype if array.is_floating_point() or array.is_complex() else None
+    widest = {"f": torch.float64, "c": torch.complex128}  # for long doubles
+    return _FLOATS.get(array.dtype.name, widest.get(array.dtype.kind))
+
+
+def home_of(array: Array) -> torch.device | None:
+    return array.device if isinstance(array, Tensor) else None
+
+
+def memory_order(array: Array) -> list[int]:
+    """The axes from the slowest in memory to the fastest."""
+    strides = array.stride() if isinstance(array, Tensor) else array.strides
+    return sorted(range(array.ndim), key=lambda axis: -abs(strides[axis]))
+
+
+def transposed(array: Array, axes: list[int]) -> Array:
+    return array.permute(axes) if isinstance(array, Tensor) else array.transpose(axes)
+
+
+def needs_copy(array: Array, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether `to_tensor` allocates."""
+    if isinstance(array, Tensor):
+        return not (array.is_contiguous() and (array.dtype, array.device) == (dtype, device))
+    usable = array.flags.c_contiguous and array.flags.aligned and min(array.strides, default=0) >= 0
+    return not (usable and array.dtype == _NUMPY_NAMES.get(dtype, "V") and device.type == "cpu")
+
+
+def to_tensor(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A contiguous tensor, which shares the memory of `array` where it can. Do not write to it."""
+    if isinstance(array, Tensor):
+        staged = (array.device.type, device.type) == ("cpu", "cuda") and array.dtype in _NUMPY_NAMES
+        if not staged or array.requires_grad:
+            return array.to(device, dtype, memory_format=torch.contiguous_format).contiguous()
+        array = array.numpy(force=True)
+    if dtype not in _NUMPY_NAMES:  # bfloat16
+        return to_tensor(array, torch.float32, device).to(dtype)
+    if device.type == "cuda":
+        return upload(array, dtype, device)
+    if needs_copy(array, dtype, device):
+        with np.errstate(over="ignore"):  # callers that check values report the infinity
+            array = np.array(array, _NUMPY_NAMES[dtype], order="C")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array).to(device)
+
+
+def like(result: Tensor, template: Any) -> Any:
+    """`result` as torch or CuPy, on the template's device, for such a template; else NumPy."""
+    if isinstance(template, Tensor):
+        return result.to(template.device)
+    if is_instance(template, "cupy", "ndarray"):
+        on_card = result.detach().to(torch.device("cuda", template.device.id))
+        return sys.modules["cupy"].from_dlpack(on_card)
+    return result.numpy(force=True)
+
+
+def to_numpy(x: Any) -> np.ndarray:
+    array = as_array(x, "x")
+    return array.numpy(force=True) if isinstance(array, Tensor) else array

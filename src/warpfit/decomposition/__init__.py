@@ -1,0 +1,1 @@
+"""Decompositions and their models."""

@@ -1,0 +1,127 @@
+"""`cp`: check the arguments, fit the restarts, return the best."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from warpfit.data import checks
+from warpfit.data.arrays import home_of, like
+from warpfit.data.dense import DenseOperand
+from warpfit.data.labels import labels_of
+from warpfit.data.operand import Operand
+from warpfit.decomposition.cp_init import Given, check_init, update_order
+from warpfit.decomposition.cp_model import CPModel
+from warpfit.decomposition.cp_result import standard_form, warn_if_degenerate
+from warpfit.runtime.device import choose_device
+from warpfit.runtime.memory import parse_budget, working_on
+from warpfit.runtime.precision import Precision, check_precision
+from warpfit.solvers.als.fit import Settings
+from warpfit.solvers.als.restarts import Restarts
+from warpfit.solvers.als.start import Start, given_start, random_start, svd_start
+
+
+def cp(
+    x: Any,
+    rank: int,
+    *,
+    n_init: int = 1,
+    ridge: float = 0,
+    fixed_modes: Sequence[int] = (),
+    init: Any = "svd",
+    max_iter: int = 1000,
+    tol: float = 1e-6,
+    dtype: Any = None,
+    precision: Precision = "highest",
+    device: str | torch.device = "auto",
+    max_memory: int | str | None = None,
+    random_state: int | np.random.Generator | np.random.RandomState | None = None,
+    progress: bool | None = None,
+    callback: Callable[[int, float], bool | None] | None = None,
+) -> CPModel:
+    """Decompose the dense tensor `x` into `rank` weighted outer products.
+
+    Args:
+        x: NumPy, pandas, xarray, torch or CuPy, with at least 2 modes and no missing cell.
+        rank: the number of components.
+        n_init: how many starts are fitted side by side. The best is returned.
+        ridge: adds `ridge * sum(weights**2)` to the squared error. It has no unit.
+        fixed_modes: modes whose factors stay as `init` has them.
+        init: the first start: "svd", "random", a model, `(weights, factors)` or a list of
+            factors. Further starts are random.
+        max_iter: the most sweeps. Reaching it gives scikit-learn's `ConvergenceWarning`.
+        tol: stop when the error falls by less than `tol` times itself a sweep. With 0, exactly
+            `max_iter` sweeps run.
+        dtype: "float32" or "float64". None keeps float64 and makes all else float32.
+        precision: "highest", "high" or "fast", for float32 on a GPU.
+        device: "cpu", "cuda" or "cuda:N". "auto" is where a torch or CuPy input lives; for
+            other input, the GPU if there is one.
+        max_memory: the most to allocate, in bytes or as a string such as "4GB".
+        random_state: gives the same starts on every device.
+        progress: whether to show a bar. None shows it for long fits at a terminal.
+        callback: called as `callback(n_iter, rel_error)` every few sweeps, with the lowest
+            error so far. Returning True stops the fit.
+    """
+    array = checks.as_tensor_of_order_2_or_more(x)
+    checks.refuse_complex(array, "x")
+    shape = tuple(array.shape)
+    if 0 in shape:
+        raise ValueError(f"x is empty: its shape is {shape}")
+    rank, n_init = checks.at_least(rank, "rank", 1), checks.at_least(n_init, "n_init", 1)
+    check_precision(precision)
+    if not (callback is None or callable(callback)):
+        raise TypeError(f"callback must be a function of (n_iter, rel_error), not {callback!r}")
+    dtype, device = checks.solver_dtype(array, dtype), choose_device(device, home_of(array))
+    budget, rng = parse_budget(max_memory), checks.generator(random_state)
+
+    with working_on(device), torch.autocast(device.type, enabled=False):
+        given = check_init(init, shape, rank, device)
+        settings = Settings(
+            modes=update_order(shape, fixed_modes, given),
+            max_iter=checks.at_least(max_iter, "max_iter", 1),
+            tol=checks.non_negative(tol, "tol"),
+            ridge=checks.non_negative(ridge, "ridge"),
+            watched=callback is not None,
+        )
+        operand = DenseOperand(array, dtype, device, precision, budget)
+        restarts = Restarts(operand, rank, n_init, settings, budget)
+        starts = _starts(operand, rank, given or init, settings.modes, rng)
+        best = restarts.fit(starts, progress, callback)
+        weights, factors = standard_form(operand, best, settings.modes, given)
+        warn_if_degenerate(operand, best)
+
+    (trace,) = best.traces
+    if settings.tol > 0 and not (trace.converged or restarts.interrupted):
+        from sklearn.exceptions import ConvergenceWarning  # importing it takes a second
+
+        message = f"CP did not converge in {max_iter} sweeps. Raise max_iter or tol"
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    mode_names, labels = labels_of(x, len(shape))
+    return CPModel(
+        weights=like(weights, x),
+        factors=[like(factor, x) for factor in factors],
+        rel_error=trace.rel_error,
+        history=trace.history(),
+        n_iter=best.sweeps,
+        converged=trace.converged,
+        mode_names=mode_names,
+        labels=labels,
+    )
+
+
+def _starts(
+    operand: Operand, rank: int, init: Given | str, modes: Sequence[int], rng: np.random.Generator
+) -> Iterator[Start]:
+    """The start that `init` asks for, then random ones without end. They share its fixed modes."""
+    if isinstance(init, Given):
+        first = given_start(operand, *init, rng=rng)
+    elif init == "svd":
+        first = svd_start(operand, rank, modes, rng)
+    else:
+        first = random_start(operand, rank, rng)
+    yield first
+    while True:
+        weights, factors = random_start(operand, rank, rng)
+        yield Start(weights, [f if m in modes else first.factors[m] for m, f in enumerate(factors)])

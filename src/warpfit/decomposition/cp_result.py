@@ -1,0 +1,56 @@
+"""Turn the solver's best model into the user's: order, signs, units and warnings."""
+
+import math
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from warpfit.data.operand import Operand, times_power_of_two
+from warpfit.decomposition.cp_init import Given
+from warpfit.solvers.als.state import State
+from warpfit.solvers.subspace import signs
+
+
+def standard_form(
+    operand: Operand, best: State, free_modes: Sequence[int], given: Given | None
+) -> tuple[Tensor, list[Tensor]]:
+    """Weights and factors `(size, rank)`.
+
+    A column's largest entry is positive, except in the first free mode, which takes the signs.
+    Fixed factors come back as given, so components are then left in their order.
+    """
+    weights = times_power_of_two(best.weights[0].clone(), operand.exponent)
+    factors = [factor[0] for factor in best.factors]
+    signed = min(free_modes)
+    for mode, factor in enumerate(factors):
+        if given is not None and mode not in free_modes:
+            factors[mode] = given.factors[mode].to(operand.dtype, copy=True)
+            weights /= given.factors[mode].norm(dim=1)
+        elif mode != signed:
+            flips = signs(factor)
+            factors[mode], factors[signed] = factor * flips, factors[signed] * flips
+    if len(free_modes) == len(factors):
+        weights, order = weights.sort(descending=True, stable=True)
+        factors = [factor[order] for factor in factors]
+    weights = weights.to(operand.dtype)
+    if not weights.isfinite().all():
+        raise ValueError("the weights are too large for the dtype. Scale x down, or use float64")
+    return weights, [factor.T.contiguous() for factor in factors]
+
+
+def warn_if_degenerate(operand: Operand, best: State) -> None:
+    """Warn of components that grow while they cancel each other: no best fit may exist."""
+    if len(operand.shape) < 3 or operand.squared_norm == 0:
+        return
+    shares = best.weights[0].cpu() / math.sqrt(operand.squared_norm)
+    rows = [factor[0].double() for factor in best.factors]
+    cosines = torch.stack([r @ r.T for r in rows]).cpu().prod(0)
+    large = torch.minimum(shares[:, None], shares) > 0.1
+    if (large & (cosines < -0.85)).any() or shares.square().sum() > 20:
+        warnings.warn(
+            "the CP model is degenerate: some components are large and cancel each other, so do "
+            "not interpret them one by one. Set ridge (1e-3 is a good start), or lower the rank",
+            stacklevel=3,
+        )

@@ -1,0 +1,1 @@
+"""The public face of the ops: any kind of array, checks and gradients."""

@@ -1,0 +1,16 @@
+"""One folder an operation. Ops take and return torch tensors, and trust their caller's checks.
+
+Mode n of a C-ordered tensor is the middle axis of the view `(before, size, after)`, so no op
+unfolds anything. Factors are stored a component to a row: `(rank, size)`.
+"""
+
+# What `warpfit info` shows for a card that runs our kernels.
+GPU_PATHS = {
+    "ttm": "Triton kernel on tensor cores",
+    "mttkrp": "Triton kernels: ttm, then ttv",
+    "khatri_rao": "PyTorch broadcasting",
+    "cp passes": "CUDA kernel on tensor cores for float32, Triton for float64; then ttv",
+    "cp solves": "fused CUDA kernels in a graph up to rank 128; PyTorch above",
+    "gram": "Triton kernel on tensor cores",
+    "residual": "Triton kernel on tensor cores, in float64",
+}

@@ -1,0 +1,33 @@
+"""One factor's least-squares update, for many CP models at once, in float64.
+
+With A the factor times the weights, M its MTTKRP, and V the element-wise product of the other
+modes' Gram matrices plus `ridge` on the diagonal:
+
+    step = (V + damping)⁻¹ (M − V A),    A ← A + relaxation · step
+
+Solving for the step leaves alone what a singular V does not determine, and gives the fall of
+the loss, its *gain*, as a sum of small terms with no cancellation.
+"""
+
+import torch
+from torch import Tensor
+
+from warpfit.ops.als_update import config, reference
+from warpfit.ops.als_update.models import Models
+from warpfit.runtime.device import card_of
+
+
+def is_fused(rank: int, device: torch.device) -> bool:
+    """Whether the update runs on our kernels, which a CUDA graph can capture."""
+    return rank <= config.LARGEST_RANK and card_of(device) is not None
+
+
+def als_update(models: Models, mode: int, product: Tensor, gain: Tensor) -> None:
+    """Update `mode` in place from its contiguous MTTKRP, and write `gain (models,)`."""
+    count, rank, size = product.shape
+    card = card_of(product.device)
+    if card is None or rank > config.LARGEST_RANK:
+        return reference.als_update(models, mode, product, gain)
+    from warpfit.ops.als_update import gpu
+
+    return gpu.als_update(models, mode, product, gain, config.plan(count, rank, size, card))

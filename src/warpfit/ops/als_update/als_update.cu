@@ -1,0 +1,203 @@
+// One factor's ALS update in three launches: invert, step, normalise. See __init__.py for the
+// equations. Macros: REAL (the data's type), SIDE (a block is SIDE x SIDE threads), PADDED (the
+// rank, rounded up to a multiple of SIDE) and VANISHED.
+//
+// Of a PADDED x PADDED matrix, thread (y, x) holds the entries (y + SIDE a, x + SIDE b).
+
+using Index = long long;
+
+constexpr int THREADS = SIDE * SIDE;
+constexpr int SPAN = PADDED / SIDE;
+static_assert(PADDED % SIDE == 0 && THREADS % PADDED == 0, "threads must tile the matrix");
+
+#define UNROLLED(name) _Pragma("unroll") for (int name = 0; name < SPAN; ++name)
+
+// The sum of `value` over the block, in a fixed order. Only thread (0, 0) gets it.
+__device__ double block_sum(double value) {
+  __shared__ double cells[SIDE][SIDE];
+  cells[threadIdx.y][threadIdx.x] = value;
+  __syncthreads();
+  if (threadIdx.y == 0) {
+    for (int y = 1; y < SIDE; ++y) value += cells[y][threadIdx.x];
+    cells[0][threadIdx.x] = value;
+  }
+  __syncthreads();
+  if (threadIdx.y == 0 && threadIdx.x == 0)
+    for (int x = 1; x < SIDE; ++x) value += cells[0][x];
+  return value;
+}
+
+// One block a model. Writes the normal matrix V and (V + damping)^-1, both padded with zeros.
+extern "C" __global__ void __launch_bounds__(THREADS)
+invert(const double* __restrict__ grams, double* __restrict__ matrices, Index modes, Index mode,
+       Index rank, double ridge, double damping) {
+  const int x = threadIdx.x, y = threadIdx.y;
+  const Index model = blockIdx.x, models = gridDim.x;
+  double* normal = matrices + model * 2 * PADDED * PADDED;
+  double* inverse = normal + PADDED * PADDED;
+
+  // Multiply the other modes' Gram matrices.
+  double entry[SPAN][SPAN];
+  UNROLLED(a) UNROLLED(b) entry[a][b] = y + SIDE * a < rank && x + SIDE * b < rank;
+  for (int other = 0; other < modes; ++other) {
+    if (other == mode) continue;
+    const double* gram = grams + (other * models + model) * rank * rank;
+    UNROLLED(a) UNROLLED(b) {
+      const int r = y + SIDE * a, s = x + SIDE * b;
+      if (r < rank && s < rank) entry[a][b] *= gram[r * int(rank) + s];
+    }
+  }
+  UNROLLED(a) UNROLLED(b) {
+    const int r = y + SIDE * a, s = x + SIDE * b;
+    if (r == s && r < rank) entry[a][b] += ridge;
+    normal[r * PADDED + s] = entry[a][b];
+    if (r == s && r < rank) entry[a][b] += damping;
+  }
+
+  // Symmetric Gauss-Jordan elimination in registers, which leaves minus the inverse. The pivot
+  // row serves as the pivot column too, and its two buffers make one barrier a pivot enough.
+  __shared__ double pivot_rows[2][PADDED];
+  UNROLLED(band) {
+    for (int lane = 0; lane < SIDE && lane + SIDE * band < rank; ++lane) {
+      double* pivot_row = pivot_rows[lane % 2];
+      if (y == lane) UNROLLED(b) pivot_row[x + SIDE * b] = entry[band][b];
+      __syncthreads();
+      const double reciprocal = 1 / fmax(pivot_row[lane + SIDE * band], damping);
+      UNROLLED(a) {
+        const double left = pivot_row[y + SIDE * a] * reciprocal;
+        UNROLLED(b) {
+          const double top = pivot_row[x + SIDE * b];
+          const bool in_row = a == band && y == lane, in_column = b == band && x == lane;
+          if (in_row) entry[a][b] = in_column ? -reciprocal : top * reciprocal;
+          else entry[a][b] = in_column ? left : entry[a][b] - left * top;
+        }
+      }
+    }
+  }
+  UNROLLED(a) UNROLLED(b) inverse[(y + SIDE * a) * PADDED + x + SIDE * b] = -entry[a][b];
+}
+
+using Tile = double[PADDED][SIDE + 1];  // components x rows; the spare column spreads the banks
+
+// out = this thread's components of `symmetric` times column x of `tile`.
+__device__ void multiply(const double* __restrict__ symmetric, const Tile& tile, int rank,
+                         double (&out)[SPAN]) {
+  UNROLLED(a) out[a] = 0;
+  // Whole bands, since the padding is zero: their loads are then all in flight together.
+  for (int band = 0; band < rank; band += SIDE) {
+#pragma unroll(SPAN <= 2 ? SIDE : 4)
+    for (int lane = 0; lane < SIDE; ++lane) {
+      const int s = band + lane;
+      const double value = tile[s][threadIdx.x];
+      UNROLLED(a) out[a] += symmetric[s * PADDED + threadIdx.y + SIDE * a] * value;
+    }
+  }
+}
+
+// Grid (models, blocks). A block moves SIDE rows of the factor at a time, and keeps its share
+// of the new Gram matrix and of the gain.
+extern "C" __global__ void __launch_bounds__(THREADS)
+step(const REAL* __restrict__ product, const REAL* __restrict__ factor,
+     const double* __restrict__ weights, const double* __restrict__ matrices,
+     const double* __restrict__ relaxations, double* __restrict__ scaled,
+     double* __restrict__ gram_parts, double* __restrict__ gain_parts, Index rank, Index size,
+     double damping) {
+  const int x = threadIdx.x, y = threadIdx.y;
+  const Index model = blockIdx.x;
+  const double* normal = matrices + model * 2 * PADDED * PADDED;
+  const double* inverse = normal + PADDED * PADDED;
+  const double relaxation = relaxations[model];
+
+  __shared__ Tile values, slopes;
+  double gram[SPAN][SPAN] = {}, gain = 0;
+  for (Index first = Index(blockIdx.y) * SIDE; first < size; first += Index(gridDim.y) * SIDE) {
+    const Index row = first + x;
+    double value[SPAN], slope[SPAN], moved[SPAN];
+    UNROLLED(a) {
+      const int r = y + SIDE * a;
+      const Index component = model * rank + r;
+      const bool inside = r < rank && row < size;
+      value[a] = inside ? factor[component * size + row] * weights[component] : 0;
+      slope[a] = inside ? product[component * size + row] : 0;
+      values[r][x] = value[a];
+    }
+    __syncthreads();
+
+    // slope = M - V A
+    multiply(normal, values, rank, moved);
+    UNROLLED(a) slopes[y + SIDE * a][x] = slope[a] -= moved[a];
+    __syncthreads();
+
+    // A += relaxation (V + damping)^-1 slope
+    multiply(inverse, slopes, rank, moved);
+    UNROLLED(a) {
+      const int r = y + SIDE * a;
+      const double move = relaxation * moved[a];
+      gain += move * (slope[a] * (2 - relaxation) + move * damping);
+      values[r][x] = value[a] += move;
+      if (r < rank && row < size) scaled[(model * rank + r) * size + row] = value[a];
+    }
+    __syncthreads();
+
+#pragma unroll(SPAN <= 2 ? SIDE : 1)
+    for (int i = 0; i < SIDE; ++i)
+      UNROLLED(a) UNROLLED(b) gram[a][b] += values[y + SIDE * a][i] * values[x + SIDE * b][i];
+    __syncthreads();
+  }
+
+  const Index part = model * gridDim.y + blockIdx.y;
+  UNROLLED(a) UNROLLED(b) {
+    const int r = y + SIDE * a, s = x + SIDE * b;
+    if (r < rank && s < rank) gram_parts[(part * rank + r) * rank + s] = gram[a][b];
+  }
+  gain = block_sum(gain);
+  if (x == 0 && y == 0) gain_parts[part] = gain;
+}
+
+// Grid (models x rank, chunks). Adds up one component's row of the Gram matrix, and moves its
+// length into its weight.
+extern "C" __global__ void __launch_bounds__(THREADS)
+normalise(const double* __restrict__ scaled, const double* __restrict__ gram_parts,
+          const double* __restrict__ gain_parts, REAL* __restrict__ factor,
+          double* __restrict__ weights, double* __restrict__ grams, double* __restrict__ gains,
+          Index rank, Index size, Index parts) {
+  constexpr int TEAMS = THREADS / PADDED;
+  const int thread = threadIdx.y * SIDE + threadIdx.x, s = thread % PADDED, team = thread / PADDED;
+  const Index component = blockIdx.x, model = blockIdx.x / int(rank);
+  const int r = blockIdx.x % int(rank);
+
+  // Each team sums some of the parts of the entries (r, s) and (s, s).
+  __shared__ double crosses[TEAMS][PADDED], squares[TEAMS][PADDED], shrinks[PADDED];
+  double cross = 0, square = 0;
+  if (s < rank) {
+#pragma unroll 4
+    for (int part = team; part < parts; part += TEAMS) {
+      const double* gram = gram_parts + (model * parts + part) * rank * rank;
+      cross += gram[r * rank + s];
+      square += gram[s * rank + s];
+    }
+  }
+  crosses[team][s] = cross;
+  squares[team][s] = square;
+  __syncthreads();
+  if (team == 0) {
+    for (int other = 1; other < TEAMS; ++other) {
+      cross += crosses[other][s];
+      square += squares[other][s];
+    }
+    shrinks[s] = square > VANISHED ? rsqrt(square) : 0;
+  }
+  __syncthreads();
+
+  const double shrink = shrinks[r];
+  for (Index row = Index(blockIdx.y) * THREADS + thread; row < size; row += gridDim.y * THREADS)
+    factor[component * size + row] = scaled[component * size + row] * shrink;
+  if (blockIdx.y > 0) return;
+  if (thread < rank) grams[component * rank + s] = cross * shrink * shrinks[s];
+  if (thread == r) weights[component] = square * shrink;
+  if (r > 0) return;
+  double gain = 0;
+  for (int part = thread; part < parts; part += THREADS) gain += gain_parts[model * parts + part];
+  gain = block_sum(gain);
+  if (thread == 0) gains[model] = gain;
+}

@@ -1,0 +1,28 @@
+from dataclasses import dataclass
+
+from warpfit.ops.tiling import ceil_div, smallest_tile
+from warpfit.runtime.device import Card
+
+SIDE = 16  # a block is SIDE × SIDE threads
+_PADDED_RANKS = (16, 32, 64, 128)
+LARGEST_RANK = _PADDED_RANKS[-1]  # a larger normal matrix does not fit one block's registers
+_ROWS_PER_CHUNK = 8192
+
+
+@dataclass(frozen=True)
+class Plan:
+    capability: int
+    padded_rank: int
+    blocks: int  # that share one model's rows in the step
+    chunks: int  # blocks that share one component when it is normalised
+
+
+def plan(models: int, rank: int, size: int, card: Card) -> Plan:
+    padded_rank = smallest_tile(rank, _PADDED_RANKS)
+    resident = card.multiprocessors * min(LARGEST_RANK // padded_rank, 4)
+    return Plan(
+        capability=card.capability,
+        padded_rank=padded_rank,
+        blocks=min(ceil_div(size, SIDE), max(resident // models, 1)),
+        chunks=min(ceil_div(size, _ROWS_PER_CHUNK), ceil_div(resident, models * rank)),
+    )

@@ -1,0 +1,18 @@
+from dataclasses import dataclass
+
+from torch import Tensor
+
+# A component whose squared weight is below this is zero: its direction cannot be normalised.
+VANISHED = 1e-290
+
+
+@dataclass(frozen=True)
+class Models:
+    """CP models of one rank, side by side. All tensors are contiguous and change in place."""
+
+    factors: list[Tensor]  # (models, rank, size) in the data's type; rows have length 1 or 0
+    weights: Tensor  # (models, rank), float64 like the rest
+    grams: Tensor  # (modes, models, rank, rank)
+    relaxation: Tensor  # (models,), between 0 and 2
+    ridge: float
+    damping: float

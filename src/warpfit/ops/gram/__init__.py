@@ -1,0 +1,17 @@
+"""One tensor's unfolding times the transpose of another's, with neither unfolded."""
+
+from torch import Tensor
+
+from warpfit.ops.gram import config, reference
+from warpfit.runtime.device import card_for
+from warpfit.runtime.precision import Precision
+
+
+def gram(x: Tensor, y: Tensor, precision: Precision) -> Tensor:
+    """`(rows, columns)` from contiguous `x (before, rows, after)`, `y (before, columns, after)`."""
+    card = card_for(x)
+    if card is None or x.numel() == 0 or y.numel() == 0:
+        return reference.gram(x, y)
+    from warpfit.ops.gram import gpu
+
+    return gpu.gram(x, y, config.plan(x.shape, y.shape[1], x.dtype, precision, card))

@@ -1,0 +1,35 @@
+from dataclasses import dataclass
+
+import torch
+
+from warpfit.ops.tiling import ceil_div, steps_per_split, vector_width
+from warpfit.runtime.device import Card
+from warpfit.runtime.precision import Precision, dot_precision
+
+
+@dataclass(frozen=True)
+class Plan:
+    arithmetic: str  # an `input_precision` of Triton's dot
+    rows: int
+    columns: int
+    depth: int  # a tile's extent over (before, after)
+    vector: int
+    steps: int  # tiles of depth that one program sums
+    warps: int = 4
+    stages: int = 3
+
+
+def plan(
+    shape: tuple[int, ...], columns: int, dtype: torch.dtype, precision: Precision, card: Card
+) -> Plan:
+    before, rows, after = shape
+    tile_rows, tile_columns, tile_depth = 64, 64, 128 // dtype.itemsize
+    programs = ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns)
+    return Plan(
+        arithmetic=dot_precision(precision, dtype),
+        rows=tile_rows,
+        columns=tile_columns,
+        depth=tile_depth,
+        vector=vector_width(rows if after == 1 else after, dtype.itemsize),
+        steps=steps_per_split(ceil_div(before * after, tile_depth), programs, card),
+    )

@@ -1,0 +1,53 @@
+"""MTTKRPs on a dimension tree: one pass over the tensor serves several modes in a row."""
+
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+from warpfit.ops.khatri_rao import khatri_rao
+from warpfit.ops.mttkrp import config
+from warpfit.ops.tiling import around
+from warpfit.ops.ttm import ttm
+from warpfit.ops.ttv import ttv
+from warpfit.runtime.precision import Precision
+
+
+def mttkrps(
+    x: Tensor,
+    factors: Sequence[Tensor],
+    schedule: Sequence[int],
+    precision: Precision,
+    peak: float | None = None,
+) -> Iterator[Tensor]:
+    """Yield the MTTKRP `(columns, size)` of each mode in `schedule`. `peak` is as for `ttm`.
+
+    `x` and the `factors (columns, size)` are contiguous. Between two yields the caller may
+    change, in place, the factor of the mode just served.
+    """
+    columns = len(factors[0])
+    for one_pass in config.plan(x.shape, columns, tuple(schedule)):
+        first, stop = one_pass.first, one_pass.stop
+        kept = [mode for mode in range(x.ndim) if not first <= mode < stop]
+        view, matrix = x.view(around(x.shape, first, stop)), khatri_rao(factors[first:stop])
+        branch = [(kept, ttm(view, matrix, precision, columns_first=True, peak=peak))]
+        yield from _descend(branch, factors, one_pass.serves)
+        branch.clear()  # before the next pass allocates
+
+
+def _descend(
+    branch: list[tuple[list[int], Tensor]], factors: Sequence[Tensor], schedule: tuple[int, ...]
+) -> Iterator[Tensor]:
+    """Serve `schedule` from `branch`, a stack of partial results and the modes that each keeps."""
+    for position, mode in enumerate(schedule):
+        # What was contracted with this mode's factor is about to go stale.
+        while mode not in branch[-1][0]:
+            branch.pop()
+        # Contracting first the modes that are due last lets each partial serve longest.
+        due = [*schedule[position:], *range(len(factors))]
+        while len(branch[-1][0]) > 1:
+            kept, partial = branch[-1]
+            axis = kept.index(max(kept, key=due.index))
+            sizes = around([factors[m].shape[1] for m in kept], axis, axis + 1)
+            reduced = ttv(partial.reshape(-1, *sizes), factors[kept[axis]])
+            branch.append((kept[:axis] + kept[axis + 1 :], reduced))
+        yield branch[-1][1].reshape(factors[mode].shape)

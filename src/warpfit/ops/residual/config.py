@@ -1,0 +1,31 @@
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import combinations
+
+from warpfit.ops.tiling import around, ceil_div, vector_width
+
+
+@dataclass(frozen=True)
+class Plan:
+    vector: int
+    rows: int = 64
+    columns: int = 64
+    components: int = 16
+    warps: int = 4
+    stages: int = 2
+
+
+@lru_cache(maxsize=1024)
+def three_groups(shape: tuple[int, ...]) -> tuple[int, int]:
+    """Two cuts that merge the modes into three, with small factors and well-filled tiles."""
+
+    def cost(cuts: tuple[int, int]) -> float:
+        outer, middle, inner = around(shape, *cuts)
+        tiles = ceil_div(outer * middle, Plan.rows) * ceil_div(inner, Plan.columns)
+        return outer + middle + inner + 4 * tiles
+
+    return min(combinations(range(len(shape)), 2), key=cost)
+
+
+def plan(shape: tuple[int, ...], itemsize: int) -> Plan:
+    return Plan(vector=vector_width(shape[2], itemsize))

@@ -1,0 +1,43 @@
+"""Arithmetic that planners and launchers share."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from warpfit.runtime.device import Card
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def smallest_tile(extent: int, choices: Sequence[int]) -> int:
+    """The first of `choices` that covers `extent`, else the last."""
+    return next((tile for tile in choices if tile >= extent), choices[-1])
+
+
+def vector_width(contiguous: int, itemsize: int) -> int:
+    """Elements in the widest load, up to 16 bytes, that stays aligned from row to row."""
+    return math.gcd(contiguous, 16 // itemsize)
+
+
+def alignment(x: Tensor) -> int:
+    """The bytes, up to 16, that the address of `x` is a multiple of."""
+    return math.gcd(x.data_ptr(), 16)
+
+
+def steps_per_split(steps: int, programs: int, card: Card, least: int = 8) -> int:
+    """Cut a sum of `steps` into parts when its output has too few tiles to fill the card."""
+    splits = max(min(4 * card.multiprocessors // programs, steps // least), 1)
+    return ceil_div(steps, splits)
+
+
+def add_splits(parts: Tensor) -> Tensor:
+    """The second stage of a split sum. Atomics would make the last bits vary from run to run."""
+    return parts[0] if len(parts) == 1 else parts.sum(0)
+
+
+def around(shape: Sequence[int], first: int, stop: int) -> tuple[int, int, int]:
+    """The sizes before, within and after the modes `first` to `stop - 1`."""
+    return math.prod(shape[:first]), math.prod(shape[first:stop]), math.prod(shape[stop:])

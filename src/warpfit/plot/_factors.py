@@ -1,0 +1,50 @@
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from warpfit.data.arrays import to_numpy
+from warpfit.decomposition.cp_model import CPModel
+
+_MOST_COMPONENTS = 10  # Matplotlib has as many colours
+_MOST_TICKS = 12
+
+
+def factors(model: CPModel) -> Figure:
+    """A row for each component, up to the ten largest, and a column for each mode."""
+    if not isinstance(model, CPModel):
+        raise TypeError(f"model must be a CPModel, not {type(model).__name__}")
+    weights = to_numpy(model.weights)
+    shown = np.argsort(-weights, kind="stable")[:_MOST_COMPONENTS]
+    order = len(model.factors)
+    figure = Figure(figsize=(3.4 * order + 0.6, 0.9 * len(shown) + 1.4), layout="constrained")
+    grid = figure.subplots(len(shown), order, sharex="col", sharey="col", squeeze=False)
+    for mode, factor in enumerate(map(to_numpy, model.factors)):
+        places = _label_axis(grid[-1, mode], model.labels[mode], len(factor))
+        ascending = np.argsort(places, kind="stable")
+        for row, component in enumerate(shown):
+            axes = grid[row, mode]
+            axes.axhline(0, color="0.8", linewidth=0.6)
+            marker = "." if len(factor) <= 40 else ""
+            axes.plot(places[ascending], factor[ascending, component], f"C{row}{marker}-", lw=0.9)
+            axes.spines[["top", "right"]].set_visible(False)
+        grid[-1, mode].set_xlabel(model.mode_names[mode] or f"mode {mode}", parse_math=False)
+    for row, component in enumerate(shown):
+        grid[row, 0].set_ylabel(f"{component}: {weights[component]:.3g}")
+    part = f", the {len(shown)} largest components" if len(shown) < model.rank else ""
+    figure.suptitle(f"CP of rank {model.rank}, relative error {model.rel_error:.4g}{part}")
+    figure.supylabel("component: weight", fontsize="medium")
+    return figure
+
+
+def _label_axis(axes: Axes, labels: np.ndarray | None, size: int) -> np.ndarray:
+    """Where each entry of a mode goes. Numbers are their own places; other labels become ticks."""
+    if labels is not None and np.asarray(labels).dtype.kind in "iuf":
+        return np.asarray(labels)
+    places = np.arange(size)
+    if labels is not None:
+        ticks = places[:: -(-size // _MOST_TICKS)]
+        text = np.asarray(labels)[ticks]
+        if text.dtype.kind == "M":
+            text = np.datetime_as_string(text, unit="auto")
+        axes.set_xticks(ticks, text.astype(str), rotation=90, parse_math=False)
+    return places

@@ -1,0 +1,1 @@
+"""Devices, compilation, graph replay, precision, memory and progress."""

@@ -1,0 +1,59 @@
+"""Which device runs a job, and what the launch planners may know about it."""
+
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+
+KERNEL_DTYPES = (torch.float32, torch.float64)
+
+
+@dataclass(frozen=True)
+class Card:
+    """A GPU that runs our kernels. Planners see this record and never query the device."""
+
+    capability: int  # 90 for compute capability 9.0
+    multiprocessors: int
+    shared_memory: int  # the most bytes that one block may use
+
+
+@cache
+def card_of(device: torch.device) -> Card | None:
+    """The card behind `device`, or None where ops run their PyTorch reference."""
+    if device.type != "cuda" or torch.version.hip or find_spec("triton") is None:
+        return None
+    found = torch.cuda.get_device_properties(device)
+    if found.major < 8:
+        return None
+    capability = 10 * found.major + found.minor
+    return Card(capability, found.multi_processor_count, found.shared_memory_per_block_optin)
+
+
+def card_for(x: torch.Tensor) -> Card | None:
+    """The card whose kernels can work on `x`, if any."""
+    return card_of(x.device) if x.dtype in KERNEL_DTYPES else None
+
+
+def choose_device(requested: str | torch.device, home: torch.device | None = None) -> torch.device:
+    """Resolve a solver's `device=`. `home` is where the input lives, if it is torch or CuPy."""
+    if requested == "auto":
+        if home is None:
+            requested = "cuda" if torch.cuda.is_available() else "cpu"
+        else:  # solvers need float64, which Apple GPUs lack
+            requested = home if home.type == "cuda" else "cpu"
+    unknown = f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {requested!r}"
+    try:
+        device = torch.device(requested)
+    except (RuntimeError, TypeError):
+        raise ValueError(unknown) from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise ValueError(unknown)
+    count = torch.cuda.device_count()
+    if (device.index or 0) >= count:
+        raise ValueError(
+            f"device '{device}' is not available: PyTorch sees {count} GPUs. Use 'auto' or 'cpu'"
+        )
+    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())

@@ -1,0 +1,70 @@
+"""Memory budgets, and refusing a job that cannot fit before it starts."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Real
+
+import psutil
+import torch
+
+_PREFIXES = ["", "k", "m", "g", "t"]
+
+# Asking the system how much is free costs more than a job this small.
+_ALWAYS_FITS = 64 << 20
+
+
+def parse_budget(max_memory: float | str | None) -> int | None:
+    """Bytes from a number, or from a string such as "4GB" (10⁹ each) or "4GiB" (2³⁰ each)."""
+    if max_memory is None:
+        return None
+    if isinstance(max_memory, str):
+        found = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", max_memory.lower())
+        if found:
+            base = 1024 if found[3] else 1000
+            return int(float(found[1]) * base ** _PREFIXES.index(found[2] or ""))
+    elif isinstance(max_memory, Real) and 0 < max_memory < float("inf"):
+        return int(max_memory)
+    raise ValueError(f"max_memory must be bytes or a size such as '4GB', not {max_memory!r}")
+
+
+def format_bytes(count: float) -> str:
+    power = min((len(str(int(count))) - 1) // 3, len(_PREFIXES) - 1)
+    return f"{count / 1000**power:,.1f} {_PREFIXES[power].upper()}B"
+
+
+def room(device: torch.device, wanted: int, budget: int | None = None) -> int:
+    """How many of `wanted` bytes can be allocated on `device` within `budget`."""
+    if budget is not None:
+        wanted = min(wanted, budget)
+    if wanted <= _ALWAYS_FITS:
+        return wanted
+    if device.type != "cuda":
+        return min(wanted, psutil.virtual_memory().available)
+    free = torch.cuda.mem_get_info(device)[0]
+    if free < wanted:
+        free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return min(wanted, free)
+
+
+def require(
+    needed: int, device: torch.device, remedy: str, budget: int | None = None, held: int = 0
+) -> None:
+    """Raise unless `needed` more bytes fit, for a job that has allocated `held` already."""
+    if budget is not None and held + needed > budget:
+        limit = f"max_memory is {format_bytes(budget)}. Raise it"
+    elif (available := room(device, needed)) < needed:
+        limit = f"'{device}' has room for {format_bytes(held + available)}. {remedy}"
+    else:
+        return
+    raise MemoryError(f"this job needs at least {format_bytes(held + needed)}, but {limit}")
+
+
+@contextmanager
+def working_on(device: torch.device) -> Iterator[None]:
+    """Make `device` current for launches, and report its exhaustion as `MemoryError`."""
+    try:
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            yield
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(". ".join(str(error).split(". ")[:3])) from None

@@ -1,0 +1,62 @@
+"""Compile `.cu` files with NVRTC, keep the binaries on disk, and launch their kernels.
+
+Kernels are `extern "C"` and header-free. Their scalars are `long long` or `double`, which is
+how `cuda.core` passes Python's int and float.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import torch
+from cuda.bindings import driver
+from cuda.core import Kernel, LaunchConfig, ObjectCode, Program, ProgramOptions, launch
+from cuda.core.utils import FileStreamProgramCache
+
+C_TYPES = {torch.float32: "float", torch.float64: "double"}
+
+
+@dataclass(frozen=True)
+class Module:
+    """A source file with values for its macros."""
+
+    source: Path
+    capability: int
+    macros: tuple[tuple[str, object], ...]
+
+    def launch(
+        self,
+        name: str,
+        grid: tuple[int, ...],
+        block: tuple[int, ...],
+        *arguments: torch.Tensor | int | float,
+        shared: int = 0,
+    ) -> None:
+        """Run a kernel on PyTorch's current stream, with `shared` bytes of dynamic memory."""
+        stream = torch.cuda.current_stream()
+        kernel = _load(self, name, shared, stream.device_index)
+        values = [a.data_ptr() if isinstance(a, torch.Tensor) else a for a in arguments]
+        launch(stream, LaunchConfig(grid=grid, block=block, shmem_size=shared), kernel, *values)
+
+
+@cache
+def compile_module(module: Module) -> ObjectCode:
+    options = ProgramOptions(
+        name=module.source.name,
+        arch=f"sm_{module.capability}",
+        std="c++17",
+        define_macro=[(name, str(value)) for name, value in module.macros],
+    )
+    program = Program(module.source.read_text(encoding="utf-8"), "c++", options)
+    return program.compile("cubin", cache=FileStreamProgramCache())
+
+
+@cache
+def _load(module: Module, name: str, shared: int, device: int) -> Kernel:
+    kernel = compile_module(module).get_kernel(name)
+    if shared:
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        (status,) = driver.cuKernelSetAttribute(limit, shared, kernel.handle, device)
+        if status != driver.CUresult.CUDA_SUCCESS:
+            raise RuntimeError(f"{name} cannot have {shared} bytes of shared memory: {status!r}")
+    return kernel

@@ -1,0 +1,58 @@
+"""Fit many starts, as many at once as the memory allows, and keep the best."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+from warpfit.data.operand import Operand
+from warpfit.ops.tiling import ceil_div
+from warpfit.runtime.memory import require, room
+from warpfit.runtime.progress import progress_bar
+from warpfit.solvers.als.fit import Settings, bytes_needed, fit
+from warpfit.solvers.als.start import Start
+from warpfit.solvers.als.state import State
+
+
+class Restarts:
+    """Plans `count` fits on creation, so that a job too large fails before any work."""
+
+    def __init__(
+        self, operand: Operand, rank: int, count: int, settings: Settings, budget: int | None
+    ) -> None:
+        self._operand, self._count, self._settings = operand, count, settings
+        self.interrupted = False  # by the callback
+        self._at_once = count
+        while True:
+            needed = bytes_needed(operand, rank, self._at_once, settings.modes)
+            spare = None if budget is None else budget - operand.allocated
+            # A graph's memory is a second copy of what the first, plain run left in the cache.
+            if self._at_once == 1 or room(operand.device, 2 * needed, spare) == 2 * needed:
+                break
+            self._at_once = ceil_div(self._at_once, 2)
+        remedy = "Lower the rank, or use dtype='float32'"
+        require(needed, operand.device, remedy, budget, held=operand.allocated)
+
+    def fit(
+        self,
+        starts: Iterator[Start],
+        progress: bool | None,
+        callback: Callable[[int, float], bool | None] | None,
+    ) -> State:
+        settings = self._settings
+        best: list[State] = []  # none yet, or one
+        waves = range(0, self._count, self._at_once)
+
+        def observe(state: State) -> bool:
+            error = min(trace.rel_error for s in (state, *best) for trace in s.traces)
+            update(wave * settings.max_iter + state.sweeps, f"error {error:.6g}")
+            self.interrupted = callback is not None and bool(callback(state.sweeps, error))
+            return self.interrupted
+
+        with progress_bar("CP sweeps", len(waves) * settings.max_iter, progress) as update:
+            for wave, first in enumerate(waves):  # noqa: B007 (`observe` reads it)
+                chosen = list(islice(starts, min(self._at_once, self._count - first)))
+                state = State.begin(self._operand, chosen, settings.ridge)
+                for finished in fit(self._operand, state, settings, observe):
+                    best = [min([*best, finished], key=lambda s: s.traces[0].loss)]
+                if self.interrupted:
+                    break
+        return best[0]

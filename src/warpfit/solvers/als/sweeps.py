@@ -1,0 +1,76 @@
+"""The device's side of ALS: runs of sweeps, replayed as a graph."""
+
+from collections.abc import Sequence
+
+import torch
+
+from warpfit.data.operand import Operand
+from warpfit.ops.als_update import als_update, is_fused
+from warpfit.ops.als_update.models import Models
+from warpfit.runtime.graph import Replay
+from warpfit.solvers.als.state import State
+
+
+def run_length(modes: Sequence[int]) -> int:
+    """After how many sweeps the dimension tree's passes repeat."""
+    return 3 if len(modes) == 4 else 2
+
+
+class Sweeper:
+    """Updates `modes` of `state` in turn, in place."""
+
+    def __init__(self, operand: Operand, state: State, modes: Sequence[int], ridge: float) -> None:
+        count, rank = state.weights.shape
+        self._operand, self._state, self._modes = operand, state, list(modes)
+        self._length = run_length(modes)
+        self._relaxations = [1.0] * count
+        self._models = Models(
+            factors=state.factors,
+            weights=state.weights,
+            grams=torch.stack([rows @ rows.mT for rows in map(torch.Tensor.double, state.factors)]),
+            relaxation=state.weights.new_ones(count),
+            ridge=ridge,
+            # Enough that rounding, in the products or in the inverse, cannot blow a step up.
+            damping=max(4 * operand.noise, 1e-12 * rank),
+        )
+        # For each sweep of a run and each model: every update's gain, then the penalty.
+        self._log = state.weights.new_zeros(self._length, len(modes) + 1, count)
+        capture = operand.capturable and is_fused(rank, operand.device)
+        self._replay = Replay(lambda: self._run(self._length), operand.device, capture=capture)
+
+    def _run(self, sweeps: int) -> None:
+        models = self._models
+        products = self._operand.mttkrps(models.factors, self._modes * sweeps)
+        for log in self._log[:sweeps]:
+            for mode, gain in zip(self._modes, log, strict=False):
+                als_update(models, mode, next(products), gain)
+            if models.ridge:
+                torch.sum(models.ridge * models.weights.square(), 1, out=log[-1])
+
+    def advance(self, sweeps: int) -> None:
+        """Run `sweeps` more sweeps, wait for them, and extend the traces."""
+        traces, logs = self._state.traces, []
+        for done in range(0, sweeps, self._length):
+            # A start has no direction worth extrapolating: the first run is plain ALS.
+            if self._state.sweeps + done > 0:
+                self._relax([trace.relaxation for trace in traces])
+            if sweeps - done >= self._length:
+                self._replay()
+            else:
+                self._run(sweeps - done)
+            logs.append(self._log.clone())
+        log = torch.cat(logs).numpy(force=True)[:sweeps].T / (self._operand.squared_norm or 1)
+        for trace, gains, penalties in zip(
+            traces, log[:, :-1].sum(1).tolist(), log[:, -1].tolist(), strict=True
+        ):
+            trace.advance(gains, penalties)
+
+    def _relax(self, relaxations: list[float]) -> None:
+        if relaxations != self._relaxations:
+            self._relaxations = relaxations
+            host = torch.tensor(relaxations, dtype=torch.float64, device="cpu")
+            self._models.relaxation.copy_(host, non_blocking=True)
+
+    def close(self) -> None:
+        self._replay.close()
+        del self._replay  # it refers back to us, and the cycle would keep the data alive

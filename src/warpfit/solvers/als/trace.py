@@ -1,0 +1,75 @@
+"""One model's course: its loss, when it stops, and how far it extrapolates.
+
+The loss is (‖x − model‖² + penalty) / ‖x‖². Each update reports its *gain*, the fall of the
+loss, to full relative accuracy, so most checks need no pass over the data.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+FIRST_RELAXATION = 1.5
+_MOST_RELAXATION = 1.95
+
+
+@dataclass
+class Trace:
+    loss: float
+    measured_loss: float  # the last loss that was taken from the cells, and after which sweep
+    measured_after: int = 0
+    relaxation: float = FIRST_RELAXATION
+    converged: bool = False
+    gains: list[float] = field(default_factory=list)  # one entry a sweep
+    penalties: list[float] = field(default_factory=list)
+
+    @property
+    def rel_error(self) -> float:
+        return math.sqrt(max(self.loss - self.penalties[-1], 0))
+
+    def advance(self, gains: list[float], penalties: list[float]) -> None:
+        self.gains += gains
+        self.penalties += penalties
+        self.loss = max(self.loss - sum(gains), 0)
+
+    def is_uncertain(self, sweeps: int, noise: float) -> bool:
+        """Whether rounding blurs the loss, or the last gains, which it makes too large."""
+        blurred_loss = self.loss < 100 * noise * math.sqrt(self.measured_loss)
+        return blurred_loss or sum(self.gains[-sweeps:]) < 1e6 * noise**2
+
+    def check(self, sweeps: int, tol: float, noise: float, measured: float | None) -> None:
+        """Test the last `sweeps` for convergence, with the loss from the cells if there is one."""
+        gain = sum(self.gains[-sweeps:])
+        at_floor = False
+        if measured is not None:
+            if self.measured_after == len(self.gains) - sweeps:
+                gain = min(gain, self.measured_loss - measured)
+            at_floor = measured <= (2 * noise) ** 2
+            self.anchor(measured)
+        stalled = self.loss + gain <= self.loss * (1 + tol * sweeps) ** 2
+        self.converged |= tol > 0 and (stalled or at_floor)
+
+    def anchor(self, measured: float) -> None:
+        self.loss = self.measured_loss = measured
+        self.measured_after = len(self.gains)
+
+    def adapt(self, noise: float) -> None:
+        """Move the relaxation ω towards the best for the rate seen, by Young's theory of SOR.
+
+        Any ω between 0 and 2 lowers the loss. Steps shrink no faster than ω − 1 a sweep, so
+        a rate near that means that ω is too large, and a slower one tells how much to raise it.
+        """
+        earlier, later = sum(self.gains[-4:-2]), sum(self.gains[-2:])
+        omega = self.relaxation
+        rate = min(later / earlier, 1) ** 0.25 if min(earlier, later) > 100 * noise**2 else 0
+        if rate <= omega - 1 + 0.02:
+            self.relaxation = 1 + 0.9 * (omega - 1)
+        else:
+            plain_rate = min((rate + omega - 1) ** 2 / (rate * omega**2), 1)
+            best = 2 / (1 + math.sqrt(1 - plain_rate))
+            self.relaxation = min(best, (omega + 2) / 2, _MOST_RELAXATION)
+
+    def history(self) -> np.ndarray:
+        """The relative error after each sweep. Summed back from the end, nothing cancels."""
+        later_gains = np.cumsum([0, *self.gains[:0:-1]])[::-1]
+        return np.sqrt(np.maximum(self.loss + later_gains - self.penalties, 0))

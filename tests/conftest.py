@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.helpers import H100, INTERPRETED
+from warpfit.runtime import device as devices
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not devices.card_of(devices.choose_device("auto")):
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    """Each device in turn. Under Triton's interpreter, the CPU stands in for a card."""
+    if INTERPRETED:
+        monkeypatch.setattr(devices, "card_of", lambda device: H100)
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _poisoned_outputs(monkeypatch):
+    """Kernels get their outputs from `new_empty`, so a cell that they skip stays NaN."""
+
+    def poisoned(self, *args, **kwargs):
+        return torch._C.TensorBase.new_empty(self, *args, **kwargs).fill_(float("nan"))
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+@pytest.fixture
+def data():
+    if "WARPFIT_DATA" not in os.environ:
+        pytest.skip("set WARPFIT_DATA to the folder of real data")
+    return Path(os.environ["WARPFIT_DATA"])

@@ -1,0 +1,75 @@
+"""Test data, and float64 references that share no code with warpfit."""
+
+import os
+
+import numpy as np
+import torch
+
+from warpfit.runtime.device import Card
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+H100 = Card(capability=90, multiprocessors=132, shared_memory=232448)
+A100 = Card(capability=80, multiprocessors=108, shared_memory=166912)
+RTX_3060 = Card(capability=86, multiprocessors=28, shared_memory=101376)
+
+DTYPES = [torch.float32, torch.float64]
+TOLERANCE = {torch.float32: 1e-6, torch.float64: 1e-14}
+
+
+def wide(x):
+    """Any array as float64, or complex128, NumPy."""
+    if isinstance(x, torch.Tensor):
+        x = x.to(torch.promote_types(x.dtype, torch.float64)).numpy(force=True)
+    return np.asarray(x, np.result_type(x, np.float64))
+
+
+def distance(found, expected):
+    found, expected = wide(found), wide(expected)
+    assert found.shape == expected.shape
+    scale = np.abs(expected).max()
+    return np.linalg.norm((found - expected) / scale) / np.linalg.norm(expected / scale)
+
+
+def normal(*shape, dtype=torch.float64, device="cpu", seed=0):
+    values = np.random.default_rng([seed, *shape]).standard_normal(shape)
+    return torch.from_numpy(values).to(device, dtype)
+
+
+def dense(weights, factors):
+    terms = [part for mode, f in enumerate(factors) for part in (wide(f), [mode, 50])]
+    return np.einsum(wide(weights), [50], *terms, list(range(len(factors))), optimize=True)
+
+
+def true_error(x, model):
+    return distance(dense(*model), x)
+
+
+def einsum_mttkrp(x, factors, mode):
+    terms = [part for m, f in enumerate(factors) if m != mode for part in (wide(f), [m, 50])]
+    return np.einsum(wide(x), list(range(x.ndim)), *terms, [mode, 50], optimize=True)
+
+
+def low_rank(shape=(10, 11, 12), rank=3, *, noise=0.0, seed=0, draw="random"):
+    rng = np.random.default_rng(seed)
+    x = dense(np.ones(rank), [getattr(rng, draw)((size, rank)) for size in shape])
+    return x + noise * np.sqrt(np.mean(x**2)) * rng.standard_normal(shape)
+
+
+def _read_only(x):
+    x = x.copy()
+    x.flags.writeable = False
+    return x
+
+
+# The same values, stored in ways that break careless code.
+LAYOUTS = {
+    "read-only": _read_only,
+    "Fortran": np.asfortranarray,
+    "permuted": lambda x: np.moveaxis(np.moveaxis(x, 1, 0).copy(), 0, 1),
+    "sliced": lambda x: x.repeat(2, -1)[..., ::2],
+    "reversed": lambda x: x[::-1].copy()[::-1],
+    "big-endian": lambda x: x.astype(x.dtype.newbyteorder(">")),
+    "unmasked": np.ma.array,
+    "lists": np.ndarray.tolist,
+}

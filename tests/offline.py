@@ -1,0 +1,47 @@
+"""Compile kernels for a card that is not there."""
+
+import re
+import subprocess
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from warpfit.runtime import nvrtc
+
+
+@contextmanager
+def compile_only(capability):
+    """Turn launches into compilations, and yield a list of (cubin, dynamic shared bytes)."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm_{capability}",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    compiled, run = [], JITFunction.run
+
+    def compile_instead(self, *args, warmup, **kwargs):
+        kernel = run(self, *args, warmup=True, **kwargs)
+        compiled.append((kernel.asm["cubin"], kernel.metadata.shared))
+
+    def compile_module_instead(self, *args, shared=0):
+        compiled.append((bytes(nvrtc.compile_module(self).code), shared))
+
+    with (
+        patch.object(triton.runtime.driver, "_active", driver),
+        patch.object(JITFunction, "run", compile_instead),
+        patch.object(nvrtc.Module, "launch", compile_module_instead),
+    ):
+        yield compiled
+
+
+def resources(cubin, folder):
+    """{kernel: (registers, bytes of stack)}. A stack means that registers spilled."""
+    path = folder / "kernel.cubin"
+    path.write_bytes(cubin)
+    report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path])
+    found = re.findall(r"Function (\w+):\s+REG:(\d+) STACK:(\d+)", report.decode())
+    return {name: (int(registers), int(stack)) for name, registers, stack in found}

@@ -1,0 +1,123 @@
+"""Each op against float64: its reference on the CPU, its kernels on a GPU or in the interpreter."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.helpers import DTYPES, INTERPRETED, TOLERANCE, distance, einsum_mttkrp, normal, wide
+from warpfit.ops import mttkrp
+from warpfit.ops.gram import gram
+from warpfit.ops.residual import residual
+from warpfit.ops.ttm import ttm
+from warpfit.ops.ttv import ttv
+
+# (before, depth, after): either axis contiguous, with loads of 1, 2 and 4, at and past a whole
+# tile, and deep enough to be split.
+VIEWS = [
+    (1, 1, 1),
+    (128, 32, 1),
+    (129, 33, 1),
+    (70, 66, 1),
+    (3, 1100, 1),
+    (1, 32, 128),
+    (3, 37, 45),
+    (5, 70, 30),
+    (7, 9, 20),
+    (2, 1030, 3),
+]
+
+
+def check_ttm(view, columns, dtype, device, precision="highest", tolerance=None, **options):
+    x = normal(*view, dtype=dtype, device=device)
+    matrix = normal(view[1], columns, dtype=dtype, device=device, seed=1).tanh().T
+    for columns_first, layout in ((False, "bca"), (True, "cba")):
+        found = ttm(x, matrix, precision, columns_first=columns_first, **options)
+        expected = np.einsum(f"bda,cd->{layout}", wide(x), wide(matrix))
+        assert distance(found, expected) < (tolerance or TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("view", VIEWS)
+def test_ttm(view, dtype, device):
+    check_ttm(view, 5, dtype, device)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("columns", [16, 17, 33, 65])
+def test_ttm_column_tiles(columns, dtype, device):
+    check_ttm((2, 40, 68), columns, dtype, device)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("high", 2e-5), ("fast", 2e-3)])
+def test_ttm_coarser_precisions(precision, tolerance, device):
+    if INTERPRETED:
+        pytest.skip("the interpreter ignores input_precision")
+    for peak in (None, 6.0):
+        check_ttm((200, 64, 1), 5, torch.float32, device, precision, tolerance, peak=peak)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("columns", [1, 9, 128, 129])
+def test_ttm_in_halves(view, columns):
+    check_ttm(view, columns, torch.float32, "cuda", peak=6.0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scale", [1e-11, 1.0, 1e11])
+@pytest.mark.parametrize("offset", [0, 1, 2])
+def test_halves_on_long_positive_sums_at_any_scale_and_address(scale, offset):
+    buffer = normal(offset + 300 * 4096, dtype=torch.float32, device="cuda").abs() * scale
+    x = buffer[offset:].view(300, 4096, 1)
+    matrix = normal(8, 4096, dtype=torch.float32, device="cuda").sigmoid()
+    found = ttm(x, matrix, "highest", peak=float(x.max()))
+    assert distance(found[..., 0], wide(x[..., 0]) @ wide(matrix).T) < 5e-7
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("view", [*VIEWS, (40, 16, 1), (40, 17, 1), (2, 8, 300), (2, 2100, 1)])
+def test_ttv(view, dtype, device):
+    partial = normal(3, *view, dtype=dtype, device=device)
+    factor = normal(3, view[1], dtype=dtype, device=device)
+    expected = np.einsum("cbda,cd->cba", wide(partial), wide(factor))
+    assert distance(ttv(partial, factor), expected) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("view", [(1, 1, 1), (600, 64, 1), (33, 65, 1), (1, 70, 600), (9, 5, 7)])
+@pytest.mark.parametrize("columns", [3, 66])
+def test_gram(view, columns, dtype, device):
+    x = normal(*view, dtype=dtype, device=device)
+    y = normal(view[0], columns, view[2], dtype=dtype, device=device, seed=1)
+    expected = np.einsum("bia,bja->ij", wide(x), wide(y))
+    assert distance(gram(x, y, "highest"), expected) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(1, 1), (65, 64), (9, 8, 67), (3, 4, 5, 2, 6)])
+@pytest.mark.parametrize("rank", [0, 3, 17])
+def test_residual(shape, rank, dtype, device):
+    x, weights = normal(*shape, dtype=dtype, device=device), normal(rank, device=device)
+    factors = [normal(rank, size, dtype=dtype, device=device, seed=size) for size in shape]
+    terms = [part for mode, f in enumerate(factors) for part in (wide(f), [9, mode])]
+    model = np.einsum(wide(weights), [9], *terms, list(range(len(shape))))
+    assert float(residual(x, weights, factors)) == pytest.approx(
+        np.sum((wide(x) - model) ** 2), 1e-12
+    )
+
+
+@pytest.mark.parametrize("seed", range(4 if INTERPRETED else 14))
+def test_tree_serves_any_schedule_while_factors_change(seed, device, monkeypatch):
+    # Without the cost of launches, small tensors get the varied plans of large ones.
+    monkeypatch.setattr(mttkrp.config, "_LAUNCH", 0)
+    monkeypatch.setattr(mttkrp.config, "plan", mttkrp.config.plan.__wrapped__)
+    rng = np.random.default_rng(seed)
+    order = 2 + seed % 7
+    shape = rng.integers(1, 20 if order < 5 else 5, order)
+    x = normal(*shape, device=device)
+    factors = [normal(2, size, device=device, seed=m) for m, size in enumerate(shape)]
+    schedule = [*range(order), *range(order), *rng.integers(order, size=6).tolist()]
+    products = mttkrp.mttkrps(x, factors, schedule, "highest")
+    for step, (mode, found) in enumerate(zip(schedule, products, strict=True)):
+        assert distance(found.T, einsum_mttkrp(x, [f.T for f in factors], mode)) < 1e-12
+        factors[mode].copy_(normal(*factors[mode].shape, seed=100 + step))

@@ -1,0 +1,59 @@
+"""Launch plans, for cards that are made up."""
+
+import math
+
+import numpy as np
+import pytest
+
+from tests.helpers import A100, H100, RTX_3060
+from warpfit.ops.als_update import config as als_update
+from warpfit.ops.mttkrp import config as mttkrp
+from warpfit.ops.tiling import ceil_div
+from warpfit.ops.ttm import config as ttm
+from warpfit.ops.ttv import config as ttv
+
+CARDS = pytest.mark.parametrize("card", [H100, A100, RTX_3060])
+MOST_GRID_Y = 65_535
+
+
+@pytest.mark.parametrize(
+    ("shape", "rank", "sweeps", "passes"),
+    [((1000,) * 3, 32, 2, 3), ((160,) * 4, 16, 3, 4), ((1000, 1000), 8, 1, 2), ((12,) * 8, 8, 1, 2)],
+)
+def test_passes_are_shared_across_sweeps(shape, rank, sweeps, passes):
+    schedule = tuple(range(len(shape))) * sweeps
+    plan = mttkrp.plan(shape, rank, schedule)
+    assert len(plan) == passes
+    assert sum((one.serves for one in plan), ()) == schedule
+
+
+@pytest.mark.parametrize("shape", [(256, 3, 3, 256), (3, 2000, 2000), (2000, 2000, 3), (10,) * 8])
+def test_short_modes_do_not_blow_up_the_workspace(shape):
+    assert mttkrp.workspace(shape, 16, tuple(range(len(shape))) * 2) < math.prod(shape)
+
+
+@CARDS
+def test_plans_fit_the_card(card):
+    rng = np.random.default_rng(0)
+    for sizes in np.exp(rng.uniform(0, [9, 16, 9, 7], (200, 4))).astype(int).tolist():
+        *view, columns = sizes
+        plan = ttm.plan_halves(tuple(view), columns, 16, "highest", card)
+        assert plan.stages >= 2
+        assert plan.shared_memory <= card.shared_memory
+        assert (view[2] if view[2] > 1 else view[1]) % plan.vector == 0
+        for tiles in (plan, ttv.plan((columns, *view), 4, card)):
+            assert ceil_div(view[1], tiles.depth * tiles.steps) <= MOST_GRID_Y
+        update = als_update.plan(view[0], min(columns, 128), view[1], card)
+        assert 1 <= min(update.blocks, update.chunks)
+        assert max(update.blocks, update.chunks) <= MOST_GRID_Y
+
+
+@CARDS
+def test_long_sums_with_few_results_are_split(card):
+    plan = ttm.plan_halves((5, 10**7, 1), 8, 16, "highest", card)
+    assert ceil_div(10**7, plan.depth * plan.steps) >= card.multiprocessors
+
+
+def test_nearby_sizes_share_their_binaries():
+    plans = [ttm.plan_halves((n * n, n, 1), 32, 16, "highest", H100) for n in (500, 640, 1000)]
+    assert len({(p.rows, p.columns, p.depth, p.vector, p.stages) for p in plans}) == 1
