@@ -15,9 +15,8 @@ def make_models(count, rank, size, dtype, device, ridge=0.0, damping=1e-12):
         factors=factors,
         weights=normal(count, rank, device=device).abs(),
         grams=torch.stack([f.double() @ f.double().mT for f in factors]),
-        relaxation=torch.linspace(1, 1.9, count, dtype=torch.float64, device=device),
+        controls=torch.tensor([(r, damping) for r in np.linspace(1, 1.9, count)], device=device),
         ridge=ridge,
-        damping=damping,
     )
 
 
@@ -37,7 +36,7 @@ def test_update_is_the_relaxed_least_squares_step(count, rank, size, dtype, devi
     normal_matrix = wide(models.grams[1] * models.grams[2]) + 0.25 * np.eye(rank)
     old = wide(models.factors[0]) * wide(models.weights)[..., None]
     best = np.linalg.solve(normal_matrix, wide(product))
-    new = old + wide(models.relaxation)[:, None, None] * (best - old)
+    new = old + wide(models.controls)[:, :1, None] * (best - old)
 
     def loss(a):
         return np.sum(a * (normal_matrix @ a - 2 * wide(product)), (1, 2))

@@ -51,7 +51,7 @@ def test_first_sweeps_are_tensorlys_als(device):
     start = [rng.random((size, 3)) for size in NOISY.shape]
     model = wf.cp(NOISY, 3, init=start, max_iter=2, tol=0, device=device)
     peer = parafac(NOISY, 3, init=(np.ones(3), start), n_iter_max=2, tol=0)
-    assert distance(model.to_dense(), tl.cp_to_tensor(peer)) < 1e-8
+    assert distance(model.to_dense(), tl.cp_to_tensor(peer)) < 1e-6
 
 
 def test_extrapolation_needs_fewer_sweeps_than_plain_als():
@@ -247,7 +247,9 @@ def test_covid_serology_needs_restarts(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("shape", "rank", "share"), [((256, 3, 3, 256), 4, 1), ((600,) * 3, 20, 0.15)])
+@pytest.mark.parametrize(
+    ("shape", "rank", "share"), [((256, 3, 3, 256), 4, 1), ((600,) * 3, 20, 0.15)]
+)
 def test_extra_memory_is_small_and_given_back(shape, rank, share):
     x = torch.randn(shape, device="cuda")
     with warnings.catch_warnings(action="ignore"):

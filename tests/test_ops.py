@@ -1,5 +1,7 @@
 """Each op against float64: its reference on the CPU, its kernels on a GPU or in the interpreter."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from tests.helpers import DTYPES, INTERPRETED, TOLERANCE, distance, einsum_mttkr
 from warpfit.ops import mttkrp
 from warpfit.ops.gram import gram
 from warpfit.ops.residual import residual
+from warpfit.ops.ttm import config as ttm_config
 from warpfit.ops.ttm import ttm
 from warpfit.ops.ttv import ttv
 
@@ -36,42 +39,61 @@ def check_ttm(view, columns, dtype, device, precision="highest", tolerance=None,
         assert distance(found, expected) < (tolerance or TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.fixture(params=["mma", "wgmma"])
+def instruction(request, monkeypatch):
+    """Hopper runs the older cards' code too."""
+    if request.param == "wgmma" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    plan = ttm_config.plan_float32
+    monkeypatch.setattr(
+        ttm_config,
+        "plan_float32",
+        lambda *args: replace(plan(*args), wgmma=request.param == "wgmma"),
+    )
+
+
 @pytest.mark.parametrize("view", VIEWS)
-def test_ttm(view, dtype, device):
-    check_ttm(view, 5, dtype, device)
+def test_ttm_float64(view, device):
+    check_ttm(view, 5, torch.float64, device)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("columns", [16, 17, 33, 65])
-def test_ttm_column_tiles(columns, dtype, device):
-    check_ttm((2, 40, 68), columns, dtype, device)
-
-
-@pytest.mark.parametrize(("precision", "tolerance"), [("high", 2e-5), ("fast", 2e-3)])
-def test_ttm_coarser_precisions(precision, tolerance, device):
-    if INTERPRETED:
-        pytest.skip("the interpreter ignores input_precision")
-    for peak in (None, 6.0):
-        check_ttm((200, 64, 1), 5, torch.float32, device, precision, tolerance, peak=peak)
+def test_ttm_float64_column_tiles(columns, device):
+    check_ttm((2, 40, 68), columns, torch.float64, device)
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("peak", [None, 6.0])
 @pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize("columns", [1, 9, 128, 129])
-def test_ttm_in_halves(view, columns):
-    check_ttm(view, columns, torch.float32, "cuda", peak=6.0)
+def test_ttm_float32(view, peak, instruction):
+    check_ttm(view, 5, torch.float32, "cuda", peak=peak)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("peak", [None, 6.0])
+@pytest.mark.parametrize("columns", [1, 8, 9, 64, 65, 128, 129])
+def test_ttm_float32_column_tiles(columns, peak, instruction):
+    for view in ((2, 200, 68), (131, 200, 1)):
+        check_ttm(view, columns, torch.float32, "cuda", peak=peak)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("peak", [None, 6.0])
+@pytest.mark.parametrize(("precision", "tolerance"), [("high", 1e-5), ("fast", 1e-3)])
+def test_ttm_coarser_precisions(precision, tolerance, peak, instruction):
+    check_ttm((200, 64, 1), 5, torch.float32, "cuda", precision, tolerance, peak=peak)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("scale", [1e-11, 1.0, 1e11])
 @pytest.mark.parametrize("offset", [0, 1, 2])
-def test_halves_on_long_positive_sums_at_any_scale_and_address(scale, offset):
+def test_ttm_long_positive_sums_at_any_scale_and_address(scale, offset, instruction):
     buffer = normal(offset + 300 * 4096, dtype=torch.float32, device="cuda").abs() * scale
     x = buffer[offset:].view(300, 4096, 1)
     matrix = normal(8, 4096, dtype=torch.float32, device="cuda").sigmoid()
-    found = ttm(x, matrix, "highest", peak=float(x.max()))
-    assert distance(found[..., 0], wide(x[..., 0]) @ wide(matrix).T) < 5e-7
+    for peak in (None, float(x.max())):
+        found = ttm(x, matrix, "highest", peak=peak)
+        assert distance(found[..., 0], wide(x[..., 0]) @ wide(matrix).T) < 5e-7
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -18,7 +18,12 @@ MOST_GRID_Y = 65_535
 
 @pytest.mark.parametrize(
     ("shape", "rank", "sweeps", "passes"),
-    [((1000,) * 3, 32, 2, 3), ((160,) * 4, 16, 3, 4), ((1000, 1000), 8, 1, 2), ((12,) * 8, 8, 1, 2)],
+    [
+        ((1000,) * 3, 32, 2, 3),
+        ((160,) * 4, 16, 3, 4),
+        ((1000, 1000), 8, 1, 2),
+        ((12,) * 8, 8, 1, 2),
+    ],
 )
 def test_passes_are_shared_across_sweeps(shape, rank, sweeps, passes):
     schedule = tuple(range(len(shape))) * sweeps
@@ -37,23 +42,25 @@ def test_plans_fit_the_card(card):
     rng = np.random.default_rng(0)
     for sizes in np.exp(rng.uniform(0, [9, 16, 9, 7], (200, 4))).astype(int).tolist():
         *view, columns = sizes
-        plan = ttm.plan_halves(tuple(view), columns, 16, "highest", card)
+        plan = ttm.plan_float32(tuple(view), columns, 16, "highest", True, card)
         assert plan.stages >= 2
         assert plan.shared_memory <= card.shared_memory
         assert (view[2] if view[2] > 1 else view[1]) % plan.vector == 0
         for tiles in (plan, ttv.plan((columns, *view), 4, card)):
             assert ceil_div(view[1], tiles.depth * tiles.steps) <= MOST_GRID_Y
         update = als_update.plan(view[0], min(columns, 128), view[1], card)
-        assert 1 <= min(update.blocks, update.chunks)
+        assert min(update.blocks, update.chunks) >= 1
         assert max(update.blocks, update.chunks) <= MOST_GRID_Y
 
 
 @CARDS
 def test_long_sums_with_few_results_are_split(card):
-    plan = ttm.plan_halves((5, 10**7, 1), 8, 16, "highest", card)
+    plan = ttm.plan_float32((5, 10**7, 1), 8, 16, "highest", True, card)
     assert ceil_div(10**7, plan.depth * plan.steps) >= card.multiprocessors
 
 
 def test_nearby_sizes_share_their_binaries():
-    plans = [ttm.plan_halves((n * n, n, 1), 32, 16, "highest", H100) for n in (500, 640, 1000)]
+    plans = [
+        ttm.plan_float32((n * n, n, 1), 32, 16, "highest", True, H100) for n in (500, 640, 1000)
+    ]
     assert len({(p.rows, p.columns, p.depth, p.vector, p.stages) for p in plans}) == 1

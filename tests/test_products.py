@@ -48,7 +48,8 @@ def test_integers_become_float64():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(torch.complex128, 1e-14), (torch.float16, 2e-3), (torch.bfloat16, 2e-2)]
+    ("dtype", "tolerance"),
+    [(torch.complex128, 1e-14), (torch.float16, 2e-3), (torch.bfloat16, 2e-2)],
 )
 def test_other_types(dtype, tolerance, device):
     def make(*shape):
@@ -118,7 +119,11 @@ X, F = np.ones((2, 3)), np.ones((3, 4))
         (lambda: wf.ttm(X.astype(str), F.T, 1), TypeError, "x must be an array of numbers"),
         (lambda: wf.ttm(scipy.sparse.csr_array(X), F.T, 1), TypeError, "x is sparse"),
         (lambda: wf.ttm([[1, 2], [3]], F.T, 1), ValueError, "x must be a rectangular"),
-        (lambda: wf.ttm(torch.ones(2, 3), torch.ones(1, 3, device="meta"), 1), ValueError, "devices"),
+        (
+            lambda: wf.ttm(torch.ones(2, 3), torch.ones(1, 3, device="meta"), 1),
+            ValueError,
+            "devices",
+        ),
         (lambda: wf.mttkrp(X, [F], 0), ValueError, "one entry for each of 2 modes"),
         (lambda: wf.mttkrp(X, [F, F], 1), ValueError, r"factors\[0\] must have 2 rows"),
         (lambda: wf.mttkrp(X, None, 1), TypeError, "factors must be a list"),

@@ -75,7 +75,7 @@ def launch_residual(dtype):
 def launch_als_update(dtype):
     for rank in (16, 128):
         models = make_models(1, rank, 4, dtype, "cpu")
-        als_update.als_update(models, 0, models.factors[0], models.relaxation)
+        als_update.als_update(models, 0, models.factors[0], models.weights.new_empty(1))
 
 
 @pytest.mark.parametrize("card", [A100, H100], ids=["sm_80", "sm_90"])

@@ -6,10 +6,10 @@ unfolds anything. Factors are stored a component to a row: `(rank, size)`.
 
 # What `warpfit info` shows for a card that runs our kernels.
 GPU_PATHS = {
-    "ttm": "Triton kernel on tensor cores",
-    "mttkrp": "Triton kernels: ttm, then ttv",
+    "ttm": "tensor cores: CUDA kernel for float32, Triton for float64",
+    "mttkrp": "ttm, then a Triton kernel",
     "khatri_rao": "PyTorch broadcasting",
-    "cp passes": "CUDA kernel on tensor cores for float32, Triton for float64; then ttv",
+    "cp passes": "as mttkrp, on a dimension tree",
     "cp solves": "fused CUDA kernels in a graph up to rank 128; PyTorch above",
     "gram": "Triton kernel on tensor cores",
     "residual": "Triton kernel on tensor cores, in float64",

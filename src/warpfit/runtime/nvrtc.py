@@ -43,7 +43,7 @@ class Module:
 def compile_module(module: Module) -> ObjectCode:
     options = ProgramOptions(
         name=module.source.name,
-        arch=f"sm_{module.capability}",
+        arch="sm_90a" if module.capability == 90 else f"sm_{module.capability}",  # for wgmma
         std="c++17",
         define_macro=[(name, str(value)) for name, value in module.macros],
     )

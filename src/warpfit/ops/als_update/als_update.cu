@@ -1,6 +1,7 @@
-// One factor's ALS update in three launches: invert, step, normalise. See __init__.py for the
+// One factor's ALS update in two launches, step and normalise. See __init__.py for the
 // equations. Macros: REAL (the data's type), SIDE (a block is SIDE x SIDE threads), PADDED (the
-// rank, rounded up to a multiple of SIDE) and VANISHED.
+// rank, rounded up to a multiple of SIDE), VANISHED, and SPILL (whether the normal matrix is too
+// large for shared memory).
 //
 // Of a PADDED x PADDED matrix, thread (y, x) holds the entries (y + SIDE a, x + SIDE b).
 
@@ -11,6 +12,10 @@ constexpr int SPAN = PADDED / SIDE;
 static_assert(PADDED % SIDE == 0 && THREADS % PADDED == 0, "threads must tile the matrix");
 
 #define UNROLLED(name) _Pragma("unroll") for (int name = 0; name < SPAN; ++name)
+
+struct Controls {
+  double relaxation, damping;
+};
 
 // The sum of `value` over the block, in a fixed order. Only thread (0, 0) gets it.
 __device__ double block_sum(double value) {
@@ -27,60 +32,60 @@ __device__ double block_sum(double value) {
   return value;
 }
 
-// One block a model. Writes the normal matrix V and (V + damping)^-1, both padded with zeros.
-extern "C" __global__ void __launch_bounds__(THREADS)
-invert(const double* __restrict__ grams, double* __restrict__ matrices, Index modes, Index mode,
-       Index rank, double ridge, double damping) {
-  const int x = threadIdx.x, y = threadIdx.y;
-  const Index model = blockIdx.x, models = gridDim.x;
-  double* normal = matrices + model * 2 * PADDED * PADDED;
-  double* inverse = normal + PADDED * PADDED;
+// The normal matrix V and (V + damping)^-1, padded with zeros.
+struct Matrices {
+  double normal[PADDED][PADDED], inverse[PADDED][PADDED];
+};
 
-  // Multiply the other modes' Gram matrices.
+// `grams` is this model's first, and the next mode's is `stride` further on.
+__device__ void invert(const double* grams, Index stride, int modes, int mode, int rank,
+                       double ridge, double damping, Matrices& out) {
+  const int x = threadIdx.x, y = threadIdx.y;
+
+  // Multiply the other modes' Gram matrices, and scale the diagonal to at most 1.
   double entry[SPAN][SPAN];
   UNROLLED(a) UNROLLED(b) entry[a][b] = y + SIDE * a < rank && x + SIDE * b < rank;
-  for (int other = 0; other < modes; ++other) {
-    if (other == mode) continue;
-    const double* gram = grams + (other * models + model) * rank * rank;
+#pragma unroll(SPAN <= 2 ? 2 : 1)
+  for (int other = 0; other < modes - 1; ++other) {
+    const double* gram = grams + (other + (other >= mode)) * stride;
     UNROLLED(a) UNROLLED(b) {
       const int r = y + SIDE * a, s = x + SIDE * b;
-      if (r < rank && s < rank) entry[a][b] *= gram[r * int(rank) + s];
+      if (r < rank && s < rank) entry[a][b] *= gram[r * rank + s];
     }
   }
+  const double scale = 1 / (1 + ridge + damping);
   UNROLLED(a) UNROLLED(b) {
-    const int r = y + SIDE * a, s = x + SIDE * b;
-    if (r == s && r < rank) entry[a][b] += ridge;
-    normal[r * PADDED + s] = entry[a][b];
-    if (r == s && r < rank) entry[a][b] += damping;
+    const bool diagonal = a == b && y == x && y + SIDE * a < rank;
+    out.normal[y + SIDE * a][x + SIDE * b] = entry[a][b] += diagonal ? ridge : 0;
+    entry[a][b] = (entry[a][b] + (diagonal ? damping : 0)) * scale;
   }
 
-  // Symmetric Gauss-Jordan elimination in registers, which leaves minus the inverse. The pivot
-  // row serves as the pivot column too, and its two buffers make one barrier a pivot enough.
+  // Symmetric Gauss-Jordan elimination in registers. With the pivot p replaced by p - 1 in its
+  // row, one rank-1 update serves every entry, and the result is 2I minus the inverse. The
+  // row's two buffers make one barrier a pivot enough.
   __shared__ double pivot_rows[2][PADDED];
   UNROLLED(band) {
     for (int lane = 0; lane < SIDE && lane + SIDE * band < rank; ++lane) {
-      double* pivot_row = pivot_rows[lane % 2];
-      if (y == lane) UNROLLED(b) pivot_row[x + SIDE * b] = entry[band][b];
+      double* row = pivot_rows[lane % 2];
+      if (y == lane) UNROLLED(b) row[x + SIDE * b] = entry[band][b] - (b == band && x == lane);
       __syncthreads();
-      const double reciprocal = 1 / fmax(pivot_row[lane + SIDE * band], damping);
+      const double reciprocal = __drcp_rn(row[lane + SIDE * band] + 1);
       UNROLLED(a) {
-        const double left = pivot_row[y + SIDE * a] * reciprocal;
-        UNROLLED(b) {
-          const double top = pivot_row[x + SIDE * b];
-          const bool in_row = a == band && y == lane, in_column = b == band && x == lane;
-          if (in_row) entry[a][b] = in_column ? -reciprocal : top * reciprocal;
-          else entry[a][b] = in_column ? left : entry[a][b] - left * top;
-        }
+        const double left = row[y + SIDE * a] * reciprocal;
+        UNROLLED(b) entry[a][b] -= left * row[x + SIDE * b];
       }
     }
   }
-  UNROLLED(a) UNROLLED(b) inverse[(y + SIDE * a) * PADDED + x + SIDE * b] = -entry[a][b];
+  UNROLLED(a) UNROLLED(b) {
+    const bool diagonal = a == b && y == x && y + SIDE * a < rank;
+    out.inverse[y + SIDE * a][x + SIDE * b] = ((diagonal ? 2 : 0) - entry[a][b]) * scale;
+  }
 }
 
 using Tile = double[PADDED][SIDE + 1];  // components x rows; the spare column spreads the banks
 
 // out = this thread's components of `symmetric` times column x of `tile`.
-__device__ void multiply(const double* __restrict__ symmetric, const Tile& tile, int rank,
+__device__ void multiply(const double (&symmetric)[PADDED][PADDED], const Tile& tile, int rank,
                          double (&out)[SPAN]) {
   UNROLLED(a) out[a] = 0;
   // Whole bands, since the padding is zero: their loads are then all in flight together.
@@ -89,24 +94,29 @@ __device__ void multiply(const double* __restrict__ symmetric, const Tile& tile,
     for (int lane = 0; lane < SIDE; ++lane) {
       const int s = band + lane;
       const double value = tile[s][threadIdx.x];
-      UNROLLED(a) out[a] += symmetric[s * PADDED + threadIdx.y + SIDE * a] * value;
+      UNROLLED(a) out[a] += symmetric[s][threadIdx.y + SIDE * a] * value;
     }
   }
 }
 
-// Grid (models, blocks). A block moves SIDE rows of the factor at a time, and keeps its share
-// of the new Gram matrix and of the gain.
+// Grid (models, blocks). Each block inverts for itself, which is quicker than another launch.
+// It then moves SIDE rows at a time, and keeps its share of the new Gram matrix and of the gain.
 extern "C" __global__ void __launch_bounds__(THREADS)
 step(const REAL* __restrict__ product, const REAL* __restrict__ factor,
-     const double* __restrict__ weights, const double* __restrict__ matrices,
-     const double* __restrict__ relaxations, double* __restrict__ scaled,
-     double* __restrict__ gram_parts, double* __restrict__ gain_parts, Index rank, Index size,
-     double damping) {
+     const double* __restrict__ weights, const double* __restrict__ grams,
+     const Controls* __restrict__ controls, Matrices* spill, double* __restrict__ scaled,
+     double* __restrict__ gram_parts, double* __restrict__ gain_parts, Index modes, Index mode,
+     Index rank, Index size, double ridge) {
   const int x = threadIdx.x, y = threadIdx.y;
-  const Index model = blockIdx.x;
-  const double* normal = matrices + model * 2 * PADDED * PADDED;
-  const double* inverse = normal + PADDED * PADDED;
-  const double relaxation = relaxations[model];
+  const Index model = blockIdx.x, part = model * gridDim.y + blockIdx.y;
+  const auto [relaxation, damping] = controls[model];
+#if SPILL
+  Matrices& matrices = spill[part];
+#else
+  __shared__ Matrices matrices;
+#endif
+  invert(grams + model * rank * rank, gridDim.x * rank * rank, modes, mode, rank, ridge, damping,
+         matrices);
 
   __shared__ Tile values, slopes;
   double gram[SPAN][SPAN] = {}, gain = 0;
@@ -124,12 +134,12 @@ step(const REAL* __restrict__ product, const REAL* __restrict__ factor,
     __syncthreads();
 
     // slope = M - V A
-    multiply(normal, values, rank, moved);
+    multiply(matrices.normal, values, rank, moved);
     UNROLLED(a) slopes[y + SIDE * a][x] = slope[a] -= moved[a];
     __syncthreads();
 
     // A += relaxation (V + damping)^-1 slope
-    multiply(inverse, slopes, rank, moved);
+    multiply(matrices.inverse, slopes, rank, moved);
     UNROLLED(a) {
       const int r = y + SIDE * a;
       const double move = relaxation * moved[a];
@@ -145,7 +155,6 @@ step(const REAL* __restrict__ product, const REAL* __restrict__ factor,
     __syncthreads();
   }
 
-  const Index part = model * gridDim.y + blockIdx.y;
   UNROLLED(a) UNROLLED(b) {
     const int r = y + SIDE * a, s = x + SIDE * b;
     if (r < rank && s < rank) gram_parts[(part * rank + r) * rank + s] = gram[a][b];

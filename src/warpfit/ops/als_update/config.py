@@ -6,6 +6,7 @@ from warpfit.runtime.device import Card
 SIDE = 16  # a block is SIDE × SIDE threads
 _PADDED_RANKS = (16, 32, 64, 128)
 LARGEST_RANK = _PADDED_RANKS[-1]  # a larger normal matrix does not fit one block's registers
+_SHARED_BYTES = 32 << 10
 _ROWS_PER_CHUNK = 8192
 
 
@@ -13,6 +14,7 @@ _ROWS_PER_CHUNK = 8192
 class Plan:
     capability: int
     padded_rank: int
+    spill: bool  # whether the normal matrix and its inverse go to global memory
     blocks: int  # that share one model's rows in the step
     chunks: int  # blocks that share one component when it is normalised
 
@@ -23,6 +25,7 @@ def plan(models: int, rank: int, size: int, card: Card) -> Plan:
     return Plan(
         capability=card.capability,
         padded_rank=padded_rank,
+        spill=16 * padded_rank**2 > _SHARED_BYTES,
         blocks=min(ceil_div(size, SIDE), max(resident // models, 1)),
         chunks=min(ceil_div(size, _ROWS_PER_CHUNK), ceil_div(resident, models * rank)),
     )

@@ -17,28 +17,22 @@ def als_update(models: Models, mode: int, product: Tensor, gain: Tensor, plan: P
         "SIDE": SIDE,
         "PADDED": plan.padded_rank,
         "VANISHED": VANISHED,
+        "SPILL": int(plan.spill),
     }
     module = Module(_SOURCE, plan.capability, tuple(macros.items()))
     block = (SIDE, SIDE)
-    matrices = weights.new_empty(count, 2, plan.padded_rank, plan.padded_rank)
+    spill = weights.new_empty(plan.spill * count, plan.blocks, 2, plan.padded_rank**2)
     scaled = weights.new_empty(count, rank, size)
     gram_parts = weights.new_empty(count, plan.blocks, rank, rank)
     gain_parts = weights.new_empty(count, plan.blocks)
 
     module.launch(
-        "invert",
-        (count,),
-        block,
-        *(grams, matrices),
-        *(len(grams), mode, rank, models.ridge, models.damping),
-    )
-    module.launch(
         "step",
         (count, plan.blocks),
         block,
-        *(product, factor, weights, matrices, models.relaxation),
-        *(scaled, gram_parts, gain_parts),
-        *(rank, size, models.damping),
+        *(product, factor, weights, grams, models.controls),
+        *(spill, scaled, gram_parts, gain_parts),
+        *(len(grams), mode, rank, size, models.ridge),
     )
     module.launch(
         "normalise",

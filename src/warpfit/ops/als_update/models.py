@@ -13,6 +13,5 @@ class Models:
     factors: list[Tensor]  # (models, rank, size) in the data's type; rows have length 1 or 0
     weights: Tensor  # (models, rank), float64 like the rest
     grams: Tensor  # (modes, models, rank, rank)
-    relaxation: Tensor  # (models,), between 0 and 2
+    controls: Tensor  # (models, 2): the relaxation, between 0 and 2, and the damping
     ridge: float
-    damping: float

@@ -5,18 +5,18 @@ from warpfit.ops.als_update.models import VANISHED, Models
 
 
 def als_update(models: Models, mode: int, product: Tensor, gain: Tensor) -> None:
+    relaxation, damping = models.controls[:, :, None, None].unbind(1)
     models.grams[mode] = 1
     normal = models.grams.prod(0)
     diagonal = normal.diagonal(dim1=1, dim2=2)
     diagonal += models.ridge
     scaled = models.factors[mode] * models.weights.unsqueeze(2)
     slope = torch.baddbmm(product.double(), normal, scaled, alpha=-1)
-    diagonal += models.damping
+    diagonal += damping[:, 0]
     step = torch.cholesky_solve(slope, torch.linalg.cholesky(normal))
 
-    relaxation = models.relaxation.view(-1, 1, 1)
     step *= relaxation
-    torch.sum(step * (slope * (2 - relaxation) + step * models.damping), (1, 2), out=gain)
+    torch.sum(step * (slope * (2 - relaxation) + step * damping), (1, 2), out=gain)
     scaled += step
 
     gram = scaled @ scaled.mT

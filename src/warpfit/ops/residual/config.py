@@ -21,7 +21,7 @@ def three_groups(shape: tuple[int, ...]) -> tuple[int, int]:
 
     def cost(cuts: tuple[int, int]) -> float:
         outer, middle, inner = around(shape, *cuts)
-        tiles = ceil_div(outer * middle, Plan.rows) * ceil_div(inner, Plan.columns)
+        tiles = outer * ceil_div(middle, Plan.rows) * ceil_div(inner, Plan.columns)
         return outer + middle + inner + 4 * tiles
 
     return min(combinations(range(len(shape)), 2), key=cost)

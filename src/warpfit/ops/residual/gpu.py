@@ -7,7 +7,7 @@ from warpfit.ops.tiles import aligned, tile_indices
 from warpfit.ops.tiling import ceil_div
 
 
-@triton.jit(do_not_specialize=["rank", "outer_size", "middle_size", "rows", "columns"])
+@triton.jit(do_not_specialize=["rank", "slices", "rows", "columns"])
 def _squared_error(
     x: tl.tensor,
     outer: tl.tensor,
@@ -15,8 +15,7 @@ def _squared_error(
     inner: tl.tensor,
     out: tl.tensor,
     rank: int,
-    outer_size: int,
-    middle_size: int,
+    slices: int,
     rows: int,
     columns: int,
     ROWS: tl.constexpr,
@@ -25,34 +24,30 @@ def _squared_error(
     VECTOR: tl.constexpr,
 ) -> None:
     columns = aligned(columns, VECTOR)
-    column_tiles = tl.cdiv(columns, COLUMNS)
-    row = tile_indices(tl.program_id(0) // column_tiles, ROWS)[:, None]
+    row_tiles, column_tiles = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
+    index = (tl.program_id(0) // column_tiles // row_tiles).to(tl.int64)
+    row = tile_indices(tl.program_id(0) // column_tiles % row_tiles, ROWS)
     column = tile_indices(tl.program_id(0) % column_tiles, COLUMNS)[None, :]
-    cells = tl.load(x + row * columns + column, (row < rows) & (column < columns), 0.0)
 
-    # The model's tile is rebuilt on the tensor cores and never stored.
-    outer += row // middle_size
-    middle += row % middle_size
+    # One slice's tile of the model is rebuilt on the tensor cores, and never stored.
     model = tl.zeros((ROWS, COLUMNS), tl.float64)
-    for first in range(0, rank, COMPONENTS):
-        r = (first + tl.arange(0, COMPONENTS)).to(tl.int64)
-        wanted = (row < rows) & (r < rank)[None, :]
-        left = tl.load(outer + r[None, :] * outer_size, wanted, 0.0)
-        left *= tl.load(middle + r[None, :] * middle_size, wanted, 0.0)
-        wanted = (r < rank)[:, None] & (column < columns)
-        right = tl.load(inner + r[:, None] * columns + column, wanted, 0.0)
-        model = tl.dot(left, right, model, "ieee", out_dtype=tl.float64)
-    error = cells.to(tl.float64) - model
+    for step in range(tl.cdiv(rank, COMPONENTS)):
+        r = tile_indices(step, COMPONENTS)[:, None]
+        left = tl.load(middle + r * rows + row[None, :], (r < rank) & (row < rows)[None, :], 0.0)
+        left *= tl.load(outer + r * slices + index, r < rank, 0.0)
+        right = tl.load(inner + r * columns + column, (r < rank) & (column < columns), 0.0)
+        model = tl.dot(left.T, right, model, out_dtype=tl.float64)
+    x += (index * rows + row[:, None]) * columns + column
+    error = tl.load(x, (row < rows)[:, None] & (column < columns), 0.0).to(tl.float64) - model
     tl.store(out + tl.program_id(0), tl.sum(error * error))
 
 
 def residual(x: Tensor, outer: Tensor, middle: Tensor, inner: Tensor, plan: Plan) -> Tensor:
-    outer_size, middle_size, columns = x.shape
-    rows = outer_size * middle_size
-    out = outer.new_empty(ceil_div(rows, plan.rows) * ceil_div(columns, plan.columns))
+    slices, rows, columns = x.shape
+    out = outer.new_empty(slices * ceil_div(rows, plan.rows) * ceil_div(columns, plan.columns))
     _squared_error[(len(out),)](
         *(x, outer, middle, inner, out),
-        *(len(outer), outer_size, middle_size, rows, columns),
+        *(len(outer), slices, rows, columns),
         ROWS=plan.rows,
         COLUMNS=plan.columns,
         COMPONENTS=plan.components,

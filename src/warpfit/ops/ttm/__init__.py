@@ -31,14 +31,14 @@ def ttm(
     def parts(plan: config.Tiles) -> Tensor:
         return x.new_empty(ceil_div(depth, plan.depth * plan.steps), *layout)
 
-    if peak is not None and x.dtype == torch.float32:
-        from warpfit.ops.ttm import halves
+    if x.dtype == torch.float32:
+        from warpfit.ops.ttm import float32
 
-        halves_plan = config.plan_halves(x.shape, columns, alignment(x), precision, card)
-        halves.ttm(x, matrix, out := parts(halves_plan), peak, halves_plan)
+        plan = config.plan_float32(x.shape, columns, alignment(x), precision, bool(peak), card)
+        float32.ttm(x, matrix, out := parts(plan), peak or 0, plan)
     else:
-        from warpfit.ops.ttm import gpu
+        from warpfit.ops.ttm import float64
 
-        plan = config.plan(x.shape, columns, x.dtype, precision, card)
-        gpu.ttm(x, matrix, out := parts(plan), plan)
+        wide_plan = config.plan_float64(x.shape, columns, card)
+        float64.ttm(x, matrix, out := parts(wide_plan), wide_plan)
     return add_splits(out).view(columns, before, after) if columns_first else add_splits(out)

@@ -1,13 +1,12 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-import torch
-
 from warpfit.ops.tiling import ceil_div, smallest_tile, steps_per_split, vector_width
 from warpfit.runtime.device import Card
-from warpfit.runtime.precision import Precision, dot_precision
+from warpfit.runtime.precision import Precision
 
-_MOST_COLUMNS = 128  # whose sums fit a thread's registers
+# The format of a value's parts, and their number, where its range is unknown.
+_ARITHMETIC = {"highest": ("tf32", 2), "high": ("bf16", 2), "fast": ("tf32", 1)}
 
 
 @dataclass(frozen=True)
@@ -21,21 +20,26 @@ class Tiles:
 
 
 @dataclass(frozen=True)
-class Plan(Tiles):
-    arithmetic: str  # an `input_precision` of Triton's dot
+class Float64Plan(Tiles):
     warps: int
 
 
 @dataclass(frozen=True)
-class HalvesPlan(Tiles):
+class Float32Plan(Tiles):
     capability: int
-    low_halves: bool
+    wgmma: bool
+    format: str
+    parts: int
+    prefetch: int
     resident: int = 1
-    prefetch: str = ".L2::128B"
+
+    @property
+    def packed_bytes(self) -> int:
+        return self.parts * self.columns * self.depth * (4 if self.format == "tf32" else 2)
 
     @property
     def shared_memory(self) -> int:
-        return 4 * self.stages * (self.rows + self.columns) * self.depth
+        return self.stages * (4 * self.rows * self.depth + self.packed_bytes)
 
 
 def _steps(shape: tuple[int, ...], columns: int, tile: tuple[int, int, int], card: Card) -> int:
@@ -44,38 +48,45 @@ def _steps(shape: tuple[int, ...], columns: int, tile: tuple[int, int, int], car
     return steps_per_split(ceil_div(depth, tile[2]), blocks, card)
 
 
-def _contiguous(shape: tuple[int, ...]) -> int:
-    _, depth, after = shape
-    return depth if after == 1 else after
-
-
 @lru_cache(maxsize=1024)
-def plan(
-    shape: tuple[int, ...], columns: int, dtype: torch.dtype, precision: Precision, card: Card
-) -> Plan:
-    tile_columns = smallest_tile(columns, (16, 32, 64))
-    tile = (128, tile_columns, 128 // dtype.itemsize)
-    return Plan(
+def plan_float64(shape: tuple[int, ...], columns: int, card: Card) -> Float64Plan:
+    _, depth, after = shape
+    tile = (128, smallest_tile(columns, (16, 32, 64)), 16)
+    return Float64Plan(
         *tile,
-        vector=vector_width(_contiguous(shape), dtype.itemsize),
+        vector=vector_width(depth if after == 1 else after, 8),
         steps=_steps(shape, columns, tile, card),
         stages=3,
-        arithmetic=dot_precision(precision, dtype),
-        warps=4 if tile_columns <= 32 else 8,
+        warps=4 if tile[1] <= 32 else 8,
     )
 
 
 @lru_cache(maxsize=1024)
-def plan_halves(
-    shape: tuple[int, ...], columns: int, alignment: int, precision: Precision, card: Card
-) -> HalvesPlan:
-    tile_columns = 8 * ceil_div(columns, 8 * ceil_div(columns, _MOST_COLUMNS))
-    tile = (128, tile_columns, 32)
-    return HalvesPlan(
+def plan_float32(
+    shape: tuple[int, ...],
+    columns: int,
+    alignment: int,
+    precision: Precision,
+    bounded: bool,
+    card: Card,
+) -> Float32Plan:
+    _, depth, after = shape
+    part_format, parts = _ARITHMETIC[precision]
+    if bounded:  # f16 is as precise as tf32 at twice the speed, but has little range
+        part_format = "f16"
+    wgmma = card.capability == 90
+    # The widest tile whose sums and operands fit a thread's registers.
+    column_tiles = ceil_div(columns, 128 if wgmma and part_format != "tf32" else 64)
+    tile = (128, 8 * ceil_div(columns, 8 * column_tiles), 32)
+    return Float32Plan(
         *tile,
-        vector=min(vector_width(_contiguous(shape), 4), alignment // 4),
+        vector=min(vector_width(depth if after == 1 else after, 4), alignment // 4),
         steps=_steps(shape, columns, tile, card),
         stages=3,
         capability=card.capability,
-        low_halves=precision != "fast",
+        wgmma=wgmma,
+        format=part_format,
+        parts=parts,
+        # Where a tile's rows straddle cache lines, the next step needs the rest of them.
+        prefetch=256 if after == 1 and depth % tile[2] else 128,
     )

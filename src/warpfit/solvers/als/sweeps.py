@@ -1,5 +1,6 @@
 """The device's side of ALS: runs of sweeps, replayed as a graph."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -9,6 +10,9 @@ from warpfit.ops.als_update import als_update, is_fused
 from warpfit.ops.als_update.models import Models
 from warpfit.runtime.graph import Replay
 from warpfit.solvers.als.state import State
+from warpfit.solvers.als.trace import Trace
+
+_MOST_DAMPING = 1e-2
 
 
 def run_length(modes: Sequence[int]) -> int:
@@ -23,15 +27,13 @@ class Sweeper:
         count, rank = state.weights.shape
         self._operand, self._state, self._modes = operand, state, list(modes)
         self._length = run_length(modes)
-        self._relaxations = [1.0] * count
+        self._controls: list[tuple[float, float]] = []
         self._models = Models(
             factors=state.factors,
             weights=state.weights,
             grams=torch.stack([rows @ rows.mT for rows in map(torch.Tensor.double, state.factors)]),
-            relaxation=state.weights.new_ones(count),
+            controls=state.weights.new_empty(count, 2),
             ridge=ridge,
-            # Enough that rounding, in the products or in the inverse, cannot blow a step up.
-            damping=max(4 * operand.noise, 1e-12 * rank),
         )
         # For each sweep of a run and each model: every update's gain, then the penalty.
         self._log = state.weights.new_zeros(self._length, len(modes) + 1, count)
@@ -52,8 +54,8 @@ class Sweeper:
         traces, logs = self._state.traces, []
         for done in range(0, sweeps, self._length):
             # A start has no direction worth extrapolating: the first run is plain ALS.
-            if self._state.sweeps + done > 0:
-                self._relax([trace.relaxation for trace in traces])
+            plain = self._state.sweeps + done == 0
+            self._set_controls([(1 if plain else t.relaxation, self._damping(t)) for t in traces])
             if sweeps - done >= self._length:
                 self._replay()
             else:
@@ -65,11 +67,23 @@ class Sweeper:
         ):
             trace.advance(gains, penalties)
 
-    def _relax(self, relaxations: list[float]) -> None:
-        if relaxations != self._relaxations:
-            self._relaxations = relaxations
-            host = torch.tensor(relaxations, dtype=torch.float64, device="cpu")
-            self._models.relaxation.copy_(host, non_blocking=True)
+    def _damping(self, trace: Trace) -> float:
+        """Enough that a singular solve cannot blow rounding errors up.
+
+        Those of the products add up to noise² / damping to the loss, which must stay well under
+        the loss itself. Those of the inverse grow with the rank.
+        """
+        noise, rank = self._operand.noise, self._state.weights.shape[1]
+        if not trace.gains:  # the first sweeps may take the loss anywhere
+            return math.sqrt(noise)
+        wanted = min(30 * noise**2 / max(trace.loss, noise**2), _MOST_DAMPING)
+        return max(wanted, 4 * noise, 1e-12 * rank)
+
+    def _set_controls(self, controls: list[tuple[float, float]]) -> None:
+        if controls != self._controls:
+            self._controls = controls
+            host = torch.tensor(controls, dtype=torch.float64, device="cpu")
+            self._models.controls.copy_(host, non_blocking=True)
 
     def close(self) -> None:
         self._replay.close()

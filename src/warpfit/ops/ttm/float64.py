@@ -5,7 +5,7 @@ from torch.nn.functional import pad
 
 from warpfit.ops.tiles import aligned, fibre_starts, tile_indices
 from warpfit.ops.tiling import ceil_div
-from warpfit.ops.ttm.config import Plan
+from warpfit.ops.ttm.config import Float64Plan
 
 
 @triton.jit(do_not_specialize=["rows", "columns", "depth", "after", "out_after", "steps"])
@@ -19,7 +19,6 @@ def _contract(
     after: int,
     out_after: int,
     steps: int,
-    ARITHMETIC: tl.constexpr,
     DEPTH_LAST: tl.constexpr,
     COLUMNS_LAST: tl.constexpr,
     ROWS: tl.constexpr,
@@ -43,7 +42,7 @@ def _contract(
         x += k[:, None] * after + fibre_starts(row, depth, after)[None, :]
     matrix += column[None, :] * all_steps * DEPTH + k[:, None]
 
-    total = tl.zeros((ROWS, COLUMNS), out.dtype.element_ty)
+    total = tl.zeros((ROWS, COLUMNS), tl.float64)
     for step in range(first_step, tl.minimum(first_step + steps, all_steps)):
         in_depth = tile_indices(step, DEPTH) < depth
         if DEPTH_LAST:
@@ -52,7 +51,7 @@ def _contract(
         else:
             tile = tl.load(x, in_depth[:, None] & (row < rows)[None, :], 0.0).T
             x += after.to(tl.int64) * DEPTH
-        total = tl.dot(tile, tl.load(matrix), total, ARITHMETIC, out_dtype=total.dtype)
+        total = tl.dot(tile, tl.load(matrix), total, out_dtype=tl.float64)
         matrix += DEPTH
 
     out += tl.program_id(1).to(tl.int64) * rows * columns
@@ -64,14 +63,13 @@ def _contract(
         tl.store(out, total.T, (column < columns)[:, None] & (row < rows)[None, :])
 
 
-def ttm(x: Tensor, matrix: Tensor, out: Tensor, plan: Plan) -> None:
+def ttm(x: Tensor, matrix: Tensor, out: Tensor, plan: Float64Plan) -> None:
     before, depth, after = x.shape
     splits, _, columns, out_after = out.shape
     padded = pad(matrix, (0, -depth % plan.depth, 0, -columns % plan.columns)).contiguous()
     _contract[ceil_div(before * after, plan.rows) * ceil_div(columns, plan.columns), splits](
         *(x, padded, out),
         *(before * after, columns, depth, after, out_after, plan.steps),
-        ARITHMETIC=plan.arithmetic,
         DEPTH_LAST=after == 1,
         COLUMNS_LAST=out_after == 1,
         ROWS=plan.rows,

@@ -1,0 +1,1 @@
+"""Time warpfit beside its peers: `python -m benchmarks [NAME…]`."""

@@ -1,0 +1,69 @@
+import argparse
+import json
+import re
+import warnings
+from dataclasses import asdict
+from datetime import date
+from pathlib import Path
+
+import numpy
+import tensorly
+import torch
+
+import warpfit
+from benchmarks import cp, measure
+
+
+def machine():
+    has_gpu = torch.cuda.is_available()
+    return {
+        "card": torch.cuda.get_device_name() if has_gpu else None,
+        "bandwidth_tb_s": round(measure.bytes_per_ms() / 1e9, 3) if has_gpu else None,
+        "cpu_threads": torch.get_num_threads(),
+        "cuda": torch.version.cuda,
+        **{m.__name__: m.__version__ for m in (warpfit, torch, numpy, tensorly)},
+        "date": str(date.today()),
+    }
+
+
+def line(row):
+    best = min(row.peers_ms, key=row.peers_ms.get, default=None)
+    cells = [
+        row.workload,
+        f"{row.ms:.4g}",
+        ", ".join(f"{peer} {ms:.4g}" for peer, ms in row.peers_ms.items()),
+        f"{row.peers_ms[best] / row.ms:.2f}×" if best else "",
+        "" if row.floor_ms is None else f"{row.floor_ms:.4g}",
+        "" if row.error is None else f"{row.error:.0e}",
+        row.note,
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def main():
+    workloads = (cp.GPU_WORKLOADS if torch.cuda.is_available() else {}) | cp.CPU_WORKLOADS
+    parser = argparse.ArgumentParser("python -m benchmarks")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of: {', '.join(workloads)}")
+    parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results"))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(workloads):
+        parser.error(f"this machine cannot run {sorted(unknown)}; it can run {list(workloads)}")
+    warnings.filterwarnings("ignore", "the CP model is degenerate")
+
+    # One file a kind of machine. A run replaces its own rows and keeps the others.
+    about = machine()
+    kind = re.sub(r"\W+", "-", about["card"] or f"cpu {about['cpu_threads']} threads").lower()
+    path = arguments.output / f"{kind}.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    results = json.loads(path.read_text()) if path.exists() else {}
+    print(about)
+    print("| workload | ours, ms | peers, ms | best peer / ours | floor, ms | error | note |")
+    print("|---" * 7 + "|")
+    for name in arguments.names or workloads:
+        row = workloads[name]()
+        print(line(row), flush=True)
+        results[name] = asdict(row) | {"machine": about}
+        path.write_text(json.dumps(results, indent=1) + "\n")
+
+
+main()

@@ -1,0 +1,63 @@
+import math
+from functools import lru_cache
+from pathlib import Path
+
+from torch import Tensor
+
+from warpfit.ops.tiling import ceil_div
+from warpfit.ops.ttm.config import Float32Plan
+from warpfit.runtime.nvrtc import Module
+
+_SOURCE = Path(__file__).with_name("float32.cu")
+
+# For f16, values are scaled to just under its largest, which leaves the low parts most room.
+_F16_RANGE = 2.0**15
+
+
+@lru_cache(maxsize=1024)
+def _module(plan: Float32Plan, depth_last: bool) -> Module:
+    macros = {
+        "FORMAT": plan.format,
+        "PARTS": plan.parts,
+        "ROWS": plan.rows,
+        "COLUMNS": plan.columns,
+        "STAGES": plan.stages,
+        "VECTOR": plan.vector,
+        "PREFETCH": plan.prefetch,
+        "DEPTH_LAST": int(depth_last),
+        "RESIDENT": plan.resident,
+    }
+    if plan.wgmma:  # the instruction lists each register, which C++ cannot do for any width
+        count = plan.columns // 2
+        *sums, a0, a1, a2, a3, b, add = (f"%{i}" for i in range(count + 6))
+        macros["WGMMA_OPERANDS"] = f'"{{{",".join(sums)}}},{{{a0},{a1},{a2},{a3}}},{b},{add}"'
+        macros["WGMMA_SUMS"] = ",".join(f'"+f"(sums[{i}])' for i in range(count))
+    return Module(_SOURCE, plan.capability, tuple(macros.items()))
+
+
+def ttm(x: Tensor, matrix: Tensor, out: Tensor, peak: float, plan: Float32Plan) -> None:
+    before, depth, after = x.shape
+    splits, _, columns, out_after = out.shape
+    module = _module(plan, after == 1)
+    tiles = ceil_div(depth, plan.depth), ceil_div(columns, plan.columns)
+    packed = matrix.new_empty(math.prod(tiles) * plan.packed_bytes // matrix.itemsize)
+    x_scale = matrix_scale = 1.0
+    if plan.format == "f16":
+        x_scale, matrix_scale = math.ldexp(_F16_RANGE, -math.frexp(peak)[1]), _F16_RANGE
+
+    module.launch(
+        "pack",
+        tiles,
+        (32, plan.columns // 8),
+        *(matrix, packed),
+        *(columns, depth, *matrix.stride(), matrix_scale),
+    )
+    module.launch(
+        "contract",
+        (ceil_div(before * after, plan.rows) * tiles[1], splits),
+        (plan.rows,),
+        *(x, packed, out),
+        *(before * after, columns, depth, after, out_after, plan.steps),
+        *(x_scale, 1 / (x_scale * matrix_scale)),
+        shared=plan.shared_memory,
+    )
