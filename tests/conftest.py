@@ -18,6 +18,9 @@ def device(request, monkeypatch):
     """Each device in turn. Under Triton's interpreter, the CPU stands in for a card."""
     if INTERPRETED:
         monkeypatch.setattr(devices, "card_of", lambda device: H100)
+        monkeypatch.setattr(
+            "warpfit.runtime.nvrtc.Module.launch", lambda *_: pytest.skip("CUDA C++ needs a GPU")
+        )
     return request.param
 
 

@@ -12,7 +12,7 @@ from warpfit.data.arrays import home_of, like
 from warpfit.data.dense import DenseOperand
 from warpfit.data.labels import labels_of
 from warpfit.data.operand import Operand
-from warpfit.decomposition.cp_init import Given, check_init, update_order
+from warpfit.decomposition.cp_init import check_init, update_order
 from warpfit.decomposition.cp_model import CPModel
 from warpfit.decomposition.cp_result import standard_form, warn_if_degenerate
 from warpfit.runtime.device import choose_device
@@ -77,7 +77,7 @@ def cp(
     budget, rng = parse_budget(max_memory), checks.generator(random_state)
 
     with working_on(device), torch.autocast(device.type, enabled=False):
-        given = check_init(init, shape, rank, device)
+        given = check_init(init, shape, rank)
         settings = Settings(
             modes=update_order(shape, fixed_modes, given),
             max_iter=checks.at_least(max_iter, "max_iter", 1),
@@ -112,16 +112,16 @@ def cp(
 
 
 def _starts(
-    operand: Operand, rank: int, init: Given | str, modes: Sequence[int], rng: np.random.Generator
+    operand: Operand, rank: int, init: Start | str, modes: Sequence[int], rng: np.random.Generator
 ) -> Iterator[Start]:
     """The start that `init` asks for, then random ones without end. They share its fixed modes."""
-    if isinstance(init, Given):
-        first = given_start(operand, *init, rng=rng)
+    if isinstance(init, Start):
+        first = given_start(operand, init, rng)
     elif init == "svd":
         first = svd_start(operand, rank, modes, rng)
     else:
-        first = random_start(operand, rank, rng)
+        first = random_start(operand.shape, rank, rng)
     yield first
     while True:
-        weights, factors = random_start(operand, rank, rng)
+        weights, factors = random_start(operand.shape, rank, rng)
         yield Start(weights, [f if m in modes else first.factors[m] for m, f in enumerate(factors)])

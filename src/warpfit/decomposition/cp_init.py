@@ -1,21 +1,17 @@
 """Check the `init` and `fixed_modes` of `cp`."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from warpfit.data import checks
 from warpfit.data.arrays import as_array, to_tensor
+from warpfit.solvers.als.start import Start
 
 
-class Given(NamedTuple):
-    weights: Tensor  # float64, like the factors
-    factors: list[Tensor]  # (rank, size)
-
-
-def check_init(init: Any, shape: tuple[int, ...], rank: int, device: torch.device) -> Given | None:
+def check_init(init: Any, shape: tuple[int, ...], rank: int) -> Start | None:
     """The model that the user gave, or None for the name of a method."""
     choices = "init must be 'svd', 'random', a model, (weights, factors) or a list of factors"
     if isinstance(init, str):
@@ -37,18 +33,18 @@ def check_init(init: Any, shape: tuple[int, ...], rank: int, device: torch.devic
             raise ValueError(
                 f"{name} must have shape {wanted} to match x and rank, not {tuple(array.shape)}"
             )
-        tensor = to_tensor(array, torch.float64, device).detach()
+        tensor = to_tensor(array, torch.float64, torch.device("cpu")).detach()
         if not tensor.isfinite().all():
             raise ValueError(f"{name} must be finite, but has NaN or infinity")
         return tensor
 
-    return Given(
+    return Start(
         checked([1] * rank if weights is None else weights, "init's weights", (rank,)),
         [checked(factors[m], f"init's factor {m}", (size, rank)).T for m, size in enumerate(shape)],
     )
 
 
-def update_order(shape: tuple[int, ...], fixed_modes: Any, given: Given | None) -> list[int]:
+def update_order(shape: tuple[int, ...], fixed_modes: Any, given: Start | None) -> list[int]:
     """The modes that a sweep updates, in order."""
     order = len(shape)
     if not isinstance(fixed_modes, Iterable):

@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 
 from warpfit.data.operand import Operand, times_power_of_two
-from warpfit.decomposition.cp_init import Given
+from warpfit.solvers.als.start import Start
 from warpfit.solvers.als.state import State
 from warpfit.solvers.subspace import signs
 
 
 def standard_form(
-    operand: Operand, best: State, free_modes: Sequence[int], given: Given | None
+    operand: Operand, best: State, free_modes: Sequence[int], given: Start | None
 ) -> tuple[Tensor, list[Tensor]]:
-    """Weights and factors `(size, rank)`.
+    """Weights and factors `(size, rank)`, on the host.
 
     A column's largest entry is positive, except in the first free mode, which takes the signs.
     Fixed factors come back as given, so components are then left in their order.
     """
-    weights = times_power_of_two(best.weights[0].clone(), operand.exponent)
-    factors = [factor[0] for factor in best.factors]
+    weights = times_power_of_two(best.weights[0].to("cpu", copy=True), operand.exponent)
+    factors = [factor[0].cpu() for factor in best.factors]
     signed = min(free_modes)
     for mode, factor in enumerate(factors):
         if given is not None and mode not in free_modes:

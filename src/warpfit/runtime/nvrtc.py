@@ -5,24 +5,24 @@ how `cuda.core` passes Python's int and float.
 """
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import torch
 from cuda.bindings import driver
-from cuda.core import Kernel, LaunchConfig, ObjectCode, Program, ProgramOptions, launch
+from cuda.core import Kernel, LaunchConfig, ObjectCode, Program, ProgramOptions, Stream, launch
 from cuda.core.utils import FileStreamProgramCache
 
 C_TYPES = {torch.float32: "float", torch.float64: "double"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Module:
-    """A source file with values for its macros."""
+    """A source file with values for its macros. Get one from `module`, which shares them."""
 
     source: Path
     capability: int
-    macros: tuple[tuple[str, object], ...]
+    macros: dict[str, object]
 
     def launch(
         self,
@@ -33,10 +33,26 @@ class Module:
         shared: int = 0,
     ) -> None:
         """Run a kernel on PyTorch's current stream, with `shared` bytes of dynamic memory."""
-        stream = torch.cuda.current_stream()
-        kernel = _load(self, name, shared, stream.device_index)
+        device = torch.cuda.current_device()
+        stream = _stream(torch._C._cuda_getCurrentRawStream(device), device)
         values = [a.data_ptr() if isinstance(a, torch.Tensor) else a for a in arguments]
-        launch(stream, LaunchConfig(grid=grid, block=block, shmem_size=shared), kernel, *values)
+        launch(stream, _config(grid, block, shared), _load(self, name, shared, device), *values)
+
+
+@cache
+def module(source: Path, capability: int, **macros: object) -> Module:
+    return Module(source, capability, macros)
+
+
+# Building these objects would take most of a launch's time.
+@cache
+def _stream(handle: int, device: int) -> Stream:
+    return Stream.from_handle(handle)
+
+
+@lru_cache(maxsize=4096)
+def _config(grid: tuple[int, ...], block: tuple[int, ...], shared: int) -> LaunchConfig:
+    return LaunchConfig(grid=grid, block=block, shmem_size=shared)
 
 
 @cache
@@ -45,7 +61,7 @@ def compile_module(module: Module) -> ObjectCode:
         name=module.source.name,
         arch="sm_90a" if module.capability == 90 else f"sm_{module.capability}",  # for wgmma
         std="c++17",
-        define_macro=[(name, str(value)) for name, value in module.macros],
+        define_macro=[(name, str(value)) for name, value in module.macros.items()],
     )
     program = Program(module.source.read_text(encoding="utf-8"), "c++", options)
     return program.compile("cubin", cache=FileStreamProgramCache())

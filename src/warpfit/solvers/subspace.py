@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from warpfit.data.operand import Operand
 
@@ -18,24 +19,32 @@ def signs(rows: Tensor) -> Tensor:
     return torch.ones_like(largest).copysign(largest)
 
 
+def scramble(rows: int, size: int, seed: int) -> Tensor:
+    """Rows of length 1 that are orthogonal to nothing in particular, and always the same."""
+    values = np.random.default_rng(seed).random((rows, size))
+    return normalize(torch.from_numpy(values).sub_(0.5))
+
+
 def _eigenpairs(symmetric: Tensor, cutoff: float) -> tuple[Tensor, Tensor]:
     """Eigenvalues above `cutoff` times the largest, descending, and their vectors as rows."""
-    values, vectors = torch.linalg.eigh(symmetric.cpu())  # small: the GPU is slower at it
-    kept = values > cutoff * values[-1]
-    return values[kept].flip(0).to(symmetric.device), vectors.T[kept].flip(0).to(symmetric.device)
+    values, vectors = torch.linalg.eigh(symmetric)
+    count = int((values > cutoff * values[-1]).sum())
+    return values.flip(0)[:count], vectors.T.flip(0)[:count]
 
 
 def leading_subspace(operand: Operand, mode: int, count: int) -> Tensor:
-    """Up to `count` orthonormal float64 rows: fewer if the unfolding's rank is lower."""
+    """Up to `count` orthonormal float64 rows: fewer if the unfolding's rank is lower.
+
+    They are on the host, which is quicker than a GPU at algebra this small.
+    """
     size, width = operand.shape[mode], count + _OVERSAMPLING
     scale = operand.squared_norm or 1
     if size <= 2 * _ITERATIONS * width:  # the whole Gram matrix costs no more than iterating
-        basis = _eigenpairs(operand.gram(mode) / scale, _RESOLVED)[1]
+        basis = _eigenpairs(operand.gram(mode).cpu() / scale, _RESOLVED)[1]
     else:
-        sketch = np.random.default_rng(mode).standard_normal((width, size))
-        basis = torch.nn.functional.normalize(torch.from_numpy(sketch).to(operand.device))
+        basis = scramble(width, size, mode)
         for _ in range(_ITERATIONS):
-            image = operand.gram(mode, basis.to(operand.dtype)) / scale
+            image = operand.gram(mode, basis.to(operand.device, operand.dtype)).cpu() / scale
             values, vectors = _eigenpairs(image @ image.T, _RESOLVED**2)
             basis = values.rsqrt()[:, None] * vectors @ image
             if len(basis) == 0:

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from functools import lru_cache
 
 from warpfit.ops.tiling import ceil_div, smallest_tile
 from warpfit.runtime.device import Card
@@ -19,6 +20,7 @@ class Plan:
     chunks: int  # blocks that share one component when it is normalised
 
 
+@lru_cache(maxsize=1024)
 def plan(models: int, rank: int, size: int, card: Card) -> Plan:
     padded_rank = smallest_tile(rank, _PADDED_RANKS)
     resident = card.multiprocessors * min(LARGEST_RANK // padded_rank, 4)

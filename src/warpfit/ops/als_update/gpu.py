@@ -4,7 +4,7 @@ from torch import Tensor
 
 from warpfit.ops.als_update.config import SIDE, Plan
 from warpfit.ops.als_update.models import VANISHED, Models
-from warpfit.runtime.nvrtc import C_TYPES, Module
+from warpfit.runtime import nvrtc
 
 _SOURCE = Path(__file__).with_name("als_update.cu")
 
@@ -12,14 +12,15 @@ _SOURCE = Path(__file__).with_name("als_update.cu")
 def als_update(models: Models, mode: int, product: Tensor, gain: Tensor, plan: Plan) -> None:
     count, rank, size = product.shape
     factor, weights, grams = models.factors[mode], models.weights, models.grams
-    macros = {
-        "REAL": C_TYPES[factor.dtype],
-        "SIDE": SIDE,
-        "PADDED": plan.padded_rank,
-        "VANISHED": VANISHED,
-        "SPILL": int(plan.spill),
-    }
-    module = Module(_SOURCE, plan.capability, tuple(macros.items()))
+    module = nvrtc.module(
+        _SOURCE,
+        plan.capability,
+        REAL=nvrtc.C_TYPES[factor.dtype],
+        SIDE=SIDE,
+        PADDED=plan.padded_rank,
+        VANISHED=VANISHED,
+        SPILL=int(plan.spill),
+    )
     block = (SIDE, SIDE)
     spill = weights.new_empty(plan.spill * count, plan.blocks, 2, plan.padded_rank**2)
     scaled = weights.new_empty(count, rank, size)

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from warpfit.ops.gram import config, reference
+from warpfit.ops.ttm import ttm
 from warpfit.runtime.device import card_for
 from warpfit.runtime.precision import Precision
 
@@ -12,6 +13,9 @@ def gram(x: Tensor, y: Tensor, precision: Precision) -> Tensor:
     card = card_for(x)
     if card is None or x.numel() == 0 or y.numel() == 0:
         return reference.gram(x, y)
+    if x.shape[2] == 1 and 4 * y.shape[1] <= x.shape[1]:
+        # This is a ttm along the first axis, whose kernel is faster but copies its matrix.
+        return ttm(x.view(1, len(x), -1), y[:, :, 0].T, precision)[0].T
     from warpfit.ops.gram import gpu
 
     return gpu.gram(x, y, config.plan(x.shape, y.shape[1], x.dtype, precision, card))

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 import torch
 
-from warpfit.ops.tiling import ceil_div, steps_per_split, vector_width
+from warpfit.ops.tiling import ceil_div, smallest_tile, steps_per_split, vector_width
 from warpfit.runtime.device import Card
 from warpfit.runtime.precision import Precision, dot_precision
 
@@ -23,7 +23,8 @@ def plan(
     shape: tuple[int, ...], columns: int, dtype: torch.dtype, precision: Precision, card: Card
 ) -> Plan:
     before, rows, after = shape
-    tile_rows, tile_columns, tile_depth = 64, 64, 128 // dtype.itemsize
+    tile_rows = 128 if rows > 64 and after > 1 and dtype == torch.float32 else 64
+    tile_columns, tile_depth = smallest_tile(columns, (32, 64)), 128 // dtype.itemsize
     programs = ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns)
     return Plan(
         arithmetic=dot_precision(precision, dtype),

@@ -9,7 +9,7 @@ from warpfit.ops.tiling import around, ceil_div, vector_width
 class Plan:
     vector: int
     rows: int = 64
-    columns: int = 64
+    columns: int = 128
     components: int = 16
     warps: int = 4
     stages: int = 2
@@ -22,7 +22,7 @@ def three_groups(shape: tuple[int, ...]) -> tuple[int, int]:
     def cost(cuts: tuple[int, int]) -> float:
         outer, middle, inner = around(shape, *cuts)
         tiles = outer * ceil_div(middle, Plan.rows) * ceil_div(inner, Plan.columns)
-        return outer + middle + inner + 4 * tiles
+        return outer + middle + inner + 8 * tiles
 
     return min(combinations(range(len(shape)), 2), key=cost)
 

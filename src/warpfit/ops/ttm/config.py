@@ -31,7 +31,6 @@ class Float32Plan(Tiles):
     format: str
     parts: int
     prefetch: int
-    resident: int = 1
 
     @property
     def packed_bytes(self) -> int:
@@ -51,13 +50,13 @@ def _steps(shape: tuple[int, ...], columns: int, tile: tuple[int, int, int], car
 @lru_cache(maxsize=1024)
 def plan_float64(shape: tuple[int, ...], columns: int, card: Card) -> Float64Plan:
     _, depth, after = shape
-    tile = (128, smallest_tile(columns, (16, 32, 64)), 16)
+    tile = (64, smallest_tile(columns, (16, 32, 64)), 32 if after == 1 else 16)
     return Float64Plan(
         *tile,
         vector=vector_width(depth if after == 1 else after, 8),
         steps=_steps(shape, columns, tile, card),
         stages=3,
-        warps=4 if tile[1] <= 32 else 8,
+        warps=4,
     )
 
 

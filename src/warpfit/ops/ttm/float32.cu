@@ -201,7 +201,7 @@ __device__ __forceinline__ void multiply(const Stage& stage, float scale, Sums (
 
 // Grid (row tiles x column tiles, splits of the depth). `out` is (splits, rows / out_after,
 // columns, out_after). Neighbouring blocks share a tile of x, and find it in the cache.
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
 contract(const float* __restrict__ x, const Packed* __restrict__ packed, float* __restrict__ out,
          Index rows, Index columns, Index depth, Index after, Index out_after, Index split_steps,
          double x_scale, double out_scale) {

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from warpfit.ops.tiling import ceil_div
 from warpfit.ops.ttm.config import Float32Plan
-from warpfit.runtime.nvrtc import Module
+from warpfit.runtime import nvrtc
 
 _SOURCE = Path(__file__).with_name("float32.cu")
 
@@ -15,7 +15,7 @@ _F16_RANGE = 2.0**15
 
 
 @lru_cache(maxsize=1024)
-def _module(plan: Float32Plan, depth_last: bool) -> Module:
+def _module(plan: Float32Plan, depth_last: bool) -> nvrtc.Module:
     macros = {
         "FORMAT": plan.format,
         "PARTS": plan.parts,
@@ -25,14 +25,13 @@ def _module(plan: Float32Plan, depth_last: bool) -> Module:
         "VECTOR": plan.vector,
         "PREFETCH": plan.prefetch,
         "DEPTH_LAST": int(depth_last),
-        "RESIDENT": plan.resident,
     }
     if plan.wgmma:  # the instruction lists each register, which C++ cannot do for any width
         count = plan.columns // 2
         *sums, a0, a1, a2, a3, b, add = (f"%{i}" for i in range(count + 6))
         macros["WGMMA_OPERANDS"] = f'"{{{",".join(sums)}}},{{{a0},{a1},{a2},{a3}}},{b},{add}"'
         macros["WGMMA_SUMS"] = ",".join(f'"+f"(sums[{i}])' for i in range(count))
-    return Module(_SOURCE, plan.capability, tuple(macros.items()))
+    return nvrtc.module(_SOURCE, plan.capability, **macros)
 
 
 def ttm(x: Tensor, matrix: Tensor, out: Tensor, peak: float, plan: Float32Plan) -> None:

@@ -40,27 +40,27 @@ def _contract(
     else:
         rows, after = aligned(rows, VECTOR), aligned(after, VECTOR)
         x += k[:, None] * after + fibre_starts(row, depth, after)[None, :]
-    matrix += column[None, :] * all_steps * DEPTH + k[:, None]
+    matrix += column[:, None] * all_steps * DEPTH + k[None, :]
 
-    total = tl.zeros((ROWS, COLUMNS), tl.float64)
+    total = tl.zeros((COLUMNS, ROWS), tl.float64)
     for step in range(first_step, tl.minimum(first_step + steps, all_steps)):
         in_depth = tile_indices(step, DEPTH) < depth
         if DEPTH_LAST:
-            tile = tl.load(x, (row < rows)[:, None] & in_depth[None, :], 0.0)
+            tile = tl.load(x, (row < rows)[:, None] & in_depth[None, :], 0.0).T
             x += DEPTH
         else:
-            tile = tl.load(x, in_depth[:, None] & (row < rows)[None, :], 0.0).T
+            tile = tl.load(x, in_depth[:, None] & (row < rows)[None, :], 0.0)
             x += after.to(tl.int64) * DEPTH
-        total = tl.dot(tile, tl.load(matrix), total, out_dtype=tl.float64)
+        total = tl.dot(tl.load(matrix), tile, total, out_dtype=tl.float64)
         matrix += DEPTH
 
     out += tl.program_id(1).to(tl.int64) * rows * columns
     if COLUMNS_LAST:
         inside = (row < rows)[:, None] & (column < columns)[None, :]
-        tl.store(out + row[:, None] * columns + column[None, :], total, inside)
+        tl.store(out + row[:, None] * columns + column[None, :], total.T, inside)
     else:
         out += column[:, None] * out_after + fibre_starts(row, columns, out_after)[None, :]
-        tl.store(out, total.T, (column < columns)[:, None] & (row < rows)[None, :])
+        tl.store(out, total, (column < columns)[:, None] & (row < rows)[None, :])
 
 
 def ttm(x: Tensor, matrix: Tensor, out: Tensor, plan: Float64Plan) -> None:

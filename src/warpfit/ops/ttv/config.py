@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from warpfit.ops.tiling import ceil_div, smallest_tile, steps_per_split, vector_width
+from warpfit.ops.tiling import ceil_div, steps_per_split, vector_width
 from warpfit.runtime.device import Card
 
 _TILE_BYTES = 8192
@@ -19,7 +19,9 @@ class Plan:
 @lru_cache(maxsize=1024)
 def plan(shape: tuple[int, ...], itemsize: int, card: Card) -> Plan:
     columns, before, depth, after = shape
-    tile_depth = smallest_tile(depth, (16, 128)) if after == 1 else smallest_tile(depth, (8, 64))
+    choices = (128, 64, 16) if after == 1 else (64, 32, 8)
+    # Padding is wasted work, and so is a step of the loop.
+    tile_depth = min(choices, key=lambda tile: ceil_div(depth, tile) * (tile + choices[-1]))
     tile_rows = _TILE_BYTES // itemsize // tile_depth
     programs = columns * ceil_div(before * after, tile_rows)
     return Plan(

@@ -19,13 +19,14 @@ class State:
 
     @classmethod
     def begin(cls, operand: Operand, starts: Sequence[Start], ridge: float) -> "State":
-        weights = torch.stack([start.weights for start in starts])
-        factors = [torch.stack(rows) for rows in zip(*(s.factors for s in starts), strict=True)]
+        weights = torch.stack([start.weights for start in starts]).to(operand.device)
+        by_mode = zip(*(start.factors for start in starts), strict=True)
+        factors = [torch.stack(rows).to(operand.device, operand.dtype) for rows in by_mode]
         state = cls(weights, factors, [])
-        for model, given in enumerate(weights.any(1).tolist()):
-            loss = (
-                state.measure(operand, model, ridge) if given else float(operand.squared_norm > 0)
-            )
+        for model, start in enumerate(starts):
+            loss = float(operand.squared_norm > 0)
+            if start.weights.any():
+                loss = state.measure(operand, model, ridge)
             state.traces.append(Trace(loss, loss))
         return state
 
@@ -34,8 +35,11 @@ class State:
         return len(self.traces[0].gains)
 
     def select(self, models: list[int]) -> "State":
-        factors = [factor[models] for factor in self.factors]
-        return State(self.weights[models], factors, [self.traces[model] for model in models])
+        if len(models) == len(self.traces):
+            return self
+        index = torch.tensor(models, dtype=torch.long, device=self.weights.device)
+        factors = [factor[index] for factor in self.factors]
+        return State(self.weights[index], factors, [self.traces[model] for model in models])
 
     def measure(self, operand: Operand, model: int, ridge: float) -> float:
         """The loss of one model, from the cells."""
