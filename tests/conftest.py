@@ -7,6 +7,8 @@ import torch
 from tests.helpers import H100, INTERPRETED
 from warpfit.runtime import device as devices
 
+DATA = Path(os.environ["WARPFIT_DATA"]).resolve() if "WARPFIT_DATA" in os.environ else None
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not devices.card_of(devices.choose_device("auto")):
@@ -36,6 +38,6 @@ def _poisoned_outputs(monkeypatch):
 
 @pytest.fixture
 def data():
-    if "WARPFIT_DATA" not in os.environ:
+    if DATA is None:
         pytest.skip("set WARPFIT_DATA to the folder of real data")
-    return Path(os.environ["WARPFIT_DATA"])
+    return DATA

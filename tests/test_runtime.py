@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from tests.helpers import LAYOUTS
+from warpfit.data.arrays import to_tensor
 from warpfit.runtime import upload
 from warpfit.runtime.graph import Replay
 from warpfit.runtime.memory import parse_budget, working_on
@@ -29,7 +30,7 @@ def test_budgets(text, count):
 def test_upload_in_many_slabs(layout, monkeypatch):
     monkeypatch.setattr(upload, "_BUFFER_BYTES", 1000)
     values = np.arange(9 * 31 * 37).reshape(9, 31, 37)
-    found = upload.upload(np.asarray(layout(values)), torch.float32, torch.device("cuda"))
+    found = to_tensor(np.asarray(layout(values)), torch.float32, torch.device("cuda"))
     assert np.array_equal(found.cpu(), values)
 
 

@@ -15,7 +15,7 @@ def _installed(package: str) -> str:
 
 
 def info() -> None:
-    """Show the device, the versions, and the path that each operation takes."""
+    """Show the device, the versions, and each operation's path."""
     import torch
 
     from warpfit.ops import GPU_PATHS

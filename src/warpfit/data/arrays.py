@@ -75,31 +75,37 @@ def transposed(array: Array, axes: list[int]) -> Array:
     return array.permute(axes) if isinstance(array, Tensor) else array.transpose(axes)
 
 
+def _shared(array: Array) -> Array:
+    """`array` as a tensor on the same memory, unless PyTorch cannot describe it."""
+    if isinstance(array, Tensor):
+        return array
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        try:
+            return torch.from_numpy(array) if array.flags.aligned else array
+        except (TypeError, ValueError):  # negative strides, another byte order, long doubles
+            return array
+
+
 def needs_copy(array: Array, dtype: torch.dtype, device: torch.device) -> bool:
     """Whether `to_tensor` allocates."""
-    if isinstance(array, Tensor):
-        return not (array.is_contiguous() and (array.dtype, array.device) == (dtype, device))
-    usable = array.flags.c_contiguous and array.flags.aligned and min(array.strides, default=0) >= 0
-    return not (usable and array.dtype == _NUMPY_NAMES.get(dtype, "V") and device.type == "cpu")
+    array = _shared(array)
+    usable = isinstance(array, Tensor) and array.is_contiguous()
+    return not (usable and (array.dtype, array.device) == (dtype, device))
 
 
 def to_tensor(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A contiguous tensor, which shares the memory of `array` where it can. Do not write to it."""
+    array = _shared(array)
     if isinstance(array, Tensor):
-        staged = (array.device.type, device.type) == ("cpu", "cuda") and array.dtype in _NUMPY_NAMES
-        if not staged or array.requires_grad:
-            return array.to(device, dtype, memory_format=torch.contiguous_format).contiguous()
-        array = array.numpy(force=True)
-    if dtype not in _NUMPY_NAMES:  # bfloat16
-        return to_tensor(array, torch.float32, device).to(dtype)
-    if device.type == "cuda":
-        return upload(array, dtype, device)
-    if needs_copy(array, dtype, device):
-        with np.errstate(over="ignore"):  # callers that check values report the infinity
-            array = np.array(array, _NUMPY_NAMES[dtype], order="C")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(array).to(device)
+        if (array.device.type, device.type) == ("cpu", "cuda") and not array.requires_grad:
+            return upload(array, dtype, device)
+        placed = array.to(device, dtype, memory_format=torch.contiguous_format)
+        return placed.contiguous().resolve_neg()
+    with np.errstate(over="ignore"):  # callers that check values report the infinity
+        if device.type == "cuda":
+            return upload(array, dtype, device)
+        return torch.from_numpy(np.array(array, _NUMPY_NAMES[dtype], order="C")).to(device)
 
 
 def like(result: Tensor, template: Any) -> Any:

@@ -26,8 +26,8 @@ def card_of(device: torch.device) -> Card | None:
     found = torch.cuda.get_device_properties(device)
     if found.major < 8:
         return None
-    capability = 10 * found.major + found.minor
-    return Card(capability, found.multi_processor_count, found.shared_memory_per_block_optin)
+    shared_memory = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Card(10 * found.major + found.minor, found.multi_processor_count, shared_memory)
 
 
 def card_for(x: torch.Tensor) -> Card | None:

@@ -41,7 +41,8 @@ class Replay:
         with _capturing, torch.cuda.stream(_capture_stream(self._device)):
             self._pool = torch.cuda.MemPool()
             self._graph = torch.cuda.CUDAGraph()
-            self._graph.capture_begin(pool=self._pool.id, capture_error_mode="thread_local")
+            pool = torch.cuda._POOL_HANDLE(self._pool.id)
+            self._graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 self._step()
             finally:

@@ -1,51 +1,38 @@
 """Copy host arrays to a GPU at the speed of the bus."""
 
-from concurrent.futures import ThreadPoolExecutor
-from queue import SimpleQueue
+from itertools import cycle
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from warpfit.runtime.slabs import slabs
 
-_BUFFER_BYTES = 8 << 20
-_MOST_WORKERS = 8
+_BUFFER_BYTES = 16 << 20
+_BUFFERS = 3
 
 
-def upload(array: np.ndarray, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A C-ordered copy of `array`, whatever its strides, type or byte order.
+def upload(host: Tensor | np.ndarray, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A contiguous copy of `host`. Prefer a tensor: NumPy converts on one thread only.
 
-    Pageable memory crosses the bus at a tenth of its speed. So threads each convert a slab
-    into a pinned buffer while the other threads' buffers are in flight.
+    Pageable memory crosses the bus at a tenth of its speed. So slabs are converted into pinned
+    buffers in turn, each while the others are in flight.
     """
-    result = torch.empty(array.shape, dtype=dtype, device=device)
-    capacity = max(min(_BUFFER_BYTES // dtype.itemsize, array.size), 1)
-    pieces = list(slabs(array.shape, capacity))
-    workers = min(_MOST_WORKERS, torch.get_num_threads(), len(pieces))
-    buffers: SimpleQueue[torch.Tensor] = SimpleQueue()
-    for _ in range(workers):
-        buffers.put(torch.empty(capacity, dtype=dtype, device="cpu", pin_memory=True))
-    stream = torch.cuda.current_stream(device)
-    inference = torch.is_inference_mode_enabled()
-
-    def send(piece: tuple[slice, ...]) -> None:
-        source, buffer = array[piece], buffers.get()
-        try:
-            # These three settings belong to a thread, so a worker does not inherit them.
-            with (
-                torch.cuda.stream(stream),
-                torch.inference_mode(inference),
-                np.errstate(all="ignore"),
-            ):
-                staged = buffer[: source.size].view(source.shape)
-                np.copyto(staged.numpy(), source, casting="unsafe")
-                result[piece].copy_(staged)
-        finally:
-            buffers.put(buffer)
-
-    if workers <= 1:
-        list(map(send, pieces))
-    else:
-        with ThreadPoolExecutor(workers) as pool:
-            list(pool.map(send, pieces))
+    result = torch.empty(host.shape, dtype=dtype, device=device)
+    capacity = max(min(_BUFFER_BYTES // dtype.itemsize, result.numel()), 1)
+    pieces = list(slabs(host.shape, capacity))
+    ring = [
+        (torch.empty(capacity, dtype=dtype, device="cpu", pin_memory=True), torch.cuda.Event())
+        for _ in pieces[:_BUFFERS]
+    ]
+    for piece, (buffer, sent) in zip(pieces, cycle(ring)):
+        source, target = host[piece], result[piece]
+        staged = buffer[: target.numel()].view(target.shape)
+        sent.synchronize()
+        if isinstance(source, Tensor):
+            staged.copy_(source)
+        else:
+            np.copyto(staged.numpy(), source, casting="unsafe")
+        target.copy_(staged, non_blocking=True)
+        sent.record(torch.cuda.current_stream(device))
     return result

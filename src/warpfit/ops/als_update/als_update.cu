@@ -48,10 +48,9 @@ __device__ void invert(const double* grams, Index stride, int modes, int mode, i
 #pragma unroll(SPAN <= 2 ? 2 : 1)
   for (int other = 0; other < modes - 1; ++other) {
     const double* gram = grams + (other + (other >= mode)) * stride;
-    UNROLLED(a) UNROLLED(b) {
-      const int r = y + SIDE * a, s = x + SIDE * b;
-      if (r < rank && s < rank) entry[a][b] *= gram[r * rank + s];
-    }
+    // Clamped, not skipped: loads without branches are in flight together.
+    UNROLLED(a) UNROLLED(b)
+      entry[a][b] *= gram[min(y + SIDE * a, rank - 1) * rank + min(x + SIDE * b, rank - 1)];
   }
   const double scale = 1 / (1 + ridge + damping);
   UNROLLED(a) UNROLLED(b) {
@@ -84,19 +83,21 @@ __device__ void invert(const double* grams, Index stride, int modes, int mode, i
 
 using Tile = double[PADDED][SIDE + 1];  // components x rows; the spare column spreads the banks
 
-// out = this thread's components of `symmetric` times column x of `tile`.
+// out = symmetric x tile, between barriers. Here a thread takes SPAN rows of one component, so
+// that it uses each entry of the matrix that it loads SPAN times.
 __device__ void multiply(const double (&symmetric)[PADDED][PADDED], const Tile& tile, int rank,
-                         double (&out)[SPAN]) {
-  UNROLLED(a) out[a] = 0;
-  // Whole bands, since the padding is zero: their loads are then all in flight together.
-  for (int band = 0; band < rank; band += SIDE) {
-#pragma unroll(SPAN <= 2 ? SIDE : 4)
-    for (int lane = 0; lane < SIDE; ++lane) {
-      const int s = band + lane;
-      const double value = tile[s][threadIdx.x];
-      UNROLLED(a) out[a] += symmetric[s][threadIdx.y + SIDE * a] * value;
-    }
+                         Tile& out) {
+  const int thread = threadIdx.y * SIDE + threadIdx.x;
+  const int r = thread % PADDED, first_row = thread / PADDED * SPAN;
+  double sums[SPAN] = {};
+  __syncthreads();
+  for (int band = 0; band < rank; band += SIDE) {  // whole bands, since the padding is zero
+#pragma unroll
+    for (int s = band; s < band + SIDE; ++s)
+      UNROLLED(i) sums[i] += symmetric[s][r] * tile[s][first_row + i];
   }
+  UNROLLED(i) out[r][first_row + i] = sums[i];
+  __syncthreads();
 }
 
 // Grid (models, blocks). Each block inverts for itself, which is quicker than another launch.
@@ -122,7 +123,7 @@ step(const REAL* __restrict__ product, const REAL* __restrict__ factor,
   double gram[SPAN][SPAN] = {}, gain = 0;
   for (Index first = Index(blockIdx.y) * SIDE; first < size; first += Index(gridDim.y) * SIDE) {
     const Index row = first + x;
-    double value[SPAN], slope[SPAN], moved[SPAN];
+    double value[SPAN], slope[SPAN];
     UNROLLED(a) {
       const int r = y + SIDE * a;
       const Index component = model * rank + r;
@@ -131,18 +132,16 @@ step(const REAL* __restrict__ product, const REAL* __restrict__ factor,
       slope[a] = inside ? product[component * size + row] : 0;
       values[r][x] = value[a];
     }
-    __syncthreads();
 
     // slope = M - V A
-    multiply(matrices.normal, values, rank, moved);
-    UNROLLED(a) slopes[y + SIDE * a][x] = slope[a] -= moved[a];
-    __syncthreads();
+    multiply(matrices.normal, values, rank, slopes);
+    UNROLLED(a) slopes[y + SIDE * a][x] = slope[a] -= slopes[y + SIDE * a][x];
 
     // A += relaxation (V + damping)^-1 slope
-    multiply(matrices.inverse, slopes, rank, moved);
+    multiply(matrices.inverse, slopes, rank, values);
     UNROLLED(a) {
       const int r = y + SIDE * a;
-      const double move = relaxation * moved[a];
+      const double move = relaxation * values[r][x];
       gain += move * (slope[a] * (2 - relaxation) + move * damping);
       values[r][x] = value[a] += move;
       if (r < rank && row < size) scaled[(model * rank + r) * size + row] = value[a];

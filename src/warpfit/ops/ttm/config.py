@@ -50,7 +50,7 @@ def _steps(shape: tuple[int, ...], columns: int, tile: tuple[int, int, int], car
 @lru_cache(maxsize=1024)
 def plan_float64(shape: tuple[int, ...], columns: int, card: Card) -> Float64Plan:
     _, depth, after = shape
-    tile = (64, smallest_tile(columns, (16, 32, 64)), 32 if after == 1 else 16)
+    tile = (64, smallest_tile(columns, (16, 32, 64)), 32)
     return Float64Plan(
         *tile,
         vector=vector_width(depth if after == 1 else after, 8),

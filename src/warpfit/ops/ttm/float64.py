@@ -50,7 +50,7 @@ def _contract(
             x += DEPTH
         else:
             tile = tl.load(x, in_depth[:, None] & (row < rows)[None, :], 0.0)
-            x += after.to(tl.int64) * DEPTH
+            x += tl.cast(after, tl.int64) * DEPTH
         total = tl.dot(tl.load(matrix), tile, total, out_dtype=tl.float64)
         matrix += DEPTH
 

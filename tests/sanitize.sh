@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# Run the kernel tests under compute-sanitizer. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+# Without PyTorch's cache each tensor is an allocation of its own, so overruns are seen.
+export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+for tool in ${TOOLS:-memcheck racecheck}; do
+  compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name-exclude kns=native \
+    "${PYTHON:-.venv/bin/python}" -m pytest -q -m gpu tests/test_ops.py tests/test_als_update.py "$@"
+done

@@ -1,0 +1,121 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from zipfile import ZipFile
+
+import numpy as np
+import pytest
+
+import warpfit as wf
+from tests.helpers import low_rank, true_error
+from warpfit.cli import main
+
+ROOT = Path(__file__).parents[1]
+X = low_rank(noise=0.05)
+
+
+@pytest.fixture
+def warpfit(tmp_path, monkeypatch, capsys):
+    """Run the command in a folder that holds x.npy. Returns (status, output, errors)."""
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", X)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["warpfit", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+def test_options_reach_the_fit(warpfit, device):
+    status, out, err = warpfit(
+        *f"cp x.npy --rank 3 -o m --n-init 2 --seed 4 --device {device} --dtype float32".split(),
+        *["--init", "random", "--tol", "1e-4", "--ridge", "1e-3", "--max-memory", "1GB"],
+    )
+    options = {"n_init": 2, "random_state": 4, "init": "random", "tol": 1e-4, "ridge": 1e-3}
+    expected = wf.cp(X, 3, device=device, dtype="float32", **options)
+    assert (status, err) == (0, "")
+    assert f"float32 on {device}" in out
+    assert np.array_equal(wf.load("m").factors[0], expected.factors[0])
+
+
+def test_amino_acids(warpfit, data, device):
+    path = data / "tensors/amino_acids.npz"
+    assert warpfit("cp", path, "--rank", 3, "--device", device, "-o", "m")[0] == 0
+    assert true_error(wf.read(path), wf.load("m")) == pytest.approx(0.025049, abs=1e-6)
+
+
+@pytest.mark.filterwarnings("default::UserWarning")
+def test_warning_is_one_line_and_a_fit_can_go_on(warpfit):
+    status, out, err = warpfit("cp", "x.npy", "-r", 3, "-o", "m", "--max-iter", 2, "-q")
+    assert (status, out, err.count("\n")) == (0, "", 1)
+    assert err.startswith("warpfit: warning: CP did not converge")
+    first = wf.load("m")
+    assert warpfit("cp", "x.npy", "-r", 3, "-o", "m", "--init", "m")[0] == 0
+    assert wf.load("m").history[0] < first.rel_error
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("cp absent.npy -r 2 -o m", "absent.npy: No such file"),
+        ("cp x.npy -o m", "--rank"),
+        ("cp x.npy -r 0 -o m", "--rank"),
+        ("cp x.npy -r 2 -o x.npy", "is the input file"),
+        ("cp x.npy -r 2 -o no/m", "does not exist"),
+        ("cp x.npy -r 2 -o m --dtype half", "dtype must be"),
+        ("cp x.npy -r 2 -o m --device gpu", "device must be"),
+        ("cp x.npy -r 2 -o m --init nndsvd", "--init must be"),
+        ("cp x.npy -r 2 -o m --max-memory 1kB", "needs at least"),
+        ("fit", "No such command"),
+    ],
+)
+def test_error_is_one_line_and_writes_nothing(arguments, words, warpfit):
+    status, out, err = warpfit(*arguments.split())
+    assert status != 0
+    assert (out, err.count("\n")) == ("", 1)
+    assert words in err
+    assert os.listdir() == ["x.npy"]
+    assert np.array_equal(np.load("x.npy"), X)
+
+
+def test_info_names_the_versions_and_paths(warpfit):
+    status, out, _ = warpfit("info")
+    assert status == 0
+    assert all(word in out for word in ("device:", wf.__version__, "torch", "mttkrp"))
+
+
+@pytest.mark.gpu
+def test_gpu_is_used_by_default(warpfit):
+    assert "CUDA kernel" in warpfit("info")[1]
+    assert "relative error 0.099" in warpfit("demo")[1]
+
+
+def test_help_loads_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "warpfit", "cp", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--n-init" in result.stdout
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert not imported & {"torch", "numpy", "sklearn", "matplotlib"}
+
+
+def test_wheel_holds_the_kernels_and_runs_the_demo(tmp_path):
+    pytest.importorskip("hatchling")
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    shutil.unpack_archive(wheel, tmp_path, "zip")
+    kernels = {path.relative_to(ROOT / "src").as_posix() for path in ROOT.glob("src/**/*.cu")}
+    with ZipFile(wheel) as archive:
+        assert kernels
+        assert kernels <= set(archive.namelist())
+    # `-m` puts the working folder, and so the wheel's copy, first on the path.
+    demo = [sys.executable, "-m", "warpfit", "demo", "--device", "cpu"]
+    result = subprocess.run(demo, cwd=tmp_path, check=True, capture_output=True, text=True)
+    assert result.stderr == ""
+    assert wf.load(tmp_path / "warpfit-demo/digits.safetensors").shape == (1797, 8, 8)
+    assert (tmp_path / "warpfit-demo/digits.png").read_bytes().startswith(b"\x89PNG")
