@@ -40,7 +40,7 @@ def describe(x, rank):
 
 def sweep(shape, rank, n_init=1, dtype=torch.float32, device="cuda"):
     x = planted(shape, rank, dtype, device)
-    small = x.is_cuda and x.numel() < 10**7
+    small = x.numel() < 10**7
 
     def fit(sweeps):
         return wf.cp(x, rank, init="random", n_init=n_init, max_iter=sweeps, tol=0, random_state=1)
@@ -56,7 +56,7 @@ def sweep(shape, rank, n_init=1, dtype=torch.float32, device="cuda"):
         "TensorLy": sweep_ms(partial(peers.tensorly_sweeps, x, rank), 2, 42 if small else 8, 3),
         "PyTorch": call_ms(careful, calls=5),
     }
-    if small:
+    if small and x.is_cuda:
         others["PyTorch graph"] = call_ms(peers.graphed(careful), calls=100)
     note = f"whole call of {long} sweeps {call_ms(lambda: fit(long), 1):.1f} ms"
     if x.is_cuda:
@@ -141,4 +141,7 @@ GPU_WORKLOADS = {
     "cp-first-fit": first_fit,
     "mttkrp": partial(mttkrp, (1000,) * 3, 32),
 }
-CPU_WORKLOADS = {"cp-cpu": partial(sweep, (300,) * 3, 16, device="cpu")}
+CPU_WORKLOADS = {
+    "cp-cpu": partial(sweep, (300,) * 3, 16, device="cpu"),
+    "cp-cpu-tiny": partial(sweep, (52, 27, 7), 5, device="cpu"),
+}

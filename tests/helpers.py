@@ -11,6 +11,7 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 H100 = Card(capability=90, multiprocessors=132, shared_memory=232448)
 A100 = Card(capability=80, multiprocessors=108, shared_memory=166912)
+B200 = Card(capability=100, multiprocessors=148, shared_memory=232448)
 RTX_3060 = Card(capability=86, multiprocessors=28, shared_memory=101376)
 
 DTYPES = [torch.float32, torch.float64]

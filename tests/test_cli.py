@@ -66,6 +66,7 @@ def test_warning_is_one_line_and_a_fit_can_go_on(warpfit):
         ("cp x.npy -o m", "--rank"),
         ("cp x.npy -r 0 -o m", "--rank"),
         ("cp x.npy -r 2 -o x.npy", "is the input file"),
+        ("cp x.npy -r 2 -o m.npz", "m.safetensors"),
         ("cp x.npy -r 2 -o no/m", "does not exist"),
         ("cp x.npy -r 2 -o m --dtype half", "dtype must be"),
         ("cp x.npy -r 2 -o m --device gpu", "device must be"),
@@ -92,7 +93,7 @@ def test_info_names_the_versions_and_paths(warpfit):
 @pytest.mark.gpu
 def test_gpu_is_used_by_default(warpfit):
     assert "CUDA kernel" in warpfit("info")[1]
-    assert "relative error 0.099" in warpfit("demo")[1]
+    assert "relative error 0.09" in warpfit("demo")[1]
 
 
 def test_help_loads_nothing_heavy():

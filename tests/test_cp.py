@@ -90,7 +90,7 @@ def test_looser_tol_stops_sooner(device):
     assert sweeps[0] < sweeps[1] < sweeps[2]
 
 
-@pytest.mark.parametrize("max_memory", [None, "110kB"], ids=["side by side", "in waves"])
+@pytest.mark.parametrize("max_memory", [None, "60kB"], ids=["side by side", "in waves"])
 def test_restarts_give_the_best_of_the_single_fits(max_memory, device):
     options = {"init": "random", "max_iter": 8, "tol": 0, "device": device}
     rng = np.random.default_rng(5)
@@ -122,6 +122,32 @@ def test_given_start_is_used_and_left_alone(device):
         assert again.n_iter == 6 or init is first.factors
         assert again.rel_error == pytest.approx(first.rel_error, rel=1e-5)
     assert all(map(np.array_equal, first.factors, before))
+
+
+@pytest.mark.parametrize("scale", [1e-15, 1e-9, 1e9])
+def test_given_start_of_another_scale(scale, device):
+    model = wf.cp(NOISY, 3, device=device)
+    for fixed in ([], [1, 2]):
+        x = (NOISY * scale).astype(np.float32)
+        again = wf.cp(x, 3, init=model, fixed_modes=fixed, device=device)
+        assert again.rel_error == pytest.approx(model.rel_error, rel=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(20, 21, 22), (60, 61, 62)])
+@pytest.mark.parametrize(("mean", "dtype"), [(1e5, "float64"), (500, "float32")])
+def test_large_mean_hides_no_component(mean, dtype, shape, device):
+    for seed in range(4):
+        signal = low_rank(shape, 3, noise=0.01, seed=seed, draw="standard_normal")
+        model = wf.cp(signal + mean, 4, dtype=dtype, random_state=0, device=device)
+        assert distance(model.to_dense() - mean, signal) < 0.011
+
+
+def test_a_restart_ends_as_it_would_alone(device):
+    rng = np.random.default_rng(2)
+    singles = [wf.cp(NOISY, 3, init="random", random_state=rng, device=device) for _ in range(5)]
+    alone = min(singles, key=lambda model: model.rel_error)
+    together = wf.cp(NOISY, 3, init="random", n_init=5, random_state=2, device=device)
+    assert distance(together.history, alone.history) < 1e-9
 
 
 @pytest.mark.parametrize("fixed", [[0], [-1], [0, 2]])

@@ -75,7 +75,7 @@ def test_cupy_in_and_out():
 
 
 def test_labels_reach_the_model():
-    x = xr.DataArray(X, {"gene": list("abcdefghij")}, ["gene", "donor", "time"])
+    x = xr.DataArray(X, {"gene": np.array(list("abcdefghij"), "S")}, ["gene", "donor", "time"])
     model = wf.cp(x, 2)
     assert model.mode_names == ("gene", "donor", "time")
     assert (model.labels[0].tolist(), model.labels[1]) == (list("abcdefghij"), None)
@@ -106,6 +106,11 @@ FACTORS = [np.ones((size, 2)) for size in X.shape]
         ({"x": X * 1j}, TypeError, "x is complex"),
         ({"x": "file.npy"}, TypeError, "x must be an array of numbers, not str"),
         ({"x": np.ma.masked_greater(X, 1)}, ValueError, "masked cells"),
+        ({"x": list(np.ma.masked_greater(X, 1))}, ValueError, "masked cells"),
+        ({"x": pd.DataFrame({"id": ["001", "002"], "a": 1})}, TypeError, "column 'id'"),
+        ({"x": pd.DataFrame({"t": pd.to_datetime([1, 2]), "a": 1})}, TypeError, "column 't'"),
+        ({"x": X * 1e-50, "dtype": "float32"}, ValueError, "too small for float32"),
+        ({"x": np.ones((60, 60, 60)), "rank": 1, "max_memory": "200kB"}, MemoryError, "needs"),
         ({"x": torch.eye(3).to_sparse()}, TypeError, "x is sparse"),
         ({"x": np.full((9, 9, 9), 3e38, "f")}, ValueError, "weights are too large"),
         ({"rank": 0}, ValueError, "rank must be at least 1"),

@@ -71,6 +71,12 @@ def test_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("model", "old")]
 
 
+def test_save_keeps_the_permissions_of_the_old_file(tmp_path):
+    (tmp_path / "model").touch(0o600)
+    wf.save(wf.cp(X, 1), tmp_path / "model")
+    assert (tmp_path / "model").stat().st_mode & 0o777 == 0o600
+
+
 def test_save_refuses_what_it_cannot_write(tmp_path):
     model = wf.cp(X, 1)
     with pytest.raises(TypeError, match="must be a warpfit model"):

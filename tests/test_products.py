@@ -1,5 +1,7 @@
 """`wf.ttm`, `wf.mttkrp` and `wf.khatri_rao`, as users call them."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -75,6 +77,46 @@ def test_nan_reaches_only_its_own_results(device):
     assert wf.ttm(x, x.new_ones(2, 40), 1).isnan().any(1).nonzero().tolist() == [[3]]
 
 
+def test_autocast_changes_nothing(device):
+    x = normal(4, 5, 6, dtype=torch.float32, device=device)
+    model = wf.cp(x, 1)
+    calls = (lambda: wf.ttm(x, x[0], 2), lambda: wf.mttkrp(x, model.factors, 0), model.to_dense)
+    for call in calls:
+        with torch.autocast(device):
+            found = call()
+        assert torch.equal(found, call())
+
+
+@pytest.mark.gpu
+def test_first_cuda_work_of_a_thread():
+    x = torch.ones(8, 8, device="cuda")
+    wf.ttm(x, x, 1)  # leaves memory in the cache, so that the thread allocates none
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(wf.ttm, x, x, 1).result(), 8 * x)
+
+
+@pytest.mark.gpu
+def test_millions_of_new_rows():
+    matrix = normal(4_300_000, 2, dtype=torch.float32, device="cuda")
+    assert distance(wf.ttm(torch.eye(2, device="cuda"), matrix, 0), matrix) < 1e-6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_one_mode_longer_than_2_to_the_31(dtype):
+    if torch.cuda.mem_get_info()[0] < 7 * 2**31 * dtype.itemsize / 2:
+        pytest.skip("needs up to 60 GB")
+    x = torch.zeros(1, 2**31 + 64, dtype=dtype, device="cuda")
+    x[0, -1] = 3
+    matrix = x.new_full((1, 1), 2).requires_grad_()
+    product = wf.ttm(x, matrix, 0)
+    assert product[0, -2:].tolist() == [0, 6]
+    product.backward(x)
+    assert matrix.grad.item() == 9
+    del x, product
+    torch.cuda.empty_cache()
+
+
 def test_results_do_not_alias_inputs():
     matrix = np.ones((3, 2))
     assert not np.shares_memory(wf.khatri_rao([matrix]), matrix)
@@ -124,7 +166,7 @@ X, F = np.ones((2, 3)), np.ones((3, 4))
             ValueError,
             "devices",
         ),
-        (lambda: wf.mttkrp(X, [F], 0), ValueError, "one entry for each of 2 modes"),
+        (lambda: wf.mttkrp(X, [F], 0), ValueError, "one matrix for each of 2 modes"),
         (lambda: wf.mttkrp(X, [F, F], 1), ValueError, r"factors\[0\] must have 2 rows"),
         (lambda: wf.mttkrp(X, None, 1), TypeError, "factors must be a list"),
         (lambda: wf.khatri_rao([X, F]), ValueError, "same number of columns"),

@@ -30,6 +30,10 @@ def cp(
     check_destination(output)  # before the fit, so that no work is lost
     if output.exists() and output.samefile(file):
         raise ValueError(f"the output {output} is the input file. Give another name")
+    if output.suffix.lower() in (".npy", ".npz"):
+        raise ValueError(
+            f"a model is not a NumPy file. Use -o {output.with_suffix('.safetensors')}"
+        )
     if init not in ("svd", "random") and not Path(init).exists():
         raise ValueError(f"--init must be svd, random or a model file, not {init!r}")
     fit_and_save(

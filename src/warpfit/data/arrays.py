@@ -39,18 +39,31 @@ def as_array(x: Any, name: str) -> Array:
         return x
     if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(x):
         raise TypeError(f"{name} is sparse, but must be dense. Pass {name}.toarray()")
-    if np.ma.isMaskedArray(x) and np.ma.is_masked(x):
+    if is_instance(x, "pandas", "DataFrame"):
+        x = _table_values(x, name)
+    parts = x if isinstance(x, (list, tuple)) else [x]
+    if any(np.ma.isMaskedArray(part) and np.ma.is_masked(part) for part in parts):
         raise ValueError(f"{name} has masked cells, but must be complete. Fill or drop them")
     try:
         array = np.asarray(x)
-        if array.dtype == object and is_instance(x, "pandas", "DataFrame"):
-            array = x.to_numpy(dtype=float, na_value=np.nan)  # nullable or mixed columns
     except ValueError as error:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
     if array.dtype.kind not in "biufc":
         found = type(x).__name__ if array.ndim == 0 else f"values of type {array.dtype}"
         raise TypeError(f"{name} must be an array of numbers, not {found}")
     return array
+
+
+def _table_values(table: Any, name: str) -> np.ndarray:
+    for column, dtype in table.dtypes.items():
+        if dtype.kind not in "biufc":
+            raise TypeError(
+                f"column {column!r} of {name} has type {dtype}, not numbers. Drop or convert it, "
+                "or make it the index"
+            )
+    values = table.to_numpy()
+    # Nullable columns, and a mix with booleans, come as objects.
+    return table.to_numpy(float, na_value=np.nan) if values.dtype == object else values
 
 
 def float_type(array: Array) -> torch.dtype | None:

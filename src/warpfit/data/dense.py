@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.arrays import Array, memory_order, needs_copy, to_tensor, transposed
+from warpfit.data.arrays import Array, float_type, memory_order, needs_copy, to_tensor, transposed
 from warpfit.data.operand import times_power_of_two
 from warpfit.ops import mttkrp
 from warpfit.ops.gram import gram
@@ -43,6 +43,9 @@ class DenseOperand:
         require(self.allocated, device, remedy, budget)
         self._x = to_tensor(stored, dtype, device)
         self._peak = self._largest_magnitude()
+        narrowed = (float_type(array), dtype) == (torch.float64, torch.float32)
+        if narrowed and self._peak < 1e-31 and array.any():  # where float32 loses digits
+            raise ValueError("the values of x are too small for float32. Scale x, or use float64")
 
         # Sums of squares must stay in range. Scaling by a power of two is exact.
         self.exponent = 0

@@ -16,7 +16,9 @@ def _plain(index: Any) -> np.ndarray:
     values = np.asarray(index)
     if values.dtype.kind in "biufmM":
         return values.copy()
-    return np.array([str(value) for value in values], dtype=str)
+    return np.array(
+        [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values], dtype=str
+    )
 
 
 def labels_of(x: Any, order: int) -> tuple[Names, Labels]:

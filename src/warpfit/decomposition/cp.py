@@ -16,8 +16,9 @@ from warpfit.decomposition.cp_init import check_init, update_order
 from warpfit.decomposition.cp_model import CPModel
 from warpfit.decomposition.cp_result import standard_form, warn_if_degenerate
 from warpfit.runtime.device import choose_device
-from warpfit.runtime.memory import parse_budget, working_on
+from warpfit.runtime.memory import parse_budget, require, working_on
 from warpfit.runtime.precision import Precision, check_precision
+from warpfit.solvers import subspace
 from warpfit.solvers.als.fit import Settings
 from warpfit.solvers.als.restarts import Restarts
 from warpfit.solvers.als.start import Start, given_start, random_start, svd_start
@@ -76,7 +77,7 @@ def cp(
     dtype, device = checks.solver_dtype(array, dtype), choose_device(device, home_of(array))
     budget, rng = parse_budget(max_memory), checks.generator(random_state)
 
-    with working_on(device), torch.autocast(device.type, enabled=False):
+    with working_on(device):
         given = check_init(init, shape, rank)
         settings = Settings(
             modes=update_order(shape, fixed_modes, given),
@@ -87,6 +88,9 @@ def cp(
         )
         operand = DenseOperand(array, dtype, device, precision, budget)
         restarts = Restarts(operand, rank, n_init, settings, budget)
+        if given is None and init == "svd":
+            needed = max(subspace.bytes_needed(operand, mode, rank) for mode in settings.modes[1:])
+            require(needed, device, "Use init='random'", budget, held=operand.allocated)
         starts = _starts(operand, rank, given or init, settings.modes, rng)
         best = restarts.fit(starts, progress, callback)
         weights, factors = standard_form(operand, best, settings.modes, given)

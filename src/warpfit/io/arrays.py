@@ -26,7 +26,9 @@ def read(path: str | PathLike[str], *, key: str | None = None) -> Any:
         try:
             content = np.load(file, allow_pickle=False)
             if isinstance(content, NpzFile):
-                return _choose(content, key)
+                if not isinstance(array := _choose(content, key), np.ndarray):
+                    raise ValueError("it is a zip file of something else")
+                return array
             if key is not None:
                 raise LookupError("it holds one unnamed array, so leave out the key")
             return content

@@ -58,7 +58,8 @@ def mttkrp(x: Any, factors: Sequence[Any], mode: int, *, precision: Precision = 
     factors = _as_list(factors, "factors")
     if len(factors) != array.ndim:
         raise ValueError(
-            f"factors must have one entry for each of {array.ndim} modes, not {len(factors)}"
+            f"factors must be a list with one matrix for each of {array.ndim} modes, "
+            f"not {len(factors)} entries"
         )
     others = _same_width({m: f for m, f in enumerate(factors) if m != mode}, "factors")
     for m, factor in others.items():

@@ -1,7 +1,8 @@
 """Triton helpers that the kernels share.
 
 Kernels do not specialise on sizes, so a new tensor reuses their binaries. Each states the one
-fact that matters for speed, how wide its loads may be, through `aligned`.
+fact that matters for speed, how wide its loads may be, through `aligned`. Sizes are annotated
+`tl.tensor`: with `int`, Triton would cut them to 32 bits.
 """
 
 import triton
@@ -9,9 +10,15 @@ import triton.language as tl
 
 
 @triton.jit
-def aligned(size: int, VECTOR: tl.constexpr) -> tl.tensor:
+def aligned(size: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     """`size` itself, written so that the compiler knows it to be a multiple of VECTOR."""
     return size // VECTOR * VECTOR
+
+
+@triton.jit
+def tile_count(size: tl.tensor, EXTENT: tl.constexpr) -> tl.tensor:
+    """For a positive size. Unlike `tl.cdiv`, it does not overflow just under 2³¹."""
+    return ((size - 1) // EXTENT + 1).to(tl.int32)
 
 
 @triton.jit
@@ -20,6 +27,6 @@ def tile_indices(tile: tl.tensor, EXTENT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def fibre_starts(fibre: tl.tensor, size: int, after: int) -> tl.tensor:
+def fibre_starts(fibre: tl.tensor, size: tl.tensor, after: tl.tensor) -> tl.tensor:
     """Where the middle-axis fibres of a `(before, size, after)` view start."""
     return fibre // after * after * size + fibre % after

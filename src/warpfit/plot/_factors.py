@@ -7,6 +7,7 @@ from warpfit.decomposition.cp_model import CPModel
 
 _MOST_COMPONENTS = 10  # Matplotlib has as many colours
 _MOST_TICKS = 12
+_LONGEST_TICK = 20
 
 
 def factors(model: CPModel) -> Figure:
@@ -16,7 +17,13 @@ def factors(model: CPModel) -> Figure:
     weights = to_numpy(model.weights)
     shown = np.argsort(-weights, kind="stable")[:_MOST_COMPONENTS]
     order = len(model.factors)
-    figure = Figure(figsize=(3.4 * order + 0.6, 0.9 * len(shown) + 1.4), layout="constrained")
+    figure = Figure(
+        figsize=(
+            3.4 * order + 0.6,
+            0.9 * len(shown) + (1.4 if all(labels is None for labels in model.labels) else 2.4),
+        ),
+        layout="constrained",
+    )
     grid = figure.subplots(len(shown), order, sharex="col", sharey="col", squeeze=False)
     for mode, factor in enumerate(map(to_numpy, model.factors)):
         places = _label_axis(grid[-1, mode], model.labels[mode], len(factor))
@@ -46,5 +53,10 @@ def _label_axis(axes: Axes, labels: np.ndarray | None, size: int) -> np.ndarray:
         text = np.asarray(labels)[ticks]
         if text.dtype.kind == "M":
             text = np.datetime_as_string(text, unit="auto")
-        axes.set_xticks(ticks, text.astype(str), rotation=90, parse_math=False)
+        elif text.dtype.kind == "m":
+            text = text.astype("timedelta64[us]").astype(object)
+        short = [
+            s if len(s) <= _LONGEST_TICK else s[: _LONGEST_TICK - 1] + "…" for s in map(str, text)
+        ]
+        axes.set_xticks(ticks, short, rotation=90, parse_math=False)
     return places

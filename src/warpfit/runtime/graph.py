@@ -8,23 +8,34 @@ import torch
 
 # PyTorch cannot free a pool while any thread is capturing.
 _capturing = threading.Lock()
+_POOL_ROUNDING = 64 << 20
 
 
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    """Not from PyTorch's shared pool, where another thread's work could join the graph."""
+    from cuda.bindings import driver
+
+    status, stream = driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"cannot create a stream on {device}: {status!r}")
+    return torch.cuda.ExternalStream(int(stream), device)
 
 
 class Replay:
     """Calls `step` plainly once, which compiles its kernels, and from then on replays it.
 
-    `step` must work in place on tensors that outlive it, and never wait for the device.
+    `step` must work in place on tensors that outlive it, and never wait for the device. It
+    allocates at most `workspace` bytes.
     """
 
-    def __init__(self, step: Callable[[], None], device: torch.device, *, capture: bool) -> None:
+    def __init__(
+        self, step: Callable[[], None], device: torch.device, *, capture: bool, workspace: int = 0
+    ) -> None:
         self._step = step
         self._device = device
         self._capture = capture
+        self._workspace = workspace
         self._warm = False
         self._graph: torch.cuda.CUDAGraph | None = None
         self._pool: torch.cuda.MemPool | None = None
@@ -39,6 +50,9 @@ class Replay:
     def _record(self) -> torch.cuda.CUDAGraph:
         # Not `torch.cuda.graph`, which waits for the device and empties the user's cache.
         with _capturing, torch.cuda.stream(_capture_stream(self._device)):
+            # A graph can neither use PyTorch's cached memory nor free it while it is recorded.
+            if torch.cuda.mem_get_info(self._device)[0] < 2 * self._workspace + _POOL_ROUNDING:
+                torch.cuda.empty_cache()
             self._pool = torch.cuda.MemPool()
             self._graph = torch.cuda.CUDAGraph()
             pool = torch.cuda._POOL_HANDLE(self._pool.id)

@@ -1,10 +1,12 @@
 """Memory budgets, and refusing a job that cannot fit before it starts."""
 
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Real
 
+import numpy as np
 import psutil
 import torch
 
@@ -12,6 +14,7 @@ _PREFIXES = ["", "k", "m", "g", "t"]
 
 # Asking the system how much is free costs more than a job this small.
 _ALWAYS_FITS = 64 << 20
+_HUGE_PAGES_FROM = 4 << 20
 
 
 def parse_budget(max_memory: float | str | None) -> int | None:
@@ -60,11 +63,21 @@ def require(
     raise MemoryError(f"this job needs at least {format_bytes(held + needed)}, but {limit}")
 
 
+def empty(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
+    """An output. Large ones on the host come from NumPy, whose huge pages fill much faster."""
+    if like.is_cpu and (size := math.prod(shape) * like.itemsize) >= _HUGE_PAGES_FROM:
+        return torch.from_numpy(np.empty(size, np.uint8)).view(like.dtype).view(shape)
+    return like.new_empty(shape)
+
+
 @contextmanager
 def working_on(device: torch.device) -> Iterator[None]:
-    """Make `device` current for launches, and report its exhaustion as `MemoryError`."""
+    """Make `device` current, keep autocast out, and report exhaustion as `MemoryError`."""
     try:
-        with torch.cuda.device(device if device.type == "cuda" else -1):
+        with (
+            torch.cuda.device(device if device.type == "cuda" else -1),
+            torch._C._DisableAutocast(),
+        ):
             yield
     except torch.OutOfMemoryError as error:
         raise MemoryError(". ".join(str(error).split(". ")[:3])) from None

@@ -4,16 +4,35 @@ Kernels are `extern "C"` and header-free. Their scalars are `long long` or `doub
 how `cuda.core` passes Python's int and float.
 """
 
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 
 import torch
 from cuda.bindings import driver
-from cuda.core import Kernel, LaunchConfig, ObjectCode, Program, ProgramOptions, Stream, launch
+from cuda.core import (
+    Device,
+    Kernel,
+    LaunchConfig,
+    ObjectCode,
+    Program,
+    ProgramOptions,
+    Stream,
+    launch,
+)
 from cuda.core.utils import FileStreamProgramCache
 
 C_TYPES = {torch.float32: "float", torch.float64: "double"}
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.streams: dict[tuple[int, int], Stream] = {}
+
+
+_this_thread = _Thread()
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,10 +52,8 @@ class Module:
         shared: int = 0,
     ) -> None:
         """Run a kernel on PyTorch's current stream, with `shared` bytes of dynamic memory."""
-        device = torch.cuda.current_device()
-        stream = _stream(torch._C._cuda_getCurrentRawStream(device), device)
-        values = [a.data_ptr() if isinstance(a, torch.Tensor) else a for a in arguments]
-        launch(stream, _config(grid, block, shared), _load(self, name, shared, device), *values)
+        run = launcher(self, name, grid, block, shared, torch.cuda.current_device())
+        run(*[a if isinstance(a, (int, float)) else a.data_ptr() for a in arguments])
 
 
 @cache
@@ -44,15 +61,34 @@ def module(source: Path, capability: int, **macros: object) -> Module:
     return Module(source, capability, macros)
 
 
-# Building these objects would take most of a launch's time.
-@cache
-def _stream(handle: int, device: int) -> Stream:
-    return Stream.from_handle(handle)
-
-
 @lru_cache(maxsize=4096)
-def _config(grid: tuple[int, ...], block: tuple[int, ...], shared: int) -> LaunchConfig:
-    return LaunchConfig(grid=grid, block=block, shmem_size=shared)
+def launcher(
+    module: Module,
+    name: str,
+    grid: tuple[int, ...],
+    block: tuple[int, ...],
+    shared: int,
+    device: int,
+) -> Callable[..., None]:
+    """A launch with all prepared but its arguments: addresses and scalars."""
+    kernel = _load(module, name, shared, device)
+    config = LaunchConfig(grid=grid, block=block, shmem_size=shared)
+
+    def run(*arguments: int | float) -> None:
+        if torch._C._cuda_getDevice() != device:
+            with torch.cuda.device(device):
+                return run(*arguments)
+        handle = torch._C._cuda_getCurrentRawStream(device)
+        stream = _this_thread.streams.get((device, handle)) or _wrap_stream(device, handle)
+        return launch(stream, config, kernel, *arguments)
+
+    return run
+
+
+def _wrap_stream(device: int, handle: int) -> Stream:
+    # A thread for which PyTorch has not yet called CUDA has no context.
+    Device(device).set_current()
+    return _this_thread.streams.setdefault((device, handle), Stream.from_handle(handle))
 
 
 @cache

@@ -1,5 +1,7 @@
 """The leading left singular vectors of a mode's unfolding, which is never formed."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,8 +11,6 @@ from warpfit.data.operand import Operand
 
 _OVERSAMPLING = 8
 _ITERATIONS = 2
-# Below this share of the largest, an eigenvalue of a float32 Gram matrix is rounding noise.
-_RESOLVED = 1e-6
 
 
 def signs(rows: Tensor) -> Tensor:
@@ -25,28 +25,48 @@ def scramble(rows: int, size: int, seed: int) -> Tensor:
     return normalize(torch.from_numpy(values).sub_(0.5))
 
 
-def _eigenpairs(symmetric: Tensor, cutoff: float) -> tuple[Tensor, Tensor]:
-    """Eigenvalues above `cutoff` times the largest, descending, and their vectors as rows."""
+def _eigenpairs(symmetric: Tensor) -> tuple[Tensor, Tensor]:
+    """Eigenvalues, descending, and their vectors as rows."""
     values, vectors = torch.linalg.eigh(symmetric)
-    count = int((values > cutoff * values[-1]).sum())
-    return values.flip(0)[:count], vectors.T.flip(0)[:count]
+    return values.flip(0), vectors.T.flip(0)
+
+
+def _singular_pairs(wide: Tensor, cutoff: float) -> tuple[Tensor, Tensor]:
+    """Singular values and right vectors, right down to `cutoff` times the largest value."""
+    if cutoff**2 < 100 * torch.finfo(wide.dtype).eps:
+        return torch.linalg.svd(wide, full_matrices=False)[1:]
+    squares, left = _eigenpairs(wide @ wide.T)  # quicker, with half the digits
+    return squares.clamp(min=0).sqrt(), normalize(left @ wide, eps=1e-300)
+
+
+def _iterates(size: int, count: int) -> bool:
+    """Whether subspace iteration costs less than the whole Gram matrix."""
+    return size > 2 * _ITERATIONS * (count + _OVERSAMPLING)
+
+
+def bytes_needed(operand: Operand, mode: int, count: int) -> int:
+    """What `leading_subspace` allocates, as far as it grows with the data."""
+    size = operand.shape[mode]
+    width = count + _OVERSAMPLING if _iterates(size, count) else 1
+    return operand.dtype.itemsize * width * (math.prod(operand.shape) // size + 4 * size)
 
 
 def leading_subspace(operand: Operand, mode: int, count: int) -> Tensor:
-    """Up to `count` orthonormal float64 rows: fewer if the unfolding's rank is lower.
+    """Up to `count` orthonormal float64 rows: fewer if the rest would be rounding noise.
 
     They are on the host, which is quicker than a GPU at algebra this small.
     """
-    size, width = operand.shape[mode], count + _OVERSAMPLING
-    scale = operand.squared_norm or 1
-    if size <= 2 * _ITERATIONS * width:  # the whole Gram matrix costs no more than iterating
-        basis = _eigenpairs(operand.gram(mode).cpu() / scale, _RESOLVED)[1]
-    else:
-        basis = scramble(width, size, mode)
+    size, scale, cutoff = operand.shape[mode], operand.squared_norm or 1, 8 * operand.noise
+
+    def resolved(values: Tensor, vectors: Tensor) -> Tensor:
+        return vectors[: int((values > cutoff * values[0]).sum())]
+
+    if _iterates(size, count):
+        basis = scramble(count + _OVERSAMPLING, size, mode)
         for _ in range(_ITERATIONS):
-            image = operand.gram(mode, basis.to(operand.device, operand.dtype)).cpu() / scale
-            values, vectors = _eigenpairs(image @ image.T, _RESOLVED**2)
-            basis = values.rsqrt()[:, None] * vectors @ image
-            if len(basis) == 0:
-                break
+            if len(basis):
+                image = operand.gram(mode, basis.to(operand.device, operand.dtype)).cpu() / scale
+                basis = resolved(*_singular_pairs(image, cutoff))
+    else:
+        basis = resolved(*_eigenpairs(operand.gram(mode).cpu() / scale))
     return basis[:count] * signs(basis[:count])

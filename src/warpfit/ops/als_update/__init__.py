@@ -22,6 +22,15 @@ def is_fused(rank: int, device: torch.device) -> bool:
     return rank <= config.LARGEST_RANK and card_of(device) is not None
 
 
+def workspace(count: int, rank: int, size: int, device: torch.device) -> int:
+    """An upper estimate of the bytes that one update allocates."""
+    card = card_of(device)
+    if card is None or rank > config.LARGEST_RANK:
+        return 8 * count * rank * (6 * size + 5 * rank)
+    plan = config.plan(count, rank, size, card)
+    return 8 * count * (rank * size + 3 * plan.blocks * plan.padded_rank**2)
+
+
 def als_update(models: Models, mode: int, product: Tensor, gain: Tensor) -> None:
     """Update `mode` in place from its contiguous MTTKRP, and write `gain (models,)`."""
     count, rank, size = product.shape

@@ -3,7 +3,7 @@ import triton.language as tl
 from torch import Tensor
 
 from warpfit.ops.gram.config import Plan
-from warpfit.ops.tiles import aligned, fibre_starts, tile_indices
+from warpfit.ops.tiles import aligned, fibre_starts, tile_count, tile_indices
 from warpfit.ops.tiling import add_splits, ceil_div
 
 
@@ -11,10 +11,10 @@ from warpfit.ops.tiling import add_splits, ceil_div
 def _load_fibres(
     x: tl.tensor,
     index: tl.tensor,
-    size: int,
+    size: tl.tensor,
     fibre: tl.tensor,
-    fibres: int,
-    after: int,
+    fibres: tl.tensor,
+    after: tl.tensor,
     MODE_LAST: tl.constexpr,
 ) -> tl.tensor:
     """A tile `(index, fibre)` of the unfolding, loaded with its contiguous axis last."""
@@ -32,11 +32,11 @@ def _cross(
     x: tl.tensor,
     y: tl.tensor,
     out: tl.tensor,
-    rows: int,
-    columns: int,
-    fibres: int,
-    after: int,
-    steps: int,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    fibres: tl.tensor,
+    after: tl.tensor,
+    steps: tl.tensor,
     ARITHMETIC: tl.constexpr,
     MODE_LAST: tl.constexpr,
     ROWS: tl.constexpr,
@@ -48,7 +48,7 @@ def _cross(
         rows = aligned(rows, VECTOR)
     else:
         fibres, after = aligned(fibres, VECTOR), aligned(after, VECTOR)
-    column_tiles = tl.cdiv(columns, COLUMNS)
+    column_tiles = tile_count(columns, COLUMNS)
     row = tile_indices(tl.program_id(0) // column_tiles, ROWS)
     column = tile_indices(tl.program_id(0) % column_tiles, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), out.dtype.element_ty)

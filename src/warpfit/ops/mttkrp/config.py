@@ -5,10 +5,10 @@ one of the run does, across the end of a sweep too. So a third-order tensor is r
 in two sweeps, and a fourth-order one four times in three.
 """
 
-import math
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import combinations, takewhile
+from itertools import accumulate, combinations, takewhile
+from operator import mul
 
 from warpfit.ops.tiling import around, ceil_div
 
@@ -60,7 +60,10 @@ def workspace(shape: tuple[int, ...], columns: int, schedule: tuple[int, ...]) -
     """An upper estimate of the elements that are alive at once."""
 
     def elements(one_pass: Pass) -> int:
-        depth = math.prod(shape[one_pass.first : one_pass.stop])
-        return 2 * (columns * math.prod(shape) // depth + max(columns, _FULL_RUN) * depth)
+        _, depth, _ = around(shape, one_pass.first, one_pass.stop)
+        kept = sorted(shape[: one_pass.first] + shape[one_pass.stop :], reverse=True)
+        # The longest branch drops the shortest modes first. One more partial may be in use.
+        branch = [columns * size for size in accumulate(kept, mul)]
+        return sum(branch) + branch[0] + 3 * max(columns, _FULL_RUN) * depth
 
     return max(map(elements, plan(shape, columns, schedule)))

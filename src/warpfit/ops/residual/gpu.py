@@ -3,7 +3,7 @@ import triton.language as tl
 from torch import Tensor
 
 from warpfit.ops.residual.config import Plan
-from warpfit.ops.tiles import aligned, tile_indices
+from warpfit.ops.tiles import aligned, tile_count, tile_indices
 from warpfit.ops.tiling import ceil_div
 
 
@@ -14,17 +14,17 @@ def _squared_error(
     middle: tl.tensor,
     inner: tl.tensor,
     out: tl.tensor,
-    rank: int,
-    slices: int,
-    rows: int,
-    columns: int,
+    rank: tl.tensor,
+    slices: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     COMPONENTS: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
     columns = aligned(columns, VECTOR)
-    row_tiles, column_tiles = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
+    row_tiles, column_tiles = tile_count(rows, ROWS), tile_count(columns, COLUMNS)
     index = (tl.program_id(0) // column_tiles // row_tiles).to(tl.int64)
     row = tile_indices(tl.program_id(0) // column_tiles % row_tiles, ROWS)
     column = tile_indices(tl.program_id(0) % column_tiles, COLUMNS)[None, :]
@@ -36,7 +36,7 @@ def _squared_error(
         left = tl.load(middle + r * rows + row[None, :], (r < rank) & (row < rows)[None, :], 0.0)
         left *= tl.load(outer + r * slices + index, r < rank, 0.0)
         right = tl.load(inner + r * columns + column, (r < rank) & (column < columns), 0.0)
-        model = tl.dot(left.T, right, model, out_dtype=tl.float64)
+        model = tl.dot(left.T, right, model, "ieee", out_dtype=tl.float64)
     x += (index * rows + row[:, None]) * columns + column
     error = tl.load(x, (row < rows)[:, None] & (column < columns), 0.0).to(tl.float64) - model
     tl.store(out + tl.program_id(0), tl.sum(error * error))

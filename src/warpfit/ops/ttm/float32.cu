@@ -147,17 +147,18 @@ __device__ Index fibre_start(Index row, Index size, Index after) {
 
 // ---- Kernels ----
 
-// Grid (tiles of depth, tiles of columns), block (WARP, BANDS). Pads the matrix with zeros.
+// Grid (tiles of columns x tiles of depth), block (WARP, BANDS). Pads the matrix with zeros.
 extern "C" __global__ void
 pack(const float* __restrict__ matrix, Packed* __restrict__ packed, Index columns, Index depth,
      Index column_stride, Index depth_stride, double scale) {
   const int lane = threadIdx.x, band = threadIdx.y;
-  const Index column = Index(blockIdx.y) * COLUMNS + band * 8 + lane / 4;
-  auto& words = packed[Index(blockIdx.y) * gridDim.x + blockIdx.x].words;
+  const unsigned steps = (depth + DEPTH - 1) / DEPTH;
+  const Index column = Index(blockIdx.x / steps) * COLUMNS + band * 8 + lane / 4;
+  auto& words = packed[blockIdx.x].words;
   UNROLLED(square, SQUARES) {
     float values[4];
     UNROLLED(i, 4) {
-      const Index k = Index(blockIdx.x) * DEPTH + square * 16 + lane % 4 * 4 + i;
+      const Index k = Index(blockIdx.x % steps) * DEPTH + square * 16 + lane % 4 * 4 + i;
       const bool inside = column < columns && k < depth;
       values[i] = inside ? matrix[column * column_stride + k * depth_stride] * float(scale) : 0;
     }

@@ -46,7 +46,7 @@ def ttm(x: Tensor, matrix: Tensor, out: Tensor, peak: float, plan: Float32Plan) 
 
     module.launch(
         "pack",
-        tiles,
+        (math.prod(tiles),),
         (32, plan.columns // 8),
         *(matrix, packed),
         *(columns, depth, *matrix.stride(), matrix_scale),

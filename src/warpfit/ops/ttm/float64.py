@@ -3,7 +3,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from warpfit.ops.tiles import aligned, fibre_starts, tile_indices
+from warpfit.ops.tiles import aligned, fibre_starts, tile_count, tile_indices
 from warpfit.ops.tiling import ceil_div
 from warpfit.ops.ttm.config import Float64Plan
 
@@ -13,12 +13,12 @@ def _contract(
     x: tl.tensor,
     matrix: tl.tensor,
     out: tl.tensor,
-    rows: int,
-    columns: int,
-    depth: int,
-    after: int,
-    out_after: int,
-    steps: int,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    depth: tl.tensor,
+    after: tl.tensor,
+    out_after: tl.tensor,
+    steps: tl.tensor,
     DEPTH_LAST: tl.constexpr,
     COLUMNS_LAST: tl.constexpr,
     ROWS: tl.constexpr,
@@ -27,10 +27,10 @@ def _contract(
     VECTOR: tl.constexpr,
 ) -> None:
     # Neighbouring programs share a tile of x, so further column tiles find it in the cache.
-    column_tiles = tl.cdiv(columns, COLUMNS)
+    column_tiles = tile_count(columns, COLUMNS)
     row = tile_indices(tl.program_id(0) // column_tiles, ROWS)
     column = tile_indices(tl.program_id(0) % column_tiles, COLUMNS)
-    first_step, all_steps = tl.program_id(1) * steps, tl.cdiv(depth, DEPTH)
+    first_step, all_steps = tl.program_id(1) * steps, tile_count(depth, DEPTH)
     k = tile_indices(first_step, DEPTH)
 
     # A tile of x is loaded with its contiguous axis last. The matrix is padded to whole tiles.
@@ -51,7 +51,7 @@ def _contract(
         else:
             tile = tl.load(x, in_depth[:, None] & (row < rows)[None, :], 0.0)
             x += tl.cast(after, tl.int64) * DEPTH
-        total = tl.dot(tl.load(matrix), tile, total, out_dtype=tl.float64)
+        total = tl.dot(tl.load(matrix), tile, total, "ieee", out_dtype=tl.float64)
         matrix += DEPTH
 
     out += tl.program_id(1).to(tl.int64) * rows * columns

@@ -1,11 +1,25 @@
 import torch
 from torch import Tensor
 
+from warpfit.runtime.memory import empty
+
+# Below this many elements a matrix, a batched product costs more than unfolding slabs.
+_SMALL_MATRIX = 1024
+_SLAB_ELEMENTS = 1 << 18
+
 
 def ttm(x: Tensor, matrix: Tensor, columns_first: bool) -> Tensor:
-    before, _, after = x.shape
-    if after == 1:  # one large product, not `before` matrix-vector products
-        rows = x[:, :, 0]
-        return (matrix @ rows.T if columns_first else rows @ matrix.T).unsqueeze(2)
-    product = torch.bmm(matrix.expand(before, -1, -1), x)
-    return product.transpose(0, 1).contiguous() if columns_first else product
+    (before, depth, after), columns = x.shape, len(matrix)
+    out = empty((columns, before, after) if columns_first else (before, columns, after), x)
+    product = out.transpose(0, 1) if columns_first else out
+    if after == 1:
+        torch.mm(x[:, :, 0], matrix.T, out=product[:, :, 0])
+    elif before == 1:
+        torch.mm(matrix, x[0], out=product[0])
+    elif depth * after < _SMALL_MATRIX:
+        step = max(_SLAB_ELEMENTS // max(after * (depth + columns), 1), 1)
+        for slab, part in zip(x.split(step), product.split(step), strict=True):
+            part.copy_(torch.tensordot(matrix, slab, ([1], [1])).transpose(0, 1))
+    else:
+        torch.bmm(matrix.expand(before, -1, -1), x, out=product)
+    return out

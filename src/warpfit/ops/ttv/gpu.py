@@ -2,7 +2,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warpfit.ops.tiles import aligned, fibre_starts, tile_indices
+from warpfit.ops.tiles import aligned, fibre_starts, tile_count, tile_indices
 from warpfit.ops.tiling import add_splits, ceil_div
 from warpfit.ops.ttv.config import Plan
 
@@ -12,11 +12,11 @@ def _reduce(
     partial: tl.tensor,
     factor: tl.tensor,
     out: tl.tensor,
-    columns: int,
-    rows: int,
-    depth: int,
-    after: int,
-    steps: int,
+    columns: tl.tensor,
+    rows: tl.tensor,
+    depth: tl.tensor,
+    after: tl.tensor,
+    steps: tl.tensor,
     DEPTH_LAST: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -26,7 +26,7 @@ def _reduce(
         depth = aligned(depth, VECTOR)
     else:
         rows, after = aligned(rows, VECTOR), aligned(after, VECTOR)
-    row_tiles = tl.cdiv(rows, ROWS)
+    row_tiles = tile_count(rows, ROWS)
     column = (tl.program_id(0) // row_tiles).to(tl.int64)
     row = tile_indices(tl.program_id(0) % row_tiles, ROWS)
     partial += column * rows * depth
@@ -41,7 +41,7 @@ def _reduce(
         wanted = (row < rows)[None, :]
         total = tl.zeros((DEPTH, ROWS), out.dtype.element_ty)
     first_step = tl.program_id(1) * steps
-    for step in range(first_step, tl.minimum(first_step + steps, tl.cdiv(depth, DEPTH))):
+    for step in range(first_step, tl.minimum(first_step + steps, tile_count(depth, DEPTH))):
         k = tile_indices(step, DEPTH)
         k = k[None, :] if DEPTH_LAST else k[:, None]
         tile = tl.load(partial + (k if DEPTH_LAST else k * after), wanted & (k < depth), 0.0)

@@ -7,9 +7,11 @@ from warpfit.data.operand import Operand
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.memory import require, room
 from warpfit.runtime.progress import progress_bar
-from warpfit.solvers.als.fit import Settings, bytes_needed, fit
+from warpfit.solvers.als.fit import Settings, fit
 from warpfit.solvers.als.start import Start
 from warpfit.solvers.als.state import State
+from warpfit.solvers.als.sweeps import bytes_needed
+from warpfit.solvers.als.trace import Trace
 
 
 class Restarts:
@@ -24,8 +26,7 @@ class Restarts:
         while True:
             needed = bytes_needed(operand, rank, self._at_once, settings.modes)
             spare = None if budget is None else budget - operand.allocated
-            # A graph's memory is a second copy of what the first, plain run left in the cache.
-            if self._at_once == 1 or room(operand.device, 2 * needed, spare) == 2 * needed:
+            if self._at_once == 1 or room(operand.device, needed, spare) == needed:
                 break
             self._at_once = ceil_div(self._at_once, 2)
         remedy = "Lower the rank, or use dtype='float32'"
@@ -41,10 +42,11 @@ class Restarts:
         best: list[State] = []  # none yet, or one
         waves = range(0, self._count, self._at_once)
 
-        def observe(state: State) -> bool:
-            error = min(trace.rel_error for s in (state, *best) for trace in s.traces)
-            update(wave * settings.max_iter + state.sweeps, f"error {error:.6g}")
-            self.interrupted = callback is not None and bool(callback(state.sweeps, error))
+        def observe(traces: list[Trace]) -> bool:
+            sweeps = len(traces[0].gains)
+            error = min(trace.rel_error for trace in traces + [s.traces[0] for s in best])
+            update(wave * settings.max_iter + sweeps, f"error {error:.6g}")
+            self.interrupted = callback is not None and bool(callback(sweeps, error))
             return self.interrupted
 
         with progress_bar("CP sweeps", len(waves) * settings.max_iter, progress) as update:

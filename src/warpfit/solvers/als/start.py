@@ -50,7 +50,10 @@ def svd_start(operand: Operand, rank: int, modes: Sequence[int], rng: np.random.
         rows = scramble(rank, size, mode)  # the mode that is solved first needs no more
         if (basis := bases.get(mode)) is not None:
             jittered = normalize(basis + _JITTER * rows[: len(basis)])
-            rows = torch.cat([jittered, _directions(rank - len(basis), size, rng)])
+            padding = _directions(rank - len(basis), size, rng)
+            if len(basis) < size:  # or it would compete for a dominant component, such as a mean
+                padding = normalize(padding - padding @ basis.T @ basis + _JITTER * padding)
+            rows = torch.cat([jittered, padding])
         factors.append(rows)
     return Start(factors[0].new_zeros(rank), factors)
 

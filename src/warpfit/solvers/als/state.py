@@ -26,7 +26,13 @@ class State:
         for model, start in enumerate(starts):
             loss = float(operand.squared_norm > 0)
             if start.weights.any():
-                loss = state.measure(operand, model, ridge)
+                given = state.measure(operand, model, ridge)
+                # A start that is worse than nothing has the wrong scale, which would drown the
+                # gains. The first update finds the weights anyway.
+                if given < loss:
+                    loss = given
+                else:
+                    weights[model] = 0
             state.traces.append(Trace(loss, loss))
         return state
 
@@ -35,11 +41,12 @@ class State:
         return len(self.traces[0].gains)
 
     def select(self, models: list[int]) -> "State":
+        """A copy of some of the models, or this state if they are all."""
         if len(models) == len(self.traces):
             return self
         index = torch.tensor(models, dtype=torch.long, device=self.weights.device)
         factors = [factor[index] for factor in self.factors]
-        return State(self.weights[index], factors, [self.traces[model] for model in models])
+        return State(self.weights[index], factors, [self.traces[model].copy() for model in models])
 
     def measure(self, operand: Operand, model: int, ridge: float) -> float:
         """The loss of one model, from the cells."""

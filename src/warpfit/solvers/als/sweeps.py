@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from warpfit.data.operand import Operand
-from warpfit.ops.als_update import als_update, is_fused
+from warpfit.ops.als_update import als_update, is_fused, workspace
 from warpfit.ops.als_update.models import Models
 from warpfit.runtime.graph import Replay
 from warpfit.solvers.als.state import State
@@ -18,6 +18,13 @@ _MOST_DAMPING = 1e-2
 def run_length(modes: Sequence[int]) -> int:
     """After how many sweeps the dimension tree's passes repeat."""
     return 3 if len(modes) == 4 else 2
+
+
+def bytes_needed(operand: Operand, rank: int, models: int, modes: Sequence[int]) -> int:
+    """An upper estimate of what a state and its sweeps allocate."""
+    state = 8 * models * rank * (2 * sum(operand.shape) + 2 * len(operand.shape) * rank)
+    products = operand.workspace(models * rank, list(modes) * run_length(modes))
+    return state + products + workspace(models, rank, max(operand.shape), operand.device)
 
 
 class Sweeper:
@@ -37,8 +44,12 @@ class Sweeper:
         )
         # For each sweep of a run and each model: every update's gain, then the penalty.
         self._log = state.weights.new_zeros(self._length, len(modes) + 1, count)
-        capture = operand.capturable and is_fused(rank, operand.device)
-        self._replay = Replay(lambda: self._run(self._length), operand.device, capture=capture)
+        self._replay = Replay(
+            lambda: self._run(self._length),
+            operand.device,
+            capture=operand.capturable and is_fused(rank, operand.device),
+            workspace=bytes_needed(operand, rank, count, modes),
+        )
 
     def _run(self, sweeps: int) -> None:
         models = self._models

@@ -5,7 +5,7 @@ loss, to full relative accuracy, so most checks need no pass over the data.
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -27,6 +27,9 @@ class Trace:
     def rel_error(self) -> float:
         return math.sqrt(max(self.loss - self.penalties[-1], 0))
 
+    def copy(self) -> "Trace":
+        return replace(self, gains=self.gains.copy(), penalties=self.penalties.copy())
+
     def advance(self, gains: list[float], penalties: list[float]) -> None:
         self.gains += gains
         self.penalties += penalties
@@ -47,7 +50,7 @@ class Trace:
             at_floor = measured <= (2 * noise) ** 2
             self.anchor(measured)
         stalled = self.loss + gain <= self.loss * (1 + tol * sweeps) ** 2
-        self.converged |= tol > 0 and (stalled or at_floor)
+        self.converged = tol > 0 and (stalled or at_floor)
 
     def anchor(self, measured: float) -> None:
         self.loss = self.measured_loss = measured
