@@ -11,7 +11,7 @@ import tensorly
 import torch
 
 import warpfit
-from benchmarks import cp, measure
+from benchmarks import cp, dense, measure
 
 
 def machine():
@@ -41,7 +41,11 @@ def line(row):
 
 
 def main():
-    workloads = (cp.GPU_WORKLOADS if torch.cuda.is_available() else {}) | cp.CPU_WORKLOADS
+    workloads = {}
+    for suite in (cp, dense):
+        workloads |= (
+            suite.GPU_WORKLOADS if torch.cuda.is_available() else {}
+        ) | suite.CPU_WORKLOADS
     parser = argparse.ArgumentParser("python -m benchmarks")
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of: {', '.join(workloads)}")
     parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results"))

@@ -9,7 +9,7 @@ import torch
 
 import warpfit as wf
 from benchmarks import peers
-from benchmarks.measure import Row, call_ms, checked, read_ms, sweep_ms, timed
+from benchmarks.measure import Row, call_ms, checked, distance, graphed, read_ms, sweep_ms, timed
 
 
 def planted(shape, rank, dtype=torch.float32, device="cuda", seed=0):
@@ -57,7 +57,7 @@ def sweep(shape, rank, n_init=1, dtype=torch.float32, device="cuda"):
         "PyTorch": call_ms(careful, calls=5),
     }
     if small and x.is_cuda:
-        others["PyTorch graph"] = call_ms(peers.graphed(careful), calls=100)
+        others["PyTorch graph"] = call_ms(graphed(careful), calls=100)
     note = f"whole call of {long} sweeps {call_ms(lambda: fit(long), 1):.1f} ms"
     if x.is_cuda:
         torch.cuda.reset_peak_memory_stats()
@@ -100,7 +100,7 @@ def mttkrp(shape, rank):
     errors = []
     for mode in range(3):
         expected = peers.torch_mttkrp(*wide, mode)
-        errors.append(float((wf.mttkrp(x, factors, mode) - expected).norm() / expected.norm()))
+        errors.append(distance(wf.mttkrp(x, factors, mode), expected))
     ours, theirs = (
         call_ms(lambda product=product: [product(x, factors, mode) for mode in range(3)], calls=3)
         / 3

@@ -1,7 +1,7 @@
 """Clocks, the bandwidth floor, and the row that a workload reports."""
 
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from statistics import median
 from time import perf_counter
 
@@ -16,6 +16,7 @@ class Row:
     floor_ms: float | None = None
     error: float | None = None  # against a float64 reference
     note: str = ""
+    parts_us: dict[str, list[float]] = field(default_factory=dict)  # ours, the peer's, the floor
 
 
 def checked(error, limit):
@@ -35,15 +36,15 @@ def timed(call):
     return 1000 * (perf_counter() - began), result
 
 
+def _repeat(call, calls):
+    for _ in range(calls):
+        call()
+
+
 def call_ms(call, repeats=5, calls=1):
     """The median after a warm-up. Several `calls` in a row hide the time to launch the first."""
-
-    def several():
-        for _ in range(calls):
-            call()
-
     call()
-    return median(timed(several)[0] for _ in range(repeats)) / calls
+    return median(timed(partial(_repeat, call, calls))[0] for _ in range(repeats)) / calls
 
 
 def sweep_ms(fit, short, long, repeats=5):
@@ -61,3 +62,21 @@ def bytes_per_ms():
 
 def read_ms(x):
     return x.nbytes / bytes_per_ms() if x.is_cuda else None
+
+
+def graphed(step):
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
+
+
+def kernel_ms(call):
+    """By graph replay, so that the host's time is left out."""
+    calls = min(max(round(2 / call_ms(call, 1)), 2), 50)
+    return call_ms(graphed(partial(_repeat, call, calls)), calls=3) / calls
+
+
+def distance(found, expected):
+    return float((found - expected).norm() / expected.norm())

@@ -64,11 +64,3 @@ def torch_sweep(x, rank):
             update(khatri_rao(factors[:cut]).T @ matrix, range(cut, x.ndim))
 
     return sweep
-
-
-def graphed(step):
-    step()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step()
-    return graph.replay

@@ -74,3 +74,25 @@ LAYOUTS = {
     "unmasked": np.ma.array,
     "lists": np.ndarray.tolist,
 }
+
+
+def scattered(shape, dtype, device, rng, plain=False):
+    """Random values in a view with random padding, axis order and address, amid NaN."""
+    values = rng.standard_normal(shape) + (
+        1j * rng.standard_normal(shape) if dtype.is_complex else 0
+    )
+    values = torch.from_numpy(values).to(device, dtype)
+    if plain:
+        return values
+    order = [*range(len(shape))]
+    if rng.random() < 0.5:
+        order = (
+            rng.permutation(order).tolist() if rng.random() < 0.3 else order[:-2] + order[:-3:-1]
+        )
+    strides, extent = [0] * len(shape), int(rng.choice([1, 2], p=[0.9, 0.1]))
+    for axis in reversed(order):
+        strides[axis] = extent
+        extent = extent * shape[axis] + int(rng.choice([0, 1, 4], p=[0.7, 0.15, 0.15]))
+    offset = int(rng.choice([0, 1, 2], p=[0.7, 0.15, 0.15]))
+    buffer = torch.full((offset + extent,), torch.nan, dtype=dtype, device=device)
+    return buffer.as_strided(shape, strides, offset).copy_(values)

@@ -27,13 +27,15 @@ def compile_only(capability):
         kernel = run(self, *args, warmup=True, **kwargs)
         compiled.append((kernel.asm["cubin"], kernel.metadata.shared))
 
-    def compile_module_instead(self, *args, shared=0):
-        compiled.append((bytes(nvrtc.compile_module(self).code), shared))
+    def compile_module_instead(module, name, grid, block, shared, device):
+        compiled.append((bytes(nvrtc.compile_module(module).code), shared))
+        return lambda *arguments: None
 
     with (
         patch.object(triton.runtime.driver, "_active", driver),
         patch.object(JITFunction, "run", compile_instead),
-        patch.object(nvrtc.Module, "launch", compile_module_instead),
+        patch.object(nvrtc, "launcher", compile_module_instead),
+        patch("torch.cuda.current_device", lambda: 0),
     ):
         yield compiled
 

@@ -106,7 +106,9 @@ def test_ttv(view, dtype, device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("view", [(1, 1, 1), (600, 64, 1), (33, 65, 1), (1, 70, 600), (9, 5, 7)])
+@pytest.mark.parametrize(
+    "view", [(1, 1, 1), (600, 64, 1), (33, 65, 1), (1, 70, 600), (9, 5, 7), (40, 32, 9)]
+)
 @pytest.mark.parametrize("columns", [3, 66])
 def test_gram(view, columns, dtype, device):
     x = normal(*view, dtype=dtype, device=device)

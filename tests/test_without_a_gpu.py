@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from tests.helpers import A100, B200, DTYPES, H100
-from warpfit.ops import als_update
+from warpfit.ops import als_update, gemv, ger, small_gemm
 from warpfit.ops.gram import gram
+from warpfit.ops.layout import Layout, contiguous
 from warpfit.ops.residual import residual
 from warpfit.ops.ttm import ttm
 from warpfit.ops.ttv import ttv
@@ -22,6 +23,7 @@ pytest.importorskip("cuda.core")
 from tests.offline import compile_only, resources
 from tests.test_als_update import make_models
 
+GEMM_DTYPES = [*DTYPES, torch.complex64, torch.complex128, torch.float16, torch.bfloat16]
 MOST_STACK = 128  # bytes; more means that an inner loop spills
 
 
@@ -64,8 +66,8 @@ def launch_ttv(dtype):
 
 
 def launch_gram(dtype):
-    for after in (1, 4):
-        gram(x := torch.ones(4, 8, after, dtype=dtype), x, "highest")
+    for size, after in [(8, 1), (32, 4), (100, 1), (100, 4)]:
+        gram(x := torch.ones(4, size, after, dtype=dtype), x, "highest")
 
 
 def launch_residual(dtype):
@@ -78,12 +80,30 @@ def launch_als_update(dtype):
         als_update.als_update(models, 0, models.factors[0], models.weights.new_empty(1))
 
 
+def launch_small_gemm(dtype):
+    packed, padded = torch.ones(9, 31, 31, dtype=dtype), torch.ones(2, 9, 8, 9, dtype=dtype)
+    for a, b in [(packed, packed), (padded[:, :1, :, :8].mH, padded[0, 0, :, :4])]:
+        c = torch.ones(*a.shape[:-1], b.shape[-1], dtype=dtype)
+        layouts = [Layout(x.shape, x.stride(), x.is_conj()) for x in (a, b, c)]
+        small_gemm.prepare(*layouts, dtype, c.device)(a, b, c, 1, b.ndim == 2)
+
+
+def launch_gemv_and_ger(dtype):
+    start = torch.ones(1, dtype=dtype)
+    for shape in [(256, 256), (10**6, 32), (32, 10**6), (16385, 16385)]:
+        for layout in (contiguous(shape), contiguous(shape).transposed):
+            gemv.prepare(layout, "tanh", dtype, start.device)(start, start, start, start)
+        ger.prepare(layout, dtype, start.device)(start, start, start, 1)
+
+
 @pytest.mark.parametrize("card", [A100, H100, B200], ids=["sm_80", "sm_90", "sm_100"])
 @pytest.mark.parametrize(
     ("launch", "dtype"),
     [
         (launch_coarse_ttm, torch.float32),
         (launch_bounded_ttm, torch.float32),
+        *[(launch_small_gemm, dtype) for dtype in GEMM_DTYPES],
+        *[(launch_gemv_and_ger, dtype) for dtype in DTYPES],
         *[
             (launch, dtype)
             for launch in (launch_ttm, launch_ttv, launch_gram, launch_residual, launch_als_update)
@@ -92,8 +112,9 @@ def launch_als_update(dtype):
     ],
 )
 def test_kernels_compile_without_spills(launch, dtype, card, monkeypatch, tmp_path):
-    for module in (devices, als_update):
+    for module in (devices, als_update, small_gemm, gemv, ger):
         monkeypatch.setattr(module, "card_of", lambda device: card)
+    monkeypatch.setattr(small_gemm.config, "_vendor_is_faster", lambda *_: False)
     with compile_only(card.capability) as compiled:
         launch(dtype)
     assert compiled

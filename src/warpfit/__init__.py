@@ -4,7 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["CPModel", "cp", "khatri_rao", "load", "mttkrp", "plot", "read", "save", "ttm"]
+__all__ = [
+    "CPModel",
+    "batched_gemm",
+    "cp",
+    "gemm_strided_batched",
+    "gemv",
+    "ger",
+    "khatri_rao",
+    "load",
+    "mttkrp",
+    "plot",
+    "read",
+    "save",
+    "ttm",
+]
 
 if TYPE_CHECKING:
     from warpfit import plot
@@ -12,12 +26,19 @@ if TYPE_CHECKING:
     from warpfit.decomposition.cp_model import CPModel
     from warpfit.io.arrays import read
     from warpfit.io.models import load, save
+    from warpfit.kernels.blas import gemm_strided_batched
+    from warpfit.kernels.gemm import batched_gemm
     from warpfit.kernels.tensor import khatri_rao, mttkrp, ttm
+    from warpfit.kernels.vector import gemv, ger
 
 # Names load on first use, so that `warpfit --help` does not wait for PyTorch.
 _HOMES = {
     "CPModel": "decomposition.cp_model",
+    "batched_gemm": "kernels.gemm",
     "cp": "decomposition.cp",
+    "gemm_strided_batched": "kernels.blas",
+    "gemv": "kernels.vector",
+    "ger": "kernels.vector",
     "khatri_rao": "kernels.tensor",
     "load": "io.models",
     "mttkrp": "kernels.tensor",

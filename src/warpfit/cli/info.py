@@ -18,7 +18,7 @@ def info() -> None:
     """Show the device, the versions, and each operation's path."""
     import torch
 
-    from warpfit.ops import GPU_PATHS
+    from warpfit.ops import CPU_PATHS, GPU_PATHS
     from warpfit.runtime.device import card_of, choose_device
     from warpfit.runtime.memory import format_bytes
 
@@ -33,6 +33,8 @@ def info() -> None:
     versions |= {package: _installed(package) for package in _PACKAGES}
     versions["CUDA of torch"] = torch.version.cuda or "none"
     paths = GPU_PATHS if card_of(device) else dict.fromkeys(GPU_PATHS, f"PyTorch on {device}")
+    if device.type == "cpu":
+        paths |= CPU_PATHS
 
     print(f"device: {device} ({about})")
     for title, rows in (("versions", versions), ("operations", paths)):

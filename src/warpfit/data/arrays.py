@@ -88,7 +88,7 @@ def transposed(array: Array, axes: list[int]) -> Array:
     return array.permute(axes) if isinstance(array, Tensor) else array.transpose(axes)
 
 
-def _shared(array: Array) -> Array:
+def shared(array: Array) -> Array:
     """`array` as a tensor on the same memory, unless PyTorch cannot describe it."""
     if isinstance(array, Tensor):
         return array
@@ -102,14 +102,14 @@ def _shared(array: Array) -> Array:
 
 def needs_copy(array: Array, dtype: torch.dtype, device: torch.device) -> bool:
     """Whether `to_tensor` allocates."""
-    array = _shared(array)
+    array = shared(array)
     usable = isinstance(array, Tensor) and array.is_contiguous()
     return not (usable and (array.dtype, array.device) == (dtype, device))
 
 
 def to_tensor(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A contiguous tensor, which shares the memory of `array` where it can. Do not write to it."""
-    array = _shared(array)
+    array = shared(array)
     if isinstance(array, Tensor):
         if (array.device.type, device.type) == ("cpu", "cuda") and not array.requires_grad:
             return upload(array, dtype, device)

@@ -48,5 +48,7 @@ def labelled_like(result: Any, template: Any, axes: list[int | str | None]) -> A
         return sys.modules["xarray"].DataArray(result, coords, dims)
     if is_instance(template, "pandas", "DataFrame"):
         indexes = [template.axes[axis] if isinstance(axis, int) else None for axis in axes]
-        return sys.modules["pandas"].DataFrame(result, *indexes)
+        return getattr(sys.modules["pandas"], "DataFrame" if axes[1:] else "Series")(
+            result, *indexes
+        )
     return result

@@ -11,6 +11,13 @@ GPU_PATHS = {
     "khatri_rao": "PyTorch broadcasting",
     "cp passes": "as mttkrp, on a dimension tree",
     "cp solves": "fused CUDA kernels in a graph up to rank 128; PyTorch above",
+    "batched_gemm": "CUDA kernel up to 32 x 32 x 32; cuBLAS above",
+    "gemv": "CUDA kernel",
+    "ger": "CUDA kernel",
     "gram": "Triton kernel on tensor cores",
     "residual": "Triton kernel on tensor cores, in float64",
+}
+# The same for a CPU, where it is not plain PyTorch.
+CPU_PATHS = {
+    "batched_gemm": "compiled loop for large real batches up to 32 x 32 x 32; else PyTorch"
 }

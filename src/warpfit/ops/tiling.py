@@ -7,6 +7,8 @@ from torch import Tensor
 
 from warpfit.runtime.device import Card
 
+_LEAST_STEPS = 8  # fewer do not repay a second stage
+
 
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
@@ -27,9 +29,9 @@ def alignment(x: Tensor) -> int:
     return math.gcd(x.data_ptr(), 16)
 
 
-def steps_per_split(steps: int, programs: int, card: Card, least: int = 8) -> int:
+def steps_per_split(steps: int, programs: int, card: Card, resident: int = 4) -> int:
     """Cut a sum of `steps` into parts when its output has too few tiles to fill the card."""
-    splits = max(min(4 * card.multiprocessors // programs, steps // least), 1)
+    splits = max(min(resident * card.multiprocessors // programs, steps // _LEAST_STEPS), 1)
     return ceil_div(steps, splits)
 
 

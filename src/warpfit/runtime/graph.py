@@ -14,11 +14,10 @@ _POOL_ROUNDING = 64 << 20
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     """Not from PyTorch's shared pool, where another thread's work could join the graph."""
-    from cuda.bindings import driver
+    from warpfit.runtime.nvrtc import checked, driver
 
-    status, stream = driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"cannot create a stream on {device}: {status!r}")
+    flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+    stream = checked(driver.cuStreamCreate(flags), "create a stream")
     return torch.cuda.ExternalStream(int(stream), device)
 
 

@@ -67,7 +67,7 @@ def empty(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
     """An output. Large ones on the host come from NumPy, whose huge pages fill much faster."""
     if like.is_cpu and (size := math.prod(shape) * like.itemsize) >= _HUGE_PAGES_FROM:
         return torch.from_numpy(np.empty(size, np.uint8)).view(like.dtype).view(shape)
-    return like.new_empty(shape)
+    return like.new_empty(*shape)  # quicker to parse than a tuple
 
 
 @contextmanager

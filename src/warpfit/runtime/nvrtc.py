@@ -1,38 +1,26 @@
 """Compile `.cu` files with NVRTC, keep the binaries on disk, and launch their kernels.
 
-Kernels are `extern "C"` and header-free. Their scalars are `long long` or `double`, which is
-how `cuda.core` passes Python's int and float.
+Kernels are `extern "C"` and header-free. Their parameters are pointers, `long long` or `double`,
+which take Python's int and float.
 """
 
+import ctypes
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
+from struct import Struct
+from typing import Any
 
 import torch
 from cuda.bindings import driver
-from cuda.core import (
-    Device,
-    Kernel,
-    LaunchConfig,
-    ObjectCode,
-    Program,
-    ProgramOptions,
-    Stream,
-    launch,
-)
+from cuda.core import Device, Kernel, ObjectCode, Program, ProgramOptions
 from cuda.core.utils import FileStreamProgramCache
 
 C_TYPES = {torch.float32: "float", torch.float64: "double"}
 
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.streams: dict[tuple[int, int], Stream] = {}
-
-
-_this_thread = _Thread()
+_MOST_PARAMETERS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,36 +49,6 @@ def module(source: Path, capability: int, **macros: object) -> Module:
     return Module(source, capability, macros)
 
 
-@lru_cache(maxsize=4096)
-def launcher(
-    module: Module,
-    name: str,
-    grid: tuple[int, ...],
-    block: tuple[int, ...],
-    shared: int,
-    device: int,
-) -> Callable[..., None]:
-    """A launch with all prepared but its arguments: addresses and scalars."""
-    kernel = _load(module, name, shared, device)
-    config = LaunchConfig(grid=grid, block=block, shmem_size=shared)
-
-    def run(*arguments: int | float) -> None:
-        if torch._C._cuda_getDevice() != device:
-            with torch.cuda.device(device):
-                return run(*arguments)
-        handle = torch._C._cuda_getCurrentRawStream(device)
-        stream = _this_thread.streams.get((device, handle)) or _wrap_stream(device, handle)
-        return launch(stream, config, kernel, *arguments)
-
-    return run
-
-
-def _wrap_stream(device: int, handle: int) -> Stream:
-    # A thread for which PyTorch has not yet called CUDA has no context.
-    Device(device).set_current()
-    return _this_thread.streams.setdefault((device, handle), Stream.from_handle(handle))
-
-
 @cache
 def compile_module(module: Module) -> ObjectCode:
     options = ProgramOptions(
@@ -103,12 +61,68 @@ def compile_module(module: Module) -> ObjectCode:
     return program.compile("cubin", cache=FileStreamProgramCache())
 
 
+def checked(result: tuple[Any, ...], action: str) -> Any:
+    """The value of a driver call that succeeded."""
+    if result[0] != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"CUDA could not {action}: {result[0]!r}")
+    return result[-1]
+
+
 @cache
 def _load(module: Module, name: str, shared: int, device: int) -> Kernel:
     kernel = compile_module(module).get_kernel(name)
     if shared:
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        (status,) = driver.cuKernelSetAttribute(limit, shared, kernel.handle, device)
-        if status != driver.CUresult.CUDA_SUCCESS:
-            raise RuntimeError(f"{name} cannot have {shared} bytes of shared memory: {status!r}")
+        result = driver.cuKernelSetAttribute(limit, shared, kernel.handle, device)
+        checked(result, f"give {name} {shared} bytes of shared memory")
     return kernel
+
+
+class _Thread(threading.local):
+    """Each thread's slots for arguments, and the table of their addresses that the driver reads."""
+
+    def __init__(self) -> None:
+        self.slots = (ctypes.c_int64 * _MOST_PARAMETERS)()
+        addresses = (ctypes.addressof(self.slots) + 8 * i for i in range(_MOST_PARAMETERS))
+        self.table = (ctypes.c_void_p * _MOST_PARAMETERS)(*addresses)
+        self.table_address = ctypes.addressof(self.table)
+        self.device: int | None = None
+
+
+_thread = _Thread()
+
+
+@lru_cache(maxsize=4096)
+def launcher(
+    module: Module,
+    name: str,
+    grid: tuple[int, ...],
+    block: tuple[int, ...],
+    shared: int,
+    device: int,
+) -> Callable[..., None]:
+    """A launch with all prepared but its arguments: addresses and scalars.
+
+    It calls the driver itself, which takes less of the host's time than `cuda.core.launch`.
+    """
+    function = driver.CUfunction(int(_load(module, name, shared, device).handle))
+    setting = (function, *(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], shared)
+    packer: Struct | None = None
+
+    def run(*arguments: int | float) -> None:
+        nonlocal packer
+        if torch._C._cuda_getDevice() != device:
+            with torch.cuda.device(device):
+                run(*arguments)
+            return
+        if _thread.device != device:  # a thread has no context until it first calls CUDA
+            Device(device).set_current()
+            _thread.device = device
+        packer = packer or Struct("".join("d" if isinstance(a, float) else "q" for a in arguments))
+        packer.pack_into(_thread.slots, 0, *arguments)
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        result = driver.cuLaunchKernel(*setting, stream, _thread.table_address, 0)
+        if result[0]:
+            checked(result, f"launch {name}")
+
+    return run

@@ -15,7 +15,7 @@ class Plan:
     depth: int  # a tile's extent over (before, after)
     vector: int
     steps: int  # tiles of depth that one program sums
-    warps: int = 4
+    warps: int
     stages: int = 3
 
 
@@ -23,8 +23,13 @@ def plan(
     shape: tuple[int, ...], columns: int, dtype: torch.dtype, precision: Precision, card: Card
 ) -> Plan:
     before, rows, after = shape
-    tile_rows = 128 if rows > 64 and after > 1 and dtype == torch.float32 else 64
-    tile_columns, tile_depth = smallest_tile(columns, (32, 64)), 128 // dtype.itemsize
+    if max(rows, columns) <= 32:  # a short mode: one warp holds the whole result
+        tile_rows = tile_columns = smallest_tile(max(rows, columns), (16, 32))
+        warps = 1
+    else:
+        tile_rows = 128 if rows > 64 and after > 1 and dtype == torch.float32 else 64
+        tile_columns, warps = smallest_tile(columns, (32, 64)), 4
+    tile_depth = 128 // dtype.itemsize
     programs = ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns)
     return Plan(
         arithmetic=dot_precision(precision, dtype),
@@ -32,5 +37,8 @@ def plan(
         columns=tile_columns,
         depth=tile_depth,
         vector=vector_width(rows if after == 1 else after, dtype.itemsize),
-        steps=steps_per_split(ceil_div(before * after, tile_depth), programs, card),
+        steps=steps_per_split(
+            ceil_div(before * after, tile_depth), programs, card, resident=32 if warps == 1 else 4
+        ),
+        warps=warps,
     )

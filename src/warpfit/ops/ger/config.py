@@ -1,0 +1,18 @@
+from dataclasses import dataclass
+
+from warpfit.ops.layout import Lines
+from warpfit.runtime.device import Card
+
+
+@dataclass(frozen=True)
+class Plan:
+    capability: int
+    lines: Lines
+    vector: int
+    unroll: int  # vectors a thread
+    threads: int = 128
+
+
+def plan(lines: Lines, itemsize: int, address_bits: int, card: Card) -> Plan:
+    vector = lines.vector(itemsize, address_bits)
+    return Plan(card.capability, lines, vector, unroll=16 // (vector * itemsize))

@@ -1,0 +1,160 @@
+import math
+from dataclasses import dataclass
+from itertools import product
+
+import torch
+
+from warpfit.ops.layout import Layout, lines_of
+from warpfit.ops.tiling import ceil_div
+from warpfit.runtime.device import KERNEL_DTYPES, Card
+
+LARGEST = 32
+MOST_BATCH_AXES = 3
+LEAST_CPU_BATCH = 4096
+_WARP = 32
+_BLOCK_BYTES = 20_000
+
+
+@dataclass(frozen=True)
+class Staging:
+    """How one operand lies in shared memory: as lines along its nearest elements."""
+
+    lines: int
+    length: int
+    pitch: int  # from line to line
+    spacing: int  # from matrix to matrix; 0 if one matrix serves the whole batch
+    copy: int  # elements in one copy from or to global memory
+    read: int  # elements in one access to shared memory
+    packed: bool  # whether the batch is one unbroken run in global memory
+    depth_last: bool  # whether lines run along k
+    conjugated: bool
+    strides: tuple[int, ...]  # in global memory: batch axes, line, element
+
+
+@dataclass(frozen=True)
+class Plan:
+    capability: int
+    swapped: bool  # whether the kernel forms cᵀ = bᵀ aᵀ
+    batch: tuple[int, ...]
+    tile: tuple[int, int]  # the entries of c that one thread sums
+    group: int  # matrices a block
+    threads: int
+    operands: tuple[Staging, Staging, Staging]
+
+    def shared_memory(self, itemsize: int) -> int:
+        sizes = (self.group * s.spacing or s.lines * s.pitch for s in self.operands)
+        return sum(16 * ceil_div(size * itemsize, 16) for size in sizes)
+
+
+def _sizes(a: Layout, b: Layout) -> tuple[int, int, int]:
+    return a.shape[-2], b.shape[-1], a.shape[-1]
+
+
+def _vendor_is_faster(a: Layout, b: Layout, c: Layout, dtype: torch.dtype, card: Card) -> bool:
+    """cuBLAS has the float64 tensor cores of data-centre cards, if it needs no copy."""
+    plain = len(c.shape) == 3 and all(lines_of(x).step == 1 for x in (a, b, c))
+    wide = dtype in (torch.float64, torch.complex128) and card.capability in (80, 90, 100)
+    return plain and wide and math.prod(_sizes(a, b)) >= 28**3
+
+
+def suits_kernel(a: Layout, b: Layout, c: Layout, dtype: torch.dtype, card: Card) -> bool:
+    return (
+        max(_sizes(a, b)) <= LARGEST
+        and len(c.shape) - 2 <= MOST_BATCH_AXES
+        and not _vendor_is_faster(a, b, c, dtype, card)
+    )
+
+
+def suits_loop(a: Layout, b: Layout, c: Layout, dtype: torch.dtype) -> bool:
+    """Whether a compiled loop beats PyTorch on a CPU by enough to be worth compiling."""
+    # Strides within a matrix are compiled in, so they must not grow with the batch.
+    compact = max(stride for x in (a, b, c) for stride in x.strides[-2:]) <= 2 * LARGEST
+    small = max(_sizes(a, b)) <= LARGEST
+    return (
+        small
+        and compact
+        and len(c.shape) == 3
+        and c.shape[0] >= LEAST_CPU_BATCH
+        and dtype in KERNEL_DTYPES
+    )
+
+
+def _tile(a: Layout, b: Layout, dtype: torch.dtype) -> tuple[int, int]:
+    """The tile with the fewest instructions, of those that leave enough threads to hide latency."""
+    (m, n, k), itemsize = _sizes(a, b), dtype.itemsize
+    widest = min(16 // itemsize, 4)
+    matrix_bytes = max(m * k, k * n, m * n) * itemsize
+    most = min(
+        (72 if matrix_bytes <= 1024 else 144 if matrix_bytes <= 9216 else 288) // itemsize, 32
+    )
+
+    def reads(x: Layout, tile: int) -> float:
+        lines = lines_of(x)
+        return tile / math.gcd(widest, lines.length, lines.length if lines.are_rows else tile)
+
+    def instructions(tile: tuple[int, int]) -> float:
+        products = math.prod(tile) * (4 if dtype.is_complex else 1)
+        loads = reads(a, tile[0]) + reads(b.transposed, tile[1]) + sum(tile) * itemsize / 4
+        return ceil_div(m, tile[0]) * ceil_div(n, tile[1]) * (products + 2 * loads)
+
+    tiles = product(range(1, min(m, 8) + 1), range(1, min(n, 8) + 1))
+    return min(((i, j) for i, j in tiles if i * j <= most), key=instructions)
+
+
+def _stage(x: Layout, tile: int, is_output: bool, itemsize: int, alignment: int) -> Staging:
+    """`x` has the shape (batch…, outer, depth), and a thread takes `tile` of the outer axis."""
+    lines, length, line_stride, step, depth_last = lines_of(x, rows=is_output or None)
+    batch_strides = list(x.strides[:-2])
+    size, widest = lines * length, 16 // itemsize
+
+    # Lines that threads read side by side, and matrices, are spread over the banks by 16 bytes
+    # of padding. Short ones are not: copies into them lose more than the conflicts cost.
+    conflicts = depth_last and not is_output and lines > 1 and length * itemsize % 64 == 0
+    pitch = length + widest * (conflicts and length * itemsize >= 128)
+    spacing = lines * pitch + widest * (lines * pitch * itemsize % 128 == 0)
+    whole = (line_stride, step) == (length, 1)
+    packed = whole and batch_strides == [size]
+    runs = (
+        [] if packed else [size, *batch_strides] if whole else [length, line_stride, *batch_strides]
+    )
+    read = math.gcd(min(widest, 4), length, length if depth_last and not is_output else tile)
+    return Staging(
+        lines=lines,
+        length=length,
+        pitch=pitch,
+        spacing=spacing if is_output or any(batch_strides) else 0,
+        copy=math.gcd(max(alignment // itemsize, 1), *runs) if step == 1 else 1,
+        read=read,
+        packed=packed,
+        depth_last=depth_last,
+        conjugated=x.conjugated,
+        strides=(*batch_strides, line_stride, step),
+    )
+
+
+def plan(
+    a: Layout, b: Layout, c: Layout, dtype: torch.dtype, address_bits: int, card: Card
+) -> Plan:
+    """`address_bits` are the low bits that are set in any operand's address."""
+    swapped = not lines_of(c).are_rows
+    if swapped:
+        a, b, c = b.transposed, a.transposed, c.transposed
+    m, n, _ = _sizes(a, b)
+    itemsize, alignment = dtype.itemsize, math.gcd(address_bits, 16)
+    tile = _tile(a, b, dtype)
+    left = _stage(a, tile[0], False, itemsize, alignment)
+    right = _stage(b.transposed, tile[1], False, itemsize, alignment)
+    out = _stage(c, 1 if right.depth_last else right.read, True, itemsize, alignment)
+    operands = (left, right, out)
+
+    # A block's share of a packed batch must start on a whole copy.
+    unit = max(s.copy // math.gcd(s.copy, s.lines * s.length) for s in operands)
+    team = ceil_div(m, tile[0]) * ceil_div(n, tile[1])
+    triple = itemsize * sum(s.spacing for s in operands)
+    most = max(_BLOCK_BYTES // triple, min(ceil_div(2 * _WARP, team), 2 * _BLOCK_BYTES // triple))
+    most = min(most, 512) if len(c.shape) > 3 else most  # each then needs its address kept
+    groups = range(unit * max(round(most / unit), 1), most // 2, -unit) or [unit]
+    group = max(groups, key=lambda g: round(g * team / (_WARP * ceil_div(g * team, _WARP)), 1))
+    warps = ceil_div(group * team, _WARP)
+    threads = _WARP * ceil_div(warps, ceil_div(warps, 8))  # equal rounds of at most 8 warps
+    return Plan(card.capability, swapped, c.shape[:-2], tile, group, threads, operands)

@@ -1,0 +1,124 @@
+"""A loop compiled for each shape, which holds a row of the result in vector registers."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from itertools import pairwise
+from typing import Any
+
+import numba
+import torch
+from llvmlite import ir
+from numba.extending import intrinsic
+from torch import Tensor
+
+from warpfit.ops.layout import Layout, lines_of
+
+_ELEMENTS_PER_PART = 1 << 20  # enough to repay waking a thread
+
+
+@cache
+def _pool(threads: int, process: int) -> ThreadPoolExecutor:
+    """One for each process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(threads)
+
+
+@intrinsic(prefer_literal=True)
+def _row(typing: Any, a: Any, b: Any, c: Any, starts: Any, scalars: Any, recipe: Any) -> Any:
+    """One row of c. Written as LLVM vectors, since Numba leaves loops this short scalar."""
+    if not isinstance(recipe, numba.types.StringLiteral):
+        return None
+    n, k, a_column, b_row, b_column, c_column, accumulate = map(int, recipe.literal_value.split())
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        element = context.get_value_type(a.dtype)
+        vector = ir.VectorType(element, n)
+        align = a.dtype.bitwidth // 8
+        a_start, b_start, c_start = (
+            builder.gep(
+                context.make_array(signature.args[i])(context, builder, values[i]).data,
+                [builder.extract_value(values[3], i)],
+            )
+            for i in range(3)
+        )
+
+        def at(start: ir.Value, offset: int) -> ir.Value:
+            return builder.gep(start, [ir.IntType(64)(offset)])
+
+        def gather(scalars: list[ir.Value]) -> ir.Value:
+            result = vector(ir.Undefined)
+            for j, scalar in enumerate(scalars):
+                result = builder.insert_element(result, scalar, ir.IntType(32)(j))
+            return result
+
+        def load_row(start: ir.Value, step: int) -> ir.Value:
+            if step == 1:
+                return builder.load(builder.bitcast(start, vector.as_pointer()), align=align)
+            return gather([builder.load(at(start, j * step)) for j in range(n)])
+
+        def add_product(total: ir.Value | None, scalar: ir.Value, row: ir.Value) -> ir.Value:
+            term = builder.fmul(gather([scalar] * n), row, flags=["contract"])
+            return term if total is None else builder.fadd(total, term, flags=["contract"])
+
+        total = None
+        for s in range(k):
+            left = builder.load(at(a_start, s * a_column))
+            total = add_product(total, left, load_row(at(b_start, s * b_row), b_column))
+        total = add_product(None, builder.extract_value(values[4], 0), total)
+        if accumulate:
+            beta = builder.extract_value(values[4], 1)
+            total = add_product(total, beta, load_row(c_start, c_column))
+        if c_column == 1:
+            builder.store(total, builder.bitcast(c_start, vector.as_pointer()), align=align)
+        else:
+            for j in range(n):
+                entry = builder.extract_element(total, ir.IntType(32)(j))
+                builder.store(entry, at(c_start, j * c_column))
+
+    return numba.void(a, b, c, starts, scalars, recipe), generate
+
+
+@cache
+def _loop(m: int, a_row: int, c_row: int, recipe: str) -> Callable[..., None]:
+    # Serial and free of the GIL: Numba's own thread pool fights PyTorch's, and dies in a fork.
+    @numba.njit(nogil=True, cache=True)
+    def loop(a: Any, b: Any, c: Any, steps: Any, scalars: Any, first: int, stop: int) -> None:
+        for p in range(first, stop):
+            for i in range(m):
+                starts = (p * steps[0] + i * a_row, p * steps[1], p * steps[2] + i * c_row)
+                _row(a, b, c, starts, scalars, recipe)  # type: ignore[call-arg]
+
+    return loop
+
+
+def gemm(
+    layouts: Sequence[Layout], starts: Sequence[Tensor], alpha: complex, beta: complex
+) -> None:
+    """For real layouts with one batch axis."""
+    (a, b, c), (x, y, z) = layouts, starts
+    if not lines_of(c).are_rows:  # make the vectors run along c's memory
+        a, b, c, x, y = b.transposed, a.transposed, c.transposed, y, x
+    (count, m, n), k = c.shape, a.shape[2]
+    recipe = (n, k, a.strides[2], *b.strides[1:], c.strides[2], int(beta != 0))
+    buffers = [
+        start.detach().as_strided((layout.span,), (1,)).numpy()
+        for layout, start in ((a, x), (b, y), (c, z))
+    ]
+    real = buffers[2].dtype.type
+    run = partial(
+        _loop(m, a.strides[1], c.strides[1], " ".join(map(str, recipe))),
+        *buffers,
+        (a.strides[0], b.strides[0], c.strides[0]),
+        (real(alpha), real(beta)),
+    )
+    threads = torch.get_num_threads()
+    parts = min(threads, count * (m * k + k * n + m * n) // _ELEMENTS_PER_PART)
+    if parts <= 1:
+        run(0, count)
+    else:
+        cuts = [count * part // parts for part in range(parts + 1)]
+        run(0, 0)  # compile here, where Ctrl-C is heard
+        jobs = [_pool(threads, os.getpid()).submit(run, *cut) for cut in pairwise(cuts)]
+        for job in jobs:
+            job.result()

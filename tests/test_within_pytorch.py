@@ -1,0 +1,121 @@
+"""The matrix products under autograd, torch.compile, CUDA graphs and streams."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import warpfit as wf
+from tests.helpers import distance, normal
+
+
+def leaves(*shapes, dtype=torch.float64, device="cpu"):
+    torch.manual_seed(0)
+    return [torch.randn(shape, dtype=dtype).to(device).requires_grad_() for shape in shapes]
+
+
+@pytest.mark.parametrize(("dtype", "alpha"), [(torch.float64, -2), (torch.complex128, 1 + 2j)])
+def test_gemm_gradients(dtype, alpha, device):
+    def product(a, b, c):
+        return wf.batched_gemm(a, b.mH, alpha=alpha, beta=0.5, out=c.clone())
+
+    inputs = leaves((2, 1, 2, 3), (2, 1, 3), (2, 2, 2, 1), dtype=dtype, device=device)
+    assert torch.autograd.gradcheck(product, inputs)
+    assert torch.autograd.gradgradcheck(product, inputs)
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "sigmoid", "tanh"])
+@pytest.mark.parametrize("transpose", [False, True])
+def test_gemv_gradients(transpose, activation, device):
+    def product(a, x, bias):
+        return wf.gemv(a, x, transpose=transpose, bias=bias, activation=activation)
+
+    inputs = leaves((4, 3) if transpose else (3, 4), (4,), (3,), device=device)
+    assert torch.autograd.gradcheck(product, inputs)
+    assert torch.autograd.gradgradcheck(product, inputs)
+
+
+def test_in_place_forms_have_gradients_too():
+    def blas(a, c):
+        return wf.gemm_strided_batched("t", "n", 2, 2, 2, 1, a, 2, 4, a, 2, 0, 2, c * 1, 2, 4, 2)
+
+    assert torch.autograd.gradcheck(blas, leaves((8,), (8,)))
+    assert torch.autograd.gradcheck(lambda a, x: wf.ger(a * 1, x, x), leaves((3, 3), (3,)))
+
+
+def test_autograd_notices_an_overwritten_tensor(device):
+    (weight,) = leaves((2, 2), device=device)
+    a, x = normal(2, 2, device=device), normal(2, device=device)
+    for overwrite in (
+        lambda t: wf.batched_gemm(a, a, out=t),
+        lambda t: wf.gemv(a, x, out=t[0]),
+        lambda t: wf.ger(t, x, x),
+    ):
+        loss = (weight * (saved := a.clone())).sum()
+        overwrite(saved)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+def test_registered_ops_keep_pytorchs_rules(device):
+    a, b, x = leaves((5, 3, 3), (3, 3), (3,), device=device)
+    wf.batched_gemm(a, b), wf.gemv(b, x)
+    for op, arguments in [("batched_gemm", (a, b, 2)), ("gemv", (b, x, x, "tanh"))]:
+        results = torch.library.opcheck(getattr(torch.ops.warpfit, op).default, arguments)
+        assert set(results.values()) == {"SUCCESS"}
+
+
+def pipeline(a, x, out):
+    squares = wf.batched_gemm(a, a.mT, alpha=0.5)
+    wf.batched_gemm(a.detach(), a.detach(), beta=1, out=out)
+    return wf.gemv(squares.flatten(1), x, activation="tanh", bias=out[:, 0, 0].clone())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_compile_as_one_graph(device):
+    backend = "inductor" if device == "cuda" else "aot_eager"  # on a CPU, Inductor needs a compiler
+    compiled = torch.compile(pipeline, fullgraph=True, backend=backend)
+    for count in (6, 11):
+        results = []
+        for function in (pipeline, compiled):
+            a, x = leaves((count, 3, 3), (9,), device=device)
+            out = torch.ones_like(a)
+            value = function(a, x, out)
+            results.append([value, out, *torch.autograd.grad(value.sum(), (a, x))])
+        assert all(distance(*pair) < 1e-12 for pair in zip(*results, strict=True))
+
+
+def test_first_use_may_be_inside_compile():
+    program = """
+import torch, warpfit as wf
+f = torch.compile(lambda a: wf.gemv(wf.batched_gemm(a, a), a[0]), fullgraph=True, backend="eager")
+print(f(torch.ones(2, 2)).tolist())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[4.0, 4.0]\n"
+
+
+@pytest.mark.gpu
+def test_graph_capture_with_no_warm_up():
+    a, x = normal(77, 5, 5, device="cuda"), normal(25, device="cuda")
+    long, out = normal(3, 400_003, device="cuda"), torch.zeros_like(a)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = pipeline(a, x, out), wf.gemv(long, long[0]), wf.ger(out[0], x[:5], x[:5])
+    a.mul_(0.5)
+    graph.replay()
+    assert distance(results[0], pipeline(a, x, torch.zeros_like(a))) < 1e-14
+    assert distance(results[1], long @ long[0]) < 1e-14
+    assert distance(results[2], a[0] @ a[0] + torch.outer(x[:5], x[:5])) < 1e-14
+
+
+@pytest.mark.gpu
+def test_side_stream_is_waited_for():
+    a, x = torch.zeros(100, 3, 3, device="cuda"), torch.ones(9, device="cuda")
+    pipeline(a, x, a.clone())
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)  # a launch on another stream would still see zeros
+        a.fill_(1)
+        assert wf.gemv(wf.batched_gemm(a, a).flatten(1), x).tolist() == [27] * 100
