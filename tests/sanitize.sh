@@ -6,5 +6,6 @@ cd "$(dirname "$0")/.."
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 for tool in ${TOOLS:-memcheck racecheck}; do
   compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name-exclude kns=native \
-    "${PYTHON:-.venv/bin/python}" -m pytest -q -m gpu tests/test_ops.py tests/test_als_update.py "$@"
+    "${PYTHON:-.venv/bin/python}" -m pytest -q -m gpu -k "not 2_to_the_31 and not cupy" \
+    tests/test_{ops,als_update,batched_gemm,gemv_and_ger}.py "$@"
 done

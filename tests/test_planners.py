@@ -4,10 +4,14 @@ import math
 
 import numpy as np
 import pytest
+import torch
 
 from tests.helpers import A100, H100, RTX_3060
 from warpfit.ops.als_update import config as als_update
+from warpfit.ops.gemv import config as gemv
+from warpfit.ops.layout import contiguous, merge_batch_axes
 from warpfit.ops.mttkrp import config as mttkrp
+from warpfit.ops.small_gemm import config as small_gemm
 from warpfit.ops.tiling import ceil_div
 from warpfit.ops.ttm import config as ttm
 from warpfit.ops.ttv import config as ttv
@@ -57,6 +61,39 @@ def test_plans_fit_the_card(card):
 def test_long_sums_with_few_results_are_split(card):
     plan = ttm.plan_float32((5, 10**7, 1), 8, 16, "highest", True, card)
     assert ceil_div(10**7, plan.depth * plan.steps) >= card.multiprocessors
+
+
+@CARDS
+def test_gemv_plans_are_valid_launches(card):
+    rng = np.random.default_rng(0)
+    for shape in np.exp(rng.uniform(0, 16, (500, 2))).astype(int).tolist():
+        for layout in (contiguous(shape), contiguous(shape).transposed):
+            plan = gemv.plan(layout, int(rng.choice([4, 8])), int(rng.choice([0, 8])), card)
+            assert plan.threads % plan.lanes == plan.threads % 32 == 0
+            assert 1 <= plan.splits <= MOST_GRID_Y
+            assert plan.lines.length % plan.vector == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.complex128])
+def test_gemm_plans_fit_the_smallest_card(dtype):
+    rng = np.random.default_rng(0)
+    for m, n, k in [(1, 1, 1), (31, 31, 31), (32, 32, 32), *rng.integers(1, 33, (100, 3)).tolist()]:
+        layouts = [contiguous((5, 7, *shape)) for shape in [(m, k), (k, n), (m, n)]]
+        plan = small_gemm.plan(*merge_batch_axes(layouts), dtype, 0, RTX_3060)
+        assert plan.shared_memory(dtype.itemsize) <= RTX_3060.shared_memory
+        assert plan.threads <= 256
+        assert all(plan.group * s.lines * s.length % s.copy == 0 for s in plan.operands)
+
+
+def test_cublas_takes_only_what_it_does_faster():
+    def ours(n, dtype, card):
+        return small_gemm.suits_kernel(*[contiguous((9, n, n))] * 3, dtype, card)
+
+    assert ours(27, torch.float64, H100)
+    assert ours(32, torch.float32, H100)
+    assert ours(32, torch.float64, RTX_3060)
+    assert not ours(28, torch.float64, H100)
+    assert not ours(33, torch.float32, H100)
 
 
 def test_nearby_sizes_share_their_binaries():

@@ -105,7 +105,10 @@ def launcher(
 
     It calls the driver itself, which takes less of the host's time than `cuda.core.launch`.
     """
-    function = driver.CUfunction(int(_load(module, name, shared, device).handle))
+    with torch.cuda.device(device):
+        Device(device).set_current()
+        kernel = _load(module, name, shared, device)
+        function = checked(driver.cuKernelGetFunction(kernel.handle), f"load {name}")
     setting = (function, *(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], shared)
     packer: Struct | None = None
 

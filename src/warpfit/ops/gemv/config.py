@@ -33,35 +33,51 @@ def _power_of_two(wanted: float, least: int, most: int) -> int:
 
 def _along_rows(lines: Lines, vector: int, itemsize: int, card: Card) -> Plan:
     """Each thread should make about four loads of 16 bytes."""
-    unroll = 16 // (vector * itemsize)
-    loads = ceil_div(lines.length * itemsize, 16)
-    lanes = _power_of_two(max(loads / 5, min(loads, 8)), 1, 256)
-    threads = max(lanes, 128)
-    large = lines.number * lines.length * itemsize > _CACHED_BYTES
-    plan = Plan(card.capability, lines, vector, threads, lanes, unroll, 1, 1)
-    if large and loads <= 2 * lanes:
-        return replace(plan, rows=4)
-    if plan.blocks >= 4 * card.multiprocessors or 16 * loads <= _LONGEST_SHARE // 4:
+    loads, narrow = ceil_div(lines.length * itemsize, 16), vector * itemsize < 16
+    few = lines.number < 4 * card.multiprocessors
+    lanes = _power_of_two(max(loads / 5, min(loads, 8)), 1, 512 if few else 256)
+    unroll = 4 if narrow else 2 if loads >= 100 else 1
+    plan = Plan(card.capability, lines, vector, max(lanes, 128), lanes, unroll, rows=1, splits=1)
+    if lines.number * lines.length * itemsize <= _CACHED_BYTES and 16 * loads <= _LONGEST_SHARE:
         return plan
-    # Few, long rows: several at once share their loads of x, and blocks share the sums.
+    # Several rows at once keep more loads in flight, and share those of x.
+    if not few:
+        return replace(plan, rows=4 if loads <= 2 * lanes else 2 if narrow else 1)
     plan = replace(plan, rows=4 if lines.number >= 16 else 1)
-    return replace(plan, splits=min(ceil_div(4 * card.multiprocessors, plan.blocks), loads // 1024))
+    splits = min(2 * card.multiprocessors // plan.blocks, loads // (2 * lanes))
+    return replace(plan, splits=max(splits, 1))
 
 
 def _across_columns(lines: Lines, vector: int, itemsize: int, card: Card) -> Plan:
-    """Narrow strips give every multiprocessor a block with no second launch, if they can."""
-    vectors, size = lines.length // vector, lines.number * lines.length * itemsize
-    blocks = card.multiprocessors // (1 if size > _CACHED_BYTES else 2)
-    widest = 512 // (vector * itemsize)
-    lanes = _power_of_two(ceil_div(vectors, blocks), 1, widest)
-    strip = lanes * vector * itemsize
-    if strip >= 128 or strip * lines.number <= _LONGEST_SHARE:
-        threads = _power_of_two(lines.number * lanes / 8, 256, 1024)
-        unroll = 8 if lines.number * lanes > 4 * threads else 4
-        return Plan(card.capability, lines, vector, threads, lanes, unroll, 1, 1)
-    plan = Plan(card.capability, lines, vector, 512, _power_of_two(vectors, 1, widest), 8, 1, 1)
-    splits = min(2 * card.multiprocessors, 8 * size // _LONGEST_SHARE) // plan.blocks
-    return replace(plan, splits=max(splits, 1))
+    """A block takes a strip of the lines, from the first to the last if that fills the card."""
+    width, vectors = vector * itemsize, lines.length // vector
+    size, narrow = lines.number * lines.length * itemsize, width < 16
+    deep = 64 // width  # loads in flight that make 64 bytes
+
+    def strips(threads: int, lanes: int, unroll: int) -> Plan:
+        return Plan(card.capability, lines, vector, threads, lanes, unroll, rows=1, splits=1)
+
+    # Long lines have strips enough, and each thread sums at least four of them.
+    groups = _power_of_two(lines.number / 4, 1, 8)
+    plan = strips(256, 256 // groups, min(deep, ceil_div(lines.number, groups)))
+    if plan.blocks >= 4 * card.multiprocessors:
+        return plan
+
+    # One block for each multiprocessor, or for half of them where only latency counts.
+    cached = size <= _CACHED_BYTES
+    lanes = _power_of_two(ceil_div(vectors, card.multiprocessors // (1 + cached)), 1, 256)
+    threads = _power_of_two(lines.number * lanes / 8, 256, 1024)
+    plan = strips(threads, lanes, 8 if lines.number * lanes > 4 * threads else 4)
+    if cached and max(lanes * width, 32) * lines.number <= _LONGEST_SHARE:
+        return plan
+    if not narrow and lanes >= 8 and plan.blocks >= 0.7 * card.multiprocessors:
+        return plan
+
+    # Otherwise blocks share the sums, two to a multiprocessor.
+    plan = strips(1024 if narrow else 512, _power_of_two(vectors, 1, 64 if narrow else 32), deep)
+    blocks = min(2 * card.multiprocessors, 8 * size // _LONGEST_SHARE)
+    blocks *= 1 if 4 * plan.blocks <= blocks else 3  # more waves even out a poor fit
+    return replace(plan, splits=max(min(blocks // plan.blocks, lines.number // 32), 1))
 
 
 def plan(a: Layout, itemsize: int, address_bits: int, card: Card) -> Plan:

@@ -95,7 +95,9 @@ def _tile(a: Layout, b: Layout, dtype: torch.dtype) -> tuple[int, int]:
     def instructions(tile: tuple[int, int]) -> float:
         products = math.prod(tile) * (4 if dtype.is_complex else 1)
         loads = reads(a, tile[0]) + reads(b.transposed, tile[1]) + sum(tile) * itemsize / 4
-        return ceil_div(m, tile[0]) * ceil_div(n, tile[1]) * (products + 2 * loads)
+        team = ceil_div(m, tile[0]) * ceil_div(n, tile[1])
+        # A warp that straddles matrices unevenly meets more bank conflicts.
+        return team * (products + 2 * loads) * (1.1 if team % _WARP and _WARP % team else 1)
 
     tiles = product(range(1, min(m, 8) + 1), range(1, min(n, 8) + 1))
     return min(((i, j) for i, j in tiles if i * j <= most), key=instructions)

@@ -1,0 +1,29 @@
+import re
+import runpy
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_stiffness(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["stiffness.py", "5000"])
+    names = runpy.run_path(ROOT / "examples/stiffness.py")
+    ours, theirs, edges = (names[name].cpu() for name in ("ours", "theirs", "edges"))
+    assert (ours - theirs).abs().max() < 1e-10
+    # A stretch of 1 along x stores (λ + 2μ) V / 2.
+    displacements = ours.new_zeros(len(ours), 4, 3)
+    displacements[:, 1:, 0] = edges[:, :, 0]
+    u = displacements.view(-1, 12, 1)
+    assert ((u.mT @ ours @ u).flatten() / (edges.det() / 6) - 283).abs().max() < 1e-9
+
+
+def test_readme_code_runs(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for code in re.findall(
+        r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL
+    ):
+        exec(code, names)
+    assert names["model"].rel_error < 1e-10
+    assert (tmp_path / "factors.png").exists()
