@@ -8,7 +8,7 @@ import xarray as xr
 import warpfit as wf
 from tests.helpers import LAYOUTS, distance, normal, scattered, wide
 from warpfit.kernels import blas, gemm
-from warpfit.ops.small_gemm import config
+from warpfit.ops.small_gemm import config, cpu
 
 TOLERANCE = {
     torch.float32: 1e-6,
@@ -95,6 +95,25 @@ def test_halves_are_summed_in_float32(dtype, device, own_code):
     a = torch.ones(3, 1, 32, dtype=dtype, device=device)
     a[..., 0], a[..., -1] = 4096, -4096
     assert wf.batched_gemm(a, torch.ones_like(a).mT).flatten().tolist() == [30] * 3
+
+
+@pytest.mark.parametrize("shape", [(2, 8), (3, 2, 8), (3, 1, 2, 8)])
+def test_half_is_scaled_before_it_is_rounded(shape, device):
+    a, b = (torch.full(s, 200, dtype=torch.float16, device=device) for s in (shape, (8, 40)))
+    assert (wf.batched_gemm(a, b, alpha=0.01) == 3200).all()
+
+
+@pytest.mark.parametrize("batch", [(), (2,), (2, 3)])
+def test_conjugated_output(batch, device):
+    rng = np.random.default_rng(0)
+    a, c = (scattered((*batch, 8, 8), torch.complex128, device, rng, plain=True) for _ in range(2))
+    expected = 1j * wide(a) @ wide(a) + 2j * wide(c.mH)
+    assert distance(wf.batched_gemm(a, a, alpha=1j, beta=2j, out=c.mH), expected) < 1e-14
+
+
+def test_each_cpu_loop_has_a_cache_file_of_its_own():
+    loops = [cpu._loop(n, n, n, f"{n} {n} 1 {n} 1 1 0", real) for n in (3, 4) for real in "fd"]
+    assert len({loop._cache._cache_file._index_name for loop in loops}) == 4
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)

@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[1]
 
 def test_stiffness(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["stiffness.py", "5000"])
-    names = runpy.run_path(ROOT / "examples/stiffness.py")
+    names = runpy.run_path(str(ROOT / "examples/stiffness.py"))
     ours, theirs, edges = (names[name].cpu() for name in ("ours", "theirs", "edges"))
     assert (ours - theirs).abs().max() < 1e-10
     # A stretch of 1 along x stores (λ + 2μ) V / 2.

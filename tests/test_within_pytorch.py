@@ -5,6 +5,8 @@ import sys
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import warpfit as wf
 from tests.helpers import distance, normal
@@ -85,6 +87,32 @@ def test_compile_as_one_graph(device):
             value = function(a, x, out)
             results.append([value, out, *torch.autograd.grad(value.sum(), (a, x))])
         assert all(distance(*pair) < 1e-12 for pair in zip(*results, strict=True))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_compile_keeps_the_checks_and_conversions():
+    def compiled(call):
+        torch.compiler.reset()
+        return torch.compile(call, backend="aot_eager")()
+
+    a, x, flat = torch.ones(2, 2), torch.full((2,), 100, dtype=torch.int8), torch.ones(4 * 4096)
+    assert compiled(lambda: wf.ger(a.clone(), x, x)).tolist() == [[10001] * 2] * 2
+    assert compiled(lambda: wf.gemv(a, [1, 2])).tolist() == [3, 3]
+    assert compiled(lambda: wf.batched_gemm(a, [[1], [2]], alpha=2)).tolist() == [[6], [6]]
+    sizes = ("n", "n", 2, 2, 2, 1, flat, 2, 4, flat, 2, 4, 0)
+    assert (compiled(lambda: wf.gemm_strided_batched(*sizes, flat.clone(), 2, 4, 4096)) == 2).all()
+    with pytest.raises(ValueError, match="out must have shape"):
+        compiled(lambda: wf.batched_gemm(a, a, out=torch.ones(3, 2, 2)))
+    with pytest.raises(TypeError, match="out has type"):
+        compiled(lambda: wf.gemv(a, a[0], out=x))
+
+
+def test_tracers_and_tangents_are_not_passed_by(device):
+    a = normal(4096, 2, 2, device=device)
+    traced = make_fx(lambda a: wf.batched_gemm(a, a))(torch.ones_like(a))
+    assert distance(traced(a), a @ a) < 1e-14
+    with forward_ad.dual_level(), pytest.raises(TypeError, match="forward-mode"):
+        wf.batched_gemm(forward_ad.make_dual(a, a), a)
 
 
 def test_first_use_may_be_inside_compile():

@@ -4,7 +4,6 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from warpfit.data import checks
 from warpfit.kernels.gemm import batched_gemm
@@ -47,31 +46,17 @@ def gemm_strided_batched(
     `a[i + j * lda + p * lda2]`. A second leading dimension of 0 shares one matrix. `op` is "n"
     (none), "t" (transpose) or "c" (conjugate transpose), and op(A[p]) is m × k.
     """
+
+    def again(a: Any, b: Any, c: Any) -> Any:
+        return gemm_strided_batched(
+            transa, transb, m, n, k, alpha, a, lda, lda2, b, ldb, ldb2, beta, c, ldc, ldc2, batch
+        )
+
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(again)(a, b, c)
     sizes = (transa, transb, m, n, k, lda, lda2, ldb, ldb2, ldc, ldc2, batch)
     if (call := _prepare(describe(a), describe(b), describe(c), *sizes)) is None:
-
-        def product(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-            return gemm_strided_batched(
-                transa,
-                transb,
-                m,
-                n,
-                k,
-                alpha,
-                a,
-                lda,
-                lda2,
-                b,
-                ldb,
-                ldb2,
-                beta,
-                c,
-                ldc,
-                ldc2,
-                batch,
-            )
-
-        return through_tensors(product, {"a": a, "b": b, "c": c}, "c")
+        return through_tensors(again, {"a": a, "b": b, "c": c}, "c")
     layouts, dtype, separation, run = call
     separation.check(c, a, b)
     if needs_graph(a, b, c):

@@ -10,6 +10,7 @@ from torch import Tensor
 from warpfit.data.labels import labelled_like
 from warpfit.kernels.inputs import (
     Description,
+    can_trace,
     common_dtype,
     describe,
     layout_of,
@@ -18,7 +19,7 @@ from warpfit.kernels.inputs import (
     scalar,
     through_tensors,
 )
-from warpfit.kernels.outputs import Separation, allocate, check_distinct_cells
+from warpfit.kernels.outputs import Separation, allocate, check_distinct_cells, store
 from warpfit.ops import small_gemm
 from warpfit.ops.layout import contiguous
 
@@ -33,7 +34,9 @@ def batched_gemm(a: Any, b: Any, *, alpha: complex = 1, beta: complex = 0, out: 
     if beta != 0 and out is None:
         raise ValueError("beta is not 0, so out must be given: it is what beta multiplies")
     if torch.compiler.is_compiling():
-        return _traceable(a, b, alpha, beta, out)
+        if can_trace([a, b, out], [alpha, beta]):
+            return _traceable(a, b, alpha, beta, out)
+        return torch.compiler.disable(batched_gemm)(a, b, alpha=alpha, beta=beta, out=out)
     if (call := _prepare(describe(a), describe(b), describe(out))) is None:
         product = partial(batched_gemm, alpha=alpha, beta=beta)
         result = through_tensors(product, {"a": a, "b": b, "out": out}, "out")
@@ -89,7 +92,7 @@ def _traceable(a: Tensor, b: Tensor, alpha: complex, beta: complex, out: Tensor 
     product = torch.ops.warpfit.batched_gemm(a, b, alpha)
     if out is None:
         return product
-    return out.copy_(product + beta * out if beta != 0 else product)
+    return store(product + beta * out if beta != 0 and out.shape == product.shape else product, out)
 
 
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from warpfit.data.arrays import (
     Array,
@@ -60,7 +61,9 @@ def scalar(value: Any, name: str, dtype: torch.dtype) -> complex:
         return float(value)
     if isinstance(value, Complex) and dtype.is_complex:
         return complex(value)
-    kind = "number" if dtype.is_complex else "real number, since the arrays are real"
+    kind = (
+        "real number, since the arrays are real" if isinstance(value, Complex) else "plain number"
+    )
     raise TypeError(f"{name} must be a {kind}, not {value!r}")
 
 
@@ -89,12 +92,22 @@ def layout_of(x: Description) -> Layout:
 
 
 def needs_graph(*tensors: Tensor | None) -> bool:
-    """Whether autograd must see the call."""
+    """Whether autograd or a tracer must see the call, which a bare launch would hide."""
+    if forward_ad._current_level >= 0 and any(
+        x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors
+    ):
+        raise TypeError("forward-mode differentiation is not supported. Use backward()")
     if torch.is_grad_enabled():
         for x in tensors:
             if x is not None and x.requires_grad:
                 return True
-    return False
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def can_trace(arrays: Sequence[Any], scalars: Sequence[Any] = ()) -> bool:
+    """Whether torch.compile can keep a call in its graph. Other calls run eagerly."""
+    tensors = all(x is None or isinstance(x, Tensor) for x in arrays)
+    return tensors and all(isinstance(value, (int, float, complex)) for value in scalars)
 
 
 def through_tensors(

@@ -64,3 +64,12 @@ class Separation:
                 and np.shares_memory(_addresses(output, self._output), _addresses(x, layout))
             ):
                 raise ValueError(f"{self._name} overlaps {name} in memory. Pass a copy of {name}")
+
+
+def store(result: Tensor, out: Tensor) -> Tensor:
+    """`out.copy_(result)` for traced calls, without its silent broadcasting and casting."""
+    if out.shape != result.shape:
+        raise ValueError(f"out must have shape {tuple(result.shape)}, not {tuple(out.shape)}")
+    if out.dtype != result.dtype:
+        raise TypeError(f"out has type {out.dtype}, but the result has type {result.dtype}")
+    return out.copy_(result)

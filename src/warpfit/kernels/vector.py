@@ -9,6 +9,7 @@ from torch import Tensor
 from warpfit.data.labels import labelled_like
 from warpfit.kernels.inputs import (
     Description,
+    can_trace,
     common_dtype,
     describe,
     layout_of,
@@ -17,7 +18,7 @@ from warpfit.kernels.inputs import (
     scalar,
     through_tensors,
 )
-from warpfit.kernels.outputs import Separation, allocate, check_distinct_cells
+from warpfit.kernels.outputs import Separation, allocate, check_distinct_cells, store
 from warpfit.ops import gemv as gemv_op
 from warpfit.ops import ger as ger_op
 from warpfit.ops.layout import Layout, contiguous
@@ -48,7 +49,10 @@ def gemv(
         )
     activation = _ACTIVATIONS[activation]
     if torch.compiler.is_compiling():
-        return _traceable(a.T if transpose else a, x, bias, activation, out)
+        if can_trace([a, x, bias, out]):
+            return _traceable(a.T if transpose else a, x, bias, activation, out)
+        options = {"transpose": transpose, "bias": bias, "activation": activation, "out": out}
+        return torch.compiler.disable(gemv)(a, x, **options)
     call = _prepare_gemv(
         describe(a), describe(x), describe(bias), describe(out), bool(transpose), activation
     )
@@ -72,7 +76,7 @@ def gemv(
 def ger(a: Any, x: Any, y: Any, *, alpha: complex = 1) -> Any:
     """`a += alpha * outer(x, y)` in place, with no conjugation. Returns `a`."""
     if torch.compiler.is_compiling():
-        return a.add_(torch.outer(x, y), alpha=alpha)
+        return torch.compiler.disable(ger)(a, x, y, alpha=alpha)
     if (call := _prepare_ger(describe(a), describe(x), describe(y))) is None:
         return through_tensors(partial(ger, alpha=alpha), {"a": a, "x": x, "y": y}, "a", cast=True)
     dtype, separation, run = call
@@ -143,7 +147,7 @@ def _traceable(
     dtype = common_dtype([a, x] if bias is None else [a, x, bias])
     bias = None if bias is None else bias.to(dtype)
     result = torch.ops.warpfit.gemv(a.to(dtype), x.to(dtype), bias, activation)
-    return result if out is None else out.copy_(result)
+    return result if out is None else store(result, out)
 
 
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:

@@ -57,8 +57,9 @@ def _across_columns(lines: Lines, vector: int, itemsize: int, card: Card) -> Pla
     def strips(threads: int, lanes: int, unroll: int) -> Plan:
         return Plan(card.capability, lines, vector, threads, lanes, unroll, rows=1, splits=1)
 
-    # Long lines have strips enough, and each thread sums at least four of them.
-    groups = _power_of_two(lines.number / 4, 1, 8)
+    # Long lines have strips enough, and each thread sums at least four of them. Narrow loads
+    # mean unaligned lines, which waste memory traffic at every edge of a strip.
+    groups = 1 if narrow else _power_of_two(lines.number / 4, 1, 8)
     plan = strips(256, 256 // groups, min(deep, ceil_div(lines.number, groups)))
     if plan.blocks >= 4 * card.multiprocessors:
         return plan
@@ -74,7 +75,7 @@ def _across_columns(lines: Lines, vector: int, itemsize: int, card: Card) -> Pla
         return plan
 
     # Otherwise blocks share the sums, two to a multiprocessor.
-    plan = strips(1024 if narrow else 512, _power_of_two(vectors, 1, 64 if narrow else 32), deep)
+    plan = strips(1024 if narrow else 512, _power_of_two(vectors, 1, 256 if narrow else 32), deep)
     blocks = min(2 * card.multiprocessors, 8 * size // _LONGEST_SHARE)
     blocks *= 1 if 4 * plan.blocks <= blocks else 3  # more waves even out a poor fit
     return replace(plan, splits=max(min(blocks // plan.blocks, lines.number // 32), 1))

@@ -27,7 +27,8 @@ def plan(
         tile_rows = tile_columns = smallest_tile(max(rows, columns), (16, 32))
         warps = 1
     else:
-        tile_rows = 128 if rows > 64 and after > 1 and dtype == torch.float32 else 64
+        roomy = card.capability == 90 and dtype == torch.float32  # elsewhere 128 rows spill
+        tile_rows = 128 if roomy and rows > 64 and after > 1 else 64
         tile_columns, warps = smallest_tile(columns, (32, 64)), 4
     tile_depth = 128 // dtype.itemsize
     programs = ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns)

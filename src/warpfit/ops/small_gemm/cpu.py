@@ -80,16 +80,17 @@ def _row(typing: Any, a: Any, b: Any, c: Any, starts: Any, scalars: Any, recipe:
 
 
 @cache
-def _loop(m: int, a_row: int, c_row: int, recipe: str) -> Callable[..., None]:
-    # Serial and free of the GIL: Numba's own thread pool fights PyTorch's, and dies in a fork.
-    @numba.njit(nogil=True, cache=True)
+def _loop(m: int, a_row: int, c_row: int, recipe: str, real: str) -> Callable[..., None]:
     def loop(a: Any, b: Any, c: Any, steps: Any, scalars: Any, first: int, stop: int) -> None:
         for p in range(first, stop):
             for i in range(m):
                 starts = (p * steps[0] + i * a_row, p * steps[1], p * steps[2] + i * c_row)
                 _row(a, b, c, starts, scalars, recipe)  # type: ignore[call-arg]
 
-    return loop
+    # The name picks the cache file. Processes that compile into one file can mix up their code.
+    loop.__qualname__ = "_".join(["loop", real, *map(str, (m, a_row, c_row)), *recipe.split()])
+    # Serial and free of the GIL: Numba's own thread pool fights PyTorch's, and dies in a fork.
+    return numba.njit(loop, nogil=True, cache=True)
 
 
 def gemm(
@@ -107,7 +108,7 @@ def gemm(
     ]
     real = buffers[2].dtype.type
     run = partial(
-        _loop(m, a.strides[1], c.strides[1], " ".join(map(str, recipe))),
+        _loop(m, a.strides[1], c.strides[1], " ".join(map(str, recipe)), real.__name__),
         *buffers,
         (a.strides[0], b.strides[0], c.strides[0]),
         (real(alpha), real(beta)),
