@@ -45,7 +45,7 @@ def sweep(shape, rank, n_init=1, dtype=torch.float32, device="cuda"):
     def fit(sweeps):
         return wf.cp(x, rank, init="random", n_init=n_init, max_iter=sweeps, tol=0, random_state=1)
 
-    short, long = (60, 660) if small else (12, 48)
+    short, long = (60, 660) if small else (12, 312 if x.is_cuda and x.nbytes < 1e9 else 72)
     model = fit(long)
     error = checked(abs(model.rel_error - true_error(x, model)), 1e-6)
     if n_init == 1:  # the history comes from the sweeps' own products, so it is wrong if they are

@@ -49,8 +49,9 @@ def call_ms(call, repeats=5, calls=1):
 
 def sweep_ms(fit, short, long, repeats=5):
     """The difference of two run lengths, which leaves out set-up. `fit` takes the sweeps."""
-    longer, shorter = (call_ms(lambda n=n: fit(n), repeats) for n in (long, short))
-    return (longer - shorter) / (long - short)
+    fit(short)
+    pairs = [[timed(partial(fit, sweeps))[0] for sweeps in (long, short)] for _ in range(repeats)]
+    return median(longer - shorter for longer, shorter in pairs) / (long - short)
 
 
 @cache

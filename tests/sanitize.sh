@@ -4,8 +4,10 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 # Without PyTorch's cache each tensor is an allocation of its own, so overruns are seen.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+# API errors are left out: cuda.bindings probes for functions that a driver may lack.
 for tool in ${TOOLS:-memcheck racecheck}; do
-  compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name-exclude kns=native \
-    "${PYTHON:-.venv/bin/python}" -m pytest -q -m gpu -k "not 2_to_the_31 and not cupy" \
+  compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
+    --kernel-name-exclude kns=native "${PYTHON:-.venv/bin/python}" \
+    -m pytest -q -m gpu -k "not 2_to_the_31 and not cupy" \
     tests/test_{ops,als_update,batched_gemm,gemv_and_ger}.py "$@"
 done

@@ -1,27 +1,38 @@
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from warpfit.ops.als_update.models import VANISHED, Models
 
+# With fewer multiplications than this, the calls are the cost, and NumPy's are much cheaper.
+_SMALL = 1 << 17
+
 
 def als_update(models: Models, mode: int, product: Tensor, gain: Tensor) -> None:
-    relaxation, damping = models.controls[:, :, None, None].unbind(1)
-    models.grams[mode] = 1
-    normal = models.grams.prod(0)
-    diagonal = normal.diagonal(dim1=1, dim2=2)
-    diagonal += models.ridge
-    scaled = models.factors[mode] * models.weights.unsqueeze(2)
-    slope = torch.baddbmm(product.double(), normal, scaled, alpha=-1)
-    diagonal += damping[:, 0]
-    step = torch.cholesky_solve(slope, torch.linalg.cholesky(normal))
+    tensors = (models.factors[mode], models.weights, models.grams, models.controls, product, gain)
+    if product.is_cpu and product.numel() * product.shape[1] < _SMALL:
+        _update(np, mode, models.ridge, *(tensor.numpy() for tensor in tensors))
+    else:
+        _update(torch, mode, models.ridge, *tensors)
 
-    step *= relaxation
-    torch.sum(step * (slope * (2 - relaxation) + step * damping), (1, 2), out=gain)
+
+def _update(library: Any, mode: int, ridge: float, *arrays: Any) -> None:
+    factor, weights, grams, controls, product, gain = arrays
+    relaxation, damping = controls[:, :1, None], controls[:, 1:, None]
+    identity = library.eye(weights.shape[1], dtype=weights.dtype, device=weights.device)
+    grams[mode] = 1
+    normal = grams.prod(0) + ridge * identity
+    scaled = factor * weights[..., None]
+    slope = product - normal @ scaled
+    step = relaxation * (library.linalg.inv(normal + damping * identity) @ slope)
+    gain[...] = (step * (slope * (2 - relaxation) + step * damping)).sum((1, 2))
     scaled += step
 
     gram = scaled @ scaled.mT
-    squares = gram.diagonal(dim1=1, dim2=2)
-    shrink = torch.where(squares > VANISHED, squares.rsqrt(), 0)
-    torch.mul(squares, shrink, out=models.weights)
-    torch.mul(scaled, shrink.unsqueeze(2), out=models.factors[mode])
-    torch.mul(gram * shrink.unsqueeze(2), shrink.unsqueeze(1), out=models.grams[mode])
+    squares = gram.diagonal(0, 1, 2)
+    shrink = (squares > VANISHED) * squares.clip(VANISHED) ** -0.5
+    weights[...] = squares * shrink
+    factor[...] = scaled * shrink[..., None]
+    grams[mode] = gram * shrink[..., None] * shrink[:, None]

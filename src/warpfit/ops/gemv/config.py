@@ -66,12 +66,13 @@ def _across_columns(lines: Lines, vector: int, itemsize: int, card: Card) -> Pla
 
     # One block for each multiprocessor, or for half of them where only latency counts.
     cached = size <= _CACHED_BYTES
-    lanes = _power_of_two(ceil_div(vectors, card.multiprocessors // (1 + cached)), 1, 256)
+    blocks = card.multiprocessors // (2 if 4 * size <= _CACHED_BYTES else 1)
+    lanes = _power_of_two(ceil_div(vectors, blocks), 1, 256)
     threads = _power_of_two(lines.number * lanes / 8, 256, 1024)
     plan = strips(threads, lanes, 8 if lines.number * lanes > 4 * threads else 4)
     if cached and max(lanes * width, 32) * lines.number <= _LONGEST_SHARE:
         return plan
-    if not narrow and lanes >= 8 and plan.blocks >= 0.7 * card.multiprocessors:
+    if not narrow and 8 <= lanes <= 32 and plan.blocks >= 0.7 * card.multiprocessors:
         return plan
 
     # Otherwise blocks share the sums, two to a multiprocessor.

@@ -118,14 +118,17 @@ struct Staging {
   __device__ void fetch(const Element* global, const Strides& strides, const Batch& batch) {
     each_piece(global, strides, batch, [](Element* to, const Element* from, int count) {
       constexpr int BYTES = COPY * sizeof(Element);
-      const unsigned address = __cvta_generic_to_shared(to), bytes = count * sizeof(Element);
-      if constexpr (BYTES == 16)
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                     :: "r"(address), "l"(from), "r"(bytes) : "memory");
-      else if constexpr (BYTES >= 4)
-        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
-                     :: "r"(address), "l"(from), "n"(BYTES), "r"(bytes) : "memory");
-      else *to = *from;
+      const unsigned address = __cvta_generic_to_shared(to);
+      if (BYTES < 4 || count < COPY) {
+#pragma unroll 1
+        for (int i = 0; i < count; ++i) to[i] = from[i];
+      } else if constexpr (BYTES == 16) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+                     :: "r"(address), "l"(from) : "memory");
+      } else if constexpr (BYTES >= 4) {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2;"
+                     :: "r"(address), "l"(from), "n"(BYTES) : "memory");
+      }
     });
   }
 
