@@ -112,7 +112,11 @@ def test_conjugated_output(batch, device):
 
 
 def test_each_cpu_loop_has_a_cache_file_of_its_own():
-    loops = [cpu._loop(n, n, n, f"{n} {n} 1 {n} 1 1 0", real) for n in (3, 4) for real in "fd"]
+    loops = [
+        cpu._loop(n, n, n, f"{n} {n} 1 {n} 1 1 0", real)
+        for n in (3, 4)
+        for real in ("float32", "float64")
+    ]
     assert len({loop._cache._cache_file._index_name for loop in loops}) == 4
 
 

@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 from llvmlite import ir
 from numba.extending import intrinsic
@@ -79,10 +80,37 @@ def _row(typing: Any, a: Any, b: Any, c: Any, starts: Any, scalars: Any, recipe:
     return numba.void(a, b, c, starts, scalars, recipe), generate
 
 
+@intrinsic
+def _prefetch(typing: Any, array: Any, index: Any) -> Any:
+    """Ask for an element's cache line. It is harmless past the end of the array."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        data = context.make_array(array)(context, builder, values[0]).data
+        address = builder.bitcast(builder.gep(data, [values[1]]), ir.IntType(8).as_pointer())
+        flags = [ir.IntType(32)(flag) for flag in (0, 2, 1)]  # to read, into L2, as data
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in (address, *flags)])
+        builder.call(
+            builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind), [address, *flags]
+        )
+
+    return numba.void(array, index), generate
+
+
 @cache
 def _loop(m: int, a_row: int, c_row: int, recipe: str, real: str) -> Callable[..., None]:
+    n, k = map(int, recipe.split()[:2])
+    line = 64 // np.dtype(real).itemsize
+    # The processor's own prefetching stops at each page, so a core would wait for memory.
+    ahead = 1 + 64 * line // max(m * k, k * n, m * n)
+
     def loop(a: Any, b: Any, c: Any, steps: Any, scalars: Any, first: int, stop: int) -> None:
         for p in range(first, stop):
+            for place in range(0, m * k, line):
+                _prefetch(a, (p + ahead) * steps[0] + place)
+            for place in range(0, k * n, line):
+                _prefetch(b, (p + ahead) * steps[1] + place)
+            for place in range(0, m * n, line):
+                _prefetch(c, (p + ahead) * steps[2] + place)
             for i in range(m):
                 starts = (p * steps[0] + i * a_row, p * steps[1], p * steps[2] + i * c_row)
                 _row(a, b, c, starts, scalars, recipe)  # type: ignore[call-arg]
