@@ -153,7 +153,9 @@ def gemm_on_cpu(sizes):
             distance(wf.batched_gemm(a, b)[::97], a[::97].double() @ b[::97].double()), 1e-6
         )
         calls = (wf.batched_gemm, torch.bmm, lambda a, b: a.numpy() @ b.numpy())
-        rows[n] = error, *(call_ms(partial(call, a, b), 3) for call in calls)
+        # In rounds: a virtual machine's first use of fresh memory would slow whoever goes first.
+        rounds = [[call_ms(partial(call, a, b), 1) for call in calls] for _ in range(5)]
+        rows[n] = error, *map(median, zip(*rounds, strict=True))
     errors, ours, pytorch, numpy = zip(*rows.values(), strict=True)
     return Row(
         f"batched GEMM, n from {sizes[0]} to {sizes[-1]}, float32, CPU",
