@@ -7,16 +7,9 @@ import torch
 
 from warpfit.data import checks
 from warpfit.kernels.gemm import batched_gemm
-from warpfit.kernels.inputs import (
-    Description,
-    describe,
-    layout_of,
-    needs_graph,
-    ready,
-    scalar,
-    through_tensors,
-)
+from warpfit.kernels.inputs import scalar, through_tensors
 from warpfit.kernels.outputs import Separation, check_distinct_cells
+from warpfit.kernels.routes import Description, describe, layout_of, needs_graph, ready
 from warpfit.ops import small_gemm
 from warpfit.ops.layout import Layout
 

@@ -8,18 +8,9 @@ import torch
 from torch import Tensor
 
 from warpfit.data.labels import labelled_like
-from warpfit.kernels.inputs import (
-    Description,
-    can_trace,
-    common_dtype,
-    describe,
-    layout_of,
-    needs_graph,
-    ready,
-    scalar,
-    through_tensors,
-)
+from warpfit.kernels.inputs import common_dtype, scalar, through_tensors
 from warpfit.kernels.outputs import Separation, allocate, check_distinct_cells, store
+from warpfit.kernels.routes import Description, can_trace, describe, layout_of, needs_graph, ready
 from warpfit.ops import small_gemm
 from warpfit.ops.layout import contiguous
 
@@ -86,10 +77,8 @@ def _prepare(left: Description, right: Description, out: Description) -> _Call |
 
 # Autograd and torch.compile see a registered op. Plain calls skip it: dispatch doubles their time.
 def _traceable(a: Tensor, b: Tensor, alpha: complex, beta: complex, out: Tensor | None) -> Tensor:
-    if a.dtype != b.dtype or not (a.is_floating_point() or a.is_complex()):
-        dtype = common_dtype([a, b])
-        a, b = a.to(dtype), b.to(dtype)
-    product = torch.ops.warpfit.batched_gemm(a, b, alpha)
+    dtype = common_dtype([a, b])
+    product = torch.ops.warpfit.batched_gemm(a.to(dtype), b.to(dtype), alpha)
     if out is None:
         return product
     return store(product + beta * out if beta != 0 and out.shape == product.shape else product, out)

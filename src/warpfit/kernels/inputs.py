@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from warpfit.data.arrays import (
     Array,
@@ -20,13 +19,9 @@ from warpfit.data.arrays import (
     shared,
     to_tensor,
 )
-from warpfit.ops.layout import Layout
 from warpfit.runtime.memory import working_on
 
-# A dense tensor's layout, type and device; () for any other array, and None for None.
-Description = tuple[Any, ...] | None
-
-_TYPES = {
+PRODUCT_DTYPES = {
     torch.float16,
     torch.bfloat16,
     torch.float32,
@@ -40,7 +35,7 @@ _OPTIONAL = ("out", "bias")
 def common_dtype(arrays: Sequence[Array]) -> torch.dtype:
     """Integers and booleans count as float64."""
     dtypes = [float_type(array) or torch.float64 for array in arrays]
-    if unknown := set(dtypes) - _TYPES:
+    if unknown := set(dtypes) - PRODUCT_DTYPES:
         raise TypeError(f"products do not support {unknown.pop()}. Convert to a wider type")
     return reduce(torch.promote_types, dtypes)
 
@@ -65,49 +60,6 @@ def scalar(value: Any, name: str, dtype: torch.dtype) -> complex:
         "real number, since the arrays are real" if isinstance(value, Complex) else "plain number"
     )
     raise TypeError(f"{name} must be a {kind}, not {value!r}")
-
-
-def describe(x: Any) -> Description:
-    """All that a product's plan depends on, as a key that is quick to make and to hash.
-
-    Calls are judged and planned once for each set of descriptions, which keeps them quick.
-    """
-    if isinstance(x, Tensor) and x.layout is torch.strided and not x.is_neg():
-        return x.shape, x.stride(), x.is_conj(), x.dtype, x.device
-    return None if x is None else ()
-
-
-def ready(
-    required: Sequence[Description], optional: Sequence[Description] = ()
-) -> tuple[torch.dtype, torch.device] | None:
-    """The one floating type and device of these tensors, or None if they need `through_tensors`."""
-    given = [*required, *(x for x in optional if x is not None)]
-    kinds = {x[3:] if x else None for x in given}
-    return kind if len(kinds) == 1 and (kind := kinds.pop()) and kind[0] in _TYPES else None
-
-
-def layout_of(x: Description) -> Layout:
-    assert x
-    return Layout(tuple(x[0]), x[1], x[2])
-
-
-def needs_graph(*tensors: Tensor | None) -> bool:
-    """Whether autograd or a tracer must see the call, which a bare launch would hide."""
-    if forward_ad._current_level >= 0 and any(
-        x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors
-    ):
-        raise TypeError("forward-mode differentiation is not supported. Use backward()")
-    if torch.is_grad_enabled():
-        for x in tensors:
-            if x is not None and x.requires_grad:
-                return True
-    return torch._C._len_torch_dispatch_stack() > 0
-
-
-def can_trace(arrays: Sequence[Any], scalars: Sequence[Any] = ()) -> bool:
-    """Whether torch.compile can keep a call in its graph. Other calls run eagerly."""
-    tensors = all(x is None or isinstance(x, Tensor) for x in arrays)
-    return tensors and all(isinstance(value, (int, float, complex)) for value in scalars)
 
 
 def through_tensors(

@@ -7,18 +7,9 @@ import torch
 from torch import Tensor
 
 from warpfit.data.labels import labelled_like
-from warpfit.kernels.inputs import (
-    Description,
-    can_trace,
-    common_dtype,
-    describe,
-    layout_of,
-    needs_graph,
-    ready,
-    scalar,
-    through_tensors,
-)
+from warpfit.kernels.inputs import common_dtype, scalar, through_tensors
 from warpfit.kernels.outputs import Separation, allocate, check_distinct_cells, store
+from warpfit.kernels.routes import Description, can_trace, describe, layout_of, needs_graph, ready
 from warpfit.ops import gemv as gemv_op
 from warpfit.ops import ger as ger_op
 from warpfit.ops.layout import Layout, contiguous
