@@ -11,7 +11,7 @@ GPU_PATHS = {
     "khatri_rao": "PyTorch broadcasting",
     "cp passes": "as mttkrp, on a dimension tree",
     "cp solves": "fused CUDA kernels in a graph up to rank 128; PyTorch above",
-    "batched_gemm": "CUDA kernel up to 32 x 32 x 32; cuBLAS above",
+    "batched_gemm": "CUDA kernel up to 32 x 32 x 32; cuBLAS above, and for large float64",
     "gemv": "CUDA kernel",
     "ger": "CUDA kernel",
     "gram": "Triton kernel on tensor cores",
