@@ -28,10 +28,11 @@ def device(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _poisoned_outputs(monkeypatch):
-    """Kernels get their outputs from `new_empty`, so a cell that they skip stays NaN."""
+    """Kernels get their outputs from `new_empty`, so a cell that they skip stays NaN, or -1."""
 
     def poisoned(self, *args, **kwargs):
-        return torch._C.TensorBase.new_empty(self, *args, **kwargs).fill_(float("nan"))
+        output = torch._C.TensorBase.new_empty(self, *args, **kwargs)
+        return output.fill_(-1 if output.dtype in (torch.int32, torch.int64) else float("nan"))
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 __all__ = [
     "CPModel",
+    "SpGEMMPlan",
     "batched_gemm",
     "cp",
     "gemm_strided_batched",
@@ -17,6 +18,7 @@ __all__ = [
     "plot",
     "read",
     "save",
+    "spgemm",
     "ttm",
 ]
 
@@ -28,12 +30,14 @@ if TYPE_CHECKING:
     from warpfit.io.models import load, save
     from warpfit.kernels.blas import gemm_strided_batched
     from warpfit.kernels.gemm import batched_gemm
+    from warpfit.kernels.sparse import SpGEMMPlan, spgemm
     from warpfit.kernels.tensor import khatri_rao, mttkrp, ttm
     from warpfit.kernels.vector import gemv, ger
 
 # Names load on first use, so that `warpfit --help` does not wait for PyTorch.
 _HOMES = {
     "CPModel": "decomposition.cp_model",
+    "SpGEMMPlan": "kernels.sparse",
     "batched_gemm": "kernels.gemm",
     "cp": "decomposition.cp",
     "gemm_strided_batched": "kernels.blas",
@@ -44,6 +48,7 @@ _HOMES = {
     "mttkrp": "kernels.tensor",
     "read": "io.arrays",
     "save": "io.models",
+    "spgemm": "kernels.sparse",
     "ttm": "kernels.tensor",
 }
 

@@ -20,7 +20,6 @@ _FLOATS = {
     "complex64": torch.complex64,
     "complex128": torch.complex128,
 }
-_NUMPY_NAMES = {dtype: name for name, dtype in _FLOATS.items()}
 
 
 def is_instance(x: Any, module: str, name: str) -> bool:
@@ -118,7 +117,8 @@ def to_tensor(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
     with np.errstate(over="ignore"):  # callers that check values report the infinity
         if device.type == "cuda":
             return upload(array, dtype, device)
-        return torch.from_numpy(np.array(array, _NUMPY_NAMES[dtype], order="C")).to(device)
+        copy = np.array(array, str(dtype).removeprefix("torch."), order="C")
+        return torch.from_numpy(copy).to(device)
 
 
 def like(result: Tensor, template: Any) -> Any:

@@ -1,10 +1,11 @@
 """Compile `.cu` files with NVRTC, keep the binaries on disk, and launch their kernels.
 
-Kernels are `extern "C"` and header-free. Their parameters are pointers, `long long` or `double`,
-which take Python's int and float.
+Kernels are `extern "C"`, and include only files that lie beside them. Their parameters are
+pointers, `long long` or `double`, which take Python's int and float.
 """
 
 import ctypes
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -49,6 +50,15 @@ def module(source: Path, capability: int, **macros: object) -> Module:
     return Module(source, capability, macros)
 
 
+def _text(source: Path) -> str:
+    """With its includes written out, so that the disk cache sees a change in any of them."""
+    return re.sub(
+        r'(?m)^#include "(.+)"$',
+        lambda found: _text(source.with_name(found[1])),
+        source.read_text(encoding="utf-8"),
+    )
+
+
 @cache
 def compile_module(module: Module) -> ObjectCode:
     options = ProgramOptions(
@@ -57,7 +67,7 @@ def compile_module(module: Module) -> ObjectCode:
         std="c++17",
         define_macro=[(name, str(value)) for name, value in module.macros.items()],
     )
-    program = Program(module.source.read_text(encoding="utf-8"), "c++", options)
+    program = Program(_text(module.source), "c++", options)
     return program.compile("cubin", cache=FileStreamProgramCache())
 
 
@@ -69,13 +79,16 @@ def checked(result: tuple[Any, ...], action: str) -> Any:
 
 
 @cache
-def _load(module: Module, name: str, shared: int, device: int) -> Kernel:
-    kernel = compile_module(module).get_kernel(name)
-    if shared:
-        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        result = driver.cuKernelSetAttribute(limit, shared, kernel.handle, device)
-        checked(result, f"give {name} {shared} bytes of shared memory")
-    return kernel
+def _load(module: Module, name: str, shared: int, device: int) -> tuple[Kernel, Any]:
+    """A kernel, which must be kept, and the driver's function for it on `device`."""
+    with torch.cuda.device(device):
+        Device(device).set_current()
+        kernel = compile_module(module).get_kernel(name)
+        if shared:
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            result = driver.cuKernelSetAttribute(limit, shared, kernel.handle, device)
+            checked(result, f"give {name} {shared} bytes of shared memory")
+        return kernel, checked(driver.cuKernelGetFunction(kernel.handle), f"load {name}")
 
 
 class _Thread(threading.local):
@@ -105,10 +118,7 @@ def launcher(
 
     It calls the driver itself, which takes less of the host's time than `cuda.core.launch`.
     """
-    with torch.cuda.device(device):
-        Device(device).set_current()
-        kernel = _load(module, name, shared, device)
-        function = checked(driver.cuKernelGetFunction(kernel.handle), f"load {name}")
+    _, function = _load(module, name, shared, device)
     setting = (function, *(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], shared)
     packer: Struct | None = None
 

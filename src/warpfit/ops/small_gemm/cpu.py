@@ -1,8 +1,6 @@
 """A loop compiled for each shape, which holds a row of the result in vector registers."""
 
-import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any
@@ -15,14 +13,9 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from warpfit.ops.layout import Layout, lines_of
+from warpfit.runtime.threads import share
 
 _ELEMENTS_PER_PART = 1 << 20  # enough to repay waking a thread
-
-
-@cache
-def _pool(threads: int, process: int) -> ThreadPoolExecutor:
-    """One for each process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(threads)
 
 
 @intrinsic(prefer_literal=True)
@@ -117,7 +110,6 @@ def _loop(m: int, a_row: int, c_row: int, recipe: str, real: str) -> Callable[..
 
     # The name picks the cache file. Processes that compile into one file can mix up their code.
     loop.__qualname__ = "_".join(["loop", real, *map(str, (m, a_row, c_row)), *recipe.split()])
-    # Serial and free of the GIL: Numba's own thread pool fights PyTorch's, and dies in a fork.
     return numba.njit(loop, nogil=True, cache=True)
 
 
@@ -141,6 +133,11 @@ def gemm(
         (a.strides[0], b.strides[0], c.strides[0]),
         (real(alpha), real(beta)),
     )
+
+    def work(pieces: Iterator[tuple[int, int]]) -> None:
+        for piece in pieces:
+            run(*piece)
+
     threads = torch.get_num_threads()
     parts = min(threads, count * (m * k + k * n + m * n) // _ELEMENTS_PER_PART)
     if parts <= 1:
@@ -148,6 +145,4 @@ def gemm(
     else:
         cuts = [count * part // parts for part in range(parts + 1)]
         run(0, 0)  # compile here, where Ctrl-C is heard
-        jobs = [_pool(threads, os.getpid()).submit(run, *cut) for cut in pairwise(cuts)]
-        for job in jobs:
-            job.result()
+        share(work, pairwise(cuts), parts)

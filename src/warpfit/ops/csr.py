@@ -1,0 +1,104 @@
+"""Matrices in compressed sparse rows: their record, their checks, and how to put one in order."""
+
+from typing import NamedTuple
+
+import scipy.sparse
+import torch
+from torch import Tensor
+
+
+class Csr(NamedTuple):
+    """Contiguous tensors on one device. Both index tensors are int32, or both int64."""
+
+    pointers: Tensor
+    columns: Tensor
+    values: Tensor
+    shape: tuple[int, int]
+
+    def indexed_by(self, dtype: torch.dtype) -> "Csr":
+        if self.pointers.dtype == dtype:
+            return self
+        return self._replace(pointers=self.pointers.to(dtype), columns=self.columns.to(dtype))
+
+
+def index_type(largest: int, least: torch.dtype = torch.int32) -> torch.dtype:
+    return least if largest < 2**31 else torch.int64
+
+
+def check_pointers(pointers: Tensor, entries: int, name: str) -> None:
+    first, last = int(pointers[0]), int(pointers[-1])
+    if (first, last) != (0, entries):
+        raise ValueError(
+            f"{name} is malformed: its index pointers must run from 0 to its {entries} entries, "
+            f"but run from {first} to {last}"
+        )
+    if (falls := pointers[1:] < pointers[:-1]).any():
+        i = int(falls.nonzero()[0])
+        raise ValueError(
+            f"{name} is malformed: its index pointers fall from {int(pointers[i])} to "
+            f"{int(pointers[i + 1])} at position {i + 1}"
+        )
+
+
+def check_indices(indices: Tensor, size: int, name: str, axis: str) -> None:
+    for extreme in map(int, indices.aminmax() if len(indices) else ()):
+        if not 0 <= extreme < size:
+            raise ValueError(
+                f"{name} is malformed: it has {size} {axis}s, but an entry in {axis} {extreme}. "
+                "Indices count from 0"
+            )
+
+
+def check(x: Csr, name: str) -> None:
+    check_pointers(x.pointers, len(x.columns), name)
+    check_indices(x.columns, x.shape[1], name, "column")
+
+
+def expand_pointers(pointers: Tensor, entries: int) -> Tensor:
+    """The row of each entry."""
+    return torch.repeat_interleave(pointers.diff(), output_size=entries)
+
+
+def ordered(x: Csr) -> Csr:
+    """A checked matrix with rising columns in each row. Repeated entries add up."""
+    in_order = torch.ones(len(x.columns) + 1, dtype=torch.bool, device=x.columns.device)
+    in_order[1:-1] = x.columns[1:] > x.columns[:-1]
+    in_order[x.pointers] = True
+    if in_order.all():
+        return x
+    return from_entries(expand_pointers(x.pointers, len(x.columns)), x.columns, x.values, x.shape)
+
+
+def from_entries(rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> Csr:
+    """The ordered matrix of checked entries. Repeats add up, and zeros stay."""
+    dtype = index_type(max(*shape, len(values)), columns.dtype)
+    if values.is_cpu:  # SciPy sorts by counting, which is many times faster
+        x = scipy.sparse.csr_array((values.numpy(), (rows.numpy(), columns.numpy())), shape)
+        return Csr(*map(torch.from_numpy, (x.indptr, x.indices, x.data)), shape).indexed_by(dtype)
+    return sort_entries(rows, columns, values, shape).indexed_by(dtype)
+
+
+def sort_entries(rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> Csr:
+    """`from_entries` for any device, with 64-bit indices."""
+    # Two sorts, since one key for both indices could overflow.
+    order = columns.argsort(stable=True)
+    rows, by_row = rows[order].sort(stable=True)
+    order = order[by_row]
+    columns, values = columns[order], values[order]
+    is_new = torch.ones_like(rows, dtype=torch.bool)
+    is_new[1:] = (rows[1:] != rows[:-1]) | (columns[1:] != columns[:-1])
+    if not is_new.all():
+        rows, columns = rows[is_new], columns[is_new]
+        sums = torch.zeros_like(columns, dtype=values.dtype)
+        values = sums.index_add_(0, is_new.cumsum(0) - 1, values)
+    pointers = torch.searchsorted(rows.long(), torch.arange(shape[0] + 1, device=rows.device))
+    return Csr(pointers, columns.long(), values, shape)
+
+
+def same_sizes(x: Csr, y: Csr) -> bool:
+    return (x.shape, x.columns.shape, x.columns.dtype) == (y.shape, y.columns.shape, y.columns.dtype)
+
+
+def same_pattern(x: Csr, y: Csr) -> bool:
+    """Whether the same places are stored in the same order."""
+    return same_sizes(x, y) and x.pointers.equal(y.pointers) and x.columns.equal(y.columns)

@@ -1,0 +1,114 @@
+// A row as a bitmap of its columns. The bits below a column count its place in the row, so sums
+// come out sorted, and nothing collides.
+//
+// With WINDOW words, a row may be of any size: it goes through windows of that many words, and
+// within each through as many rounds as its sums need. With 0, binning has seen that it fits.
+
+template <int SIZE, int BYTES, int WINDOW>
+struct Bitmap {
+  using team = Team<SIZE>;
+  static constexpr int TEAM = SIZE;
+  static_assert(SIZE >= 32, "teams in one warp would differ in their rounds");
+  static_assert(32LL * WINDOW * SIZE <= 1 << 30, "the places of a walk must fit in an int");
+
+  // Bits; in the numeric pass then each word's rank, and the sums and their columns.
+  struct alignas(16) Memory {
+    unsigned words[BYTES / 4];
+    Segment segments[SIZE];
+  };
+
+  // Calls visit(window, words) for each window, with that many words cleared.
+  template <class Visit>
+  static __device__ void each_window(const Job& job, Memory& memory, Visit visit) {
+    for (long long low = job.first; job.entries && low <= job.last; low += 32 * WINDOW) {
+      const int needed = bitmap_words(low, job.last), words = WINDOW ? min(needed, WINDOW) : needed;
+      team::fill(memory.words, 4 * words, 0);
+      visit(Window{WINDOW > 0, low, low + 32 * words}, words);
+      if (WINDOW == 0) break;
+      team::sync();
+    }
+  }
+
+  // Returns whether the bit is new.
+  static __device__ bool mark(unsigned* bits, unsigned offset) {
+    const unsigned bit = 1u << offset % 32;
+#if MARK == 1
+    if (((volatile unsigned*)bits)[offset / 32] & bit) return false;
+#endif
+    return !(atomicOr(bits + offset / 32, bit) & bit);
+  }
+
+#if NUMERIC
+  // Counts the bits before each word, and returns the count of all.
+  static __device__ int rank_words(const unsigned* bits, int* ranks, int words) {
+    const int share = (words + SIZE - 1) / SIZE | 1;  // odd, to spread the threads over the banks
+    const int start = team::rank() * share, end = min(start + share, words);
+    int count = 0, total;
+    for (int i = start; i < end; ++i) count += __popc(bits[i]);
+    count = team::scan(count, total);
+    for (int i = start; i < end; ++i) ranks[i] = count, count += __popc(bits[i]);
+    team::sync();
+    return total;
+  }
+
+  static __device__ void compute(const Operands& m, const Job& job, Memory& memory) {
+    OutIndex written = job.c_start;
+    each_window(job, memory, [&](Window window, int words) {
+      const int low = window.low, capacity = (BYTES - 8 * words) / int(sizeof(Value) + 4);
+      unsigned* const bits = memory.words;
+      int* const ranks = (int*)bits + words;
+      Value* const sums = (Value*)(ranks + words);
+      int* const columns = (int*)(sums + capacity);
+
+      if (m.known_columns) {
+        team::sync();
+        for (long long i = 0LL + written + team::rank(); i < job.c_start + job.outputs; i += SIZE) {
+          const int column = m.known_columns[i];
+          if (column >= window.high) break;
+          mark(bits, column - low);
+        }
+      } else {
+        walk<SIZE, false>(m, job, window, memory.segments,
+                          [&](int column, Value, bool) { mark(bits, column - low); });
+      }
+      team::sync();
+      const int total = rank_words(bits, ranks, words);
+
+      for (int word = 0, done = 0; done < total;) {
+        int end = words, count = total - done;
+        if (WINDOW && count > capacity) {
+          end = search(word, words, [&](int i) { return ranks[i] - done > capacity; }) - 1;
+          count = ranks[end] - done;
+        }
+        for (int i = team::rank(); i < count; i += SIZE) sums[i] = {};
+        const Window round = {WINDOW > 0, window.low + 32 * word, window.low + 32 * end};
+        walk<SIZE, true>(m, job, round, memory.segments, [&](int column, Value product, bool alone) {
+          const unsigned offset = column - low, below = (1u << offset % 32) - 1;
+          const int place = ranks[offset / 32] - done + __popc(bits[offset / 32] & below);
+          if (alone) columns[place] = column;
+          else atomicExch(columns + place, column);
+          accumulate(sums + place, product, alone);
+        });
+        team::sync();
+        for (int i = team::rank(); i < count; i += SIZE) m.write(written + i, columns[i], sums[i]);
+        word = end, done += count, written += count;
+      }
+    });
+  }
+#else
+  static __device__ int count(const Operands& m, const Job& job, Memory& memory) {
+    int added = 0;
+    each_window(job, memory, [&](Window window, int words) {
+      const int low = window.low;
+      walk<SIZE, false>(m, job, window, memory.segments, [&](int column, Value, bool) {
+        unsigned offset = column - low;
+#if MARK == 2
+        offset = (offset & 3) << 5 | (offset >> 2 & 31) | offset & ~127;
+#endif
+        added += mark(memory.words, offset);
+      });
+    });
+    return team::sum(added);
+  }
+#endif
+};

@@ -1,0 +1,98 @@
+"""The product on a CPU: count, allocate, compute. Threads take runs of rows of equal work."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warpfit.ops import csr
+from warpfit.ops.csr import Csr
+from warpfit.ops.spgemm import loops
+from warpfit.ops.spgemm.result import allocate
+from warpfit.ops.tiling import ceil_div
+from warpfit.runtime import memory
+from warpfit.runtime.threads import share
+
+_MOST_TILES = 4096
+_WORK_A_THREAD = 1 << 16  # enough to repay waking one
+_WORK_A_PIECE = 1 << 23  # little enough to hear Ctrl-C
+
+Pieces = Iterator[tuple[int, int]]
+
+
+def _unsigned(indices: Tensor) -> np.ndarray:
+    return indices.numpy().view(f"u{indices.itemsize}")
+
+
+class _Rows:
+    """The product of two checked patterns, cut into pieces."""
+
+    def __init__(self, a: Csr, b: Csr, budget: int | None) -> None:
+        self.patterns = tuple(map(_unsigned, (a.pointers, a.columns, b.pointers, b.columns)))
+        rows, self.width = a.shape[0], b.shape[1]
+        tile = ceil_div(rows, _MOST_TILES)
+        done = loops.work_of_tiles(*self.patterns[:3], tile).cumsum()
+        work = int(done[-1])
+
+        scratch = self.width * a.values.itemsize + self.width // 4 + 1024
+        memory.require(scratch, a.values.device, "Use fewer columns of b at a time", budget)
+        self.threads = min(torch.get_num_threads(), ceil_div(work, _WORK_A_THREAD))
+        self.threads = memory.room(a.values.device, self.threads * scratch, budget) // scratch
+        count = max(work // _WORK_A_PIECE, 4 * self.threads if self.threads > 1 else 1)
+        cuts = tile * done.searchsorted(np.arange(1, count) * (work / count))
+        self.pieces = [*pairwise([0, *cuts.tolist(), rows])]
+
+    def count(self, lengths: np.ndarray) -> None:
+        def work(pieces: Pieces) -> None:
+            last_row = np.zeros(self.width, np.uint32)
+            for piece in pieces:
+                loops.count(self.patterns, last_row, lengths, *piece)
+
+        share(work, self.pieces, self.threads)
+
+    def compute(self, a: Csr, b: Csr, c: Csr, known: Tensor | None = None) -> Csr:
+        values = a.values.numpy(), b.values.numpy()
+        outputs = _unsigned(c.pointers), _unsigned(c.columns), c.values.numpy()
+
+        def work(pieces: Pieces) -> None:
+            sums, words = np.zeros(self.width, values[0].dtype), ceil_div(self.width, 64)
+            bitmap, summary = np.zeros(words, np.uint64), np.zeros(ceil_div(words, 64), np.uint64)
+            scratch = sums, bitmap, np.empty(words + 1, np.uint32), summary
+            for piece in pieces:
+                if known is None:
+                    loops.compute(self.patterns, values, scratch, outputs, *piece)
+                else:
+                    loops.recompute(self.patterns, values, sums, _unsigned(known), outputs, *piece)
+
+        share(work, self.pieces, self.threads)
+        return c
+
+
+def multiply(a: Csr, b: Csr, budget: int | None) -> Csr:
+    for x, name in ((a, "a"), (b, "b")):
+        if not loops.is_well_formed(_unsigned(x.pointers), _unsigned(x.columns), x.shape[1]):
+            csr.check(x, name)
+    rows = _Rows(a, b, budget)
+    pointers = np.zeros(a.shape[0] + 1, a.pointers.numpy().dtype)
+    rows.count(pointers[1:])
+    entries = int(pointers.sum(dtype=np.int64))
+    if entries >= 2**31:
+        pointers = pointers.astype(np.int64, copy=False)
+    pointers.cumsum(dtype=pointers.dtype, out=pointers)
+    return rows.compute(a, b, allocate(torch.from_numpy(pointers), entries, a, b))
+
+
+class Repeater:
+    """Computes new values for the product `c` of the patterns of `a` and `b`."""
+
+    def __init__(self, a: Csr, b: Csr, c: Csr) -> None:
+        self._a, self._b, self._c, self._rows = a, b, c, _Rows(a, b, None)
+
+    def __call__(self, a: Csr, b: Csr) -> Csr | None:
+        """None if the patterns are not those of the plan."""
+        if not (csr.same_pattern(a, self._a) and csr.same_pattern(b, self._b)):
+            return None
+        c = allocate(self._c.pointers.clone(), len(self._c.columns), a, b)
+        return self._rows.compute(a, b, c, self._c.columns)

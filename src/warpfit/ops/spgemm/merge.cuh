@@ -1,0 +1,106 @@
+// Rows that need no table, because the rows of b are sorted.
+
+// One thread merges up to WAYS short rows of b in its registers.
+template <int WAYS>
+struct Merge {
+  static constexpr int TEAM = 1, ROUND = 8;
+
+  // A round's outputs wait here, so that neighbouring lanes write neighbouring addresses.
+  struct Memory {
+#if NUMERIC
+    Value sums[ROUND];
+    int columns[ROUND];
+    Value padding;  // an odd number of values spreads the threads over the banks
+#endif
+  };
+
+  Index next[WAYS], end[WAYS];
+  int heads[WAYS];
+
+  __device__ Merge(const Operands& m, const Job& job) {
+#pragma unroll
+    for (int way = 0; way < WAYS; ++way) {
+      next[way] = end[way] = 0;
+      if (way >= job.entries) continue;
+      const Index inner = m.a_columns[job.a_start + way];
+      next[way] = m.b_pointers[inner], end[way] = m.b_pointers[inner + 1];
+    }
+#pragma unroll
+    for (int way = 0; way < WAYS; ++way) load_head(m, way);
+  }
+
+  __device__ void load_head(const Operands& m, int way) {
+    heads[way] = next[way] < end[way] ? m.b_columns[next[way]] : NO_COLUMN;
+  }
+
+  // Returns the least column left, after take(way, entry of b) for each of its products.
+  template <class Take>
+  __device__ int pop(const Operands& m, Take take) {
+    int column = NO_COLUMN;
+#pragma unroll
+    for (int way = 0; way < WAYS; ++way) column = min(column, heads[way]);
+    if (column == NO_COLUMN) return column;
+#pragma unroll
+    for (int way = 0; way < WAYS; ++way) {
+      if (heads[way] != column) continue;
+      take(way, next[way]++);
+      load_head(m, way);
+    }
+    return column;
+  }
+
+#if NUMERIC
+  static __device__ void compute(const Operands& m, const Job& job, Memory& own) {
+    Merge merge(m, job);
+    Value scales[WAYS];
+#pragma unroll
+    for (int way = 0; way < WAYS; ++way)
+      if (way < job.entries) scales[way] = m.a_values[job.a_start + way];
+    const int lane = threadIdx.x % 32;
+    for (int done = 0; __any_sync(ALL_LANES, done < job.outputs); done += ROUND) {
+#pragma unroll 1
+      for (int i = 0; i < min(ROUND, job.outputs - done); ++i) {
+        Value sum = {};
+        own.columns[i] = merge.pop(m, [&](int way, Index entry) {
+          sum = sum + scales[way] * m.b_values[entry];
+        });
+        own.sums[i] = sum;
+      }
+      __syncwarp();
+#pragma unroll
+      for (int step = 0; step < ROUND; ++step) {
+        const int owner = (32 * step + lane) / ROUND, i = lane % ROUND;
+        const Memory& held = (&own)[owner - lane];
+        const OutIndex start = __shfl_sync(ALL_LANES, job.c_start, owner);
+        if (done + i < __shfl_sync(ALL_LANES, job.outputs, owner))
+          m.write(start + done + i, held.columns[i], held.sums[i]);
+      }
+      __syncwarp();
+    }
+  }
+#else
+  static __device__ int count(const Operands& m, const Job& job, Memory&) {
+    Merge merge(m, job);
+    int outputs = 0;
+    while (merge.pop(m, [](int, Index) {}) != NO_COLUMN) ++outputs;
+    return outputs;
+  }
+#endif
+};
+
+// A row of a with one entry gives a scaled row of b.
+template <int SIZE>
+struct Copy {
+  static constexpr int TEAM = SIZE;
+
+  struct Memory {};
+
+  static __device__ void compute(const Operands& m, const Job& job, Memory&) {
+    if (job.entries == 0) return;
+    const Index start = m.b_pointers[m.a_columns[job.a_start]];
+    const Value scale = m.a_values[job.a_start];
+#pragma unroll 4
+    for (int i = Team<SIZE>::rank(); i < job.outputs; i += SIZE)
+      m.write(job.c_start + i, m.b_columns[start + i], scale * m.b_values[start + i]);
+  }
+};

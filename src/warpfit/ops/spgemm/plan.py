@@ -1,0 +1,64 @@
+"""A product whose symbolic work is kept, for new values on the same patterns."""
+
+from collections.abc import Callable
+
+from warpfit.ops import csr, spgemm
+from warpfit.ops.csr import Csr
+
+
+def _ordered(x: Csr, name: str) -> Csr:
+    csr.check(x, name)
+    return csr.ordered(x)
+
+
+def _own_pattern(x: Csr) -> Csr:
+    """A copy, since the caller may change its arrays later. Of the values, only the type stays."""
+    return Csr(x.pointers.clone(), x.columns.clone(), x.values[:0].clone(), x.shape)
+
+
+def _repeater(a: Csr, b: Csr, c: Csr) -> Callable[[Csr, Csr], Csr | None]:
+    if not (spgemm.is_empty(a, b) or spgemm.is_wide(b)):
+        if (card := spgemm.card_of(a.values.device)) is not None:
+            from warpfit.ops.spgemm import gpu
+
+            return gpu.Repeater(a, b, c, card)
+        if a.values.is_cpu:
+            from warpfit.ops.spgemm import cpu
+
+            return cpu.Repeater(a, b, c)
+
+    def afresh(x: Csr, y: Csr) -> Csr | None:
+        return spgemm.multiply(x, y) if csr.same_pattern(x, a) and csr.same_pattern(y, b) else None
+
+    return afresh
+
+
+class Plan:
+    def __init__(self, a: Csr, b: Csr) -> None:
+        a, b = _ordered(a, "a"), _ordered(b, "b")
+        c = spgemm.multiply(a, b)
+        self._a = _own_pattern(a)
+        self._b = self._a if csr.same_pattern(a, b) else _own_pattern(b)
+        self._repeat = _repeater(self._a, self._b, c._replace(values=self._a.values))
+
+    def __call__(self, a: Csr, b: Csr) -> Csr:
+        own_a, own_b = self._a, self._b
+        alike = csr.same_sizes(a, own_a) and csr.same_sizes(b, own_b)
+        if alike and (c := self._repeat(a, b)) is not None:
+            return c
+        # The same patterns may be stored in another order, or with other indices.
+        a, b = _ordered(a, "a"), _ordered(b, "b")
+        a, b = a.indexed_by(own_a.pointers.dtype), b.indexed_by(own_a.pointers.dtype)
+        for x, own, name in ((a, own_a, "a"), (b, own_b, "b")):
+            if not csr.same_pattern(x, own):
+                raise ValueError(
+                    f"{name} has another pattern than the plan's: {_describe(x)}, against "
+                    f"{_describe(own)}. Stored zeros count as entries. Make a new plan"
+                )
+        c = self._repeat(a, b)
+        assert c is not None
+        return c
+
+
+def _describe(x: Csr) -> str:
+    return f"{len(x.columns):,} entries in {x.shape[0]} x {x.shape[1]}"

@@ -1,0 +1,41 @@
+"""Threads for compiled loops that release the GIL.
+
+Numba's own pool is not used: it fights PyTorch's, and dies in a fork.
+"""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import cache
+from typing import TypeVar
+
+Piece = TypeVar("Piece")
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(os.cpu_count())
+
+
+def share(work: Callable[[Iterator[Piece]], None], pieces: Iterable[Piece], threads: int) -> None:
+    """Run `work` on this thread and others. Each iterates over the pieces that it gets to first."""
+    queue = deque(pieces)
+
+    def take() -> Iterator[Piece]:
+        with suppress(IndexError):
+            while True:
+                yield queue.popleft()
+
+    helpers = min(threads, len(queue)) - 1
+    jobs = [_pool(os.getpid()).submit(work, take()) for _ in range(helpers)]
+    try:
+        work(take())
+    finally:
+        queue.clear()  # after Ctrl-C, the others only finish the piece in hand
+        jobs = [job for job in jobs if not job.cancel()]
+        wait(jobs)
+    for job in jobs:
+        job.result()
