@@ -37,6 +37,9 @@ def edges(plan, rng):
                 for entries, total in [(b.entries + over, products), (b.entries, products + over)]:
                     outputs = total if entries == 1 else total * 2 // 3
                     yield entries, total, spread(outputs, 3 * total, rng)
+            elif b.span != config.ANY:
+                for entries in (6, b.products // 2):
+                    yield entries, b.products + over, spread(b.products * 2 // 3, WIDTH - 37, rng)
             elif b.outputs != config.ANY:
                 columns = spread(b.outputs + over, WIDTH - 37, rng)
                 yield 9, len(columns), columns
@@ -55,8 +58,8 @@ def first_bin(plan, entries, products, columns):
     span = columns[-1] - columns[0] + 1
     outputs = len(columns) if plan.output_bytes else min(products, span)
     size = plan.word_bytes * -(-span // 128) * 4 + plan.output_bytes * len(columns)
-    needs = (entries, products, outputs, size)
-    limits = [(b.entries, b.products, b.outputs, b.bitmap_bytes) for b in plan.bins]
+    needs = (entries, products, outputs, span, size)
+    limits = [(b.entries, b.products, b.outputs, b.span, b.bitmap_bytes) for b in plan.bins]
     return [np.all(np.less_equal(needs, limit)) for limit in limits].index(True)
 
 

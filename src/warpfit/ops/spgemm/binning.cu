@@ -4,10 +4,11 @@
 
 // The most that a row in a bin may have. `bytes` are those of a bitmap with its values.
 struct Limits {
-  long long entries, products, outputs, bytes;
+  long long entries, products, outputs, span, bytes;
 };
 
 constexpr int NO_BIN = -1;
+constexpr int SHORT_ROW = 8, FEW_PRODUCTS = 128, NARROW = 1 << 23;
 constexpr int BATCH = 4;  // entries that a thread has in flight
 
 // The first bin that suits a row. The last suits all.
@@ -19,14 +20,14 @@ __device__ int bin_of(const Index* a_pointers, const OutIndex* c_pointers, const
   const Index entries = a_pointers[i + 1] - a_pointers[i];
   // Unsigned, since 32-bit pointers wrap around if the result turns out to need wider ones.
   outputs = NUMERIC ? unsigned(c_pointers[i + 1]) - unsigned(c_pointers[i]) : 0;
-  if (row.products == 0 || (!NUMERIC && c_pointers[i + 1])) return NO_BIN;
-  const int most = NUMERIC ? outputs : min(row.products, row.last - row.first + 1);
+  if (row.first == NO_COLUMN || (!NUMERIC && c_pointers[i + 1])) return NO_BIN;
+  const int span = row.last - row.first + 1, most = NUMERIC ? outputs : min(row.products, span);
   const long long bytes = 1LL * WORD_BYTES * bitmap_words(row.first, row.last) +
                           1LL * OUTPUT_BYTES * outputs;
 #pragma unroll
   for (int bin = 0; bin < LAST; ++bin)
     if (entries <= limits[bin].entries && row.products <= limits[bin].products &&
-        most <= limits[bin].outputs && bytes <= limits[bin].bytes)
+        most <= limits[bin].outputs && span <= limits[bin].span && bytes <= limits[bin].bytes)
       return bin;
   return LAST;
 }
@@ -45,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 measure(const Index* __restrict__ a_pointers, const Index* __restrict__ a_columns,
         const Index* __restrict__ b_pointers, const Index* __restrict__ b_columns,
         OutIndex* lengths, Row* rows, const long long* faults, long long count,
-        long long rows_per_block) {
+        long long rows_per_block, long long width) {
   __shared__ Index starts[THREADS + 1];
   __shared__ unsigned long long products[THREADS];
   __shared__ int firsts[THREADS], lasts[THREADS];
@@ -56,7 +57,29 @@ measure(const Index* __restrict__ a_pointers, const Index* __restrict__ a_column
   products[t] = 0, firsts[t] = NO_COLUMN, lasts[t] = 0;
   __syncthreads();
 
-  const long long stop = starts[own];
+  const Index entries = t < own ? starts[t + 1] - starts[t] : 0;
+  const bool all_short = __syncthreads_and(entries <= SHORT_ROW);
+  if (all_short && entries > 0) {
+    Index start[SHORT_ROW] = {}, end[SHORT_ROW] = {};
+    long long total = 0, real = 0;
+#pragma unroll
+    for (int u = 0; u < SHORT_ROW; ++u) {
+      const Index inner = a_columns[starts[t] + min(Index(u), entries - 1)];
+      start[u] = b_pointers[inner], end[u] = b_pointers[inner + (u < entries)];
+      real += end[u] - start[u], total += max(end[u] - start[u], Index(u < entries));
+    }
+    int first = NO_COLUMN, last = 0;
+    if (real && total <= FEW_PRODUCTS && width <= NARROW) {
+      first = 0, last = width - 1;
+    } else {
+#pragma unroll
+      for (int u = 0; u < SHORT_ROW; ++u)
+        if (start[u] < end[u])
+          first = min(first, int(b_columns[start[u]])), last = max(last, int(b_columns[end[u] - 1]));
+    }
+    products[t] = total, firsts[t] = first, lasts[t] = last;
+  }
+  const long long stop = all_short ? 0 : starts[own];
   for (long long entry = 0LL + starts[0] + t; entry - lane < stop; entry += BATCH * THREADS) {
     Index inner[BATCH], start[BATCH], end[BATCH];
     Row parts[BATCH];
@@ -66,7 +89,7 @@ measure(const Index* __restrict__ a_pointers, const Index* __restrict__ a_column
     for (int u = 0; u < BATCH; ++u) start[u] = b_pointers[inner[u]], end[u] = b_pointers[inner[u] + 1];
 #pragma unroll
     for (int u = 0; u < BATCH; ++u) {
-      parts[u] = {0, NO_COLUMN, 0};
+      parts[u] = {entry + u * THREADS < stop, NO_COLUMN, 0};
       if (entry + u * THREADS < stop && start[u] < end[u])
         parts[u] = {min(int(end[u] - start[u]), MANY_PRODUCTS), int(b_columns[start[u]]),
                     int(b_columns[end[u] - 1])};
@@ -99,7 +122,7 @@ measure(const Index* __restrict__ a_pointers, const Index* __restrict__ a_column
   if (t >= own) return;
   const int total = min(products[t], (unsigned long long)MANY_PRODUCTS);
   rows[top + t] = {total, firsts[t], lasts[t]};
-  if (!NUMERIC && starts[t + 1] - starts[t] == 1 && total < MANY_PRODUCTS) lengths[top + t] = total;
+  if (!NUMERIC && entries == 1 && firsts[t] != NO_COLUMN && total < MANY_PRODUCTS) lengths[top + t] = total;
 }
 
 extern "C" __global__ void __launch_bounds__(TILE)

@@ -14,7 +14,7 @@ struct Bitmap {
   // Bits; in the numeric pass then each word's rank, and the sums and their columns.
   struct alignas(16) Memory {
     unsigned words[BYTES / 4];
-    Segment segments[SIZE];
+    Line<SIZE> line;
   };
 
   // Calls visit(window, words) for each window, with that many words cleared.
@@ -32,9 +32,6 @@ struct Bitmap {
   // Returns whether the bit is new.
   static __device__ bool mark(unsigned* bits, unsigned offset) {
     const unsigned bit = 1u << offset % 32;
-#if MARK == 1
-    if (((volatile unsigned*)bits)[offset / 32] & bit) return false;
-#endif
     return !(atomicOr(bits + offset / 32, bit) & bit);
   }
 
@@ -44,8 +41,10 @@ struct Bitmap {
     const int share = (words + SIZE - 1) / SIZE | 1;  // odd, to spread the threads over the banks
     const int start = team::rank() * share, end = min(start + share, words);
     int count = 0, total;
+#pragma unroll 4
     for (int i = start; i < end; ++i) count += __popc(bits[i]);
     count = team::scan(count, total);
+#pragma unroll 4
     for (int i = start; i < end; ++i) ranks[i] = count, count += __popc(bits[i]);
     team::sync();
     return total;
@@ -68,8 +67,8 @@ struct Bitmap {
           mark(bits, column - low);
         }
       } else {
-        walk<SIZE, false>(m, job, window, memory.segments,
-                          [&](int column, Value, bool) { mark(bits, column - low); });
+        walk<COLUMNS>(m, job, window, memory.line,
+                      [&](Product product) { mark(bits, product.column - low); });
       }
       team::sync();
       const int total = rank_words(bits, ranks, words);
@@ -80,16 +79,17 @@ struct Bitmap {
           end = search(word, words, [&](int i) { return ranks[i] - done > capacity; }) - 1;
           count = ranks[end] - done;
         }
+#pragma unroll 1
         for (int i = team::rank(); i < count; i += SIZE) sums[i] = {};
         const Window round = {WINDOW > 0, window.low + 32 * word, window.low + 32 * end};
-        walk<SIZE, true>(m, job, round, memory.segments, [&](int column, Value product, bool alone) {
-          const unsigned offset = column - low, below = (1u << offset % 32) - 1;
+        walk<SUMS>(m, job, round, memory.line, [&](Product product) {
+          const unsigned offset = product.column - low, below = (1u << offset % 32) - 1;
           const int place = ranks[offset / 32] - done + __popc(bits[offset / 32] & below);
-          if (alone) columns[place] = column;
-          else atomicExch(columns + place, column);
-          accumulate(sums + place, product, alone);
+          atomicExch(columns + place, product.column);
+          accumulate(sums + place, product);
         });
         team::sync();
+#pragma unroll 2
         for (int i = team::rank(); i < count; i += SIZE) m.write(written + i, columns[i], sums[i]);
         word = end, done += count, written += count;
       }
@@ -100,8 +100,8 @@ struct Bitmap {
     int added = 0;
     each_window(job, memory, [&](Window window, int words) {
       const int low = window.low;
-      walk<SIZE, false>(m, job, window, memory.segments, [&](int column, Value, bool) {
-        unsigned offset = column - low;
+      walk<COLUMNS>(m, job, window, memory.line, [&](Product product) {
+        unsigned offset = product.column - low;
 #if MARK == 2
         offset = (offset & 3) << 5 | (offset >> 2 & 31) | offset & ~127;
 #endif

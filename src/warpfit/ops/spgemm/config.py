@@ -31,6 +31,7 @@ class Bin:
     entries: int = ANY
     products: int = ANY
     outputs: int = ANY
+    span: int = ANY  # from its first column to its last
     bitmap_bytes: int = ANY
 
 
@@ -65,10 +66,10 @@ class _Accumulators:
     value: int
     index: int
 
-    @property
-    def segment(self) -> int:
+    def line(self, team: int) -> int:
         unit = 16 if self.value else 8
-        return -(-(2 * self.index + self.value) // unit) * unit
+        segment = -(-(2 * self.index + self.value) // unit) * unit
+        return team * (segment + (4 if team > 32 else 0))
 
     def merge(self, ways: int, products: int) -> Bin:
         memory = 9 * self.value + 32 if self.value else 1
@@ -77,17 +78,21 @@ class _Accumulators:
     def copy(self, team: int, products: int = ANY) -> Bin:
         return Bin(f"Copy<{team}>", team, 1, entries=1, products=products)
 
+    def sort(self, team: int, places: int) -> Bin:
+        memory = places * (4 + self.value) + 4 * team + self.line(team)
+        return Bin(f"Sort<{team},{places}>", team, memory, products=places, span=2**31 // places - 1)
+
     def hash(self, team: int, slots: int) -> Bin:
         listed = 2 * slots if self.value else 0
-        memory = slots * (4 + self.value) + max(team * self.segment, listed)
+        memory = slots * (4 + self.value) + max(self.line(team), listed)
         return Bin(f"Hash<{team},{slots}>", team, memory, ANY, team * _STEPS, slots // 2)
 
     def bitmap(self, team: int, memory: int) -> Bin:
-        room = (memory - team * self.segment) // 16 * 16
-        return Bin(f"Bitmap<{team},{room},0>", team, memory, ANY, team * _STEPS, ANY, room)
+        room = (memory - self.line(team)) // 16 * 16
+        return Bin(f"Bitmap<{team},{room},0>", team, memory, ANY, team * _STEPS, bitmap_bytes=room)
 
     def windows(self, team: int, memory: int) -> Bin:
-        room = (memory - team * self.segment) // 16 * 16
+        room = (memory - self.line(team)) // 16 * 16
         # The numeric pass keeps a third of the room for sums.
         words = min(room // (12 if self.value else 4), (1 << 25) // team) // 4 * 4
         return Bin(f"Bitmap<{team},{room},{words}>", team, memory)
@@ -113,13 +118,12 @@ def _coarse(launch: Launch) -> Launch:
 def symbolic(index_bytes: int, card: Card, fine_bins: bool) -> Pass:
     make = _Accumulators(0, index_bytes)
     short = (
-        make.merge(4, 32),
-        make.merge(8, 56),
+        make.merge(5, 32),
         make.hash(8, 128),
         make.hash(16, 256),
         *(b for team in (32, 64, 128, 256) for b in make.pair(team, 32)),
     )
-    memory = min(card.shared_memory - 256, (128 << 10) + 1024 * make.segment)
+    memory = min(card.shared_memory - 256, (128 << 10) + make.line(1024))
     long = (*make.filling(1024, memory), make.windows(1024, memory))
     launches = (Launch(256, 5, short), Launch(1024, 1, long))
     return Pass(launches if fine_bins else tuple(map(_coarse, launches)), 4, 0)
@@ -129,11 +133,11 @@ def symbolic(index_bytes: int, card: Card, fine_bins: bool) -> Pass:
 def numeric(value_bytes: int, index_bytes: int, card: Card, fine_bins: bool) -> Pass:
     make = _Accumulators(value_bytes, index_bytes)
     short = (
-        make.merge(4, 32),
-        make.merge(8, 56),
+        make.merge(5, 32),
         make.copy(32, 1024),
         make.copy(256),
-        *(make.hash(team, 8 * team) for team in (4, 8, 16)),
+        *(make.sort(team, 8 * team) for team in (4, 8, 16, 32)),
+        make.hash(16, 128),
         *(b for team in (32, 64, 128, 256) for b in make.pair(team, 8)),
     )
     half = ((card.shared_memory + 1024) // 2 - _STATIC_SHARED) // 16 * 16
@@ -149,4 +153,4 @@ def numeric(value_bytes: int, index_bytes: int, card: Card, fine_bins: bool) -> 
 def rows_per_block(rows: int, entries: int, threads: int, card: Card) -> int:
     """For measuring: a few entries a thread, and blocks for every multiprocessor."""
     by_entries = 8 * threads * rows // max(entries, 1)
-    return max(min(threads, by_entries, rows // (8 * card.multiprocessors)), 1)
+    return max(min(threads, by_entries, rows // (16 * card.multiprocessors)), 1)

@@ -28,10 +28,10 @@ class _Block:
     def __init__(self, a: Csr, b: Csr, pointers: Tensor, rows: range) -> None:
         self.rows, device = len(rows), pointers.device
         self.mean_length = a.columns.numel() / a.shape[0]
-        self.header = torch.zeros(_HEADER, dtype=torch.int64, device=device)
-        self.workspace = torch.empty(4 * self.rows, dtype=torch.int32, device=device)
-        self.faults = self.header.data_ptr()
-        self.order = self.workspace.data_ptr()
+        self.width = b.shape[1]
+        self.workspace = torch.zeros(_HEADER + 2 * self.rows, dtype=torch.int64, device=device)
+        self.faults = self.workspace.data_ptr()
+        self.order = self.faults + 8 * _HEADER
         self.records = self.order + 4 * self.rows
         a_pointers = a.pointers.data_ptr() + rows.start * a.pointers.itemsize
         self.patterns = (a_pointers, a.columns.data_ptr(), *kernels.addresses(b))
@@ -41,7 +41,7 @@ class _Block:
 
     def measure(self, step: kernels.Pass) -> None:
         step.measure(
-            self.rows, self.mean_length, *self.patterns, self.lengths, self.records, self.faults
+            self.rows, self.mean_length, self.width, *self.patterns, self.lengths, self.records, self.faults
         )
 
     def _sort(self, step: kernels.Pass, place: int) -> tuple[int, ...]:
@@ -58,9 +58,9 @@ class _Block:
     def schedule(self, numeric: kernels.Pass) -> int | None:
         """Bin the rows by their pointers. Returns their outputs, or None after a failed check."""
         self.numeric, self.arguments = numeric, self._sort(numeric, _NUMERIC)
-        header = self.header.tolist()
-        self.sizes = header[_NUMERIC : _NUMERIC + MOST_BINS]
-        return None if header[0] or header[1] else header[_SYMBOLIC - 1]
+        header = self.workspace[: _NUMERIC + 1 + MOST_BINS].tolist()
+        self.sizes = header[_NUMERIC + 1 :]
+        return None if header[0] or header[1] else header[_NUMERIC]
 
     def compute(self, a_values: Tensor, b_values: Tensor, known: int, c: Csr) -> None:
         values = (a_values.data_ptr(), b_values.data_ptr())

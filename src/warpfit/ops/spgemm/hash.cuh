@@ -5,40 +5,30 @@ struct Hash {
   using team = Team<SIZE>;
   static constexpr int TEAM = SIZE, CAPACITY = SLOTS / 2;
 
-  // Once the walk is over, the list of columns takes the place of its segments.
+  // Once the walk is over, the list of columns takes the place of its line.
   struct alignas(16) Memory {
     int keys[SLOTS];
 #if NUMERIC
     Value sums[SLOTS];
 #endif
     union {
-      Segment segments[SIZE];
+      Line<SIZE> line;
       int list[NUMERIC ? CAPACITY : 1];
     };
   };
 
   // Fibonacci hashing spreads the even strides of meshes.
-  static __device__ int home(int column) {
-#if HASH == 1
-    return (__umulhi((column >> 4) * 2654435769u, SLOTS) + column) % unsigned(SLOTS);
-#else
-    return __umulhi(column * 2654435769u, SLOTS);
-#endif
-  }
+  static __device__ unsigned home(int column) { return column * 2654435769u / ((1LL << 32) / SLOTS); }
 
-  static __device__ int after(int slot, int probe) {
-    return unsigned(slot + (PROBE == 0 ? 1 : PROBE == 1 ? probe : 17 * probe)) % SLOTS;
-  }
+  static __device__ unsigned after(unsigned slot, int probe) { return (slot + (PROBE ? probe : 1)) % SLOTS; }
 
   static __device__ int insert(int* keys, int column, int& added) {
-    for (int slot = home(column), probe = 1;; slot = after(slot, probe++)) {
-#if PEEK
-      if (((volatile int*)keys)[slot] == column) return slot;
-#endif
-      const int found = atomicCAS(keys + slot, NO_COLUMN, column);
-      added += found == NO_COLUMN;
-      if (found == NO_COLUMN || found == column) return slot;
-    }
+    unsigned slot = home(column);
+    int found, probe = 0;
+    while (found = atomicCAS(keys + slot, NO_COLUMN, column), found != NO_COLUMN && found != column)
+      slot = after(slot, ++probe);
+    added += found == NO_COLUMN;
+    return slot;
   }
 
 #if NUMERIC
@@ -55,33 +45,19 @@ struct Hash {
 #pragma unroll
     for (int i = 0; i < EACH; ++i)
       if (keys[i] != NO_COLUMN) table.list[place++] = keys[i];
-    team::sync();
-    if constexpr (CHEAP_NUMERIC) {
-      team::template sort<EACH / 2>(table.list);
-    } else {  // the usual sort: count the smaller keys
-      int places[EACH / 2] = {};
-#pragma unroll
-      for (int i = 0; i < EACH / 2; ++i) keys[i] = table.list[i * SIZE + team::rank()];
-      for (int j = 0; j < outputs; ++j)
-#pragma unroll
-        for (int i = 0; i < EACH / 2; ++i) places[i] += table.list[j] < keys[i];
-      team::sync();
-#pragma unroll
-      for (int i = 0; i < EACH / 2; ++i)
-        if (keys[i] != NO_COLUMN) table.list[places[i]] = keys[i];
-    }
-    team::sync();
+    sort_list<SIZE, CAPACITY>(table.list, outputs);
   }
 
   static __device__ void compute(const Operands& m, const Job& job, Memory& table) {
     team::fill(table.keys, sizeof table.keys, NO_COLUMN);
     team::fill(table.sums, sizeof table.sums, 0);
     int added = 0;
-    walk<SIZE, true>(m, job, {}, table.segments, [&](int column, Value product, bool alone) {
-      accumulate(table.sums + insert(table.keys, column, added), product, alone);
+    walk<SUMS>(m, job, {}, table.line, [&](Product product) {
+      accumulate(table.sums + insert(table.keys, product.column, added), product);
     });
     team::sync();
     if (!m.known_columns) list_in_order(table, job.outputs);
+#pragma unroll 1
     for (int i = team::rank(); i < job.outputs; i += SIZE) {
       const int column = m.known_columns ? m.known_columns[job.c_start + i] : table.list[i];
       int slot = home(column);
@@ -93,8 +69,8 @@ struct Hash {
   static __device__ int count(const Operands& m, const Job& job, Memory& table) {
     team::fill(table.keys, sizeof table.keys, NO_COLUMN);
     int added = 0;
-    walk<SIZE, false>(m, job, {}, table.segments,
-                      [&](int column, Value, bool) { insert(table.keys, column, added); });
+    walk<COLUMNS>(m, job, {}, table.line,
+                  [&](Product product) { insert(table.keys, product.column, added); });
     return team::sum(added);
   }
 #endif

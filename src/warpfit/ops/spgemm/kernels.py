@@ -17,7 +17,7 @@ _FOLDER = Path(__file__).parent
 _INDEX_TYPES = {torch.int32: "int", torch.int64: "long long"}
 _THREADS = 256
 _TILE = 1024
-TUNE = dict(HASH=0, PROBE=1, PEEK=0, MARK=0, BATCH=4)
+TUNE = dict(PROBE=0, MARK=0, BATCH=4)
 WAVES = [4, 64]
 
 
@@ -65,7 +65,7 @@ class Pass:
             "OUT_INDEX": _INDEX_TYPES[out_index],
             "NUMERIC": int(dtype is not None),
         }
-        limits = (f"{{{b.entries},{b.products},{b.outputs},{b.bitmap_bytes}}}" for b in plan.bins)
+        limits = (f"{{{b.entries},{b.products},{b.outputs},{b.span},{b.bitmap_bytes}}}" for b in plan.bins)
         self._binning = nvrtc.module(
             _FOLDER / "binning.cu",
             card.capability,
@@ -103,11 +103,11 @@ class Pass:
             self._products.append((module, (launch.threads,), launch.shared, teams, wave))
         self._card, self._device = card, device
 
-    def measure(self, rows: int, mean_length: float, *addresses: int) -> None:
+    def measure(self, rows: int, mean_length: float, width: int, *addresses: int) -> None:
         each = config.rows_per_block(rows, int(rows * mean_length), _THREADS, self._card)
         grid = (ceil_div(rows, each),)
         launch = nvrtc.launcher(self._binning, "measure", grid, (_THREADS,), 0, self._device)
-        launch(*addresses, rows, each)
+        launch(*addresses, rows, each, width)
 
     def sort_into_bins(self, rows: int, order: int, *addresses: int) -> None:
         tiles, module, device = ceil_div(rows, _TILE), self._binning, self._device

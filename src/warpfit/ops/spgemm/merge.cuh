@@ -18,41 +18,39 @@ struct Merge {
   int heads[WAYS];
 
   __device__ Merge(const Operands& m, const Job& job) {
+    Index inner[WAYS] = {};
 #pragma unroll
-    for (int way = 0; way < WAYS; ++way) {
-      next[way] = end[way] = 0;
-      if (way >= job.entries) continue;
-      const Index inner = m.a_columns[job.a_start + way];
-      next[way] = m.b_pointers[inner], end[way] = m.b_pointers[inner + 1];
-    }
+    for (int way = 0; way < WAYS; ++way)
+      if (way < job.entries) inner[way] = m.a_columns[job.a_start + way];
 #pragma unroll
-    for (int way = 0; way < WAYS; ++way) load_head(m, way);
+    for (int way = 0; way < WAYS; ++way)
+      next[way] = m.b_pointers[inner[way]], end[way] = m.b_pointers[inner[way] + (way < job.entries)];
+#pragma unroll
+    for (int way = 0; way < WAYS; ++way)
+      heads[way] = next[way] < end[way] ? m.b_columns[next[way]] : NO_COLUMN;
   }
 
-  __device__ void load_head(const Operands& m, int way) {
-    heads[way] = next[way] < end[way] ? m.b_columns[next[way]] : NO_COLUMN;
-  }
-
-  // Returns the least column left, after take(way, entry of b) for each of its products.
-  template <class Take>
-  __device__ int pop(const Operands& m, Take take) {
+  __device__ int least() const {
     int column = NO_COLUMN;
 #pragma unroll
     for (int way = 0; way < WAYS; ++way) column = min(column, heads[way]);
-    if (column == NO_COLUMN) return column;
+    return column;
+  }
+
+  __device__ void pass(const Operands& m, int column) {
 #pragma unroll
     for (int way = 0; way < WAYS; ++way) {
-      if (heads[way] != column) continue;
-      take(way, next[way]++);
-      load_head(m, way);
+      const bool taken = heads[way] == column;
+      next[way] += taken;
+      if (taken) heads[way] = NO_COLUMN;
+      if (taken && next[way] < end[way]) heads[way] = m.b_columns[next[way]];
     }
-    return column;
   }
 
 #if NUMERIC
   static __device__ void compute(const Operands& m, const Job& job, Memory& own) {
     Merge merge(m, job);
-    Value scales[WAYS];
+    Value scales[WAYS] = {};
 #pragma unroll
     for (int way = 0; way < WAYS; ++way)
       if (way < job.entries) scales[way] = m.a_values[job.a_start + way];
@@ -60,14 +58,21 @@ struct Merge {
     for (int done = 0; __any_sync(ALL_LANES, done < job.outputs); done += ROUND) {
 #pragma unroll 1
       for (int i = 0; i < min(ROUND, job.outputs - done); ++i) {
-        Value sum = {};
-        own.columns[i] = merge.pop(m, [&](int way, Index entry) {
-          sum = sum + scales[way] * m.b_values[entry];
-        });
-        own.sums[i] = sum;
+        // All loads are issued before any is used.
+        const int column = merge.least();
+        Value sum = {}, values[WAYS] = {};
+        bool taken[WAYS];
+#pragma unroll
+        for (int way = 0; way < WAYS; ++way)
+          if ((taken[way] = merge.heads[way] == column)) values[way] = m.b_values[merge.next[way]];
+        merge.pass(m, column);
+#pragma unroll
+        for (int way = 0; way < WAYS; ++way)
+          if (taken[way]) sum = sum + scales[way] * values[way];
+        own.columns[i] = column, own.sums[i] = sum;
       }
       __syncwarp();
-#pragma unroll
+#pragma unroll 2
       for (int step = 0; step < ROUND; ++step) {
         const int owner = (32 * step + lane) / ROUND, i = lane % ROUND;
         const Memory& held = (&own)[owner - lane];
@@ -82,7 +87,7 @@ struct Merge {
   static __device__ int count(const Operands& m, const Job& job, Memory&) {
     Merge merge(m, job);
     int outputs = 0;
-    while (merge.pop(m, [](int, Index) {}) != NO_COLUMN) ++outputs;
+    for (int column; (column = merge.least()) != NO_COLUMN; ++outputs) merge.pass(m, column);
     return outputs;
   }
 #endif

@@ -6,6 +6,7 @@
 #include "team.cuh"
 #include "walk.cuh"
 #include "merge.cuh"
+#include "sort.cuh"
 #include "hash.cuh"
 #include "bitmap.cuh"
 
@@ -36,7 +37,7 @@ struct Bin {
         Job job = {};
         if (turn < size) {
           job = {s.a_pointers[i], s.a_pointers[i + 1] - s.a_pointers[i]};
-          job.first = s.rows[i].first, job.last = s.rows[i].last;
+          job.products = s.rows[i].products, job.first = s.rows[i].first, job.last = s.rows[i].last;
           if (NUMERIC) job.c_start = s.c_pointers[i], job.outputs = s.c_pointers[i + 1] - job.c_start;
         }
 #if NUMERIC

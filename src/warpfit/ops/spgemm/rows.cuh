@@ -9,14 +9,13 @@ constexpr int MOST_BINS = 32;
 
 // What a row of the result will take to compute.
 struct Row {
-  int products;     // counted up to MANY_PRODUCTS
-  int first, last;  // columns
+  int products;     // up to MANY_PRODUCTS; an empty row of b counts as one
+  int first, last;  // bounds of its columns; NO_COLUMN and 0 if it has none
 };
 
 // Bin i is order[starts[i]] and the sizes[i] - 1 rows after it.
 struct Bins {
-  unsigned long long sizes[MOST_BINS], starts[MOST_BINS], placed[MOST_BINS];
-  unsigned long long outputs;
+  unsigned long long outputs, sizes[MOST_BINS], starts[MOST_BINS], placed[MOST_BINS];
 };
 
 // The words of a bitmap from a row's first column to its last, in whole 16-byte pieces.

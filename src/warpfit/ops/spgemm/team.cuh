@@ -15,6 +15,11 @@ struct Team {
     else asm volatile("bar.sync %0, %1;" ::"r"(1 + threadIdx.x / SIZE), "n"(SIZE) : "memory");
   }
 
+  // This team's part of a word with a bit for each lane of the warp.
+  static __device__ unsigned own_bits(unsigned bits) {
+    return bits >> threadIdx.x % 32 / LANES * LANES & ALL_LANES >> (32 - LANES);
+  }
+
   // Whether to go round a loop again, given whether this team needs to.
   static __device__ bool goes_on(bool needed) {
     return SIZE < 32 ? __any_sync(ALL_LANES, needed) : needed;
@@ -51,42 +56,8 @@ struct Team {
 
   // Both `memory` and `bytes` are multiples of 16.
   static __device__ void fill(void* memory, int bytes, int word) {
-    for (int i = rank(); i < bytes / 16; i += SIZE) ((int4*)memory)[i] = {word, word, word, word};
-  }
-
-  // A bitonic sort of SIZE * EACH keys in shared memory. It works in registers, and goes back to
-  // memory only for steps between warps.
-  template <int EACH>
-  static __device__ void sort(int* list) {
-    struct alignas(EACH < 4 ? 4 * EACH : 16) Keys {
-      int at[EACH];
-    };
-    Keys* const stored = (Keys*)list;
-    Keys own = stored[rank()];
-#pragma unroll
-    for (int level = 0; 1 << level < SIZE * EACH; ++level) {
-#pragma unroll
-      for (int bit = level; bit >= 0; --bit) {
-        // A merge first pairs mirrored places, so that every run can be in rising order.
-        const int pairing = bit == level ? (2 << bit) - 1 : 1 << bit, distance = pairing / EACH;
-        Keys other = own;
-        if (distance >= 32) {
-          stored[rank()] = own;
-          sync();
-          other = stored[rank() ^ distance];
-          sync();
-        } else if (distance > 0) {
-#pragma unroll
-          for (int i = 0; i < EACH; ++i) other.at[i] = __shfl_xor_sync(ALL_LANES, own.at[i], distance);
-        }
-#pragma unroll
-        for (int i = 0; i < EACH; ++i) {
-          const int key = other.at[i ^ pairing % EACH];
-          const bool upper = distance ? rank() & (1 << bit) / EACH : i >> bit & 1;
-          own.at[i] = upper ? max(own.at[i], key) : min(own.at[i], key);
-        }
-      }
-    }
-    stored[rank()] = own;
+#pragma unroll 4
+    for (int first = 0; first < bytes / 16; first += SIZE)
+      if (first + rank() < bytes / 16) ((int4*)memory)[first + rank()] = {word, word, word, word};
   }
 };

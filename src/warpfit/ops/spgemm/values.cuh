@@ -36,5 +36,5 @@ struct Operands {
 struct Job {
   Index a_start, entries;
   OutIndex c_start;  // this and `outputs` are known in the numeric pass
-  int outputs, first, last;
+  int outputs, products, first, last;
 };

@@ -10,94 +10,131 @@ struct alignas(NUMERIC ? 16 : 8) Segment {
 #endif
 };
 
+// A segment finishes where the next begins, which is past its end if it is padded.
+template <int SIZE, bool = (SIZE > 32)>
+struct Line {
+  Segment segments[SIZE];
+  int finishes[SIZE];
+};
+
+template <int SIZE>
+struct Line<SIZE, false> {
+  Segment segments[SIZE];  // their finishes stay in registers
+};
+
 // The columns [low, high) of the result, if the row is `narrowed` to them.
 struct Window {
   bool narrowed;
   long long low, high;
 };
 
-// Adds to a sum in shared memory. `alone` says that no other thread has that column in this step.
-__device__ void accumulate(Value* sum, Value term, bool alone) {
-  if (alone) *sum = *sum + term;
-  else atomicAdd(sum, term);
+// What a walk must give: columns; their products too; or those in a way that suits `accumulate`.
+enum Need { COLUMNS, PRODUCTS, SUMS };
+
+struct Product {
+  int column, place;
+  Value value;
+  bool alone;  // no other thread has this column in this step
+};
+
+__device__ void accumulate(Value* sum, const Product& product) {
+  if (product.alone) *sum = *sum + product.value;
+  else atomicAdd(sum, product.value);
 }
 
 // How many lanes take a row of b together. A team within a warp takes one row at a time if most
-// rows fill half of it: their columns differ, so it needs no atomics. Otherwise each row gets as
-// many threads as it has entries.
-template <int SIZE, bool VALUES>
-__device__ int lanes_per_row(int length) {
+// rows fill over half of it: their columns differ, so it needs no atomics. Otherwise each row gets
+// as many threads as it has entries.
+template <int SIZE, Need NEED>
+__device__ int lanes_per_row(bool present, int length) {
   if (!ADAPTIVE_LANES) return Team<SIZE>::LANES;
-  if (SIZE > 32 || !VALUES || !CHEAP_NUMERIC) return 1;
-  const int filling = __popc(__ballot_sync(ALL_LANES, 2 * length >= SIZE));
-  return 4 * filling >= 3 * __popc(__ballot_sync(ALL_LANES, length > 0)) ? SIZE : 1;
+  if (SIZE > 32 || NEED != SUMS || !CHEAP_NUMERIC) return 1;
+  const int filling = __popc(__ballot_sync(ALL_LANES, 2 * length > SIZE));
+  return 4 * filling >= 3 * __popc(__ballot_sync(ALL_LANES, present)) ? SIZE : 1;
 }
 
-// Calls visit(column, product, alone); products are zero without VALUES. The team meets at a
-// barrier before the first visit, and not after the last.
-template <int SIZE, bool VALUES, class Visit>
-__device__ void walk(const Operands& m, const Job& job, Window window, Segment* segments,
+// Bit i is set if a segment finishes with the i-th of a team's next places, from `first` on.
+template <int LANES>
+__device__ unsigned finishing(int finish, int first) {
+  const unsigned last = finish - 1 - first, shift = threadIdx.x % 32 / LANES * LANES;
+  const unsigned bit = __funnelshift_lc(0, 1, last) & ALL_LANES >> (32 - LANES);  // 0 if far off
+  return Team<LANES>::own_bits(__reduce_or_sync(ALL_LANES, bit << shift));
+}
+
+// Calls visit(Product). The team meets at a barrier before the first visit, and not after the last.
+template <Need NEED, int SIZE, class Visit>
+__device__ void walk(const Operands& m, const Job& job, Window window, Line<SIZE>& line,
                      Visit visit) {
   using team = Team<SIZE>;
   constexpr int LANES = team::LANES;
   const int rank = team::rank(), lane = rank % LANES;
+  unsigned earlier = 0;  // places of the lines before this one
+#pragma unroll 1
   for (Index left = job.entries; team::goes_on(left > 0); left -= SIZE) {
-    // Each thread lays out one row of b.
-    Segment segment = {};
+    // Each thread lays out one row of b. An empty one takes a place too, so that no two finish
+    // together.
+    const bool present = rank < left;
+    Segment own = {};
     Index start = 0, end = 0;
-    if (rank < left) {
+    if (present) {
       const Index entry = job.a_start + (job.entries - left) + rank, inner = m.a_columns[entry];
       start = m.b_pointers[inner], end = m.b_pointers[inner + 1];
 #if NUMERIC
-      if (VALUES) segment.scale = m.a_values[entry];
+      if (NEED != COLUMNS) own.scale = m.a_values[entry];
 #endif
-      if (window.narrowed) {
-        if (window.low > job.first)
-          start = search(start, end, [&](Index i) { return m.b_columns[i] >= window.low; });
-        if (window.high <= job.last)
-          end = search(start, end, [&](Index i) { return m.b_columns[i] >= window.high; });
-      }
+      if (window.narrowed && window.low > job.first)
+        start = search(start, end, [&](Index i) { return m.b_columns[i] >= window.low; });
+      if (window.narrowed && window.high <= job.last)
+        end = search(start, end, [&](Index i) { return m.b_columns[i] >= window.high; });
     }
-    const int length = end - start, lanes = lanes_per_row<SIZE, VALUES>(length);
-    const bool alone = CHEAP_NUMERIC && VALUES && SIZE <= 32 && lanes == SIZE;
-    int stop;
-    const int begin = team::scan((length + lanes - 1) & -lanes, stop);
-    segment.end = begin + length, segment.offset = start - begin;
-    segments[rank] = segment;
+    const int length = end - start, lanes = lanes_per_row<SIZE, NEED>(present, length);
+    const int padded = (max(length, int(present)) + lanes - 1) & -lanes;
+    const bool alone = CHEAP_NUMERIC && SIZE <= 32 && lanes == SIZE;
+    int total;
+    const int begin = team::scan(padded, total);
+    int finish = begin + padded;
+    own.end = begin + length, own.offset = (length ? start : 1) - begin;
+    line.segments[rank] = own;
+    if constexpr (SIZE > 32) line.finishes[rank] = finish;
     team::sync();
 
-    // Each warp takes one stretch of the line.
-    int place = lane;
-    const Segment* next = segments;
+    // Each warp takes one stretch of the line. `passed` segments finish before its place `first`.
+    int first = 0, stop = total, passed = 0;
     if constexpr (SIZE > 32) {
-      const int share = (stop + SIZE - 1) / SIZE * 32;
-      place += rank / 32 * share;
-      stop = min(stop, place - lane + share);
-      if (place < stop)
-        next += search(0, int(min(left, Index(SIZE))) - 1,
-                       [&](int i) { return segments[i].end > (place & -lanes); });
+      const int share = (total + SIZE - 1) / SIZE * 32;
+      first = rank / 32 * share, stop = min(total, first + share);
+#pragma unroll
+      for (int stride = SIZE / 32, step = 0; step < 2; stride = 1, ++step) {
+        const int tried = min(passed + (lane + 1) * stride, SIZE) - 1;
+        passed += stride * __popc(__ballot_sync(ALL_LANES, line.finishes[tried] <= first));
+      }
     }
-    segment.end = 0;
-    for (; team::goes_on(place - lane < stop); place += BATCH * LANES) {
+#pragma unroll 1
+    for (; team::goes_on(first < stop); first += BATCH * LANES) {
       int columns[BATCH];
+      bool real[BATCH];
       Value scales[BATCH] = {}, values[BATCH] = {};
 #pragma unroll
       for (int u = 0; u < BATCH; ++u) {
-        const int p = place + u * LANES;
-        columns[u] = NO_COLUMN;
-        if (p >= stop) continue;
-        while ((p & -lanes) >= segment.end) segment = *next++;
-        if (p >= segment.end) continue;
-        columns[u] = m.b_columns[segment.offset + p];
+        if constexpr (SIZE > 32) finish = line.finishes[min(passed + lane, SIZE - 1)];
+        const unsigned bits = finishing<LANES>(finish, first + u * LANES);
+        const int place = first + u * LANES + lane, before = __popc(bits & ((1u << lane) - 1));
+        const Segment segment = line.segments[min(passed + before, SIZE - 1)];
+        passed += __popc(bits);
+        real[u] = place < segment.end && (SIZE <= 32 || place < stop);
+        const Index entry = segment.offset + min(place, segment.end - 1);  // to load without a test
+        columns[u] = m.b_columns[entry];
 #if NUMERIC
-        if (VALUES) scales[u] = segment.scale, values[u] = m.b_values[segment.offset + p];
+        if (NEED != COLUMNS) scales[u] = segment.scale, values[u] = m.b_values[entry];
 #endif
       }
 #pragma unroll
       for (int u = 0; u < BATCH; ++u) {
-        if (columns[u] != NO_COLUMN) visit(columns[u], scales[u] * values[u], alone);
-        if (alone) __syncwarp();
+        const int place = earlier + first + u * LANES + lane;
+        if (real[u]) visit(Product{columns[u], place, scales[u] * values[u], alone});
+        if (NEED == SUMS && SIZE <= 32) __syncwarp();
       }
     }
+    earlier += total;
   }
 }

@@ -1,0 +1,143 @@
+// Sorting, and the rows that are short enough to sort all their products.
+
+// A bitonic sort of EACH keys a thread. It works in registers, and goes through the `list` in
+// shared memory only between warps. A merge first pairs mirrored places, so that every run rises.
+template <int SIZE, int EACH>
+struct Bitonic {
+  using team = Team<SIZE>;
+  struct alignas(16) Keys {
+    int at[EACH];
+  };
+
+  template <int STRIDE, bool MIRRORED>
+  static __device__ void merge_within(Keys& keys) {
+#pragma unroll
+    for (int i = 0; i < EACH; ++i) {
+      if (i & STRIDE) continue;
+      const int j = i ^ (MIRRORED ? 2 * STRIDE - 1 : STRIDE), low = min(keys.at[i], keys.at[j]);
+      keys.at[j] = max(keys.at[i], keys.at[j]), keys.at[i] = low;
+    }
+    if constexpr (STRIDE > 1) merge_within<STRIDE / 2, false>(keys);
+  }
+
+  template <int STRIDE>
+  static __device__ void sort_within(Keys& keys) {
+    if constexpr (STRIDE > 1) sort_within<STRIDE / 2>(keys);
+    merge_within<STRIDE, true>(keys);
+  }
+
+  template <bool MIRRORED>
+  static __device__ void exchange(Keys& keys, Keys* list, int stride) {
+    const int partner = MIRRORED ? 2 * stride - 1 : stride;
+    Keys other;
+    if (SIZE > 32 && stride >= 32) {
+      list[team::rank()] = keys;
+      team::sync();
+      other = list[team::rank() ^ partner];
+      team::sync();
+    } else {
+#pragma unroll
+      for (int i = 0; i < EACH; ++i) other.at[i] = __shfl_xor_sync(ALL_LANES, keys.at[i], partner);
+    }
+#pragma unroll
+    for (int i = 0; i < EACH; ++i) {
+      const int key = other.at[MIRRORED ? EACH - 1 - i : i];
+      keys.at[i] = team::rank() & stride ? max(keys.at[i], key) : min(keys.at[i], key);
+    }
+  }
+
+  static __device__ void sort(int* memory) {
+    Keys* const list = (Keys*)memory;
+    Keys keys = list[team::rank()];
+    sort_within<EACH / 2>(keys);
+#pragma unroll 1
+    for (int run = 1; run < SIZE; run *= 2) {
+      exchange<true>(keys, list, run);
+#pragma unroll 1
+      for (int stride = run / 2; stride > 0; stride /= 2) exchange<false>(keys, list, stride);
+      merge_within<EACH / 2, false>(keys);
+    }
+    list[team::rank()] = keys;
+  }
+};
+
+// Sorts a list of `count` keys, which NO_COLUMN pads to CAPACITY. Barriers come before and after.
+template <int SIZE, int CAPACITY>
+__device__ void sort_list(int* list, int count) {
+  using team = Team<SIZE>;
+  constexpr int EACH = CAPACITY / SIZE;
+  team::sync();
+  if constexpr (CHEAP_NUMERIC) {
+    Bitonic<SIZE, EACH>::sort(list);
+  } else {  // the usual way: count the smaller keys
+    int keys[EACH], places[EACH] = {};
+#pragma unroll
+    for (int i = 0; i < EACH; ++i) keys[i] = list[i * SIZE + team::rank()];
+    for (int j = 0; j < count; ++j)
+#pragma unroll
+      for (int i = 0; i < EACH; ++i) places[i] += list[j] < keys[i];
+    team::sync();
+    team::fill(list, 4 * CAPACITY, NO_COLUMN);
+    team::sync();
+#pragma unroll
+    for (int i = 0; i < EACH; ++i)
+      if (keys[i] != NO_COLUMN) list[places[i]] = keys[i];
+  }
+  team::sync();
+}
+
+// A row of up to PLACES products, sorted by keys that hold both their column and their place.
+template <int SIZE, int PLACES>
+struct Sort {
+  using team = Team<SIZE>;
+  static constexpr int TEAM = SIZE;
+  static_assert(SIZE <= 32 && ADAPTIVE_LANES, "padding would overrun the places");
+
+  struct alignas(16) Memory {
+    int keys[PLACES];
+    int padding[SIZE];  // puts the teams of a warp on different banks
+#if NUMERIC
+    Value products[PLACES];
+#endif
+    Line<SIZE> line;
+  };
+
+  // Calls output(turn, i) for each sorted key i that begins a column. Returns how many do.
+  template <class Output>
+  static __device__ int run(const Operands& m, const Job& job, Memory& memory, Output output) {
+    team::fill(memory.keys, sizeof memory.keys, NO_COLUMN);
+    walk<NUMERIC ? PRODUCTS : COLUMNS>(m, job, {}, memory.line, [&](Product product) {
+      memory.keys[product.place] = (product.column - job.first) * PLACES + product.place;
+#if NUMERIC
+      memory.products[product.place] = product.value;
+#endif
+    });
+    sort_list<SIZE, PLACES>(memory.keys, job.products);
+    int outputs = 0;
+#pragma unroll 1
+    for (int i = team::rank(); team::goes_on(i - team::rank() < job.products); i += SIZE) {
+      const int key = memory.keys[i];
+      const bool begins = key != NO_COLUMN && (i == 0 || (key ^ memory.keys[i - 1]) >= PLACES);
+      const unsigned lanes = team::own_bits(__ballot_sync(ALL_LANES, begins));
+      if (begins) output(outputs + __popc(lanes & ((1u << team::rank()) - 1)), i);
+      outputs += __popc(lanes);
+    }
+    return outputs;
+  }
+
+#if NUMERIC
+  static __device__ void compute(const Operands& m, const Job& job, Memory& memory) {
+    run(m, job, memory, [&](int turn, int i) {
+      const unsigned key = memory.keys[i];
+      Value sum = memory.products[key % PLACES];
+      while (++i < PLACES && (key ^ memory.keys[i]) < PLACES)
+        sum = sum + memory.products[memory.keys[i] & (PLACES - 1)];
+      m.write(job.c_start + turn, job.first + key / PLACES, sum);
+    });
+  }
+#else
+  static __device__ int count(const Operands& m, const Job& job, Memory& memory) {
+    return run(m, job, memory, [](int, int) {});
+  }
+#endif
+};
