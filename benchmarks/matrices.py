@@ -31,9 +31,9 @@ def stencil(side, axes, reach, unknowns=1, device="cuda"):
 
 
 def uniform(size, each, device="cuda"):
+    """Entries at independent places, `each` to a row on average."""
     torch.manual_seed(0)
-    rows = torch.arange(size, device=device).repeat_interleave(each)
-    return _matrix(rows, torch.randint_like(rows, size), size)
+    return _matrix(*torch.randint(size, (2, each * size), device=device), size)
 
 
 def rmat(scale, edges, device="cuda"):
@@ -53,7 +53,7 @@ MESHES = {
     "27-point, 3 unknowns, 35³": partial(stencil, 35, 3, 3, 3),
 }
 GENERATED = MESHES | {
-    "uniform, 10⁶ rows of 8": partial(uniform, 10**6, 8),
+    "uniform, 10⁶ rows, 8 a row": partial(uniform, 10**6, 8),
     "R-MAT 16, 8 edges": partial(rmat, 16, 8),
     "R-MAT 18, 4 edges": partial(rmat, 18, 4),
 }

@@ -59,14 +59,13 @@ def first_bin(plan, entries, products, columns):
     outputs = len(columns) if plan.output_bytes else min(products, span)
     size = plan.word_bytes * -(-span // 128) * 4 + plan.output_bytes * len(columns)
     needs = (entries, products, outputs, span, size)
-    limits = [(b.entries, b.products, b.outputs, b.span, b.bitmap_bytes) for b in plan.bins]
-    return [np.all(np.less_equal(needs, limit)) for limit in limits].index(True)
+    return [np.all(np.less_equal(needs, b.limits)) for b in plan.bins].index(True)
 
 
 def at_every_edge(dtype, index, card):
     plans = [
-        config.symbolic(index.itemsize, card, True),
-        config.numeric(np.dtype(dtype).itemsize, index.itemsize, card, True),
+        config.symbolic(index.itemsize, card, config.Refinements()),
+        config.numeric(np.dtype(dtype).itemsize, index.itemsize, card, config.Refinements()),
     ]
     recipes = [recipe for plan in plans for recipe in edges(plan, np.random.default_rng(0))]
     return plans, recipes

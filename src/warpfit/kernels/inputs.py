@@ -34,8 +34,8 @@ _OPTIONAL = ("out", "bias")
 
 def common_dtype(arrays: Sequence[Array]) -> torch.dtype:
     """Integers and booleans count as float64."""
-    dtypes = [float_type(array) or torch.float64 for array in arrays]
-    if unknown := set(dtypes) - PRODUCT_DTYPES:
+    dtypes = {float_type(array) or torch.float64 for array in arrays}
+    if unknown := dtypes - PRODUCT_DTYPES:
         raise TypeError(f"products do not support {unknown.pop()}. Convert to a wider type")
     return reduce(torch.promote_types, dtypes)
 

@@ -2,8 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from numbers import Real
 
 import numpy as np
@@ -70,14 +69,19 @@ def empty(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
     return like.new_empty(*shape)  # quicker to parse than a tuple
 
 
-@contextmanager
-def working_on(device: torch.device) -> Iterator[None]:
+class working_on:
     """Make `device` current, keep autocast out, and report exhaustion as `MemoryError`."""
-    try:
-        with (
-            torch.cuda.device(device if device.type == "cuda" else -1),
-            torch._C._DisableAutocast(),
-        ):
-            yield
-    except torch.OutOfMemoryError as error:
-        raise MemoryError(". ".join(str(error).split(". ")[:3])) from None
+
+    def __init__(self, device: torch.device) -> None:
+        self._index = device.index if device.type == "cuda" else -1
+
+    def __enter__(self) -> None:
+        self._previous = torch.cuda._exchange_device(self._index)
+        self._no_autocast = torch._C._DisableAutocast()
+        self._no_autocast.__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._no_autocast.__exit__(None, None, None)
+        torch.cuda._maybe_exchange_device(self._previous)
+        if isinstance(error, torch.OutOfMemoryError):
+            raise MemoryError(". ".join(str(error).split(". ")[:3])) from None

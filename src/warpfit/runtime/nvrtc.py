@@ -7,12 +7,12 @@ pointers, `long long` or `double`, which take Python's int and float.
 import ctypes
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 from struct import Struct
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from cuda.bindings import driver
@@ -101,6 +101,11 @@ class _Thread(threading.local):
         self.table_address = ctypes.addressof(self.table)
         self.device: int | None = None
 
+    def enter(self, device: int) -> None:
+        """A thread has no context until it first calls CUDA."""
+        Device(device).set_current()
+        self.device = device
+
 
 _thread = _Thread()
 
@@ -128,9 +133,8 @@ def launcher(
             with torch.cuda.device(device):
                 run(*arguments)
             return
-        if _thread.device != device:  # a thread has no context until it first calls CUDA
-            Device(device).set_current()
-            _thread.device = device
+        if _thread.device != device:
+            _thread.enter(device)
         packer = packer or Struct("".join("d" if isinstance(a, float) else "q" for a in arguments))
         packer.pack_into(_thread.slots, 0, *arguments)
         stream = torch._C._cuda_getCurrentRawStream(device)
@@ -139,3 +143,28 @@ def launcher(
             checked(result, f"launch {name}")
 
     return run
+
+
+class Entry(NamedTuple):
+    """A kernel with one-dimensional blocks."""
+
+    module: Module
+    name: str
+    threads: int
+    shared: int = 0
+
+
+def launch_in_turn(launches: Iterable[tuple[Entry, int]], device: int, *arguments: int) -> None:
+    """Run kernels, each with its number of blocks, on the same arguments. `device` is current.
+
+    The arguments lie side by side, so a kernel may take them as one struct.
+    """
+    if _thread.device != device:
+        _thread.enter(device)
+    _thread.slots[: len(arguments)] = arguments
+    stream, table = torch._C._cuda_getCurrentRawStream(device), _thread.table_address
+    for (module, name, threads, shared), blocks in launches:
+        _, function = _load(module, name, shared, device)
+        result = driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, stream, table, 0)
+        if result[0]:
+            checked(result, f"launch {name}")

@@ -50,7 +50,7 @@ struct Bitmap {
     return total;
   }
 
-  static __device__ void compute(const Operands& m, const Job& job, Memory& memory) {
+  static __device__ void compute(const Problem& p, const Job& job, Memory& memory) {
     OutIndex written = job.c_start;
     each_window(job, memory, [&](Window window, int words) {
       const int low = window.low, capacity = (BYTES - 8 * words) / int(sizeof(Value) + 4);
@@ -59,15 +59,15 @@ struct Bitmap {
       Value* const sums = (Value*)(ranks + words);
       int* const columns = (int*)(sums + capacity);
 
-      if (m.known_columns) {
+      if (p.known_columns) {
         team::sync();
         for (long long i = 0LL + written + team::rank(); i < job.c_start + job.outputs; i += SIZE) {
-          const int column = m.known_columns[i];
+          const int column = p.known_columns[i];
           if (column >= window.high) break;
           mark(bits, column - low);
         }
       } else {
-        walk<COLUMNS>(m, job, window, memory.line,
+        walk<COLUMNS>(p, job, window, memory.line,
                       [&](Product product) { mark(bits, product.column - low); });
       }
       team::sync();
@@ -82,30 +82,30 @@ struct Bitmap {
 #pragma unroll 1
         for (int i = team::rank(); i < count; i += SIZE) sums[i] = {};
         const Window round = {WINDOW > 0, window.low + 32 * word, window.low + 32 * end};
-        walk<SUMS>(m, job, round, memory.line, [&](Product product) {
+        walk<SUMS>(p, job, round, memory.line, [&](Product product) {
           const unsigned offset = product.column - low, below = (1u << offset % 32) - 1;
           const int place = ranks[offset / 32] - done + __popc(bits[offset / 32] & below);
+#if STORE
+          ((volatile int*)columns)[place] = product.column;
+#else
           atomicExch(columns + place, product.column);
+#endif
           accumulate(sums + place, product);
         });
         team::sync();
 #pragma unroll 2
-        for (int i = team::rank(); i < count; i += SIZE) m.write(written + i, columns[i], sums[i]);
+        for (int i = team::rank(); i < count; i += SIZE) p.write(written + i, columns[i], sums[i]);
         word = end, done += count, written += count;
       }
     });
   }
 #else
-  static __device__ int count(const Operands& m, const Job& job, Memory& memory) {
+  static __device__ int count(const Problem& p, const Job& job, Memory& memory) {
     int added = 0;
     each_window(job, memory, [&](Window window, int words) {
       const int low = window.low;
-      walk<COLUMNS>(m, job, window, memory.line, [&](Product product) {
-        unsigned offset = product.column - low;
-#if MARK == 2
-        offset = (offset & 3) << 5 | (offset >> 2 & 31) | offset & ~127;
-#endif
-        added += mark(memory.words, offset);
+      walk<COLUMNS>(p, job, window, memory.line, [&](Product product) {
+        added += mark(memory.words, product.column - low);
       });
     });
     return team::sum(added);

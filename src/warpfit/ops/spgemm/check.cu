@@ -1,58 +1,58 @@
 // Tests of CSR patterns that trust nothing but the lengths of the arrays.
 
-using Index = INDEX;
+#include "problem.cuh"
 
 #define EACH(i, count) \
   for (long long i = blockIdx.x * THREADS + threadIdx.x; i < count; i += gridDim.x * THREADS)
 
 // Sets `malformed`, and returns this thread's share of the columns that are out of order: those
 // that do not rise, less those of them that begin a row.
-__device__ int inspect(const Index* __restrict__ pointers, const Index* __restrict__ columns,
-                       long long rows, long long width, long long entries, bool& malformed) {
+__device__ int inspect(const Index* pointers, const Index* columns, long long rows, long long width,
+                       long long entries, bool& malformed) {
   int disorder = 0;
+#pragma unroll 4
   EACH(row, rows) {
     const Index start = pointers[row], end = pointers[row + 1];
-    if (start < 0 || end < start || end > entries) malformed = true;
-    else if (0 < start && start < end) disorder -= columns[start] <= columns[start - 1];
-    malformed |= (row == 0 && start != 0) || (row == rows - 1 && end != entries);
+    const bool sound = 0 <= start && start <= end && end <= entries;
+    malformed |= !sound || (row == 0 && start != 0) || (row == rows - 1 && end != entries);
+    const Index head = sound && start < end ? start : 0;
+    disorder -= columns[head] <= columns[max(head - 1, Index(0))] && head > 0;
   }
-#pragma unroll 4
+#pragma unroll 8
   EACH(entry, entries) {
     const Index column = columns[entry];
     malformed |= column < 0 || column >= width;
-    disorder += entry > 0 && column <= columns[entry - 1];
+    disorder += column <= columns[max(entry - 1, 0LL)] && entry > 0;
   }
   return disorder;
 }
 
-// faults[0] is set for a malformed matrix, and faults[1] if b's columns do not rise in each row.
+// The other kernels need sound matrices, and columns that rise in each row of b.
 extern "C" __global__ void __launch_bounds__(THREADS)
-check(const Index* a_pointers, const Index* a_columns, const Index* b_pointers,
-      const Index* b_columns, unsigned long long* faults, long long m, long long k, long long n,
-      long long a_entries, long long b_entries) {
+check(const Problem p) {
   __shared__ int block_disorder;
   if (threadIdx.x == 0) block_disorder = 0;
   __syncthreads();
   bool malformed = false;
-  if (a_pointers != b_pointers || a_columns != b_columns || m != k || k != n ||
-      a_entries != b_entries)
-    inspect(a_pointers, a_columns, m, k, a_entries, malformed);
-  const int disorder = inspect(b_pointers, b_columns, k, n, b_entries, malformed);
-  if (malformed) faults[0] = 1;
-  const int warp_disorder = __reduce_add_sync(0xffffffff, disorder);
-  if (threadIdx.x % 32 == 0) atomicAdd(&block_disorder, warp_disorder);
+  const bool twice = p.a_pointers == p.b_pointers && p.a_columns == p.b_columns &&
+                     p.a_rows == p.b_rows && p.b_rows == p.width && p.a_entries == p.b_entries;
+  if (!twice) inspect(p.a_pointers, p.a_columns, p.a_rows, p.b_rows, p.a_entries, malformed);
+  const int disorder = __reduce_add_sync(
+      ALL_LANES, inspect(p.b_pointers, p.b_columns, p.b_rows, p.width, p.b_entries, malformed));
+  if (malformed) p.header->malformed = 1;
+  if (threadIdx.x % 32 == 0) atomicAdd(&block_disorder, disorder);
   __syncthreads();
-  if (threadIdx.x == 0 && block_disorder) atomicAdd(faults + 1, (unsigned long long)block_disorder);
+  if (threadIdx.x == 0 && block_disorder) atomicAdd(&p.header->disorder, Count(block_disorder));
 }
 
 // Sets `differs` unless two patterns of one size are equal.
 extern "C" __global__ void __launch_bounds__(THREADS)
-compare(const Index* __restrict__ pointers, const Index* __restrict__ columns,
-        const Index* __restrict__ other_pointers, const Index* __restrict__ other_columns,
-        long long* differs, long long rows, long long entries) {
+compare(const Index* pointers, const Index* columns, const Index* other_pointers,
+        const Index* other_columns, long long rows, long long entries, int* differs) {
   bool found = false;
-  EACH(row, rows + 1) found |= pointers[row] != other_pointers[row];
 #pragma unroll 4
+  EACH(row, rows + 1) found |= pointers[row] != other_pointers[row];
+#pragma unroll 8
   EACH(entry, entries) found |= columns[entry] != other_columns[entry];
   if (found) *differs = 1;
 }

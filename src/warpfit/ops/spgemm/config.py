@@ -1,16 +1,19 @@
 """The bins of each pass: which rows go where, and what works on them there."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
 
+from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.device import Card
 
 MANY_PRODUCTS = 1 << 20  # rows are measured up to here
+FEW_PRODUCTS = 128  # and up to here they are merged or sorted in both passes
 MOST_BINS = 32
+SCANNING_THREADS = 256
+BINNING_THREADS = 1024
 ANY = 1 << 40
-_STEPS = 256  # products a thread, past which a row is worth a larger team
-_STATIC_SHARED = 1024 + 256  # for each block: the driver's, and the kernel's own
+_STEPS = 64  # products a thread, past which a row is worth a larger team
 
 
 class Refinements(NamedTuple):
@@ -34,11 +37,16 @@ class Bin:
     span: int = ANY  # from its first column to its last
     bitmap_bytes: int = ANY
 
+    @property
+    def limits(self) -> tuple[int, ...]:
+        return self.entries, self.products, self.outputs, self.span, self.bitmap_bytes
+
 
 @dataclass(frozen=True)
 class Launch:
     threads: int
     resident: int  # blocks a multiprocessor, which limits their registers
+    waves: int  # the most blocks, in cardfuls; they loop over the rows
     bins: tuple[Bin, ...]
 
     @property
@@ -46,7 +54,7 @@ class Launch:
         return max(self.threads // b.team * b.memory for b in self.bins)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Pass:
     """A row goes to the first bin that suits it, counting through the launches."""
 
@@ -57,6 +65,11 @@ class Pass:
     @property
     def bins(self) -> list[Bin]:
         return [b for launch in self.launches for b in launch.bins]
+
+
+def sorted_span(places: int) -> int:
+    """The columns that a 31-bit key can tell apart, beside so many places."""
+    return 2**31 // places - 1
 
 
 @dataclass(frozen=True)
@@ -80,7 +93,7 @@ class _Accumulators:
 
     def sort(self, team: int, places: int) -> Bin:
         memory = places * (4 + self.value) + 4 * team + self.line(team)
-        return Bin(f"Sort<{team},{places}>", team, memory, products=places, span=2**31 // places - 1)
+        return Bin(f"Sort<{team},{places}>", team, memory, products=places, span=sorted_span(places))
 
     def hash(self, team: int, slots: int) -> Bin:
         listed = 2 * slots if self.value else 0
@@ -108,49 +121,52 @@ class _Accumulators:
         return self.bitmap(team, memory), next(t for t in tables if t.memory <= memory)
 
 
-def _coarse(launch: Launch) -> Launch:
-    """What is left without fine bins: a warp for each row, or a block."""
-    bins = tuple(b for b in launch.bins if b.team in (32, launch.threads) and b.entries == ANY)
-    return Launch(launch.threads, launch.resident, bins)
+def _launch(threads: int, resident: int, waves: int, bins: Sequence[Bin], on: Refinements) -> Launch:
+    if not on.fine_bins:  # a warp for a row, or a block
+        bins = [b for b in bins if b.team in (32, threads) and b.entries == ANY]
+    return Launch(threads, resident, waves, tuple(bins))
 
 
-@cache
-def symbolic(index_bytes: int, card: Card, fine_bins: bool) -> Pass:
+def symbolic(index_bytes: int, card: Card, on: Refinements) -> Pass:
     make = _Accumulators(0, index_bytes)
-    short = (
+    short = [
         make.merge(5, 32),
-        make.hash(8, 128),
-        make.hash(16, 256),
+        make.sort(8, 64),
+        make.sort(16, 128),
         *(b for team in (32, 64, 128, 256) for b in make.pair(team, 32)),
-    )
+    ]
     memory = min(card.shared_memory - 256, (128 << 10) + make.line(1024))
-    long = (*make.filling(1024, memory), make.windows(1024, memory))
-    launches = (Launch(256, 5, short), Launch(1024, 1, long))
-    return Pass(launches if fine_bins else tuple(map(_coarse, launches)), 4, 0)
+    long = [*make.filling(1024, memory), make.windows(1024, memory)]
+    return Pass((_launch(256, 5, 4, short, on), _launch(1024, 1, 1, long, on)), 4, 0)
 
 
-@cache
-def numeric(value_bytes: int, index_bytes: int, card: Card, fine_bins: bool) -> Pass:
+def numeric(value_bytes: int, index_bytes: int, card: Card, on: Refinements) -> Pass:
     make = _Accumulators(value_bytes, index_bytes)
-    short = (
+    short = [
         make.merge(5, 32),
         make.copy(32, 1024),
         make.copy(256),
         *(make.sort(team, 8 * team) for team in (4, 8, 16, 32)),
-        make.hash(16, 128),
         *(b for team in (32, 64, 128, 256) for b in make.pair(team, 8)),
-    )
-    half = ((card.shared_memory + 1024) // 2 - _STATIC_SHARED) // 16 * 16
-    whole = card.shared_memory - 256
-    launches = (
-        Launch(256, 4 if value_bytes + index_bytes <= 12 else 3 if value_bytes < 16 else 2, short),
-        Launch(512, 2, make.filling(512, half)),
-        Launch(1024, 1, (*make.filling(1024, whole), make.windows(1024, whole))),
-    )
-    return Pass(launches if fine_bins else tuple(map(_coarse, launches)), 8, value_bytes + 4)
+    ]
+    memory = (card.shared_memory - 256) // 32 * 32
+    long = [*make.filling(512, memory // 2), *make.filling(1024, memory), make.windows(1024, memory)]
+    resident = 4 if value_bytes + index_bytes <= 12 else 3 if value_bytes < 16 else 2
+    launches = _launch(256, resident, 64, short, on), _launch(1024, 1, 16, long, on)
+    return Pass(launches, 8, value_bytes + 4)
 
 
-def rows_per_block(rows: int, entries: int, threads: int, card: Card) -> int:
-    """For measuring: a few entries a thread, and blocks for every multiprocessor."""
-    by_entries = 8 * threads * rows // max(entries, 1)
-    return max(min(threads, by_entries, rows // (16 * card.multiprocessors)), 1)
+def scanning_blocks(size: int, card: Card) -> int:
+    return min(ceil_div(size, 4 * SCANNING_THREADS), 8 * card.multiprocessors)
+
+
+def rows_per_block(rows: int, mean_entries: float, card: Card) -> int:
+    """For measuring: a few entries a thread, and several blocks for every multiprocessor."""
+    by_entries = int(8 * SCANNING_THREADS / mean_entries)
+    return max(min(SCANNING_THREADS, by_entries, rows // (8 * card.multiprocessors)), 1)
+
+
+def rows_per_stretch(rows: int, card: Card) -> int:
+    """For binning: as many stretches as the card runs at once, and no more than a block can sum."""
+    stretches = min(2 * card.multiprocessors, BINNING_THREADS)
+    return BINNING_THREADS * ceil_div(rows, BINNING_THREADS * stretches)

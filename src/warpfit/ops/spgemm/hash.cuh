@@ -48,28 +48,28 @@ struct Hash {
     sort_list<SIZE, CAPACITY>(table.list, outputs);
   }
 
-  static __device__ void compute(const Operands& m, const Job& job, Memory& table) {
+  static __device__ void compute(const Problem& p, const Job& job, Memory& table) {
     team::fill(table.keys, sizeof table.keys, NO_COLUMN);
     team::fill(table.sums, sizeof table.sums, 0);
     int added = 0;
-    walk<SUMS>(m, job, {}, table.line, [&](Product product) {
+    walk<SUMS>(p, job, {}, table.line, [&](Product product) {
       accumulate(table.sums + insert(table.keys, product.column, added), product);
     });
     team::sync();
-    if (!m.known_columns) list_in_order(table, job.outputs);
+    if (!p.known_columns) list_in_order(table, job.outputs);
 #pragma unroll 1
     for (int i = team::rank(); i < job.outputs; i += SIZE) {
-      const int column = m.known_columns ? m.known_columns[job.c_start + i] : table.list[i];
+      const int column = p.known_columns ? p.known_columns[job.c_start + i] : table.list[i];
       int slot = home(column);
       for (int probe = 1; table.keys[slot] != column;) slot = after(slot, probe++);
-      m.write(job.c_start + i, column, table.sums[slot]);
+      p.write(job.c_start + i, column, table.sums[slot]);
     }
   }
 #else
-  static __device__ int count(const Operands& m, const Job& job, Memory& table) {
+  static __device__ int count(const Problem& p, const Job& job, Memory& table) {
     team::fill(table.keys, sizeof table.keys, NO_COLUMN);
     int added = 0;
-    walk<COLUMNS>(m, job, {}, table.line,
+    walk<COLUMNS>(p, job, {}, table.line,
                   [&](Product product) { insert(table.keys, product.column, added); });
     return team::sum(added);
   }

@@ -17,17 +17,17 @@ struct Merge {
   Index next[WAYS], end[WAYS];
   int heads[WAYS];
 
-  __device__ Merge(const Operands& m, const Job& job) {
+  __device__ Merge(const Problem& p, const Job& job) {
     Index inner[WAYS] = {};
 #pragma unroll
     for (int way = 0; way < WAYS; ++way)
-      if (way < job.entries) inner[way] = m.a_columns[job.a_start + way];
+      if (way < job.entries) inner[way] = p.a_columns[job.a_start + way];
 #pragma unroll
     for (int way = 0; way < WAYS; ++way)
-      next[way] = m.b_pointers[inner[way]], end[way] = m.b_pointers[inner[way] + (way < job.entries)];
+      next[way] = p.b_pointers[inner[way]], end[way] = p.b_pointers[inner[way] + (way < job.entries)];
 #pragma unroll
     for (int way = 0; way < WAYS; ++way)
-      heads[way] = next[way] < end[way] ? m.b_columns[next[way]] : NO_COLUMN;
+      heads[way] = next[way] < end[way] ? p.b_columns[next[way]] : NO_COLUMN;
   }
 
   __device__ int least() const {
@@ -37,23 +37,23 @@ struct Merge {
     return column;
   }
 
-  __device__ void pass(const Operands& m, int column) {
+  __device__ void pass(const Problem& p, int column) {
 #pragma unroll
     for (int way = 0; way < WAYS; ++way) {
       const bool taken = heads[way] == column;
       next[way] += taken;
       if (taken) heads[way] = NO_COLUMN;
-      if (taken && next[way] < end[way]) heads[way] = m.b_columns[next[way]];
+      if (taken && next[way] < end[way]) heads[way] = p.b_columns[next[way]];
     }
   }
 
 #if NUMERIC
-  static __device__ void compute(const Operands& m, const Job& job, Memory& own) {
-    Merge merge(m, job);
+  static __device__ void compute(const Problem& p, const Job& job, Memory& own) {
+    Merge merge(p, job);
     Value scales[WAYS] = {};
 #pragma unroll
     for (int way = 0; way < WAYS; ++way)
-      if (way < job.entries) scales[way] = m.a_values[job.a_start + way];
+      if (way < job.entries) scales[way] = p.a_values[job.a_start + way];
     const int lane = threadIdx.x % 32;
     for (int done = 0; __any_sync(ALL_LANES, done < job.outputs); done += ROUND) {
 #pragma unroll 1
@@ -64,8 +64,8 @@ struct Merge {
         bool taken[WAYS];
 #pragma unroll
         for (int way = 0; way < WAYS; ++way)
-          if ((taken[way] = merge.heads[way] == column)) values[way] = m.b_values[merge.next[way]];
-        merge.pass(m, column);
+          if ((taken[way] = merge.heads[way] == column)) values[way] = p.b_values[merge.next[way]];
+        merge.pass(p, column);
 #pragma unroll
         for (int way = 0; way < WAYS; ++way)
           if (taken[way]) sum = sum + scales[way] * values[way];
@@ -78,16 +78,16 @@ struct Merge {
         const Memory& held = (&own)[owner - lane];
         const OutIndex start = __shfl_sync(ALL_LANES, job.c_start, owner);
         if (done + i < __shfl_sync(ALL_LANES, job.outputs, owner))
-          m.write(start + done + i, held.columns[i], held.sums[i]);
+          p.write(start + done + i, held.columns[i], held.sums[i]);
       }
       __syncwarp();
     }
   }
 #else
-  static __device__ int count(const Operands& m, const Job& job, Memory&) {
-    Merge merge(m, job);
+  static __device__ int count(const Problem& p, const Job& job, Memory&) {
+    Merge merge(p, job);
     int outputs = 0;
-    for (int column; (column = merge.least()) != NO_COLUMN; ++outputs) merge.pass(m, column);
+    for (int column; (column = merge.least()) != NO_COLUMN; ++outputs) merge.pass(p, column);
     return outputs;
   }
 #endif
@@ -100,12 +100,23 @@ struct Copy {
 
   struct Memory {};
 
-  static __device__ void compute(const Operands& m, const Job& job, Memory&) {
+  static __device__ void compute(const Problem& p, const Job& job, Memory&) {
     if (job.entries == 0) return;
-    const Index start = m.b_pointers[m.a_columns[job.a_start]];
-    const Value scale = m.a_values[job.a_start];
-#pragma unroll 4
-    for (int i = Team<SIZE>::rank(); i < job.outputs; i += SIZE)
-      m.write(job.c_start + i, m.b_columns[start + i], scale * m.b_values[start + i]);
+    const Index start = p.b_pointers[p.a_columns[job.a_start]];
+    const Value scale = p.a_values[job.a_start];
+    // With no stores between them, the loads of a batch are in flight together.
+    for (int first = Team<SIZE>::rank(); first < job.outputs; first += BATCH * SIZE) {
+      int columns[BATCH];
+      Value values[BATCH];
+#pragma unroll
+      for (int u = 0; u < BATCH; ++u) {
+        const Index entry = start + min(first + u * SIZE, job.outputs - 1);
+        columns[u] = p.b_columns[entry], values[u] = p.b_values[entry];
+      }
+#pragma unroll
+      for (int u = 0; u < BATCH; ++u)
+        if (first + u * SIZE < job.outputs)
+          p.write(job.c_start + first + u * SIZE, columns[u], scale * values[u]);
+    }
   }
 };

@@ -1,22 +1,13 @@
 // The symbolic pass, which counts each row's outputs, or the NUMERIC one, which computes them.
 // One launch serves several BINS, so that a few rows in one do not leave the card idle.
 
-#include "rows.cuh"
-#include "values.cuh"
+#include "problem.cuh"
 #include "team.cuh"
 #include "walk.cuh"
 #include "merge.cuh"
 #include "sort.cuh"
 #include "hash.cuh"
 #include "bitmap.cuh"
-
-struct Schedule {
-  const Index* __restrict__ a_pointers;
-  OutIndex* c_pointers;  // the symbolic pass leaves row i's length at i + 1
-  const Row* __restrict__ rows;
-  const int* __restrict__ order;
-  const Bins* __restrict__ bins;
-};
 
 template <int BIN, class Accumulator>
 struct Bin {
@@ -25,26 +16,24 @@ struct Bin {
   static_assert(TEAMS * sizeof(Memory) <= SHARED, "config.py must give each team its memory");
 
   // A task is a row for each team of a block. `task` counts on through the bins of a launch.
-  static __device__ void serve(const Operands& m, const Schedule& s, unsigned& task) {
+  static __device__ void serve(const Problem& p, unsigned& task) {
     extern __shared__ int4 shared[];
-    const unsigned size = s.bins->sizes[BIN], tasks = (size + TEAMS - 1) / TEAMS;
+    const unsigned size = p.bins().sizes[BIN], tasks = (size + TEAMS - 1) / TEAMS;
     if (task < tasks) {
-      const int* const order = s.order + s.bins->starts[BIN];
+      const int* const order = p.order + p.bins().starts[BIN];
       Memory& memory = ((Memory*)shared)[threadIdx.x / TEAM];
       for (; task < tasks; task += gridDim.x) {
         const unsigned turn = task * TEAMS + threadIdx.x / TEAM;
         const int i = order[min(turn, size - 1)];
         Job job = {};
-        if (turn < size) {
-          job = {s.a_pointers[i], s.a_pointers[i + 1] - s.a_pointers[i]};
-          job.products = s.rows[i].products, job.first = s.rows[i].first, job.last = s.rows[i].last;
-          if (NUMERIC) job.c_start = s.c_pointers[i], job.outputs = s.c_pointers[i + 1] - job.c_start;
-        }
+        if (turn < size) job = {p.rows[i], p.a_pointers[i], p.a_pointers[i + 1] - p.a_pointers[i]};
 #if NUMERIC
-        Accumulator::compute(m, job, memory);
+        job.c_start = p.c_pointers[i];
+        if (turn < size) job.outputs = p.c_pointers[i + 1] - job.c_start;
+        Accumulator::compute(p, job, memory);
 #else
-        const int outputs = Accumulator::count(m, job, memory);
-        if (turn < size && Team<TEAM>::rank() == 0) s.c_pointers[i + 1] = outputs;
+        const int outputs = Accumulator::count(p, job, memory);
+        if (turn < size && Team<TEAM>::rank() == 0) p.c_pointers[i + 1] = outputs;
 #endif
         Team<TEAM>::sync();
       }
@@ -55,19 +44,12 @@ struct Bin {
 };
 
 template <class... Each>
-__device__ void serve_in_turn(const Operands& m, const Schedule& schedule) {
+__device__ void serve_in_turn(const Problem& p) {
   unsigned task = blockIdx.x;
-  (Each::serve(m, schedule, task), ...);
+  (Each::serve(p, task), ...);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-product(const Index* __restrict__ a_pointers, const Index* __restrict__ a_columns,
-        const Index* __restrict__ b_pointers, const Index* __restrict__ b_columns,
-        OutIndex* c_pointers, const Row* __restrict__ rows, const int* __restrict__ order,
-        const Bins* __restrict__ bins, const Value* __restrict__ a_values,
-        const Value* __restrict__ b_values, const OutIndex* __restrict__ known_columns,
-        OutIndex* __restrict__ c_columns, Value* __restrict__ c_values) {
-  serve_in_turn<BINS>(
-      {a_columns, b_pointers, b_columns, a_values, b_values, known_columns, c_columns, c_values},
-      {a_pointers, c_pointers, rows, order, bins});
+product(const Problem p) {
+  serve_in_turn<BINS>(p);
 }

@@ -91,7 +91,7 @@ template <int SIZE, int PLACES>
 struct Sort {
   using team = Team<SIZE>;
   static constexpr int TEAM = SIZE;
-  static_assert(SIZE <= 32 && ADAPTIVE_LANES, "padding would overrun the places");
+  static_assert(SIZE <= 32, "a ballot numbers the outputs");
 
   struct alignas(16) Memory {
     int keys[PLACES];
@@ -104,9 +104,9 @@ struct Sort {
 
   // Calls output(turn, i) for each sorted key i that begins a column. Returns how many do.
   template <class Output>
-  static __device__ int run(const Operands& m, const Job& job, Memory& memory, Output output) {
+  static __device__ int run(const Problem& p, const Job& job, Memory& memory, Output output) {
     team::fill(memory.keys, sizeof memory.keys, NO_COLUMN);
-    walk<NUMERIC ? PRODUCTS : COLUMNS>(m, job, {}, memory.line, [&](Product product) {
+    walk<LIST>(p, job, {}, memory.line, [&](Product product) {
       memory.keys[product.place] = (product.column - job.first) * PLACES + product.place;
 #if NUMERIC
       memory.products[product.place] = product.value;
@@ -126,18 +126,18 @@ struct Sort {
   }
 
 #if NUMERIC
-  static __device__ void compute(const Operands& m, const Job& job, Memory& memory) {
-    run(m, job, memory, [&](int turn, int i) {
+  static __device__ void compute(const Problem& p, const Job& job, Memory& memory) {
+    run(p, job, memory, [&](int turn, int i) {
       const unsigned key = memory.keys[i];
       Value sum = memory.products[key % PLACES];
       while (++i < PLACES && (key ^ memory.keys[i]) < PLACES)
         sum = sum + memory.products[memory.keys[i] & (PLACES - 1)];
-      m.write(job.c_start + turn, job.first + key / PLACES, sum);
+      p.write(job.c_start + turn, job.first + key / PLACES, sum);
     });
   }
 #else
-  static __device__ int count(const Operands& m, const Job& job, Memory& memory) {
-    return run(m, job, memory, [](int, int) {});
+  static __device__ int count(const Problem& p, const Job& job, Memory& memory) {
+    return run(p, job, memory, [](int, int) {});
   }
 #endif
 };

@@ -9,10 +9,18 @@ struct Team {
 
   static __device__ int rank() { return threadIdx.x % SIZE; }
 
+  // Each team has a barrier of its own. Its number must be a constant: a kernel that computes one
+  // is given all sixteen, and then only four of its blocks fit on a multiprocessor.
+  template <int BARRIER>
+  static __device__ void meet_at() {
+    if (1 + threadIdx.x / SIZE == BARRIER) asm volatile("bar.sync %0, %1;" ::"n"(BARRIER), "n"(SIZE) : "memory");
+    if constexpr (BARRIER > 1) meet_at<BARRIER - 1>();
+  }
+
   static __device__ void sync() {
     if constexpr (SIZE <= 32) __syncwarp();
     else if constexpr (SIZE == THREADS) __syncthreads();
-    else asm volatile("bar.sync %0, %1;" ::"r"(1 + threadIdx.x / SIZE), "n"(SIZE) : "memory");
+    else meet_at<THREADS / SIZE>();
   }
 
   // This team's part of a word with a bit for each lane of the warp.

@@ -1,7 +1,14 @@
 // A team visits the products of a row. It lays the rows of b that it needs end to end, and deals
 // out places on that line, so long and short rows keep every thread busy.
 
-// One row of b on the line. Place p, if before `end`, is entry offset + p of b.
+// A team with no row gets a job of zeros, so that all lanes of its warp keep in step.
+struct Job : Row {
+  Index a_start, entries;
+  OutIndex c_start;  // this and `outputs` are known in the numeric pass
+  int outputs;
+};
+
+// One row of b on the line. Place i, if before `end`, is entry offset + i of b.
 struct alignas(NUMERIC ? 16 : 8) Segment {
   int end;
   Index offset;
@@ -28,8 +35,9 @@ struct Window {
   long long low, high;
 };
 
-// What a walk must give: columns; their products too; or those in a way that suits `accumulate`.
-enum Need { COLUMNS, PRODUCTS, SUMS };
+// What a walk is for: columns alone; products to `accumulate`; or products whose places have no
+// more padding than `Row` has counted.
+enum Need { COLUMNS, SUMS, LIST };
 
 struct Product {
   int column, place;
@@ -47,7 +55,7 @@ __device__ void accumulate(Value* sum, const Product& product) {
 // as many threads as it has entries.
 template <int SIZE, Need NEED>
 __device__ int lanes_per_row(bool present, int length) {
-  if (!ADAPTIVE_LANES) return Team<SIZE>::LANES;
+  if (!ADAPTIVE_LANES && NEED != LIST) return Team<SIZE>::LANES;
   if (SIZE > 32 || NEED != SUMS || !CHEAP_NUMERIC) return 1;
   const int filling = __popc(__ballot_sync(ALL_LANES, 2 * length > SIZE));
   return 4 * filling >= 3 * __popc(__ballot_sync(ALL_LANES, present)) ? SIZE : 1;
@@ -63,7 +71,7 @@ __device__ unsigned finishing(int finish, int first) {
 
 // Calls visit(Product). The team meets at a barrier before the first visit, and not after the last.
 template <Need NEED, int SIZE, class Visit>
-__device__ void walk(const Operands& m, const Job& job, Window window, Line<SIZE>& line,
+__device__ void walk(const Problem& p, const Job& job, Window window, Line<SIZE>& line,
                      Visit visit) {
   using team = Team<SIZE>;
   constexpr int LANES = team::LANES;
@@ -77,15 +85,15 @@ __device__ void walk(const Operands& m, const Job& job, Window window, Line<SIZE
     Segment own = {};
     Index start = 0, end = 0;
     if (present) {
-      const Index entry = job.a_start + (job.entries - left) + rank, inner = m.a_columns[entry];
-      start = m.b_pointers[inner], end = m.b_pointers[inner + 1];
+      const Index entry = job.a_start + (job.entries - left) + rank, inner = p.a_columns[entry];
+      start = p.b_pointers[inner], end = p.b_pointers[inner + 1];
 #if NUMERIC
-      if (NEED != COLUMNS) own.scale = m.a_values[entry];
+      if (NEED != COLUMNS) own.scale = p.a_values[entry];
 #endif
       if (window.narrowed && window.low > job.first)
-        start = search(start, end, [&](Index i) { return m.b_columns[i] >= window.low; });
+        start = search(start, end, [&](Index i) { return p.b_columns[i] >= window.low; });
       if (window.narrowed && window.high <= job.last)
-        end = search(start, end, [&](Index i) { return m.b_columns[i] >= window.high; });
+        end = search(start, end, [&](Index i) { return p.b_columns[i] >= window.high; });
     }
     const int length = end - start, lanes = lanes_per_row<SIZE, NEED>(present, length);
     const int padded = (max(length, int(present)) + lanes - 1) & -lanes;
@@ -123,9 +131,9 @@ __device__ void walk(const Operands& m, const Job& job, Window window, Line<SIZE
         passed += __popc(bits);
         real[u] = place < segment.end && (SIZE <= 32 || place < stop);
         const Index entry = segment.offset + min(place, segment.end - 1);  // to load without a test
-        columns[u] = m.b_columns[entry];
+        columns[u] = p.b_columns[entry];
 #if NUMERIC
-        if (NEED != COLUMNS) scales[u] = segment.scale, values[u] = m.b_values[entry];
+        if (NEED != COLUMNS) scales[u] = segment.scale, values[u] = p.b_values[entry];
 #endif
       }
 #pragma unroll

@@ -1,0 +1,84 @@
+"""A block of rows on a card: its memory, laid out as in problem.cuh, and its launches."""
+
+from struct import Struct
+
+import torch
+from torch import Tensor
+
+from warpfit.ops.csr import Csr
+from warpfit.ops.spgemm import config
+from warpfit.ops.spgemm.kernels import Kernels
+from warpfit.ops.tiling import ceil_div
+from warpfit.runtime import nvrtc
+
+_HEADER_BYTES = 8 * 3 + 2 * 4 * 3 * config.MOST_BINS
+_STRETCH_BYTES = 8 + 4 * config.MOST_BINS
+_SUMMARY = Struct(f"3q{config.MOST_BINS}i")  # the start of the header
+_FIXED_BYTES = 2048  # the header, the first stretch, and the allocator's rounding
+_BYTES_A_ROW = 17  # `Row`, a place in the order, and a share of a stretch
+
+
+def bytes_for(rows: int) -> int:
+    return _FIXED_BYTES + _BYTES_A_ROW * rows
+
+
+def rows_within(budget: int) -> int:
+    return (budget - _FIXED_BYTES) // _BYTES_A_ROW
+
+
+class Workspace:
+    def __init__(self, a: Csr, b: Csr, pointers: Tensor, rows: range, kernels: Kernels) -> None:
+        count, card, a_entries = len(rows), kernels.card, a.columns.numel()
+        per_block = config.rows_per_block(count, a_entries / a.shape[0], card)
+        per_stretch = config.rows_per_stretch(count, card)
+        stretches = ceil_div(count, per_stretch)
+        records = _HEADER_BYTES + _STRETCH_BYTES * stretches
+        self._memory = torch.zeros(records + 16 * count, dtype=torch.uint8, device=pointers.device)
+        self._kernels, self._device, start = kernels, pointers.get_device(), self._memory.data_ptr()
+        self._count, self._stretches = count, stretches
+        self._measure = (kernels.measure, ceil_div(count, per_block))
+        self._problem = (
+            a.pointers.data_ptr() + rows.start * a.pointers.itemsize,
+            a.columns.data_ptr(),
+            b.pointers.data_ptr(),
+            b.columns.data_ptr(),
+            *(a.shape[0], a_entries, b.shape[0], b.columns.numel(), b.shape[1]),
+            *(count, per_block, per_stretch),
+            *(start, start + _HEADER_BYTES, start + records, start + records + 12 * count),
+            pointers.data_ptr() + rows.start * pointers.itemsize,
+        )
+
+    def count(self, check: bool, outputs_before: int) -> int | None:
+        """Write the pointers, and return the outputs; or None if the `check` of a and b fails."""
+        kernels, symbolic = self._kernels, self._kernels.symbolic
+        size = max(self._problem[4:8])
+        launches = [(kernels.check, config.scanning_blocks(size, kernels.card))] if check else []
+        launches += self._measure, (symbolic.tally, self._stretches), (symbolic.place, self._stretches)
+        # The host has not seen these bins, so blocks stay and take rows until none is left.
+        launches += [(s.entry, min(self._count, s.most_blocks)) for s in symbolic.servers]
+        return self._finish_binning(launches, 0, outputs_before)
+
+    def recount(self) -> "Workspace":
+        """Bin the rows by pointers that are there already."""
+        self._finish_binning([self._measure], 1, 0)
+        return self
+
+    def _finish_binning(
+        self, launches: list[tuple[nvrtc.Entry, int]], summed: int, outputs_before: int
+    ) -> int | None:
+        numeric = self._kernels.numeric
+        launches += (numeric.tally, self._stretches), (numeric.place, self._stretches)
+        nvrtc.launch_in_turn(launches, self._device, *self._problem, summed, outputs_before)
+        summary = self._memory[: _SUMMARY.size].cpu().numpy()
+        malformed, disorder, outputs, *sizes = _SUMMARY.unpack(summary)
+        self._servers = [
+            (server.entry, min(tasks, server.most_blocks))
+            for server in numeric.servers
+            if (tasks := sum([-(-sizes[i] // teams) for i, teams in server.teams]))
+        ]
+        return None if malformed or disorder else outputs
+
+    def compute(self, a: Csr, b: Csr, c: Csr, known_columns: int = 0) -> None:
+        values = (a.values.data_ptr(), b.values.data_ptr())
+        outputs = (known_columns, c.columns.data_ptr(), c.values.data_ptr())
+        nvrtc.launch_in_turn(self._servers, self._device, *self._problem, 1, 0, *values, *outputs)
