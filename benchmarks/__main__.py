@@ -11,7 +11,7 @@ import tensorly
 import torch
 
 import warpfit
-from benchmarks import cp, dense, measure
+from benchmarks import cp, dense, measure, sparse
 
 
 def machine():
@@ -42,7 +42,7 @@ def line(row):
 
 def main():
     workloads = {}
-    for suite in (cp, dense):
+    for suite in (cp, dense, sparse):
         workloads |= (
             suite.GPU_WORKLOADS if torch.cuda.is_available() else {}
         ) | suite.CPU_WORKLOADS
@@ -66,6 +66,11 @@ def main():
     for name in arguments.names or workloads:
         row = workloads[name]()
         print(line(row), flush=True)
+        for case, figures in row.cases.items():
+            shown = (
+                f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in figures.items()
+            )
+            print(f"| {case} |{' |' * 5} {', '.join(shown)} |")
         results[name] = asdict(row) | {"machine": about}
         path.write_text(json.dumps(results, indent=1) + "\n")
 

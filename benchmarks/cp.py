@@ -9,7 +9,17 @@ import torch
 
 import warpfit as wf
 from benchmarks import peers
-from benchmarks.measure import Row, call_ms, checked, distance, graphed, read_ms, sweep_ms, timed
+from benchmarks.measure import (
+    Row,
+    call_ms,
+    checked,
+    distance,
+    graphed,
+    peak_bytes,
+    read_ms,
+    sweep_ms,
+    timed,
+)
 
 
 def planted(shape, rank, dtype=torch.float32, device="cuda", seed=0):
@@ -60,10 +70,8 @@ def sweep(shape, rank, n_init=1, dtype=torch.float32, device="cuda"):
         others["PyTorch graph"] = call_ms(graphed(careful), calls=100)
     note = f"whole call of {long} sweeps {call_ms(lambda: fit(long), 1):.1f} ms"
     if x.is_cuda:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        wf.cp(x, rank, n_init=n_init, max_iter=12, tol=0)
-        note += f"; extra memory {(torch.cuda.max_memory_allocated() - before) / x.nbytes:.1%}"
+        peak, _ = peak_bytes(lambda: wf.cp(x, rank, n_init=n_init, max_iter=12, tol=0))
+        note += f"; extra memory {peak / x.nbytes:.1%}"
     name = f"sweep, {describe(x, rank)}" + f", {n_init} restarts" * (n_init > 1)
     floor = 2 * read_ms(x) if x.is_cuda else None
     peers_ms = {peer: n_init * ms for peer, ms in others.items()}

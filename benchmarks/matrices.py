@@ -61,3 +61,10 @@ LARGEST = {
     "27-point, 3 unknowns, 50³": partial(stencil, 50, 3, 3, 3),
     "R-MAT 18, 16 edges": partial(rmat, 18, 16),
 }
+
+# In the folder `sparse` of WARPFIT_DATA: from the SuiteSparse Matrix Collection and from SNAP.
+REAL = [
+    *["bcsstk16", "bcsstk18", "bratu3d", "cvxbqp1", "rajat01", "bayer10", "cage11", "ct2010"],
+    *["luxembourg_osm", "adder_dcop_05", "wiki-Vote", "email-Enron", "ca-CondMat", "ca-HepPh"],
+    *["p2p-Gnutella31", "ego-Facebook"],
+]

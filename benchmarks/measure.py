@@ -17,6 +17,7 @@ class Row:
     error: float | None = None  # against a float64 reference
     note: str = ""
     parts_us: dict[str, list[float]] = field(default_factory=dict)  # ours, the peer's, the floor
+    cases: dict[str, dict] = field(default_factory=dict)  # figures by name; times are in ms
 
 
 def checked(error, limit):
@@ -45,6 +46,14 @@ def call_ms(call, repeats=5, calls=1):
     """The median after a warm-up. Several `calls` in a row hide the time to launch the first."""
     call()
     return median(timed(partial(_repeat, call, calls))[0] for _ in range(repeats)) / calls
+
+
+def peak_bytes(call):
+    """The most GPU memory that `call` holds at once, its result included; and that result."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    result = call()
+    return torch.cuda.max_memory_allocated() - before, result
 
 
 def sweep_ms(fit, short, long, repeats=5):

@@ -7,9 +7,11 @@ from zipfile import ZipFile
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 
 import warpfit as wf
 from tests.helpers import low_rank, true_error
+from tests.sparse import assert_is_product, random_csr
 from warpfit.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -72,6 +74,10 @@ def test_warning_is_one_line_and_a_fit_can_go_on(warpfit):
         ("cp x.npy -r 2 -o m --device gpu", "device must be"),
         ("cp x.npy -r 2 -o m --init nndsvd", "--init must be"),
         ("cp x.npy -r 2 -o m --max-memory 1kB", "needs at least"),
+        ("spgemm x.npy -o c.npz", "x.npy must be a matrix"),
+        ("spgemm x.npy -o c.txt", "must end in .npz"),
+        ("spgemm x.npy absent.mtx -o x.npy", "is the input file"),
+        ("spgemm absent.mtx -o c.npz", "absent.mtx: No such file"),
         ("fit", "No such command"),
     ],
 )
@@ -82,6 +88,28 @@ def test_error_is_one_line_and_writes_nothing(arguments, words, warpfit):
     assert words in err
     assert os.listdir() == ["x.npy"]
     assert np.array_equal(np.load("x.npy"), X)
+
+
+@pytest.mark.parametrize("output", ["c.npz", "c.mtx", "C.MTX.GZ"])
+def test_spgemm(output, warpfit):
+    a, b = random_csr((20, 30), 90, dtype=np.complex128), random_csr((30, 30), 90)
+    sp.save_npz("a.npz", a.tocsc())
+    np.save("b.npy", b.toarray().astype(">f8"))
+    status, out, err = warpfit("spgemm", "a.npz", "b.npy", "-o", output)
+    assert (status, err) == (0, "")
+    assert "20 x 30" in out
+    assert_is_product(wf.read(output), a, b)
+    assert warpfit("spgemm", "b.npy", "-o", output, "-q") == (0, "", "")
+    assert_is_product(wf.read(output), b, b)
+    assert "a has 30 columns, but b has 20 rows" in warpfit("spgemm", "a.npz", "-o", output)[2]
+    assert_is_product(wf.read(output), b, b)
+
+
+@pytest.mark.parametrize("shape", [(0, 0), (3, 3)])
+def test_spgemm_of_nothing(shape, warpfit):
+    sp.save_npz("a.npz", sp.csr_array(shape))
+    assert warpfit("spgemm", "a.npz", "-o", "c.mtx")[0] == 0
+    assert (wf.read("c.mtx").shape, wf.read("c.mtx").nnz) == (shape, 0)
 
 
 def test_info_names_the_versions_and_paths(warpfit):

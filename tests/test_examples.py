@@ -3,6 +3,8 @@ import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -27,3 +29,17 @@ def test_readme_code_runs(monkeypatch, tmp_path):
         exec(code, names)
     assert names["model"].rel_error < 1e-10
     assert (tmp_path / "factors.png").exists()
+
+
+def test_multigrid(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["multigrid.py", "15"])
+    names = runpy.run_path(str(ROOT / "examples/multigrid.py"))
+    # The known Galerkin coarsening of the five-point Laplacian.
+    middle = names["coarse"].to_dense()[24].view(7, 7)[2:5, 2:5].cpu().numpy()
+    stencil = np.array([[-1, -2, -1], [-2, 12, -2], [-1, -2, -1]]) / 16
+    np.testing.assert_allclose(middle, names["conductivity"] * stencil)
+
+
+def test_triangles(monkeypatch, data):
+    monkeypatch.setattr(sys, "argv", ["triangles.py", str(data / "sparse/ego-Facebook.npz")])
+    assert runpy.run_path(str(ROOT / "examples/triangles.py"))["triangles"] == 1_612_010

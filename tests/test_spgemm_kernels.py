@@ -141,7 +141,9 @@ def test_random_matrices(seed, device):
 
 def through_op(multiply, a, b, device, *options):
     x, y = (on(device, x) for x in (a, b))
-    c = multiply(*(Csr(x.crow_indices(), x.col_indices(), x.values(), x.shape) for x in (x, y)), *options)
+    c = multiply(
+        *(Csr(x.crow_indices(), x.col_indices(), x.values(), x.shape) for x in (x, y)), *options
+    )
     return sp.csr_array(tuple(part.cpu().numpy() for part in c[2::-1]), c.shape)
 
 

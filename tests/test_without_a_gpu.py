@@ -8,11 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.helpers import A100, B200, DTYPES, H100
+from tests.helpers import A100, B200, DTYPES, H100, RTX_3060
 from warpfit.ops import als_update, gemv, ger, small_gemm
 from warpfit.ops.gram import gram
 from warpfit.ops.layout import Layout, contiguous
 from warpfit.ops.residual import residual
+from warpfit.ops.spgemm.config import Refinements
+from warpfit.ops.spgemm.kernels import kernels_for
 from warpfit.ops.ttm import ttm
 from warpfit.ops.ttv import ttv
 from warpfit.runtime import device as devices
@@ -22,6 +24,7 @@ pytest.importorskip("cuda.core")
 
 from tests.offline import compile_only, resources
 from tests.test_als_update import make_models
+from warpfit.runtime import nvrtc
 
 GEMM_DTYPES = [*DTYPES, torch.complex64, torch.complex128, torch.float16, torch.bfloat16]
 MOST_STACK = 128  # bytes; more means that an inner loop spills
@@ -124,3 +127,24 @@ def test_kernels_compile_without_spills(launch, dtype, card, monkeypatch, tmp_pa
             print(report)
             assert stack <= MOST_STACK or card is B200, report
             assert shared <= 99 * 1024, report  # the least that a supported card has
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "index", "refined"),
+    [
+        (H100, torch.float64, torch.int32, True),
+        (A100, torch.float32, torch.int64, True),
+        (RTX_3060, torch.complex128, torch.int64, True),
+        (B200, torch.complex64, torch.int32, False),
+    ],
+)
+def test_sparse_kernels_compile_without_spills(card, dtype, index, refined, tmp_path):
+    kernels = kernels_for(dtype, index, index, card, Refinements(*[refined] * 4))
+    entries = [kernels.check, kernels.measure]
+    for step in (kernels.symbolic, kernels.numeric):
+        entries += [step.tally, *(server.entry for server in step.servers)]
+    for entry in entries:
+        cubin = bytes(nvrtc.compile_module(entry.module).code)
+        for name, (_, stack) in resources(cubin, tmp_path).items():
+            assert stack <= MOST_STACK, (name, entry.module.macros)
+        assert entry.shared + 256 <= card.shared_memory

@@ -10,6 +10,7 @@ from warpfit import __version__
 from warpfit.cli.cp import cp
 from warpfit.cli.demo import demo
 from warpfit.cli.info import info
+from warpfit.cli.spgemm import spgemm
 
 app = typer.Typer(
     help="Tensor and matrix learning on GPU kernels.",
@@ -18,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (cp, info, demo):
+for command in (cp, spgemm, info, demo):
     app.command()(command)
 
 # Typer's usage errors come from Click or from its own copy of it, depending on its version.

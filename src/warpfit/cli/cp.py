@@ -25,11 +25,9 @@ def cp(
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print only warnings and errors.")] = False,
 ) -> None:
     """Fit a CP decomposition to the tensor in FILE, and save the model."""
-    from warpfit.data.container import check_destination
+    from warpfit.data.files import check_destination
 
-    check_destination(output)  # before the fit, so that no work is lost
-    if output.exists() and output.samefile(file):
-        raise ValueError(f"the output {output} is the input file. Give another name")
+    check_destination(output, file)  # before the fit, so that no work is lost
     if output.suffix.lower() in (".npy", ".npz"):
         raise ValueError(
             f"a model is not a NumPy file. Use -o {output.with_suffix('.safetensors')}"

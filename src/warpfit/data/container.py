@@ -1,9 +1,6 @@
 """The file of a saved model: safetensors, with JSON in its metadata. See docs/files.md."""
 
 import json
-import os
-import secrets
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +9,12 @@ import safetensors
 import safetensors.numpy
 
 from warpfit import __version__
+from warpfit.data.files import replacing
 
 FORMAT_VERSION = 1
 
 
 def write(path: Path, kind: str, arrays: dict[str, np.ndarray], details: dict[str, Any]) -> None:
-    """Write the file whole or not at all: an earlier file at `path` survives any failure."""
     metadata = {
         "format_version": str(FORMAT_VERSION),
         "kind": kind,
@@ -26,28 +23,8 @@ def write(path: Path, kind: str, arrays: dict[str, np.ndarray], details: dict[st
     }
     contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     content = safetensors.numpy.save(contiguous, metadata)
-    check_destination(path)
-    path = path.resolve()  # keep a symbolic link, and replace what it points to
-    temporary = path.with_name(f".warpfit-{secrets.token_hex(8)}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, temporary)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def check_destination(path: Path) -> None:
-    if path.exists() and not path.is_file():
-        raise ValueError(f"cannot write {path}: it is a folder or a device. Give a file name")
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: the folder {path.parent} does not exist")
-    if not os.access(path.parent, os.W_OK):
-        raise PermissionError(f"cannot write {path}: the folder {path.parent} is read-only")
+    with replacing(path) as file:
+        file.write(content)
 
 
 def read(path: Path) -> tuple[str, dict[str, np.ndarray], dict[str, Any]]:

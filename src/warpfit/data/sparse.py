@@ -78,9 +78,8 @@ def _from_torch(x: Tensor, format: str, name: str) -> Stored:
 
 
 def _placed(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
-    ready = isinstance(array, Tensor) and array.dtype == dtype and array.device == device
-    if ready and array.is_contiguous() and not (array.is_conj() or array.is_neg()):  # type: ignore[union-attr]
-        return array  # type: ignore[return-value]
+    if isinstance(array, Tensor) and (array.dtype, array.device) == (dtype, device):
+        return array.contiguous().resolve_conj().resolve_neg()
     return to_tensor(array, dtype, device).resolve_conj()
 
 

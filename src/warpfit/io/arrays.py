@@ -1,64 +1,64 @@
-"""Read the array in a user's file."""
+"""Read and write users' arrays, in the format that a file's name says."""
 
+import gzip
+import zlib
+from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
-from tokenize import TokenError
-from typing import Any
-from zipfile import BadZipFile
-from zlib import error as ZlibError
+from typing import Any, BinaryIO
 
-import numpy as np
-from numpy.lib.npyio import NpzFile
+import scipy.io
+import scipy.sparse
 
-_DAMAGED = (ValueError, EOFError, BadZipFile, ZlibError, TokenError)
+from warpfit.io import matrix_market, numpy_files
+
+_TEXT_PARSERS = {".mtx": matrix_market.parse}
+
+
+def _format_of(path: Path) -> tuple[str, bool]:
+    """The extension, and whether .gz follows it."""
+    zipped = path.suffix.lower() == ".gz"
+    return (path.with_suffix("") if zipped else path).suffix.lower(), zipped
 
 
 def read(path: str | PathLike[str], *, key: str | None = None) -> Any:
-    """The array in a .npy or .npz file.
+    """The array in a .npy, .npz, .mtx or .mtx.gz file: an ndarray, or a SciPy sparse array.
 
-    `key` names an array in a .npz file. It may be left out if the file holds one array, or only
-    one array of numbers with two or more modes.
+    `key` names an array in a .npz file. It may be left out if the file holds one array, only one
+    array of numbers with two or more modes, or a matrix saved by `scipy.sparse.save_npz`.
     """
     path = Path(path)
+    extension, zipped = _format_of(path)
     with path.open("rb") as file:
-        if path.suffix.lower() not in (".npy", ".npz"):
-            raise ValueError(f"cannot read {path}: only .npy and .npz files are supported")
         try:
-            content = np.load(file, allow_pickle=False)
-            if isinstance(content, NpzFile):
-                if not isinstance(array := _choose(content, key), np.ndarray):
-                    raise ValueError("it is a zip file of something else")
-                return array
+            if extension in (".npy", ".npz") and not zipped:
+                return numpy_files.load(file, key)
+            if extension not in _TEXT_PARSERS:
+                raise ValueError("only .npy and .npz, .mtx and .mtx.gz files are supported")
             if key is not None:
-                raise LookupError("it holds one unnamed array, so leave out the key")
-            return content
-        except LookupError as error:
+                raise ValueError("it holds one unnamed array, so leave out the key")
+            opener = gzip.open if zipped else open
+            with opener(path, "rt", encoding="utf-8-sig", errors="replace") as text:
+                return _TEXT_PARSERS[extension](text)
+        except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(f"cannot read {path}: {error}") from None
-        except _DAMAGED as error:
-            # NumPy takes any file that it does not know for a pickle, and suggests loading it.
-            cause = str(error).partition(". ")[0]
-            raise ValueError(
-                f"cannot read {path}: it is damaged, or is not an array of numbers saved by "
-                f"numpy.save or numpy.savez ({cause})"
-            ) from None
 
 
-def _choose(archive: NpzFile, key: str | None) -> np.ndarray:
-    if key is not None:
-        if key not in archive.files:
-            raise LookupError(f"it has no array {key!r}. Its keys are {archive.files}")
-        return archive[key]
-    if len(archive.files) == 1:
-        return archive[archive.files[0]]
-    tensors = [array for name in archive.files if (array := _tensor(archive, name)) is not None]
-    if len(tensors) != 1:
-        raise LookupError(f"choose an array with --key or key=. Its keys are {archive.files}")
-    return tensors[0]
+def _write_matrix_market(file: Any, matrix: Any) -> None:
+    scipy.io.mmwrite(file, matrix, symmetry="general")
 
 
-def _tensor(archive: NpzFile, name: str) -> np.ndarray | None:
-    try:
-        array = np.asarray(archive[name])
-    except ValueError:  # pickled objects, such as labels saved from pandas
-        return None
-    return array if array.ndim >= 2 and array.dtype.kind in "biufc" else None
+def _write_zipped_matrix_market(file: BinaryIO, matrix: Any) -> None:
+    with gzip.GzipFile("", "wb", 1, file) as zipped:  # higher levels are slow, and save little
+        _write_matrix_market(zipped, matrix)
+
+
+def sparse_writer(path: Path) -> Callable[[BinaryIO, Any], None]:
+    writers = {
+        (".npz", False): lambda file, matrix: scipy.sparse.save_npz(file, matrix, compressed=False),
+        (".mtx", False): _write_matrix_market,
+        (".mtx", True): _write_zipped_matrix_market,
+    }
+    if _format_of(path) not in writers:
+        raise ValueError(f"cannot write {path}: the name must end in .npz, .mtx or .mtx.gz")
+    return writers[_format_of(path)]

@@ -14,10 +14,12 @@ GPU_PATHS = {
     "batched_gemm": "CUDA kernel up to 32 x 32 x 32; cuBLAS above, and for large float64",
     "gemv": "CUDA kernel",
     "ger": "CUDA kernel",
+    "spgemm": "CUDA kernels: merges, sorts, hash tables and bitmaps, by the size of a row",
     "gram": "Triton kernel on tensor cores",
     "residual": "Triton kernel on tensor cores, in float64",
 }
 # The same for a CPU, where it is not plain PyTorch.
 CPU_PATHS = {
-    "batched_gemm": "compiled loop for large real batches up to 32 x 32 x 32; else PyTorch"
+    "batched_gemm": "compiled loop for large real batches up to 32 x 32 x 32; else PyTorch",
+    "spgemm": "compiled loops on threads",
 }

@@ -74,7 +74,8 @@ def from_entries(rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int
     dtype = index_type(max(*shape, len(values)), columns.dtype)
     if values.is_cpu:  # SciPy sorts by counting, which is many times faster
         x = scipy.sparse.csr_array((values.numpy(), (rows.numpy(), columns.numpy())), shape)
-        return Csr(*map(torch.from_numpy, (x.indptr, x.indices, x.data)), shape).indexed_by(dtype)
+        pointers, columns, values = map(torch.from_numpy, (x.indptr, x.indices, x.data))
+        return Csr(pointers, columns, values, shape).indexed_by(dtype)
     return sort_entries(rows, columns, values, shape).indexed_by(dtype)
 
 
@@ -96,7 +97,11 @@ def sort_entries(rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int
 
 
 def same_sizes(x: Csr, y: Csr) -> bool:
-    return (x.shape, x.columns.shape, x.columns.dtype) == (y.shape, y.columns.shape, y.columns.dtype)
+    return (x.shape, x.columns.shape, x.columns.dtype) == (
+        y.shape,
+        y.columns.shape,
+        y.columns.dtype,
+    )
 
 
 def same_pattern(x: Csr, y: Csr) -> bool:

@@ -161,10 +161,12 @@ def launch_in_turn(launches: Iterable[tuple[Entry, int]], device: int, *argument
     """
     if _thread.device != device:
         _thread.enter(device)
-    _thread.slots[: len(arguments)] = arguments
+    _thread.slots[: len(arguments)] = [*arguments]
     stream, table = torch._C._cuda_getCurrentRawStream(device), _thread.table_address
     for (module, name, threads, shared), blocks in launches:
         _, function = _load(module, name, shared, device)
-        result = driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, stream, table, 0)
+        result = driver.cuLaunchKernel(
+            function, blocks, 1, 1, threads, 1, 1, shared, stream, table, 0
+        )
         if result[0]:
             checked(result, f"launch {name}")

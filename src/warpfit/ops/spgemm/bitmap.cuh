@@ -85,11 +85,7 @@ struct Bitmap {
         walk<SUMS>(p, job, round, memory.line, [&](Product product) {
           const unsigned offset = product.column - low, below = (1u << offset % 32) - 1;
           const int place = ranks[offset / 32] - done + __popc(bits[offset / 32] & below);
-#if STORE
-          ((volatile int*)columns)[place] = product.column;
-#else
           atomicExch(columns + place, product.column);
-#endif
           accumulate(sums + place, product);
         });
         team::sync();

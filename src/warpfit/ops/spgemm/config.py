@@ -1,14 +1,14 @@
 """The bins of each pass: which rows go where, and what works on them there."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.device import Card
 
 MANY_PRODUCTS = 1 << 20  # rows are measured up to here
-FEW_PRODUCTS = 128  # and up to here they are merged or sorted in both passes
+FEW_PRODUCTS = 128  # and up to here their columns do not matter
 MOST_BINS = 32
 SCANNING_THREADS = 256
 BINNING_THREADS = 1024
@@ -93,7 +93,9 @@ class _Accumulators:
 
     def sort(self, team: int, places: int) -> Bin:
         memory = places * (4 + self.value) + 4 * team + self.line(team)
-        return Bin(f"Sort<{team},{places}>", team, memory, products=places, span=sorted_span(places))
+        return Bin(
+            f"Sort<{team},{places}>", team, memory, products=places, span=sorted_span(places)
+        )
 
     def hash(self, team: int, slots: int) -> Bin:
         listed = 2 * slots if self.value else 0
@@ -110,18 +112,15 @@ class _Accumulators:
         words = min(room // (12 if self.value else 4), (1 << 25) // team) // 4 * 4
         return Bin(f"Bitmap<{team},{room},{words}>", team, memory)
 
-    def pair(self, team: int, slots_each: int) -> tuple[Bin, Bin]:
-        """A table, and before it a bitmap of its size, which is faster where it fits."""
-        table = self.hash(team, team * slots_each)
-        return self.bitmap(team, table.memory), table
-
     def filling(self, team: int, memory: int) -> tuple[Bin, Bin]:
-        """The pair that makes the most of `memory`."""
+        """A bitmap, which is faster where it fits, and the largest table in `memory`."""
         tables = (self.hash(team, team << shift) for shift in (5, 4, 3, 2, 1))
         return self.bitmap(team, memory), next(t for t in tables if t.memory <= memory)
 
 
-def _launch(threads: int, resident: int, waves: int, bins: Sequence[Bin], on: Refinements) -> Launch:
+def _launch(
+    threads: int, resident: int, waves: int, bins: Sequence[Bin], on: Refinements
+) -> Launch:
     if not on.fine_bins:  # a warp for a row, or a block
         bins = [b for b in bins if b.team in (32, threads) and b.entries == ANY]
     return Launch(threads, resident, waves, tuple(bins))
@@ -131,13 +130,14 @@ def symbolic(index_bytes: int, card: Card, on: Refinements) -> Pass:
     make = _Accumulators(0, index_bytes)
     short = [
         make.merge(5, 32),
-        make.sort(8, 64),
-        make.sort(16, 128),
-        *(b for team in (32, 64, 128, 256) for b in make.pair(team, 32)),
+        # These are a quarter full at most, since a warp waits for its longest probe.
+        *(replace(make.hash(team, 32 * team), outputs=8 * team) for team in (8, 16)),
     ]
+    for team in (32, 64, 128, 256):  # four blocks of these leave a multiprocessor some cache
+        short += make.bitmap(team, 184 * team), make.hash(team, 32 * team)
     memory = min(card.shared_memory - 256, (128 << 10) + make.line(1024))
     long = [*make.filling(1024, memory), make.windows(1024, memory)]
-    return Pass((_launch(256, 5, 4, short, on), _launch(1024, 1, 1, long, on)), 4, 0)
+    return Pass((_launch(256, 4, 4, short, on), _launch(1024, 1, 1, long, on)), 4, 0)
 
 
 def numeric(value_bytes: int, index_bytes: int, card: Card, on: Refinements) -> Pass:
@@ -146,11 +146,21 @@ def numeric(value_bytes: int, index_bytes: int, card: Card, on: Refinements) -> 
         make.merge(5, 32),
         make.copy(32, 1024),
         make.copy(256),
-        *(make.sort(team, 8 * team) for team in (4, 8, 16, 32)),
-        *(b for team in (32, 64, 128, 256) for b in make.pair(team, 8)),
+        make.sort(4, 32),
+        make.sort(8, 64),
+        make.hash(16, 128),
+        make.sort(16, 128),
+        make.sort(32, 256),
     ]
+    for team in (32, 64, 128, 256):
+        table = make.hash(team, 8 * team)
+        short += make.bitmap(team, table.memory), table
     memory = (card.shared_memory - 256) // 32 * 32
-    long = [*make.filling(512, memory // 2), *make.filling(1024, memory), make.windows(1024, memory)]
+    long = [
+        *make.filling(512, memory // 2),
+        *make.filling(1024, memory),
+        make.windows(1024, memory),
+    ]
     resident = 4 if value_bytes + index_bytes <= 12 else 3 if value_bytes < 16 else 2
     launches = _launch(256, resident, 64, short, on), _launch(1024, 1, 16, long, on)
     return Pass(launches, 8, value_bytes + 4)

@@ -65,6 +65,10 @@ class Repeater:
         self._a, self._b, self._c, self._card = a, b, c, card
         self._binned: dict[torch.dtype, tuple[Workspace, nvrtc.Entry]] = {}
 
+    def __reduce__(self) -> tuple[type, tuple[Csr, Csr, Csr, Card]]:
+        """A copy bins its rows again, since a workspace holds addresses."""
+        return Repeater, (self._a, self._b, self._c, self._card)
+
     def _bin(self, dtype: torch.dtype) -> tuple[Workspace, nvrtc.Entry]:
         a, b, c = self._a, self._b, self._c
         kernels = kernels_for(dtype, a.columns.dtype, c.columns.dtype, self._card, Refinements())

@@ -18,15 +18,15 @@ struct Hash {
   };
 
   // Fibonacci hashing spreads the even strides of meshes.
-  static __device__ unsigned home(int column) { return column * 2654435769u / ((1LL << 32) / SLOTS); }
-
-  static __device__ unsigned after(unsigned slot, int probe) { return (slot + (PROBE ? probe : 1)) % SLOTS; }
+  static __device__ unsigned home(int column) {
+    return column * 2654435769u / ((1LL << 32) / SLOTS);
+  }
 
   static __device__ int insert(int* keys, int column, int& added) {
     unsigned slot = home(column);
-    int found, probe = 0;
+    int found;
     while (found = atomicCAS(keys + slot, NO_COLUMN, column), found != NO_COLUMN && found != column)
-      slot = after(slot, ++probe);
+      slot = (slot + 1) % SLOTS;
     added += found == NO_COLUMN;
     return slot;
   }
@@ -60,8 +60,8 @@ struct Hash {
 #pragma unroll 1
     for (int i = team::rank(); i < job.outputs; i += SIZE) {
       const int column = p.known_columns ? p.known_columns[job.c_start + i] : table.list[i];
-      int slot = home(column);
-      for (int probe = 1; table.keys[slot] != column;) slot = after(slot, probe++);
+      unsigned slot = home(column);
+      while (table.keys[slot] != column) slot = (slot + 1) % SLOTS;
       p.write(job.c_start + i, column, table.sums[slot]);
     }
   }

@@ -14,7 +14,6 @@ from warpfit.runtime.device import Card
 from warpfit.runtime.nvrtc import Entry
 
 _INDEX_TYPES = {torch.int32: "int", torch.int64: "long long"}
-TUNE = dict(PROBE=0, STORE=0, BATCH=4)
 
 
 class Server(NamedTuple):
@@ -77,7 +76,6 @@ def _pass(
             SHARED=launch.shared,
             ADAPTIVE_LANES=int(on.adaptive_lanes),
             CHEAP_NUMERIC=int(on.cheap_numeric),
-            **TUNE,
         )
         entry = Entry(module, "product", launch.threads, launch.shared)
         teams = [(i, launch.threads // b.team) for i, b in numbered]

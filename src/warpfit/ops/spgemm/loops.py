@@ -36,7 +36,7 @@ def work_of_tiles(a_pointers: Any, a_columns: Any, b_pointers: Any, tile: int) -
     rows = len(a_pointers) - 1
     work = np.empty(-(-rows // tile), np.int64)
     for i in range(len(work)):
-        total = 8 * tile
+        total = np.int64(8 * tile)
         for entry in range(a_pointers[i * tile], a_pointers[min((i + 1) * tile, rows)]):
             inner = a_columns[entry]
             total += 4 + np.int64(b_pointers[inner + Unsigned(1)] - b_pointers[inner])

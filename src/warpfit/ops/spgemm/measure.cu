@@ -31,7 +31,7 @@ __device__ Row measure_short_row(const Problem& p, Index first_entry, int entrie
     start[u] = p.b_pointers[inner], end[u] = p.b_pointers[inner + (u < entries)];
     real += end[u] - start[u], places += max(end[u] - start[u], Index(u < entries));
   }
-  // A row this small goes to the same bin wherever its columns lie, so they need not be read.
+  // A row this small has a small bin wherever its columns lie, so they need not be read.
   if (real && places <= FEW_PRODUCTS && p.width <= SORTED_SPAN)
     return {int(places), 0, int(p.width - 1)};
   Row row = {0, NO_COLUMN, 0};

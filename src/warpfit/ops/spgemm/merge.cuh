@@ -23,8 +23,10 @@ struct Merge {
     for (int way = 0; way < WAYS; ++way)
       if (way < job.entries) inner[way] = p.a_columns[job.a_start + way];
 #pragma unroll
-    for (int way = 0; way < WAYS; ++way)
-      next[way] = p.b_pointers[inner[way]], end[way] = p.b_pointers[inner[way] + (way < job.entries)];
+    for (int way = 0; way < WAYS; ++way) {
+      next[way] = p.b_pointers[inner[way]];
+      end[way] = p.b_pointers[inner[way] + (way < job.entries)];
+    }
 #pragma unroll
     for (int way = 0; way < WAYS; ++way)
       heads[way] = next[way] < end[way] ? p.b_columns[next[way]] : NO_COLUMN;

@@ -1,6 +1,7 @@
 """A product whose symbolic work is kept, for new values on the same patterns."""
 
 from collections.abc import Callable
+from functools import partial
 
 from warpfit.ops import csr, spgemm
 from warpfit.ops.csr import Csr
@@ -16,6 +17,11 @@ def _own_pattern(x: Csr) -> Csr:
     return Csr(x.pointers.clone(), x.columns.clone(), x.values[:0].clone(), x.shape)
 
 
+def _afresh(own_a: Csr, own_b: Csr, a: Csr, b: Csr) -> Csr | None:
+    same = csr.same_pattern(a, own_a) and csr.same_pattern(b, own_b)
+    return spgemm.multiply(a, b) if same else None
+
+
 def _repeater(a: Csr, b: Csr, c: Csr) -> Callable[[Csr, Csr], Csr | None]:
     if not (spgemm.is_empty(a, b) or spgemm.is_wide(b)):
         if (card := spgemm.card_of(a.values.device)) is not None:
@@ -27,10 +33,7 @@ def _repeater(a: Csr, b: Csr, c: Csr) -> Callable[[Csr, Csr], Csr | None]:
 
             return cpu.Repeater(a, b, c)
 
-    def afresh(x: Csr, y: Csr) -> Csr | None:
-        return spgemm.multiply(x, y) if csr.same_pattern(x, a) and csr.same_pattern(y, b) else None
-
-    return afresh
+    return partial(_afresh, a, b)
 
 
 class Plan:

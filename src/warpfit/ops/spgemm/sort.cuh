@@ -87,6 +87,7 @@ __device__ void sort_list(int* list, int count) {
 }
 
 // A row of up to PLACES products, sorted by keys that hold both their column and their place.
+// Where few products share a column, that costs less than a table, whose keys need sorting too.
 template <int SIZE, int PLACES>
 struct Sort {
   using team = Team<SIZE>;
@@ -96,48 +97,33 @@ struct Sort {
   struct alignas(16) Memory {
     int keys[PLACES];
     int padding[SIZE];  // puts the teams of a warp on different banks
-#if NUMERIC
     Value products[PLACES];
-#endif
     Line<SIZE> line;
   };
 
-  // Calls output(turn, i) for each sorted key i that begins a column. Returns how many do.
-  template <class Output>
-  static __device__ int run(const Problem& p, const Job& job, Memory& memory, Output output) {
+  static __device__ void compute(const Problem& p, const Job& job, Memory& memory) {
     team::fill(memory.keys, sizeof memory.keys, NO_COLUMN);
     walk<LIST>(p, job, {}, memory.line, [&](Product product) {
       memory.keys[product.place] = (product.column - job.first) * PLACES + product.place;
-#if NUMERIC
       memory.products[product.place] = product.value;
-#endif
     });
     sort_list<SIZE, PLACES>(memory.keys, job.products);
-    int outputs = 0;
+
+    // The first product of each column adds up the others.
+    OutIndex written = job.c_start;
 #pragma unroll 1
     for (int i = team::rank(); team::goes_on(i - team::rank() < job.products); i += SIZE) {
-      const int key = memory.keys[i];
-      const bool begins = key != NO_COLUMN && (i == 0 || (key ^ memory.keys[i - 1]) >= PLACES);
-      const unsigned lanes = team::own_bits(__ballot_sync(ALL_LANES, begins));
-      if (begins) output(outputs + __popc(lanes & ((1u << team::rank()) - 1)), i);
-      outputs += __popc(lanes);
-    }
-    return outputs;
-  }
-
-#if NUMERIC
-  static __device__ void compute(const Problem& p, const Job& job, Memory& memory) {
-    run(p, job, memory, [&](int turn, int i) {
       const unsigned key = memory.keys[i];
-      Value sum = memory.products[key % PLACES];
-      while (++i < PLACES && (key ^ memory.keys[i]) < PLACES)
-        sum = sum + memory.products[memory.keys[i] & (PLACES - 1)];
-      p.write(job.c_start + turn, job.first + key / PLACES, sum);
-    });
+      const bool leads = key != NO_COLUMN && (i == 0 || (key ^ memory.keys[i - 1]) >= PLACES);
+      const unsigned leaders = team::own_bits(__ballot_sync(ALL_LANES, leads));
+      if (leads) {
+        Value sum = memory.products[key % PLACES];
+        for (int j = i + 1; j < PLACES && (key ^ memory.keys[j]) < PLACES; ++j)
+          sum = sum + memory.products[memory.keys[j] & (PLACES - 1)];
+        const int before = __popc(leaders & ((1u << team::rank()) - 1));
+        p.write(written + before, job.first + key / PLACES, sum);
+      }
+      written += __popc(leaders);
+    }
   }
-#else
-  static __device__ int count(const Problem& p, const Job& job, Memory& memory) {
-    return run(p, job, memory, [](int, int) {});
-  }
-#endif
 };

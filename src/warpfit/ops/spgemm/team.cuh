@@ -13,7 +13,8 @@ struct Team {
   // is given all sixteen, and then only four of its blocks fit on a multiprocessor.
   template <int BARRIER>
   static __device__ void meet_at() {
-    if (1 + threadIdx.x / SIZE == BARRIER) asm volatile("bar.sync %0, %1;" ::"n"(BARRIER), "n"(SIZE) : "memory");
+    if (1 + threadIdx.x / SIZE == BARRIER)
+      asm volatile("bar.sync %0, %1;" ::"n"(BARRIER), "n"(SIZE) : "memory");
     if constexpr (BARRIER > 1) meet_at<BARRIER - 1>();
   }
 

@@ -1,6 +1,8 @@
 // A team visits the products of a row. It lays the rows of b that it needs end to end, and deals
 // out places on that line, so long and short rows keep every thread busy.
 
+constexpr int BATCH = 4;  // products that a thread has in flight
+
 // A team with no row gets a job of zeros, so that all lanes of its warp keep in step.
 struct Job : Row {
   Index a_start, entries;
@@ -50,15 +52,15 @@ __device__ void accumulate(Value* sum, const Product& product) {
   else atomicAdd(sum, product.value);
 }
 
-// How many lanes take a row of b together. A team within a warp takes one row at a time if most
-// rows fill over half of it: their columns differ, so it needs no atomics. Otherwise each row gets
-// as many threads as it has entries.
+// How many lanes take a row of b together. A team within a warp takes one row at a time if that
+// keeps three quarters of its lanes busy: their columns differ, so it needs no atomics. Otherwise
+// each row gets as many threads as it has entries.
 template <int SIZE, Need NEED>
-__device__ int lanes_per_row(bool present, int length) {
+__device__ int lanes_per_row(int places) {
   if (!ADAPTIVE_LANES && NEED != LIST) return Team<SIZE>::LANES;
   if (SIZE > 32 || NEED != SUMS || !CHEAP_NUMERIC) return 1;
-  const int filling = __popc(__ballot_sync(ALL_LANES, 2 * length > SIZE));
-  return 4 * filling >= 3 * __popc(__ballot_sync(ALL_LANES, present)) ? SIZE : 1;
+  const int padded = (places + SIZE - 1) & -SIZE;
+  return __reduce_add_sync(ALL_LANES, 4 * places - 3 * padded) >= 0 ? SIZE : 1;
 }
 
 // Bit i is set if a segment finishes with the i-th of a team's next places, from `first` on.
@@ -95,8 +97,8 @@ __device__ void walk(const Problem& p, const Job& job, Window window, Line<SIZE>
       if (window.narrowed && window.high <= job.last)
         end = search(start, end, [&](Index i) { return p.b_columns[i] >= window.high; });
     }
-    const int length = end - start, lanes = lanes_per_row<SIZE, NEED>(present, length);
-    const int padded = (max(length, int(present)) + lanes - 1) & -lanes;
+    const int length = end - start, places = max(length, int(present));
+    const int lanes = lanes_per_row<SIZE, NEED>(places), padded = (places + lanes - 1) & -lanes;
     const bool alone = CHEAP_NUMERIC && SIZE <= 32 && lanes == SIZE;
     int total;
     const int begin = team::scan(padded, total);
@@ -111,11 +113,11 @@ __device__ void walk(const Problem& p, const Job& job, Window window, Line<SIZE>
     if constexpr (SIZE > 32) {
       const int share = (total + SIZE - 1) / SIZE * 32;
       first = rank / 32 * share, stop = min(total, first + share);
-#pragma unroll
-      for (int stride = SIZE / 32, step = 0; step < 2; stride = 1, ++step) {
+      const auto skip = [&](int stride) {
         const int tried = min(passed + (lane + 1) * stride, SIZE) - 1;
         passed += stride * __popc(__ballot_sync(ALL_LANES, line.finishes[tried] <= first));
-      }
+      };
+      skip(SIZE / 32), skip(1);
     }
 #pragma unroll 1
     for (; team::goes_on(first < stop); first += BATCH * LANES) {

@@ -53,7 +53,11 @@ class Workspace:
         kernels, symbolic = self._kernels, self._kernels.symbolic
         size = max(self._problem[4:8])
         launches = [(kernels.check, config.scanning_blocks(size, kernels.card))] if check else []
-        launches += self._measure, (symbolic.tally, self._stretches), (symbolic.place, self._stretches)
+        launches += (
+            self._measure,
+            (symbolic.tally, self._stretches),
+            (symbolic.place, self._stretches),
+        )
         # The host has not seen these bins, so blocks stay and take rows until none is left.
         launches += [(s.entry, min(self._count, s.most_blocks)) for s in symbolic.servers]
         return self._finish_binning(launches, 0, outputs_before)
@@ -69,7 +73,7 @@ class Workspace:
         numeric = self._kernels.numeric
         launches += (numeric.tally, self._stretches), (numeric.place, self._stretches)
         nvrtc.launch_in_turn(launches, self._device, *self._problem, summed, outputs_before)
-        summary = self._memory[: _SUMMARY.size].cpu().numpy()
+        summary = self._memory[: _SUMMARY.size].cpu().numpy().data
         malformed, disorder, outputs, *sizes = _SUMMARY.unpack(summary)
         self._servers = [
             (server.entry, min(tasks, server.most_blocks))

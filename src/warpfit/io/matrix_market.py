@@ -1,0 +1,107 @@
+"""Matrix Market text.
+
+NumPy reads the numbers. SciPy's reader takes "1,5" for 1 and "1.5D+02" for 1.5, and crashes on a
+last line that ends in a space.
+"""
+
+import warnings
+from typing import Any, TextIO
+
+import numpy as np
+import scipy.sparse
+
+_FIELDS: dict[str, list[tuple[str, Any]]] = {
+    "real": [("value", np.float64)],
+    "double": [("value", np.float64)],
+    "complex": [("value", np.float64), ("imaginary", np.float64)],
+    "integer": [("value", np.int64)],
+    "unsigned-integer": [("value", np.uint64)],
+    "pattern": [],
+}
+_MIRRORS = {"symmetric": np.positive, "skew-symmetric": np.negative, "hermitian": np.conj}
+
+
+def _header(file: TextIO) -> tuple[bool, str, str, list[int]]:
+    banner = file.readline(1024).lower().split()
+    if len(banner) != 5 or banner[0].lstrip("%") != "matrixmarket":
+        raise ValueError(
+            "its first line must be like '%%MatrixMarket matrix coordinate real general'"
+        )
+    choices = (["matrix"], ["coordinate", "array"], [*_FIELDS], ["general", *_MIRRORS])
+    for word, known in zip(banner[1:], choices, strict=True):
+        if word not in known:
+            raise ValueError(f"its first line has {word!r} in place of {' or '.join(known)}")
+    is_sparse, field, symmetry = banner[2] == "coordinate", banner[3], banner[4]
+    sizes = next((words for line in file if (words := line.partition("%")[0].split())), [])
+    if len(sizes) != 2 + is_sparse or not all(w.isdecimal() and int(w) < 2**63 for w in sizes):
+        expected = "rows, columns and entries" if is_sparse else "rows and columns"
+        raise ValueError(f"its size line must give the {expected}, but is {' '.join(sizes)[:80]!r}")
+    if symmetry != "general" and int(sizes[0]) != int(sizes[1]):
+        raise ValueError(f"it is {symmetry}, but not square")
+    if field == "pattern" and not is_sparse:
+        raise ValueError("an array cannot be a pattern")
+    return is_sparse, field, symmetry, [*map(int, sizes)]
+
+
+def _entries(file: TextIO, columns: list[tuple[str, Any]], count: int) -> np.ndarray:
+    try:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # of no entries
+            entries = np.loadtxt(file, columns, comments="%", ndmin=1)
+    except ValueError as error:
+        names = ", ".join(name for name, _ in columns)
+        cause = str(error).partition("; use")[0]
+        raise ValueError(f"each entry must be a line of {names}. Among them: {cause}") from None
+    if len(entries) != count:
+        raise ValueError(f"its size line promises {count} entries, but it has {len(entries)}")
+    return entries
+
+
+def _values(entries: np.ndarray, field: str) -> np.ndarray:
+    if field == "pattern":
+        return np.ones(len(entries))
+    values = entries["value"].astype(complex if field == "complex" else entries["value"].dtype)
+    if field == "complex":
+        values.imag = entries["imaginary"]
+    return values
+
+
+def _dense(file: TextIO, field: str, symmetry: str, height: int, width: int) -> np.ndarray:
+    if symmetry == "general":
+        values = _values(_entries(file, _FIELDS[field], height * width), field)
+        return values.reshape(width, height).T
+    skip = int(symmetry == "skew-symmetric")
+    values = _values(_entries(file, _FIELDS[field], height * (height + 1 - 2 * skip) // 2), field)
+    columns, rows = np.triu_indices(height, skip)  # the lower triangle, column by column
+    matrix = np.zeros((height, width), values.dtype)
+    matrix[columns, rows] = _MIRRORS[symmetry](values)
+    matrix[rows, columns] = values
+    return matrix
+
+
+def _sparse(file: TextIO, field: str, symmetry: str, height: int, width: int, count: int) -> Any:
+    entries = _entries(file, [("row", np.int64), ("column", np.int64), *_FIELDS[field]], count)
+    rows, columns, values = entries["row"] - 1, entries["column"] - 1, _values(entries, field)
+    outside = (rows < 0) | (rows >= height) | (columns < 0) | (columns >= width)
+    if outside.any():
+        i = outside.argmax()
+        raise ValueError(
+            f"entry {i + 1} is at ({rows[i] + 1}, {columns[i] + 1}), outside {height} x {width}. "
+            "Indices count from 1"
+        )
+    if symmetry != "general":
+        if (rows < columns).any() and (rows > columns).any():
+            raise ValueError(
+                f"it is {symmetry}, but has entries in both triangles. Keep one, or call it general"
+            )
+        off = rows != columns
+        rows, columns = np.append(rows, columns[off]), np.append(columns, rows[off])
+        values = np.append(values, _MIRRORS[symmetry](values[off]))
+    index = scipy.sparse.get_index_dtype(maxval=max(height, width, len(values)))
+    places = rows.astype(index), columns.astype(index)
+    return scipy.sparse.csr_array((values, places), (height, width))
+
+
+def parse(file: TextIO) -> Any:
+    """A CSR array for coordinates, or an ndarray."""
+    is_sparse, field, symmetry, sizes = _header(file)
+    return (_sparse if is_sparse else _dense)(file, field, symmetry, *sizes)

@@ -1,0 +1,70 @@
+"""The .npy and .npz files of NumPy and SciPy."""
+
+from tokenize import TokenError
+from typing import Any, BinaryIO
+from zipfile import BadZipFile
+from zlib import error as ZlibError
+
+import numpy as np
+import scipy.sparse
+from numpy.lib.npyio import NpzFile
+
+_DAMAGED = (ValueError, EOFError, BadZipFile, ZlibError, TokenError)
+
+
+def load(file: BinaryIO, key: str | None) -> Any:
+    try:
+        content = np.load(file, allow_pickle=False)
+        if not isinstance(content, NpzFile):
+            if key is not None:
+                raise LookupError("it holds one unnamed array, so leave out the key")
+            return content
+        if key is not None or not {"format", "shape", "data"} <= {*content.files}:
+            if not isinstance(array := _choose(content, key), np.ndarray):
+                raise ValueError("it is a zip file of something else")
+            return array
+    except LookupError as error:
+        raise ValueError(error) from None
+    except _DAMAGED as error:
+        # NumPy takes any file that it does not know for a pickle, and suggests loading it.
+        cause = str(error).partition(". ")[0]
+        raise ValueError(
+            "it is damaged, or is not an array of numbers saved by numpy.save or numpy.savez "
+            f"({cause})"
+        ) from None
+    file.seek(0)
+    return _sparse(file)
+
+
+def _sparse(file: BinaryIO) -> Any:
+    try:
+        matrix = scipy.sparse.load_npz(file)
+        # SciPy would follow bad indices, and crash. Its own check skips a matrix with no entries.
+        if hasattr(matrix, "indptr"):
+            matrix.check_format(full_check=True)
+            if (matrix.indptr[1:] < matrix.indptr[:-1]).any():
+                raise ValueError("indptr must be a non-decreasing sequence")
+        return getattr(scipy.sparse, f"{matrix.format}_array")(matrix)
+    except (*_DAMAGED, KeyError, TypeError, AttributeError, NotImplementedError) as error:
+        raise ValueError(f"its sparse matrix is damaged ({error})") from None
+
+
+def _choose(archive: NpzFile, key: str | None) -> np.ndarray:
+    if key is not None:
+        if key not in archive.files:
+            raise LookupError(f"it has no array {key!r}. Its keys are {archive.files}")
+        return archive[key]
+    if len(archive.files) == 1:
+        return archive[archive.files[0]]
+    tensors = [array for name in archive.files if (array := _tensor(archive, name)) is not None]
+    if len(tensors) != 1:
+        raise LookupError(f"choose an array with --key or key=. Its keys are {archive.files}")
+    return tensors[0]
+
+
+def _tensor(archive: NpzFile, name: str) -> np.ndarray | None:
+    try:
+        array = np.asarray(archive[name])
+    except ValueError:  # pickled objects, such as labels saved from pandas
+        return None
+    return array if array.ndim >= 2 and array.dtype.kind in "biufc" else None

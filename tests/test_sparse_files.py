@@ -1,0 +1,120 @@
+import gzip
+
+import numpy as np
+import pytest
+import scipy.io
+import scipy.sparse as sp
+
+import warpfit as wf
+from tests.sparse import random_csr
+
+HEAD = "%%MatrixMarket matrix coordinate real general\n"
+CLEAN = HEAD + "% a comment\n2 3 2\n1 1 1.5\n2 3 -2e1\n"
+
+
+def read_text(text, folder):
+    (folder / "x.mtx").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return wf.read(folder / "x.mtx")
+
+
+def assert_equal(found, expected):
+    assert (sp.issparse(found), found.dtype) == (sp.issparse(expected), expected.dtype)
+    assert (sp.csr_array(found) != sp.csr_array(expected)).nnz == 0
+
+
+def test_published_examples(data, tmp_path):
+    paths = sorted((data / "sparse/formats").glob("*.mtx"))
+    assert len(paths) == 12
+    for path in paths:
+        (tmp_path / "x.mtx.gz").write_bytes(gzip.compress(path.read_bytes()))
+        for found in (wf.read(path), wf.read(tmp_path / "x.mtx.gz")):
+            assert_equal(found, scipy.io.mmread(path, spmatrix=False))
+
+
+@pytest.mark.parametrize("symmetry", ["general", "symmetric", "skew-symmetric", "hermitian"])
+@pytest.mark.parametrize("form", [np.asarray, sp.coo_array])
+def test_what_scipy_writes(symmetry, form, tmp_path):
+    x = random_csr((6, 6), 20, dtype=np.complex128).toarray()
+    x = (
+        x
+        + {"general": 0, "symmetric": x.T, "skew-symmetric": -x.T, "hermitian": x.T.conj()}[
+            symmetry
+        ]
+    )
+    scipy.io.mmwrite(tmp_path / "x.mtx", form(x), symmetry=symmetry)
+    assert_equal(wf.read(tmp_path / "x.mtx"), form(x))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", " \n\n").rstrip("\n"),
+        CLEAN.replace(" ", "\t").upper(),
+        CLEAN.replace("1.5\n", "+1.5 % why\n% more\n"),
+        CLEAN.replace("a comment", "caf\xe9").encode("latin-1"),
+        CLEAN.replace("2 3 2\n1 1 1.5", "2 3 3\n1 1 1\n1 1 .5"),
+    ],
+)
+def test_text_as_people_save_it(text, tmp_path):
+    found = read_text(text, tmp_path)
+    assert isinstance(found, sp.csr_array)
+    assert found.toarray().tolist() == [[1.5, 0, 0], [0, 0, -20]]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (CLEAN.replace("1.5", "1,5"), "'1,5'"),
+        (CLEAN.replace("1.5", "1.5D+02"), r"'1\.5D\+02'"),
+        (CLEAN.replace("1.5", "1.5 2"), "line of row, column, value"),
+        (CLEAN.replace("1 1 1.5", "1 1.5"), "line of row, column, value"),
+        (CLEAN.replace("real", "integer"), r"'1\.5'"),
+        (CLEAN.replace("1 1 1.5", "0 0 1.5"), "count from 1"),
+        (CLEAN.replace("2 3 2", "2 2 2"), r"entry 2 is at \(2, 3\)"),
+        (CLEAN.replace("2 3 2", "2 3 99999999999999"), "but it has 2"),
+        (CLEAN.replace("2 3 2", "2 3"), "size line"),
+        (CLEAN.replace("general", "symmetric"), "not square"),
+        (HEAD.replace("general", "symmetric") + "2 2 2\n1 2 3\n2 1 3\n", "both triangles"),
+        (CLEAN.replace("matrix", "vector"), "'vector'"),
+        (CLEAN.encode("utf-16"), "first line"),
+        ("", "first line"),
+    ],
+)
+def test_bad_text_is_refused_with_its_cause(text, words, tmp_path):
+    with pytest.raises(ValueError, match=rf"cannot read .*x\.mtx.*{words}"):
+        read_text(text, tmp_path)
+
+
+@pytest.mark.parametrize("content", [CLEAN.encode(), gzip.compress(CLEAN.encode())[:-9]])
+def test_damaged_gzip(content, tmp_path):
+    (tmp_path / "x.mtx.gz").write_bytes(content)
+    with pytest.raises(ValueError, match="cannot read"):
+        wf.read(tmp_path / "x.mtx.gz")
+
+
+@pytest.mark.parametrize("format", ["csr", "csc", "coo", "bsr", "dia"])
+def test_scipy_npz(format, tmp_path):
+    x = random_csr((6, 8), 20)
+    sp.save_npz(tmp_path / "x.npz", sp.csr_matrix(x).asformat(format))
+    found = wf.read(tmp_path / "x.npz")
+    assert isinstance(found, sp.sparray)
+    assert_equal(found, x)
+
+
+@pytest.mark.parametrize(
+    "change", [{"indices": [0, 9]}, {"indptr": [0, 9, 0]}, {"format": "odd"}, {"shape": [5]}]
+)
+def test_damaged_scipy_npz(change, tmp_path):
+    parts = {
+        "format": "csr",
+        "shape": [2, 2],
+        "data": [1, 2],
+        "indices": [0, 1],
+        "indptr": [0, 1, 2],
+    }
+    np.savez(tmp_path / "x.npz", **parts | change)
+    with pytest.raises(ValueError, match="sparse matrix is damaged"):
+        wf.read(tmp_path / "x.npz")
