@@ -18,11 +18,24 @@ def test_real_matrices(name, data, device):
     assert_is_product(wf.spgemm(a, a, device=device), a, a)
 
 
+def sorted_on_card(x):
+    """SciPy would take a minute to sort these."""
+    pointers, columns, values = (torch.tensor(p, device="cuda") for p in (x.indptr, x.indices, x.data))
+    order = (torch.repeat_interleave(pointers.diff()).long() * x.shape[1] + columns).argsort()
+    return pointers.int(), columns[order].int(), values[order]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", GENERATED)
 def test_generated_matrices(name):
     a = GENERATED[name]()
-    assert_is_product(wf.spgemm(a, a), in_scipy(a), in_scipy(a))
+    host = in_scipy(a)
+    ones = sp.csr_array((np.ones(host.nnz), host.indices, host.indptr), host.shape)
+    c = wf.spgemm(a, a)
+    pattern, expected = (sorted_on_card(x @ x) for x in (ones, host))
+    assert c.crow_indices().equal(pattern[0])
+    assert c.col_indices().equal(pattern[1])
+    assert (c.values() - expected[2]).abs().max() < 1e-14 * expected[2].abs().max()
 
 
 @pytest.mark.gpu

@@ -5,6 +5,8 @@ in a narrow type, or reorder the user's arrays.
 """
 
 import sys
+import warnings
+from functools import cache
 from typing import Any, NamedTuple
 
 import scipy.sparse
@@ -116,9 +118,17 @@ def to_csr(
     return csr.from_entries(rows, columns, values.flatten(), x.shape)
 
 
+@cache
+def _spend_warnings() -> None:
+    """PyTorch warns at its first CSR tensor, of things that our caller has not done."""
+    with warnings.catch_warnings(action="ignore"):
+        torch.sparse_csr_tensor([0, 1], [0], [1.0], (1, 1), device="cpu")
+
+
 def sparse_like(c: Csr, template: Any) -> Any:
     """An ordered matrix as CSR of the template's library, on its device."""
     if isinstance(template, Tensor):
+        _spend_warnings()
         return torch.sparse_csr_tensor(
             c.pointers, c.columns, c.values, c.shape, device=template.device, check_invariants=False
         )
