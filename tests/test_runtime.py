@@ -1,4 +1,7 @@
 import numpy as np
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -65,3 +68,11 @@ def test_interrupted_capture_leaves_the_gpu_usable():
 def test_exhausted_gpu_is_a_memory_error():
     with pytest.raises(MemoryError, match="Tried to allocate"), working_on(torch.device("cuda", 0)):
         torch.empty(1 << 42, device="cuda")
+
+
+def test_threads_still_work_after_the_main_thread_has_ended():
+    code = (
+        "import atexit; from warpfit.runtime.threads import share; seen = [];"
+        "atexit.register(lambda: (share(seen.extend, range(5), 2), print(sorted(seen))))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[0, 1, 2, 3, 4]\n"

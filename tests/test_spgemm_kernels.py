@@ -93,12 +93,13 @@ def test_edges_of_the_bins(dtype, index, device):
 
 
 @pytest.mark.gpu
-def test_edges_of_the_bins_of_a_small_card(monkeypatch):
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+def test_edges_of_the_bins_of_a_small_card(dtype, monkeypatch):
     card = spgemm.card_of(torch.device("cuda"))
     small = type(card)(card.capability, card.multiprocessors, RTX_3060.shared_memory)
     monkeypatch.setattr(spgemm, "card_of", lambda device: small)
-    _, recipes = at_every_edge(np.float64, torch.int32, small)
-    check_product_and_plan(*product_with_rows(recipes), "cuda")
+    _, recipes = at_every_edge(dtype, torch.int32, small)
+    check_product_and_plan(*product_with_rows(recipes, dtype=dtype), "cuda")
 
 
 def colliding(count):

@@ -29,8 +29,10 @@ def share(work: Callable[[Iterator[Piece]], None], pieces: Iterable[Piece], thre
             while True:
                 yield queue.popleft()
 
-    helpers = min(threads, len(queue)) - 1
-    jobs = [_pool(os.getpid()).submit(work, take()) for _ in range(helpers)]
+    jobs = []
+    with suppress(RuntimeError):  # a pool takes no work once the main thread has ended
+        for _ in range(min(threads, len(queue)) - 1):
+            jobs.append(_pool(os.getpid()).submit(work, take()))
     try:
         work(take())
     finally:

@@ -19,7 +19,7 @@ def is_wide(b: Csr) -> bool:
 
 
 def is_empty(a: Csr, b: Csr) -> bool:
-    return a.columns.numel() == 0 or b.columns.numel() == 0
+    return 0 in (a.columns.numel(), b.columns.numel(), *a.shape)
 
 
 def _check(a: Csr, b: Csr) -> None:

@@ -1,4 +1,4 @@
-"""The steps of a product on a card: check, count, allocate, compute. The host waits once."""
+"""The steps of a product on a card: check, count, allocate, compute."""
 
 from collections.abc import Iterator
 

@@ -107,12 +107,12 @@ struct Copy {
     const Index start = p.b_pointers[p.a_columns[job.a_start]];
     const Value scale = p.a_values[job.a_start];
     // With no stores between them, the loads of a batch are in flight together.
-    for (int first = Team<SIZE>::rank(); first < job.outputs; first += BATCH * SIZE) {
+    for (long long first = Team<SIZE>::rank(); first < job.outputs; first += BATCH * SIZE) {
       int columns[BATCH];
       Value values[BATCH];
 #pragma unroll
       for (int u = 0; u < BATCH; ++u) {
-        const Index entry = start + min(first + u * SIZE, job.outputs - 1);
+        const Index entry = start + min(first + u * SIZE, job.outputs - 1LL);
         columns[u] = p.b_columns[entry], values[u] = p.b_values[entry];
       }
 #pragma unroll

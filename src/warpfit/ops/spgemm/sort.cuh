@@ -5,7 +5,7 @@
 template <int SIZE, int EACH>
 struct Bitonic {
   using team = Team<SIZE>;
-  struct alignas(16) Keys {
+  struct alignas(EACH < 4 ? 4 * EACH : 16) Keys {
     int at[EACH];
   };
 
@@ -49,13 +49,13 @@ struct Bitonic {
   static __device__ void sort(int* memory) {
     Keys* const list = (Keys*)memory;
     Keys keys = list[team::rank()];
-    sort_within<EACH / 2>(keys);
+    if constexpr (EACH > 1) sort_within<EACH / 2>(keys);
 #pragma unroll 1
     for (int run = 1; run < SIZE; run *= 2) {
       exchange<true>(keys, list, run);
 #pragma unroll 1
       for (int stride = run / 2; stride > 0; stride /= 2) exchange<false>(keys, list, stride);
-      merge_within<EACH / 2, false>(keys);
+      if constexpr (EACH > 1) merge_within<EACH / 2, false>(keys);
     }
     list[team::rank()] = keys;
   }
