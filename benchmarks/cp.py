@@ -44,7 +44,7 @@ def true_error(x, model):
 
 
 def describe(x, rank):
-    sizes = f"{len(x)}^{x.ndim}" if len(set(x.shape)) == 1 else "x".join(map(str, x.shape))
+    sizes = f"{x.shape[0]}^{x.ndim}" if len(set(x.shape)) == 1 else "x".join(map(str, x.shape))
     return f"{sizes} rank {rank}" + ", float64" * (x.dtype == torch.float64)
 
 

@@ -96,3 +96,14 @@ def scattered(shape, dtype, device, rng, plain=False):
     offset = int(rng.choice([0, 1, 2], p=[0.7, 0.15, 0.15]))
     buffer = torch.full((offset + extent,), torch.nan, dtype=dtype, device=device)
     return buffer.as_strided(shape, strides, offset).copy_(values)
+
+
+def dense_model(model):
+    """The tensor of a CP or a Tucker model."""
+    scales, factors = model
+    if scales.ndim == 1:
+        return dense(scales, factors)
+    result = wide(scales)
+    for factor in factors:
+        result = np.tensordot(result, wide(factor), (0, 1))
+    return result

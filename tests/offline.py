@@ -31,10 +31,15 @@ def compile_only(capability):
         compiled.append((bytes(nvrtc.compile_module(module).code), shared))
         return lambda *arguments: None
 
+    def compile_in_turn(launches, device, *arguments):
+        for entry, _ in launches:
+            compile_module_instead(entry.module, entry.name, None, None, entry.shared, device)
+
     with (
         patch.object(triton.runtime.driver, "_active", driver),
         patch.object(JITFunction, "run", compile_instead),
         patch.object(nvrtc, "launcher", compile_module_instead),
+        patch.object(nvrtc, "launch_in_turn", compile_in_turn),
         patch("torch.cuda.current_device", lambda: 0),
     ):
         yield compiled

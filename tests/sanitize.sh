@@ -9,5 +9,5 @@ for tool in ${TOOLS:-memcheck racecheck}; do
   compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
     --kernel-name-exclude kns=native "${PYTHON:-.venv/bin/python}" \
     -m pytest -q -m gpu -k "not 2_to_the_31 and not cupy" \
-    tests/test_{ops,als_update,batched_gemm,gemv_and_ger,spgemm,spgemm_kernels}.py "$@"
+    tests/test_{ops,als_update,batched_gemm,gemv_and_ger,spgemm,spgemm_kernels,solver_ops}.py "$@"
 done

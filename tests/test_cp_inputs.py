@@ -86,7 +86,7 @@ def test_labels_reach_the_model():
 
 
 @pytest.mark.parametrize(
-    ("value", "words"), [(np.nan, "NaN"), (np.inf, "infinity"), (-1e300, "too large for float32")]
+    ("value", "words"), [(np.inf, "infinity"), (-1e300, "too large for float32")]
 )
 def test_bad_cell_is_named(value, words, device):
     x = np.asfortranarray(X)
@@ -105,13 +105,10 @@ FACTORS = [np.ones((size, 2)) for size in X.shape]
         ({"x": np.ones(5)}, ValueError, "at least 2 modes"),
         ({"x": X * 1j}, TypeError, "x is complex"),
         ({"x": "file.npy"}, TypeError, "x must be an array of numbers, not str"),
-        ({"x": np.ma.masked_greater(X, 1)}, ValueError, "masked cells"),
-        ({"x": list(np.ma.masked_greater(X, 1))}, ValueError, "masked cells"),
         ({"x": pd.DataFrame({"id": ["001", "002"], "a": 1})}, TypeError, "column 'id'"),
         ({"x": pd.DataFrame({"t": pd.to_datetime([1, 2]), "a": 1})}, TypeError, "column 't'"),
         ({"x": X * 1e-50, "dtype": "float32"}, ValueError, "too small for float32"),
         ({"x": np.ones((60, 60, 60)), "rank": 1, "max_memory": "200kB"}, MemoryError, "needs"),
-        ({"x": torch.eye(3).to_sparse()}, TypeError, "x is sparse"),
         ({"x": np.full((9, 9, 9), 3e38, "f")}, ValueError, "weights are too large"),
         ({"rank": 0}, ValueError, "rank must be at least 1"),
         ({"rank": 2.5}, TypeError, "rank must be a whole number"),

@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 import torch
 
-from tests.helpers import DTYPES, INTERPRETED, TOLERANCE, distance, einsum_mttkrp, normal, wide
+from tests.helpers import (
+    DTYPES,
+    INTERPRETED,
+    TOLERANCE,
+    dense,
+    distance,
+    einsum_mttkrp,
+    normal,
+    wide,
+)
 from warpfit.ops import mttkrp
 from warpfit.ops.gram import gram
 from warpfit.ops.residual import residual
@@ -145,3 +154,14 @@ def test_tree_serves_any_schedule_while_factors_change(seed, device, monkeypatch
     for step, (mode, found) in enumerate(zip(schedule, products, strict=True)):
         assert distance(found.T, einsum_mttkrp(x, [f.T for f in factors], mode)) < 1e-12
         factors[mode].copy_(normal(*factors[mode].shape, seed=100 + step))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("by_nan", [False, True])
+def test_residual_leaves_out_missing_cells(by_nan, dtype, device):
+    x, mask = normal(3, 70, 131, dtype=dtype, device=device), normal(3, 70, 131, seed=1) > 0
+    weights, factors = normal(2, device=device), [normal(2, n, device=device) for n in x.shape]
+    expected = ((wide(x) - dense(weights, [f.T for f in factors]))[mask] ** 2).sum()
+    x[~mask] = torch.nan if by_nan else torch.inf
+    found = residual(x, weights, factors, None if by_nan else mask.to(device), skip_nan=True)
+    assert float(found) == pytest.approx(expected, rel=1e-12)

@@ -1,7 +1,7 @@
-import numpy as np
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 

@@ -67,17 +67,19 @@ def test_text_as_people_save_it(text, tmp_path):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (CLEAN.replace("1.5", "1,5"), "'1,5'"),
-        (CLEAN.replace("1.5", "1.5D+02"), r"'1\.5D\+02'"),
-        (CLEAN.replace("1.5", "1.5 2"), "line of row, column, value"),
-        (CLEAN.replace("1 1 1.5", "1 1.5"), "line of row, column, value"),
-        (CLEAN.replace("real", "integer"), r"'1\.5'"),
+        (CLEAN.replace("1.5", "1,5"), "line 4 is '1 1 1,5'"),
+        (CLEAN.replace("1.5", "1.5D+02"), r"1\.5D\+02.*like 1\.5e3"),
+        (CLEAN.replace("1.5", "1.5 2"), "line 4.*row.*column.*value"),
+        (CLEAN.replace("1 1 1.5", "1 1.5"), "line 4.*row.*column.*value"),
+        (CLEAN.replace("real", "integer"), r"line 4.*value \(a whole"),
         (CLEAN.replace("1 1 1.5", "0 0 1.5"), "count from 1"),
         (CLEAN.replace("2 3 2", "2 2 2"), r"entry 2 is at \(2, 3\)"),
         (CLEAN.replace("2 3 2", "2 3 99999999999999"), "but it has 2"),
         (CLEAN.replace("2 3 2", "2 3"), "size line"),
         (CLEAN.replace("general", "symmetric"), "not square"),
         (HEAD.replace("general", "symmetric") + "2 2 2\n1 2 3\n2 1 3\n", "both triangles"),
+        (HEAD.replace("general", "skew-symmetric") + "2 2 1\n1 1 3\n", "diagonal"),
+        (gzip.compress(CLEAN.encode()), "is gzipped"),
         (CLEAN.replace("matrix", "vector"), "'vector'"),
         (CLEAN.encode("utf-16"), "first line"),
         ("", "first line"),
@@ -118,3 +120,29 @@ def test_damaged_scipy_npz(change, tmp_path):
     np.savez(tmp_path / "x.npz", **parts | change)
     with pytest.raises(ValueError, match="sparse matrix is damaged"):
         wf.read(tmp_path / "x.npz")
+
+
+@pytest.mark.parametrize("name", ["x.tns", "x.TNS.gz"])
+def test_frostt(name, tmp_path):
+    text = "\ufeff# a comment\r\n\r\n1 1 2\t1.5\r\n2 3 1 -2 # why\r\n1 1 2 1e0".encode()
+    (tmp_path / name).write_bytes(gzip.compress(text) if name.endswith("gz") else text)
+    expected = np.zeros((2, 3, 2))
+    expected[0, 0, 1], expected[1, 2, 0] = 2.5, -2
+    assert np.array_equal(wf.read(tmp_path / name).toarray(), expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("1 1 1 2\n\n1 2 3\n", "line 3 is '1 2 3'"),
+        ("1 1 1 2,5\n", "line 1.*like 1.5e3"),
+        ("1,1,1,2\n", "between spaces"),
+        ("3\n2 2 2\n1 1 1 5\n", "Remove any header"),
+        ("0 1 1 2\n", "count from 1"),
+        ("# nothing\n", "no entries"),
+    ],
+)
+def test_bad_frostt(text, words, tmp_path):
+    (tmp_path / "x.tns").write_text(text)
+    with pytest.raises(ValueError, match=words):
+        wf.read(tmp_path / "x.tns")

@@ -20,7 +20,9 @@ def test_real_matrices(name, data, device):
 
 def sorted_on_card(x):
     """SciPy would take a minute to sort these."""
-    pointers, columns, values = (torch.tensor(p, device="cuda") for p in (x.indptr, x.indices, x.data))
+    pointers, columns, values = (
+        torch.tensor(p, device="cuda") for p in (x.indptr, x.indices, x.data)
+    )
     order = (torch.repeat_interleave(pointers.diff()).long() * x.shape[1] + columns).argsort()
     return pointers.int(), columns[order].int(), values[order]
 

@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from tests.helpers import A100, B200, DTYPES, H100, RTX_3060
-from warpfit.ops import als_update, gemv, ger, small_gemm
+from warpfit.ops import als_update, gemv, ger, nnls, orthonormalise, small_gemm
 from warpfit.ops.gram import gram
 from warpfit.ops.layout import Layout, contiguous
 from warpfit.ops.residual import residual
+from warpfit.ops.sparse_mttkrp import sparse_mttkrp
 from warpfit.ops.spgemm.config import Refinements
 from warpfit.ops.spgemm.kernels import kernels_for
 from warpfit.ops.ttm import ttm
@@ -77,6 +78,27 @@ def launch_residual(dtype):
     residual(torch.ones(4, 4, dtype=dtype), torch.ones(1).double(), [torch.ones(1, 4)] * 2)
 
 
+def launch_masked_residual(dtype):
+    x, model = torch.ones(4, 4, dtype=dtype), (torch.ones(1).double(), [torch.ones(1, 4)] * 2)
+    for mask in (None, x > 0):
+        residual(x, *model, mask, skip_nan=True)
+
+
+def launch_small_solves(dtype):
+    for rank in (20, 64):
+        orthonormalise.orthonormalise(torch.ones(rank, 100, dtype=dtype))
+    for rank in (20, 512):
+        rows = torch.ones(1, 1, rank, dtype=dtype)
+        nnls.nnls(torch.ones(1, 1, rank, rank, dtype=dtype), rows, rows, rows, 1)
+
+
+def launch_sparse_mttkrp(dtype):
+    places, values = torch.zeros(200, dtype=torch.long), torch.ones(200, dtype=dtype)
+    for others, rows_rise in [(2, False), (10, True)]:
+        factors = [torch.ones(1, 32, dtype=dtype)] * others
+        sparse_mttkrp(places, [places] * others, values, factors, 1, rows_rise=rows_rise)
+
+
 def launch_als_update(dtype):
     for rank in (16, 128):
         models = make_models(1, rank, 4, dtype, "cpu")
@@ -105,6 +127,9 @@ def launch_gemv_and_ger(dtype):
     [
         (launch_coarse_ttm, torch.float32),
         (launch_bounded_ttm, torch.float32),
+        (launch_masked_residual, torch.float32),
+        (launch_small_solves, torch.float64),
+        *[(launch_sparse_mttkrp, dtype) for dtype in DTYPES],
         *[(launch_small_gemm, dtype) for dtype in GEMM_DTYPES],
         *[(launch_gemv_and_ger, dtype) for dtype in DTYPES],
         *[
@@ -115,7 +140,7 @@ def launch_gemv_and_ger(dtype):
     ],
 )
 def test_kernels_compile_without_spills(launch, dtype, card, monkeypatch, tmp_path):
-    for module in (devices, als_update, small_gemm, gemv, ger):
+    for module in (devices, als_update, small_gemm, gemv, ger, nnls, orthonormalise):
         monkeypatch.setattr(module, "card_of", lambda device: card)
     monkeypatch.setattr(small_gemm.config, "_vendor_is_faster", lambda *_: False)
     with compile_only(card.capability) as compiled:

@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CPModel",
     "SpGEMMPlan",
+    "TuckerModel",
     "batched_gemm",
     "cp",
     "gemm_strided_batched",
@@ -20,12 +21,15 @@ __all__ = [
     "save",
     "spgemm",
     "ttm",
+    "tucker",
 ]
 
 if TYPE_CHECKING:
     from warpfit import plot
     from warpfit.decomposition.cp import cp
     from warpfit.decomposition.cp_model import CPModel
+    from warpfit.decomposition.tucker import tucker
+    from warpfit.decomposition.tucker_model import TuckerModel
     from warpfit.io.arrays import read
     from warpfit.io.models import load, save
     from warpfit.kernels.blas import gemm_strided_batched
@@ -38,6 +42,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "CPModel": "decomposition.cp_model",
     "SpGEMMPlan": "kernels.sparse",
+    "TuckerModel": "decomposition.tucker_model",
     "batched_gemm": "kernels.gemm",
     "cp": "decomposition.cp",
     "gemm_strided_batched": "kernels.blas",
@@ -50,6 +55,7 @@ _HOMES = {
     "save": "io.models",
     "spgemm": "kernels.sparse",
     "ttm": "kernels.tensor",
+    "tucker": "decomposition.tucker",
 }
 
 

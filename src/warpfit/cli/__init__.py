@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from warpfit import __version__
-from warpfit.cli.cp import cp
+from warpfit.cli.decompose import cp, tucker
 from warpfit.cli.demo import demo
 from warpfit.cli.info import info
 from warpfit.cli.spgemm import spgemm
@@ -19,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (cp, spgemm, info, demo):
+for command in (cp, tucker, spgemm, info, demo):
     app.command()(command)
 
 # Typer's usage errors come from Click or from its own copy of it, depending on its version.

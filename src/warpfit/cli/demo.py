@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import warpfit as wf
-from warpfit.cli.cp import fit_and_save
+from warpfit.cli.fitting import fit_and_save
 
 if TYPE_CHECKING:
     import torch
@@ -29,7 +29,9 @@ def demo(
     print("Handwritten digits from scikit-learn (E. Alpaydin and C. Kaynak, UCI), sorted by digit")
     digits = load_digits()
     images = digits.images[digits.target.argsort(kind="stable")]
-    model = fit_and_save(images, 6, output / "digits.safetensors", device=device, ridge=1e-3)
+    model = fit_and_save(
+        wf.cp, output / "digits.safetensors", device=device, x=images, rank=6, ridge=1e-3
+    )
     model.mode_names = ("image, sorted by digit", "pixel row", "pixel column")
     wf.plot.factors(model).savefig(output / "digits.png", dpi=120)
     print(f"wrote {output / 'digits.png'}")

@@ -125,6 +125,8 @@ def like(result: Tensor, template: Any) -> Any:
     """`result` as torch or CuPy, on the template's device, for such a template; else NumPy."""
     if isinstance(template, Tensor):
         return result.to(template.device)
+    if is_instance(template, "cupyx.scipy.sparse", "spmatrix"):
+        template = template.data
     if is_instance(template, "cupy", "ndarray"):
         on_card = result.detach().to(torch.device("cuda", template.device.id))
         return sys.modules["cupy"].from_dlpack(on_card)

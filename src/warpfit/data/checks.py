@@ -1,6 +1,7 @@
 """Checks of arguments that the public functions share."""
 
 import math
+from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
@@ -37,6 +38,12 @@ def mode_index(mode: Any, order: int, name: str = "mode") -> int:
     return int(mode) % order
 
 
+def mode_set(modes: Any, order: int, name: str) -> set[int]:
+    if not isinstance(modes, Iterable) or isinstance(modes, str):
+        raise TypeError(f"{name} must be a list of modes, such as [0], not {modes!r}")
+    return {mode_index(mode, order, f"each of {name}") for mode in modes}
+
+
 def as_matrix(x: Any, name: str) -> Array:
     matrix = as_array(x, name)
     if matrix.ndim != 2:
@@ -44,10 +51,10 @@ def as_matrix(x: Any, name: str) -> Array:
     return matrix
 
 
-def as_tensor_of_order_2_or_more(x: Any) -> Array:
-    array = as_array(x, "x")
+def as_tensor_of_order_2_or_more(x: Any, name: str = "x") -> Array:
+    array = as_array(x, name)
     if array.ndim < 2:
-        raise ValueError(f"x must have at least 2 modes, but has shape {tuple(array.shape)}")
+        raise ValueError(f"{name} must have at least 2 modes, but has shape {tuple(array.shape)}")
     return array
 
 

@@ -1,115 +1,139 @@
 """A complete dense tensor, held on one device."""
 
-import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from warpfit.data.arrays import Array, float_type, memory_order, needs_copy, to_tensor, transposed
-from warpfit.data.operand import times_power_of_two
+from warpfit.data.operand import Missing, Operand
 from warpfit.ops import mttkrp
 from warpfit.ops.gram import gram
-from warpfit.ops.residual import residual
+from warpfit.ops.multilinear import Matrices, without
+from warpfit.ops.residual import residual, tucker_residual
 from warpfit.ops.tiling import around
 from warpfit.ops.ttm import ttm
 from warpfit.runtime.device import card_for
-from warpfit.runtime.memory import require
 from warpfit.runtime.precision import Precision, rounding_noise
-from warpfit.runtime.slabs import slabs
+
+
+def _worth_contracting(ratios: dict[int, float]) -> list[int]:
+    """Of the axes, with how much each shrinks a tensor, those that leave it small enough."""
+    limit = max(2 * min(ratios.values()), 1 / 8)
+    return [axis for axis, ratio in ratios.items() if ratio <= limit]
 
 
 class DenseOperand:
-    """An `Operand`. It keeps the modes in their memory order, so a transpose needs no copy."""
+    """An `Operand` on a contiguous `x`, whose axes are the given `modes`.
+
+    So a transposed array needs no copy. `peak` bounds the values, if that is known.
+    """
 
     def __init__(
-        self,
-        array: Array,
-        dtype: torch.dtype,
-        device: torch.device,
-        precision: Precision,
-        budget: int | None = None,
+        self, x: Tensor, modes: list[int], precision: Precision, peak: float | None = None
     ) -> None:
-        self.shape = tuple(array.shape)
-        self.dtype = dtype
-        self.device = device
-        self._precision = precision
-        self._modes = memory_order(array)  # the mode that each stored axis is
-        stored = transposed(array.detach() if isinstance(array, Tensor) else array, self._modes)
-        size = math.prod(self.shape) * dtype.itemsize
-        self.allocated = size * needs_copy(stored, dtype, device)
-        remedy = "Use less data, another device or dtype='float32'"
-        require(self.allocated, device, remedy, budget)
-        self._x = to_tensor(stored, dtype, device)
-        self._peak = self._largest_magnitude()
-        narrowed = (float_type(array), dtype) == (torch.float64, torch.float32)
-        if narrowed and self._peak < 1e-31 and array.any():  # where float32 loses digits
-            raise ValueError("the values of x are too small for float32. Scale x, or use float64")
+        self._x, self._modes, self._precision, self._peak = x, modes, precision, peak
+        self.shape = tuple(x.shape[axis] for axis in self._axes(range(x.ndim)))
+        self.dtype, self.device = x.dtype, x.device
+        self.exponent = self.allocated = 0
+        self.capturable = card_for(x) is not None
+        self.noise = rounding_noise(precision if self.capturable else "highest", x.dtype)
 
-        # Sums of squares must stay in range. Scaling by a power of two is exact.
-        self.exponent = 0
-        safe = torch.finfo(dtype).max ** 0.3
-        if self._peak > safe or 0 < self._peak < 1 / safe:
-            self._peak, self.exponent = math.frexp(self._peak)
-            if not self.allocated:
-                require(size, device, "Scale x so that its values are nearer to 1", budget)
-                self._x, self.allocated = self._x.clone(), size
-            times_power_of_two(self._x, -self.exponent)
+    @property
+    def missing(self) -> Missing | None:
+        return None
 
-        self.capturable = card_for(self._x) is not None
-        self.noise = rounding_noise(precision if self.capturable else "highest", dtype)
+    @cached_property
+    def squared_norm(self) -> float:
         nothing = [self._x.new_empty(0, size) for size in self.shape]
-        self.squared_norm = self.squared_residual(nothing[0][:, 0].double(), nothing)
-
-    def _largest_magnitude(self) -> float:
-        least, most = torch.stack(torch.aminmax(self._x)).tolist()
-        if math.isfinite(least) and math.isfinite(most):
-            return max(-least, most)
-        piece = next(p for p in slabs(self._x.shape, 1 << 22) if not self._x[p].isfinite().all())
-        first = int(self._x[piece].isfinite().flatten().byte().argmin())
-        inside = np.unravel_index(first, self._x[piece].shape)
-        cell = tuple(int(i + (part.start or 0)) for i, part in zip(inside, piece, strict=True))
-        place = [cell[self._modes.index(mode)] for mode in range(len(cell))]
-        if self._x[cell].isnan():
-            raise ValueError(f"x has NaN at {place}, but must be complete. Fill or drop such cells")
-        name = str(self.dtype).removeprefix("torch.")
-        raise ValueError(
-            f"x has infinity, or a value too large for {name}, at {place}. Replace or rescale it"
-        )
+        return self.squared_residual(nothing[0][:, 0].double(), nothing)
 
     def _axes(self, modes: Sequence[int]) -> tuple[int, ...]:
         return tuple(map(self._modes.index, modes))
 
-    def mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
+    def _contract(self, view: tuple[int, int, int], matrix: Tensor, columns_first: bool) -> Tensor:
+        """A pass over the data."""
+        x = self._x.view(view)
+        return ttm(x, matrix, self._precision, columns_first=columns_first, peak=self._peak)
+
+    def _mttkrps(
+        self, contract: mttkrp.Contract, factors: Sequence[Tensor], schedule: Sequence[int]
+    ) -> Iterator[Tensor]:
         columns = [factors[mode].flatten(0, 1) for mode in self._modes]
-        axes = self._axes(schedule)
-        for product in mttkrp.mttkrps(self._x, columns, axes, self._precision, self._peak):
+        for product in mttkrp.mttkrps_by(contract, columns, self._axes(schedule)):
             yield product.contiguous().view(*factors[0].shape[:2], -1)
+
+    def mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
+        return self._mttkrps(partial(self._contract, columns_first=True), factors, schedule)
 
     def workspace(self, columns: int, schedule: Sequence[int]) -> int:
         elements = mttkrp.config.workspace(self._x.shape, columns, self._axes(schedule))
         return elements * self.dtype.itemsize
 
-    def ttm_chain(self, matrices: Sequence[Tensor | None]) -> Tensor:
-        steps = [
-            (axis, m) for axis, mode in enumerate(self._modes) if (m := matrices[mode]) is not None
-        ]
-        result, peak = self._x, self._peak
-        # The matrix that shrinks the tensor most goes first.
-        for axis, matrix in sorted(steps, key=lambda step: step[1].shape[0] / step[1].shape[1]):
-            shape = result.shape
-            view = result.view(around(shape, axis, axis + 1))
-            product = ttm(view, matrix, self._precision, peak=peak)
-            result = product.view(*shape[:axis], len(matrix), *shape[axis + 1 :])
-            peak *= math.sqrt(shape[axis])  # by Cauchy-Schwarz
-        return result.permute(self._axes(range(result.ndim)))
+    def _along(self, x: Tensor, axis: int, matrix: Tensor) -> Tensor:
+        view = around(x.shape, axis, axis + 1)
+        if x is self._x:
+            product = self._contract(view, matrix, False)
+        else:
+            product = ttm(x.view(view), matrix, self._precision)
+        return product.view(*x.shape[:axis], len(matrix), *x.shape[axis + 1 :])
 
-    def gram(self, mode: int, basis: Tensor | None = None) -> Tensor:
-        axis = self._modes.index(mode)
-        view = self._x.view(around(self._x.shape, axis, axis + 1))
+    def _descend(
+        self, branch: list[tuple[int, Tensor]], matrices: Matrices, due: list[int]
+    ) -> Tensor:
+        """Extend a stack of (axis contracted, partial result), taking first what is due last."""
+        stored = {a: m for a, mode in enumerate(self._modes) if (m := matrices[mode]) is not None}
+        for axis, _ in branch[1:]:
+            del stored[axis]
+        while stored:
+            ratios = {axis: m.shape[0] / m.shape[1] for axis, m in stored.items()}
+            choices = _worth_contracting(ratios)
+            axis = max(choices, key=lambda a: (due.index(a) if a in due else len(due), -ratios[a]))
+            branch.append((axis, self._along(branch[-1][1], axis, stored.pop(axis))))
+        return branch[-1][1].permute(self._axes(range(self._x.ndim)))
+
+    def ttm_chain(self, matrices: Matrices) -> Tensor:
+        return self._descend([(-1, self._x)], matrices, [])
+
+    def ttm_chains(self, matrices: Matrices, schedule: Sequence[int]) -> Iterator[Tensor]:
+        branch, axes = [(-1, self._x)], [*self._axes(schedule)]
+        for turn, mode in enumerate(schedule):
+            # What was contracted with this mode's matrix is about to go stale.
+            while any(axis == axes[turn] for axis, _ in branch):
+                branch.pop()
+            yield self._descend(
+                branch, without(matrices, mode), axes[turn : turn + len(self.shape)]
+            )
+
+    def chain_workspace(self, ranks: Sequence[int | None]) -> int:
+        ratios = {m: rank / self.shape[m] for m, rank in enumerate(ranks) if rank is not None}
+        # The mode that shrinks the data most is left out of one chain.
+        rest = {m: ratio for m, ratio in ratios.items() if m != min(ratios, key=ratios.__getitem__)}
+        largest = max((r[m] for r in (ratios, rest) if r for m in _worth_contracting(r)), default=0)
+        return int(self._x.nbytes * largest * (1 + 2 * largest))
+
+    def _gram(self, view: Tensor, basis: Tensor | None) -> Tensor:
         projected = view if basis is None else ttm(view, basis, self._precision, peak=self._peak)
         return gram(view, projected, self._precision).T.double()
 
+    def gram(self, mode: int, basis: Tensor | None = None) -> Tensor:
+        axis = self._modes.index(mode)
+        return self._gram(self._x.view(around(self._x.shape, axis, axis + 1)), basis)
+
+    def gram_workspace(self, mode: int, rows: int) -> int:
+        return self._x.nbytes // self.shape[mode] * rows
+
+    def truncated(self, mode: int, basis: Tensor) -> Operand:
+        smaller = self._along(self._x, self._modes.index(mode), basis)
+        return DenseOperand(smaller, self._modes, self._precision)
+
+    def _hidden(self) -> tuple[Tensor | None, bool]:
+        """Which cells a residual leaves out: a mask, and whether NaN cells."""
+        return None, False
+
     def squared_residual(self, weights: Tensor, factors: Sequence[Tensor]) -> float:
-        return float(residual(self._x, weights, [factors[mode] for mode in self._modes]))
+        stored = [factors[mode] for mode in self._modes]
+        return float(residual(self._x, weights, stored, *self._hidden()))
+
+    def tucker_residual(self, core: Tensor, factors: Matrices) -> float:
+        stored = [factors[mode] for mode in self._modes]
+        return float(tucker_residual(self._x, core.permute(self._modes), stored, *self._hidden()))

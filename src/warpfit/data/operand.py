@@ -6,21 +6,29 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from warpfit.ops.multilinear import Matrices
+
 
 class Operand(Protocol):
     """Data to be modelled. Every method is a sum over cells, so operands can wrap each other.
 
-    Matrices are `(columns, size)`, on `device`, of type `dtype`, with rows of length at most 1.
+    Missing cells are left out of the sums. Matrices are `(columns, size)`, on `device`, of type
+    `dtype`, with rows of length at most 1.
     """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
-    squared_norm: float
     exponent: int  # the operand holds the user's data divided by 2**exponent
     allocated: int  # the bytes that it took from the budget
     noise: float  # the relative rounding error of its products
     capturable: bool  # whether a CUDA graph can record `mttkrps`
+
+    @property
+    def squared_norm(self) -> float: ...
+
+    @property
+    def missing(self) -> "Missing | None": ...
 
     def mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         """Yield the MTTKRP `(models, rank, size)` of each mode in `schedule`.
@@ -32,14 +40,59 @@ class Operand(Protocol):
     def workspace(self, columns: int, schedule: Sequence[int]) -> int:
         """The bytes that `mttkrps` needs when models × rank is `columns`."""
 
-    def ttm_chain(self, matrices: Sequence[Tensor | None]) -> Tensor:
-        """The data multiplied along each mode that has a matrix."""
+    def ttm_chain(self, matrices: Matrices) -> Tensor:
+        """The data multiplied along each mode that has a matrix. Do not write to it."""
+
+    def ttm_chains(self, matrices: Matrices, schedule: Sequence[int]) -> Iterator[Tensor]:
+        """Yield the chain without each mode in `schedule`, whose matrix may then be replaced."""
+
+    def chain_workspace(self, ranks: Sequence[int | None]) -> int:
+        """The bytes that `ttm_chains` needs, beside what it yields."""
 
     def gram(self, mode: int, basis: Tensor | None = None) -> Tensor:
         """The mode's Gram matrix G in float64, or `basis @ G` without forming G."""
 
+    def gram_workspace(self, mode: int, rows: int) -> int:
+        """The bytes that `gram` needs for a basis of so many rows, beside its result."""
+
+    def truncated(self, mode: int, basis: Tensor) -> "Operand":
+        """The data multiplied along a mode, if that is cheaper to work on; else the data itself."""
+
     def squared_residual(self, weights: Tensor, factors: Sequence[Tensor]) -> float:
         """‖data − model‖² for one CP model, from the cells themselves."""
+
+    def tucker_residual(self, core: Tensor, factors: Matrices) -> float:
+        """The same for a Tucker model in float64."""
+
+
+class Missing(Protocol):
+    """What solvers need to know of an operand's missing cells."""
+
+    observed_share: float
+    seen: list[Tensor]  # for each mode, whether each slice has an observed cell
+
+    def counted(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
+        """As `Operand.mttkrps`, for the tensor that is 1 where a cell is observed."""
+
+    def filled(self, core: Tensor, factors: Matrices) -> Operand:
+        """The data with a float64 Tucker model in its missing cells, good until the next call."""
+
+
+def row_grams(
+    missing: Missing, factors: Sequence[Tensor], schedule: Sequence[int]
+) -> Iterator[Tensor]:
+    """Yield each mode's normal matrices `(models, size, rank, rank)` in float64, as for `mttkrps`.
+
+    Entry (r, s) is an MTTKRP of the observed cells, on the products of components r and s.
+    """
+    rank, device = factors[0].shape[1], factors[0].device
+    first, second = torch.triu_indices(rank, rank, device=device)
+    pair_of = torch.empty(rank, rank, dtype=torch.long, device=device)
+    pair_of[first, second] = pair_of[second, first] = torch.arange(len(first), device=device)
+    pairs = [factor[:, first] * factor[:, second] for factor in factors]
+    for mode, sums in zip(schedule, missing.counted(pairs, schedule), strict=True):
+        yield sums.mT.double()[..., pair_of]
+        torch.mul(factors[mode][:, first], factors[mode][:, second], out=pairs[mode])
 
 
 def times_power_of_two(values: Tensor, exponent: int) -> Tensor:

@@ -46,15 +46,21 @@ def _is_cupy(x: Any) -> bool:
     return _CUPY in sys.modules and sys.modules[_CUPY].issparse(x)
 
 
+def is_sparse(x: Any) -> bool:
+    if isinstance(x, Tensor):
+        return x.layout in _TORCH_FORMATS
+    return scipy.sparse.issparse(x) or _is_cupy(x)
+
+
 def as_sparse(x: Any, name: str) -> Stored:
-    if isinstance(x, Tensor) and (format := _TORCH_FORMATS.get(x.layout)):
-        return _from_torch(x, format, name)
-    if not (scipy.sparse.issparse(x) or _is_cupy(x)):
+    if not is_sparse(x):
         remedy = f"{name}.to_sparse_csr()" if isinstance(x, Tensor) else f"csr_array({name})"
         raise TypeError(
-            f"{name} must be a SciPy, torch or CuPy sparse matrix, not a {type(x).__name__}. "
-            f"If it is dense, pass {remedy}"
+            f"{name} must be a SciPy, torch or CuPy sparse matrix, not {type(x).__name__}. "
+            f"For a dense one pass {remedy}, and for a file warpfit.read({name})"
         )
+    if isinstance(x, Tensor):
+        return _from_torch(x, _TORCH_FORMATS[x.layout], name)
     if len(x.shape) != 2:
         raise ValueError(f"{name} must be a matrix, but has shape {x.shape}")
     if x.format not in ("csr", "csc", "bsr", "coo"):
@@ -67,7 +73,9 @@ def as_sparse(x: Any, name: str) -> Stored:
 def _from_torch(x: Tensor, format: str, name: str) -> Stored:
     shape = tuple(x.shape)
     if len(shape) != 2 or x.dense_dim():
-        raise ValueError(f"{name} must be a matrix, sparse on both axes, but has shape {shape}")
+        raise ValueError(
+            f"{name} must be a matrix, but has {len(shape)} axes, {x.dense_dim()} of them dense"
+        )
     if x.requires_grad:
         if torch.is_grad_enabled():
             raise TypeError(f"sparse products have no gradient. Pass {name}.detach()")
@@ -134,8 +142,7 @@ def sparse_like(c: Csr, template: Any) -> Any:
         )
     library = sys.modules[_CUPY] if _is_cupy(template) else scipy.sparse
     is_matrix = isinstance(template, library.spmatrix)
-    held = template.data if library is not scipy.sparse else None
-    arrays = tuple(like(part, held) for part in (c.values, c.columns, c.pointers))
+    arrays = tuple(like(part, template) for part in (c.values, c.columns, c.pointers))
     result = (library.csr_matrix if is_matrix else library.csr_array)(arrays, shape=c.shape)
     if c.columns.numel() >= 2**31 and result.indptr.itemsize < 8:
         raise ValueError("the product has too many entries for CuPy's indices. Pass torch matrices")

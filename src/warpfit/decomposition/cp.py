@@ -1,17 +1,18 @@
 """`cp`: check the arguments, fit the restarts, return the best."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from warpfit.data import checks
-from warpfit.data.arrays import home_of, like
-from warpfit.data.dense import DenseOperand
+from warpfit.data.arrays import like
 from warpfit.data.labels import labels_of
 from warpfit.data.operand import Operand
+from warpfit.data.source import Source
+from warpfit.decomposition import options
 from warpfit.decomposition.cp_init import check_init, update_order
 from warpfit.decomposition.cp_model import CPModel
 from warpfit.decomposition.cp_result import standard_form, warn_if_degenerate
@@ -19,9 +20,9 @@ from warpfit.runtime.device import choose_device
 from warpfit.runtime.memory import parse_budget, require, working_on
 from warpfit.runtime.precision import Precision, check_precision
 from warpfit.solvers import subspace
-from warpfit.solvers.als.fit import Settings
 from warpfit.solvers.als.restarts import Restarts
-from warpfit.solvers.als.start import Start, given_start, random_start, svd_start
+from warpfit.solvers.als.settings import Settings
+from warpfit.solvers.als.start import Start, admissible, given_start, random_start, svd_start
 
 
 def cp(
@@ -31,6 +32,8 @@ def cp(
     n_init: int = 1,
     ridge: float = 0,
     fixed_modes: Sequence[int] = (),
+    mask: Any = None,
+    nonnegative: bool | Sequence[int] = False,
     init: Any = "svd",
     max_iter: int = 1000,
     tol: float = 1e-6,
@@ -42,14 +45,17 @@ def cp(
     progress: bool | None = None,
     callback: Callable[[int, float], bool | None] | None = None,
 ) -> CPModel:
-    """Decompose the dense tensor `x` into `rank` weighted outer products.
+    """Decompose the tensor `x` into `rank` weighted outer products.
 
     Args:
-        x: NumPy, pandas, xarray, torch or CuPy, with at least 2 modes and no missing cell.
+        x: NumPy, pandas, xarray, torch or CuPy, dense or sparse, with at least 2 modes. NaN and
+            the masked cells of `numpy.ma` are missing.
         rank: the number of components.
         n_init: how many starts are fitted side by side. The best is returned.
         ridge: adds `ridge * sum(weights**2)` to the squared error. It has no unit.
         fixed_modes: modes whose factors stay as `init` has them.
+        mask: False where a cell is missing; or "stored" if a sparse tensor's absent cells are.
+        nonnegative: True, or the modes whose factors must not be negative.
         init: the first start: "svd", "random", a model, `(weights, factors)` or a list of
             factors. Further starts are random.
         max_iter: the most sweeps. Reaching it gives scikit-learn's `ConvergenceWarning`.
@@ -65,17 +71,15 @@ def cp(
         callback: called as `callback(n_iter, rel_error)` every few sweeps, with the lowest
             error so far. Returning True stops the fit.
     """
-    array = checks.as_tensor_of_order_2_or_more(x)
-    checks.refuse_complex(array, "x")
-    shape = tuple(array.shape)
-    if 0 in shape:
-        raise ValueError(f"x is empty: its shape is {shape}")
+    source = Source(x, mask)
+    shape = source.shape
     rank, n_init = checks.at_least(rank, "rank", 1), checks.at_least(n_init, "n_init", 1)
+    bounded = options.nonnegative_modes(nonnegative, len(shape))
     check_precision(precision)
-    if not (callback is None or callable(callback)):
-        raise TypeError(f"callback must be a function of (n_iter, rel_error), not {callback!r}")
-    dtype, device = checks.solver_dtype(array, dtype), choose_device(device, home_of(array))
+    options.check_callback(callback)
+    dtype, device = checks.solver_dtype(source.values, dtype), choose_device(device, source.home)
     budget, rng = parse_budget(max_memory), checks.generator(random_state)
+    mode_names, labels = labels_of(x, len(shape))
 
     with working_on(device):
         given = check_init(init, shape, rank)
@@ -84,25 +88,27 @@ def cp(
             max_iter=checks.at_least(max_iter, "max_iter", 1),
             tol=checks.non_negative(tol, "tol"),
             ridge=checks.non_negative(ridge, "ridge"),
+            nonnegative=bounded,
             watched=callback is not None,
         )
-        operand = DenseOperand(array, dtype, device, precision, budget)
+        operand = source.operand(dtype, device, precision, budget)
+        if operand.missing:
+            options.warn_of_unseen_slices(operand, labels, sorted(settings.modes))
+            # The squared error has fewer terms, so the penalty shrinks to keep its meaning.
+            settings = replace(settings, ridge=settings.ridge * operand.missing.observed_share)
         restarts = Restarts(operand, rank, n_init, settings, budget)
         if given is None and init == "svd":
             needed = max(subspace.bytes_needed(operand, mode, rank) for mode in settings.modes[1:])
             require(needed, device, "Use init='random'", budget, held=operand.allocated)
         starts = _starts(operand, rank, given or init, settings.modes, rng)
+        starts = (admissible(operand, start, settings.modes, bounded) for start in starts)
         best = restarts.fit(starts, progress, callback)
-        weights, factors = standard_form(operand, best, settings.modes, given)
+        weights, factors = standard_form(operand, best, settings, given)
         warn_if_degenerate(operand, best)
 
     (trace,) = best.traces
     if settings.tol > 0 and not (trace.converged or restarts.interrupted):
-        from sklearn.exceptions import ConvergenceWarning  # importing it takes a second
-
-        message = f"CP did not converge in {max_iter} sweeps. Raise max_iter or tol"
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
-    mode_names, labels = labels_of(x, len(shape))
+        options.warn_of_no_convergence("CP", max_iter)
     return CPModel(
         weights=like(weights, x),
         factors=[like(factor, x) for factor in factors],
@@ -112,6 +118,8 @@ def cp(
         converged=trace.converged,
         mode_names=mode_names,
         labels=labels,
+        nonnegative=bounded,
+        ridge=float(ridge),
     )
 
 

@@ -1,55 +1,35 @@
 """Check the `init` and `fixed_modes` of `cp`."""
 
-from collections.abc import Iterable
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from warpfit.data import checks
-from warpfit.data.arrays import as_array, to_tensor
+from warpfit.data.arrays import as_array
+from warpfit.decomposition.options import init_array, init_parts
 from warpfit.solvers.als.start import Start
 
 
 def check_init(init: Any, shape: tuple[int, ...], rank: int) -> Start | None:
     """The model that the user gave, or None for the name of a method."""
-    choices = "init must be 'svd', 'random', a model, (weights, factors) or a list of factors"
-    if isinstance(init, str):
-        if init not in ("svd", "random"):
-            raise ValueError(f"{choices}, not {init!r}")
+    if (factors := init_parts(init, "weights")) is None:
         return None
-    if not isinstance(init, Iterable):
-        raise TypeError(f"{choices}, not {type(init).__name__}")
-    weights, factors = None, list(init)
+    weights = None
     if len(factors) == 2 and (factors[0] is None or as_array(factors[0], "init").ndim == 1):
         weights, factors = factors
     if len(factors) != len(shape):
         raise ValueError(f"init has {len(factors)} factors, but x has {len(shape)} modes")
-
-    def checked(part: Any, name: str, wanted: tuple[int, ...]) -> Tensor:
-        array = as_array(part, name)
-        checks.refuse_complex(array, name)
-        if array.shape != wanted:
-            raise ValueError(
-                f"{name} must have shape {wanted} to match x and rank, not {tuple(array.shape)}"
-            )
-        tensor = to_tensor(array, torch.float64, torch.device("cpu")).detach()
-        if not tensor.isfinite().all():
-            raise ValueError(f"{name} must be finite, but has NaN or infinity")
-        return tensor
-
     return Start(
-        checked([1] * rank if weights is None else weights, "init's weights", (rank,)),
-        [checked(factors[m], f"init's factor {m}", (size, rank)).T for m, size in enumerate(shape)],
+        init_array([1] * rank if weights is None else weights, "init's weights", (rank,)),
+        [
+            init_array(factors[m], f"init's factor {m}", (size, rank)).T
+            for m, size in enumerate(shape)
+        ],
     )
 
 
 def update_order(shape: tuple[int, ...], fixed_modes: Any, given: Start | None) -> list[int]:
     """The modes that a sweep updates, in order."""
     order = len(shape)
-    if not isinstance(fixed_modes, Iterable):
-        raise TypeError(f"fixed_modes must be a list of modes, such as [0], not {fixed_modes!r}")
-    fixed = {checks.mode_index(mode, order, "each of fixed_modes") for mode in fixed_modes}
+    fixed = checks.mode_set(fixed_modes, order, "fixed_modes")
     if given is None:
         if fixed:
             raise ValueError("fixed_modes needs the factors to keep: pass a model as init")

@@ -1,71 +1,55 @@
 """The result of `cp`."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+from torch import Tensor
 
-from warpfit.data.arrays import as_array, like, to_tensor
-from warpfit.data.labels import Labels, Names
-from warpfit.kernels.inputs import common_device, common_dtype
+from warpfit.data.operand import Operand
+from warpfit.decomposition.model import Decomposition
 from warpfit.ops.reconstruct import reconstruct
-from warpfit.runtime.memory import require, working_on
+from warpfit.solvers.loadings import cp_loadings
+from warpfit.solvers.subspace import unit_rows
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class CPModel:
+class CPModel(Decomposition):
     """A sum of weighted outer products. It unpacks as TensorLy's: `weights, factors = model`.
 
     Attributes:
         weights: `(rank,)`, largest first.
         factors: a matrix `(size, rank)` for each mode, with columns of length 1.
-        rel_error: ‖x − model‖ / ‖x‖.
+        rel_error: ‖x − model‖ / ‖x‖ over the observed cells.
         history: `rel_error` after each sweep, as a NumPy array.
         n_iter: the number of sweeps.
         converged: whether the stopping test was met.
         mode_names, labels: for each mode, its name and labels from xarray or pandas, or None.
+        nonnegative, ridge: the bounded modes and the penalty of the fit, which `transform` keeps.
     """
 
     weights: Any
-    factors: list[Any]
-    rel_error: float
-    history: np.ndarray
-    n_iter: int
-    converged: bool
-    mode_names: Names
-    labels: Labels
+    ridge: float = 0.0
 
     @property
     def rank(self) -> int:
         return len(self.weights)
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(len(factor) for factor in self.factors)
+    def _scales(self) -> Any:
+        return self.weights
 
-    def to_dense(self) -> Any:
-        """The tensor that the model stands for, the kind of array that the factors are."""
-        arrays = [as_array(part, "the model") for part in (self.weights, *self.factors)]
-        dtype, device = common_dtype(arrays), common_device(arrays)
-        require(math.prod(self.shape) * dtype.itemsize, device, "Work with the factors instead")
-        with working_on(device):
-            weights, first, *others = (to_tensor(array, dtype, device) for array in arrays)
-            dense = reconstruct([factor.T for factor in (first * weights, *others)])
-        return like(dense, self.weights)
+    def _dense(self, scales: Tensor, factors: Sequence[Tensor]) -> Tensor:
+        return reconstruct([factor.T for factor in (factors[0] * scales, *factors[1:])])
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.weights, self.factors))
-
-    def __getitem__(self, index: int) -> Any:
-        return (self.weights, self.factors)[index]
-
-    def __len__(self) -> int:
-        return 2
-
-    def __repr__(self) -> str:
-        return (
-            f"CPModel(shape={self.shape}, rank={self.rank}, rel_error={self.rel_error:.6g}, "
-            f"n_iter={self.n_iter}, converged={self.converged})"
-        )
+    def _loadings(self, operand: Operand, mode: int) -> Tensor:
+        scales, factors = self._wide(self.weights, operand.device), []
+        for m, factor in enumerate(self.factors):
+            if m == mode:
+                factors.append(scales.new_zeros(self.rank, operand.shape[mode]))
+            else:
+                rows, lengths = unit_rows(self._wide(factor, operand.device).T)
+                factors.append(rows)
+                scales = scales * lengths
+        scaled = cp_loadings(operand, factors, mode, self.ridge, mode in self.nonnegative)
+        return (scaled / scales).where(scales != 0, 0)

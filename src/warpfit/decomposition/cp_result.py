@@ -2,28 +2,30 @@
 
 import math
 import warnings
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from warpfit.data.operand import Operand, times_power_of_two
+from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start
 from warpfit.solvers.als.state import State
 from warpfit.solvers.subspace import signs
 
 
 def standard_form(
-    operand: Operand, best: State, free_modes: Sequence[int], given: Start | None
+    operand: Operand, best: State, settings: Settings, given: Start | None
 ) -> tuple[Tensor, list[Tensor]]:
     """Weights and factors `(size, rank)`, on the host.
 
-    A column's largest entry is positive, except in the first free mode, which takes the signs.
-    Fixed factors come back as given, so components are then left in their order.
+    A column's largest entry is positive, except in the first mode that is neither fixed nor
+    non-negative, which takes the signs. Fixed factors come back as given, so components are then
+    left in their order.
     """
     weights = times_power_of_two(best.weights[0].to("cpu", copy=True), operand.exponent)
-    factors = [factor[0].cpu() for factor in best.factors]
-    signed = min(free_modes)
+    factors = [factor[0].cpu() * (weights > 0)[:, None] for factor in best.factors]
+    free_modes = settings.modes
+    signed = min(free_modes, key=lambda mode: (mode in settings.nonnegative, mode))
     for mode, factor in enumerate(factors):
         if given is not None and mode not in free_modes:
             factors[mode] = given.factors[mode].to(operand.dtype, copy=True)
@@ -51,6 +53,7 @@ def warn_if_degenerate(operand: Operand, best: State) -> None:
     if (large & (cosines < -0.85)).any() or shares.square().sum() > 20:
         warnings.warn(
             "the CP model is degenerate: some components are large and cancel each other, so do "
-            "not interpret them one by one. Set ridge (1e-3 is a good start), or lower the rank",
+            "not interpret them one by one. Set ridge (1e-3 is a good start) or nonnegative, or "
+            "lower the rank",
             stacklevel=3,
         )

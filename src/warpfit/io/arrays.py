@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 import scipy.io
 import scipy.sparse
 
-from warpfit.io import matrix_market, numpy_files
+from warpfit.io import frostt, matrix_market, numpy_files
 
-_TEXT_PARSERS = {".mtx": matrix_market.parse}
+_TEXT_PARSERS = {".mtx": matrix_market.parse, ".tns": frostt.parse}
 
 
 def _format_of(path: Path) -> tuple[str, bool]:
@@ -22,7 +22,9 @@ def _format_of(path: Path) -> tuple[str, bool]:
 
 
 def read(path: str | PathLike[str], *, key: str | None = None) -> Any:
-    """The array in a .npy, .npz, .mtx or .mtx.gz file: an ndarray, or a SciPy sparse array.
+    """The array in a .npy, .npz, .mtx or .tns file: an ndarray, or a SciPy sparse array.
+
+    The last two may be gzipped, with .gz after their names.
 
     `key` names an array in a .npz file. It may be left out if the file holds one array, only one
     array of numbers with two or more modes, or a matrix saved by `scipy.sparse.save_npz`.
@@ -34,9 +36,13 @@ def read(path: str | PathLike[str], *, key: str | None = None) -> Any:
             if extension in (".npy", ".npz") and not zipped:
                 return numpy_files.load(file, key)
             if extension not in _TEXT_PARSERS:
-                raise ValueError("only .npy and .npz, .mtx and .mtx.gz files are supported")
+                raise ValueError(
+                    "only .npy and .npz, .mtx, .tns, .mtx.gz and .tns.gz files are supported"
+                )
             if key is not None:
                 raise ValueError("it holds one unnamed array, so leave out the key")
+            if not zipped and file.peek(2)[:2] == b"\x1f\x8b":
+                raise ValueError("it is gzipped, so its name must end in .gz")
             opener = gzip.open if zipped else open
             with opener(path, "rt", encoding="utf-8-sig", errors="replace") as text:
                 return _TEXT_PARSERS[extension](text)

@@ -4,13 +4,17 @@ NumPy reads the numbers. SciPy's reader takes "1,5" for 1 and "1.5D+02" for 1.5,
 last line that ends in a space.
 """
 
-import warnings
+from collections.abc import Iterator
 from typing import Any, TextIO
 
 import numpy as np
 import scipy.sparse
 
-_FIELDS: dict[str, list[tuple[str, Any]]] = {
+from warpfit.io.text_table import Columns, read_table
+
+Lines = Iterator[tuple[int, str]]
+
+_FIELDS: dict[str, Columns] = {
     "real": [("value", np.float64)],
     "double": [("value", np.float64)],
     "complex": [("value", np.float64), ("imaginary", np.float64)],
@@ -21,8 +25,8 @@ _FIELDS: dict[str, list[tuple[str, Any]]] = {
 _MIRRORS = {"symmetric": np.positive, "skew-symmetric": np.negative, "hermitian": np.conj}
 
 
-def _header(file: TextIO) -> tuple[bool, str, str, list[int]]:
-    banner = file.readline(1024).lower().split()
+def _header(lines: Lines) -> tuple[bool, str, str, list[int]]:
+    banner = next(lines, (0, ""))[1].lower().split()
     if len(banner) != 5 or banner[0].lstrip("%") != "matrixmarket":
         raise ValueError(
             "its first line must be like '%%MatrixMarket matrix coordinate real general'"
@@ -32,7 +36,7 @@ def _header(file: TextIO) -> tuple[bool, str, str, list[int]]:
         if word not in known:
             raise ValueError(f"its first line has {word!r} in place of {' or '.join(known)}")
     is_sparse, field, symmetry = banner[2] == "coordinate", banner[3], banner[4]
-    sizes = next((words for line in file if (words := line.partition("%")[0].split())), [])
+    sizes = next((words for _, line in lines if (words := line.partition("%")[0].split())), [])
     if len(sizes) != 2 + is_sparse or not all(w.isdecimal() and int(w) < 2**63 for w in sizes):
         expected = "rows, columns and entries" if is_sparse else "rows and columns"
         raise ValueError(f"its size line must give the {expected}, but is {' '.join(sizes)[:80]!r}")
@@ -43,14 +47,8 @@ def _header(file: TextIO) -> tuple[bool, str, str, list[int]]:
     return is_sparse, field, symmetry, [*map(int, sizes)]
 
 
-def _entries(file: TextIO, columns: list[tuple[str, Any]], count: int) -> np.ndarray:
-    try:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # of no entries
-            entries = np.loadtxt(file, columns, comments="%", ndmin=1)
-    except ValueError as error:
-        names = ", ".join(name for name, _ in columns)
-        cause = str(error).partition("; use")[0]
-        raise ValueError(f"each entry must be a line of {names}. Among them: {cause}") from None
+def _entries(lines: Lines, columns: Columns, count: int) -> np.ndarray:
+    entries = read_table(lines, columns, "%")
     if len(entries) != count:
         raise ValueError(f"its size line promises {count} entries, but it has {len(entries)}")
     return entries
@@ -65,12 +63,12 @@ def _values(entries: np.ndarray, field: str) -> np.ndarray:
     return values
 
 
-def _dense(file: TextIO, field: str, symmetry: str, height: int, width: int) -> np.ndarray:
+def _dense(lines: Lines, field: str, symmetry: str, height: int, width: int) -> np.ndarray:
     if symmetry == "general":
-        values = _values(_entries(file, _FIELDS[field], height * width), field)
+        values = _values(_entries(lines, _FIELDS[field], height * width), field)
         return values.reshape(width, height).T
     skip = int(symmetry == "skew-symmetric")
-    values = _values(_entries(file, _FIELDS[field], height * (height + 1 - 2 * skip) // 2), field)
+    values = _values(_entries(lines, _FIELDS[field], height * (height + 1 - 2 * skip) // 2), field)
     columns, rows = np.triu_indices(height, skip)  # the lower triangle, column by column
     matrix = np.zeros((height, width), values.dtype)
     matrix[columns, rows] = _MIRRORS[symmetry](values)
@@ -78,8 +76,8 @@ def _dense(file: TextIO, field: str, symmetry: str, height: int, width: int) -> 
     return matrix
 
 
-def _sparse(file: TextIO, field: str, symmetry: str, height: int, width: int, count: int) -> Any:
-    entries = _entries(file, [("row", np.int64), ("column", np.int64), *_FIELDS[field]], count)
+def _sparse(lines: Lines, field: str, symmetry: str, height: int, width: int, count: int) -> Any:
+    entries = _entries(lines, [("row", np.int64), ("column", np.int64), *_FIELDS[field]], count)
     rows, columns, values = entries["row"] - 1, entries["column"] - 1, _values(entries, field)
     outside = (rows < 0) | (rows >= height) | (columns < 0) | (columns >= width)
     if outside.any():
@@ -94,6 +92,8 @@ def _sparse(file: TextIO, field: str, symmetry: str, height: int, width: int, co
                 f"it is {symmetry}, but has entries in both triangles. Keep one, or call it general"
             )
         off = rows != columns
+        if symmetry != "symmetric" and (values[~off] != _MIRRORS[symmetry](values[~off])).any():
+            raise ValueError(f"its diagonal does not suit a {symmetry} matrix. Call it general")
         rows, columns = np.append(rows, columns[off]), np.append(columns, rows[off])
         values = np.append(values, _MIRRORS[symmetry](values[off]))
     index = scipy.sparse.get_index_dtype(maxval=max(height, width, len(values)))
@@ -103,5 +103,5 @@ def _sparse(file: TextIO, field: str, symmetry: str, height: int, width: int, co
 
 def parse(file: TextIO) -> Any:
     """A CSR array for coordinates, or an ndarray."""
-    is_sparse, field, symmetry, sizes = _header(file)
-    return (_sparse if is_sparse else _dense)(file, field, symmetry, *sizes)
+    is_sparse, field, symmetry, sizes = _header(lines := enumerate(file, 1))
+    return (_sparse if is_sparse else _dense)(lines, field, symmetry, *sizes)

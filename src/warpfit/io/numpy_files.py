@@ -39,6 +39,8 @@ def load(file: BinaryIO, key: str | None) -> Any:
 def _sparse(file: BinaryIO) -> Any:
     try:
         matrix = scipy.sparse.load_npz(file)
+        if matrix.dtype.kind not in "biufc":
+            raise ValueError("its values are not numbers")
         # SciPy would follow bad indices, and crash. Its own check skips a matrix with no entries.
         if hasattr(matrix, "indptr"):
             matrix.check_format(full_check=True)
@@ -58,7 +60,9 @@ def _choose(archive: NpzFile, key: str | None) -> np.ndarray:
         return archive[archive.files[0]]
     tensors = [array for name in archive.files if (array := _tensor(archive, name)) is not None]
     if len(tensors) != 1:
-        raise LookupError(f"choose an array with --key or key=. Its keys are {archive.files}")
+        raise LookupError(
+            f"it holds several arrays: choose one with --key or key=, or save it alone. Its keys are {archive.files}"
+        )
     return tensors[0]
 
 

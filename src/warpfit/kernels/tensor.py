@@ -8,10 +8,12 @@ import torch
 
 from warpfit.data import checks
 from warpfit.data.arrays import Array, like, memory_order, to_tensor, transposed
+from warpfit.data.coordinates import Coordinates, as_coordinates
 from warpfit.data.labels import labelled_like
 from warpfit.kernels.gradients import MTTKRP, TTM
 from warpfit.kernels.inputs import common_device, common_dtype
 from warpfit.ops import khatri_rao as khatri_rao_op
+from warpfit.ops.sparse_mttkrp import sparse_mttkrp
 from warpfit.ops.tiling import around
 from warpfit.runtime.memory import require, working_on
 from warpfit.runtime.precision import Precision, check_precision
@@ -50,15 +52,16 @@ def mttkrp(x: Any, factors: Sequence[Any], mode: int, *, precision: Precision = 
     """The unfolding of `x` along `mode` times the Khatri-Rao product of the other factors.
 
     `factors` has a matrix `(x.shape[m], rank)` for each mode m; that of `mode` is ignored and
-    may be None. The result is `(x.shape[mode], rank)`, the kind of array that `x` is.
+    may be None. The result is `(x.shape[mode], rank)`, the kind of array that `x` is; it is dense
+    for a sparse `x`.
     """
     check_precision(precision)
-    array = checks.as_tensor_of_order_2_or_more(x)
-    mode = checks.mode_index(mode, array.ndim)
+    array = as_coordinates(x, "x") or checks.as_tensor_of_order_2_or_more(x)
+    mode = checks.mode_index(mode, len(array.shape))
     factors = _as_list(factors, "factors")
-    if len(factors) != array.ndim:
+    if len(factors) != len(array.shape):
         raise ValueError(
-            f"factors must be a list with one matrix for each of {array.ndim} modes, "
+            f"factors must be a list with one matrix for each of {len(array.shape)} modes, "
             f"not {len(factors)} entries"
         )
     others = _same_width({m: f for m, f in enumerate(factors) if m != mode}, "factors")
@@ -68,6 +71,8 @@ def mttkrp(x: Any, factors: Sequence[Any], mode: int, *, precision: Precision = 
                 f"factors[{m}] must have {array.shape[m]} rows to match mode {m} of x, "
                 f"not {len(factor)}"
             )
+    if isinstance(array, Coordinates):
+        return like(_sparse_mttkrp(x, array, others, mode), x)
     inputs = [array, *others.values()]
     dtype, device = common_dtype(inputs), common_device(inputs)
     rank, modes = inputs[1].shape[1], memory_order(array)
@@ -79,6 +84,27 @@ def mttkrp(x: Any, factors: Sequence[Any], mode: int, *, precision: Precision = 
             stored = to_tensor(transposed(array, modes), dtype, device)
             result = MTTKRP.apply(modes.index(mode), precision, stored, *rows)
         return labelled_like(like(result.T.contiguous(), x), x, [mode, "component"])
+
+
+def _sparse_mttkrp(
+    x: Any, entries: Coordinates, others: dict[int, Array], mode: int
+) -> torch.Tensor:
+    given = [x, *others.values()]
+    if torch.is_grad_enabled() and any(getattr(part, "requires_grad", False) for part in given):
+        raise TypeError("the product of a sparse x has no gradient. Detach x and the factors")
+    inputs = [entries.values, *others.values()]
+    dtype, device = common_dtype(inputs), common_device(inputs)
+    require(entries.shape[mode] * inputs[1].shape[1] * dtype.itemsize, device, _SMALLER)
+    with working_on(device):
+        indices, values = entries.place("x", dtype, device)
+        rise = bool((indices[mode][1:] >= indices[mode][:-1]).all())
+        if not rise and torch.are_deterministic_algorithms_enabled():
+            order, rise = indices[mode].argsort(stable=True), True
+            indices, values = [index[order] for index in indices], values[order]
+        factors = [to_tensor(factor, dtype, device).detach() for factor in others.values()]
+        places, size = [indices[m] for m in others], entries.shape[mode]
+        product = sparse_mttkrp(indices[mode], places, values, factors, size, rows_rise=rise)
+        return product.contiguous()
 
 
 def khatri_rao(matrices: Sequence[Any]) -> Any:

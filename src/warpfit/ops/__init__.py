@@ -10,7 +10,10 @@ GPU_PATHS = {
     "mttkrp": "ttm, then a Triton kernel",
     "khatri_rao": "PyTorch broadcasting",
     "cp passes": "as mttkrp, on a dimension tree",
-    "cp solves": "fused CUDA kernels in a graph up to rank 128; PyTorch above",
+    "cp solves": "fused CUDA kernels in a graph up to rank 128; PyTorch above, or with a mask",
+    "sparse mttkrp": "CUDA kernel",
+    "nonnegative": "CUDA kernel for coordinate descent up to rank 512",
+    "tucker": "ttm on a dimension tree; a CUDA kernel for QR up to rank 64",
     "batched_gemm": "CUDA kernel up to 32 x 32 x 32; cuBLAS above, and for large float64",
     "gemv": "CUDA kernel",
     "ger": "CUDA kernel",
@@ -21,5 +24,7 @@ GPU_PATHS = {
 # The same for a CPU, where it is not plain PyTorch.
 CPU_PATHS = {
     "batched_gemm": "compiled loop for large real batches up to 32 x 32 x 32; else PyTorch",
+    "sparse mttkrp": "compiled loop on threads",
+    "nonnegative": "compiled loop on threads",
     "spgemm": "compiled loops on threads",
 }

@@ -1,11 +1,16 @@
-"""The dense tensor that CP factors stand for: one vendor matrix product."""
+"""The dense tensor that a model stands for, as a product of two matrices."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from warpfit.ops.khatri_rao import khatri_rao
+from warpfit.ops.multilinear import Matrices, mode_products, transposes
 from warpfit.ops.tiling import around
+
+_MULTIPLIES_A_MOVE = 64
 
 
 def reconstruct(factors: Sequence[Tensor]) -> Tensor:
@@ -13,3 +18,50 @@ def reconstruct(factors: Sequence[Tensor]) -> Tensor:
     shape = [factor.shape[1] for factor in factors]
     cut = min(range(1, len(shape)), key=lambda mode: sum(around(shape, mode, mode)))
     return (khatri_rao(factors[:cut]).T @ khatri_rao(factors[cut:])).view(shape)
+
+
+def tucker_halves(
+    core: Tensor, factors: Matrices, shape: Sequence[int], most_cells: float = math.inf
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yield `(part, left, right)`, where `left.T @ right` is that part of the model's first mode.
+
+    `factors` are `(rank, size)`. The cut between the halves is where they cost least. A part has
+    at most `most_cells`, if one slice has fewer.
+    """
+    expand, ranks, cells = transposes(factors), core.shape, math.prod(shape)
+
+    def cost(split: tuple[int, bool, int]) -> float:
+        cut, _, inner = split
+        return inner * (
+            math.prod(shape[:cut]) + math.prod(shape[cut:]) + cells / _MULTIPLIES_A_MOVE
+        )
+
+    # One half holds the core, and the other is a Kronecker product of factors.
+    splits = [(cut, True, math.prod(ranks[cut:])) for cut in range(1, len(shape))]
+    splits += [(cut, False, math.prod(ranks[:cut])) for cut in range(1, len(shape))]
+    cut, core_is_left, inner = min(splits, key=cost)
+
+    def kronecker(matrices: Matrices, sizes: Sequence[int]) -> Tensor:
+        product = core.new_ones(1, 1)
+        for matrix, size in zip(matrices, sizes, strict=True):
+            factor = torch.eye(size).to(core) if matrix is None else matrix
+            product = (product[:, None, :, None] * factor[:, None]).flatten(2).flatten(0, 1)
+        return product
+
+    if core_is_left:
+        right = kronecker(factors[cut:], shape[cut:])
+    else:
+        right = mode_products(core, [*[None] * cut, *expand[cut:]]).reshape(inner, -1)
+    most_elements = min(max(cells // 32, 1 << 20), 1 << 24)
+    slices = min(most_elements / inner / math.prod(shape[1:cut]), most_cells / math.prod(shape[1:]))
+    step = max(int(slices), 1)
+    for first in range(0, shape[0], step):
+        part = slice(first, first + step)
+        top = None if factors[0] is None else factors[0][:, part]
+        if core_is_left:
+            steps = [*transposes([top]), *expand[1:cut]]
+            left = mode_products(core[part] if top is None else core, steps).reshape(-1, inner).T
+        else:
+            top = torch.eye(shape[0]).to(core)[:, part] if top is None else top
+            left = kronecker([top, *factors[1:cut]], shape[:cut])
+        yield part, left, right

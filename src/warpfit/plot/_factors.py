@@ -4,19 +4,27 @@ from matplotlib.figure import Figure
 
 from warpfit.data.arrays import to_numpy
 from warpfit.decomposition.cp_model import CPModel
+from warpfit.decomposition.tucker_model import TuckerModel
 
 _MOST_COMPONENTS = 10  # Matplotlib has as many colours
 _MOST_TICKS = 12
 _LONGEST_TICK = 20
 
 
-def factors(model: CPModel) -> Figure:
+def factors(model: CPModel | TuckerModel) -> Figure:
     """A row for each component, up to the ten largest, and a column for each mode."""
-    if not isinstance(model, CPModel):
-        raise TypeError(f"model must be a CPModel, not {type(model).__name__}")
-    weights = to_numpy(model.weights)
-    shown = np.argsort(-weights, kind="stable")[:_MOST_COMPONENTS]
-    order = len(model.factors)
+    if isinstance(model, CPModel):
+        weights, modes, kind = to_numpy(model.weights), [*range(len(model.factors))], "CP"
+        shown = np.argsort(-weights, kind="stable")[:_MOST_COMPONENTS]
+        count, captions = len(weights), [f"{i}: {weights[i]:.3g}" for i in shown]
+    elif isinstance(model, TuckerModel):
+        modes, kind = [m for m in range(len(model.factors)) if m not in model.whole_modes], "Tucker"
+        count = max(model.rank[mode] for mode in modes)
+        shown = np.arange(min(count, _MOST_COMPONENTS))
+        captions = [*map(str, shown)]
+    else:
+        raise TypeError(f"model must be a CPModel or a TuckerModel, not {type(model).__name__}")
+    order = len(modes)
     figure = Figure(
         figsize=(
             3.4 * order + 0.6,
@@ -25,21 +33,22 @@ def factors(model: CPModel) -> Figure:
         layout="constrained",
     )
     grid = figure.subplots(len(shown), order, sharex="col", sharey="col", squeeze=False)
-    for mode, factor in enumerate(map(to_numpy, model.factors)):
-        places = _label_axis(grid[-1, mode], model.labels[mode], len(factor))
+    for column, mode in enumerate(modes):
+        factor = to_numpy(model.factors[mode])
+        places = _label_axis(grid[-1, column], model.labels[mode], len(factor))
         ascending = np.argsort(places, kind="stable")
-        for row, component in enumerate(shown):
-            axes = grid[row, mode]
+        for row, component in enumerate(shown[: factor.shape[1]]):
+            axes = grid[row, column]
             axes.axhline(0, color="0.8", linewidth=0.6)
             marker = "." if len(factor) <= 40 else ""
             axes.plot(places[ascending], factor[ascending, component], f"C{row}{marker}-", lw=0.9)
             axes.spines[["top", "right"]].set_visible(False)
-        grid[-1, mode].set_xlabel(model.mode_names[mode] or f"mode {mode}", parse_math=False)
-    for row, component in enumerate(shown):
-        grid[row, 0].set_ylabel(f"{component}: {weights[component]:.3g}")
-    part = f", the {len(shown)} largest components" if len(shown) < model.rank else ""
-    figure.suptitle(f"CP of rank {model.rank}, relative error {model.rel_error:.4g}{part}")
-    figure.supylabel("component: weight", fontsize="medium")
+        grid[-1, column].set_xlabel(model.mode_names[mode] or f"mode {mode}", parse_math=False)
+    for row, caption in enumerate(captions):
+        grid[row, 0].set_ylabel(caption)
+    part = f", the {len(shown)} largest components" if len(shown) < count else ""
+    figure.suptitle(f"{kind} of rank {model.rank}, relative error {model.rel_error:.4g}{part}")
+    figure.supylabel("component: weight" if kind == "CP" else "component", fontsize="medium")
     return figure
 
 

@@ -19,7 +19,12 @@ from cuda.bindings import driver
 from cuda.core import Device, Kernel, ObjectCode, Program, ProgramOptions
 from cuda.core.utils import FileStreamProgramCache
 
-C_TYPES = {torch.float32: "float", torch.float64: "double"}
+C_TYPES = {
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.int32: "int",
+    torch.int64: "long long",
+}
 
 _MOST_PARAMETERS = 32
 

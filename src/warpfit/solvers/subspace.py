@@ -1,7 +1,5 @@
 """The leading left singular vectors of a mode's unfolding, which is never formed."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,12 +9,28 @@ from warpfit.data.operand import Operand
 
 _OVERSAMPLING = 8
 _ITERATIONS = 2
+_FILL = 0.05
 
 
 def signs(rows: Tensor) -> Tensor:
     """For each row, as a column, the sign that makes its largest entry positive."""
     largest = rows.gather(-1, rows.abs().argmax(-1, keepdim=True))
     return torch.ones_like(largest).copysign(largest)
+
+
+def unit_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows at length 1, or 0, and their lengths."""
+    lengths = rows.norm(dim=1)
+    return (rows / lengths.where(lengths > 0, 1)[:, None]).contiguous(), lengths
+
+
+def positive_parts(rows: Tensor) -> Tensor:
+    """Each row's larger side, with a little everywhere so that no entry starts at its bound."""
+    upper, lower = rows.clamp(min=0), (-rows).clamp(min=0)
+    larger = upper.where(upper.norm(dim=1, keepdim=True) >= lower.norm(dim=1, keepdim=True), lower)
+    return normalize(
+        normalize(larger) + _FILL * scramble(len(rows), rows.shape[1], 0).abs().to(rows.device)
+    )
 
 
 def scramble(rows: int, size: int, seed: int) -> Tensor:
@@ -48,7 +62,7 @@ def bytes_needed(operand: Operand, mode: int, count: int) -> int:
     """What `leading_subspace` allocates, as far as it grows with the data."""
     size = operand.shape[mode]
     width = count + _OVERSAMPLING if _iterates(size, count) else 1
-    return operand.dtype.itemsize * width * (math.prod(operand.shape) // size + 4 * size)
+    return operand.gram_workspace(mode, width) + 4 * operand.dtype.itemsize * width * size
 
 
 def leading_subspace(operand: Operand, mode: int, count: int) -> Tensor:

@@ -1,25 +1,54 @@
-"""The squared distance from a tensor to a CP model, summed cell by cell in float64."""
+"""The squared distance from a tensor to a model, summed cell by cell in float64.
+
+Cells that are False in `mask` are left out. Without one, NaN cells are left out if `skip_nan`.
+"""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from warpfit.ops.khatri_rao import khatri_rao
+from warpfit.ops.multilinear import Matrices
+from warpfit.ops.reconstruct import tucker_halves
 from warpfit.ops.residual import config, reference
 from warpfit.ops.tiling import around
 from warpfit.runtime.device import card_for
 
 
-def residual(x: Tensor, weights: Tensor, factors: Sequence[Tensor]) -> Tensor:
-    """‖x − model‖² for float64 `weights (rank,)` and `factors (rank, size)`. The rank may be 0."""
+def residual(
+    x: Tensor,
+    weights: Tensor,
+    factors: Sequence[Tensor],
+    mask: Tensor | None = None,
+    skip_nan: bool = False,
+) -> Tensor:
+    """For a CP model of float64 `weights (rank,)` and `factors (rank, size)`. The rank may be 0."""
     first, stop = config.three_groups(x.shape)
     rows = [factor.double() for factor in factors]
-    outer = khatri_rao([weights[:, None], *rows[:first]]).contiguous()
-    middle = khatri_rao(rows[first:stop]).contiguous()
-    inner = khatri_rao(rows[stop:]).contiguous()
-    x = x.view(around(x.shape, first, stop))
+    groups = ([weights[:, None], *rows[:first]], rows[first:stop], rows[stop:])
+    view = around(x.shape, first, stop)
+    return _of_three(x, [*map(khatri_rao, groups)], view, mask, skip_nan)
+
+
+def tucker_residual(
+    x: Tensor, core: Tensor, factors: Matrices, mask: Tensor | None = None, skip_nan: bool = False
+) -> Tensor:
+    """For a float64 `core` and `factors (rank, size)`."""
+    total = core.new_zeros(())
+    for part, left, right in tucker_halves(core, factors, x.shape):
+        groups = [left.new_ones(len(left), 1), left, right]
+        view = (1, left.shape[1], right.shape[1])
+        total += _of_three(x[part], groups, view, mask if mask is None else mask[part], skip_nan)
+    return total
+
+
+def _of_three(
+    x: Tensor, factors: list[Tensor], view: Sequence[int], mask: Tensor | None, skip_nan: bool
+) -> Tensor:
+    outer, middle, inner = (factor.contiguous() for factor in factors)
+    x, mask = x.view(view), mask if mask is None else mask.view(view)
     if card_for(x) is None:
-        return reference.residual(x, outer, middle, inner)
+        return reference.residual(x, outer, middle, inner, mask, skip_nan)
     from warpfit.ops.residual import gpu
 
-    return gpu.residual(x, outer, middle, inner, config.plan(x.shape, x.itemsize))
+    return gpu.residual(x, outer, middle, inner, mask, skip_nan, config.plan(x.shape, x.itemsize))

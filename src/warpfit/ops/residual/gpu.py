@@ -10,6 +10,7 @@ from warpfit.ops.tiling import ceil_div
 @triton.jit(do_not_specialize=["rank", "slices", "rows", "columns"])
 def _squared_error(
     x: tl.tensor,
+    mask: tl.tensor,
     outer: tl.tensor,
     middle: tl.tensor,
     inner: tl.tensor,
@@ -18,6 +19,7 @@ def _squared_error(
     slices: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
+    SKIP_NAN: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     COMPONENTS: tl.constexpr,
@@ -37,17 +39,32 @@ def _squared_error(
         left *= tl.load(outer + r * slices + index, r < rank, 0.0)
         right = tl.load(inner + r * columns + column, (r < rank) & (column < columns), 0.0)
         model = tl.dot(left.T, right, model, "ieee", out_dtype=tl.float64)
-    x += (index * rows + row[:, None]) * columns + column
-    error = tl.load(x, (row < rows)[:, None] & (column < columns), 0.0).to(tl.float64) - model
+    place = (index * rows + row[:, None]) * columns + column
+    inside = (row < rows)[:, None] & (column < columns)
+    cells = tl.load(x + place, inside, 0.0)
+    error = cells.to(tl.float64) - model
+    if mask is not None:
+        error = tl.where(tl.load(mask + place, inside, 0) != 0, error, 0.0)
+    elif SKIP_NAN:
+        error = tl.where(cells == cells, error, 0.0)
     tl.store(out + tl.program_id(0), tl.sum(error * error))
 
 
-def residual(x: Tensor, outer: Tensor, middle: Tensor, inner: Tensor, plan: Plan) -> Tensor:
+def residual(
+    x: Tensor,
+    outer: Tensor,
+    middle: Tensor,
+    inner: Tensor,
+    mask: Tensor | None,
+    skip_nan: bool,
+    plan: Plan,
+) -> Tensor:
     slices, rows, columns = x.shape
     out = outer.new_empty(slices * ceil_div(rows, plan.rows) * ceil_div(columns, plan.columns))
     _squared_error[(len(out),)](
-        *(x, outer, middle, inner, out),
+        *(x, mask, outer, middle, inner, out),
         *(len(outer), slices, rows, columns),
+        SKIP_NAN=skip_nan,
         ROWS=plan.rows,
         COLUMNS=plan.columns,
         COMPONENTS=plan.components,

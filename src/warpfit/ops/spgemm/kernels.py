@@ -13,8 +13,6 @@ from warpfit.runtime import nvrtc
 from warpfit.runtime.device import Card
 from warpfit.runtime.nvrtc import Entry
 
-_INDEX_TYPES = {torch.int32: "int", torch.int64: "long long"}
-
 
 class Server(NamedTuple):
     """A kernel that serves several bins."""
@@ -89,7 +87,7 @@ def kernels_for(
     dtype: torch.dtype, index: torch.dtype, out_index: torch.dtype, card: Card, on: Refinements
 ) -> Kernels:
     """Each is compiled at its first launch."""
-    types = {"INDEX": _INDEX_TYPES[index], "OUT_INDEX": _INDEX_TYPES[out_index]}
+    types = {"INDEX": nvrtc.C_TYPES[index], "OUT_INDEX": nvrtc.C_TYPES[out_index]}
     threads = config.SCANNING_THREADS
     checks = _module("check.cu", card, **types, THREADS=threads)
     measure = _module(

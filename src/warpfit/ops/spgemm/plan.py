@@ -55,13 +55,17 @@ class Plan:
         for x, own, name in ((a, own_a, "a"), (b, own_b, "b")):
             if not csr.same_pattern(x, own):
                 raise ValueError(
-                    f"{name} has another pattern than the plan's: {_describe(x)}, against "
-                    f"{_describe(own)}. Stored zeros count as entries. Make a new plan"
+                    f"{name} has another pattern than the plan's: {_difference(x, own)}. Make a "
+                    "new plan, or keep every place stored, in CSR, even where its value is zero"
                 )
         c = self._repeat(a, b)
         assert c is not None
         return c
 
 
-def _describe(x: Csr) -> str:
-    return f"{len(x.columns):,} entries in {x.shape[0]} x {x.shape[1]}"
+def _difference(x: Csr, own: Csr) -> str:
+    if x.shape != own.shape:
+        return f"its shape is {x.shape}, not {own.shape}"
+    if len(x.columns) != len(own.columns):
+        return f"it has {len(x.columns):,} entries, not {len(own.columns):,}"
+    return "its entries are in other places"

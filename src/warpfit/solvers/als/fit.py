@@ -1,24 +1,15 @@
 """The host's side of ALS: checks between runs of sweeps."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
 
 from warpfit.data.operand import Operand
+from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.state import State
 from warpfit.solvers.als.sweeps import Sweeper
 from warpfit.solvers.als.trace import Trace
 
 CHECK_INTERVAL = 6
-
-
-@dataclass(frozen=True)
-class Settings:
-    modes: Sequence[int]  # those that are updated, in order
-    max_iter: int
-    tol: float
-    ridge: float
-    watched: bool = False  # whether the error must be right at every check, even with tol=0
 
 
 def fit(
@@ -29,7 +20,7 @@ def fit(
     `observe` sees the running models at each check, and stops them by returning True.
     """
     while True:
-        with closing(Sweeper(operand, state, settings.modes, settings.ridge)) as sweeper:
+        with closing(Sweeper(operand, state, settings)) as sweeper:
             running = list(range(len(state.traces)))
             # Dropping finished models costs a new graph, so it waits until they are half.
             while 2 * len(running) > len(state.traces):

@@ -7,7 +7,8 @@ from warpfit.data.operand import Operand
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.memory import require, room
 from warpfit.runtime.progress import progress_bar
-from warpfit.solvers.als.fit import Settings, fit
+from warpfit.solvers.als.fit import fit
+from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start
 from warpfit.solvers.als.state import State
 from warpfit.solvers.als.sweeps import bytes_needed
@@ -24,7 +25,7 @@ class Restarts:
         self.interrupted = False  # by the callback
         self._at_once = count
         while True:
-            needed = bytes_needed(operand, rank, self._at_once, settings.modes)
+            needed = bytes_needed(operand, rank, self._at_once, settings)
             spare = None if budget is None else budget - operand.allocated
             if self._at_once == 1 or room(operand.device, needed, spare) == needed:
                 break

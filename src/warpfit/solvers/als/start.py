@@ -1,6 +1,6 @@
 """Starting points, made on the host so that every device gets the same."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from warpfit.data.operand import Operand, times_power_of_two
-from warpfit.solvers.subspace import leading_subspace, scramble, signs
+from warpfit.solvers.subspace import leading_subspace, positive_parts, scramble, signs, unit_rows
 
 # Singular vectors of structured data can be exactly orthogonal to it, which ALS never leaves.
 _JITTER = 1e-4
@@ -38,6 +38,20 @@ def given_start(operand: Operand, model: Start, rng: np.random.Generator) -> Sta
         factors.append(torch.where(lengths > 0, factor / lengths, spare))
         weights *= lengths[:, 0]
     return Start(times_power_of_two(weights, -operand.exponent), factors)
+
+
+def admissible(
+    operand: Operand, start: Start, free: Sequence[int], nonnegative: Collection[int]
+) -> Start:
+    """Within the bounds, and with zero loadings for slices that have no observed cell."""
+    weights, factors = start.weights, [*start.factors]
+    for mode in free:
+        if mode in nonnegative and ((factors[mode] < 0).any() or (weights < 0).any()):
+            factors[mode], weights = positive_parts(factors[mode]), torch.zeros_like(weights)
+        if operand.missing:
+            factors[mode], lengths = unit_rows(factors[mode] * operand.missing.seen[mode].cpu())
+            weights = weights * lengths
+    return Start(weights, factors)
 
 
 def svd_start(operand: Operand, rank: int, modes: Sequence[int], rng: np.random.Generator) -> Start:

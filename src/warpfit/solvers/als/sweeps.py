@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from itertools import repeat
 
 import torch
 
-from warpfit.data.operand import Operand
-from warpfit.ops.als_update import als_update, is_fused, workspace
+from warpfit.data.operand import Operand, row_grams
+from warpfit.ops.als_update import als_update, by_rows, is_fused, workspace
 from warpfit.ops.als_update.models import Models
 from warpfit.runtime.graph import Replay
+from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.state import State
 from warpfit.solvers.als.trace import Trace
 
@@ -20,18 +22,26 @@ def run_length(modes: Sequence[int]) -> int:
     return 3 if len(modes) == 4 else 2
 
 
-def bytes_needed(operand: Operand, rank: int, models: int, modes: Sequence[int]) -> int:
+def bytes_needed(operand: Operand, rank: int, models: int, settings: Settings) -> int:
     """An upper estimate of what a state and its sweeps allocate."""
+    schedule, longest = list(settings.modes) * run_length(settings.modes), max(operand.shape)
     state = 8 * models * rank * (2 * sum(operand.shape) + 2 * len(operand.shape) * rank)
-    products = operand.workspace(models * rank, list(modes) * run_length(modes))
-    return state + products + workspace(models, rank, max(operand.shape), operand.device)
+    products = operand.workspace(models * rank, schedule)
+    if operand.missing:
+        pairs = models * rank * (rank + 1) // 2
+        products += operand.workspace(pairs, schedule) + 16 * pairs * sum(operand.shape)
+    if operand.missing or settings.nonnegative:
+        return state + products + by_rows.workspace(models, rank, longest, bool(operand.missing))
+    return state + products + workspace(models, rank, longest, operand.device)
 
 
 class Sweeper:
-    """Updates `modes` of `state` in turn, in place."""
+    """Updates the modes of `state` in turn, in place."""
 
-    def __init__(self, operand: Operand, state: State, modes: Sequence[int], ridge: float) -> None:
-        count, rank = state.weights.shape
+    def __init__(self, operand: Operand, state: State, settings: Settings) -> None:
+        (count, rank), modes = state.weights.shape, settings.modes
+        self._nonnegative = settings.nonnegative
+        self._by_rows = bool(operand.missing or settings.nonnegative)
         self._operand, self._state, self._modes = operand, state, list(modes)
         self._length = run_length(modes)
         self._controls: list[tuple[float, float]] = []
@@ -40,23 +50,28 @@ class Sweeper:
             weights=state.weights,
             grams=torch.stack([rows @ rows.mT for rows in map(torch.Tensor.double, state.factors)]),
             controls=state.weights.new_empty(count, 2),
-            ridge=ridge,
+            ridge=settings.ridge,
         )
         # For each sweep of a run and each model: every update's gain, then the penalty.
         self._log = state.weights.new_zeros(self._length, len(modes) + 1, count)
         self._replay = Replay(
             lambda: self._run(self._length),
             operand.device,
-            capture=operand.capturable and is_fused(rank, operand.device),
-            workspace=bytes_needed(operand, rank, count, modes),
+            capture=operand.capturable and not self._by_rows and is_fused(rank, operand.device),
+            workspace=bytes_needed(operand, rank, count, settings),
         )
 
     def _run(self, sweeps: int) -> None:
-        models = self._models
-        products = self._operand.mttkrps(models.factors, self._modes * sweeps)
+        models, missing, schedule = self._models, self._operand.missing, self._modes * sweeps
+        products = self._operand.mttkrps(models.factors, schedule)
+        normals = row_grams(missing, models.factors, schedule) if missing else repeat(None)
         for log in self._log[:sweeps]:
             for mode, gain in zip(self._modes, log, strict=False):
-                als_update(models, mode, next(products), gain)
+                if self._by_rows:
+                    bounded = mode in self._nonnegative
+                    by_rows.als_update(models, mode, next(products), gain, next(normals), bounded)
+                else:
+                    als_update(models, mode, next(products), gain)
             if models.ridge:
                 torch.sum(models.ridge * models.weights.square(), 1, out=log[-1])
 
@@ -88,7 +103,8 @@ class Sweeper:
         if not trace.gains:  # the first sweeps may take the loss anywhere
             return math.sqrt(noise)
         wanted = min(30 * noise**2 / max(trace.loss, noise**2), _MOST_DAMPING)
-        return max(wanted, 4 * noise, 1e-12 * rank)
+        # With missing cells the normal matrices are products too, and have their noise.
+        return max(wanted, 4 * noise * (rank if self._operand.missing else 1), 1e-12 * rank)
 
     def _set_controls(self, controls: list[tuple[float, float]]) -> None:
         if controls != self._controls:

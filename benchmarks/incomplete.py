@@ -1,0 +1,113 @@
+"""The workloads of CP with missing cells, bounds or a sparse tensor."""
+
+from functools import partial
+from statistics import mean, median
+
+import tensorly as tl
+import torch
+from tensorly.decomposition import parafac
+
+import warpfit as wf
+from benchmarks import peers
+from benchmarks.cp import describe, planted, true_error
+from benchmarks.measure import Row, call_ms, checked, distance, peak_bytes, read_ms, sweep_ms, timed
+
+
+def observed_error(x, mask, model):
+    weights, (first, *others) = model
+    error = (x - ((first * weights) @ peers.khatri_rao(others).T).view(x.shape)) * mask
+    return float(error.double().norm() / (x * mask).double().norm())
+
+
+def masked(shape, rank, share):
+    """TensorLy runs its default call, and from a random start only until it is as good as it gets."""
+
+    def by_tensorly(**options):
+        with tl.backend_context("pytorch"):
+            return parafac(x * mask, rank, mask=mask.float(), random_state=seed, **options)
+
+    cases = {}
+    for seed in range(3):
+        x = planted(shape, rank, seed=seed)
+        mask = torch.rand_like(x) >= share
+        peak, model = peak_bytes(partial(wf.cp, x, rank, mask=mask))
+        case = {"ours": call_ms(partial(wf.cp, x, rank, mask=mask), 3), "sweeps": model.n_iter}
+        case |= {"our error": observed_error(x, mask, model), "extra memory": peak / x.nbytes}
+        case["error"] = checked(abs(model.rel_error - case["our error"]), 1e-6)
+        _, errors = by_tensorly(init="random", return_errors=True)
+        enough = 1 + next(i for i, error in enumerate(errors) if error <= 1.001 * min(errors))
+        runs = {
+            "TensorLy": {},
+            "TensorLy, random": {"init": "random", "n_iter_max": enough, "tol": 0},
+        }
+        for peer, options in runs.items():
+            case[peer], theirs = timed(partial(by_tensorly, **options))
+            case[f"{peer} error"] = observed_error(x, mask, theirs)
+            checked(case["our error"] / case[f"{peer} error"], 1.0001)
+        cases[f"seed {seed}"] = case
+
+    def middle(key):
+        return median(case[key] for case in cases.values())
+
+    name, times = f"CP call, {describe(x, rank)}, {share:.0%} missing", {p: middle(p) for p in runs}
+    return Row(name, middle("ours"), times, None, middle("error"), cases=cases)
+
+
+def nonnegative(shape, rank):
+    torch.manual_seed(0)
+    first, *others = (torch.randn(size, rank, device="cuda").relu() for size in shape)
+    x = (first @ peers.khatri_rao(others).T).view(shape)
+    x.add_(torch.randn_like(x), alpha=0.1 * float(x.std())).relu_()
+
+    def fit(sweeps):
+        return wf.cp(
+            x, rank, nonnegative=True, init="random", max_iter=sweeps, tol=0, random_state=1
+        )
+
+    model = fit(72)
+    checked(-min(float(factor.min()) for factor in model.factors), 0)
+    error = checked(abs(model.history[0] - true_error(x, fit(1))), 1e-5)
+    name, note = f"non-negative sweep, {describe(x, rank)}", f"relative error {model.rel_error:.4f}"
+    return Row(name, sweep_ms(fit, 12, 72, 3), {}, 2 * read_ms(x), error, note)
+
+
+def sparse_mttkrp(shape, entries, rank):
+    """The mean over the modes. An index is its size times u³, for uniform u, then shuffled."""
+    torch.manual_seed(0)
+    draws = [(size * torch.rand(entries, device="cuda").double() ** 3).long() for size in shape]
+    indices = [torch.randperm(n, device="cuda")[i] for n, i in zip(shape, draws, strict=True)]
+    values = torch.randn(entries, device="cuda")
+    x = torch.sparse_coo_tensor(
+        torch.stack(indices), values, shape, check_invariants=True
+    ).coalesce()
+    indices, values, factors = x.indices(), x.values(), peers.random_factors(x, rank)
+
+    def by_torch(mode, values=values):
+        first, second = (factors[m].to(values.dtype)[indices[m]] for m in range(3) if m != mode)
+        terms = first.mul_(second).mul_(values[:, None])
+        return terms.new_zeros(shape[mode], rank).index_add_(0, indices[mode], terms)
+
+    cases = {
+        f"mode {mode}": {
+            "ours": call_ms(partial(wf.mttkrp, x, factors, mode)),
+            "PyTorch": call_ms(partial(by_torch, mode), 3),
+            "error": checked(
+                distance(wf.mttkrp(x, factors, mode), by_torch(mode, values.double())), 1e-5
+            ),
+        }
+        for mode in range(3)
+    }
+    start = [factor.cpu() for factor in factors]
+    in_cp = sweep_ms(lambda n: wf.cp(x, rank, init=start, max_iter=n, tol=0), 6, 30, 1) / 3
+    ours, theirs, error = (mean(case[k] for case in cases.values()) for k in cases["mode 0"])
+    name = f"wf.mttkrp, sparse {describe(x, rank)}, {len(values):,} entries"
+    note = f"a third of a CP sweep, with its solve: {in_cp:.3g} ms"
+    return Row(name, ours, {"PyTorch": theirs}, None, error, note, cases=cases)
+
+
+GPU_WORKLOADS = {
+    "cp-masked": partial(masked, (500,) * 3, 16, 0.3),
+    "cp-nonnegative": partial(nonnegative, (1000,) * 3, 32),
+    "mttkrp-sparse": partial(sparse_mttkrp, (200_000, 100_000, 30_000), 50_000_000, 32),
+}
+CPU_WORKLOADS = {}

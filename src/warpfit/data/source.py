@@ -1,0 +1,193 @@
+"""The `x` and `mask` of a decomposition: checked at once, and placed on a device later."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warpfit.data import checks
+from warpfit.data.arrays import (
+    Array,
+    as_array,
+    float_type,
+    home_of,
+    memory_order,
+    needs_copy,
+    to_tensor,
+    transposed,
+)
+from warpfit.data.coordinates import Coordinates, as_coordinates
+from warpfit.data.dense import DenseOperand
+from warpfit.data.entries import Entries, coalesced
+from warpfit.data.masked import MaskedOperand, slab_cells
+from warpfit.data.operand import Operand, times_power_of_two
+from warpfit.data.sparse_operand import HoledOperand, SparseOperand, StoredOperand
+from warpfit.ops.csr import index_type
+from warpfit.runtime.memory import require
+from warpfit.runtime.precision import Precision
+from warpfit.runtime.slabs import slabs
+
+_LESS = "Use less data, another device or dtype='float32'"
+
+
+class Source:
+    """`name` is the argument's, for errors."""
+
+    def __init__(self, x: Any, mask: Any, name: str = "x") -> None:
+        self._name, self._sparse = name, as_coordinates(x, name)
+        hidden = None
+        if self._sparse is None:
+            if isinstance(x, (list, tuple)) and any(map(np.ma.isMaskedArray, x)):
+                x = np.ma.stack(x)
+            if np.ma.isMaskedArray(x):
+                x, hidden = x.data, x.mask if np.ma.is_masked(x) else None
+            self.values = checks.as_tensor_of_order_2_or_more(x, name)
+        else:
+            self.values = self._sparse.values
+        self.shape = tuple(self.values.shape if self._sparse is None else self._sparse.shape)
+        checks.refuse_complex(self.values, name)
+        if 0 in self.shape:
+            raise ValueError(f"{name} is empty: its shape is {self.shape}")
+        self.home = home_of(self.values)
+        self.stored_only = isinstance(mask, str)
+        if self.stored_only and (mask != "stored" or self._sparse is None):
+            raise ValueError(
+                f"mask must be an array of booleans, or 'stored' for a sparse {name}, not {mask!r}"
+            )
+        self._mask = None if mask is None or self.stored_only else self._checked_mask(mask)
+        if hidden is not None:
+            given = self._mask.numpy(force=True) if isinstance(self._mask, Tensor) else self._mask
+            self._mask = ~hidden if given is None else ~hidden & given
+
+    def _checked_mask(self, mask: Any) -> Array:
+        array = as_array(mask, "mask")
+        if tuple(array.shape) != self.shape:
+            raise ValueError(
+                f"mask must have the shape of {self._name}, {self.shape}, not {tuple(array.shape)}"
+            )
+        if array.dtype in (bool, torch.bool):
+            return array
+        observed = array == 1
+        if not (observed | (array == 0)).all():
+            raise ValueError("mask must hold only True or 1 for observed cells, and False or 0")
+        return observed
+
+    def operand(
+        self, dtype: torch.dtype, device: torch.device, precision: Precision, budget: int | None
+    ) -> Operand:
+        if self._sparse is None:
+            operand = self._dense_operand(dtype, device, precision, budget)
+        else:
+            operand = self._sparse_operand(self._sparse, dtype, device, budget)
+        if operand.missing and not operand.missing.seen[0].any():
+            raise ValueError(f"{self._name} has no observed cell: all are missing")
+        return operand
+
+    def _exponent(self, peak: float, dtype: torch.dtype, complete: bool) -> int:
+        """The power of two to divide by, so that sums of squares stay in range."""
+        narrowed = (float_type(self.values), dtype) == (torch.float64, torch.float32)
+        if narrowed and peak < 1e-31 and (peak > 0 or (complete and self.values.any())):
+            raise ValueError(
+                f"the values of {self._name} are too small for float32. Scale them, or use float64"
+            )
+        safe = torch.finfo(dtype).max ** 0.3
+        return math.frexp(peak)[1] if peak > safe or 0 < peak < 1 / safe else 0
+
+    def _infinite_at(self, place: list[int], dtype: torch.dtype) -> ValueError:
+        kind = str(dtype).removeprefix("torch.")
+        return ValueError(
+            f"{self._name} has infinity, or a value too large for {kind}, at {place}. Replace or "
+            "rescale it"
+        )
+
+    def _dense_operand(
+        self, dtype: torch.dtype, device: torch.device, precision: Precision, budget: int | None
+    ) -> Operand:
+        modes, cells = memory_order(self.values), math.prod(self.shape)
+        array = self.values.detach() if isinstance(self.values, Tensor) else self.values
+        stored = transposed(array, modes)
+        copied = needs_copy(stored, dtype, device)
+        given = None if self._mask is None else transposed(self._mask, modes)
+        allocated = cells * dtype.itemsize * copied
+        allocated += cells * (given is not None and needs_copy(given, torch.bool, device))
+        require(allocated, device, _LESS, budget)
+        x = to_tensor(stored, dtype, device)
+        mask = None if given is None else to_tensor(given, torch.bool, device)
+
+        least, most = torch.stack(torch.aminmax(x)).tolist()
+        peak, has_nan = max(-least, most), False
+        if mask is not None or not (math.isfinite(least) and math.isfinite(most)):
+            peak, has_nan = self._survey(x, mask, modes)
+        if has_nan and mask is not None:
+            require(cells, device, _LESS, budget, allocated)
+            mask, allocated = x.isnan().logical_not_().logical_and_(mask), allocated + cells
+        if mask is not None and mask.all():
+            mask = None
+
+        complete = mask is None and not has_nan
+        if exponent := self._exponent(peak, dtype, complete):
+            if not copied:
+                require(x.nbytes, device, "Scale the values to be nearer to 1", budget, allocated)
+                x, allocated = x.clone(), allocated + x.nbytes
+            times_power_of_two(x, -exponent)
+        setting = (x, modes, precision, math.ldexp(peak, -exponent))
+        operand = DenseOperand(*setting) if complete else MaskedOperand(*setting, mask)
+        operand.exponent, operand.allocated = exponent, allocated
+        return operand
+
+    def _survey(self, x: Tensor, mask: Tensor | None, modes: list[int]) -> tuple[float, bool]:
+        """The largest magnitude that is not missing, and whether NaN lies outside the mask."""
+        peak, has_nan = 0.0, False
+        for slab in slabs(x.shape, slab_cells(x)):
+            sizes = x[slab].abs() if mask is None else x[slab].where(mask[slab], 0).abs_()
+            if math.isnan(largest := float(sizes.max())):
+                has_nan, largest = True, float(sizes.nan_to_num_(posinf=math.inf).max())
+            if largest == math.inf:
+                inside = np.unravel_index(int(sizes.argmax()), sizes.shape)
+                cell = [int(i + (part.start or 0)) for i, part in zip(inside, slab, strict=True)]
+                raise self._infinite_at([cell[modes.index(m)] for m in range(x.ndim)], x.dtype)
+            peak = max(peak, largest)
+            del sizes
+        return peak, has_nan
+
+    def _sparse_operand(
+        self, x: Coordinates, dtype: torch.dtype, device: torch.device, budget: int | None
+    ) -> Operand:
+        holes = None
+        if self._mask is not None:
+            holes = (~to_tensor(self._mask, torch.bool, device)).nonzero().T
+        count, order = (
+            math.prod(x.values.shape) + (0 if holes is None else holes.shape[1]),
+            len(x.shape),
+        )
+        index = index_type(max(*x.shape, count))
+        # A sorted copy for each mode, twice that for counting missing cells, and room to sort.
+        copies = order * (2 if self.stored_only else 1) + 1
+        allocated = count * (copies * (order * index.itemsize + dtype.itemsize) + 24)
+        require(allocated, device, _LESS, budget)
+        places, values = x.place(self._name, dtype, device)
+        indices = torch.stack([place.to(index) for place in places])
+        if holes is not None:  # NaN swallows whatever is stored there
+            indices = torch.cat([indices, holes.to(index)], 1)
+            values = torch.cat([values, values.new_full(holes.shape[1:], math.nan)])
+        indices, values = coalesced(indices, values)
+
+        if values.isinf().any():
+            raise self._infinite_at(indices[:, values.isinf()][:, 0].tolist(), dtype)
+        hidden = values.isnan()
+        holes, complete = indices[:, hidden], not hidden.any()
+        if not complete:
+            indices, values = indices[:, ~hidden], values[~hidden]
+        exponent = self._exponent(float(values.abs().max()) if len(values) else 0, dtype, complete)
+        entries = Entries(indices.contiguous(), times_power_of_two(values, -exponent), x.shape)
+        operand: SparseOperand
+        if self.stored_only:
+            operand = StoredOperand(entries)
+        else:
+            operand = (
+                SparseOperand(entries) if complete else HoledOperand(entries, holes.contiguous())
+            )
+        operand.exponent, operand.allocated = exponent, allocated
+        return operand

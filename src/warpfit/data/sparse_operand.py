@@ -1,0 +1,170 @@
+"""Sparse tensors as operands. Memory goes with the entries and the factors, never the cells."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, reduce
+
+import torch
+from torch import Tensor
+
+from warpfit.data.dense import DenseOperand
+from warpfit.data.entries import CHAIN_COLUMNS, GRAM_COLUMNS, Entries, coalesced
+from warpfit.data.operand import Missing, Operand
+from warpfit.ops.multilinear import Matrices, grams, mode_products, without
+from warpfit.runtime.device import card_for
+
+_FEW_CELLS = 1 << 18
+NO_TUCKER = "Tucker cannot take mask='stored', since it would fill every absent cell. Use cp"
+
+
+def _mttkrps(
+    entries: Entries, factors: Sequence[Tensor], schedule: Sequence[int]
+) -> Iterator[Tensor]:
+    for mode in schedule:
+        product = entries.mttkrp([factor.flatten(0, 1) for factor in factors], mode)
+        yield product.T.contiguous().view(factors[mode].shape)
+
+
+def _squares(pieces: Iterable[Tensor], values: Tensor | None = None) -> float:
+    """The sum of the squares of `pieces`, less `values`, which lie end to end."""
+    total, first = torch.zeros((), dtype=torch.float64), 0
+    for piece in pieces:
+        error = piece if values is None else piece - values[first : first + len(piece)]
+        total, first = total + error.dot(error), first + len(piece)
+    return float(total)
+
+
+def _cp_squared_norm(weights: Tensor, factors: Sequence[Tensor]) -> float:
+    return float(weights @ reduce(Tensor.mul, (f @ f.T for f in factors)) @ weights)
+
+
+class SparseOperand:
+    """An `Operand` whose absent cells are zeros. `extra` entries only add to its chains and Gram matrices."""
+
+    def __init__(self, entries: Entries, extra: Entries | None = None) -> None:
+        self._entries, self._extra = entries, extra
+        self.shape, values = entries.shape, entries.values
+        self.dtype, self.device = values.dtype, values.device
+        self.exponent = self.allocated = 0
+        self.capturable, self.noise = card_for(values) is not None, torch.finfo(self.dtype).eps
+
+    @property
+    def missing(self) -> Missing | None:
+        return None
+
+    @cached_property
+    def squared_norm(self) -> float:
+        return _squares(piece.double() for piece in self._entries.values.split(1 << 22))
+
+    def mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
+        return _mttkrps(self._entries, factors, schedule)
+
+    def workspace(self, columns: int, schedule: Sequence[int]) -> int:
+        rows = 2 * sum(self.shape) + 2 * max(self.shape) + len(self._entries.values) // 100
+        return (columns + 4) * rows * self.dtype.itemsize
+
+    def ttm_chain(self, matrices: Matrices) -> Tensor:
+        chain = self._entries.ttm_chain(matrices)
+        return chain if self._extra is None else chain.add_(self._extra.ttm_chain(matrices))
+
+    def ttm_chains(self, matrices: Matrices, schedule: Sequence[int]) -> Iterator[Tensor]:
+        return (self.ttm_chain(without(matrices, mode)) for mode in schedule)
+
+    def chain_workspace(self, ranks: Sequence[int | None]) -> int:
+        return self.workspace(CHAIN_COLUMNS, [])
+
+    @cached_property
+    def _all_entries(self) -> Entries:
+        if (extra := self._extra) is None:
+            return self._entries
+        indices = torch.cat([self._entries.indices, extra.indices], 1)
+        return Entries(*coalesced(indices, torch.cat([self._entries.values, extra.values])), self.shape)
+
+    def gram(self, mode: int, basis: Tensor | None = None) -> Tensor:
+        if basis is None:
+            basis = torch.eye(self.shape[mode], dtype=self.dtype, device=self.device)
+        return self._all_entries.gram(mode, basis).double()
+
+    def gram_workspace(self, mode: int, rows: int) -> int:
+        return len(self._entries.values) * (GRAM_COLUMNS * self.dtype.itemsize + 32)
+
+    def truncated(self, mode: int, basis: Tensor) -> Operand:
+        cells = math.prod(self.shape) // self.shape[mode] * len(basis)
+        if cells > max(len(self._entries.values), _FEW_CELLS):
+            return self
+        modes = [*range(len(self.shape))]
+        smaller = self.ttm_chain([basis if m == mode else None for m in modes])
+        return DenseOperand(smaller.contiguous(), modes, "highest")
+
+    # The absent cells are too many to visit. Their share comes from the model's norm, so in
+    # float64 a relative error under about 1e-7 is lost in rounding.
+
+    def squared_residual(self, weights: Tensor, factors: Sequence[Tensor]) -> float:
+        wide = [factor.double() for factor in factors]
+        overlap = float((self._entries.mttkrp(wide, 0) * wide[0].T).sum(0) @ weights)
+        return max(self.squared_norm - 2 * overlap + _cp_squared_norm(weights, wide), 0)
+
+    def tucker_residual(self, core: Tensor, factors: Matrices) -> float:
+        slope = mode_products(core, grams(factors)) - 2 * self._entries.ttm_chain(factors)
+        return max(self.squared_norm + float((core * slope).sum()), 0)
+
+
+class StoredOperand(SparseOperand):
+    """An `Operand` whose absent cells are missing, and its own `Missing`."""
+
+    def __init__(self, entries: Entries) -> None:
+        super().__init__(entries)
+        self._ones = Entries(entries.indices, torch.ones_like(entries.values), self.shape)
+        self.capturable, self.observed_share = False, len(entries.values) / math.prod(self.shape)
+        self.seen = [count > 0 for count in _slice_counts(entries)]
+
+    @property
+    def missing(self) -> Missing:
+        return self
+
+    def counted(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
+        return _mttkrps(self._ones, factors, schedule)
+
+    def filled(self, core: Tensor, factors: Matrices) -> Operand:
+        raise ValueError(NO_TUCKER)
+
+    def squared_residual(self, weights: Tensor, factors: Sequence[Tensor]) -> float:
+        return _squares(self._entries.cp_at(weights, factors), self._entries.values)
+
+
+class HoledOperand(SparseOperand):
+    """An `Operand` whose absent cells are zeros except for some `holes`, and its own `Missing`."""
+
+    def __init__(self, entries: Entries, holes: Tensor) -> None:
+        super().__init__(entries)
+        self._holes = Entries(holes, entries.values.new_ones(holes.shape[1]), self.shape)
+        cells = math.prod(self.shape)
+        self.capturable, self.observed_share = False, 1 - holes.shape[1] / cells
+        self.seen = [count < float(cells // len(count)) for count in _slice_counts(self._holes)]
+
+    @property
+    def missing(self) -> Missing:
+        return self
+
+    def counted(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
+        for mode in schedule:  # in float64, since it is a difference
+            wide = [factor.double() for factor in factors]
+            sums = [factor.sum(2, keepdim=True) for m, factor in enumerate(wide) if m != mode]
+            yield reduce(Tensor.mul, sums) - next(_mttkrps(self._holes, wide, [mode]))
+
+    def filled(self, core: Tensor, factors: Matrices) -> Operand:
+        values = torch.cat([*self._holes.tucker_at(core, factors)]).to(self.dtype)
+        return SparseOperand(self._entries, Entries(self._holes.indices, values, self.shape))
+
+    def squared_residual(self, weights: Tensor, factors: Sequence[Tensor]) -> float:
+        hidden = _squares(self._holes.cp_at(weights, factors))
+        return max(super().squared_residual(weights, factors) - hidden, 0)
+
+    def tucker_residual(self, core: Tensor, factors: Matrices) -> float:
+        hidden = _squares(self._holes.tucker_at(core, factors))
+        return max(super().tucker_residual(core, factors) - hidden, 0)
+
+
+def _slice_counts(entries: Entries) -> list[Tensor]:
+    pairs = zip(entries.indices, entries.shape, strict=True)
+    return [places.bincount(minlength=size).double() for places, size in pairs]

@@ -1,0 +1,106 @@
+"""What the results of `cp` and `tucker` share."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warpfit.data import checks
+from warpfit.data.arrays import as_array, like, to_tensor
+from warpfit.data.labels import Labels, Names, labels_of
+from warpfit.data.operand import Operand, times_power_of_two
+from warpfit.data.source import Source
+from warpfit.decomposition.options import warn_of_unseen_slices
+from warpfit.kernels.inputs import common_device, common_dtype
+from warpfit.runtime.device import choose_device
+from warpfit.runtime.memory import require, working_on
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Decomposition:
+    """Factors, and the weights or the core that joins them. It unpacks as that pair."""
+
+    factors: list[Any]
+    rel_error: float
+    history: np.ndarray
+    n_iter: int
+    converged: bool
+    mode_names: Names
+    labels: Labels
+    nonnegative: tuple[int, ...] = ()
+
+    @property
+    def rank(self) -> Any:
+        raise NotImplementedError
+
+    @property
+    def _scales(self) -> Any:
+        raise NotImplementedError
+
+    def _dense(self, scales: Tensor, factors: Sequence[Tensor]) -> Tensor:
+        raise NotImplementedError
+
+    def _loadings(self, operand: Operand, mode: int) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(factor) for factor in self.factors)
+
+    def to_dense(self) -> Any:
+        """The tensor that the model stands for, the kind of array that the factors are.
+
+        It has the model's values in missing cells too.
+        """
+        arrays = [as_array(part, "the model") for part in (self._scales, *self.factors)]
+        dtype, device = common_dtype(arrays), common_device(arrays)
+        require(math.prod(self.shape) * dtype.itemsize, device, "Work with the factors instead")
+        with working_on(device):
+            scales, *factors = (to_tensor(array, dtype, device) for array in arrays)
+            return like(self._dense(scales, factors), self._scales)
+
+    def transform(
+        self, new: Any, mode: int = 0, *, mask: Any = None, device: str | torch.device = "auto"
+    ) -> Any:
+        """The rows that new slices along `mode` would add to its factor, by least squares.
+
+        `new` has the model's shape in the other modes. It, `mask` and `device` are as in a fit.
+        The model is not changed.
+        """
+        source, mode = Source(new, mask, "new"), checks.mode_index(mode, len(self.factors))
+        others = [shape[:mode] + shape[mode + 1 :] for shape in (source.shape, self.shape)]
+        if len(source.shape) != len(self.shape) or others[0] != others[1]:
+            wanted = ", ".join("n" if m == mode else str(size) for m, size in enumerate(self.shape))
+            raise ValueError(f"new must have shape ({wanted}) for n slices, not {source.shape}")
+        dtype = checks.solver_dtype(as_array(self._scales, "the model"), None)
+        chosen = choose_device(device, source.home)
+        with working_on(chosen):
+            operand = source.operand(dtype, chosen, "highest", None)
+            if operand.missing and dtype != torch.float64:  # each row's system may be near singular
+                del operand
+                operand = source.operand(torch.float64, chosen, "highest", None)
+            warn_of_unseen_slices(operand, labels_of(new, len(self.shape))[1], [mode], "new")
+            loadings = times_power_of_two(self._loadings(operand, mode), operand.exponent)
+            return like(loadings.to(dtype).contiguous(), new)
+
+    def _wide(self, part: Any, device: torch.device) -> Tensor:
+        return to_tensor(as_array(part, "the model"), torch.float64, device).detach()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self._scales, self.factors))
+
+    def __getitem__(self, index: int) -> Any:
+        return (self._scales, self.factors)[index]
+
+    def __len__(self) -> int:
+        return 2
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}(shape={self.shape}, rank={self.rank}, "
+            f"rel_error={self.rel_error:.6g}, n_iter={self.n_iter}, converged={self.converged})"
+        )

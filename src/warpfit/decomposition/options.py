@@ -1,0 +1,76 @@
+"""The arguments that `cp` and `tucker` share."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warpfit.data import checks
+from warpfit.data.arrays import as_array, to_tensor
+from warpfit.data.labels import Labels
+from warpfit.data.operand import Operand
+
+_MOST_NAMED = 10
+
+
+def check_callback(callback: Any) -> None:
+    if not (callback is None or callable(callback)):
+        raise TypeError(f"callback must be a function of (n_iter, rel_error), not {callback!r}")
+
+
+def nonnegative_modes(nonnegative: Any, order: int) -> tuple[int, ...]:
+    if isinstance(nonnegative, (bool, np.bool_)):
+        return tuple(range(order * bool(nonnegative)))
+    return tuple(sorted(checks.mode_set(nonnegative, order, "nonnegative")))
+
+
+def init_parts(init: Any, scales: str) -> list[Any] | None:
+    """What the user's model holds, or None for the name of a method."""
+    choices = f"init must be 'svd', 'random', a model, ({scales}, factors) or a list of factors"
+    if isinstance(init, str):
+        if init not in ("svd", "random"):
+            raise ValueError(f"{choices}, not {init!r}")
+        return None
+    if not isinstance(init, Iterable):
+        raise TypeError(f"{choices}, not {type(init).__name__}")
+    return list(init)
+
+
+def init_array(part: Any, name: str, wanted: tuple[int, ...]) -> Tensor:
+    """In float64 on the host. Do not write to it."""
+    array = as_array(part, name)
+    checks.refuse_complex(array, name)
+    if array.shape != wanted:
+        raise ValueError(
+            f"{name} must have shape {wanted} to match x and rank, not {tuple(array.shape)}"
+        )
+    tensor = to_tensor(array, torch.float64, torch.device("cpu")).detach()
+    if not tensor.isfinite().all():
+        raise ValueError(f"{name} must be finite, but has NaN or infinity")
+    return tensor
+
+
+def warn_of_unseen_slices(
+    operand: Operand, labels: Labels, modes: Iterable[int], name: str = "x", depth: int = 3
+) -> None:
+    for mode in modes if operand.missing else ():
+        assert operand.missing
+        if unseen := (~operand.missing.seen[mode]).nonzero()[:, 0].tolist():
+            shown, known = unseen[:_MOST_NAMED], labels[mode]
+            names = ", ".join(map(str, shown if known is None else known[shown]))
+            more = f" and {len(unseen) - len(shown):,} more" if len(unseen) > len(shown) else ""
+            warnings.warn(
+                f"along mode {mode}, {name} has no observed cell in slice {names}{more}. Such a "
+                "slice gets zero loadings",
+                stacklevel=depth,
+            )
+
+
+def warn_of_no_convergence(method: str, max_iter: int) -> None:
+    from sklearn.exceptions import ConvergenceWarning  # importing it takes a second
+
+    message = f"{method} did not converge in {max_iter} sweeps. Raise max_iter or tol"
+    warnings.warn(message, ConvergenceWarning, stacklevel=3)

@@ -1,0 +1,156 @@
+"""`tucker`: check the arguments, choose a start, sweep."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from warpfit.data import checks
+from warpfit.data.arrays import like
+from warpfit.data.labels import labels_of
+from warpfit.data.operand import Operand, times_power_of_two
+from warpfit.data.source import Source
+from warpfit.data.sparse_operand import NO_TUCKER
+from warpfit.decomposition import options
+from warpfit.decomposition.tucker_init import begin, check_init, check_ranks
+from warpfit.decomposition.tucker_model import TuckerModel
+from warpfit.decomposition.tucker_result import standard_form
+from warpfit.ops.multilinear import converted
+from warpfit.runtime.device import choose_device
+from warpfit.runtime.memory import parse_budget, require, working_on
+from warpfit.runtime.precision import Precision, check_precision
+from warpfit.runtime.progress import progress_bar
+from warpfit.solvers.tucker.fit import Sweeper, bytes_needed, fit
+from warpfit.solvers.tucker.hooi import Hooi
+from warpfit.solvers.tucker.ranks import bases_within
+from warpfit.solvers.tucker.start import Ranks
+
+_LEAST_ERROR = 20  # times the rounding error of the products
+
+
+def tucker(
+    x: Any,
+    rank: int | Sequence[int | None] | None = None,
+    *,
+    rel_error: float | None = None,
+    mask: Any = None,
+    nonnegative: bool | Sequence[int] = False,
+    init: Any = "svd",
+    max_iter: int = 1000,
+    tol: float = 1e-6,
+    dtype: Any = None,
+    precision: Precision = "highest",
+    device: str | torch.device = "auto",
+    max_memory: int | str | None = None,
+    random_state: int | np.random.Generator | np.random.RandomState | None = None,
+    progress: bool | None = None,
+    callback: Callable[[int, float], bool | None] | None = None,
+) -> TuckerModel:
+    """Decompose the tensor `x` into a small core times a factor along each mode.
+
+    Args:
+        x: dense or sparse, as for `cp`.
+        rank: the core's size along every mode, or along each. None there leaves a mode alone.
+        rel_error: in place of `rank`: choose ranks whose relative error is at most this.
+        nonnegative: True for a non-negative core and factors, or the modes whose factors are.
+        init: "svd", "random", a model, `(core, factors)` or a list of factors.
+
+    The other arguments are those of `cp`, except that `mask` cannot be "stored".
+    """
+    source = Source(x, mask)
+    shape, order = source.shape, len(source.shape)
+    bounded = options.nonnegative_modes(nonnegative, order)
+    if source.stored_only:
+        raise ValueError(NO_TUCKER)
+    if (rank is None) == (rel_error is None):
+        raise ValueError("give either rank or rel_error, and not both")
+    if rel_error is None:
+        ranks = check_ranks(rank, shape)
+        start = check_init(init, shape, ranks) or init
+    else:
+        rel_error = _check_bound(rel_error, bounded, init)
+    max_iter, tol = checks.at_least(max_iter, "max_iter", 1), checks.non_negative(tol, "tol")
+    check_precision(precision)
+    options.check_callback(callback)
+    dtype, device = checks.solver_dtype(source.values, dtype), choose_device(device, source.home)
+    budget, rng = parse_budget(max_memory), checks.generator(random_state)
+    mode_names, labels = labels_of(x, order)
+
+    with working_on(device), progress_bar("Tucker sweeps", max_iter, progress) as update:
+
+        def observe(sweeps: int, error: float) -> bool:
+            update(sweeps, f"error {error:.6g}")
+            return callback is not None and bool(callback(sweeps, error))
+
+        operand = source.operand(dtype, device, precision, budget)
+        options.warn_of_unseen_slices(operand, labels, range(order))
+        sweeper: Sweeper
+        if rel_error is None:
+            _require_room(operand, ranks, budget, source.home)
+            sweeper, first = begin(operand, ranks, start, bounded, rng)
+        else:
+            sweeper, first = _begin_within(operand, rel_error), operand
+            ranks = [None if factor is None else len(factor) for factor in sweeper.factors]
+            _require_room(operand, ranks, budget, source.home)
+        course = fit(operand, first, sweeper, max_iter, tol, observe, callback is not None)
+
+        core, factors = standard_form(operand, sweeper)
+        wide = (device, torch.float64)
+        loss = operand.tucker_residual(core.to(*wide), converted(factors, *wide))
+        loss /= operand.squared_norm or 1
+        if rel_error is not None and loss > rel_error**2:
+            raise ValueError(
+                f"rounding kept the error at {math.sqrt(loss):.3g}, above rel_error. Raise it, or "
+                "use float64"
+            )
+        if operand.exponent and not times_power_of_two(core, operand.exponent).isfinite().all():
+            raise ValueError("the core is too large for the dtype. Scale x down, or use float64")
+
+    if tol > 0 and not (course.converged or course.interrupted):
+        options.warn_of_no_convergence("Tucker", max_iter)
+    columns = [
+        torch.eye(size, dtype=dtype, device=source.home) if rows is None else rows.T.contiguous()
+        for rows, size in zip(factors, shape, strict=True)
+    ]
+    return TuckerModel(
+        core=like(core.contiguous(), x),
+        factors=[like(factor, x) for factor in columns],
+        rel_error=math.sqrt(loss),
+        history=course.history(loss),
+        n_iter=len(course.falls),
+        converged=course.converged,
+        mode_names=mode_names,
+        labels=labels,
+        nonnegative=bounded,
+        whole_modes=tuple(mode for mode in range(order) if ranks[mode] is None),
+    )
+
+
+def _check_bound(rel_error: Any, bounded: Sequence[int], init: Any) -> float:
+    if not 0 < (bound := checks.non_negative(rel_error, "rel_error")) < 1:
+        raise ValueError(f"rel_error must be between 0 and 1, not {rel_error}")
+    if bounded or not (isinstance(init, str) and init == "svd"):
+        raise ValueError("rel_error cannot go with nonnegative or init. Give a rank")
+    return bound
+
+
+def _begin_within(operand: Operand, rel_error: float) -> Hooi:
+    """Sweeps only lower the error from there."""
+    if operand.missing:
+        raise ValueError("rel_error cannot go with missing cells. Give a rank")
+    if rel_error < (least := _LEAST_ERROR * operand.noise):
+        raise ValueError(f"rel_error must be at least {least:.1e} at this dtype and precision")
+    allowed = (0.999 * rel_error - least / 2) ** 2 * operand.squared_norm
+    return Hooi(bases_within(operand, allowed), operand.squared_norm)
+
+
+def _require_room(
+    operand: Operand, ranks: Ranks, budget: int | None, home: torch.device | None
+) -> None:
+    remedy = "Lower the ranks, or use dtype='float32'"
+    require(bytes_needed(operand, ranks), operand.device, remedy, budget, operand.allocated)
+    cells = sum(size**2 for size, rank in zip(operand.shape, ranks, strict=True) if rank is None)
+    remedy = "A mode that is left alone gets an identity matrix: give long modes a rank"
+    require(cells * operand.dtype.itemsize, home or torch.device("cpu"), remedy)

@@ -1,0 +1,32 @@
+"""FROSTT's text for sparse tensors: each line has an entry's indices, from 1, and its value."""
+
+from itertools import chain
+from typing import Any, TextIO
+
+import numpy as np
+import scipy.sparse
+
+from warpfit.io.text_table import read_table
+
+
+def parse(file: TextIO) -> Any:
+    """An n-D COO array that just holds its entries."""
+    lines = enumerate(file, 1)
+    number, line = next(((n, text) for n, text in lines if text.partition("#")[0].strip()), (0, ""))
+    order = len(line.partition("#")[0].split()) - 1
+    if order < 2:
+        raise ValueError(
+            f"line {number} is {line.strip()[:80]!r}, but an entry has two or more indices and a "
+            "value, between spaces. Remove any header, or begin it with #"
+            if line
+            else "it has no entries"
+        )
+    names = [f"index {mode + 1}" for mode in range(order)]
+    columns = [*((name, np.int64) for name in names), ("value", np.float64)]
+    entries = read_table(chain([(number, line)], lines), columns, "#")
+    if (least := min(entries[name].min() for name in names)) < 1:
+        raise ValueError(f"it has an index of {least}, but indices count from 1")
+    shape = tuple(int(entries[name].max()) for name in names)
+    index = scipy.sparse.get_index_dtype(maxval=max(shape))
+    places = tuple((entries[name] - 1).astype(index) for name in names)
+    return scipy.sparse.coo_array((entries["value"].copy(), places), shape)

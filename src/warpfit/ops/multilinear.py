@@ -1,0 +1,46 @@
+"""Mode products of small tensors, such as a Tucker core, in plain PyTorch."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from warpfit.ops.tiling import around
+
+Matrices = Sequence[Tensor | None]  # one for each mode; None leaves a mode alone
+
+
+def unfold(x: Tensor, mode: int) -> Tensor:
+    return x.movedim(mode, 0).reshape(x.shape[mode], -1)
+
+
+def mode_product(x: Tensor, matrix: Tensor, mode: int) -> Tensor:
+    """`matrix` is `(new size, size)`."""
+    before, size, after = around(x.shape, mode, mode + 1)
+    product = (
+        x.reshape(before, size) @ matrix.T if after == 1 else matrix @ x.reshape(-1, size, after)
+    )
+    return product.view(*x.shape[:mode], len(matrix), *x.shape[mode + 1 :])
+
+
+def mode_products(x: Tensor, matrices: Matrices) -> Tensor:
+    steps = [(mode, matrix) for mode, matrix in enumerate(matrices) if matrix is not None]
+    # What shrinks the tensor most goes first, and what grows it most goes last.
+    for mode, matrix in sorted(steps, key=lambda step: step[1].shape[0] / step[1].shape[1]):
+        x = mode_product(x, matrix, mode)
+    return x
+
+
+def without(matrices: Matrices, mode: int) -> list[Tensor | None]:
+    return [None if m == mode else matrix for m, matrix in enumerate(matrices)]
+
+
+def transposes(matrices: Matrices) -> list[Tensor | None]:
+    return [None if matrix is None else matrix.T for matrix in matrices]
+
+
+def grams(matrices: Matrices) -> list[Tensor | None]:
+    return [None if matrix is None else matrix @ matrix.T for matrix in matrices]
+
+
+def converted(matrices: Matrices, *how: object) -> list[Tensor | None]:
+    return [None if matrix is None else matrix.to(*how) for matrix in matrices]  # type: ignore[call-overload]

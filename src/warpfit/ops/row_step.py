@@ -1,0 +1,53 @@
+"""A least-squares step for each row of a factor, which may have its own normal matrix or a bound."""
+
+import torch
+from torch import Tensor
+
+from warpfit.ops.nnls import nnls
+
+PASSES = 8  # cheap beside a pass over the data, and enough to nearly solve most rows
+_TINY = 1e-290
+
+
+def row_step(
+    normal: Tensor,
+    target: Tensor,
+    current: Tensor,
+    *,
+    nonnegative: bool,
+    relaxation: Tensor | float,
+    damping: Tensor | float,
+    passes: int = PASSES,
+) -> tuple[Tensor, Tensor]:
+    """The new rows, and each model's fall of a·normal·a − 2 target·a. All is float64.
+
+    `target` and `current` are `(models, rows, rank)`, and `normal` is
+    `(models, 1 or rows, rank, rank)`. `relaxation`, from 1 to 2, stretches the step, and `damping`
+    is relative to a normal matrix's mean diagonal. Either may be `(models, 1, 1)`.
+    """
+    shared = normal.shape[1] == 1
+
+    def times(matrices: Tensor, rows: Tensor) -> Tensor:
+        return rows @ matrices[:, 0] if shared else (matrices @ rows[..., None])[..., 0]
+
+    def gain_of(step: Tensor) -> Tensor:
+        return (step * (2 * slope - times(normal, step))).sum(2, keepdim=True)
+
+    slope = target - times(normal, current)
+    diagonal = normal.diagonal(0, 2, 3)
+    damped = diagonal.abs() + (damping * diagonal.abs().mean(2, keepdim=True) + _TINY)
+    if nonnegative:
+        step = nnls(normal, slope, current, damped.reciprocal(), passes)
+        step = step.where(target.any(2, keepdim=True), -current)  # exactly, for a slice of zeros
+        stretched = torch.maximum(relaxation * step, -current)
+        gain, other = gain_of(step), gain_of(stretched)
+        # The bound may spoil a stretched step. Keep it if it gains half of what it should.
+        better = 2 * other >= relaxation * (2 - relaxation) * gain
+        step, gain = stretched.where(better, step), other.where(better, gain)
+    else:
+        system = normal.diagonal_scatter(damped, 0, 2, 3)
+        sides = slope.mT[:, None] if shared else slope[..., None]
+        solved = torch.linalg.solve_ex(system, sides).result
+        step = relaxation * (solved[:, 0].mT if shared else solved[..., 0])
+        gain = gain_of(step)
+    return current + step, gain.sum((1, 2))

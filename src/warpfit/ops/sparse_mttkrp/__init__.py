@@ -1,0 +1,34 @@
+"""MTTKRP over the entries of a sparse tensor."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from warpfit.ops.sparse_mttkrp import config, reference
+from warpfit.runtime.device import KERNEL_DTYPES, card_for
+
+
+def sparse_mttkrp(
+    rows: Tensor,
+    indices: Sequence[Tensor],
+    values: Tensor,
+    factors: Sequence[Tensor],
+    size: int,
+    *,
+    rows_rise: bool,
+) -> Tensor:
+    """`(size, columns)`: each value times its row of each factor, added to its row of the result.
+
+    `rows`, `values` and each of `indices` are contiguous vectors, and the indices are of one type.
+    `factors` are `(their size, columns)`. Unless the rows rise, a GPU adds with atomics.
+    """
+    if len(values) and values.dtype in KERNEL_DTYPES and factors[0].shape[1]:
+        if (card := card_for(values)) is not None and len(factors) <= config.MOST_FACTORS:
+            from warpfit.ops.sparse_mttkrp import gpu
+
+            return gpu.sparse_mttkrp(rows, indices, values, factors, size, rows_rise, card)
+        if values.is_cpu:
+            from warpfit.ops.sparse_mttkrp import cpu
+
+            return cpu.sparse_mttkrp(rows, indices, values, factors, size, rows_rise)
+    return reference.sparse_mttkrp(rows, indices, values, factors, size)

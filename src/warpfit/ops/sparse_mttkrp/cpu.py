@@ -1,0 +1,58 @@
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from warpfit.runtime.threads import share
+
+_WORK_A_PIECE = 1 << 21
+
+
+@numba.njit(nogil=True, cache=True, fastmath={"contract"})
+def _add(
+    rows: Any, indices: Any, values: Any, factors: Any, out: Any, first: int, stop: int
+) -> None:
+    columns = out.shape[1]
+    term, total = np.empty(columns, out.dtype), np.zeros(columns, np.float64)
+    for entry in range(first, stop):
+        for j in range(columns):
+            term[j] = values[entry]
+        for mode in range(1, len(factors)):
+            factor, i = factors[mode], np.uint64(indices[mode][entry])
+            for j in range(columns):
+                term[j] *= factor[i, j]
+        factor, i = factors[0], np.uint64(indices[0][entry])
+        for j in range(columns):
+            total[j] += term[j] * factor[i, j]
+        if entry + 1 == stop or rows[entry + 1] != rows[entry]:
+            i = np.uint64(rows[entry])
+            for j in range(columns):
+                out[i, j] += total[j]
+                total[j] = 0
+
+
+def sparse_mttkrp(
+    rows: Tensor,
+    indices: Sequence[Tensor],
+    values: Tensor,
+    factors: Sequence[Tensor],
+    size: int,
+    rows_rise: bool,
+) -> Tensor:
+    out, keys = values.new_zeros(size, factors[0].shape[1]), rows.numpy()
+    places = tuple(index.numpy() for index in indices)
+    matrices = tuple(factor.contiguous().numpy() for factor in factors)
+    cuts = np.arange(0, len(keys), max(_WORK_A_PIECE // out.shape[1], 1))
+    if rows_rise:  # threads take whole rows
+        cuts = np.unique(keys.searchsorted(keys[cuts]))
+
+    def work(pieces: Iterator[tuple[int, int]]) -> None:
+        for piece in pieces:
+            _add(keys, places, values.numpy(), matrices, out.numpy(), *piece)
+
+    share(work, pairwise([*cuts.tolist(), len(keys)]), torch.get_num_threads() if rows_rise else 1)
+    return out

@@ -1,0 +1,101 @@
+"""Tucker with bounds: HALS for the factors, and accelerated projected gradient for the core."""
+
+import math
+from collections.abc import Collection, Iterator
+
+import torch
+from torch import Tensor
+
+from warpfit.data.operand import Operand
+from warpfit.ops.multilinear import (
+    Matrices,
+    converted,
+    grams,
+    mode_product,
+    mode_products,
+    unfold,
+    without,
+)
+from warpfit.ops.row_step import row_step
+from warpfit.solvers.tucker.hooi import folded, wide_unfolding
+
+_CORE_STEPS = 25
+_RELAXATION = 1.5
+
+
+class Nonnegative:
+    """Factors have rows of length 1. The core is non-negative if every one of the `modes` is."""
+
+    def __init__(
+        self, operand: Operand, core: Tensor | None, factors: Matrices, modes: Collection[int]
+    ) -> None:
+        self.factors, self._bounded = [*factors], modes
+        self._modes = [mode for mode, factor in enumerate(factors) if factor is not None]
+        self._damping = max(100 * operand.noise, 1e-12)
+        projection = operand.ttm_chain(converted(factors, operand.dtype)).double()
+        self.core = torch.zeros_like(projection) if core is None else core
+        self._update_core(projection)
+
+    def sweeps(self, operand: Operand, count: int) -> Iterator[Tensor]:
+        """As `Hooi.sweeps`."""
+        matrices = converted(self.factors, operand.dtype)
+        chains = operand.ttm_chains(matrices, self._modes * count)
+        for _ in range(count):
+            gains = []
+            for mode in self._modes:
+                y = wide_unfolding(chain := next(chains), mode)
+                factor, gain = self._update_factor(mode, y)
+                gains.append(gain)
+                matrices[mode] = factor.to(operand.dtype)
+            gain, explained = self._update_core(folded(factor @ y, chain, mode))
+            yield torch.stack([sum(gains, gain), explained])
+
+    def _update_factor(self, mode: int, y: Tensor) -> tuple[Tensor, Tensor]:
+        old, slices = self.factors[mode], unfold(self.core, mode)
+        assert old is not None
+        normal = (
+            unfold(mode_products(self.core, grams(without(self.factors, mode))), mode) @ slices.T
+        )
+        # Scaled to a unit diagonal, so that damping treats weak and strong slices alike.
+        sizes = normal.diagonal().clamp(min=1e-290).sqrt()
+        rows, gain = row_step(
+            (normal / sizes / sizes[:, None])[None, None],
+            (y @ slices.T / sizes)[None],
+            (old.T * sizes)[None],
+            nonnegative=mode in self._bounded,
+            relaxation=_RELAXATION,
+            damping=self._damping,
+        )
+        new = (rows[0] / sizes).T
+        lengths = new.norm(dim=1, keepdim=True)
+        # A row at zero keeps its direction, so that the core can bring it back.
+        self.factors[mode] = factor = (new / lengths).where(lengths > 0, old).contiguous()
+        self.core = mode_product(self.core, lengths[:, 0].diag(), mode)
+        return factor, gain[0]
+
+    def _update_core(self, projection: Tensor) -> tuple[Tensor, Tensor]:
+        normals = grams(self.factors)
+        slope = projection - mode_products(self.core, normals)
+        if len(self._bounded) == projection.ndim:
+            step = self._bounded_step(slope, normals)
+        else:
+            inverses = [
+                n if n is None else torch.linalg.pinv(n, rtol=self._damping, hermitian=True)
+                for n in normals
+            ]
+            step = mode_products(slope, inverses)
+        gain = (step * (2 * slope - mode_products(step, normals))).sum()
+        explained = (self.core * (projection + slope)).sum() + gain.clamp(min=0)
+        self.core = (self.core + step).where(gain > 0, self.core)  # momentum may overshoot
+        return gain.clamp(min=0), explained
+
+    def _bounded_step(self, slope: Tensor, normals: Matrices) -> Tensor:
+        # A row sum bounds the largest eigenvalue, and closely for non-negative factors.
+        scaled = [n if n is None else n / n.sum(1).max() for n in normals]
+        pull = slope / math.prod(n.sum(1).max() for n in normals if n is not None)
+        step = ahead = torch.zeros_like(slope)
+        least = -self.core
+        for turn in range(_CORE_STEPS):
+            latest = torch.maximum(ahead + pull - mode_products(ahead, scaled), least)
+            step, ahead = latest, latest.lerp(step, -turn / (turn + 3))
+        return step
