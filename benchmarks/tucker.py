@@ -41,44 +41,60 @@ def by_tensorly(x, ranks, **options):
         return tensorly_tucker(x, ranks, **options)
 
 
+# Its default SVD is refused by cuSOLVER on very wide unfoldings, so it also gets these.
+VARIANTS = {
+    "TensorLy": {},
+    "TensorLy, randomized_svd": {"svd": "randomized_svd", "random_state": 0},
+    "TensorLy, random start": {"init": "random", "random_state": 0},
+}
+
+
 def sweep(shape, rank):
     x = planted(shape, rank)
 
     def fit(sweeps):
         return wf.tucker(x, rank, init="random", max_iter=sweeps, tol=0, random_state=1)
 
+    def theirs(sweeps):
+        return by_tensorly(x, model.rank, init=tuple(model), n_iter_max=sweeps, tol=0)
+
     model = fit(12)
     error = checked(abs(model.rel_error - true_error(x, model)), 1e-6)
-    start = (model.core, model.factors)
-    theirs = sweep_ms(
-        lambda n: by_tensorly(x, model.rank, init=start, n_iter_max=n, tol=0), 1, 3, 1
-    )
     name, note = f"Tucker sweep, {describe(x, rank)}", f"relative error {model.rel_error:.4f}"
-    return Row(name, sweep_ms(fit, 12, 72, 3), {"TensorLy": theirs}, 2 * read_ms(x), error, note)
+    peers_ms = {"TensorLy": sweep_ms(theirs, 1, 3, 1)}
+    return Row(name, sweep_ms(fit, 12, 72, 3), peers_ms, 2 * read_ms(x), error, note)
 
 
-def whole_call(name, x, ranks, repeats):
-    """Both with their defaults. Our error must be no higher."""
+def whole_call(name, x, ranks, repeats, variants):
+    """With the default stopping on both sides. Our error must be no higher."""
     fit = partial(wf.tucker, x, ranks, device=str(x.device))
-    ours = call_ms(fit, 2 * repeats + 1)
-    runs = [timed(partial(by_tensorly, x, ranks)) for _ in range(1 + repeats)][1:]
-    model, their_error = fit(), true_error(x, runs[0][1])
-    checked(model.rel_error - their_error, 1e-7)
+    model, peers_ms = fit(), {}
+    notes = [f"error {model.rel_error:.6f} in {model.n_iter} sweeps"]
+    for peer in variants:
+        call = partial(by_tensorly, x, ranks, **VARIANTS[peer])
+        try:
+            their_error = true_error(x, call())
+        except (torch.linalg.LinAlgError, torch.OutOfMemoryError) as error:
+            notes.append(f"{peer} fails ({type(error).__name__})")
+            continue
+        checked(model.rel_error - their_error, 1e-7)
+        peers_ms[peer] = median(timed(call)[0] for _ in range(repeats))
+        notes.append(f"{peer} {their_error:.6f}")
     error = checked(abs(model.rel_error - true_error(x, model)), 1e-6)
-    note = f"error {model.rel_error:.6f} in {model.n_iter} sweeps; TensorLy's {their_error:.6f}"
-    return Row(
-        f"Tucker call, {name}", ours, {"TensorLy": median(ms for ms, _ in runs)}, None, error, note
-    )
+    ours = call_ms(fit, 4 * repeats + 1)
+    return Row(f"Tucker call, {name}", ours, peers_ms, None, error, "; ".join(notes))
 
 
 def planted_call(shape, rank):
     x = planted(shape, rank)
-    return whole_call(describe(x, rank), x, [rank] * x.ndim, 7 if x.numel() < 10**7 else 1)
+    return whole_call(
+        describe(x, rank), x, [rank] * x.ndim, 7 if x.numel() < 10**7 else 1, VARIANTS
+    )
 
 
 def indian_pines():
     x = np.ascontiguousarray(load_indian_pines().tensor, float)
-    return whole_call("Indian Pines (20, 20, 10), CPU", x, [20, 20, 10], 3)
+    return whole_call("Indian Pines (20, 20, 10), CPU", x, [20, 20, 10], 3, ["TensorLy"])
 
 
 GPU_WORKLOADS = {

@@ -65,7 +65,8 @@ def test_missing_cells_are_imputed(scale, dtype, floor, fit):
 def test_masks_in_many_slabs(fit, monkeypatch):
     x, mask = low_rank((9, 8, 7, 6), noise=0.1), np.random.default_rng(0).random((9, 8, 7, 6)) < 0.7
     expected = fit(x, mask=mask)
-    monkeypatch.setattr("warpfit.data.masked.slab_cells", lambda x: 200)
+    for module in ("data.masked", "ops.observed"):
+        monkeypatch.setattr(f"warpfit.{module}.slab_cells", lambda x: 200)
     for found in (fit(x, mask=mask), fit(np.where(mask, x, np.nan))):
         assert distance(found.to_dense(), expected.to_dense()) < 1e-6
 
@@ -116,10 +117,13 @@ def test_nonnegative_cp_finds_planted_parts(device):
         assert (found.T @ (planted / np.linalg.norm(planted, axis=0))).max(0).min() > 0.9999
 
 
-@pytest.mark.parametrize("mask", [None, MASK])
-def test_nonnegative_tucker_fits_nonnegative_data(mask, device):
-    model = wf.tucker(LR, 3, mask=mask, nonnegative=True, max_iter=150, tol=0, device=device)
-    assert distance(model.to_dense(), LR) < 1e-3
+@pytest.mark.parametrize("share", [1, 0.8])
+def test_nonnegative_tucker_fits_planted_parts(share, device):
+    rng, ranks = np.random.default_rng(0), (3, 4, 3)
+    factors = [rng.random((20, r)) * (rng.random((20, r)) < 0.6) for r in ranks]
+    x = dense_model((rng.random(ranks) ** 3, factors))
+    options = {"mask": rng.random(x.shape) < share, "max_iter": 80, "tol": 0, "device": device}
+    assert distance(wf.tucker(x, ranks, nonnegative=True, **options).to_dense(), x) < 5e-3
 
 
 def test_nonnegative_fits_of_nearly_nothing(fit):

@@ -18,6 +18,7 @@ from tests.helpers import (
 )
 from warpfit.ops import mttkrp
 from warpfit.ops.gram import gram
+from warpfit.ops.observed import Observed
 from warpfit.ops.residual import residual
 from warpfit.ops.ttm import config as ttm_config
 from warpfit.ops.ttm import ttm
@@ -163,5 +164,5 @@ def test_residual_leaves_out_missing_cells(by_nan, dtype, device):
     weights, factors = normal(2, device=device), [normal(2, n, device=device) for n in x.shape]
     expected = ((wide(x) - dense(weights, [f.T for f in factors]))[mask] ** 2).sum()
     x[~mask] = torch.nan if by_nan else torch.inf
-    found = residual(x, weights, factors, None if by_nan else mask.to(device), skip_nan=True)
+    found = residual(x, weights, factors, Observed(None if by_nan else mask.to(device)))
     assert float(found) == pytest.approx(expected, rel=1e-12)

@@ -8,9 +8,12 @@ import torch
 from tests.helpers import DTYPES, distance, normal, wide
 from warpfit.ops import nnls, sparse_mttkrp
 from warpfit.ops.multilinear import mode_products, transposes
+from warpfit.ops.observed import Observed
 from warpfit.ops.orthonormalise import orthonormalise
 from warpfit.ops.residual import tucker_residual
 from warpfit.ops.row_step import row_step
+from warpfit.ops.subspace_steps import subspace_steps
+from warpfit.ops.ttm import ttm
 
 
 def assert_orthonormal_span(rows, device):
@@ -128,3 +131,42 @@ def test_tucker_residual(shape, ranks, dtype, device):
     assert distance(mode_products(core, transposes(factors)), model) < 1e-14
     expected = ((wide(x) - model) ** 2).sum()
     assert float(tucker_residual(x, core, factors)) == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("by_nan", "ones"), [(False, False), (False, True), (True, False), (True, True)]
+)
+@pytest.mark.parametrize(
+    ("shape", "offset"),
+    [((200, 72, 1), 0), ((3, 70, 132), 0), ((131, 37, 1), 0), ((2, 33, 66), 0), ((5, 8, 4), 1)],
+)
+def test_ttm_of_observed_cells(shape, offset, by_nan, ones, device):
+    x, matrix = (
+        normal(*shape, dtype=torch.float32, device=device),
+        normal(9, shape[1], device=device).float() / 9,
+    )
+    mask = (normal(x.numel() + offset, device=device) > -0.5)[offset:].view(shape)
+    expected = np.einsum("bda,cd->bca", wide(mask * (1 if ones else x)), wide(matrix))
+    x[~mask] = torch.nan if by_nan else torch.inf
+    found = ttm(x, matrix, "highest", peak=6.0, observed=Observed(None if by_nan else mask, ones))
+    assert distance(found, expected) < 1e-6
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("fibres", "size", "count"), [(1, 1, 1), (101, 100, 10), (3, 33, 7), (1024, 256, 32)]
+)
+def test_subspace_steps(fibres, size, count, dtype, device):
+    y, start = (
+        normal(size, fibres, dtype=dtype, device=device).T,
+        normal(count, size, device=device),
+    )
+    found = subspace_steps(y, orthonormalise(start), 2, 0.5)
+    basis, data = wide(found.basis), wide(y).T
+    span = np.linalg.qr((wide(start) @ data @ data.T @ data @ data.T).T[:, :fibres])[0]
+    assert distance(basis.T @ basis @ span, span) < 1e-12
+    assert distance(basis @ basis.T, np.eye(count)) < 1e-14
+    assert distance(found.projected, basis @ data) < 1e-14
+    assert found.narrow.equal(found.basis.to(dtype))
+    squares = [((rows @ data / 2) ** 2).sum() for rows in (wide(orthonormalise(start)), basis)]
+    assert distance(found.squares, np.array(squares)) < 1e-14

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from tests.helpers import A100, B200, DTYPES, H100, RTX_3060
-from warpfit.ops import als_update, gemv, ger, nnls, orthonormalise, small_gemm
+from warpfit.ops import als_update, gemv, ger, nnls, orthonormalise, small_gemm, subspace_steps
 from warpfit.ops.gram import gram
 from warpfit.ops.layout import Layout, contiguous
+from warpfit.ops.observed import Observed
 from warpfit.ops.residual import residual
 from warpfit.ops.sparse_mttkrp import sparse_mttkrp
 from warpfit.ops.spgemm.config import Refinements
@@ -78,15 +79,19 @@ def launch_residual(dtype):
     residual(torch.ones(4, 4, dtype=dtype), torch.ones(1).double(), [torch.ones(1, 4)] * 2)
 
 
-def launch_masked_residual(dtype):
+def launch_masked(dtype):
     x, model = torch.ones(4, 4, dtype=dtype), (torch.ones(1).double(), [torch.ones(1, 4)] * 2)
     for mask in (None, x > 0):
-        residual(x, *model, mask, skip_nan=True)
+        residual(x, *model, Observed(mask))
+        for ones in (False, True):
+            matrix = torch.ones(128 if ones else 16, 4, dtype=dtype)
+            ttm(x[..., None], matrix, "highest", peak=1.0, observed=Observed(mask, ones))
 
 
 def launch_small_solves(dtype):
     for rank in (20, 64):
         orthonormalise.orthonormalise(torch.ones(rank, 100, dtype=dtype))
+    subspace_steps.subspace_steps(torch.ones(9, 9), torch.ones(3, 9, dtype=dtype), 2, 1.0)
     for rank in (20, 512):
         rows = torch.ones(1, 1, rank, dtype=dtype)
         nnls.nnls(torch.ones(1, 1, rank, rank, dtype=dtype), rows, rows, rows, 1)
@@ -127,7 +132,7 @@ def launch_gemv_and_ger(dtype):
     [
         (launch_coarse_ttm, torch.float32),
         (launch_bounded_ttm, torch.float32),
-        (launch_masked_residual, torch.float32),
+        (launch_masked, torch.float32),
         (launch_small_solves, torch.float64),
         *[(launch_sparse_mttkrp, dtype) for dtype in DTYPES],
         *[(launch_small_gemm, dtype) for dtype in GEMM_DTYPES],
@@ -140,7 +145,16 @@ def launch_gemv_and_ger(dtype):
     ],
 )
 def test_kernels_compile_without_spills(launch, dtype, card, monkeypatch, tmp_path):
-    for module in (devices, als_update, small_gemm, gemv, ger, nnls, orthonormalise):
+    for module in (
+        devices,
+        als_update,
+        small_gemm,
+        gemv,
+        ger,
+        nnls,
+        orthonormalise,
+        subspace_steps,
+    ):
         monkeypatch.setattr(module, "card_of", lambda device: card)
     monkeypatch.setattr(small_gemm.config, "_vendor_is_faster", lambda *_: False)
     with compile_only(card.capability) as compiled:
@@ -151,7 +165,8 @@ def test_kernels_compile_without_spills(launch, dtype, card, monkeypatch, tmp_pa
             report = f"{name}: {registers} registers, {stack} bytes spilled, {shared} shared"
             print(report)
             assert stack <= MOST_STACK or card is B200, report
-            assert shared <= 99 * 1024, report  # the least that a supported card has
+            # Only Hopper has plans of its own. The others must suit the smallest card.
+            assert shared <= (H100 if card is H100 else RTX_3060).shared_memory, report
 
 
 @pytest.mark.parametrize(

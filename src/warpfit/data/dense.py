@@ -9,6 +9,7 @@ from warpfit.data.operand import Missing, Operand
 from warpfit.ops import mttkrp
 from warpfit.ops.gram import gram
 from warpfit.ops.multilinear import Matrices, without
+from warpfit.ops.observed import Observed
 from warpfit.ops.residual import residual, tucker_residual
 from warpfit.ops.tiling import around
 from warpfit.ops.ttm import ttm
@@ -34,6 +35,7 @@ class DenseOperand:
         self._x, self._modes, self._precision, self._peak = x, modes, precision, peak
         self.shape = tuple(x.shape[axis] for axis in self._axes(range(x.ndim)))
         self.dtype, self.device = x.dtype, x.device
+        self._observed: Observed | None = None
         self.exponent = self.allocated = 0
         self.capturable = card_for(x) is not None
         self.noise = rounding_noise(precision if self.capturable else "highest", x.dtype)
@@ -53,7 +55,14 @@ class DenseOperand:
     def _contract(self, view: tuple[int, int, int], matrix: Tensor, columns_first: bool) -> Tensor:
         """A pass over the data."""
         x = self._x.view(view)
-        return ttm(x, matrix, self._precision, columns_first=columns_first, peak=self._peak)
+        return ttm(
+            x,
+            matrix,
+            self._precision,
+            columns_first=columns_first,
+            peak=self._peak,
+            observed=self._observed,
+        )
 
     def _mttkrps(
         self, contract: mttkrp.Contract, factors: Sequence[Tensor], schedule: Sequence[int]
@@ -126,14 +135,10 @@ class DenseOperand:
         smaller = self._along(self._x, self._modes.index(mode), basis)
         return DenseOperand(smaller, self._modes, self._precision)
 
-    def _hidden(self) -> tuple[Tensor | None, bool]:
-        """Which cells a residual leaves out: a mask, and whether NaN cells."""
-        return None, False
-
     def squared_residual(self, weights: Tensor, factors: Sequence[Tensor]) -> float:
         stored = [factors[mode] for mode in self._modes]
-        return float(residual(self._x, weights, stored, *self._hidden()))
+        return float(residual(self._x, weights, stored, self._observed))
 
     def tucker_residual(self, core: Tensor, factors: Matrices) -> float:
         stored = [factors[mode] for mode in self._modes]
-        return float(tucker_residual(self._x, core.permute(self._modes), stored, *self._hidden()))
+        return float(tucker_residual(self._x, core.permute(self._modes), stored, self._observed))

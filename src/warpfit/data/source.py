@@ -21,10 +21,11 @@ from warpfit.data.arrays import (
 from warpfit.data.coordinates import Coordinates, as_coordinates
 from warpfit.data.dense import DenseOperand
 from warpfit.data.entries import Entries, coalesced
-from warpfit.data.masked import MaskedOperand, slab_cells
+from warpfit.data.masked import MaskedOperand
 from warpfit.data.operand import Operand, times_power_of_two
 from warpfit.data.sparse_operand import HoledOperand, SparseOperand, StoredOperand
 from warpfit.ops.csr import index_type
+from warpfit.ops.observed import slab_cells
 from warpfit.runtime.memory import require
 from warpfit.runtime.precision import Precision
 from warpfit.runtime.slabs import slabs

@@ -78,7 +78,9 @@ class SparseOperand:
         if (extra := self._extra) is None:
             return self._entries
         indices = torch.cat([self._entries.indices, extra.indices], 1)
-        return Entries(*coalesced(indices, torch.cat([self._entries.values, extra.values])), self.shape)
+        return Entries(
+            *coalesced(indices, torch.cat([self._entries.values, extra.values])), self.shape
+        )
 
     def gram(self, mode: int, basis: Tensor | None = None) -> Tensor:
         if basis is None:

@@ -17,7 +17,7 @@ from warpfit.decomposition import options
 from warpfit.decomposition.tucker_init import begin, check_init, check_ranks
 from warpfit.decomposition.tucker_model import TuckerModel
 from warpfit.decomposition.tucker_result import standard_form
-from warpfit.ops.multilinear import converted
+from warpfit.ops.multilinear import converted, transposes
 from warpfit.runtime.device import choose_device
 from warpfit.runtime.memory import parse_budget, require, working_on
 from warpfit.runtime.precision import Precision, check_precision
@@ -98,7 +98,7 @@ def tucker(
 
         core, factors = standard_form(operand, sweeper)
         wide = (device, torch.float64)
-        loss = operand.tucker_residual(core.to(*wide), converted(factors, *wide))
+        loss = operand.tucker_residual(core.to(*wide), transposes(converted(factors, *wide)))
         loss /= operand.squared_norm or 1
         if rel_error is not None and loss > rel_error**2:
             raise ValueError(
@@ -111,11 +111,11 @@ def tucker(
     if tol > 0 and not (course.converged or course.interrupted):
         options.warn_of_no_convergence("Tucker", max_iter)
     columns = [
-        torch.eye(size, dtype=dtype, device=source.home) if rows is None else rows.T.contiguous()
-        for rows, size in zip(factors, shape, strict=True)
+        torch.eye(size, dtype=dtype, device=source.home) if factor is None else factor
+        for factor, size in zip(factors, shape, strict=True)
     ]
     return TuckerModel(
-        core=like(core.contiguous(), x),
+        core=like(core, x),
         factors=[like(factor, x) for factor in columns],
         rel_error=math.sqrt(loss),
         history=course.history(loss),

@@ -83,9 +83,13 @@ def begin(
     else:
         first = start.filled_with_mean(operand)
     if isinstance(init, str) and init == "svd":
-        factors = start.hosvd(first, ranks)
+        factors = start.hosvd(first, ranks, operand.squared_norm)
         if not bounded:
             return Hooi(factors, operand.squared_norm), first
+        factors = [
+            start.nonnegative_basis(f) if f is not None and mode in bounded else f
+            for mode, f in enumerate(factors)
+        ]
 
     for mode, factor in enumerate(factors):
         if factor is None:
@@ -103,7 +107,7 @@ def begin(
     if core is not None and len(bounded) == len(ranks):
         core = core.clamp(min=0)
     factors = [f if f is None else unit_rows(f)[0] for f in _zeroed(factors, seen)]
-    return Nonnegative(first, core, factors, bounded), first
+    return Nonnegative(first, core, factors, bounded, operand.squared_norm), first
 
 
 def _zeroed(factors: Matrices, seen: Sequence[Tensor] | None) -> Matrices:

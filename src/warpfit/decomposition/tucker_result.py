@@ -1,36 +1,46 @@
 """Turn the solver's Tucker model into the user's: order, signs and units."""
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from warpfit.data.operand import Operand
-from warpfit.ops.multilinear import converted, mode_product, unfold
-from warpfit.solvers.subspace import signs
 from warpfit.solvers.tucker.fit import Sweeper
 from warpfit.solvers.tucker.hooi import Hooi
 
-_SMALL_CORE = 1 << 16  # which the host turns sooner than a card
+_SMALL_CORE = 1 << 16  # where the calls are the cost, and NumPy's are much cheaper
 
 
 def standard_form(operand: Operand, sweeper: Sweeper) -> tuple[Tensor, list[Tensor | None]]:
-    """The core and `(rank, size)` factors, rounded to the operand's type, in its units.
+    """The core and `(size, rank)` factors, rounded to the operand's type, in its units.
 
     Along each mode the slices of the core fall in norm. For orthonormal factors they are also
-    orthogonal. The largest entry of a factor's row is positive.
+    orthogonal. The largest entry of a factor's column is positive.
     """
-    place = torch.device("cpu") if sweeper.core.numel() <= _SMALL_CORE else operand.device
-    core, factors = sweeper.core.to(place), converted(sweeper.factors, place)
+    library: Any = np if sweeper.core.numel() <= _SMALL_CORE else torch
+
+    def taken(part: Tensor) -> Any:
+        return part.numpy(force=True) if library is np else part
+
+    def given(part: Any) -> Tensor:
+        return torch.as_tensor(part).to(operand.dtype).contiguous()
+
+    core, factors = taken(sweeper.core), [*sweeper.factors]
     for mode, factor in enumerate(factors):
         if factor is None:
             continue
-        slices = unfold(core, mode)
+        rows = taken(factor * operand.missing.seen[mode] if operand.missing else factor)
+        slices = core.swapaxes(mode, 0).reshape(len(rows), -1)
+        places = library.arange(len(rows), device=rows.device)
         if isinstance(sweeper, Hooi):
-            turn = torch.linalg.eigh(slices @ slices.T).eigenvectors.T.flip(0)
+            turn = library.linalg.eigh(-slices @ slices.T)[1].T
         else:
-            order = slices.norm(dim=1).argsort(descending=True, stable=True)
-            turn = torch.eye(len(order), dtype=core.dtype, device=place)[order]
-        turned = turn @ factor
-        flips = signs(turned)
-        core, turned = mode_product(core, turn * flips, mode), turned * flips
-        factors[mode] = turned * operand.missing.seen[mode].to(place) if operand.missing else turned
-    return core.to(operand.dtype), converted(factors, operand.dtype)
+            turn = places == library.argsort(-(slices**2).sum(1))[:, None]
+            turn = library.asarray(turn, dtype=rows.dtype)
+        rows = turn @ rows
+        signs = 1 - 2 * (rows[places, abs(rows).argmax(1)] < 0)[:, None]
+        core = (signs * turn @ slices).reshape(core.swapaxes(mode, 0).shape).swapaxes(0, mode)
+        factors[mode] = given((signs * rows).T)
+    return given(core), factors

@@ -13,6 +13,11 @@ def unfold(x: Tensor, mode: int) -> Tensor:
     return x.movedim(mode, 0).reshape(x.shape[mode], -1)
 
 
+def fold(rows: Tensor, shape: Sequence[int], mode: int) -> Tensor:
+    """The inverse of `unfold` for a tensor of `shape`, with any number of rows."""
+    return rows.view(-1, *shape[:mode], *shape[mode + 1 :]).movedim(0, mode)
+
+
 def mode_product(x: Tensor, matrix: Tensor, mode: int) -> Tensor:
     """`matrix` is `(new size, size)`."""
     before, size, after = around(x.shape, mode, mode + 1)

@@ -42,25 +42,26 @@ def tucker_halves(
     cut, core_is_left, inner = min(splits, key=cost)
 
     def kronecker(matrices: Matrices, sizes: Sequence[int]) -> Tensor:
-        product = core.new_ones(1, 1)
-        for matrix, size in zip(matrices, sizes, strict=True):
-            factor = torch.eye(size).to(core) if matrix is None else matrix
-            product = (product[:, None, :, None] * factor[:, None]).flatten(2).flatten(0, 1)
-        return product
+        pairs = zip(matrices, sizes, strict=True)
+        first, *others = (torch.eye(size).to(core) if m is None else m for m, size in pairs)
+        for factor in others:
+            first = (first[:, None, :, None] * factor[:, None]).flatten(2).flatten(0, 1)
+        return first
 
     if core_is_left:
         right = kronecker(factors[cut:], shape[cut:])
     else:
         right = mode_products(core, [*[None] * cut, *expand[cut:]]).reshape(inner, -1)
     most_elements = min(max(cells // 32, 1 << 20), 1 << 24)
-    slices = min(most_elements / inner / math.prod(shape[1:cut]), most_cells / math.prod(shape[1:]))
-    step = max(int(slices), 1)
+    height = min(most_elements / inner / math.prod(shape[1:cut]), most_cells / math.prod(shape[1:]))
+    step = max(int(height), 1)
     for first in range(0, shape[0], step):
         part = slice(first, first + step)
         top = None if factors[0] is None else factors[0][:, part]
         if core_is_left:
-            steps = [*transposes([top]), *expand[1:cut]]
-            left = mode_products(core[part] if top is None else core, steps).reshape(-1, inner).T
+            steps = [None, *transposes([top]), *expand[1:cut]]
+            slices = (core[part] if top is None else core).flatten(cut).movedim(-1, 0)
+            left = mode_products(slices, steps).reshape(inner, -1)
         else:
             top = torch.eye(shape[0]).to(core)[:, part] if top is None else top
             left = kronecker([top, *factors[1:cut]], shape[:cut])

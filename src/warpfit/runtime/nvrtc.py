@@ -1,6 +1,6 @@
 """Compile `.cu` files with NVRTC, keep the binaries on disk, and launch their kernels.
 
-Kernels are `extern "C"`, and include only files that lie beside them. Their parameters are
+Kernels are `extern "C"`, and include only files of this package. Their parameters are
 pointers, `long long` or `double`, which take Python's int and float.
 """
 
@@ -59,7 +59,7 @@ def _text(source: Path) -> str:
     """With its includes written out, so that the disk cache sees a change in any of them."""
     return re.sub(
         r'(?m)^#include "(.+)"$',
-        lambda found: _text(source.with_name(found[1])),
+        lambda found: _text(source.parent / found[1]),
         source.read_text(encoding="utf-8"),
     )
 

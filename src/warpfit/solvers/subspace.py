@@ -35,8 +35,8 @@ def positive_parts(rows: Tensor) -> Tensor:
 
 def scramble(rows: int, size: int, seed: int) -> Tensor:
     """Rows of length 1 that are orthogonal to nothing in particular, and always the same."""
-    values = np.random.default_rng(seed).random((rows, size))
-    return normalize(torch.from_numpy(values).sub_(0.5))
+    values = np.random.default_rng(seed).random((rows, size)) - 0.5
+    return torch.from_numpy(values / np.linalg.norm(values, axis=1, keepdims=True))
 
 
 def _eigenpairs(symmetric: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,41 +1,9 @@
 // Each block reflects its share of the columns into a triangle, and turns triangles back. If there
-// are several blocks, the host orthonormalises their triangles in between.
-// A warp holds ROWS rows in registers, and lane l has their columns l, l + 32, ...
+// are several blocks, the host orthonormalises their triangles in between. A warp holds ROWS rows.
 
-constexpr int SPAN = WIDTH / 32;
-constexpr double NOTHING = 1e-280;  // smaller squares have lost digits
+#include "reflections.cuh"
 
 #define EACH_ROW _Pragma("unroll") for (int r = 0, row = warp; r < ROWS; ++r, row += warps)
-#define EACH_COLUMN _Pragma("unroll") for (int c = 0, column = lane; c < SPAN; ++c, column += 32)
-
-__device__ double warp_sum(double value) {
-#pragma unroll
-  for (int step = 16; step; step /= 2) value += __shfl_xor_sync(0xffffffff, value, step);
-  return value;
-}
-
-// x <- (I - v v') x
-__device__ void reflect(double (&x)[SPAN], const double* mirror, int width) {
-  const int lane = threadIdx.x % 32;
-  double v[SPAN], dot = 0;
-  EACH_COLUMN v[c] = column < width ? mirror[column] : 0, dot += v[c] * x[c];
-  dot = warp_sum(dot);
-  EACH_COLUMN x[c] -= dot * v[c];
-}
-
-// Writes the mirror that clears x after column k, and clears it.
-__device__ void clear_after(int k, double (&x)[SPAN], double* mirror, int width) {
-  const int lane = threadIdx.x % 32;
-  double square = 0, head = 0;
-  EACH_COLUMN square += column >= k ? x[c] * x[c] : 0, head += column == k ? x[c] : 0;
-  square = warp_sum(square), head = __shfl_sync(0xffffffff, head, k % 32);
-  const double length = copysign(sqrt(square), head);
-  const double scale = square > NOTHING ? rsqrt(square + head * length) : 0;
-  EACH_COLUMN {
-    if (column < width) mirror[column] = column < k ? 0 : (x[c] + (column == k) * length) * scale;
-    if (column >= k) x[c] = column == k ? -length : 0;
-  }
-}
 
 // With `source`, finds the mirrors, and writes `triangles` if given. With `target`, applies the
 // mirrors in reverse to `triangles`, or to the identity.

@@ -1,6 +1,6 @@
 """The squared distance from a tensor to a model, summed cell by cell in float64.
 
-Cells that are False in `mask` are left out. Without one, NaN cells are left out if `skip_nan`.
+With `observed`, missing cells are left out.
 """
 
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from warpfit.ops.khatri_rao import khatri_rao
 from warpfit.ops.multilinear import Matrices
+from warpfit.ops.observed import Observed
 from warpfit.ops.reconstruct import tucker_halves
 from warpfit.ops.residual import config, reference
 from warpfit.ops.tiling import around
@@ -16,39 +17,38 @@ from warpfit.runtime.device import card_for
 
 
 def residual(
-    x: Tensor,
-    weights: Tensor,
-    factors: Sequence[Tensor],
-    mask: Tensor | None = None,
-    skip_nan: bool = False,
+    x: Tensor, weights: Tensor, factors: Sequence[Tensor], observed: Observed | None = None
 ) -> Tensor:
     """For a CP model of float64 `weights (rank,)` and `factors (rank, size)`. The rank may be 0."""
     first, stop = config.three_groups(x.shape)
     rows = [factor.double() for factor in factors]
     groups = ([weights[:, None], *rows[:first]], rows[first:stop], rows[stop:])
     view = around(x.shape, first, stop)
-    return _of_three(x, [*map(khatri_rao, groups)], view, mask, skip_nan)
+    return _of_three(x, [*map(khatri_rao, groups)], view, observed)
 
 
 def tucker_residual(
-    x: Tensor, core: Tensor, factors: Matrices, mask: Tensor | None = None, skip_nan: bool = False
+    x: Tensor, core: Tensor, factors: Matrices, observed: Observed | None = None
 ) -> Tensor:
     """For a float64 `core` and `factors (rank, size)`."""
-    total = core.new_zeros(())
+    parts = []
     for part, left, right in tucker_halves(core, factors, x.shape):
         groups = [left.new_ones(len(left), 1), left, right]
         view = (1, left.shape[1], right.shape[1])
-        total += _of_three(x[part], groups, view, mask if mask is None else mask[part], skip_nan)
-    return total
+        within = (
+            observed if observed is None or observed.mask is None else Observed(observed.mask[part])
+        )
+        parts.append(_of_three(x[part], groups, view, within))
+    return sum(parts[1:], parts[0])
 
 
 def _of_three(
-    x: Tensor, factors: list[Tensor], view: Sequence[int], mask: Tensor | None, skip_nan: bool
+    x: Tensor, factors: list[Tensor], view: Sequence[int], observed: Observed | None
 ) -> Tensor:
     outer, middle, inner = (factor.contiguous() for factor in factors)
-    x, mask = x.view(view), mask if mask is None else mask.view(view)
+    x = x.view(view)
     if card_for(x) is None:
-        return reference.residual(x, outer, middle, inner, mask, skip_nan)
+        return reference.residual(x, outer, middle, inner, observed)
     from warpfit.ops.residual import gpu
 
-    return gpu.residual(x, outer, middle, inner, mask, skip_nan, config.plan(x.shape, x.itemsize))
+    return gpu.residual(x, outer, middle, inner, observed, config.plan(x.shape, x.itemsize))

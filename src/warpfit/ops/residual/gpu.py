@@ -2,6 +2,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from warpfit.ops.observed import Observed
 from warpfit.ops.residual.config import Plan
 from warpfit.ops.tiles import aligned, tile_count, tile_indices
 from warpfit.ops.tiling import ceil_div
@@ -55,16 +56,15 @@ def residual(
     outer: Tensor,
     middle: Tensor,
     inner: Tensor,
-    mask: Tensor | None,
-    skip_nan: bool,
+    observed: Observed | None,
     plan: Plan,
 ) -> Tensor:
     slices, rows, columns = x.shape
     out = outer.new_empty(slices * ceil_div(rows, plan.rows) * ceil_div(columns, plan.columns))
     _squared_error[(len(out),)](
-        *(x, mask, outer, middle, inner, out),
+        *(x, observed and observed.mask, outer, middle, inner, out),
         *(len(outer), slices, rows, columns),
-        SKIP_NAN=skip_nan,
+        SKIP_NAN=observed is not None,
         ROWS=plan.rows,
         COLUMNS=plan.columns,
         COMPONENTS=plan.components,

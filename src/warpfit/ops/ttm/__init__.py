@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from warpfit.ops.observed import Observed
 from warpfit.ops.tiling import add_splits, alignment, ceil_div
 from warpfit.ops.ttm import config, reference
 from warpfit.runtime.device import card_for
@@ -16,13 +17,17 @@ def ttm(
     *,
     columns_first: bool = False,
     peak: float | None = None,
+    observed: Observed | None = None,
 ) -> Tensor:
     """Contract a contiguous `x (before, depth, after)` with `matrix (columns, depth)`.
 
     The result is `(before, columns, after)`, or `(columns, before, after)` with `columns_first`.
     Passing `peak` promises |x| ≤ peak and |matrix| ≤ 1, which halves the tensor cores' work.
+    With `observed`, x is read as that says.
     """
     card = card_for(x)
+    if observed is not None and (card is None or x.dtype != torch.float32):
+        return _in_slabs(x, matrix, precision, columns_first, observed)
     if card is None or x.numel() == 0 or matrix.numel() == 0:
         return reference.ttm(x, matrix, columns_first)
     (before, depth, after), columns = x.shape, len(matrix)
@@ -34,11 +39,24 @@ def ttm(
     if x.dtype == torch.float32:
         from warpfit.ops.ttm import float32
 
-        plan = config.plan_float32(x.shape, columns, alignment(x), precision, bool(peak), card)
-        float32.ttm(x, matrix, out := parts(plan), peak or 0, plan)
+        aligned = alignment(x)
+        if observed is not None and observed.mask is not None:
+            aligned = min(aligned, 4 * alignment(observed.mask))
+        plan = config.plan_float32(x.shape, columns, aligned, precision, bool(peak), card)
+        float32.ttm(x, matrix, out := parts(plan), peak or 0, plan, observed)
     else:
         from warpfit.ops.ttm import float64
 
         wide_plan = config.plan_float64(x.shape, columns, card)
         float64.ttm(x, matrix, out := parts(wide_plan), wide_plan)
     return add_splits(out).view(columns, before, after) if columns_first else add_splits(out)
+
+
+def _in_slabs(
+    x: Tensor, matrix: Tensor, precision: Precision, columns_first: bool, observed: Observed
+) -> Tensor:
+    axis, sizes = int(not columns_first), x.shape[::2]
+    out = x.new_empty(*sizes[:axis], len(matrix), *sizes[axis:])
+    for before, after, cells in observed.slabs(x):
+        out.movedim(axis, 0)[:, before, after] = ttm(cells, matrix, precision, columns_first=True)
+    return out

@@ -37,6 +37,10 @@ class Float32Plan(Tiles):
         return self.parts * self.columns * self.depth * (4 if self.format == "tf32" else 2)
 
     @property
+    def mask_bytes(self) -> int:
+        return self.stages * self.rows * self.depth
+
+    @property
     def shared_memory(self) -> int:
         return self.stages * (4 * self.rows * self.depth + self.packed_bytes)
 

@@ -5,7 +5,8 @@
 //
 // Macros: FORMAT (f16, bf16 or tf32), PARTS (1 drops the low parts), ROWS and COLUMNS (a block's
 // tile), STAGES (tiles in flight), VECTOR (floats in one copy), PREFETCH (bytes), DEPTH_LAST
-// (whether `after` is 1), and on Hopper WGMMA_OPERANDS and WGMMA_SUMS.
+// (whether `after` is 1), MISSING (whether some cells count as zero: those of a mask if MASKED, or
+// else NaN), ONES (whether the rest count as one), and on Hopper WGMMA_OPERANDS and WGMMA_SUMS.
 //
 // A sum does not care about the order of its terms, nor a tile about the order of its rows. So
 // of each 32 x 16 patch, lane 4g + t takes the 4 x 4 square at (4g, 4t), which is four 16-byte
@@ -36,6 +37,9 @@ struct alignas(128) Packed {
 struct Stage {
   float x[LINES][LENGTH];
   Packed matrix;
+#if MASKED
+  unsigned char mask[LINES][LENGTH];
+#endif
 };
 
 // ---- Arithmetic ----
@@ -176,7 +180,16 @@ __device__ __forceinline__ void multiply(const Stage& stage, float scale, Sums (
     const int row = threadIdx.x / 4 * 4, k = s * 16 + threadIdx.x % 4 * 4;
     const int line = (DEPTH_LAST ? row : k) + i;
     const float4 run = (const float4&)stage.x[line][swizzle(line, DEPTH_LAST ? k : row)];
-    const float values[4] = {run.x, run.y, run.z, run.w};
+    float values[4] = {run.x, run.y, run.z, run.w};
+    UNROLLED(j, MISSING ? 4 : 0) {
+#if MASKED
+      const int place = swizzle(line, DEPTH_LAST ? k : row);
+      const bool observed = (const unsigned&)stage.mask[line][place] & 0xffu << 8 * j;
+#else
+      const bool observed = values[j] == values[j];
+#endif
+      values[j] = observed ? (ONES ? 1 : values[j]) : 0;
+    }
     UNROLLED(j, 4)
       (DEPTH_LAST ? squares[s][i][j] : squares[s][j][i]) = values[j] * (FORMAT == f16 ? scale : 1);
   }
@@ -191,8 +204,8 @@ __device__ __forceinline__ void multiply(const Stage& stage, float scale, Sums (
     Sums sums;
     begin_mma();
     if constexpr (PARTS == 2) {
-      product<0>(sums, low, stage.matrix.words[0]);
-      product<1>(sums, high, stage.matrix.words[PARTS - 1]);
+      if constexpr (!ONES) product<0>(sums, low, stage.matrix.words[0]);
+      product<!ONES>(sums, high, stage.matrix.words[PARTS - 1]);
     }
     product<PARTS - 1>(sums, high, stage.matrix.words[0]);
     finish_mma(sums);
@@ -203,10 +216,12 @@ __device__ __forceinline__ void multiply(const Stage& stage, float scale, Sums (
 // Grid (row tiles x column tiles, splits of the depth). `out` is (splits, rows / out_after,
 // columns, out_after). Neighbouring blocks share a tile of x, and find it in the cache.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-contract(const float* __restrict__ x, const Packed* __restrict__ packed, float* __restrict__ out,
-         Index rows, Index columns, Index depth, Index after, Index out_after, Index split_steps,
-         double x_scale, double out_scale) {
+contract(const float* __restrict__ x, const unsigned char* __restrict__ mask,
+         const Packed* __restrict__ packed, float* __restrict__ out, Index rows, Index columns,
+         Index depth, Index after, Index out_after, Index split_steps, double x_scale,
+         double out_scale) {
   extern __shared__ Stage stages[];
+  const float* const first_cell = x;
   const int column_tiles = (columns + COLUMNS - 1) / COLUMNS;
   const int column_tile = blockIdx.x % column_tiles;
   const Index first_row = Index(blockIdx.x / column_tiles) * ROWS;
@@ -228,7 +243,13 @@ contract(const float* __restrict__ x, const Packed* __restrict__ packed, float* 
     const float* from = x + step * (DEPTH_LAST ? DEPTH : DEPTH * after);
     UNROLLED(i, LINES / LINES_AT_ONCE) {
       const int line = first_line + i * LINES_AT_ONCE;
-      copy_async<4 * VECTOR>(&stage.x[line][swizzle(line, along)], from, line < lines);
+      if (!(MASKED && ONES))
+        copy_async<4 * VECTOR>(&stage.x[line][swizzle(line, along)], from, line < lines);
+#if MASKED
+      unsigned char* const bytes = &stage.mask[line][swizzle(line, along)];
+      if constexpr (VECTOR == 4) copy_async<4>(bytes, mask + (from - first_cell), line < lines);
+      else UNROLLED(j, VECTOR) bytes[j] = line < lines ? mask[from - first_cell + j] : 0;
+#endif
       from += LINES_AT_ONCE * pitch;
     }
     constexpr int CHUNKS = sizeof(Packed) / 16;

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from warpfit.ops.observed import Observed
 from warpfit.ops.tiling import ceil_div
 from warpfit.ops.ttm.config import Float32Plan
 from warpfit.runtime import nvrtc
@@ -15,7 +16,9 @@ _F16_RANGE = 2.0**15
 
 
 @lru_cache(maxsize=1024)
-def _module(plan: Float32Plan, depth_last: bool) -> nvrtc.Module:
+def _module(
+    plan: Float32Plan, depth_last: bool, missing: bool, masked: bool, ones: bool
+) -> nvrtc.Module:
     macros = {
         "FORMAT": plan.format,
         "PARTS": plan.parts,
@@ -25,6 +28,9 @@ def _module(plan: Float32Plan, depth_last: bool) -> nvrtc.Module:
         "VECTOR": plan.vector,
         "PREFETCH": plan.prefetch,
         "DEPTH_LAST": int(depth_last),
+        "MISSING": int(missing),
+        "MASKED": int(masked),
+        "ONES": int(ones),
     }
     if plan.wgmma:  # the instruction lists each register, which C++ cannot do for any width
         count = plan.columns // 2
@@ -34,10 +40,18 @@ def _module(plan: Float32Plan, depth_last: bool) -> nvrtc.Module:
     return nvrtc.module(_SOURCE, plan.capability, **macros)
 
 
-def ttm(x: Tensor, matrix: Tensor, out: Tensor, peak: float, plan: Float32Plan) -> None:
+def ttm(
+    x: Tensor,
+    matrix: Tensor,
+    out: Tensor,
+    peak: float,
+    plan: Float32Plan,
+    observed: Observed | None,
+) -> None:
     before, depth, after = x.shape
     splits, _, columns, out_after = out.shape
-    module = _module(plan, after == 1)
+    mask, ones = observed or (None, False)
+    module = _module(plan, after == 1, observed is not None, mask is not None, ones)
     tiles = ceil_div(depth, plan.depth), ceil_div(columns, plan.columns)
     packed = matrix.new_empty(math.prod(tiles) * plan.packed_bytes // matrix.itemsize)
     x_scale = matrix_scale = 1.0
@@ -55,8 +69,8 @@ def ttm(x: Tensor, matrix: Tensor, out: Tensor, peak: float, plan: Float32Plan) 
         "contract",
         (ceil_div(before * after, plan.rows) * tiles[1], splits),
         (plan.rows,),
-        *(x, packed, out),
+        *(x, 0 if mask is None else mask, packed, out),
         *(before * after, columns, depth, after, out_after, plan.steps),
         *(x_scale, 1 / (x_scale * matrix_scale)),
-        shared=plan.shared_memory,
+        shared=plan.shared_memory + (mask is not None) * plan.mask_bytes,
     )

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from warpfit.data.operand import Operand
@@ -65,9 +65,9 @@ def fit(
     sweeps = _sweeps(operand, first, sweeper)
     while len(course.falls) < max_iter and not (course.converged or course.interrupted):
         count = min(_QUIET_INTERVAL if complete and not tested else 1, max_iter - len(course.falls))
-        reports = torch.stack([next(sweeps) for _ in range(count)]).tolist()
-        course.falls += [gain / whole for gain, _ in reports]
-        loss = max(operand.squared_norm - reports[-1][1], 0) / whole
+        reports = [report.tolist() for report in [*islice(sweeps, count)]]
+        course.falls += [sum(after - before for before, after in report) for report in reports]
+        loss = max(operand.squared_norm / whole - reports[-1][-1][1], 0)
         # That difference of norms is too blurred once the loss is small.
         if not complete or (tested and loss < max(100 * operand.noise, 1e-9)):
             loss = operand.tucker_residual(sweeper.core, sweeper.factors) / whole

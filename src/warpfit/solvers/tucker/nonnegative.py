@@ -10,6 +10,7 @@ from warpfit.data.operand import Operand
 from warpfit.ops.multilinear import (
     Matrices,
     converted,
+    fold,
     grams,
     mode_product,
     mode_products,
@@ -17,7 +18,6 @@ from warpfit.ops.multilinear import (
     without,
 )
 from warpfit.ops.row_step import row_step
-from warpfit.solvers.tucker.hooi import folded, wide_unfolding
 
 _CORE_STEPS = 25
 _RELAXATION = 1.5
@@ -27,8 +27,14 @@ class Nonnegative:
     """Factors have rows of length 1. The core is non-negative if every one of the `modes` is."""
 
     def __init__(
-        self, operand: Operand, core: Tensor | None, factors: Matrices, modes: Collection[int]
+        self,
+        operand: Operand,
+        core: Tensor | None,
+        factors: Matrices,
+        modes: Collection[int],
+        squared_norm: float,
     ) -> None:
+        self._whole = squared_norm or 1
         self.factors, self._bounded = [*factors], modes
         self._modes = [mode for mode, factor in enumerate(factors) if factor is not None]
         self._damping = max(100 * operand.noise, 1e-12)
@@ -43,12 +49,12 @@ class Nonnegative:
         for _ in range(count):
             gains = []
             for mode in self._modes:
-                y = wide_unfolding(chain := next(chains), mode)
+                y = unfold(chain := next(chains), mode).double()
                 factor, gain = self._update_factor(mode, y)
                 gains.append(gain)
                 matrices[mode] = factor.to(operand.dtype)
-            gain, explained = self._update_core(folded(factor @ y, chain, mode))
-            yield torch.stack([sum(gains, gain), explained])
+            gain, explained = self._update_core(fold(factor @ y, chain.shape, mode))
+            yield torch.stack([explained - sum(gains, gain), explained])[None] / self._whole
 
     def _update_factor(self, mode: int, y: Tensor) -> tuple[Tensor, Tensor]:
         old, slices = self.factors[mode], unfold(self.core, mode)

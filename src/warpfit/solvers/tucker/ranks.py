@@ -25,7 +25,7 @@ def _leading(operand: Operand, mode: int, spare: float) -> Spectrum:
     """Enough of the spectrum to leave out well under `spare`."""
     size, count = operand.shape[mode], 32
     while True:
-        basis = iterated_basis(operand, mode, min(count, size))
+        basis = iterated_basis(operand, mode, min(count, size), operand.squared_norm)
         values, turn = _of_gram(operand.gram(mode, basis.to(operand.dtype)) @ basis.T)
         if count >= size or operand.squared_norm - float(values.sum()) <= spare * 0.8:
             return values, turn @ basis

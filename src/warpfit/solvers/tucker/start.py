@@ -9,40 +9,36 @@ from torch import Tensor
 from warpfit.data.operand import Operand
 from warpfit.ops.multilinear import converted
 from warpfit.ops.orthonormalise import orthonormalise
-from warpfit.solvers.subspace import scramble
+from warpfit.ops.subspace_steps import subspace_steps
+from warpfit.solvers.subspace import positive_parts, scramble
 
 Ranks = Sequence[int | None]
 
-# The Gram matrix of a mode this short costs about two passes, and makes further steps free.
-_SHORT_MODE = 256
-_STEPS_ON_GRAM, _STEPS_ON_DATA = 4, 2
+# The Gram matrix of a mode this short costs no more than the steps on the data would.
+_SHORT_MODE = 128
+_STEPS = 2
 
 
-def iterated_basis(operand: Operand, mode: int, rank: int) -> Tensor:
-    """Nearly the leading singular vectors, by subspace iteration that never waits for the device."""
-    size = operand.shape[mode]
+def iterated_basis(operand: Operand, mode: int, rank: int, squared_norm: float) -> Tensor:
+    """Nearly the leading singular vectors, by subspace iteration that never waits for the device.
+
+    `squared_norm` is that of the operand, or a bound on it.
+    """
+    size, scale = operand.shape[mode], 1 / (squared_norm or 1)
     basis = scramble(rank, size, mode).to(operand.device, non_blocking=True)
-    gram = operand.gram(mode) if size <= min(_SHORT_MODE, 16 * rank) else None
-
-    def scaled(image: Tensor) -> Tensor:
-        return image / torch.linalg.vector_norm(image, float("inf")).add_(1e-300)
-
-    if gram is None:
-        for _ in range(_STEPS_ON_DATA):
-            basis = orthonormalise(scaled(operand.gram(mode, basis.to(operand.dtype))))
-    else:
-        gram = scaled(gram)
-        for _ in range(_STEPS_ON_GRAM):
-            basis = orthonormalise(basis @ gram)
+    if size <= min(_SHORT_MODE, 16 * rank):
+        return subspace_steps(operand.gram(mode).T, basis, _STEPS, scale).basis
+    for _ in range(_STEPS):
+        basis = orthonormalise(operand.gram(mode, basis.to(operand.dtype)) * scale)
     return basis
 
 
-def hosvd(operand: Operand, ranks: Ranks) -> list[Tensor | None]:
+def hosvd(operand: Operand, ranks: Ranks, squared_norm: float) -> list[Tensor | None]:
     """Sequentially truncated: each mode's basis shrinks the data for the next."""
     factors: list[Tensor | None] = [None] * len(ranks)
     wanted = [(rank / operand.shape[mode], mode, rank) for mode, rank in enumerate(ranks) if rank]
     for turn, (_, mode, rank) in enumerate(sorted(wanted), 1):
-        factors[mode] = basis = iterated_basis(operand, mode, rank)
+        factors[mode] = basis = iterated_basis(operand, mode, rank, squared_norm)
         if turn < len(wanted):
             operand = operand.truncated(mode, basis.to(operand.dtype))
     return factors
@@ -54,6 +50,22 @@ def random_factors(operand: Operand, ranks: Ranks, rng: np.random.Generator) -> 
         for rank, size in zip(ranks, operand.shape, strict=True)
     ]
     return converted(draws, operand.device)
+
+
+def nonnegative_basis(basis: Tensor) -> Tensor:
+    """Rows with nearly the span of orthonormal `basis`, each 1 at a pure slice and 0 at the others'.
+
+    Successive projection finds those slices. If the data has non-negative parts, each seen alone
+    somewhere, these rows are the parts.
+    """
+    rows = basis.cpu()
+    sizes = rows[0].abs() + rows[0].abs().mean() / 20  # the first row is the slices' mean
+    left, pure = rows / sizes, []
+    for _ in rows:
+        pure.append(int(left.norm(dim=0).argmax()))
+        direction = torch.nn.functional.normalize(left[:, pure[-1]], dim=0)
+        left -= direction[:, None] * (direction @ left)
+    return positive_parts(torch.linalg.solve(rows[:, pure], rows).clamp(min=0)).to(basis.device)
 
 
 def filled_with_mean(operand: Operand) -> Operand:

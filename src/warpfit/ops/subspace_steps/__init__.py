@@ -1,0 +1,24 @@
+"""Steps of subspace iteration towards the leading singular vectors of some fibres, in float64."""
+
+from torch import Tensor
+
+from warpfit.ops.subspace_steps import reference
+from warpfit.ops.subspace_steps.reference import Subspace
+from warpfit.runtime.device import card_of
+
+# One block does all for a problem this small, whose dozen launches would be the whole cost.
+_MOST_ROWS, _MOST_SIZE, _MOST_FIBRES = 32, 256, 1024
+
+
+def subspace_steps(fibres: Tensor, basis: Tensor, steps: int, scale: float) -> Subspace:
+    """From `fibres (..., size)` of any strides, and `basis (count, size)`.
+
+    `scale` brings the fibres to a norm of about 1, so that their fourth powers stay in range.
+    """
+    (count, size), card = basis.shape, card_of(basis.device)
+    small = count <= _MOST_ROWS and size <= _MOST_SIZE and fibres.numel() <= _MOST_FIBRES * size
+    if card is None or not small:
+        return reference.subspace_steps(fibres, basis, steps, scale)
+    from warpfit.ops.subspace_steps import gpu
+
+    return gpu.subspace_steps(fibres.contiguous(), basis.contiguous(), steps, scale, card)
