@@ -20,7 +20,7 @@ def observed_error(x, mask, model):
 
 
 def masked(shape, rank, share):
-    """TensorLy runs its default call, and from a random start only until it is as good as it gets."""
+    """TensorLy runs its default call; and from a random start, only until it stops gaining."""
 
     def by_tensorly(**options):
         with tl.backend_context("pytorch"):

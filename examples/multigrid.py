@@ -1,9 +1,10 @@
 """The coarse operator R·A·P of multigrid, for a heat equation whose conductivity changes.
 
-python examples/multigrid.py [SIDE]      # SIDE² unknowns; SIDE is odd
+python examples/multigrid.py [SIDE]      # SIDE² unknowns; SIDE is odd, from 3
 """
 
 import sys
+import warnings
 from time import perf_counter
 
 import scipy.sparse as sp
@@ -12,6 +13,9 @@ import torch
 import warpfit as wf
 
 side = int(sys.argv[1]) if sys.argv[1:] else 1023
+if side < 3 or side % 2 == 0:
+    sys.exit(__doc__)
+warnings.filterwarnings("ignore", "Sparse (CSR|invariant)")  # PyTorch's notices
 device = "cuda" if torch.cuda.is_available() else "cpu"
 
 

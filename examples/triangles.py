@@ -14,6 +14,8 @@ if len(sys.argv) != 2:
 
 # Leave out weights, directions and loops, and point each edge at its lower-numbered end.
 linked = sp.csr_array(wf.read(sys.argv[1])) != 0
+if linked.shape[0] != linked.shape[1]:
+    sys.exit(f"an adjacency matrix is square, but this is {linked.shape}")
 edges = sp.tril(linked + linked.T, -1, "csr")
 
 # Entry (i, j) of the square counts the paths i → k → j. An edge i → j makes each a triangle.

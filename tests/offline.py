@@ -40,7 +40,7 @@ def compile_only(capability):
         patch.object(JITFunction, "run", compile_instead),
         patch.object(nvrtc, "launcher", compile_module_instead),
         patch.object(nvrtc, "launch_in_turn", compile_in_turn),
-        patch("torch.cuda.current_device", lambda: 0),
+        patch("torch._C._cuda_getDevice", lambda: 0),
     ):
         yield compiled
 

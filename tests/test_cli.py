@@ -78,6 +78,10 @@ def test_warning_is_one_line_and_a_fit_can_go_on(warpfit):
         ("spgemm x.npy -o c.txt", "must end in .npz"),
         ("spgemm x.npy absent.mtx -o x.npy", "is the input file"),
         ("spgemm absent.mtx -o c.npz", "absent.mtx: No such file"),
+        ("tucker x.npy -o m", "either --rank or --rel-error"),
+        ("tucker x.npy -r 2x2x2 -o m", "--rank must be like"),
+        ("tucker x.npy -r 2,2,13 -o m", "rank of mode 2"),
+        ("cp x.npy -r 2 -o m --mask x.npy", "mask must hold only"),
         ("fit", "No such command"),
     ],
 )
@@ -110,6 +114,29 @@ def test_spgemm_of_nothing(shape, warpfit):
     sp.save_npz("a.npz", sp.csr_array(shape))
     assert warpfit("spgemm", "a.npz", "-o", "c.mtx")[0] == 0
     assert (wf.read("c.mtx").shape, wf.read("c.mtx").nnz) == (shape, 0)
+
+
+def test_tucker(warpfit):
+    status, out, _ = warpfit("tucker", "x.npy", "-r", "3,none,2", "-o", "m")
+    assert (status, wf.load("m").rank) == (0, (3, 11, 2))
+    assert "Tucker of rank (3, 11, 2) of a 10 x 11 x 12 tensor" in out
+    assert warpfit("tucker", "x.npy", "--rel-error", 0.1, "-o", "m")[0] == 0
+    assert wf.load("m").rel_error <= 0.1
+
+
+@pytest.mark.parametrize("command", ["cp", "tucker"])
+def test_mask_and_nonnegative(command, warpfit):
+    np.save("mask.npy", mask := np.random.default_rng(0).random(X.shape) < 0.8)
+    options = ["-r", 2, "-o", "m", "--tol", 1e-3, "--nonnegative", "--mask", "mask.npy"]
+    assert warpfit(command, "x.npy", *options)[0] == 0
+    expected = getattr(wf, command)(X, 2, tol=1e-3, nonnegative=True, mask=mask)
+    assert wf.load("m").rel_error == pytest.approx(expected.rel_error)
+
+
+def test_cp_of_stored_entries(warpfit):
+    Path("x.tns").write_text("1 1 1 1\n1 2 1 2\n2 1 1 3\n")
+    assert warpfit("cp", "x.tns", "-r", 1, "-o", "m", "--mask", "stored")[0] == 0
+    assert wf.load("m").to_dense()[1, 1, 0] == pytest.approx(6)
 
 
 def test_info_names_the_versions_and_paths(warpfit):

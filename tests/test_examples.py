@@ -43,3 +43,10 @@ def test_multigrid(monkeypatch):
 def test_triangles(monkeypatch, data):
     monkeypatch.setattr(sys, "argv", ["triangles.py", str(data / "sparse/ego-Facebook.npz")])
     assert runpy.run_path(str(ROOT / "examples/triangles.py"))["triangles"] == 1_612_010
+
+
+def test_indian_pines(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    by_rank, by_error = runpy.run_path(str(ROOT / "examples/indian_pines.py"))["models"]
+    assert (by_rank.rel_error < 0.0571, by_error.rel_error <= 0.03) == (True, True)
+    assert (tmp_path / "indian_pines.png").exists()

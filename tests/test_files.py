@@ -11,7 +11,7 @@ import torch
 import xarray as xr
 
 import warpfit as wf
-from tests.helpers import low_rank, true_error
+from tests.helpers import dense_model, distance, low_rank, true_error
 
 X = low_rank(noise=0.05)
 LABELLED = xr.DataArray(
@@ -58,6 +58,27 @@ def test_format_1_still_opens():
     assert model.mode_names == LABELLED.dims
     for labels, dim in zip(model.labels, LABELLED.dims, strict=True):
         assert np.array_equal(labels, LABELLED[dim])
+
+
+def test_tucker_of_format_1_still_opens():
+    model = wf.load(Path(__file__).with_name("saved") / "tucker-format-1.safetensors")
+    assert (model.rank, model.whole_modes, model.nonnegative) == ((2, 11, 3), (1,), (0, 2))
+    assert model.rel_error == pytest.approx(distance(dense_model(model), X))
+    assert (len(model.history), model.mode_names) == (model.n_iter, LABELLED.dims)
+
+
+@pytest.mark.parametrize(
+    ("fit", "options"),
+    [(wf.cp, {"rank": 2, "ridge": 0.1}), (wf.tucker, {"rank": (2, None, 3)})],
+)
+def test_a_loaded_model_transforms_as_the_fitted_one(fit, options, tmp_path):
+    model = fit(LABELLED, nonnegative=[0], max_iter=5, tol=0, **options)
+    wf.save(model, tmp_path / "model")
+    loaded = wf.load(tmp_path / "model")
+    assert type(loaded) is type(model)
+    assert np.array_equal(loaded.to_dense(), model.to_dense())
+    for mode in range(3):
+        assert np.array_equal(loaded.transform(X - 0.4, mode), model.transform(X - 0.4, mode))
 
 
 def test_failed_save_keeps_the_old_file(tmp_path, monkeypatch):

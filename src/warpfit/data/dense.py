@@ -16,6 +16,8 @@ from warpfit.ops.ttm import ttm
 from warpfit.runtime.device import card_for
 from warpfit.runtime.precision import Precision, rounding_noise
 
+_FEW_CELLS = 1 << 21  # where a copy costs less than a call
+
 
 def _worth_contracting(ratios: dict[int, float]) -> list[int]:
     """Of the axes, with how much each shrinks a tensor, those that leave it small enough."""
@@ -46,6 +48,8 @@ class DenseOperand:
 
     @cached_property
     def squared_norm(self) -> float:
+        if self._observed is None and self._x.numel() <= _FEW_CELLS:
+            return float(self._x.double().square().sum())
         nothing = [self._x.new_empty(0, size) for size in self.shape]
         return self.squared_residual(nothing[0][:, 0].double(), nothing)
 

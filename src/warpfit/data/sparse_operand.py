@@ -39,7 +39,10 @@ def _cp_squared_norm(weights: Tensor, factors: Sequence[Tensor]) -> float:
 
 
 class SparseOperand:
-    """An `Operand` whose absent cells are zeros. `extra` entries only add to its chains and Gram matrices."""
+    """An `Operand` whose absent cells are zeros.
+
+    `extra` entries add only to its chains and Gram matrices.
+    """
 
     def __init__(self, entries: Entries, extra: Entries | None = None) -> None:
         self._entries, self._extra = entries, extra

@@ -97,9 +97,11 @@ def tucker(
         course = fit(operand, first, sweeper, max_iter, tol, observe, callback is not None)
 
         core, factors = standard_form(operand, sweeper)
-        wide = (device, torch.float64)
-        loss = operand.tucker_residual(core.to(*wide), transposes(converted(factors, *wide)))
-        loss /= operand.squared_norm or 1
+        model = sweeper.core, sweeper.factors
+        if course.loss < 1e4 * operand.noise:  # then rounding the model may show in its error
+            wide = (device, torch.float64)
+            model = core.to(*wide), transposes(converted(factors, *wide))
+        loss = operand.tucker_residual(*model) / (operand.squared_norm or 1)
         if rel_error is not None and loss > rel_error**2:
             raise ValueError(
                 f"rounding kept the error at {math.sqrt(loss):.3g}, above rel_error. Raise it, or "

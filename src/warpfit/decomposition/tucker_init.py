@@ -18,6 +18,8 @@ from warpfit.solvers.tucker.hooi import Hooi
 from warpfit.solvers.tucker.nonnegative import Nonnegative
 from warpfit.solvers.tucker.start import Ranks
 
+_FILLING_SWEEPS = 10
+
 
 class Given(NamedTuple):
     core: Tensor | None
@@ -71,45 +73,59 @@ def begin(
     rng: np.random.Generator,
 ) -> tuple[Sweeper, Operand]:
     """A sweeper, and the operand with a first guess in any missing cells."""
-    core, seen = None, operand.missing.seen if operand.missing else None
-    if isinstance(init, Given):
-        factors = converted(init.factors, operand.device)
-        if init.core is not None:
-            core = times_power_of_two(init.core.to(operand.device, copy=True), -operand.exponent)
-    elif init == "random":
-        factors = start.random_factors(operand, ranks, rng)
+    if init == "svd":
+        return _from_svd(operand, ranks, bounded)
+    if not isinstance(init, Given):
+        init = Given(None, start.random_factors(operand, ranks, rng))
+    core, factors = init.core, _zeroed(converted(init.factors, operand.device), operand)
+    if core is not None:
+        core = times_power_of_two(core.to(operand.device, copy=True), -operand.exponent)
     if core is not None and operand.missing:
-        first = operand.missing.filled(core, _zeroed(factors, seen))
+        first = operand.missing.filled(core, factors)
     else:
         first = start.filled_with_mean(operand)
-    if isinstance(init, str) and init == "svd":
-        factors = start.hosvd(first, ranks, operand.squared_norm)
-        if not bounded:
-            return Hooi(factors, operand.squared_norm), first
-        factors = [
-            start.nonnegative_basis(f) if f is not None and mode in bounded else f
-            for mode, f in enumerate(factors)
-        ]
+    if bounded:
+        return _bounded(operand, first, core, factors, bounded), first
+    bases = [f if f is None else orthonormalise(unit_rows(f)[0]) for f in factors]
+    return Hooi(bases, operand.squared_norm), first
 
-    for mode, factor in enumerate(factors):
-        if factor is None:
-            continue
-        rows, lengths = unit_rows(factor)
-        if not bounded:
-            rows = orthonormalise(rows)
-        elif (mode in bounded and (rows < 0).any()) or not lengths.all():
-            rows, core = positive_parts(rows), None
-        elif core is not None:
-            core = mode_product(core, lengths.diag(), mode)
-        factors[mode] = rows
+
+def _from_svd(operand: Operand, ranks: Ranks, bounded: Sequence[int]) -> tuple[Sweeper, Operand]:
+    first = start.filled_with_mean(operand)
+    free = Hooi(start.hosvd(first, ranks, operand.squared_norm), operand.squared_norm)
     if not bounded:
-        return Hooi(factors, operand.squared_norm), first
-    if core is not None and len(bounded) == len(ranks):
+        return free, first
+    if operand.missing:  # the parts that a bounded fit starts with decide where it ends
+        for _ in range(_FILLING_SWEEPS):
+            next(free.sweeps(first, 1))
+            first = operand.missing.filled(free.core, free.factors)
+    factors = [
+        start.nonnegative_basis(factor) if factor is not None and mode in bounded else factor
+        for mode, factor in enumerate(free.factors)
+    ]
+    return _bounded(operand, first, None, factors, bounded), first
+
+
+def _bounded(
+    operand: Operand, first: Operand, core: Tensor | None, factors: Matrices, bounded: Sequence[int]
+) -> Nonnegative:
+    """The core is kept only if the factors are within their bounds."""
+    units = [*factors]
+    for mode, factor in enumerate(factors):
+        if factor is not None:
+            units[mode], lengths = unit_rows(factor)
+            if (mode in bounded and (factor < 0).any()) or not lengths.all():
+                units[mode], core = positive_parts(factor), None
+            elif core is not None:
+                core = mode_product(core, lengths.diag(), mode)
+    if core is not None and len(bounded) == len(factors):
         core = core.clamp(min=0)
-    factors = [f if f is None else unit_rows(f)[0] for f in _zeroed(factors, seen)]
-    return Nonnegative(first, core, factors, bounded, operand.squared_norm), first
+    units = [f if f is None else unit_rows(f)[0] for f in _zeroed(units, operand)]
+    return Nonnegative(first, core, units, bounded, operand.squared_norm)
 
 
-def _zeroed(factors: Matrices, seen: Sequence[Tensor] | None) -> Matrices:
+def _zeroed(factors: Matrices, operand: Operand) -> Matrices:
     """With zero loadings for slices that have no observed cell."""
-    return [f if f is None or not seen else f * seen[mode] for mode, f in enumerate(factors)]
+    if (missing := operand.missing) is None:
+        return factors
+    return [f if f is None else f * missing.seen[mode] for mode, f in enumerate(factors)]

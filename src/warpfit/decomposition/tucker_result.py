@@ -10,7 +10,16 @@ from warpfit.data.operand import Operand
 from warpfit.solvers.tucker.fit import Sweeper
 from warpfit.solvers.tucker.hooi import Hooi
 
-_SMALL_CORE = 1 << 16  # where the calls are the cost, and NumPy's are much cheaper
+# With so few numbers the calls are the cost, and NumPy's are much cheaper.
+_SMALL_MODEL = 1 << 13
+_SMALL_RANK = 128  # whose eigenvectors the host finds sooner than a card
+
+
+def _eigenvectors(symmetric: Any) -> Any:
+    if isinstance(symmetric, np.ndarray):
+        return np.linalg.eigh(symmetric)[1]
+    placed = symmetric.cpu() if len(symmetric) <= _SMALL_RANK else symmetric
+    return torch.linalg.eigh(placed).eigenvectors.to(symmetric.device)
 
 
 def standard_form(operand: Operand, sweeper: Sweeper) -> tuple[Tensor, list[Tensor | None]]:
@@ -19,7 +28,8 @@ def standard_form(operand: Operand, sweeper: Sweeper) -> tuple[Tensor, list[Tens
     Along each mode the slices of the core fall in norm. For orthonormal factors they are also
     orthogonal. The largest entry of a factor's column is positive.
     """
-    library: Any = np if sweeper.core.numel() <= _SMALL_CORE else torch
+    numbers = sum(part.numel() for part in (sweeper.core, *sweeper.factors) if part is not None)
+    library: Any = np if numbers <= _SMALL_MODEL else torch
 
     def taken(part: Tensor) -> Any:
         return part.numpy(force=True) if library is np else part
@@ -35,7 +45,7 @@ def standard_form(operand: Operand, sweeper: Sweeper) -> tuple[Tensor, list[Tens
         slices = core.swapaxes(mode, 0).reshape(len(rows), -1)
         places = library.arange(len(rows), device=rows.device)
         if isinstance(sweeper, Hooi):
-            turn = library.linalg.eigh(-slices @ slices.T)[1].T
+            turn = _eigenvectors(-(slices @ slices.T)).T
         else:
             turn = places == library.argsort(-(slices**2).sum(1))[:, None]
             turn = library.asarray(turn, dtype=rows.dtype)

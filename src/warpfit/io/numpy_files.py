@@ -61,7 +61,8 @@ def _choose(archive: NpzFile, key: str | None) -> np.ndarray:
     tensors = [array for name in archive.files if (array := _tensor(archive, name)) is not None]
     if len(tensors) != 1:
         raise LookupError(
-            f"it holds several arrays: choose one with --key or key=, or save it alone. Its keys are {archive.files}"
+            "it holds several arrays: choose one with --key or key=, or save it alone. "
+            f"Its keys are {archive.files}"
         )
     return tensors[0]
 

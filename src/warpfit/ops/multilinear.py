@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from warpfit.ops.tiling import around
@@ -21,9 +22,10 @@ def fold(rows: Tensor, shape: Sequence[int], mode: int) -> Tensor:
 def mode_product(x: Tensor, matrix: Tensor, mode: int) -> Tensor:
     """`matrix` is `(new size, size)`."""
     before, size, after = around(x.shape, mode, mode + 1)
-    product = (
-        x.reshape(before, size) @ matrix.T if after == 1 else matrix @ x.reshape(-1, size, after)
-    )
+    if after == 1:
+        product = torch.mm(x.reshape(before, size), matrix.T)
+    else:
+        product = torch.bmm(matrix.expand(before, -1, -1), x.reshape(before, size, after))
     return product.view(*x.shape[:mode], len(matrix), *x.shape[mode + 1 :])
 
 

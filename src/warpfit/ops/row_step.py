@@ -1,4 +1,4 @@
-"""A least-squares step for each row of a factor, which may have its own normal matrix or a bound."""
+"""A least-squares step for each row of a factor, with its own normal matrix or a bound."""
 
 import torch
 from torch import Tensor

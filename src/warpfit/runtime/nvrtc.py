@@ -46,7 +46,7 @@ class Module:
         shared: int = 0,
     ) -> None:
         """Run a kernel on PyTorch's current stream, with `shared` bytes of dynamic memory."""
-        run = launcher(self, name, grid, block, shared, torch.cuda.current_device())
+        run = launcher(self, name, grid, block, shared, torch._C._cuda_getDevice())
         run(*[a if isinstance(a, (int, float)) else a.data_ptr() for a in arguments])
 
 

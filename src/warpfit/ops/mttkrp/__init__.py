@@ -38,7 +38,7 @@ def mttkrps_by(
     factors: Sequence[Tensor],
     schedule: Sequence[int],
 ) -> Iterator[Tensor]:
-    """The same for a tensor that only `contract(view, matrix)` reads, as `ttm` with columns first."""
+    """The same where `contract(view, matrix)` makes each pass, as `ttm` with columns first."""
     shape = tuple(factor.shape[1] for factor in factors)
     for one_pass in config.plan(shape, len(factors[0]), tuple(schedule)):
         first, stop = one_pass.first, one_pass.stop

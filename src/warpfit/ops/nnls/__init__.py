@@ -1,4 +1,4 @@
-"""Many small non-negative least-squares problems, by coordinate descent. This is HALS, row by row."""
+"""Many small non-negative least-squares problems, by coordinate descent: HALS, row by row."""
 
 from torch import Tensor
 

@@ -184,7 +184,7 @@ __device__ __forceinline__ void multiply(const Stage& stage, float scale, Sums (
     UNROLLED(j, MISSING ? 4 : 0) {
 #if MASKED
       const int place = swizzle(line, DEPTH_LAST ? k : row);
-      const bool observed = (const unsigned&)stage.mask[line][place] & 0xffu << 8 * j;
+      const bool observed = *(const unsigned*)&stage.mask[line][place] & 0xffu << 8 * j;
 #else
       const bool observed = values[j] == values[j];
 #endif

@@ -23,6 +23,7 @@ class Course:
     """Losses are squared errors over the squared norm."""
 
     falls: list[float] = field(default_factory=list)  # of the loss, in each sweep
+    loss: float = 1  # the latest, which may be blurred
     converged: bool = False
     interrupted: bool = False
 
@@ -79,5 +80,5 @@ def fit(
         else:
             course.converged = tol > 0 and loss + course.falls[-1] <= loss * (1 + tol) ** 2
             measured = None
-        course.interrupted = observe(len(course.falls), math.sqrt(loss))
+        course.loss, course.interrupted = loss, observe(len(course.falls), math.sqrt(loss))
     return course

@@ -1,6 +1,8 @@
 """Starting factors: float64 rows `(rank, size)` on the device, or None for a mode left alone."""
 
+import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -17,6 +19,12 @@ Ranks = Sequence[int | None]
 # The Gram matrix of a mode this short costs no more than the steps on the data would.
 _SHORT_MODE = 128
 _STEPS = 2
+_FEW_CELLS = 1 << 21  # where truncating costs more than it saves
+
+
+@lru_cache(maxsize=16)
+def _short_scramble(rank: int, size: int, device: torch.device) -> Tensor:
+    return scramble(rank, size, 0).to(device)
 
 
 def iterated_basis(operand: Operand, mode: int, rank: int, squared_norm: float) -> Tensor:
@@ -25,9 +33,10 @@ def iterated_basis(operand: Operand, mode: int, rank: int, squared_norm: float) 
     `squared_norm` is that of the operand, or a bound on it.
     """
     size, scale = operand.shape[mode], 1 / (squared_norm or 1)
-    basis = scramble(rank, size, mode).to(operand.device, non_blocking=True)
     if size <= min(_SHORT_MODE, 16 * rank):
-        return subspace_steps(operand.gram(mode).T, basis, _STEPS, scale).basis
+        start = _short_scramble(rank, size, operand.device)
+        return subspace_steps(operand.gram(mode).T, start, _STEPS, scale).basis
+    basis = scramble(rank, size, 0).to(operand.device, non_blocking=True)
     for _ in range(_STEPS):
         basis = orthonormalise(operand.gram(mode, basis.to(operand.dtype)) * scale)
     return basis
@@ -39,7 +48,7 @@ def hosvd(operand: Operand, ranks: Ranks, squared_norm: float) -> list[Tensor | 
     wanted = [(rank / operand.shape[mode], mode, rank) for mode, rank in enumerate(ranks) if rank]
     for turn, (_, mode, rank) in enumerate(sorted(wanted), 1):
         factors[mode] = basis = iterated_basis(operand, mode, rank, squared_norm)
-        if turn < len(wanted):
+        if turn < len(wanted) and math.prod(operand.shape) > _FEW_CELLS:
             operand = operand.truncated(mode, basis.to(operand.dtype))
     return factors
 
@@ -53,13 +62,13 @@ def random_factors(operand: Operand, ranks: Ranks, rng: np.random.Generator) -> 
 
 
 def nonnegative_basis(basis: Tensor) -> Tensor:
-    """Rows with nearly the span of orthonormal `basis`, each 1 at a pure slice and 0 at the others'.
+    """Rows with nearly the span of orthonormal `basis`, each alone in one pure slice.
 
     Successive projection finds those slices. If the data has non-negative parts, each seen alone
     somewhere, these rows are the parts.
     """
     rows = basis.cpu()
-    sizes = rows[0].abs() + rows[0].abs().mean() / 20  # the first row is the slices' mean
+    sizes = rows[0].abs() + rows[0].abs().mean() / 20  # the first row is like the slices' means
     left, pure = rows / sizes, []
     for _ in rows:
         pure.append(int(left.norm(dim=0).argmax()))
