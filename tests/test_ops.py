@@ -20,6 +20,7 @@ from warpfit.ops import mttkrp
 from warpfit.ops.gram import gram
 from warpfit.ops.observed import Observed
 from warpfit.ops.residual import residual
+from warpfit.ops.survey import survey
 from warpfit.ops.ttm import config as ttm_config
 from warpfit.ops.ttm import ttm
 from warpfit.ops.ttv import ttv
@@ -166,3 +167,16 @@ def test_residual_leaves_out_missing_cells(by_nan, dtype, device):
     x[~mask] = torch.nan if by_nan else torch.inf
     found = residual(x, weights, factors, Observed(None if by_nan else mask.to(device)))
     assert float(found) == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("size", [3, 2048, 10_001])
+def test_survey(size, dtype, device):
+    x, mask = normal(size, dtype=dtype, device=device), torch.ones(size, dtype=bool, device=device)
+    x[-1], x[0], mask[0] = -9, 0, False
+    expected = (9, pytest.approx((wide(x) ** 2).sum(), rel=1e-13))
+    assert survey(x, None) == (*expected, False)
+    x[0] = torch.nan
+    assert (survey(x, None), survey(x, mask)) == ((*expected, True), (*expected, False))
+    x[0] = -torch.inf
+    assert (survey(x, None).peak, survey(x, mask)) == (np.inf, (*expected, False))

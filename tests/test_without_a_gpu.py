@@ -26,6 +26,7 @@ pytest.importorskip("cuda.core")
 
 from tests.offline import compile_only, resources
 from tests.test_als_update import make_models
+from warpfit.ops.survey import gpu as survey_kernel
 from warpfit.runtime import nvrtc
 
 GEMM_DTYPES = [*DTYPES, torch.complex64, torch.complex128, torch.float16, torch.bfloat16]
@@ -83,6 +84,7 @@ def launch_masked(dtype):
     x, model = torch.ones(4, 4, dtype=dtype), (torch.ones(1).double(), [torch.ones(1, 4)] * 2)
     for mask in (None, x > 0):
         residual(x, *model, Observed(mask))
+        survey_kernel.survey(x, mask, H100)
         for ones in (False, True):
             matrix = torch.ones(128 if ones else 16, 4, dtype=dtype)
             ttm(x[..., None], matrix, "highest", peak=1.0, observed=Observed(mask, ones))

@@ -11,12 +11,11 @@ from warpfit.ops.gram import gram
 from warpfit.ops.multilinear import Matrices, without
 from warpfit.ops.observed import Observed
 from warpfit.ops.residual import residual, tucker_residual
+from warpfit.ops.survey import survey
 from warpfit.ops.tiling import around
 from warpfit.ops.ttm import ttm
 from warpfit.runtime.device import card_for
 from warpfit.runtime.precision import Precision, rounding_noise
-
-_FEW_CELLS = 1 << 21  # where a copy costs less than a call
 
 
 def _worth_contracting(ratios: dict[int, float]) -> list[int]:
@@ -48,10 +47,7 @@ class DenseOperand:
 
     @cached_property
     def squared_norm(self) -> float:
-        if self._observed is None and self._x.numel() <= _FEW_CELLS:
-            return float(self._x.double().square().sum())
-        nothing = [self._x.new_empty(0, size) for size in self.shape]
-        return self.squared_residual(nothing[0][:, 0].double(), nothing)
+        return survey(self._x, self._observed.mask if self._observed else None).squared_norm
 
     def _axes(self, modes: Sequence[int]) -> tuple[int, ...]:
         return tuple(map(self._modes.index, modes))

@@ -26,11 +26,21 @@ from warpfit.data.operand import Operand, times_power_of_two
 from warpfit.data.sparse_operand import HoledOperand, SparseOperand, StoredOperand
 from warpfit.ops.csr import index_type
 from warpfit.ops.observed import slab_cells
+from warpfit.ops.survey import survey
 from warpfit.runtime.memory import require
 from warpfit.runtime.precision import Precision
 from warpfit.runtime.slabs import slabs
 
 _LESS = "Use less data, another device or dtype='float32'"
+
+
+def _first_infinite(x: Tensor, mask: Tensor | None) -> list[int]:
+    for slab in slabs(x.shape, slab_cells(x)):
+        found = x[slab].isinf() if mask is None else x[slab].isinf() & mask[slab]
+        if found.any():
+            break
+    inside = np.unravel_index(int(found.byte().argmax()), found.shape)
+    return [int(i + (part.start or 0)) for i, part in zip(inside, slab, strict=True)]
 
 
 class Source:
@@ -117,10 +127,10 @@ class Source:
         x = to_tensor(stored, dtype, device)
         mask = None if given is None else to_tensor(given, torch.bool, device)
 
-        least, most = torch.stack(torch.aminmax(x)).tolist()
-        peak, has_nan = max(-least, most), False
-        if mask is not None or not (math.isfinite(least) and math.isfinite(most)):
-            peak, has_nan = self._survey(x, mask, modes)
+        peak, squared_norm, has_nan = survey(x, mask)
+        if peak == math.inf:
+            cell = _first_infinite(x, mask)
+            raise self._infinite_at([cell[modes.index(mode)] for mode in range(x.ndim)], dtype)
         if has_nan and mask is not None:
             require(cells, device, _LESS, budget, allocated)
             mask, allocated = x.isnan().logical_not_().logical_and_(mask), allocated + cells
@@ -136,22 +146,9 @@ class Source:
         setting = (x, modes, precision, math.ldexp(peak, -exponent))
         operand = DenseOperand(*setting) if complete else MaskedOperand(*setting, mask)
         operand.exponent, operand.allocated = exponent, allocated
+        if not exponent:
+            operand.squared_norm = squared_norm
         return operand
-
-    def _survey(self, x: Tensor, mask: Tensor | None, modes: list[int]) -> tuple[float, bool]:
-        """The largest magnitude that is not missing, and whether NaN lies outside the mask."""
-        peak, has_nan = 0.0, False
-        for slab in slabs(x.shape, slab_cells(x)):
-            sizes = x[slab].abs() if mask is None else x[slab].where(mask[slab], 0).abs_()
-            if math.isnan(largest := float(sizes.max())):
-                has_nan, largest = True, float(sizes.nan_to_num_(posinf=math.inf).max())
-            if largest == math.inf:
-                inside = np.unravel_index(int(sizes.argmax()), sizes.shape)
-                cell = [int(i + (part.start or 0)) for i, part in zip(inside, slab, strict=True)]
-                raise self._infinite_at([cell[modes.index(m)] for m in range(x.ndim)], x.dtype)
-            peak = max(peak, largest)
-            del sizes
-        return peak, has_nan
 
     def _sparse_operand(
         self, x: Coordinates, dtype: torch.dtype, device: torch.device, budget: int | None

@@ -1,6 +1,5 @@
 """Starting factors: float64 rows `(rank, size)` on the device, or None for a mode left alone."""
 
-import math
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -19,7 +18,6 @@ Ranks = Sequence[int | None]
 # The Gram matrix of a mode this short costs no more than the steps on the data would.
 _SHORT_MODE = 128
 _STEPS = 2
-_FEW_CELLS = 1 << 21  # where truncating costs more than it saves
 
 
 @lru_cache(maxsize=16)
@@ -48,7 +46,7 @@ def hosvd(operand: Operand, ranks: Ranks, squared_norm: float) -> list[Tensor | 
     wanted = [(rank / operand.shape[mode], mode, rank) for mode, rank in enumerate(ranks) if rank]
     for turn, (_, mode, rank) in enumerate(sorted(wanted), 1):
         factors[mode] = basis = iterated_basis(operand, mode, rank, squared_norm)
-        if turn < len(wanted) and math.prod(operand.shape) > _FEW_CELLS:
+        if turn < len(wanted):
             operand = operand.truncated(mode, basis.to(operand.dtype))
     return factors
 
