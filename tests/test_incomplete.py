@@ -266,6 +266,7 @@ def test_transform_along_a_whole_mode_with_missing_cells(nonnegative, device):
             ValueError,
             "malformed",
         ),
+        ({"x": np.where(MASK, 1e-60, np.nan), "dtype": "float32"}, ValueError, "too small"),
         ({"nonnegative": [3]}, ValueError, "each of nonnegative"),
         ({"nonnegative": 1}, TypeError, "list of modes"),
     ],

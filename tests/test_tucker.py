@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 import tensorly as tl
 import torch
 import xarray as xr
@@ -198,3 +199,37 @@ def test_reaching_max_iter_warns():
 def test_refusals(arguments, error, words):
     with pytest.raises(error, match=words):
         wf.tucker(**{"x": X, "rank": 2} | arguments)
+
+
+def test_a_hopeless_rank_search_ends_early():
+    rng, size = np.random.default_rng(0), 15_000
+    x = sp.coo_array((np.ones(size), [rng.permutation(size) for _ in range(3)]))
+    with pytest.raises(ValueError, match="a rank above 2048"):
+        wf.tucker(x, rel_error=0.5)
+    with pytest.raises(MemoryError, match="needs at least"):
+        wf.tucker(x, rel_error=0.99, max_memory="10MB")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("share", [1, 0.8])
+def test_transform_with_more_rank_than_the_core_can_use(share, dtype):
+    mask = np.random.default_rng(0).random(X.shape) < share
+    model = wf.tucker(X.astype(dtype), (6, 2, 2), mask=mask, max_iter=50, tol=0)
+    loadings = model.transform(X, mask=mask)
+    assert np.abs(loadings).max() < 1
+    assert (
+        distance(dense_model((model.core, [loadings, *model.factors[1:]])), model.to_dense()) < 0.01
+    )
+
+
+def test_missing_cells_beside_whole_modes(device):
+    model, mask = wf.tucker(X, (None, None, 3)), np.random.default_rng(0).random(X.shape) < 0.8
+    for hidden, given in [(np.nan, None), (1e3, mask)]:
+        new = np.where(mask, model.to_dense(), hidden)
+        assert distance(model.transform(new, 2, mask=given, device=device), model.factors[2]) < 1e-9
+    mask[4] = False
+    with pytest.warns(UserWarning, match="in slice 4"):
+        again = wf.tucker(
+            X, (None, None, 3), mask=mask, init=model, max_iter=2, tol=0, device=device
+        )
+    assert not again.core[4].any()

@@ -13,6 +13,7 @@ from warpfit.ops.reconstruct import tucker_halves
 from warpfit.ops.tiling import around
 from warpfit.ops.ttm import ttm
 from warpfit.runtime.precision import Precision
+from warpfit.runtime.slabs import slabs
 
 
 class MaskedOperand(DenseOperand):
@@ -52,18 +53,27 @@ class MaskedOperand(DenseOperand):
     def chain_workspace(self, ranks: Sequence[int | None]) -> int:
         return super().chain_workspace(ranks) + self._x.nbytes + 3 * self._slab_bytes
 
+    def ttm_chain(self, matrices: Matrices) -> Tensor:
+        if any(matrix is not None for matrix in matrices):
+            return super().ttm_chain(matrices)
+        cells = self._x.where(self._observed.where(self._x, (slice(None),)), 0)
+        return cells.permute(self._axes(range(cells.ndim)))
+
     def gram(self, mode: int, basis: Tensor | None = None) -> Tensor:
         axis = self._modes.index(mode)
-        slabs = self._observed.slabs(self._x.view(around(self._x.shape, axis, axis + 1)))
-        parts = (self._gram(cells, basis) for _, _, cells in slabs)
+        pieces = self._observed.slabs(self._x.view(around(self._x.shape, axis, axis + 1)))
+        parts = (self._gram(cells, basis) for _, _, cells in pieces)
         return sum(parts, next(parts))
 
     def filled(self, core: Tensor, factors: Matrices) -> Operand:
         x, stored = self._x, [factors[mode] for mode in self._modes]
         if self._whole is None:
             self._whole = torch.empty_like(x)
-        halves = tucker_halves(core.permute(self._modes), stored, x.shape, slab_cells(x))
-        for part, left, right in halves:
-            model = (left.T @ right).to(self.dtype).view(x[part].shape)
-            torch.where(self._observed.where(x, (part,)), x[part], model, out=self._whole[part])
+        for part, left, right in tucker_halves(core.permute(self._modes), stored, x.shape):
+            view, mask = (left.shape[1], right.shape[1]), self._observed.mask
+            cells, out = x[part].view(view), self._whole[part].view(view)
+            observed = Observed(mask if mask is None else mask[part])
+            for i, j in slabs(view, slab_cells(x)):
+                model = (left[:, i].T @ right[:, j]).to(self.dtype)
+                torch.where(observed.where(cells, (i, j)), cells[i, j], model, out=out[i, j])
         return DenseOperand(self._whole, self._modes, self._precision)

@@ -96,15 +96,19 @@ class Source:
             raise ValueError(f"{self._name} has no observed cell: all are missing")
         return operand
 
-    def _exponent(self, peak: float, dtype: torch.dtype, complete: bool) -> int:
+    def _exponent(self, peak: float, dtype: torch.dtype) -> int:
         """The power of two to divide by, so that sums of squares stay in range."""
         narrowed = (float_type(self.values), dtype) == (torch.float64, torch.float32)
-        if narrowed and peak < 1e-31 and (peak > 0 or (complete and self.values.any())):
+        if narrowed and peak < 1e-31 and (peak > 0 or self._has_any_value()):
             raise ValueError(
                 f"the values of {self._name} are too small for float32. Scale them, or use float64"
             )
         safe = torch.finfo(dtype).max ** 0.3
         return math.frexp(peak)[1] if peak > safe or 0 < peak < 1 / safe else 0
+
+    def _has_any_value(self) -> bool:
+        """Whether an observed cell is not zero in float64."""
+        return self.operand(torch.float64, torch.device("cpu"), "highest", None).squared_norm > 0
 
     def _infinite_at(self, place: list[int], dtype: torch.dtype) -> ValueError:
         kind = str(dtype).removeprefix("torch.")
@@ -138,7 +142,7 @@ class Source:
             mask = None
 
         complete = mask is None and not has_nan
-        if exponent := self._exponent(peak, dtype, complete):
+        if exponent := self._exponent(peak, dtype):
             if not copied:
                 require(x.nbytes, device, "Scale the values to be nearer to 1", budget, allocated)
                 x, allocated = x.clone(), allocated + x.nbytes
@@ -178,7 +182,7 @@ class Source:
         holes, complete = indices[:, hidden], not hidden.any()
         if not complete:
             indices, values = indices[:, ~hidden], values[~hidden]
-        exponent = self._exponent(float(values.abs().max()) if len(values) else 0, dtype, complete)
+        exponent = self._exponent(float(values.abs().max()) if len(values) else 0, dtype)
         entries = Entries(indices.contiguous(), times_power_of_two(values, -exponent), x.shape)
         operand: SparseOperand
         if self.stored_only:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -91,7 +92,7 @@ def tucker(
             _require_room(operand, ranks, budget, source.home)
             sweeper, first = begin(operand, ranks, start, bounded, rng)
         else:
-            sweeper, first = _begin_within(operand, rel_error), operand
+            sweeper, first = _begin_within(operand, rel_error, budget), operand
             ranks = [None if factor is None else len(factor) for factor in sweeper.factors]
             _require_room(operand, ranks, budget, source.home)
         course = fit(operand, first, sweeper, max_iter, tol, observe, callback is not None)
@@ -138,14 +139,18 @@ def _check_bound(rel_error: Any, bounded: Sequence[int], init: Any) -> float:
     return bound
 
 
-def _begin_within(operand: Operand, rel_error: float) -> Hooi:
+def _begin_within(operand: Operand, rel_error: float, budget: int | None) -> Hooi:
     """Sweeps only lower the error from there."""
     if operand.missing:
         raise ValueError("rel_error cannot go with missing cells. Give a rank")
-    if rel_error < (least := _LEAST_ERROR * operand.noise):
+    if rel_error < (least := float(f"{_LEAST_ERROR * operand.noise:.1e}")):
         raise ValueError(f"rel_error must be at least {least:.1e} at this dtype and precision")
     allowed = (0.999 * rel_error - least / 2) ** 2 * operand.squared_norm
-    return Hooi(bases_within(operand, allowed), operand.squared_norm)
+    remedy = "Raise rel_error, or use dtype='float32'"
+    reserve = partial(
+        require, device=operand.device, remedy=remedy, budget=budget, held=operand.allocated
+    )
+    return Hooi(bases_within(operand, allowed, reserve), operand.squared_norm)
 
 
 def _require_room(

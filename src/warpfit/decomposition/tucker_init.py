@@ -81,6 +81,9 @@ def begin(
     if core is not None:
         core = times_power_of_two(core.to(operand.device, copy=True), -operand.exponent)
     if core is not None and operand.missing:
+        for mode, seen in enumerate(operand.missing.seen):
+            if factors[mode] is None:
+                core.movedim(mode, 0)[~seen] = 0
         first = operand.missing.filled(core, factors)
     else:
         first = start.filled_with_mean(operand)

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warpfit.data import checks
+from warpfit.data.arrays import as_array
 from warpfit.data.operand import Operand
 from warpfit.decomposition.model import Decomposition
-from warpfit.ops.multilinear import mode_product, mode_products
+from warpfit.ops.multilinear import mode_product, mode_products, unfold
 from warpfit.runtime.memory import require
 from warpfit.solvers.loadings import projections, tucker_loadings
 from warpfit.solvers.subspace import unit_rows
@@ -62,7 +64,7 @@ class TuckerModel(Decomposition):
                 core = torch.eye(count, dtype=torch.float64, device=device)
                 core = core.view(count, *ranks).movedim(0, mode)
             else:
-                core = self._wide(self.core, device)
+                core = self._without_noise(self._wide(self.core, device), mode)
             for m, factor in enumerate(factors):
                 if factor is not None:
                     factors[m], lengths = unit_rows(factor)
@@ -71,3 +73,11 @@ class TuckerModel(Decomposition):
             bounded = len(self.nonnegative) == core.ndim if whole else mode in self.nonnegative
             rows = scale * tucker_loadings(operand, scale * core, factors, mode, bounded)
         return rows.view(-1, *ranks).movedim(0, mode) if whole else rows
+
+    def _without_noise(self, core: Tensor, mode: int) -> Tensor:
+        """Too high a rank leaves slices of rounding noise, which would get huge loadings."""
+        noise = torch.finfo(checks.solver_dtype(as_array(self.core, "the model"), None)).eps
+        norms = (unfold(core, mode) / (float(core.abs().max()) or 1)).norm(dim=1)
+        return mode_product(
+            core, (norms > max(100 * noise, 1e-11) * norms.max()).double().diag(), mode
+        )

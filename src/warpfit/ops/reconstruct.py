@@ -21,12 +21,11 @@ def reconstruct(factors: Sequence[Tensor]) -> Tensor:
 
 
 def tucker_halves(
-    core: Tensor, factors: Matrices, shape: Sequence[int], most_cells: float = math.inf
+    core: Tensor, factors: Matrices, shape: Sequence[int]
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Yield `(part, left, right)`, where `left.T @ right` is that part of the model's first mode.
 
-    `factors` are `(rank, size)`. The cut between the halves is where they cost least. A part has
-    at most `most_cells`, if one slice has fewer.
+    `factors` are `(rank, size)`. The cut between the halves is where they cost least.
     """
     expand, ranks, cells = transposes(factors), core.shape, math.prod(shape)
 
@@ -53,8 +52,7 @@ def tucker_halves(
     else:
         right = mode_products(core, [*[None] * cut, *expand[cut:]]).reshape(inner, -1)
     most_elements = min(max(cells // 32, 1 << 20), 1 << 24)
-    height = min(most_elements / inner / math.prod(shape[1:cut]), most_cells / math.prod(shape[1:]))
-    step = max(int(height), 1)
+    step = max(most_elements // (inner * math.prod(shape[1:cut])), 1)
     for first in range(0, shape[0], step):
         part = slice(first, first + step)
         top = None if factors[0] is None else factors[0][:, part]
