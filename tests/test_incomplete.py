@@ -62,6 +62,18 @@ def test_missing_cells_are_imputed(scale, dtype, floor, fit):
     assert distance(wide(model.to_dense()) / scale, LR) < floor
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_tenth_of_the_amino_acids_is_enough(seed, data):
+    x = wf.read(data / "tensors/amino_acids.npz")
+    mask = np.random.default_rng(seed).random(x.shape) >= 0.9
+    assert observed_error(wf.cp(x, 3, mask=mask, device="cpu"), x, ~mask) < 0.03
+
+
+def test_wild_values_in_missing_cells_get_a_warning():
+    with pytest.warns(UserWarning, match="times as large in the missing cells"):
+        wf.cp([[1e-3, 1], [1, np.nan]], 1, init=[[[1e-3], [1]]] * 2)
+
+
 def test_masks_in_many_slabs(fit, monkeypatch):
     x, mask = low_rank((9, 8, 7, 6), noise=0.1), np.random.default_rng(0).random((9, 8, 7, 6)) < 0.7
     expected = fit(x, mask=mask)
@@ -267,7 +279,7 @@ def test_transform_along_a_whole_mode_with_missing_cells(nonnegative, device):
             "malformed",
         ),
         ({"x": np.where(MASK, 1e-60, np.nan), "dtype": "float32"}, ValueError, "too small"),
-        ({"nonnegative": [3]}, ValueError, "each of nonnegative"),
+        ({"nonnegative": [3]}, ValueError, "each mode in nonnegative"),
         ({"nonnegative": 1}, TypeError, "list of modes"),
     ],
 )

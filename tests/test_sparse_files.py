@@ -124,7 +124,7 @@ def test_damaged_scipy_npz(change, tmp_path):
 
 @pytest.mark.parametrize("name", ["x.tns", "x.TNS.gz"])
 def test_frostt(name, tmp_path):
-    text = "\ufeff# a comment\r\n\r\n1 1 2\t1.5\r\n2 3 1 -2 # why\r\n1 1 2 1e0".encode()
+    text = "\ufeff# a comment\r\n\r\n1 1 2\t1.5\r\n2 3 1 -2 # why\r\n1.0e+00 1 2 1e0".encode()
     (tmp_path / name).write_bytes(gzip.compress(text) if name.endswith("gz") else text)
     expected = np.zeros((2, 3, 2))
     expected[0, 0, 1], expected[1, 2, 0] = 2.5, -2
@@ -139,6 +139,7 @@ def test_frostt(name, tmp_path):
         ("1,1,1,2\n", "between spaces"),
         ("3\n2 2 2\n1 1 1 5\n", "Remove any header"),
         ("0 1 1 2\n", "count from 1"),
+        ("1 1 1 2\n1 1.5 1 2\n", "entry 2 has the index 1.5"),
         ("# nothing\n", "no entries"),
     ],
 )

@@ -233,3 +233,12 @@ def test_missing_cells_beside_whole_modes(device):
             X, (None, None, 3), mask=mask, init=model, max_iter=2, tol=0, device=device
         )
     assert not again.core[4].any()
+
+
+def test_chosen_ranks_have_no_idle_slice_and_suit_both_forms():
+    x = graded((12, 9, 30), 0.8)
+    for bound in (0.97, 0.93, 0.5):
+        model = wf.tucker(x, rel_error=bound)
+        assert max(model.rank) ** 2 <= model.core.size
+        assert model.rel_error == pytest.approx(distance(model.to_dense(), x))
+        assert wf.tucker(sp.coo_array(x), rel_error=bound).rank == model.rank

@@ -12,7 +12,9 @@ import warpfit as wf
 File = Annotated[Path, Argument(help="A .npy, .npz, .tns or .mtx file.", metavar="FILE")]
 Output = Annotated[Path, Option("--output", "-o", help="The model file to write.")]
 Key = Annotated[str | None, Option(help="Which array of a .npz file.")]
-Mask = Annotated[str | None, Option(help="A file that is 0 in missing cells; or, for cp, stored.")]
+Mask = Annotated[
+    str | None, Option(help="A file of its own, 0 in missing cells; or, for cp, stored.")
+]
 Nonnegative = Annotated[bool, Option("--nonnegative", help="Keep the model non-negative.")]
 Init = Annotated[str, Option(help="The first start: svd, random or a model file.")]
 MaxIter = Annotated[int, Option(min=1, help="The most sweeps.")]

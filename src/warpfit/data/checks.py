@@ -41,7 +41,7 @@ def mode_index(mode: Any, order: int, name: str = "mode") -> int:
 def mode_set(modes: Any, order: int, name: str) -> set[int]:
     if not isinstance(modes, Iterable) or isinstance(modes, str):
         raise TypeError(f"{name} must be a list of modes, such as [0], not {modes!r}")
-    return {mode_index(mode, order, f"each of {name}") for mode in modes}
+    return {mode_index(mode, order, f"each mode in {name}") for mode in modes}
 
 
 def as_matrix(x: Any, name: str) -> Array:

@@ -27,6 +27,12 @@ def _run_numbers(indices: Tensor) -> Tensor:
     return changes.cumsum_(0)
 
 
+def _sums(rows: Tensor, values: Tensor, size: int) -> Tensor:
+    """By rising `rows`. Unlike PyTorch's on a GPU, they repeat to the last bit."""
+    places, one = torch.zeros_like(rows), values.new_ones(1, 1)
+    return sparse_mttkrp(rows, [places], values, [one], size, rows_rise=True)[:, 0].contiguous()
+
+
 def coalesced(indices: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """In lexicographic order, with repeated entries added up."""
     for mode in reversed(range(len(indices))):
@@ -34,10 +40,8 @@ def coalesced(indices: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     runs = _run_numbers(indices)
     if not len(runs) or (count := int(runs[-1]) + 1) == len(runs):
         return indices, values
-    one = values.new_ones(1, 1)
-    sums = sparse_mttkrp(runs, [torch.zeros_like(runs)], values, [one], count, rows_rise=True)
     firsts = torch.searchsorted(runs, torch.arange(count, dtype=runs.dtype, device=runs.device))
-    return indices[:, firsts], sums[:, 0].contiguous()
+    return indices[:, firsts], _sums(runs, values, count)
 
 
 class Entries:
@@ -63,6 +67,10 @@ class Entries:
         return sparse_mttkrp(
             indices[mode], places, values, matrices, self.shape[mode], rows_rise=True
         )
+
+    def slice_squares(self, mode: int) -> Tensor:
+        indices, values = self.by(mode)
+        return _sums(indices[mode], values.square(), self.shape[mode]).double()
 
     def ttm_chain(self, matrices: Matrices) -> Tensor:
         """An MTTKRP with a column for every combination of the matrices' rows."""

@@ -59,10 +59,18 @@ class MaskedOperand(DenseOperand):
         cells = self._x.where(self._observed.where(self._x, (slice(None),)), 0)
         return cells.permute(self._axes(range(cells.ndim)))
 
-    def gram(self, mode: int, basis: Tensor | None = None) -> Tensor:
+    def _slabs_along(self, mode: int) -> Iterator[Tensor]:
         axis = self._modes.index(mode)
-        pieces = self._observed.slabs(self._x.view(around(self._x.shape, axis, axis + 1)))
-        parts = (self._gram(cells, basis) for _, _, cells in pieces)
+        view = self._x.view(around(self._x.shape, axis, axis + 1))
+        return (cells for _, _, cells in self._observed.slabs(view))
+
+    def gram(self, mode: int, basis: Tensor | None = None) -> Tensor:
+        parts = (self._gram(cells, basis) for cells in self._slabs_along(mode))
+        return sum(parts, next(parts))
+
+    def slice_squares(self, mode: int) -> Tensor:
+        norms = (torch.linalg.vector_norm(cells, dim=(0, 2)) for cells in self._slabs_along(mode))
+        parts = (norm.double().square() for norm in norms)
         return sum(parts, next(parts))
 
     def filled(self, core: Tensor, factors: Matrices) -> Operand:

@@ -74,6 +74,9 @@ class Missing(Protocol):
     def counted(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         """As `Operand.mttkrps`, for the tensor that is 1 where a cell is observed."""
 
+    def slice_squares(self, mode: int) -> Tensor:
+        """The squared norm of each slice's observed cells, in float64."""
+
     def filled(self, core: Tensor, factors: Matrices) -> Operand:
         """The data with a float64 Tucker model in its missing cells, good until the next call."""
 

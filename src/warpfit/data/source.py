@@ -63,10 +63,10 @@ class Source:
             raise ValueError(f"{name} is empty: its shape is {self.shape}")
         self.home = home_of(self.values)
         self.stored_only = isinstance(mask, str)
-        if self.stored_only and (mask != "stored" or self._sparse is None):
-            raise ValueError(
-                f"mask must be an array of booleans, or 'stored' for a sparse {name}, not {mask!r}"
-            )
+        if self.stored_only and mask != "stored":
+            raise ValueError(f"mask must be an array of booleans or 'stored', not {mask!r}")
+        if self.stored_only and self._sparse is None:
+            raise ValueError(f"mask='stored' is for a sparse {name}, but this one is dense")
         self._mask = None if mask is None or self.stored_only else self._checked_mask(mask)
         if hidden is not None:
             given = self._mask.numpy(force=True) if isinstance(self._mask, Tensor) else self._mask

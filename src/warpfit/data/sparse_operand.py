@@ -13,7 +13,7 @@ from warpfit.data.operand import Missing, Operand
 from warpfit.ops.multilinear import Matrices, grams, mode_products, without
 from warpfit.runtime.device import card_for
 
-_FEW_CELLS = 1 << 18
+_FEW_CELLS = 1 << 22
 NO_TUCKER = "Tucker cannot take mask='stored', since it would fill every absent cell. Use cp"
 
 
@@ -89,6 +89,9 @@ class SparseOperand:
         if basis is None:
             basis = torch.eye(self.shape[mode], dtype=self.dtype, device=self.device)
         return self._all_entries.gram(mode, basis).double()
+
+    def slice_squares(self, mode: int) -> Tensor:
+        return self._entries.slice_squares(mode)
 
     def gram_workspace(self, mode: int, rows: int) -> int:
         return len(self._entries.values) * (GRAM_COLUMNS * self.dtype.itemsize + 32)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from warpfit.solvers import subspace
 from warpfit.solvers.als.restarts import Restarts
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start, admissible, given_start, random_start, svd_start
+from warpfit.solvers.als.warm_up import warmed_up
 
 
 def cp(
@@ -100,8 +102,7 @@ def cp(
         if given is None and init == "svd":
             needed = max(subspace.bytes_needed(operand, mode, rank) for mode in settings.modes[1:])
             require(needed, device, "Use init='random'", budget, held=operand.allocated)
-        starts = _starts(operand, rank, given or init, settings.modes, rng)
-        starts = (admissible(operand, start, settings.modes, bounded) for start in starts)
+        starts = _starts(operand, rank, given or init, settings, rng)
         best = restarts.fit(starts, progress, callback)
         weights, factors = standard_form(operand, best, settings, given)
         warn_if_degenerate(operand, best)
@@ -124,16 +125,19 @@ def cp(
 
 
 def _starts(
-    operand: Operand, rank: int, init: Start | str, modes: Sequence[int], rng: np.random.Generator
+    operand: Operand, rank: int, init: Start | str, settings: Settings, rng: np.random.Generator
 ) -> Iterator[Start]:
     """The start that `init` asks for, then random ones without end. They share its fixed modes."""
+    modes = settings.modes
+    admit = partial(admissible, operand, free=modes, nonnegative=settings.nonnegative)
     if isinstance(init, Start):
-        first = given_start(operand, init, rng)
+        first = admit(given_start(operand, init, rng))
     elif init == "svd":
-        first = svd_start(operand, rank, modes, rng)
+        first = warmed_up(operand, admit(svd_start(operand, rank, modes, rng)), settings)
     else:
-        first = random_start(operand.shape, rank, rng)
+        first = admit(random_start(operand.shape, rank, rng))
     yield first
     while True:
         weights, factors = random_start(operand.shape, rank, rng)
-        yield Start(weights, [f if m in modes else first.factors[m] for m, f in enumerate(factors)])
+        factors = [f if m in modes else first.factors[m] for m, f in enumerate(factors)]
+        yield admit(Start(weights, factors))

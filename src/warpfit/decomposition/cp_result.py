@@ -12,6 +12,8 @@ from warpfit.solvers.als.start import Start
 from warpfit.solvers.als.state import State
 from warpfit.solvers.subspace import signs
 
+_MOST_GROWTH = 2  # of the root mean square, from the observed cells to all
+
 
 def standard_form(
     operand: Operand, best: State, settings: Settings, given: Start | None
@@ -43,12 +45,23 @@ def standard_form(
 
 
 def warn_if_degenerate(operand: Operand, best: State) -> None:
-    """Warn of components that grow while they cancel each other: no best fit may exist."""
-    if len(operand.shape) < 3 or operand.squared_norm == 0:
+    """Warn of components that grow in missing cells, or while they cancel each other."""
+    if operand.squared_norm == 0:
         return
-    shares = best.weights[0].cpu() / math.sqrt(operand.squared_norm)
+    observed = operand.missing.observed_share if operand.missing else 1
+    shares = best.weights[0].cpu() * math.sqrt(observed / operand.squared_norm)
     rows = [factor[0].double() for factor in best.factors]
     cosines = torch.stack([r @ r.T for r in rows]).cpu().prod(0)
+    if operand.missing and (growth := abs(float(shares @ cosines @ shares)) ** 0.5) > _MOST_GROWTH:
+        warnings.warn(
+            f"the CP model is over {growth:.2g} times as large in the missing cells as the data, "
+            "so do not trust its values there. Use several starts (n_init=8), set ridge, or lower "
+            "the rank",
+            stacklevel=3,
+        )
+        return
+    if len(operand.shape) < 3:
+        return
     large = torch.minimum(shares[:, None], shares) > 0.1
     if (large & (cosines < -0.85)).any() or shares.square().sum() > 20:
         warnings.warn(

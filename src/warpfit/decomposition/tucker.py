@@ -17,7 +17,7 @@ from warpfit.data.sparse_operand import NO_TUCKER
 from warpfit.decomposition import options
 from warpfit.decomposition.tucker_init import begin, check_init, check_ranks
 from warpfit.decomposition.tucker_model import TuckerModel
-from warpfit.decomposition.tucker_result import standard_form
+from warpfit.decomposition.tucker_result import standard_form, without_idle_slices
 from warpfit.ops.multilinear import converted, transposes
 from warpfit.runtime.device import choose_device
 from warpfit.runtime.memory import parse_budget, require, working_on
@@ -98,6 +98,8 @@ def tucker(
         course = fit(operand, first, sweeper, max_iter, tol, observe, callback is not None)
 
         core, factors = standard_form(operand, sweeper)
+        if rel_error is not None:
+            core, factors = without_idle_slices(core, factors)
         model = sweeper.core, sweeper.factors
         if course.loss < 1e4 * operand.noise:  # then rounding the model may show in its error
             wide = (device, torch.float64)

@@ -51,6 +51,8 @@ def check_init(init: Any, shape: tuple[int, ...], ranks: Ranks) -> Given | None:
     is_pair = len(parts) == 2 and isinstance(parts[1], (list, tuple))
     is_pair = is_pair and all(np.ndim(row) != 1 for row in parts[1] if isinstance(row, list))
     core, factors = parts if is_pair else (None, parts)
+    if getattr(core, "ndim", None) == 1:
+        raise ValueError("init is a CP model. Pass a Tucker model, or only the factors")
     if len(factors) != len(shape):
         raise ValueError(f"init has {len(factors)} factors, but x has {len(shape)} modes")
     sizes = tuple(rank or size for rank, size in zip(ranks, shape, strict=True))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from warpfit.data.operand import Operand
+from warpfit.ops.multilinear import Matrices
 from warpfit.solvers.tucker.fit import Sweeper
 from warpfit.solvers.tucker.hooi import Hooi
 
@@ -54,3 +55,12 @@ def standard_form(operand: Operand, sweeper: Sweeper) -> tuple[Tensor, list[Tens
         core = (signs * turn @ slices).reshape(core.swapaxes(mode, 0).shape).swapaxes(0, mode)
         factors[mode] = given((signs * rows).T)
     return given(core), factors
+
+
+def without_idle_slices(core: Tensor, factors: Matrices) -> tuple[Tensor, list[Tensor | None]]:
+    """In standard form, no more slices can be orthogonal than each has cells: the rest are zero."""
+    ranks = [min(rank, core.numel() // rank) for rank in core.shape]
+    columns = [
+        f if f is None else f[:, :r].contiguous() for f, r in zip(factors, ranks, strict=True)
+    ]
+    return core[tuple(map(slice, ranks))].contiguous(), columns

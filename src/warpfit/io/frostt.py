@@ -3,7 +3,6 @@
 from itertools import chain
 from typing import Any, TextIO
 
-import numpy as np
 import scipy.sparse
 
 from warpfit.io.text_table import read_table
@@ -21,11 +20,18 @@ def parse(file: TextIO) -> Any:
             if line
             else "it has no entries"
         )
+    # Indices are read as floats too, since numpy.savetxt writes them so.
     names = [f"index {mode + 1}" for mode in range(order)]
-    columns = [*((name, np.int64) for name in names), ("value", np.float64)]
-    entries = read_table(chain([(number, line)], lines), columns, "#")
-    if (least := min(entries[name].min() for name in names)) < 1:
-        raise ValueError(f"it has an index of {least}, but indices count from 1")
+    entries = read_table(
+        chain([(number, line)], lines), [(n, float) for n in (*names, "value")], "#"
+    )
+    for name in names:
+        column = entries[name]
+        if (wrong := ~((column >= 1) & (column < 2**53) & (column == column.round()))).any():
+            raise ValueError(
+                f"entry {wrong.argmax() + 1} has the index {column[wrong.argmax()]:g}, but indices "
+                "are whole numbers that count from 1"
+            )
     shape = tuple(int(entries[name].max()) for name in names)
     index = scipy.sparse.get_index_dtype(maxval=max(shape))
     places = tuple((entries[name] - 1).astype(index) for name in names)

@@ -43,6 +43,9 @@ def factors(model: CPModel | TuckerModel) -> Figure:
             marker = "." if len(factor) <= 40 else ""
             axes.plot(places[ascending], factor[ascending, component], f"C{row}{marker}-", lw=0.9)
             axes.spines[["top", "right"]].set_visible(False)
+        for axes in grid[factor.shape[1] :, column]:  # a lower rank leaves these empty
+            axes.spines[["top", "right", "left"]].set_visible(False)
+            axes.yaxis.set_visible(False)
         grid[-1, column].set_xlabel(model.mode_names[mode] or f"mode {mode}", parse_math=False)
     for row, caption in enumerate(captions):
         grid[row, 0].set_ylabel(caption)

@@ -73,14 +73,19 @@ def leading_subspace(operand: Operand, mode: int, count: int) -> Tensor:
     size, scale, cutoff = operand.shape[mode], operand.squared_norm or 1, 8 * operand.noise
 
     def resolved(values: Tensor, vectors: Tensor) -> Tensor:
-        return vectors[: int((values > cutoff * values[0]).sum())]
+        return vectors[: int((values > cutoff * values.abs().max()).sum())]
+
+    # A product of two slices is observed less often than a square, so the diagonal is too large.
+    excess = torch.zeros(size, dtype=torch.float64, device="cpu")
+    if operand.missing:
+        excess = (1 - operand.missing.observed_share) * operand.missing.slice_squares(mode).cpu()
 
     if _iterates(size, count):
         basis = scramble(count + _OVERSAMPLING, size, mode)
         for _ in range(_ITERATIONS):
             if len(basis):
-                image = operand.gram(mode, basis.to(operand.device, operand.dtype)).cpu() / scale
-                basis = resolved(*_singular_pairs(image, cutoff))
+                image = operand.gram(mode, basis.to(operand.device, operand.dtype)).cpu()
+                basis = resolved(*_singular_pairs((image - basis * excess) / scale, cutoff))
     else:
-        basis = resolved(*_eigenpairs(operand.gram(mode).cpu() / scale))
+        basis = resolved(*_eigenpairs((operand.gram(mode).cpu() - excess.diag()) / scale))
     return basis[:count] * signs(basis[:count])
