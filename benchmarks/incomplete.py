@@ -82,15 +82,25 @@ def sparse_mttkrp(shape, entries, rank):
     ).coalesce()
     indices, values, factors = x.indices(), x.values(), peers.random_factors(x, rank)
 
-    def by_torch(mode, values=values):
-        first, second = (factors[m].to(values.dtype)[indices[m]] for m in range(3) if m != mode)
+    # PyTorch's ways to gather rows differ in speed. It gets the best.
+    gathers = [
+        lambda factor, index: factor[index],
+        lambda factor, index: factor.index_select(0, index),
+        lambda factor, index: factor.gather(0, index[:, None].expand(-1, rank)),
+        lambda factor, index: factor.T.index_select(1, index).T,
+    ]
+
+    def by_torch(mode, values=values, gather=gathers[0]):
+        first, second = (
+            gather(factors[m].to(values.dtype), indices[m]) for m in range(3) if m != mode
+        )
         terms = first.mul_(second).mul_(values[:, None])
         return terms.new_zeros(shape[mode], rank).index_add_(0, indices[mode], terms)
 
     cases = {
         f"mode {mode}": {
             "ours": call_ms(partial(wf.mttkrp, x, factors, mode)),
-            "PyTorch": call_ms(partial(by_torch, mode), 3),
+            "PyTorch": min(call_ms(partial(by_torch, mode, gather=g), 3) for g in gathers),
             "error": checked(
                 distance(wf.mttkrp(x, factors, mode), by_torch(mode, values.double())), 1e-5
             ),

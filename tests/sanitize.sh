@@ -6,8 +6,12 @@ cd "$(dirname "$0")/.."
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 # API errors are left out: cuda.bindings probes for functions that a driver may lack.
 for tool in ${TOOLS:-memcheck racecheck}; do
+  chosen="not 2_to_the_31 and not cupy"
+  if [ "$tool" = racecheck ]; then # these take it many minutes, and smaller tests share their paths
+    chosen+=" and not edges_of_the_bins and not many_windows and not dense_products"
+  fi
   compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
     --kernel-name-exclude kns=native "${PYTHON:-.venv/bin/python}" \
-    -m pytest -q -m gpu -k "not 2_to_the_31 and not cupy" \
+    -m pytest -q -m gpu -k "$chosen" \
     tests/test_{ops,als_update,batched_gemm,gemv_and_ger,spgemm,spgemm_kernels,solver_ops}.py "$@"
 done

@@ -291,3 +291,15 @@ def test_refusals(arguments, error, words, fit):
 def test_transform_refuses_another_shape():
     with pytest.raises(ValueError, match=r"new must have shape \(10, n, 12\)"):
         wf.cp(NOISY, 2).transform(NOISY[:, 0], 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", [wf.cp, wf.tucker])
+def test_cupy_in_and_out(method):
+    cupy, library = pytest.importorskip("cupy"), pytest.importorskip("cupyx.scipy.sparse")
+    options = {"rank": 2, "max_iter": 5, "tol": 0, "random_state": 0}
+    expected = method(SPARSE[0], mask=MASK[0], **options)
+    for x in (cupy.asarray(SPARSE[0]), library.csr_matrix(sp.csr_matrix(SPARSE[0]))):
+        model = method(x, mask=cupy.asarray(MASK[0]), **options)
+        assert isinstance(model.transform(x), cupy.ndarray)
+        assert distance(model.to_dense().get(), expected.to_dense()) < 1e-6

@@ -102,6 +102,17 @@ def test_edges_of_the_bins_of_a_small_card(dtype, monkeypatch):
     check_product_and_plan(*product_with_rows(recipes, dtype=dtype), "cuda")
 
 
+@pytest.mark.parametrize(("dtype", "index"), TYPES[::2])
+def test_one_row_in_each_bin(dtype, index, device):
+    """Few enough products for racecheck."""
+    plans, recipes = at_every_edge(dtype, index, spgemm.card_of(torch.device(device)) or H100)
+    recipes.sort(key=lambda recipe: -recipe[1])
+    least = {(step, first_bin(plan, *r)): r for step, plan in enumerate(plans) for r in recipes}
+    two_rounds = (1100, 30_000, np.append(np.arange(25_000), WIDTH - 1))
+    rows = [*least.values(), two_rounds]
+    check_product_and_plan(*product_with_rows(rows, dtype=dtype), device, index)
+
+
 def colliding(count):
     """The columns that Fibonacci hashing sends to the last slots, so that probes wrap around."""
     hashes = np.arange(WIDTH, dtype=np.uint32) * np.uint32(2654435769)

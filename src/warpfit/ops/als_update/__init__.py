@@ -14,18 +14,21 @@ from torch import Tensor
 
 from warpfit.ops.als_update import config, reference
 from warpfit.ops.als_update.models import Models
-from warpfit.runtime.device import card_of
+from warpfit.runtime.device import Card, card_of
+
+
+def _card_for(rank: int, device: torch.device) -> Card | None:
+    return card_of(device) if rank <= config.LARGEST_RANK else None
 
 
 def is_fused(rank: int, device: torch.device) -> bool:
     """Whether the update runs on our kernels, which a CUDA graph can capture."""
-    return rank <= config.LARGEST_RANK and card_of(device) is not None
+    return _card_for(rank, device) is not None
 
 
 def workspace(count: int, rank: int, size: int, device: torch.device) -> int:
     """An upper estimate of the bytes that one update allocates."""
-    card = card_of(device)
-    if card is None or rank > config.LARGEST_RANK:
+    if (card := _card_for(rank, device)) is None:
         return 8 * count * rank * (6 * size + 5 * rank)
     plan = config.plan(count, rank, size, card)
     return 8 * count * (rank * size + 3 * plan.blocks * plan.padded_rank**2)
@@ -34,8 +37,7 @@ def workspace(count: int, rank: int, size: int, device: torch.device) -> int:
 def als_update(models: Models, mode: int, product: Tensor, gain: Tensor) -> None:
     """Update `mode` in place from its contiguous MTTKRP, and write `gain (models,)`."""
     count, rank, size = product.shape
-    card = card_of(product.device)
-    if card is None or rank > config.LARGEST_RANK:
+    if (card := _card_for(rank, product.device)) is None:
         return reference.als_update(models, mode, product, gain)
     from warpfit.ops.als_update import gpu
 

@@ -25,8 +25,9 @@ struct Problem {
 __device__ void add(Vector* place, Vector sum) {
 #if ATOMIC && __CUDA_ARCH__ >= 900
   if constexpr (WIDTH == 4) {
-    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(place), "f"(float(sum.at[0])),
-                 "f"(float(sum.at[1])), "f"(float(sum.at[2 % WIDTH])), "f"(float(sum.at[3 % WIDTH])));
+    const float4 four = *(const float4*)&sum;
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+                 :: "l"(place), "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w));
     return;
   }
 #endif
