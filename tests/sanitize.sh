@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 # API errors are left out: cuda.bindings probes for functions that a driver may lack.
 for tool in ${TOOLS:-memcheck racecheck}; do
-  chosen="not 2_to_the_31 and not cupy"
+  chosen="not 2_to_the_31 and not cupy and not several_threads" # the last hangs under this tool
   if [ "$tool" = racecheck ]; then # these take it many minutes, and smaller tests share their paths
     chosen+=" and not edges_of_the_bins and not many_windows and not dense_products"
   fi

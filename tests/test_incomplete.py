@@ -298,8 +298,8 @@ def test_transform_refuses_another_shape():
 def test_cupy_in_and_out(method):
     cupy, library = pytest.importorskip("cupy"), pytest.importorskip("cupyx.scipy.sparse")
     options = {"rank": 2, "max_iter": 5, "tol": 0, "random_state": 0}
-    expected = method(SPARSE[0], mask=MASK[0], **options)
-    for x in (cupy.asarray(SPARSE[0]), library.csr_matrix(sp.csr_matrix(SPARSE[0]))):
+    expected = method(NOISY[0], mask=MASK[0], **options)
+    for x in (cupy.asarray(NOISY[0]), library.csr_matrix(sp.csr_matrix(NOISY[0]))):
         model = method(x, mask=cupy.asarray(MASK[0]), **options)
         assert isinstance(model.transform(x), cupy.ndarray)
         assert distance(model.to_dense().get(), expected.to_dense()) < 1e-6

@@ -47,7 +47,7 @@ def _time_large_tensor(device: "torch.device") -> None:
 
     with working_on(device):
         x = reconstruct(list(torch.randn(3, _LARGE_RANK, _LARGE_SIZE, device=device)))
-        x.add_(torch.randn_like(x), alpha=_LARGE_NOISE * _LARGE_RANK**0.5)
+        x.add_(torch.randn_like(x), alpha=_LARGE_NOISE * float(x.std()))
     print(
         f"\nA made-up {_LARGE_SIZE} x {_LARGE_SIZE} x {_LARGE_SIZE} tensor "
         f"({format_bytes(x.nbytes)}) of rank {_LARGE_RANK} plus {_LARGE_NOISE:.0%} noise"
