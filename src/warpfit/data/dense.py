@@ -1,7 +1,7 @@
 """A complete dense tensor, held on one device."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 
 from torch import Tensor
 
@@ -52,38 +52,29 @@ class DenseOperand:
     def _axes(self, modes: Sequence[int]) -> tuple[int, ...]:
         return tuple(map(self._modes.index, modes))
 
-    def _contract(self, view: tuple[int, int, int], matrix: Tensor, columns_first: bool) -> Tensor:
-        """A pass over the data."""
-        x = self._x.view(view)
-        return ttm(
-            x,
-            matrix,
-            self._precision,
-            columns_first=columns_first,
-            peak=self._peak,
-            observed=self._observed,
-        )
-
     def _mttkrps(
-        self, contract: mttkrp.Contract, factors: Sequence[Tensor], schedule: Sequence[int]
+        self,
+        factors: Sequence[Tensor],
+        schedule: Sequence[int],
+        peak: float | None,
+        observed: Observed | None,
     ) -> Iterator[Tensor]:
-        columns = [factors[mode].flatten(0, 1) for mode in self._modes]
-        for product in mttkrp.mttkrps_by(contract, columns, self._axes(schedule)):
+        columns, axes = [factors[mode].flatten(0, 1) for mode in self._modes], self._axes(schedule)
+        for product in mttkrp.mttkrps(self._x, columns, axes, self._precision, peak, observed):
             yield product.contiguous().view(*factors[0].shape[:2], -1)
 
     def mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
-        return self._mttkrps(partial(self._contract, columns_first=True), factors, schedule)
+        return self._mttkrps(factors, schedule, self._peak, self._observed)
 
     def workspace(self, columns: int, schedule: Sequence[int]) -> int:
         elements = mttkrp.config.workspace(self._x.shape, columns, self._axes(schedule))
         return elements * self.dtype.itemsize
 
     def _along(self, x: Tensor, axis: int, matrix: Tensor) -> Tensor:
-        view = around(x.shape, axis, axis + 1)
-        if x is self._x:
-            product = self._contract(view, matrix, False)
-        else:
-            product = ttm(x.view(view), matrix, self._precision)
+        # A partial result has no known bound, and no missing cells.
+        peak, observed = (self._peak, self._observed) if x is self._x else (None, None)
+        view = x.view(around(x.shape, axis, axis + 1))
+        product = ttm(view, matrix, self._precision, peak=peak, observed=observed)
         return product.view(*x.shape[:axis], len(matrix), *x.shape[axis + 1 :])
 
     def _descend(

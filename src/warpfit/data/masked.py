@@ -11,7 +11,6 @@ from warpfit.ops.multilinear import Matrices
 from warpfit.ops.observed import Observed, slab_cells
 from warpfit.ops.reconstruct import tucker_halves
 from warpfit.ops.tiling import around
-from warpfit.ops.ttm import ttm
 from warpfit.runtime.precision import Precision
 from warpfit.runtime.slabs import slabs
 
@@ -37,11 +36,7 @@ class MaskedOperand(DenseOperand):
         return self
 
     def counted(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
-        def contract(view: tuple[int, int, int], matrix: Tensor) -> Tensor:
-            x, ones = self._x.view(view), self._observed._replace(ones=True)
-            return ttm(x, matrix, self._precision, columns_first=True, peak=1.0, observed=ones)
-
-        return self._mttkrps(contract, factors, schedule)
+        return self._mttkrps(factors, schedule, 1.0, self._observed._replace(ones=True))
 
     @property
     def _slab_bytes(self) -> int:
@@ -78,9 +73,8 @@ class MaskedOperand(DenseOperand):
         if self._whole is None:
             self._whole = torch.empty_like(x)
         for part, left, right in tucker_halves(core.permute(self._modes), stored, x.shape):
-            view, mask = (left.shape[1], right.shape[1]), self._observed.mask
+            view, observed = (left.shape[1], right.shape[1]), self._observed.along(part)
             cells, out = x[part].view(view), self._whole[part].view(view)
-            observed = Observed(mask if mask is None else mask[part])
             for i, j in slabs(view, slab_cells(x)):
                 model = (left[:, i].T @ right[:, j]).to(self.dtype)
                 torch.where(observed.where(cells, (i, j)), cells[i, j], model, out=out[i, j])

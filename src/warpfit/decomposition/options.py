@@ -54,10 +54,11 @@ def init_array(part: Any, name: str, wanted: tuple[int, ...]) -> Tensor:
 
 
 def warn_of_unseen_slices(
-    operand: Operand, labels: Labels, modes: Iterable[int], name: str = "x", depth: int = 3
+    operand: Operand, labels: Labels, modes: Iterable[int], name: str = "x"
 ) -> None:
-    for mode in modes if operand.missing else ():
-        assert operand.missing
+    if operand.missing is None:
+        return
+    for mode in modes:
         if unseen := (~operand.missing.seen[mode]).nonzero()[:, 0].tolist():
             shown, known = unseen[:_MOST_NAMED], labels[mode]
             names = ", ".join(map(str, shown if known is None else known[shown]))
@@ -65,7 +66,7 @@ def warn_of_unseen_slices(
             warnings.warn(
                 f"along mode {mode}, {name} has no observed cell in slice {names}{more}. Such a "
                 "slice gets zero loadings",
-                stacklevel=depth,
+                stacklevel=3,
             )
 
 

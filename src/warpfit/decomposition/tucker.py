@@ -23,6 +23,7 @@ from warpfit.runtime.device import choose_device
 from warpfit.runtime.memory import parse_budget, require, working_on
 from warpfit.runtime.precision import Precision, check_precision
 from warpfit.runtime.progress import progress_bar
+from warpfit.solvers.history import error_history
 from warpfit.solvers.tucker.fit import Sweeper, bytes_needed, fit
 from warpfit.solvers.tucker.hooi import Hooi
 from warpfit.solvers.tucker.ranks import bases_within
@@ -123,7 +124,7 @@ def tucker(
         core=like(core, x),
         factors=[like(factor, x) for factor in columns],
         rel_error=math.sqrt(loss),
-        history=course.history(loss),
+        history=error_history(loss, course.falls),
         n_iter=len(course.falls),
         converged=course.converged,
         mode_names=mode_names,

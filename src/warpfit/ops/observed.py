@@ -22,6 +22,10 @@ class Observed(NamedTuple):
     def where(self, x: Tensor, slab: tuple[slice, ...]) -> Tensor:
         return x[slab] == x[slab] if self.mask is None else self.mask.view(x.shape)[slab]
 
+    def along(self, part: slice) -> "Observed":
+        """For that part of the tensor's first axis."""
+        return self if self.mask is None else self._replace(mask=self.mask[part])
+
     def slabs(self, x: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
         """Copies of whole fibres of `x (before, depth, after)`, and where they lie."""
         for before, after in slabs(x.shape[::2], max(slab_cells(x) // x.shape[1], 1)):

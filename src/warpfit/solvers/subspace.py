@@ -39,7 +39,7 @@ def scramble(rows: int, size: int, seed: int) -> Tensor:
     return torch.from_numpy(values / np.linalg.norm(values, axis=1, keepdims=True))
 
 
-def _eigenpairs(symmetric: Tensor) -> tuple[Tensor, Tensor]:
+def eigenpairs(symmetric: Tensor) -> tuple[Tensor, Tensor]:
     """Eigenvalues, descending, and their vectors as rows."""
     values, vectors = torch.linalg.eigh(symmetric)
     return values.flip(0), vectors.T.flip(0)
@@ -49,7 +49,7 @@ def _singular_pairs(wide: Tensor, cutoff: float) -> tuple[Tensor, Tensor]:
     """Singular values and right vectors, right down to `cutoff` times the largest value."""
     if cutoff**2 < 100 * torch.finfo(wide.dtype).eps:
         return torch.linalg.svd(wide, full_matrices=False)[1:]
-    squares, left = _eigenpairs(wide @ wide.T)  # quicker, with half the digits
+    squares, left = eigenpairs(wide @ wide.T)  # quicker, with half the digits
     return squares.clamp(min=0).sqrt(), normalize(left @ wide, eps=1e-300)
 
 
@@ -87,5 +87,5 @@ def leading_subspace(operand: Operand, mode: int, count: int) -> Tensor:
                 image = operand.gram(mode, basis.to(operand.device, operand.dtype)).cpu()
                 basis = resolved(*_singular_pairs((image - basis * excess) / scale, cutoff))
     else:
-        basis = resolved(*_eigenpairs((operand.gram(mode).cpu() - excess.diag()) / scale))
+        basis = resolved(*eigenpairs((operand.gram(mode).cpu() - excess.diag()) / scale))
     return basis[:count] * signs(basis[:count])

@@ -1,17 +1,16 @@
 """MTTKRPs on a dimension tree: one pass over the tensor serves several modes in a row."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
 from warpfit.ops.khatri_rao import khatri_rao
 from warpfit.ops.mttkrp import config
+from warpfit.ops.observed import Observed
 from warpfit.ops.tiling import around
 from warpfit.ops.ttm import ttm
 from warpfit.ops.ttv import ttv
 from warpfit.runtime.precision import Precision
-
-Contract = Callable[[tuple[int, int, int], Tensor], Tensor]
 
 
 def mttkrps(
@@ -20,30 +19,20 @@ def mttkrps(
     schedule: Sequence[int],
     precision: Precision,
     peak: float | None = None,
+    observed: Observed | None = None,
 ) -> Iterator[Tensor]:
-    """Yield the MTTKRP `(columns, size)` of each mode in `schedule`. `peak` is as for `ttm`.
+    """Yield the MTTKRP `(columns, size)` of each mode in `schedule`.
 
     `x` and the `factors (columns, size)` are contiguous. Between two yields the caller may
-    change, in place, the factor of the mode just served.
+    change, in place, the factor of the mode just served. The options are those of `ttm`.
     """
-
-    def contract(view: tuple[int, int, int], matrix: Tensor) -> Tensor:
-        return ttm(x.view(view), matrix, precision, columns_first=True, peak=peak)
-
-    return mttkrps_by(contract, factors, schedule)
-
-
-def mttkrps_by(
-    contract: Contract,
-    factors: Sequence[Tensor],
-    schedule: Sequence[int],
-) -> Iterator[Tensor]:
-    """The same where `contract(view, matrix)` makes each pass, as `ttm` with columns first."""
-    shape = tuple(factor.shape[1] for factor in factors)
-    for one_pass in config.plan(shape, len(factors[0]), tuple(schedule)):
+    for one_pass in config.plan(x.shape, len(factors[0]), tuple(schedule)):
         first, stop = one_pass.first, one_pass.stop
-        kept = [mode for mode in range(len(shape)) if not first <= mode < stop]
-        branch = [(kept, contract(around(shape, first, stop), khatri_rao(factors[first:stop])))]
+        kept = [mode for mode in range(x.ndim) if not first <= mode < stop]
+        view, matrix = x.view(around(x.shape, first, stop)), khatri_rao(factors[first:stop])
+        branch = [
+            (kept, ttm(view, matrix, precision, columns_first=True, peak=peak, observed=observed))
+        ]
         yield from _descend(branch, factors, one_pass.serves)
         branch.clear()  # before the next pass allocates
 

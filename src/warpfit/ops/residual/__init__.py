@@ -35,10 +35,7 @@ def tucker_residual(
     for part, left, right in tucker_halves(core, factors, x.shape):
         groups = [left.new_ones(len(left), 1), left, right]
         view = (1, left.shape[1], right.shape[1])
-        within = (
-            observed if observed is None or observed.mask is None else Observed(observed.mask[part])
-        )
-        parts.append(_of_three(x[part], groups, view, within))
+        parts.append(_of_three(x[part], groups, view, observed and observed.along(part)))
     return sum(parts[1:], parts[0])
 
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from warpfit.solvers.history import error_history
+
 FIRST_RELAXATION = 1.5
 _MOST_RELAXATION = 1.95
 
@@ -73,6 +75,4 @@ class Trace:
             self.relaxation = min(best, (omega + 2) / 2, _MOST_RELAXATION)
 
     def history(self) -> np.ndarray:
-        """The relative error after each sweep. Summed back from the end, nothing cancels."""
-        later_gains = np.cumsum([0, *self.gains[:0:-1]])[::-1]
-        return np.sqrt(np.maximum(self.loss + later_gains - self.penalties, 0))
+        return error_history(self.loss, self.gains, self.penalties)

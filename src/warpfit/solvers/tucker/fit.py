@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-import numpy as np
 from torch import Tensor
 
 from warpfit.data.operand import Operand
@@ -26,10 +25,6 @@ class Course:
     loss: float = 1  # the latest, which may be blurred
     converged: bool = False
     interrupted: bool = False
-
-    def history(self, loss: float) -> np.ndarray:
-        """The relative error after each sweep, summed back from the last `loss`."""
-        return np.sqrt(np.maximum(loss + np.cumsum([0, *self.falls[:0:-1]])[::-1], 0))
 
 
 def bytes_needed(operand: Operand, ranks: Sequence[int | None]) -> int:

@@ -14,8 +14,8 @@ from warpfit.ops.multilinear import (
     grams,
     mode_product,
     mode_products,
+    normal_matrix,
     unfold,
-    without,
 )
 from warpfit.ops.row_step import row_step
 
@@ -59,9 +59,7 @@ class Nonnegative:
     def _update_factor(self, mode: int, y: Tensor) -> tuple[Tensor, Tensor]:
         old, slices = self.factors[mode], unfold(self.core, mode)
         assert old is not None
-        normal = (
-            unfold(mode_products(self.core, grams(without(self.factors, mode))), mode) @ slices.T
-        )
+        normal = normal_matrix(self.core, self.factors, mode)
         # Scaled to a unit diagonal, so that damping treats weak and strong slices alike.
         sizes = normal.diagonal().clamp(min=1e-290).sqrt()
         rows, gain = row_step(

@@ -9,6 +9,7 @@ from torch import Tensor
 from warpfit.data.dense import DenseOperand
 from warpfit.data.operand import Operand
 from warpfit.ops.multilinear import unfold
+from warpfit.solvers.subspace import eigenpairs
 from warpfit.solvers.tucker.start import iterated_basis
 
 _LONG_MODE = 1024  # whose Gram matrix is too large to decompose whole
@@ -21,18 +22,13 @@ Reserve = Callable[[int], None]  # raises unless so many more bytes can be had
 Spectrum = tuple[Tensor, Tensor]  # falling squared singular values, and their vectors as rows
 
 
-def _of_gram(gram: Tensor) -> Spectrum:
-    values, vectors = torch.linalg.eigh(gram)
-    return values.flip(0), vectors.T.flip(0)
-
-
 def _leading(operand: Operand, mode: int, spare: float, reserve: Reserve) -> Spectrum:
     """Enough of the spectrum to leave out well under `spare`."""
     size, count = operand.shape[mode], 32
     while True:
         reserve(48 * count * (size + count) + operand.gram_workspace(mode, count))
         basis = iterated_basis(operand, mode, count, operand.squared_norm)
-        values, turn = _of_gram(operand.gram(mode, basis.to(operand.dtype)) @ basis.T)
+        values, turn = eigenpairs(operand.gram(mode, basis.to(operand.dtype)) @ basis.T)
         excess = operand.squared_norm - float(values.sum()) - 0.8 * spare
         if count == size or excess <= 0:
             return values, turn @ basis
@@ -63,7 +59,7 @@ def _fine(operand: Operand, mode: int, share: float, reserve: Reserve) -> Spectr
     slabs = map(Tensor.double, fibres.split(max(_SLAB_ELEMENTS // size, 4 * size)))
     if share > _MARGIN * torch.finfo(torch.float64).eps and size <= len(fibres):
         grams = (slab.T @ slab for slab in slabs)
-        return _of_gram(sum(grams, next(grams)))
+        return eigenpairs(sum(grams, next(grams)))
     triangle = fibres[:0].double()
     for slab in slabs:
         triangle = torch.linalg.qr(torch.cat([triangle, slab]), mode="r").R
@@ -82,7 +78,7 @@ def bases_within(operand: Operand, allowed: float, reserve: Reserve) -> list[Ten
             values, vectors = _fine(operand, mode, spare / whole, reserve)
         elif operand.shape[mode] <= _LONG_MODE:
             reserve(32 * operand.shape[mode] ** 2)
-            values, vectors = _of_gram(operand.gram(mode))
+            values, vectors = eigenpairs(operand.gram(mode))
             unseen = 4 * operand.noise * operand.squared_norm
         else:
             values, vectors = _leading(operand, mode, spare, reserve)
