@@ -175,8 +175,9 @@ def test_survey(size, dtype, device):
     x, mask = normal(size, dtype=dtype, device=device), torch.ones(size, dtype=bool, device=device)
     x[-1], x[0], mask[0] = -9, 0, False
     expected = (9, pytest.approx((wide(x) ** 2).sum(), rel=1e-13))
-    assert survey(x, None) == (*expected, False)
+    assert survey(x, None) == (*expected, False, -9)
     x[0] = torch.nan
-    assert (survey(x, None), survey(x, mask)) == ((*expected, True), (*expected, False))
+    assert (survey(x, None), survey(x, mask)) == ((*expected, True, -9), (*expected, False, -9))
     x[0] = -torch.inf
-    assert (survey(x, None).peak, survey(x, mask)) == (np.inf, (*expected, False))
+    assert (survey(x, None).peak, survey(x, mask)) == (np.inf, (*expected, False, -9))
+    assert survey(x.abs() + 1, mask).least == x[1:].abs().min() + 1

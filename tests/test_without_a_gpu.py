@@ -3,20 +3,35 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.helpers import A100, B200, DTYPES, H100, RTX_3060
-from warpfit.ops import als_update, gemv, ger, nnls, orthonormalise, small_gemm, subspace_steps
+from warpfit.ops import (
+    als_update,
+    gemv,
+    ger,
+    nmf_update,
+    nnls,
+    orthonormalise,
+    quotient,
+    small_gemm,
+    spmm,
+    subspace_steps,
+)
+from warpfit.ops.divergence import Divergence
 from warpfit.ops.gram import gram
 from warpfit.ops.layout import Layout, contiguous
+from warpfit.ops.nmf_update.factor import Factor, Rule
 from warpfit.ops.observed import Observed
 from warpfit.ops.residual import residual
 from warpfit.ops.sparse_mttkrp import sparse_mttkrp
 from warpfit.ops.spgemm.config import Refinements
 from warpfit.ops.spgemm.kernels import kernels_for
+from warpfit.ops.spmm.matrix import SparseMatrix
 from warpfit.ops.ttm import ttm
 from warpfit.ops.ttv import ttv
 from warpfit.runtime import device as devices
@@ -30,6 +45,8 @@ from warpfit.ops.survey import gpu as survey_kernel
 from warpfit.runtime import nvrtc
 
 GEMM_DTYPES = [*DTYPES, torch.complex64, torch.complex128, torch.float16, torch.bfloat16]
+# Only Hopper has plans of its own. The others must suit the smallest card.
+SMALL_A100, SMALL_B200 = (replace(c, shared_memory=RTX_3060.shared_memory) for c in (A100, B200))
 MOST_STACK = 128  # bytes; more means that an inner loop spills
 
 
@@ -112,6 +129,32 @@ def launch_als_update(dtype):
         als_update.als_update(models, 0, models.factors[0], models.weights.new_empty(1))
 
 
+def launch_quotients(dtype):
+    x = torch.ones(8, 8, dtype=dtype)
+    for rank, axis, beta, observed in [
+        (32, 0, 1, None),
+        (96, 1, 1, None),
+        (64, 1, 0.5, Observed(None)),
+    ]:
+        factors, loss = [torch.ones(1, rank, 8, dtype=dtype)] * 2, Divergence(beta, 1.0)
+        quotient.quotients(x, factors, axis, loss, "highest", observed)
+    quotient.divergence(x, factors, loss, observed)
+
+
+def launch_spmm(dtype):
+    places = torch.zeros(10**5, dtype=torch.int32)
+    x = SparseMatrix(places, places, places.to(dtype), (1, 1))
+    for rank, term in [(20, "plain"), (20, "loss"), (64, "quotient"), (256, "quotient")]:
+        spmm.spmm(x, *torch.ones(2, 1, rank, 1, dtype=dtype), term)
+
+
+def launch_nmf_update(dtype):
+    for rank, size, passes in [(56, 10**4, 3), (100, 10**4, 3), (20, 4, 0)]:
+        own, rule = Factor.of(torch.ones(1, rank, size, dtype=dtype)), Rule(0, 0, 1, passes)
+        nmf_update.least_squares(own, own, own.units, 1.0, rule)
+    nmf_update.rescale(own.values, own.values, own.values, rule)
+
+
 def launch_small_gemm(dtype):
     packed, padded = torch.ones(9, 31, 31, dtype=dtype), torch.ones(2, 9, 8, 9, dtype=dtype)
     for a, b in [(packed, packed), (padded[:, :1, :, :8].mH, padded[0, 0, :, :4])]:
@@ -128,7 +171,7 @@ def launch_gemv_and_ger(dtype):
         ger.prepare(layout, dtype, start.device)(start, start, start, 1)
 
 
-@pytest.mark.parametrize("card", [A100, H100, B200], ids=["sm_80", "sm_90", "sm_100"])
+@pytest.mark.parametrize("card", [SMALL_A100, H100, SMALL_B200], ids=["sm_80", "sm_90", "sm_100"])
 @pytest.mark.parametrize(
     ("launch", "dtype"),
     [
@@ -136,7 +179,11 @@ def launch_gemv_and_ger(dtype):
         (launch_bounded_ttm, torch.float32),
         (launch_masked, torch.float32),
         (launch_small_solves, torch.float64),
-        *[(launch_sparse_mttkrp, dtype) for dtype in DTYPES],
+        *[
+            (launch, dtype)
+            for launch in (launch_sparse_mttkrp, launch_quotients, launch_spmm, launch_nmf_update)
+            for dtype in DTYPES
+        ],
         *[(launch_small_gemm, dtype) for dtype in GEMM_DTYPES],
         *[(launch_gemv_and_ger, dtype) for dtype in DTYPES],
         *[
@@ -166,9 +213,8 @@ def test_kernels_compile_without_spills(launch, dtype, card, monkeypatch, tmp_pa
         for name, (registers, stack) in resources(cubin, tmp_path).items():
             report = f"{name}: {registers} registers, {stack} bytes spilled, {shared} shared"
             print(report)
-            assert stack <= MOST_STACK or card is B200, report
-            # Only Hopper has plans of its own. The others must suit the smallest card.
-            assert shared <= (H100 if card is H100 else RTX_3060).shared_memory, report
+            assert stack <= MOST_STACK or card is SMALL_B200, report
+            assert shared <= card.shared_memory, report
 
 
 @pytest.mark.parametrize(

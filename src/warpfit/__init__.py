@@ -5,10 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 __all__ = [
+    "NMF",
     "CPModel",
+    "SemiSupervisedNMF",
     "SpGEMMPlan",
     "TuckerModel",
     "batched_gemm",
+    "consensus_nmf",
     "cp",
     "gemm_strided_batched",
     "gemv",
@@ -26,10 +29,13 @@ __all__ = [
 
 if TYPE_CHECKING:
     from warpfit import plot
+    from warpfit.analysis.consensus import consensus_nmf
     from warpfit.decomposition.cp import cp
     from warpfit.decomposition.cp_model import CPModel
     from warpfit.decomposition.tucker import tucker
     from warpfit.decomposition.tucker_model import TuckerModel
+    from warpfit.estimators.nmf import NMF
+    from warpfit.estimators.semi_supervised import SemiSupervisedNMF
     from warpfit.io.arrays import read
     from warpfit.io.models import load, save
     from warpfit.kernels.blas import gemm_strided_batched
@@ -41,9 +47,12 @@ if TYPE_CHECKING:
 # Names load on first use, so that `warpfit --help` does not wait for PyTorch.
 _HOMES = {
     "CPModel": "decomposition.cp_model",
+    "NMF": "estimators.nmf",
+    "SemiSupervisedNMF": "estimators.semi_supervised",
     "SpGEMMPlan": "kernels.sparse",
     "TuckerModel": "decomposition.tucker_model",
     "batched_gemm": "kernels.gemm",
+    "consensus_nmf": "analysis.consensus",
     "cp": "decomposition.cp",
     "gemm_strided_batched": "kernels.blas",
     "gemv": "kernels.vector",

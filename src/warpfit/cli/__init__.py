@@ -10,6 +10,7 @@ from warpfit import __version__
 from warpfit.cli.decompose import cp, tucker
 from warpfit.cli.demo import demo
 from warpfit.cli.info import info
+from warpfit.cli.nmf import nmf
 from warpfit.cli.spgemm import spgemm
 
 app = typer.Typer(
@@ -19,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (cp, tucker, spgemm, info, demo):
+for command in (cp, tucker, nmf, spgemm, info, demo):
     app.command()(command)
 
 # Typer's usage errors come from Click or from its own copy of it, depending on its version.

@@ -27,16 +27,20 @@ MaxMemory = Annotated[str | None, Option(help="The most to allocate, such as 4GB
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only warnings and errors.")]
 
 
-def read_inputs(file: Path, key: str | None, mask: str | None, init: str, output: Path) -> Any:
-    """The arguments `x`, `mask` and `init`. It checks the output first, so that no work is lost."""
+def check_model_destination(output: Path, *inputs: Path) -> None:
     from warpfit.data.files import check_destination
 
-    mask_file = None if mask in (None, "stored") else Path(str(mask))
-    check_destination(output, file, mask_file or file)
+    check_destination(output, *inputs)
     if output.suffix.lower() in (".npy", ".npz"):
         raise ValueError(
             f"a model is not a NumPy file. Use -o {output.with_suffix('.safetensors')}"
         )
+
+
+def read_inputs(file: Path, key: str | None, mask: str | None, init: str, output: Path) -> Any:
+    """The arguments `x`, `mask` and `init`. It checks the output first, so that no work is lost."""
+    mask_file = None if mask in (None, "stored") else Path(str(mask))
+    check_model_destination(output, file, mask_file or file)
     if init not in ("svd", "random") and not Path(init).exists():
         raise ValueError(f"--init must be svd, random or a model file, not {init!r}")
     return {

@@ -1,7 +1,7 @@
 """Checks of arguments that the public functions share."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -29,6 +29,14 @@ def non_negative(value: Any, name: str) -> float:
     if not 0 <= float(value) < math.inf:
         raise ValueError(f"{name} must be finite and not negative, not {value}")
     return float(value)
+
+
+def one_of(value: Any, name: str, choices: Sequence[Any], otherwise: str = "") -> Any:
+    """`otherwise` describes what else the caller has allowed."""
+    if not (isinstance(value, Hashable) and value in choices):
+        *others, last = [*map(repr, choices), *filter(None, [otherwise])]
+        raise ValueError(f"{name} must be {', '.join(others)} or {last}, not {value!r}")
+    return value
 
 
 def mode_index(mode: Any, order: int, name: str = "mode") -> int:

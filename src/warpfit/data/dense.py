@@ -1,12 +1,14 @@
 """A complete dense tensor, held on one device."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from torch import Tensor
 
 from warpfit.data.operand import Missing, Operand
-from warpfit.ops import mttkrp
+from warpfit.ops import mttkrp, quotient
+from warpfit.ops.divergence import Divergence
 from warpfit.ops.gram import gram
 from warpfit.ops.multilinear import Matrices, without
 from warpfit.ops.observed import Observed
@@ -38,6 +40,7 @@ class DenseOperand:
         self.dtype, self.device = x.dtype, x.device
         self._observed: Observed | None = None
         self.exponent = self.allocated = 0
+        self.extremes = (-math.inf, math.inf)
         self.capturable = card_for(x) is not None
         self.noise = rounding_noise(precision if self.capturable else "highest", x.dtype)
 
@@ -133,3 +136,13 @@ class DenseOperand:
     def tucker_residual(self, core: Tensor, factors: Matrices) -> float:
         stored = [factors[mode] for mode in self._modes]
         return float(tucker_residual(self._x, core.permute(self._modes), stored, self._observed))
+
+    def quotients(
+        self, factors: Sequence[Tensor], mode: int, loss: Divergence
+    ) -> tuple[Tensor, Tensor]:
+        stored, axis = [factors[m] for m in self._modes], self._modes.index(mode)
+        return quotient.quotients(self._x, stored, axis, loss, self._precision, self._observed)
+
+    def divergence(self, factors: Sequence[Tensor], loss: Divergence) -> Tensor:
+        stored = [factors[mode] for mode in self._modes]
+        return quotient.divergence(self._x, stored, loss, self._observed)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from warpfit.ops.multilinear import Matrices, mode_product, unfold
 from warpfit.ops.sparse_mttkrp import sparse_mttkrp
+from warpfit.ops.spmm.matrix import SparseMatrix
 
 _SLAB_ELEMENTS = 1 << 22
 GRAM_COLUMNS = 8  # at a time, since each takes a number for every fibre
@@ -33,8 +34,18 @@ def _sums(rows: Tensor, values: Tensor, size: int) -> Tensor:
     return sparse_mttkrp(rows, [places], values, [one], size, rows_rise=True)[:, 0].contiguous()
 
 
+def _in_order(indices: Tensor) -> bool:
+    """Whether the columns rise strictly, as those of most CSR matrices do."""
+    rises = indices[-1, 1:] > indices[-1, :-1]
+    for places in reversed(indices[:-1].unbind()):
+        rises = rises.where(places[1:] == places[:-1], places[1:] > places[:-1])
+    return bool(rises.all())
+
+
 def coalesced(indices: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """In lexicographic order, with repeated entries added up."""
+    if _in_order(indices):
+        return indices, values
     for mode in reversed(range(len(indices))):
         indices, values = _sorted_by(indices, values, mode)
     runs = _run_numbers(indices)
@@ -50,6 +61,7 @@ class Entries:
     def __init__(self, indices: Tensor, values: Tensor, shape: tuple[int, ...]) -> None:
         self.indices, self.values, self.shape = indices, values, shape
         self._orders = {0: (indices, values)}
+        self._matrices: dict[int, SparseMatrix] = {}
 
     def by(self, mode: int) -> tuple[Tensor, Tensor]:
         """Sorted by `mode`, then by the modes after it in a cycle."""
@@ -57,6 +69,14 @@ class Entries:
         if mode not in self._orders:
             self._orders[mode] = _sorted_by(*self.by(mode + 1), mode)
         return self._orders[mode]
+
+    def matrix(self, mode: int) -> SparseMatrix:
+        """For two modes: with `mode` as its rows."""
+        if mode not in self._matrices:
+            indices, values = self.by(mode)
+            shape = (self.shape[mode], self.shape[1 - mode])
+            self._matrices[mode] = SparseMatrix(indices[mode], indices[1 - mode], values, shape)
+        return self._matrices[mode]
 
     def mttkrp(self, factors: Sequence[Tensor], mode: int) -> Tensor:
         """`(size, columns)`, from `factors (columns, size)` of any one type."""

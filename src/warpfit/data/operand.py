@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from warpfit.ops.divergence import Divergence
 from warpfit.ops.multilinear import Matrices
 
 
@@ -20,6 +21,7 @@ class Operand(Protocol):
     dtype: torch.dtype
     device: torch.device
     exponent: int  # the operand holds the user's data divided by 2**exponent
+    extremes: tuple[float, float]  # its least value and its largest magnitude, or bounds on them
     allocated: int  # the bytes that it took from the budget
     noise: float  # the relative rounding error of its products
     capturable: bool  # whether a CUDA graph can record `mttkrps`
@@ -63,6 +65,16 @@ class Operand(Protocol):
 
     def tucker_residual(self, core: Tensor, factors: Matrices) -> float:
         """The same for a Tucker model in float64."""
+
+    # For NMF of a matrix. These factors are `(models, rank, size)`, contiguous, and of any length.
+
+    def quotients(
+        self, factors: Sequence[Tensor], mode: int, loss: Divergence
+    ) -> tuple[Tensor, Tensor]:
+        """The numerator and denominator of a factor's multiplicative update, which broadcast."""
+
+    def divergence(self, factors: Sequence[Tensor], loss: Divergence) -> Tensor:
+        """Each model's, in float64."""
 
 
 class Missing(Protocol):

@@ -1,6 +1,7 @@
 """The `x` and `mask` of a decomposition: checked at once, and placed on a device later."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -34,9 +35,9 @@ from warpfit.runtime.slabs import slabs
 _LESS = "Use less data, another device or dtype='float32'"
 
 
-def _first_infinite(x: Tensor, mask: Tensor | None) -> list[int]:
+def _first(test: Callable[[Tensor], Tensor], x: Tensor, mask: Tensor | None) -> list[int]:
     for slab in slabs(x.shape, slab_cells(x)):
-        found = x[slab].isinf() if mask is None else x[slab].isinf() & mask[slab]
+        found = test(x[slab]) if mask is None else test(x[slab]) & mask[slab]
         if found.any():
             break
     inside = np.unravel_index(int(found.byte().argmax()), found.shape)
@@ -44,10 +45,10 @@ def _first_infinite(x: Tensor, mask: Tensor | None) -> list[int]:
 
 
 class Source:
-    """`name` is the argument's, for errors."""
+    """`name` is the argument's, for errors. Unless `signed`, negative values are refused."""
 
-    def __init__(self, x: Any, mask: Any, name: str = "x") -> None:
-        self._name, self._sparse = name, as_coordinates(x, name)
+    def __init__(self, x: Any, mask: Any, name: str = "x", *, signed: bool = True) -> None:
+        self._name, self._signed, self._sparse = name, signed, as_coordinates(x, name)
         hidden = None
         if self._sparse is None:
             if isinstance(x, (list, tuple)) and any(map(np.ma.isMaskedArray, x)):
@@ -117,6 +118,12 @@ class Source:
             "rescale it"
         )
 
+    def _negative_at(self, place: list[int], value: Tensor) -> ValueError:
+        return ValueError(  # scikit-learn's checks look for the first words
+            f"Negative values in data: {self._name} has {float(value):.6g} at {place}, but must "
+            "not be negative. Use values that are not centred, or clip them at 0"
+        )
+
     def _dense_operand(
         self, dtype: torch.dtype, device: torch.device, precision: Precision, budget: int | None
     ) -> Operand:
@@ -131,10 +138,14 @@ class Source:
         x = to_tensor(stored, dtype, device)
         mask = None if given is None else to_tensor(given, torch.bool, device)
 
-        peak, squared_norm, has_nan = survey(x, mask)
+        peak, squared_norm, has_nan, least = survey(x, mask)
+        axes = [modes.index(mode) for mode in range(x.ndim)]
         if peak == math.inf:
-            cell = _first_infinite(x, mask)
-            raise self._infinite_at([cell[modes.index(mode)] for mode in range(x.ndim)], dtype)
+            cell = _first(Tensor.isinf, x, mask)
+            raise self._infinite_at([cell[axis] for axis in axes], dtype)
+        if least < 0 and not self._signed:
+            cell = _first(lambda cells: cells < 0, x, mask)
+            raise self._negative_at([cell[axis] for axis in axes], x[*cell])
         if has_nan and mask is not None:
             require(cells, device, _LESS, budget, allocated)
             mask, allocated = x.isnan().logical_not_().logical_and_(mask), allocated + cells
@@ -150,6 +161,7 @@ class Source:
         setting = (x, modes, precision, math.ldexp(peak, -exponent))
         operand = DenseOperand(*setting) if complete else MaskedOperand(*setting, mask)
         operand.exponent, operand.allocated = exponent, allocated
+        operand.extremes = (math.ldexp(least, -exponent), math.ldexp(peak, -exponent))
         if not exponent:
             operand.squared_norm = squared_norm
         return operand
@@ -182,8 +194,14 @@ class Source:
         holes, complete = indices[:, hidden], not hidden.any()
         if not complete:
             indices, values = indices[:, ~hidden], values[~hidden]
-        exponent = self._exponent(float(values.abs().max()) if len(values) else 0, dtype)
-        entries = Entries(indices.contiguous(), times_power_of_two(values, -exponent), x.shape)
+        least, most = map(float, values.aminmax()) if len(values) else (0.0, 0.0)
+        if least < 0 and not self._signed:
+            raise self._negative_at(indices[:, values < 0][:, 0].tolist(), values[values < 0][0])
+        if len(values) + holes.shape[1] < math.prod(x.shape):
+            least = min(least, 0)
+        if exponent := self._exponent(peak := max(-least, most), dtype):
+            values = times_power_of_two(values.clone(), -exponent)
+        entries = Entries(indices.contiguous(), values, x.shape)
         operand: SparseOperand
         if self.stored_only:
             operand = StoredOperand(entries)
@@ -192,4 +210,5 @@ class Source:
                 SparseOperand(entries) if complete else HoledOperand(entries, holes.contiguous())
             )
         operand.exponent, operand.allocated = exponent, allocated
+        operand.extremes = (math.ldexp(least, -exponent), math.ldexp(peak, -exponent))
         return operand

@@ -10,7 +10,12 @@ from torch import Tensor
 from warpfit.data.dense import DenseOperand
 from warpfit.data.entries import CHAIN_COLUMNS, GRAM_COLUMNS, Entries, coalesced
 from warpfit.data.operand import Missing, Operand
+from warpfit.ops import quotient
+from warpfit.ops.divergence import Divergence
 from warpfit.ops.multilinear import Matrices, grams, mode_products, without
+from warpfit.ops.observed import Observed
+from warpfit.ops.spmm import spmm
+from warpfit.ops.spmm.config import LEAST_RUN, LONGEST_ROW
 from warpfit.runtime.device import card_for
 
 _FEW_CELLS = 1 << 22
@@ -49,6 +54,7 @@ class SparseOperand:
         self.shape, values = entries.shape, entries.values
         self.dtype, self.device = values.dtype, values.device
         self.exponent = self.allocated = 0
+        self.extremes = (-math.inf, math.inf)
         self.capturable, self.noise = card_for(values) is not None, torch.finfo(self.dtype).eps
 
     @property
@@ -60,10 +66,14 @@ class SparseOperand:
         return _squares(piece.double() for piece in self._entries.values.split(1 << 22))
 
     def mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
-        return _mttkrps(self._entries, factors, schedule)
+        if len(self.shape) > 2 or factors[0].shape[1] * self.dtype.itemsize > LONGEST_ROW:
+            return _mttkrps(self._entries, factors, schedule)
+        matrix = self._entries.matrix
+        return (spmm(matrix(m), factors[m], factors[1 - m], "plain") for m in schedule)
 
     def workspace(self, columns: int, schedule: Sequence[int]) -> int:
-        rows = 2 * sum(self.shape) + 2 * max(self.shape) + len(self._entries.values) // 100
+        run = LEAST_RUN if len(self.shape) == 2 and self.device.type == "cuda" else 100
+        rows = 2 * sum(self.shape) + 2 * max(self.shape) + len(self._entries.values) // run
         return (columns + 4) * rows * self.dtype.itemsize
 
     def ttm_chain(self, matrices: Matrices) -> Tensor:
@@ -116,6 +126,51 @@ class SparseOperand:
         slope = mode_products(core, grams(factors)) - 2 * self._entries.ttm_chain(factors)
         return max(self.squared_norm + float((core * slope).sum()), 0)
 
+    # Only the squared error and Kullback-Leibler sum over absent cells in closed form. Other
+    # losses, and missing cells, take a few dense rows at a time.
+
+    def _mark_missing(self, first: int, rows: Tensor) -> None:
+        """Put NaN in the missing cells of these dense rows."""
+
+    def _dense_rows(self, factors: Sequence[Tensor]) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        step = max(_FEW_CELLS // self.shape[1], 1)
+        for first in range(0, self.shape[0], step):
+            left = factors[0][..., first : first + step].contiguous()
+            rows = left.new_zeros(left.shape[2], self.shape[1])
+            self._mark_missing(first, rows)
+            self._entries.matrix(0).write_rows(first, rows)
+            yield rows, [left, factors[1]]
+
+    def quotients(
+        self, factors: Sequence[Tensor], mode: int, loss: Divergence
+    ) -> tuple[Tensor, Tensor]:
+        observed, other = Observed(None) if self.missing else None, factors[1 - mode]
+        if loss.beta == 1 and not observed:
+            above = spmm(self._entries.matrix(mode), factors[mode], other, "quotient", loss.scale)
+            return above, other.sum(2, keepdim=True)
+        parts = (
+            torch.stack(
+                torch.broadcast_tensors(*quotient.quotients(*part, mode, loss, "highest", observed))
+            )
+            for part in self._dense_rows(factors)
+        )
+        above, below = reduce(Tensor.add_, parts) if mode else torch.cat([*parts], 3)
+        return above, below
+
+    def divergence(self, factors: Sequence[Tensor], loss: Divergence) -> Tensor:
+        observed, (left, right) = Observed(None) if self.missing else None, factors
+        if observed or loss.beta not in (1, 2):
+            parts = (quotient.divergence(*p, loss, observed) for p in self._dense_rows(factors))
+            return reduce(Tensor.add_, parts)
+        matrix = self._entries.matrix(0)
+        if loss.beta == 1:
+            sums = left.sum(2, dtype=torch.float64) * right.sum(2, dtype=torch.float64)
+            return (spmm(matrix, left, right, "loss", loss.scale) + sums.sum(1)).clamp(min=0)
+        products = spmm(matrix, left, right, "plain", loss.scale).double()
+        left, right = left.double(), right.double()
+        slopes = (right @ right.mT @ left).sub_(products, alpha=2).mul_(left)
+        return (self.squared_norm * loss.scale**2 + slopes.sum((1, 2))).clamp(min=0) / 2
+
 
 class StoredOperand(SparseOperand):
     """An `Operand` whose absent cells are missing, and its own `Missing`."""
@@ -135,6 +190,9 @@ class StoredOperand(SparseOperand):
 
     def filled(self, core: Tensor, factors: Matrices) -> Operand:
         raise ValueError(NO_TUCKER)
+
+    def _mark_missing(self, first: int, rows: Tensor) -> None:
+        rows.fill_(math.nan)
 
     def squared_residual(self, weights: Tensor, factors: Sequence[Tensor]) -> float:
         return _squares(self._entries.cp_at(weights, factors), self._entries.values)
@@ -163,6 +221,10 @@ class HoledOperand(SparseOperand):
     def filled(self, core: Tensor, factors: Matrices) -> Operand:
         values = torch.cat([*self._holes.tucker_at(core, factors)]).to(self.dtype)
         return SparseOperand(self._entries, Entries(self._holes.indices, values, self.shape))
+
+    def _mark_missing(self, first: int, rows: Tensor) -> None:
+        self._holes.matrix(0).write_rows(first, rows)
+        rows.masked_fill_(rows > 0, math.nan)
 
     def squared_residual(self, weights: Tensor, factors: Sequence[Tensor]) -> float:
         hidden = _squares(self._holes.cp_at(weights, factors))

@@ -45,7 +45,7 @@ def init_array(part: Any, name: str, wanted: tuple[int, ...]) -> Tensor:
     checks.refuse_complex(array, name)
     if array.shape != wanted:
         raise ValueError(
-            f"{name} must have shape {wanted} to match x and rank, not {tuple(array.shape)}"
+            f"{name} must have shape {wanted} for this data and rank, not {tuple(array.shape)}"
         )
     tensor = to_tensor(array, torch.float64, torch.device("cpu")).detach()
     if not tensor.isfinite().all():

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 
 import numpy as np
@@ -60,6 +60,15 @@ def require(
     else:
         return
     raise MemoryError(f"this job needs at least {format_bytes(held + needed)}, but {limit}")
+
+
+def most_at_once(
+    count: int, needed: Callable[[int], int], device: torch.device, budget: int | None = None
+) -> int:
+    """Halve `count` until that many jobs side by side have the bytes `needed`, or it is 1."""
+    while count > 1 and room(device, size := needed(count), budget) < size:
+        count = (count + 1) // 2
+    return count
 
 
 def empty(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:

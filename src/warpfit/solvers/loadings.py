@@ -14,7 +14,7 @@ _REFINEMENTS = 3  # each undoes more of the damping's pull towards zero
 _PASSES = 2000
 
 
-def _solve(normal: Tensor, target: Tensor, nonnegative: bool, noise: float) -> Tensor:
+def solve_rows(normal: Tensor, target: Tensor, nonnegative: bool, noise: float) -> Tensor:
     """`(rows, rank)`, for one normal matrix or one for each row."""
     sizes = normal.diagonal(0, 1, 2).amax(0).clamp(min=1e-290).sqrt()
     problem = ((normal / sizes / sizes[:, None])[None], (target / sizes)[None])
@@ -39,7 +39,7 @@ def cp_loadings(
         normal = next(row_grams(operand.missing, models, [mode]))[0]
         ridge *= operand.missing.observed_share
     normal.diagonal(0, 1, 2).add_(ridge)
-    return _solve(normal, target, nonnegative, operand.noise)
+    return solve_rows(normal, target, nonnegative, operand.noise)
 
 
 def projections(operand: Operand, factors: Matrices, mode: int) -> Tensor:
@@ -62,4 +62,4 @@ def tucker_loadings(
         fillings = (operand.missing.filled(part, spread) for part in core.split(1, mode))
         lost = [projections(filled, factors, mode) @ slices.T - target for filled in fillings]
         normal = (normal - torch.stack(lost, 2)) * operand.missing.seen[mode][:, None, None]
-    return _solve(normal, target, nonnegative, operand.noise)
+    return solve_rows(normal, target, nonnegative, operand.noise)

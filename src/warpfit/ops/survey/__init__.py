@@ -9,11 +9,12 @@ from warpfit.runtime.device import card_for
 
 
 class Survey(NamedTuple):
-    """Of the cells that are True in the mask. The first two leave out NaN."""
+    """Of the cells that are True in the mask. The numbers leave out NaN."""
 
     peak: float
     squared_norm: float  # summed in float64
     has_nan: bool
+    least: float
 
 
 def survey(x: Tensor, mask: Tensor | None) -> Survey:
@@ -25,5 +26,5 @@ def survey(x: Tensor, mask: Tensor | None) -> Survey:
         from warpfit.ops.survey import gpu
 
         parts = gpu.survey(*flat, card)
-    peaks, squares, nans = parts.numpy(force=True).T
-    return Survey(float(peaks.max()), sum(squares.tolist()), bool(nans.any()))
+    peaks, squares, nans, lows = parts.numpy(force=True).T
+    return Survey(float(peaks.max()), sum(squares.tolist()), bool(nans.any()), float(lows.min()))

@@ -22,28 +22,33 @@ def _survey(
 ) -> None:
     size = aligned(size, VECTOR)
     peaks = tl.zeros((TILE,), x.dtype.element_ty)
+    lows = peaks + float("inf")
     squares = tl.zeros((TILE,), tl.float64)
     nans = tl.zeros((TILE,), tl.int1)
     for step in range(steps):
         place = tile_indices(step * tl.num_programs(0) + tl.program_id(0), TILE)
-        cells = tl.load(x + place, place < size, 0.0)
+        known = place < size
+        cells = tl.load(x + place, known, 0.0)
         if mask is not None:
-            cells = tl.where(tl.load(mask + place, place < size, 0) != 0, cells, 0.0)
-        nans |= cells != cells
-        cells = tl.where(cells == cells, cells, 0.0)
+            known &= tl.load(mask + place, known, 0) != 0
+        nans |= known & (cells != cells)
+        known &= cells == cells
+        lows = tl.where(known & (cells < lows), cells, lows)
+        cells = tl.where(known, cells, 0.0)
         peaks = tl.maximum(peaks, tl.abs(cells))
         squares += cells.to(tl.float64) * cells.to(tl.float64)
-    out += 3 * tl.program_id(0)
+    out += 4 * tl.program_id(0)
     tl.store(out, tl.max(peaks).to(tl.float64))
     tl.store(out + 1, tl.sum(squares))
     tl.store(out + 2, tl.max(nans.to(tl.int32)).to(tl.float64))
+    tl.store(out + 3, tl.min(lows).to(tl.float64))
 
 
 def survey(x: Tensor, mask: Tensor | None, card: Card) -> Tensor:
     size = x.numel()
     tiles = ceil_div(size, _TILE)
     programs = min(tiles, 16 * card.multiprocessors)
-    out = x.new_empty(programs, 3, dtype=torch.float64)
+    out = x.new_empty(programs, 4, dtype=torch.float64)
     vector = vector_width(size, x.itemsize)
     _survey[(programs,)](x, mask, out, size, ceil_div(tiles, programs), TILE=_TILE, VECTOR=vector)
     return out

@@ -12,9 +12,7 @@
 // of each 32 x 16 patch, lane 4g + t takes the 4 x 4 square at (4g, 4t), which is four 16-byte
 // reads whichever axis is contiguous, and `pack` lays the matrix out to match.
 
-#define UNROLLED(name, count) _Pragma("unroll") for (int name = 0; name < (count); ++name)
-#define QUOTE(words) #words
-#define TEXT(macro) QUOTE(macro)
+#include "../async_copy.cuh"
 
 using Index = long long;
 enum Format { f16, bf16, tf32 };
@@ -126,18 +124,7 @@ __device__ void product(Sums& sums, const Operand& a, const Plane& b) {
   UNROLLED(pair, WORDS / 2 - 1) mma<1>(sums, a, b, 2 * pair + 2);
 }
 
-// ---- Addresses and copies ----
-
-// Start a copy to shared memory. If not `wanted`, it reads nothing and writes zeros.
-template <int BYTES>
-__device__ void copy_async(void* to, const void* from, bool wanted) {
-#define COPY(cache)                                                                             \
-  asm volatile("cp.async." cache ".shared.global.L2::" TEXT(PREFETCH) "B [%0], [%1], %2, %3;"   \
-               :: "r"(unsigned(__cvta_generic_to_shared(to))), "l"(from), "n"(BYTES),           \
-                  "r"(wanted ? BYTES : 0) : "memory")
-  if constexpr (BYTES == 16) COPY("cg");
-  else COPY("ca");
-}
+// ---- Addresses ----
 
 // Where a float sits in its line, so that eight lanes' 16-byte reads meet in no bank.
 __device__ int swizzle(int line, int along) {
@@ -252,12 +239,7 @@ contract(const float* __restrict__ x, const unsigned char* __restrict__ mask,
 #endif
       from += LINES_AT_ONCE * pitch;
     }
-    constexpr int CHUNKS = sizeof(Packed) / 16;
-    UNROLLED(i, (CHUNKS + THREADS - 1) / THREADS) {
-      const int chunk = threadIdx.x + i * THREADS;
-      if (CHUNKS % THREADS == 0 || chunk < CHUNKS)
-        copy_async<16>((uint4*)&stage.matrix + chunk, (const uint4*)(packed + step) + chunk, true);
-    }
+    copy_record<THREADS>(stage.matrix, packed + step);
   };
 
   // STAGES - 1 tiles are in flight. The barrier publishes one and frees the last one used.
@@ -265,12 +247,12 @@ contract(const float* __restrict__ x, const unsigned char* __restrict__ mask,
 #pragma unroll 1
   for (int step = 1 - STAGES; step < steps; ++step) {
     if (step >= 0) {
-      asm volatile("cp.async.wait_group %0;" :: "n"(STAGES - 2) : "memory");
+      await_copies<STAGES - 2>();
       publish_copies();
       __syncthreads();
     }
     if (step + STAGES - 1 < steps) fetch(step + STAGES - 1);
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
     if (step >= 0) multiply(stages[step % STAGES], x_scale, totals);
   }
 

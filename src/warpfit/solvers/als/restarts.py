@@ -1,11 +1,11 @@
 """Fit many starts, as many at once as the memory allows, and keep the best."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 
 from warpfit.data.operand import Operand
-from warpfit.ops.tiling import ceil_div
-from warpfit.runtime.memory import require, room
+from warpfit.runtime.memory import most_at_once, require
 from warpfit.runtime.progress import progress_bar
 from warpfit.solvers.als.fit import fit
 from warpfit.solvers.als.settings import Settings
@@ -23,15 +23,11 @@ class Restarts:
     ) -> None:
         self._operand, self._count, self._settings = operand, count, settings
         self.interrupted = False  # by the callback
-        self._at_once = count
-        while True:
-            needed = bytes_needed(operand, rank, self._at_once, settings)
-            spare = None if budget is None else budget - operand.allocated
-            if self._at_once == 1 or room(operand.device, needed, spare) == needed:
-                break
-            self._at_once = ceil_div(self._at_once, 2)
+        needed = partial(bytes_needed, operand, rank, settings=settings)
+        spare = None if budget is None else budget - operand.allocated
+        self._at_once = most_at_once(count, needed, operand.device, spare)
         remedy = "Lower the rank, or use dtype='float32'"
-        require(needed, operand.device, remedy, budget, held=operand.allocated)
+        require(needed(self._at_once), operand.device, remedy, budget, held=operand.allocated)
 
     def fit(
         self,

@@ -1,0 +1,150 @@
+"""Consensus NMF: the components that recur across many restarts."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.cluster import KMeans
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import euclidean_distances, silhouette_samples
+from torch import Tensor
+
+from warpfit.data import checks
+from warpfit.data.arrays import like
+from warpfit.data.labels import labels_of
+from warpfit.data.source import Source
+from warpfit.decomposition.options import warn_of_unseen_slices
+from warpfit.estimators.base import as_samples, legacy_generator
+from warpfit.estimators.nmf_base import (
+    as_result,
+    beta_of,
+    operand_of,
+    settings_of,
+    warn_of_no_convergence,
+)
+from warpfit.runtime.device import choose_device
+from warpfit.runtime.memory import working_on
+from warpfit.runtime.precision import Precision
+from warpfit.solvers.nmf.encode import encode
+from warpfit.solvers.nmf.problem import Problem
+from warpfit.solvers.nmf.restarts import restarts
+from warpfit.solvers.subspace import eigenpairs, unit_rows
+
+_NEIGHBOUR_SHARE = 0.3  # of the restarts
+_FARTHEST = 0.5  # a component's mean distance to those neighbours
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Consensus:
+    """x ≈ usages @ components, with the most used component first."""
+
+    components: Any  # (n_components, features), each of length 1
+    usages: Any  # (samples, n_components)
+    stability: np.ndarray  # each component's silhouette, up to 1
+    labels: np.ndarray  # each sample's most used component, or -1 if it uses none
+    rel_error: float
+    sample_names: np.ndarray | None
+    feature_names: np.ndarray | None
+
+    def __repr__(self) -> str:
+        return (
+            f"Consensus(n_components={len(self.stability)}, rel_error={self.rel_error:.6g}, "
+            f"least stability={self.stability.min():.3f})"
+        )
+
+
+def _coordinates(rows: Tensor) -> np.ndarray:
+    """Points at the same distances as the float64 `rows`, in no more dimensions than points."""
+    if len(rows) < rows.shape[1]:
+        values, vectors = eigenpairs(rows @ rows.T)
+        rows = vectors.T * values.clamp(min=0).sqrt()
+    return rows.numpy(force=True)
+
+
+def _recurring(distances: np.ndarray, rank: int, n_init: int) -> np.ndarray:
+    neighbours = max(int(_NEIGHBOUR_SHARE * n_init), 1)
+    nearest = np.sort(distances, 1)[:, 1 : neighbours + 1]
+    kept = np.flatnonzero(nearest.mean(1) <= _FARTHEST)
+    if len(kept) > rank:
+        return kept
+    message = "almost no component recurs across the restarts. Lower n_components, or raise n_init"
+    warnings.warn(message, stacklevel=4)
+    return np.arange(len(distances))
+
+
+def _clustered(
+    pooled: Tensor, rank: int, n_init: int, rng: np.random.RandomState
+) -> tuple[Tensor, np.ndarray]:
+    """Each cluster's median at length 1, and its silhouette. Both are zero for an empty one."""
+    medians, stability = pooled.new_zeros(rank, pooled.shape[1]), np.zeros(rank)
+    pooled = pooled[pooled.any(1)]
+    if len(pooled) < 2:
+        return medians, stability
+    points = _coordinates(pooled)
+    distances = euclidean_distances(points)
+    kept = _recurring(distances, rank, n_init)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # fewer distinct points than clusters
+        kmeans = KMeans(min(rank, len(kept) - 1), n_init=10, random_state=rng).fit(points[kept])
+    clusters, scores = np.unique(kmeans.labels_), np.ones(len(kept))
+    if len(clusters) > 1:
+        scores = silhouette_samples(distances[kept][:, kept], kmeans.labels_, metric="precomputed")
+    for cluster in clusters:
+        members = pooled[kept[kmeans.labels_ == cluster]].sort(0).values
+        medians[cluster] = members[len(members) // 2] + members[(len(members) - 1) // 2]
+        stability[cluster] = scores[kmeans.labels_ == cluster].mean()
+    return unit_rows(medians)[0], stability
+
+
+def consensus_nmf(
+    x: Any,
+    n_components: int,
+    *,
+    n_init: int = 50,
+    beta_loss: str | float = "frobenius",
+    tol: float = 1e-4,
+    max_iter: int = 1000,
+    dtype: Any = None,
+    precision: Precision = "highest",
+    device: str | torch.device = "auto",
+    random_state: Any = None,
+    progress: bool | None = None,
+) -> Consensus:
+    """Fit NMF to `x (samples, features)` from `n_init` random starts, and keep what recurs.
+
+    The components of all fits are pooled and clustered. Each cluster's median is a component, and
+    the usages are fitted to those. The options are those of `NMF`. See docs/nmf.md.
+    """
+    rank = checks.at_least(n_components, "n_components", 1)
+    n_init, rng = checks.at_least(n_init, "n_init", 2), legacy_generator(random_state)
+    settings = settings_of("cd" if beta_of(beta_loss) == 2 else "mu", beta_loss, tol, max_iter)
+    source, names = Source(as_samples(x, "x"), None, signed=False), labels_of(x, 2)[1]
+    chosen = choose_device(device, source.home)
+    with working_on(chosen):
+        operand = operand_of(source, dtype, chosen, precision)
+        warn_of_unseen_slices(operand, names, [0, 1])
+        found, converged = {}, 0
+        for fitted in restarts(Problem(operand, settings), rank, n_init, "random", rng, progress):
+            found[fitted.number] = unit_rows(fitted.factors[1].double())[0]
+            converged += fitted.converged
+        if 2 * converged < n_init:
+            warn_of_no_convergence(settings)
+        pooled = torch.cat([found.pop(number) for number in range(n_init)])
+        components, stability = _clustered(pooled, rank, n_init, rng)
+
+        problem, fitted = encode(operand, settings, components, progress)
+        rel_error = problem.rel_error(fitted.factors)
+        usages = problem.in_users_units(fitted.factors[0], 0)
+        order = usages.sum(1).argsort(descending=True, stable=True)
+        usages = as_result(usages[order].T, operand.dtype)
+        return Consensus(
+            components=like(components[order].to(operand.dtype), x),
+            usages=like(usages, x),
+            stability=stability[order.numpy(force=True)],
+            labels=usages.argmax(1).where(usages.any(1), -1).numpy(force=True),
+            rel_error=rel_error,
+            sample_names=names[0],
+            feature_names=names[1],
+        )

@@ -1,0 +1,68 @@
+"""What every estimator does with its input and its device."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from warpfit.data import checks
+from warpfit.data.arrays import as_array, is_instance
+from warpfit.data.sparse import is_sparse
+from warpfit.runtime.device import choose_device
+
+
+def as_samples(x: Any, name: str = "X") -> Any:
+    """A matrix of samples × features, uncopied where it can be. Hidden cells become NaN."""
+    if np.ma.isMaskedArray(x) and np.ma.is_masked(x):
+        x = np.ma.filled(x.astype(np.result_type(x, np.float32)), np.nan)
+    if is_instance(x, "pandas", "DataFrame") and not all(t.kind == "O" for t in x.dtypes):
+        x = as_array(x, name)  # whose error names a column of text
+    if not (is_sparse(x) or isinstance(x, torch.Tensor) or is_instance(x, "cupy", "ndarray")):
+        x = check_array(x, ensure_all_finite=False, input_name=name)
+    if len(x.shape) != 2:
+        raise ValueError(f"{name} must be samples x features, but has shape {tuple(x.shape)}")
+    return x
+
+
+def legacy_generator(random_state: Any) -> np.random.RandomState:
+    """The generator that scikit-learn would use, so that a seed means the same here."""
+    if isinstance(random_state, np.random.Generator):
+        return np.random.RandomState(random_state.bit_generator)
+    if not (random_state is None or isinstance(random_state, np.random.RandomState)):
+        checks.at_least(random_state, "random_state", 0)
+    return check_random_state(random_state)
+
+
+class Estimator(BaseEstimator):
+    device: str | torch.device
+    # What a fit always sets, and a saved file must hold.
+    _fitted: ClassVar[tuple[str, ...]]
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return all(hasattr(self, name) for name in self._fitted)
+
+    def _check_fitted_shapes(self) -> None:
+        """Raise ValueError if loaded attributes do not belong together."""
+        raise NotImplementedError
+
+    def _note_features(self, X: Any, samples: Any, *, reset: bool) -> None:
+        """Record the number and names of the features, or compare them with those of the fit."""
+        if is_instance(X, "xarray", "DataArray"):
+            X = X.to_pandas()
+        named = X if hasattr(X, "columns") else np.empty((0, samples.shape[1]))
+        validate_data(self, named, reset=reset, skip_check_array=True)
+
+    def _new_samples(self, X: Any) -> Any:
+        check_is_fitted(self)
+        samples = as_samples(X)
+        self._note_features(X, samples, reset=False)
+        return samples
+
+    def _device_after_fit(self, home: torch.device | None) -> torch.device:
+        """A fitted model also works on a machine that lacks its GPU."""
+        kind, _, index = str(self.device).partition(":")
+        absent = kind == "cuda" and int(index or 0) >= torch.cuda.device_count()
+        return choose_device("auto" if absent else self.device, home)

@@ -1,0 +1,148 @@
+import warnings
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from warpfit.data import checks
+from warpfit.data.arrays import like
+from warpfit.data.labels import labels_of
+from warpfit.data.source import Source
+from warpfit.decomposition.options import init_array, warn_of_unseen_slices
+from warpfit.estimators.base import as_samples, legacy_generator
+from warpfit.estimators.nmf_base import (
+    INITS,
+    NMFBase,
+    as_result,
+    init_for,
+    operand_of,
+    settings_of,
+    warn_of_no_convergence,
+)
+from warpfit.runtime.device import choose_device
+from warpfit.runtime.memory import working_on
+from warpfit.runtime.precision import Precision
+from warpfit.solvers.nmf.encode import least_squares_usages
+from warpfit.solvers.nmf.problem import Problem, Settings
+from warpfit.solvers.nmf.restarts import best_of, restarts
+
+
+def _custom_start(W: Any, H: Any, rank: int | None, shape: tuple[int, ...]) -> list[Tensor]:
+    if W is None or H is None:
+        raise ValueError("init='custom' needs both W and H, as in fit_transform(X, W=W, H=H)")
+    rank = rank or len(checks.as_matrix(H, "H"))
+    start = {"W": init_array(W, "W", (shape[0], rank)).T, "H": init_array(H, "H", (rank, shape[1]))}
+    for name, factor in start.items():
+        if (factor < 0).any() or not factor.any():
+            raise ValueError(f"{name} must have no negative value, and at least one above zero")
+    return [*start.values()]
+
+
+class NMF(NMFBase):
+    """Non-negative matrix factorisation, X ≈ W @ components_, on a GPU or a CPU.
+
+    It takes the parameters of `sklearn.decomposition.NMF`. X may be dense or sparse, and NaN is a
+    missing cell. See docs/nmf.md.
+
+    Args:
+        solver: "cd" (HALS), "mu" (multiplicative) or "additive".
+        step: The length of an additive update, from 0 to 2. At 1 it is the multiplicative one.
+        n_init: Starts to fit side by side. The first follows `init`, and the best is kept.
+        dtype: "float32", "float64", or None to keep float64 and make all else float32.
+        precision: "fast" gives up half of float32's digits on a GPU.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+    """
+
+    _fitted = ("components_", "n_components_", "n_features_in_", "n_iter_", "reconstruction_err_")
+
+    def __init__(
+        self,
+        n_components: int | str | None = "auto",
+        *,
+        init: str | None = None,
+        solver: str = "cd",
+        beta_loss: str | float = "frobenius",
+        tol: float = 1e-4,
+        max_iter: int = 200,
+        random_state: Any = None,
+        alpha_W: float = 0.0,
+        alpha_H: float | str = "same",
+        l1_ratio: float = 0.0,
+        verbose: int = 0,
+        shuffle: bool = False,
+        step: float = 1.5,
+        n_init: int = 1,
+        dtype: Any = None,
+        precision: Precision = "highest",
+        device: str | torch.device = "auto",
+    ) -> None:
+        self.n_components, self.init, self.n_init = n_components, init, n_init
+        self.solver, self.beta_loss, self.step, self.shuffle = solver, beta_loss, step, shuffle
+        self.tol, self.max_iter, self.random_state = tol, max_iter, random_state
+        self.alpha_W, self.alpha_H, self.l1_ratio = alpha_W, alpha_H, l1_ratio
+        self.dtype, self.precision, self.device, self.verbose = dtype, precision, device, verbose
+
+    def _settings(self) -> Settings:
+        alpha_W = checks.non_negative(self.alpha_W, "alpha_W")
+        alpha_H = (
+            alpha_W if self.alpha_H == "same" else checks.non_negative(self.alpha_H, "alpha_H")
+        )
+        if checks.non_negative(self.l1_ratio, "l1_ratio") > 1:
+            raise ValueError(f"l1_ratio must be from 0 to 1, not {self.l1_ratio}")
+        return replace(
+            settings_of(self.solver, self.beta_loss, self.tol, self.max_iter, self.step),
+            alphas=(alpha_W, alpha_H),
+            l1_ratio=float(self.l1_ratio),
+            shuffle=checks.one_of(self.shuffle, "shuffle", [False, True]),
+        )
+
+    def _start(self, W: Any, H: Any, shape: tuple[int, ...]) -> tuple[int, str | list[Tensor]]:
+        """The rank, and a method or the user's factors."""
+        rank = None if self.n_components == "auto" else shape[1]
+        if self.n_components not in ("auto", None):
+            rank = checks.at_least(self.n_components, "n_components", 1)
+        if checks.one_of(self.init, "init", [*INITS, "custom"]) == "custom":
+            start = _custom_start(W, H, rank, shape)
+            return len(start[1]), start
+        if W is not None or H is not None:
+            warnings.warn("W and H are ignored unless init='custom'", RuntimeWarning, stacklevel=4)
+        if self.init == "nndsvd" and self.solver != "cd":
+            message = (
+                f"solver {self.solver!r} cannot move the zeros of init='nndsvd'. Use 'nndsvda'"
+            )
+            warnings.warn(message, stacklevel=4)
+        rank = rank or shape[1]
+        return rank, init_for(self.init, rank, shape)
+
+    def fit(self, X: Any, y: Any = None, W: Any = None, H: Any = None) -> Self:
+        """Learn the components of `X (samples, features)`. `W` and `H` are for `init="custom"`."""
+        self._fit(X, W, H)
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None, W: Any = None, H: Any = None) -> Any:
+        """The same, and return W: torch or CuPy for such input, and otherwise NumPy."""
+        return like(self._fit(X, W, H), X)
+
+    def _fit(self, X: Any, W: Any, H: Any) -> Tensor:
+        settings, count = self._settings(), checks.at_least(self.n_init, "n_init", 1)
+        source = Source(samples := as_samples(X), None, "X", signed=False)
+        (rank, init), rng = self._start(W, H, source.shape), legacy_generator(self.random_state)
+        device = choose_device(self.device, source.home)
+        with working_on(device):
+            operand = operand_of(source, self.dtype, device, self.precision)
+            warn_of_unseen_slices(operand, labels_of(X, 2)[1], [0, 1], "X")
+            problem = Problem(operand, settings, None if isinstance(init, str) else init[1])
+            best = best_of(problem, restarts(problem, rank, count, init, rng, self._progress))
+            w, h = best.factors
+            if settings.beta == 2 and settings.tol:  # as `transform` would find it
+                w = least_squares_usages(problem, h)
+            error = problem.error([w, h])
+            w = as_result(problem.in_users_units(w, 0).T, operand.dtype)
+            h = as_result(problem.in_users_units(h, 1), operand.dtype)
+        self._note_features(X, samples, reset=True)
+        self.components_, self.n_components_ = h.numpy(force=True), rank
+        self.n_iter_, self.reconstruction_err_ = best.n_iter, error
+        if not best.converged:
+            warn_of_no_convergence(settings)
+        return w

@@ -1,0 +1,36 @@
+// Copies from global to shared memory that run beside the arithmetic. Macro: PREFETCH (bytes).
+
+#define UNROLLED(name, count) _Pragma("unroll") for (int name = 0; name < (count); ++name)
+#define QUOTE(words) #words
+#define TEXT(macro) QUOTE(macro)
+
+// If not `wanted`, it reads nothing and writes zeros.
+template <int BYTES>
+__device__ void copy_async(void* to, const void* from, bool wanted) {
+#define COPY(cache)                                                                             \
+  asm volatile("cp.async." cache ".shared.global.L2::" TEXT(PREFETCH) "B [%0], [%1], %2, %3;"   \
+               :: "r"(unsigned(__cvta_generic_to_shared(to))), "l"(from), "n"(BYTES),           \
+                  "r"(wanted ? BYTES : 0) : "memory")
+  if constexpr (BYTES == 16) COPY("cg");
+  else COPY("ca");
+}
+
+// By a whole block of THREADS.
+template <int THREADS, typename Record>
+__device__ void copy_record(Record& to, const Record* from) {
+  constexpr int CHUNKS = sizeof(Record) / 16;
+  UNROLLED(i, (CHUNKS + THREADS - 1) / THREADS) {
+    const int chunk = threadIdx.x + i * THREADS;
+    if (CHUNKS % THREADS == 0 || chunk < CHUNKS)
+      copy_async<16>((uint4*)&to + chunk, (const uint4*)from + chunk, true);
+  }
+}
+
+// Ends a group of copies.
+__device__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most this thread's last GROUPS are in flight.
+template <int GROUPS>
+__device__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" :: "n"(GROUPS) : "memory");
+}

@@ -1,0 +1,51 @@
+"""The update of one factor of NMF, in place, from its products with the data."""
+
+from torch import Tensor
+
+from warpfit.ops.nmf_update import config, reference
+from warpfit.ops.nmf_update.factor import Factor, Rule
+from warpfit.runtime.device import card_for
+
+
+def rescale(values: Tensor, above: Tensor, below: Tensor, rule: Rule) -> None:
+    """The multiplicative update, from its numerator and its denominator, whose size may be 1."""
+    if (card := card_for(values)) is None:
+        reference.rescale(values, above, below, rule)
+    else:
+        from warpfit.ops.nmf_update import gpu
+
+        gpu.rescale(values, above, below, rule, card)
+
+
+def least_squares(
+    own: Factor,
+    other: Factor,
+    products: Tensor,
+    scale: float,
+    rule: Rule,
+    row_grams: Tensor | None = None,
+) -> None:
+    """The update under the squared error of the data times `scale`.
+
+    `products` are of the data and `other.units`. Where cells are missing, coordinate descent takes
+    `row_grams (models, size, rank, rank)`: each slice's Gram matrix of those units, in float64.
+    """
+    card = card_for(products) if row_grams is None else None
+    if card is not None and (plan := config.plan(products.shape, products.itemsize, card)):
+        from warpfit.ops.nmf_update import gpu
+
+        gpu.least_squares(own, other, products, scale, rule, plan, card)
+        return
+    lengths = other.lengths[..., None]
+    targets = products * (lengths * scale).to(products.dtype)
+    if row_grams is not None:
+        reference.descend(own, row_grams.mul_((lengths * lengths.mT)[:, None]), targets, rule)
+    elif not rule.passes:
+        rescale(own.values, targets, other.gram.to(targets.dtype) @ own.values, rule)
+    elif targets.is_cpu:
+        from warpfit.ops.nmf_update import cpu
+
+        cpu.descend(own, other.gram, targets, rule)
+    else:
+        reference.descend(own, other.gram[:, None], targets, rule)
+    own.refresh()

@@ -1,0 +1,49 @@
+"""What an update of NMF takes."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# A component with a smaller squared length counts as zero. The data is scaled to be near 1.
+DEAD = 1e-30
+
+
+class Rule(NamedTuple):
+    l1: float
+    l2: float
+    step: float  # how far to stretch the plain update, from 0 to 2
+    passes: int = 0  # of coordinate descent; none makes the update multiplicative
+    power: float = 1.0  # of a multiplicative update's ratio
+    least: float = 0.0  # that a multiplicative update leaves of an entry that it does not zero
+
+
+class Factor(NamedTuple):
+    """One factor of models side by side, and what least squares needs of it. All contiguous."""
+
+    values: Tensor  # (models, rank, size)
+    units: Tensor  # each component at length 1, or 0
+    gram: Tensor  # (models, rank, rank) in float64
+    # (models, 2) in float64, from before the last descent: the summed size of the slopes that no
+    # bound blocks, and of the products that they came from.
+    slopes: Tensor
+
+    @staticmethod
+    def of(values: Tensor) -> "Factor":
+        models, rank, _ = values.shape
+        gram = values.new_empty(models, rank, rank, dtype=torch.float64)
+        factor = Factor(values, torch.empty_like(values), gram, gram.new_zeros(models, 2))
+        factor.refresh()
+        return factor
+
+    @property
+    def lengths(self) -> Tensor:
+        squares = self.gram.diagonal(0, 1, 2)
+        return squares.sqrt().where(squares > DEAD, 0)
+
+    def refresh(self) -> None:
+        """After a change of `values`."""
+        wide = self.values.double()
+        torch.bmm(wide, wide.mT, out=self.gram)
+        inverse = self.lengths.reciprocal().nan_to_num_(posinf=0).to(self.values.dtype)
+        torch.mul(self.values, inverse[..., None], out=self.units)

@@ -1,0 +1,61 @@
+from pathlib import Path
+
+from torch import Tensor
+
+from warpfit.ops.nmf_update.config import Plan
+from warpfit.ops.nmf_update.factor import DEAD, Factor, Rule
+from warpfit.ops.tiling import ceil_div
+from warpfit.runtime import nvrtc
+from warpfit.runtime.device import Card
+
+_FINISHERS = 512
+_THREADS = 256
+
+
+def rescale(values: Tensor, above: Tensor, below: Tensor, rule: Rule, card: Card) -> None:
+    models, rank, size = values.shape
+    source, shared = Path(__file__).with_name("rescale.cu"), int(below.shape[2] == 1)
+    module = nvrtc.module(source, card.capability, REAL=nvrtc.C_TYPES[values.dtype], SHARED=shared)
+    module.launch(
+        "rescale",
+        (models * rank * ceil_div(size, _THREADS),),
+        (_THREADS,),
+        *(values, above, below, size),
+        *map(float, (rule.l1, rule.l2, rule.step, rule.power, rule.least)),
+    )
+
+
+def least_squares(
+    own: Factor, other: Factor, products: Tensor, scale: float, rule: Rule, plan: Plan, card: Card
+) -> None:
+    models, rank, size = own.values.shape
+    module = nvrtc.module(
+        Path(__file__).with_name("least_squares.cu"),
+        card.capability,
+        REAL=nvrtc.C_TYPES[products.dtype],
+        DESCEND=int(rule.passes > 0),
+        LANES=plan.lanes,
+        SPAN=plan.span,
+        EACH=plan.each,
+        THREADS=plan.threads,
+        FINISHERS=_FINISHERS,
+        DEAD=DEAD,
+    )
+    gram_parts = products.new_empty(models, plan.blocks, plan.padded, plan.padded)
+    slope_parts = own.slopes.new_empty(models, plan.blocks, plan.threads // 32, 2)
+    module.launch(
+        "update",
+        (plan.blocks, models),
+        (plan.threads,),
+        *(own.values, products, other.gram, gram_parts, slope_parts, rank, size, rule.passes),
+        *map(float, (scale, rule.l1, rule.l2, rule.step, rule.least)),
+        shared=plan.shared_memory(products.itemsize),
+    )
+    pieces = min(ceil_div(size, 8 * _FINISHERS), 8 * card.multiprocessors)
+    module.launch(
+        "finish",
+        (pieces + ceil_div(rank, 32) + 1, rank, models),
+        (_FINISHERS,),
+        *(own.values, gram_parts, slope_parts, own.units, own.gram, own.slopes),
+        *(rank, size, plan.blocks),
+    )

@@ -1,0 +1,33 @@
+import torch
+from torch import Tensor
+
+from warpfit.ops.nmf_update.factor import DEAD, Factor, Rule
+from warpfit.ops.row_step import row_step
+
+
+def rescale(values: Tensor, above: Tensor, below: Tensor, rule: Rule) -> None:
+    if rule.l1 or rule.l2:
+        below = below + rule.l1 + rule.l2 * values
+    ratio = above / below.clamp(min=torch.finfo(below.dtype).tiny)
+    if rule.power != 1:
+        ratio.pow_(rule.power)
+    if rule.step != 1:
+        ratio.mul_(rule.step).add_(1 - rule.step)
+    kept = torch.minimum(values, above).sign_()
+    values.mul_(ratio).clamp_(min=rule.least).mul_(kept)
+
+
+def descend(own: Factor, normal: Tensor, targets: Tensor, rule: Rule) -> None:
+    """`normal` is `(models, 1 or size, rank, rank)` in float64, and has no penalty yet."""
+    normal = normal.diagonal_scatter(normal.diagonal(0, 2, 3) + rule.l2, 0, 2, 3)
+    rows, wanted = own.values.mT.double(), targets.mT.double() - rule.l1
+    shared = normal.shape[1] == 1
+    slopes = wanted - (rows @ normal[:, 0] if shared else (normal @ rows[..., None])[..., 0])
+    alive = (normal.diagonal(0, 2, 3) > DEAD).any(1, keepdim=True)
+    free = slopes.abs().where(rows > 0, slopes.clamp(min=0)) * alive
+    own.slopes.copy_(torch.stack([free.sum((1, 2)), targets.sum((1, 2))], 1))
+    moved, _ = row_step(
+        normal, wanted, rows, nonnegative=True, relaxation=rule.step, damping=0, passes=rule.passes
+    )
+    # A component whose partner is zero stays as it is, so that the partner can return.
+    own.values.copy_(moved.where(wanted > 0, 0).where(alive, rows).mT)

@@ -1,0 +1,13 @@
+#include "rescale.cuh"
+
+// Grid (models x rank x blocks along the size). With SHARED, `below` has one value a component.
+extern "C" __global__ void
+rescale(REAL* __restrict__ values, const REAL* __restrict__ above, const REAL* __restrict__ below,
+        long long size, double l1, double l2, double step, double power, double least) {
+  const unsigned blocks = (size + blockDim.x - 1) / blockDim.x, component = blockIdx.x / blocks;
+  const long long slice = 1LL * (blockIdx.x % blocks) * blockDim.x + threadIdx.x;
+  if (slice >= size) return;
+  const long long i = component * size + slice;
+  const REAL penalised = below[SHARED ? component : i] + REAL(l1) + REAL(l2) * values[i];
+  values[i] = rescaled(values[i], above[i], penalised, step, power, least);
+}

@@ -1,0 +1,64 @@
+"""NMF's products and loss under a beta-divergence, with no whole copy of the model.
+
+`x` is a contiguous matrix, and the contiguous `factors (models, rank, size)` follow its axes.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from warpfit.ops.divergence import Divergence
+from warpfit.ops.observed import Observed
+from warpfit.ops.quotient import config, reference
+from warpfit.ops.tiling import alignment
+from warpfit.runtime.device import card_for
+from warpfit.runtime.precision import Precision
+
+
+def _on_card(
+    x: Tensor,
+    factors: Sequence[Tensor],
+    axis: int,
+    outputs: int,
+    loss: Divergence,
+    observed: Observed | None,
+    coarse: bool,
+) -> Tensor | None:
+    """None where the kernel does not apply."""
+    card = card_for(x)
+    if card is None or (observed is not None and observed.mask is not None):
+        return None
+    plan = config.plan(x.shape, axis, factors[0].shape[:2], outputs, x.itemsize, alignment(x), card)
+    if plan is None:
+        return None
+    from warpfit.ops.quotient import gpu
+
+    own, other = factors[axis], factors[1 - axis]
+    return gpu.contract(x, own, other, loss, observed is not None, coarse, plan, card)
+
+
+def quotients(
+    x: Tensor,
+    factors: Sequence[Tensor],
+    axis: int,
+    loss: Divergence,
+    precision: Precision,
+    observed: Observed | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The numerator and denominator of the multiplicative update of the factor along `axis`.
+
+    They have its shape, except that a denominator that is the same for all slices has size 1.
+    """
+    outputs = 1 if loss.beta == 1 and observed is None else 2
+    sums = _on_card(x, factors, axis, outputs, loss, observed, precision == "fast")
+    if sums is None:
+        sums = reference.quotients(x, factors, axis, loss, observed)
+    return sums[0], sums[1] if outputs == 2 else factors[1 - axis].sum(2, keepdim=True)
+
+
+def divergence(
+    x: Tensor, factors: Sequence[Tensor], loss: Divergence, observed: Observed | None = None
+) -> Tensor:
+    """Each model's, in float64."""
+    totals = _on_card(x, factors, 0, 0, loss, observed, coarse=False)
+    return reference.divergence(x, factors, loss, observed) if totals is None else totals

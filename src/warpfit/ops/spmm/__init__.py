@@ -1,0 +1,27 @@
+"""A sparse matrix, or its quotient by a low-rank model, times that model's other factor."""
+
+from torch import Tensor
+
+from warpfit.ops.spmm import config, reference
+from warpfit.ops.spmm.matrix import SparseMatrix, Term
+from warpfit.runtime.device import card_for
+
+
+def spmm(x: SparseMatrix, own: Tensor, other: Tensor, term: Term, scale: float = 1.0) -> Tensor:
+    """The sum over each row's entries, times `scale`, of their `term` and a slice of `other`.
+
+    `own`, `other` and the result are `(models, rank, size)`, along rows, columns and rows. For
+    "loss", the result is each model's sum of the terms alone, in float64.
+    """
+    if (card := card_for(other)) is not None:
+        models, rank, _ = other.shape
+        plan = config.plan(x.shape, len(x.values), rank * other.itemsize, models, card)
+        if plan is not None:
+            from warpfit.ops.spmm import gpu
+
+            return gpu.spmm(x, own, other, term, scale, plan, card)
+    if other.is_cpu:
+        from warpfit.ops.spmm import cpu
+
+        return cpu.spmm(x, own, other, term, scale)
+    return reference.spmm(x, own, other, term, scale)

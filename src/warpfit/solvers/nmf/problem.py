@@ -1,0 +1,113 @@
+"""The data and the options of a fit, in units where the data is near 1."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from warpfit.data.operand import Operand, times_power_of_two
+from warpfit.ops.divergence import Divergence
+
+_MOST_PENALTY = 1e20  # in these units it leaves nothing, and is still far from overflow
+
+
+@dataclass(frozen=True)
+class Settings:
+    """As `NMF` has them. `alphas` are those of W and H."""
+
+    solver: str
+    beta: float
+    tol: float
+    max_iter: int
+    step: float = 1.0
+    alphas: tuple[float, float] = (0.0, 0.0)
+    l1_ratio: float = 0.0
+    shuffle: bool = False
+
+
+def _power_of_two(exponent: float) -> float:
+    return 2.0**exponent if exponent < 1024 else math.inf
+
+
+class Problem:
+    """The user's data is 2**`exponent` times what is fitted, and likewise for each factor.
+
+    So floors and the range of float32 suit data of any scale. A given `h` sets the unit of H.
+    """
+
+    def __init__(self, operand: Operand, settings: Settings, h: Tensor | None = None) -> None:
+        self.operand, self.settings = operand, settings
+        if settings.beta <= 0 and operand.extremes[0] == 0:
+            raise ValueError(
+                f"the data contains zeros, where beta_loss={settings.beta:g} is infinite. Add a "
+                "small value to it, or use a positive beta_loss"
+            )
+        self.observed_share = operand.missing.observed_share if operand.missing else 1.0
+        self._cells = math.prod(operand.shape) * self.observed_share
+        own = math.frexp(math.sqrt(operand.squared_norm / self._cells))[1]
+        self.loss = Divergence(settings.beta, 2.0**-own)
+        self.exponent = operand.exponent + own
+        h_exponent = self.exponent // 2 if h is None else math.frexp(float(h.max()))[1]
+        self.exponents = (self.exponent - h_exponent, h_exponent)
+
+    def in_own_units(self, factor: Tensor, mode: int) -> Tensor:
+        scaled = times_power_of_two(factor.to(torch.float64, copy=True), -self.exponents[mode])
+        return scaled.to(self.operand.device, self.operand.dtype).contiguous()
+
+    def in_users_units(self, factor: Tensor, mode: int) -> Tensor:
+        """In float64."""
+        return times_power_of_two(factor.to(torch.float64, copy=True), self.exponents[mode])
+
+    def product(self, rows: Tensor, mode: int) -> Tensor:
+        """The data times `rows (count, size)` of length at most 1, along the mode but `mode`."""
+        operand = self.operand
+        factors = [rows.to(operand.device, operand.dtype).contiguous()[None]] * 2
+        factors[mode] = factors[mode].new_empty(1, len(rows), operand.shape[mode])
+        return next(operand.mttkrps(factors, [mode]))[0].double() * self.loss.scale
+
+    @cached_property
+    def mean(self) -> float:
+        """Of the observed cells."""
+        root = math.sqrt(size := self.operand.shape[1])
+        sums = self.product(torch.full((1, size), 1 / root, dtype=torch.float64), 0)
+        return float(sums.sum()) * root / self._cells
+
+    def penalties(self, mode: int) -> tuple[float, float]:
+        """The weights of a factor's sum and half its squares, as scikit-learn scales them."""
+        settings, exponent = self.settings, self.exponents[mode]
+        alpha = settings.alphas[mode] * self.operand.shape[1 - mode]
+
+        def weight(share: float, degree: int) -> float:
+            units = _power_of_two(degree * exponent - settings.beta * self.exponent)
+            return min(alpha * share * units, _MOST_PENALTY) if alpha * share else 0.0
+
+        return weight(settings.l1_ratio, 1), weight(1 - settings.l1_ratio, 2)
+
+    def _squared_residual(self, factors: list[Tensor]) -> float:
+        """In the operand's units."""
+        weight = 1 / self.loss.scale
+        weights = factors[0].new_full(factors[0].shape[:1], weight, dtype=torch.float64)
+        return self.operand.squared_residual(weights, factors)
+
+    def rel_error(self, factors: list[Tensor]) -> float:
+        return math.sqrt(self._squared_residual(factors) / (self.operand.squared_norm or 1))
+
+    def _divergence(self, factors: list[Tensor]) -> float:
+        if self.loss.beta == 2:
+            return self._squared_residual(factors) * self.loss.scale**2 / 2
+        return max(float(self.operand.divergence([f[None] for f in factors], self.loss)), 0)
+
+    def error(self, factors: list[Tensor]) -> float:
+        """The root of twice the divergence, in the user's units: for β = 2, the residual's norm."""
+        unit = _power_of_two(self.exponent * self.loss.beta / 2)
+        return math.sqrt(2 * self._divergence(factors)) * unit
+
+    def objective(self, factors: list[Tensor]) -> float:
+        """What the solver lowers: the divergence and the penalties."""
+        total = self._divergence(factors)
+        for mode, factor in enumerate(factors):
+            if any(weights := self.penalties(mode)):
+                total += float((factor.double() * (weights[0] + weights[1] / 2 * factor)).sum())
+        return total
