@@ -21,7 +21,8 @@ def device(request, monkeypatch):
     if INTERPRETED:
         monkeypatch.setattr(devices, "card_of", lambda device: H100)
         monkeypatch.setattr(
-            "warpfit.runtime.nvrtc.Module.launch", lambda *_: pytest.skip("CUDA C++ needs a GPU")
+            "warpfit.runtime.nvrtc.Module.launch",
+            lambda *_, **__: pytest.skip("CUDA C++ needs a GPU"),
         )
     return request.param
 

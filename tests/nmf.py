@@ -27,3 +27,13 @@ def quotient_sums(x, w, h, beta, axis):
     model = w @ h
     terms = [np.nan_to_num(x) * model ** (beta - 2), ~np.isnan(x) * model ** (beta - 1)]
     return [w.T @ term if axis else h @ term.T for term in terms]
+
+
+RULES = [
+    {"solver": "cd"},
+    {"solver": "mu"},
+    {"solver": "mu", "beta_loss": 1},
+    {"solver": "additive"},
+    {"solver": "additive", "beta_loss": 1},
+    {"solver": "mu", "beta_loss": 0.5},
+]

@@ -11,6 +11,7 @@ import scipy.sparse as sp
 
 import warpfit as wf
 from tests.helpers import low_rank, true_error
+from tests.nmf import planted
 from tests.sparse import assert_is_product, random_csr
 from warpfit.cli import main
 
@@ -175,3 +176,43 @@ def test_wheel_holds_the_kernels_and_runs_the_demo(tmp_path):
     assert result.stderr == ""
     assert wf.load(tmp_path / "warpfit-demo/digits.safetensors").shape == (1797, 8, 8)
     assert (tmp_path / "warpfit-demo/digits.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_nmf_of_a_gene_file(warpfit, device):
+    x = planted(noise=0.05)
+    np.savez("genes.npz", x=x.T, labels=np.arange(60))
+    command = f"nmf genes.npz -r 4 --transpose -o m --seed 1 --device {device}".split()
+    status, out, err = warpfit(*command, "--beta-loss", "1", "--usages", "w.npy", "--n-init", 2)
+    assert (status, err) == (0, "")
+    assert "60 samples x 40 features" in out
+    options = {"solver": "mu", "beta_loss": 1, "n_init": 2, "random_state": 1, "max_iter": 1000}
+    expected = wf.NMF(4, device=device, **options).fit_transform(x)
+    np.testing.assert_allclose(np.load("w.npy"), expected, atol=1e-7)
+    np.testing.assert_allclose(wf.load("m").transform(x), expected, atol=1e-7)
+    assert wf.load("m").verbose == 0
+
+    status, out, err = warpfit(*command, "--consensus", "--n-init", 5)
+    assert (status, err, "stability" in out) == (0, "", True)
+    assert wf.load("m").labels.shape == (60,)
+    assert warpfit(*command, "--quiet") == (0, "", "")
+    assert wf.load("m").verbose == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("x.npy", "must hold a matrix"),
+        ("signed.npy", "has -1 at [0, 1]"),
+        ("signed.npy --transpose", "has -1 at [1, 0]"),
+        ("signed.npy --consensus --alpha-w 1", "--consensus takes no --alpha-w"),
+        ("signed.npy --usages w.csv", "Use w.npy"),
+        ("signed.npy --usages signed.npy", "is the input file"),
+        ("signed.npy --beta-loss kl", "'kullback-leibler'"),
+        ("signed.npy --init custom", "--init must be"),
+    ],
+)
+def test_nmf_errors(arguments, message, warpfit):
+    np.save("signed.npy", [[1, -1], [1, 1]])
+    status, _, err = warpfit("nmf", *arguments.split(), "-r", 1, "-o", "m")
+    assert (status, err.count("\n"), Path("m").exists()) == (1, 1, False)
+    assert message in err

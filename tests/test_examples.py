@@ -50,3 +50,27 @@ def test_indian_pines(monkeypatch, tmp_path):
     by_rank, by_error = runpy.run_path(str(ROOT / "examples/indian_pines.py"))["models"]
     assert (by_rank.rel_error < 0.0571, by_error.rel_error <= 0.03) == (True, True)
     assert (tmp_path / "indian_pines.png").exists()
+
+
+def test_face_parts(monkeypatch, tmp_path, data):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["face_parts.py", str(data / "images/cbcl_faces.npz")])
+    assert runpy.run_path(str(ROOT / "examples/face_parts.py"))["rel_error"] < 0.083
+    assert (tmp_path / "face_parts.png").exists()
+
+
+def test_face_recognition(monkeypatch, tmp_path, data):
+    faces = np.load(data / "images/orl_faces.npz")
+    np.savez(path := tmp_path / "few.npz", x=faces["x"][:80, ::4, ::4], y=faces["y"][:80])
+    monkeypatch.setattr(sys, "argv", ["face_recognition.py", str(path), "1"])
+    scores = runpy.run_path(str(ROOT / "examples/face_recognition.py"))["scores"]
+    assert min(score.mean() for score in scores.values()) > 0.85
+
+
+def test_gene_programmes(monkeypatch, data):
+    path = data / "genes/pbmc68k_reduced.npz"
+    monkeypatch.setattr(sys, "argv", ["gene_programmes.py", str(path)])
+    markers = runpy.run_path(str(ROOT / "examples/gene_programmes.py"))["markers"]
+    # Known markers of B, natural killer and T cells lead three different programmes.
+    homes = {k for gene in ("CD79A", "NKG7", "CD3D") for k in range(6) if gene in markers[k]}
+    assert len(homes) == 3

@@ -101,6 +101,7 @@ def nmf(
     else:
         model = wf.NMF(rank, verbose=-1 if quiet else 0, **options)
         w = model.fit_transform(x)
+        model.verbose = 0  # --quiet is no part of the model
         outcome = (
             f"reconstruction error {model.reconstruction_err_:.6g} after {model.n_iter_} iterations"
         )

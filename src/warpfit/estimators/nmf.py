@@ -23,7 +23,7 @@ from warpfit.estimators.nmf_base import (
 from warpfit.runtime.device import choose_device
 from warpfit.runtime.memory import working_on
 from warpfit.runtime.precision import Precision
-from warpfit.solvers.nmf.encode import least_squares_usages
+from warpfit.solvers.nmf.encode import polished
 from warpfit.solvers.nmf.problem import Problem, Settings
 from warpfit.solvers.nmf.restarts import best_of, restarts
 
@@ -134,9 +134,7 @@ class NMF(NMFBase):
             warn_of_unseen_slices(operand, labels_of(X, 2)[1], [0, 1], "X")
             problem = Problem(operand, settings, None if isinstance(init, str) else init[1])
             best = best_of(problem, restarts(problem, rank, count, init, rng, self._progress))
-            w, h = best.factors
-            if settings.beta == 2 and settings.tol:  # as `transform` would find it
-                w = least_squares_usages(problem, h)
+            w, h = polished(problem, best, self._progress)
             error = problem.error([w, h])
             w = as_result(problem.in_users_units(w, 0).T, operand.dtype)
             h = as_result(problem.in_users_units(h, 1), operand.dtype)

@@ -33,21 +33,23 @@ __device__ Quotients quotients(REAL x, REAL model) {
 
 __device__ __noinline__ REAL power(REAL base, REAL exponent) { return pow(base, exponent); }
 
+__device__ float quick_log(float value) { return __logf(fmaxf(value, 1e-37f)); }
+__device__ __noinline__ double quick_log(double value) { return log(fmax(value, 1e-300)); }
+
 __device__ REAL divergence(REAL x, REAL model) {
   constexpr REAL beta = BETA;
   if constexpr (BETA == 2) return (x - model) * (x - model) / 2;
-  if (x == 0) return BETA == 1 ? model : BETA > 0 ? power(model, beta) / beta : 0;
-  model = fmax(model, REAL(FLOOR));
-  const REAL inverse = reciprocal(model), excess = (x - model) * inverse;
-  const REAL size = BETA == 1 ? model : BETA == 0 ? 1 : power(model, beta);
-  if (fabs(excess) < REAL(sizeof(REAL) == 4 ? 0.125 : 0.01)) {  // the closed forms would cancel
-    REAL series = 1;
+  const REAL floored = fmax(model, REAL(FLOOR)), inverse = reciprocal(floored);
+  const REAL excess = (x - floored) * inverse, base = x == 0 ? model : floored;
+  const REAL size = BETA == 1 ? base : BETA == 0 ? 1 : power(base, beta);
+  REAL closed, series = 1;
+  if constexpr (BETA == 1) closed = x * quick_log(x * inverse) + (floored - x);
+  else if constexpr (BETA == 0) closed = excess - quick_log(x * inverse);
+  else closed = (power(x, beta) - size * (1 + beta * excess)) * (1 / (beta * (beta - 1)));
+  // Near the data the closed forms cancel.
 #pragma unroll
-    for (int n = 8; n > 2; --n) series = 1 + series * excess * ((beta - (n - 1)) / n);
-    return size * excess * excess / 2 * series;
-  }
-  const REAL logarithm = log(fmax(x * inverse, REAL(sizeof(REAL) == 4 ? 1e-37 : 1e-300)));
-  if constexpr (BETA == 1) return x * logarithm + (model - x);
-  else if constexpr (BETA == 0) return excess - logarithm;
-  else return (power(x, beta) - size * (1 + beta * excess)) / (beta * (beta - 1));
+  for (int n = 8; n > 2; --n) series = 1 + series * excess * ((beta - (n - 1)) / n);
+  const bool near = fabs(excess) < REAL(sizeof(REAL) == 4 ? 0.2 : 0.01);
+  if (x == 0) return BETA > 0 ? size / beta : 0;
+  return near ? size * excess * excess / 2 * series : closed;
 }

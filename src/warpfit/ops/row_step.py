@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from warpfit.ops.nnls import nnls
+from warpfit.ops.nnls import SETTLED, nnls
 
 PASSES = 8  # cheap beside a pass over the data, and enough to nearly solve most rows
 _TINY = 1e-290
@@ -18,6 +18,7 @@ def row_step(
     relaxation: Tensor | float,
     damping: Tensor | float,
     passes: int = PASSES,
+    settled: float = SETTLED,
 ) -> tuple[Tensor, Tensor]:
     """The new rows, and each model's fall of a·normal·a − 2 target·a. All is float64.
 
@@ -37,7 +38,7 @@ def row_step(
     diagonal = normal.diagonal(0, 2, 3)
     damped = diagonal.abs() + (damping * diagonal.abs().mean(2, keepdim=True) + _TINY)
     if nonnegative:
-        step = nnls(normal, slope, current, damped.reciprocal(), passes)
+        step = nnls(normal, slope, current, damped.reciprocal(), passes, settled)
         step = step.where(target.any(2, keepdim=True), -current)  # exactly, for a slice of zeros
         stretched = torch.maximum(relaxation * step, -current)
         gain, other = gain_of(step), gain_of(stretched)

@@ -35,6 +35,14 @@ def steps_per_split(steps: int, programs: int, card: Card, resident: int = 4) ->
     return ceil_div(steps, splits)
 
 
+def spread(shared: int, blocks: int, card: Card) -> int:
+    """The `shared` bytes of a block, padded so that no multiprocessor can take over its share.
+
+    Blocks that are launched early would otherwise crowd onto those that are free first.
+    """
+    return max(shared, card.shared_memory // (ceil_div(blocks, card.multiprocessors) + 1))
+
+
 def add_splits(parts: Tensor) -> Tensor:
     """The second stage of a split sum. Atomics would make the last bits vary from run to run."""
     return parts[0] if len(parts) == 1 else parts.sum(0)

@@ -44,9 +44,14 @@ class Module:
         block: tuple[int, ...],
         *arguments: torch.Tensor | int | float,
         shared: int = 0,
+        early: bool = False,
     ) -> None:
-        """Run a kernel on PyTorch's current stream, with `shared` bytes of dynamic memory."""
-        run = launcher(self, name, grid, block, shared, torch._C._cuda_getDevice())
+        """Run a kernel on PyTorch's current stream, with `shared` bytes of dynamic memory.
+
+        See ops/early_launch.cuh for what `early` asks of the kernel.
+        """
+        early = early and self.capability >= 90
+        run = launcher(self, name, grid, block, shared, torch._C._cuda_getDevice(), early)
         run(*[a if isinstance(a, (int, float)) else a.data_ptr() for a in arguments])
 
 
@@ -83,13 +88,17 @@ def checked(result: tuple[Any, ...], action: str) -> Any:
     return result[-1]
 
 
+_shared_limits: dict[tuple[Module, str, int], int] = {}
+
+
 @cache
 def _load(module: Module, name: str, shared: int, device: int) -> tuple[Kernel, Any]:
     """A kernel, which must be kept, and the driver's function for it on `device`."""
     with torch.cuda.device(device):
         Device(device).set_current()
         kernel = compile_module(module).get_kernel(name)
-        if shared:
+        if shared > _shared_limits.get((module, name, device), 0):  # never lower it
+            _shared_limits[module, name, device] = shared
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             result = driver.cuKernelSetAttribute(limit, shared, kernel.handle, device)
             checked(result, f"give {name} {shared} bytes of shared memory")
@@ -116,6 +125,19 @@ _thread = _Thread()
 
 
 @lru_cache(maxsize=4096)
+def _early_launch(*setting: int) -> Any:
+    """From the grid, the block, the shared memory and the stream."""
+    attribute, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config.attrs, config.numAttrs = [attribute], 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = setting[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ = setting[3:6]
+    config.sharedMemBytes, config.hStream = setting[6:]
+    return config
+
+
+@lru_cache(maxsize=4096)
 def launcher(
     module: Module,
     name: str,
@@ -123,6 +145,7 @@ def launcher(
     block: tuple[int, ...],
     shared: int,
     device: int,
+    early: bool = False,
 ) -> Callable[..., None]:
     """A launch with all prepared but its arguments: addresses and scalars.
 
@@ -143,7 +166,11 @@ def launcher(
         packer = packer or Struct("".join("d" if isinstance(a, float) else "q" for a in arguments))
         packer.pack_into(_thread.slots, 0, *arguments)
         stream = torch._C._cuda_getCurrentRawStream(device)
-        result = driver.cuLaunchKernel(*setting, stream, _thread.table_address, 0)
+        if early:
+            config = _early_launch(*setting[1:], stream)
+            result = driver.cuLaunchKernelEx(config, function, _thread.table_address, 0)
+        else:
+            result = driver.cuLaunchKernel(*setting, stream, _thread.table_address, 0)
         if result[0]:
             checked(result, f"launch {name}")
 

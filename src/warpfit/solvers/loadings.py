@@ -8,14 +8,17 @@ from torch import Tensor
 
 from warpfit.data.operand import Operand, row_grams
 from warpfit.ops.multilinear import Matrices, converted, normal_matrix, unfold, without
+from warpfit.ops.nnls import SETTLED
 from warpfit.ops.row_step import row_step
 
 _REFINEMENTS = 3  # each undoes more of the damping's pull towards zero
 _PASSES = 2000
 
 
-def solve_rows(normal: Tensor, target: Tensor, nonnegative: bool, noise: float) -> Tensor:
-    """`(rows, rank)`, for one normal matrix or one for each row."""
+def solve_rows(
+    normal: Tensor, target: Tensor, nonnegative: bool, noise: float, settled: float = SETTLED
+) -> Tensor:
+    """`(rows, rank)`, for one normal matrix or one for each row. `settled` is as in `nnls`."""
     sizes = normal.diagonal(0, 1, 2).amax(0).clamp(min=1e-290).sqrt()
     problem = ((normal / sizes / sizes[:, None])[None], (target / sizes)[None])
     step = partial(row_step, *problem, relaxation=1.0, damping=max(4 * noise, 1e-13) * len(sizes))
@@ -23,7 +26,7 @@ def solve_rows(normal: Tensor, target: Tensor, nonnegative: bool, noise: float) 
     for _ in range(_REFINEMENTS):
         rows, _ = step(rows, nonnegative=False)
     if nonnegative:
-        rows, _ = step(rows.clamp(min=0), nonnegative=True, passes=_PASSES)
+        rows, _ = step(rows.clamp(min=0), nonnegative=True, passes=_PASSES, settled=settled)
     return rows[0] / sizes
 
 

@@ -4,8 +4,10 @@ from functools import lru_cache
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.device import Card
 
+MOST_THREADS = 384  # on a multiprocessor, for their registers
+_LEAST_WARPS = 8  # to stage the normal matrix quickly
 _MOST_RANK = 128
-_MOST_HELD = 112  # bytes of the factor that a thread holds; it needs five times that in registers
+_MOST_SPAN = {4: 10, 8: 7}  # by the size of a number, for two rows in registers
 
 
 @dataclass(frozen=True)
@@ -33,14 +35,19 @@ class Plan:
 def plan(shape: tuple[int, ...], itemsize: int, card: Card) -> Plan | None:
     """None if the normal matrix is too large for a block."""
     models, rank, size = shape
-    many = models * size >= 64 * card.multiprocessors
-    # With many rows, few lanes waste least on shuffles. With few, many lanes finish soonest.
-    most_span = _MOST_HELD // (2 * itemsize) if many else 4
-    lanes = next((n for n in (1, 2, 4, 8) if rank <= n * most_span), 16)
+    at_once = MOST_THREADS * card.multiprocessors
+    # Few lanes waste least on shuffles. But more finish sooner, as long as the card has room.
+    lanes = next((n for n in (1, 2, 4, 8) if rank <= n * _MOST_SPAN[itemsize]), 16)
+    while lanes < 16 and rank > 4 * lanes and 2 * lanes * models * size <= at_once:
+        lanes *= 2
     span = ceil_div(rank, lanes)
-    each, threads = (2 if many and 2 * span * itemsize <= _MOST_HELD else 1), 128
-    tiles = ceil_div(size * lanes, threads * each)
-    turns = ceil_div(tiles, max(6 * card.multiprocessors // models, 1))
-    found = Plan(lanes, span, each, threads, ceil_div(tiles, turns))
+    each = 2 if lanes * models * size > at_once and span <= _MOST_SPAN[itemsize] else 1
+
+    # A block fills a multiprocessor. A few models share one wave evenly, and many take several.
+    warps, waves = ceil_div(size * lanes, 32 * each), 1 if models <= 8 else 4
+    each_block = ceil_div(warps, max(waves * card.multiprocessors // models, 1))
+    turns = ceil_div(32 * each_block, MOST_THREADS)
+    block_warps = max(ceil_div(each_block, turns), _LEAST_WARPS)
+    found = Plan(lanes, span, each, 32 * block_warps, ceil_div(warps, block_warps * turns))
     fits = rank <= _MOST_RANK and found.shared_memory(itemsize) <= card.shared_memory
     return found if fits else None

@@ -2,13 +2,13 @@ from pathlib import Path
 
 from torch import Tensor
 
-from warpfit.ops.nmf_update.config import Plan
+from warpfit.ops.nmf_update.config import MOST_THREADS, Plan
 from warpfit.ops.nmf_update.factor import DEAD, Factor, Rule
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime import nvrtc
 from warpfit.runtime.device import Card
 
-_FINISHERS = 512
+_FINISHERS, _PIECE, _ACROSS = 256, 16, 16
 _THREADS = 256
 
 
@@ -22,6 +22,7 @@ def rescale(values: Tensor, above: Tensor, below: Tensor, rule: Rule, card: Card
         (_THREADS,),
         *(values, above, below, size),
         *map(float, (rule.l1, rule.l2, rule.step, rule.power, rule.least)),
+        early=True,
     )
 
 
@@ -37,8 +38,10 @@ def least_squares(
         LANES=plan.lanes,
         SPAN=plan.span,
         EACH=plan.each,
-        THREADS=plan.threads,
+        MOST_THREADS=MOST_THREADS,
         FINISHERS=_FINISHERS,
+        PIECE=_PIECE,
+        ACROSS=_ACROSS,
         DEAD=DEAD,
     )
     gram_parts = products.new_empty(models, plan.blocks, plan.padded, plan.padded)
@@ -50,12 +53,13 @@ def least_squares(
         *(own.values, products, other.gram, gram_parts, slope_parts, rank, size, rule.passes),
         *map(float, (scale, rule.l1, rule.l2, rule.step, rule.least)),
         shared=plan.shared_memory(products.itemsize),
+        early=True,
     )
-    pieces = min(ceil_div(size, 8 * _FINISHERS), 8 * card.multiprocessors)
     module.launch(
         "finish",
-        (pieces + ceil_div(rank, 32) + 1, rank, models),
+        (ceil_div(size, _PIECE * _FINISHERS) + ceil_div(rank, _ACROSS) + 1, rank, models),
         (_FINISHERS,),
         *(own.values, gram_parts, slope_parts, own.units, own.gram, own.slopes),
-        *(rank, size, plan.blocks),
+        *(rank, size, plan.blocks, plan.threads // 32),
+        early=True,
     )

@@ -5,14 +5,15 @@
 // normal matrix, which shared memory serves at twice the rate. Each equation is divided by its
 // diagonal, so a slope is also the step that would bring it to zero.
 
+#include "../early_launch.cuh"
 #include "rescale.cuh"
 
 #define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 
 using Index = long long;
 
-constexpr int WARP = 32, WARPS = THREADS / WARP, TEAMS = WARP / LANES;
-constexpr int RANK = LANES * SPAN, ROWS = THREADS / LANES * EACH;
+constexpr int WARP = 32, TEAMS = WARP / LANES;
+constexpr int RANK = LANES * SPAN;
 constexpr int WIDTH = 16 / sizeof(REAL), VECTORS = (SPAN + WIDTH - 1) / WIDTH;
 constexpr int SIDE = (RANK + 3) / 4, PADDED = 4 * SIDE;  // the Gram matrix, in patches of 4 x 4
 constexpr int PATCHES = SIDE * (SIDE + 1) / 2;           // on and above its diagonal
@@ -23,10 +24,12 @@ struct alignas(16) Run {
 };
 struct Shared {
   Run<WIDTH> normal[RANK][VECTORS][LANES];
-  Run<4> tile[ROWS][SIDE | 1];
   REAL diagonal[PADDED], inverse[PADDED], weight[PADDED];
+  Run<4> tile[MOST_THREADS / LANES * EACH][SIDE | 1];  // only `tile_rows()` exist
 };
 using Rows = REAL[EACH][SPAN];
+
+__device__ int tile_rows() { return blockDim.x / LANES * EACH; }
 
 // This thread's first row in a tile. Its others are TEAMS apart.
 __device__ int own_row() { return threadIdx.x / WARP * EACH * TEAMS + threadIdx.x % TEAMS; }
@@ -35,7 +38,8 @@ __device__ int own_row() { return threadIdx.x / WARP * EACH * TEAMS + threadIdx.
 template <typename Visit>
 __device__ __forceinline__ void entries(Index first_row, Index rank, Index size, Visit visit) {
   const int member = threadIdx.x % WARP / TEAMS;
-  const int rows_left = min(size - first_row, Index(ROWS)) - own_row(), ranks_left = rank - member;
+  const int rows_left = min(size - first_row, Index(tile_rows())) - own_row();
+  const int ranks_left = rank - member;
   Index place = member * size + first_row + own_row();
   UNROLLED(a, SPAN) {
     asm volatile("" : "+l"(place));  // or all the addresses are kept in registers
@@ -47,12 +51,13 @@ __device__ __forceinline__ void entries(Index first_row, Index rank, Index size,
 
 // For each component in turn, its holder says how far it `moves`, and the team's slopes follow.
 template <typename Move>
-__device__ __forceinline__ void sweep(const Shared& shared, Rows& slopes, Move moves) {
+__device__ __forceinline__ void sweep(const Shared& shared, int rank, Rows& slopes, Move moves) {
   const int member = threadIdx.x % WARP / TEAMS, team = threadIdx.x % TEAMS;
   __syncwarp();  // or the compiler holds the whole matrix in registers between sweeps
   UNROLLED(a, SPAN) {
-#pragma unroll(LANES <= 4 ? LANES : 2)
-    for (int holder = 0; holder < LANES; ++holder) {
+    const int holders = a < SPAN - 1 || LANES <= 4 ? LANES : rank - a * LANES;
+#pragma unroll 4
+    for (int holder = 0; holder < holders; ++holder) {
       REAL move[EACH];
       UNROLLED(r, EACH) {
         move[r] = moves(r, a, member == holder);
@@ -68,17 +73,19 @@ __device__ __forceinline__ void sweep(const Shared& shared, Rows& slopes, Move m
 }
 
 // Rows at `values` with these slopes take several passes, and then stretch their whole step.
-__device__ __forceinline__ void descend(const Shared& shared, Rows& values, Rows& slopes, int passes,
-                                        REAL stretch) {
+__device__ __forceinline__ void descend(const Shared& shared, int rank, Rows& values, Rows& slopes,
+                                        int passes, REAL stretch) {
   const int member = threadIdx.x % WARP / TEAMS;
   Rows olds, firsts, steps;
   UNROLLED(r, EACH) UNROLLED(a, SPAN) firsts[r][a] = slopes[r][a], olds[r][a] = values[r][a];
 #pragma unroll 1
-  for (int pass = 0; pass < passes; ++pass) sweep(shared, slopes, [&](int r, int a, bool mine) {
-    const REAL move = fmax(slopes[r][a], -values[r][a]);
-    if (mine) values[r][a] += move;
-    return move;
-  });
+  for (int pass = 0; pass < passes; ++pass) {
+    sweep(shared, rank, slopes, [&](int r, int a, bool mine) {
+      const REAL move = fmax(slopes[r][a], -values[r][a]);
+      if (mine) values[r][a] += move;
+      return move;
+    });
+  }
 
   // A step gains its product with the sum of the slopes at its ends. The bound may spoil a
   // stretched one, so a row keeps that only if it gains half of what it should.
@@ -88,7 +95,7 @@ __device__ __forceinline__ void descend(const Shared& shared, Rows& values, Rows
     margin[r] -= shared.diagonal[a * LANES + member] * step * (firsts[r][a] + slopes[r][a]);
     steps[r][a] = fmax(stretch * step, -olds[r][a]), slopes[r][a] = 2 * firsts[r][a];
   }
-  sweep(shared, slopes, [&](int r, int a, bool) { return steps[r][a]; });
+  sweep(shared, rank, slopes, [&](int r, int a, bool) { return steps[r][a]; });
   UNROLLED(r, EACH) {
     margin[r] *= stretch * (2 - stretch) / 2;
     UNROLLED(a, SPAN) margin[r] += shared.diagonal[a * LANES + member] * steps[r][a] * slopes[r][a];
@@ -97,69 +104,83 @@ __device__ __forceinline__ void descend(const Shared& shared, Rows& values, Rows
   }
 }
 
-// Add the tile's Gram matrix, on and above the diagonal, to `gram`. SLICES lanes share a patch.
+// Add the tile's Gram matrix, on and above the diagonal, to `gram`. Spare lanes share a patch.
 __device__ __forceinline__ void add_gram(const Shared& shared, Run<4>* gram, bool first) {
-  constexpr int SPARE = THREADS / PATCHES;
-  constexpr int SLICES = SPARE >= 32 ? 32 : SPARE >= 16 ? 16 : SPARE >= 8 ? 8 : SPARE >= 4 ? 4
-                       : SPARE >= 2 ? 2 : 1;
-  for (int done = 0; done < PATCHES; done += THREADS / SLICES) {
-    const int number = done + threadIdx.x / SLICES, patch = min(number, PATCHES - 1);
+  const int shift = 31 - __clz(min(max(int(blockDim.x / PATCHES), 1), WARP));
+  const int slices = 1 << shift, slice = threadIdx.x & slices - 1;
+  for (int done = 0; done < PATCHES; done += blockDim.x >> shift) {
+    const int number = done + (threadIdx.x >> shift), patch = min(number, PATCHES - 1);
     const int across = (sqrtf(8 * patch + 2) - 1) / 2, down = patch - across * (across + 1) / 2;
     Run<4> sums[4] = {};
 #pragma unroll 4
-    for (int row = threadIdx.x % SLICES; row < ROWS; row += SLICES) {
+    for (int row = slice; row < tile_rows(); row += slices) {
       const Run<4> a = shared.tile[row][down], b = shared.tile[row][across];
       UNROLLED(i, 4) UNROLLED(j, 4) sums[i].at[j] += a.at[i] * b.at[j];
     }
-    UNROLLED(i, 4) UNROLLED(j, 4) for (int gap = 1; gap < SLICES; gap *= 2)
-      sums[i].at[j] += __shfl_xor_sync(~0u, sums[i].at[j], gap);
-    UNROLLED(i, number < PATCHES && threadIdx.x % SLICES == 0 ? 4 : 0) {
-      Run<4>& total = gram[(4 * down + i) * SIDE + across];
-      const Run<4> earlier = first ? Run<4>{} : total;
-      UNROLLED(j, 4) sums[i].at[j] += earlier.at[j];
-      total = sums[i];
+    for (int gap = 1; gap < slices; gap *= 2)
+      UNROLLED(i, 4) UNROLLED(j, 4) sums[i].at[j] += __shfl_xor_sync(~0u, sums[i].at[j], gap);
+    if (number >= PATCHES || slice > 0) continue;
+    Run<4>* const totals = gram + 4 * down * SIDE + across;
+    if (!first) UNROLLED(i, 4) UNROLLED(j, 4) sums[i].at[j] += totals[i * SIDE].at[j];
+    UNROLLED(i, 4) totals[i * SIDE] = sums[i];
+  }
+}
+
+// Fill all of `shared` but the tile. A lane takes every WARP-th column, and a warp some rows.
+__device__ __forceinline__ void stage(Shared& shared, const double* gram, int rank, REAL l2,
+                                      REAL scale) {
+  constexpr int COLUMNS = (PADDED + WARP - 1) / WARP, AT_ONCE = 8;
+  const int lane = threadIdx.x % WARP, warps = blockDim.x / WARP;
+  const auto at = [&](int k, int j) { return gram[min(k, rank - 1) * rank + min(j, rank - 1)]; };
+  for (int first = threadIdx.x / WARP; first < RANK; first += AT_ONCE * warps) {
+    double squares[COLUMNS], cells[COLUMNS][AT_ONCE];  // all in flight together
+    UNROLLED(c, COLUMNS) {
+      squares[c] = at(c * WARP + lane, c * WARP + lane);
+      UNROLLED(i, AT_ONCE) cells[c][i] = at(first + i * warps, c * WARP + lane);
+    }
+    UNROLLED(c, COLUMNS) {
+      const int j = c * WARP + lane, a = j / LANES;
+      const REAL square = squares[c], diagonal = j < rank ? square + l2 : 0;
+      const REAL inverse = diagonal > REAL(DEAD) ? 1 / diagonal : 0;
+      if (first == 0 && j < PADDED) {
+        shared.diagonal[j] = diagonal, shared.inverse[j] = inverse;
+        shared.weight[j] = sqrt(square) * scale * inverse;
+      }
+      UNROLLED(i, AT_ONCE) {
+        const int k = first + i * warps;
+        const REAL entry = k == j ? diagonal : k < rank ? REAL(cells[c][i]) : 0;
+        if (k < RANK && j < RANK)
+          shared.normal[k][a / WIDTH][j % LANES].at[a % WIDTH] = entry * inverse;
+      }
     }
   }
 }
 
 // Grid (blocks, models). `products` were taken with the other factor's unit components. Each block
 // leaves its part of the new Gram matrix, and each warp its part of the Factor's `slopes`.
-extern "C" __global__ void __launch_bounds__(THREADS, 384 / THREADS)
-update(REAL* __restrict__ factor, const REAL* __restrict__ products,
-       const double* __restrict__ other_gram, REAL* __restrict__ gram_parts,
-       double* __restrict__ slope_parts, Index rank, Index size, Index passes, double scale,
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1)
+update(REAL* factor, const REAL* products, const double* other_gram, REAL* gram_parts,
+       double* slope_parts, Index rank, Index size, Index passes, double scale,
        double l1, double l2, double step, double least) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   const int member = threadIdx.x % WARP / TEAMS;
   const Index block = Index(blockIdx.y) * gridDim.x + blockIdx.x;
   factor += blockIdx.y * rank * size, products += blockIdx.y * rank * size;
-  other_gram += blockIdx.y * rank * rank;
 
   Rows values, targets;
   const auto load = [&](int r, int a, Index place, bool inside) {
     values[r][a] = inside ? factor[place] : 0, targets[r][a] = inside ? products[place] : 0;
   };
-  entries(Index(blockIdx.x) * ROWS, rank, size, load);
-
-  for (int k = threadIdx.x; k < PADDED; k += THREADS) {
-    const double square = k < rank ? other_gram[k * rank + k] : 0, diagonal = square + l2;
-    const double inverse = diagonal > DEAD ? 1 / diagonal : 0;
-    shared.diagonal[k] = diagonal, shared.inverse[k] = inverse;
-    shared.weight[k] = sqrt(square) * scale * inverse;
-  }
-  for (int i = threadIdx.x; i < ROWS * (PADDED - RANK); i += THREADS)
-    ((REAL*)shared.tile[i % ROWS])[RANK + i / ROWS] = 0;
-  __syncthreads();
-#pragma unroll 8
-  for (int i = threadIdx.x; i < RANK * RANK; i += THREADS) {
-    const int k = i / RANK, j = i % RANK, a = j / LANES;
-    const REAL entry = k < rank && j < rank ? other_gram[k * rank + j] + (k == j ? l2 : 0) : 0;
-    shared.normal[k][a / WIDTH][j % LANES].at[a % WIDTH] = entry * shared.inverse[j];
-  }
+  Index first_row = Index(blockIdx.x) * tile_rows();
+  UNROLLED(k, PADDED - RANK) UNROLLED(r, EACH)
+    if (member == 0) ((REAL*)shared.tile[own_row() + r * TEAMS])[RANK + k] = 0;
+  follow_previous_kernel();
+  entries(first_row, rank, size, load);
+  stage(shared, other_gram + blockIdx.y * rank * rank, rank, l2, scale);
 
   REAL violation = 0, magnitude = 0;
-  for (Index first_row = Index(blockIdx.x) * ROWS, turn = 0; first_row < size; ++turn) {
+  for (bool first = true; first_row < size; first = false) {
     __syncthreads();  // the normal matrix is ready, and the tile is free
     Rows slopes;
     unsigned repelled[EACH] = {};  // a bit for each entry whose best value is 0 in any case
@@ -170,14 +191,14 @@ update(REAL* __restrict__ factor, const REAL* __restrict__ products,
       repelled[r] |= (slopes[r][a] <= 0 && shared.inverse[k] > 0) << a;
       magnitude += shared.diagonal[k] * targets[r][a];
     }
-    sweep(shared, slopes, [&](int r, int a, bool) { return values[r][a]; });
+    sweep(shared, rank, slopes, [&](int r, int a, bool) { return values[r][a]; });
 
     if constexpr (DESCEND) {
       UNROLLED(r, EACH) UNROLLED(a, SPAN) {
         const REAL free = values[r][a] > 0 ? fabs(slopes[r][a]) : fmax(slopes[r][a], REAL(0));
         violation += shared.diagonal[a * LANES + member] * free;
       }
-      descend(shared, values, slopes, passes, step);
+      descend(shared, rank, values, slopes, passes, step);
     }
     entries(first_row, rank, size, [&](int r, int a, Index place, bool inside) {
       REAL& value = values[r][a];
@@ -186,28 +207,28 @@ update(REAL* __restrict__ factor, const REAL* __restrict__ products,
       if (inside) factor[place] = value;
       ((REAL*)shared.tile[own_row() + r * TEAMS])[a * LANES + member] = value;
     });
-    first_row += Index(gridDim.x) * ROWS;
+    first_row += Index(gridDim.x) * tile_rows();
     if (first_row < size) entries(first_row, rank, size, load);
     __syncthreads();
-    add_gram(shared, (Run<4>*)gram_parts + block * PADDED * SIDE, turn == 0);
+    add_gram(shared, (Run<4>*)gram_parts + block * PADDED * SIDE, first);
   }
 
   UNROLLED(i, 2) {
     double total = i ? magnitude : violation;
     for (int gap = WARP / 2; gap; gap /= 2) total += __shfl_xor_sync(~0u, total, gap);
-    if (threadIdx.x % WARP == 0) slope_parts[2 * (block * WARPS + threadIdx.x / WARP) + i] = total;
+    const Index warp = (block * blockDim.x + threadIdx.x) / WARP;
+    if (threadIdx.x % WARP == 0) slope_parts[2 * warp + i] = total;
   }
 }
 
-// The sums of `count` rows that are `pitch` apart. A thread gets that of column thread % COLUMNS.
+// A block adds up `count` parts that are `pitch` apart. Threads COLUMNS apart share their `parts`.
 template <int COLUMNS, typename Part>
-__device__ double column_sum(const Part* parts, Index pitch, int count, bool wanted) {
+__device__ double column_sum(const Part* parts, Index pitch, int count) {
   __shared__ double by_warp[FINISHERS / WARP][COLUMNS];
   const int column = threadIdx.x % COLUMNS;
   double sum = 0;
 #pragma unroll 8
-  for (int i = threadIdx.x / COLUMNS; i < count; i += FINISHERS / COLUMNS)
-    sum += wanted ? parts[i * pitch + column] : 0;
+  for (int i = threadIdx.x / COLUMNS; i < count; i += FINISHERS / COLUMNS) sum += parts[i * pitch];
   for (int gap = COLUMNS; gap < WARP; gap *= 2) sum += __shfl_xor_sync(~0u, sum, gap);
   if (threadIdx.x % WARP < COLUMNS) by_warp[threadIdx.x / WARP][column] = sum;
   __syncthreads();
@@ -217,31 +238,32 @@ __device__ double column_sum(const Part* parts, Index pitch, int count, bool wan
 }
 
 // Grid (pieces of the size + pieces of the rank + 1, rank, models), for three jobs: the unit
-// components, the Gram matrix and the slopes.
+// components (PIECE entries for each thread), the Gram matrix (ACROSS for each block), and slopes.
 extern "C" __global__ void __launch_bounds__(FINISHERS)
-finish(const REAL* __restrict__ factor, const REAL* __restrict__ gram_parts,
-       const double* __restrict__ slope_parts, REAL* __restrict__ units, double* __restrict__ gram,
-       double* __restrict__ slopes, Index rank, Index size, Index blocks) {
+finish(const REAL* factor, const REAL* gram_parts, const double* slope_parts, REAL* units,
+       double* gram, double* slopes, Index rank, Index size, Index blocks, Index warps) {
+  follow_previous_kernel();
   const Index k = blockIdx.y, model = blockIdx.z;
-  const int pieces = gridDim.x - (rank + WARP - 1) / WARP - 1;
+  const int pieces = gridDim.x - (rank + ACROSS - 1) / ACROSS - 1;
   gram_parts += (model * blocks * PADDED + k) * PADDED;
 
   if (blockIdx.x < pieces) {
-    const double square = column_sum<1>(gram_parts + k, PADDED * PADDED, blocks, true);
-    const REAL inverse = square > DEAD ? rsqrt(square) : 0;
-    factor += (model * rank + k) * size, units += (model * rank + k) * size;
-#pragma unroll 4
-    for (Index i = blockIdx.x * FINISHERS + threadIdx.x; i < size; i += pieces * FINISHERS)
-      units[i] = factor[i] * inverse;
+    const Index first = Index(blockIdx.x) * FINISHERS * PIECE + threadIdx.x;
+    factor += (model * rank + k) * size + first, units += (model * rank + k) * size + first;
+    REAL values[PIECE];
+    UNROLLED(i, PIECE) values[i] = first + i * FINISHERS < size ? factor[i * FINISHERS] : 0;
+    const REAL square = column_sum<1>(gram_parts + k, PADDED * PADDED, blocks);
+    const REAL inverse = square > REAL(DEAD) ? 1 / sqrt(square) : 0;
+    UNROLLED(i, PIECE) if (first + i * FINISHERS < size) units[i * FINISHERS] = values[i] * inverse;
   } else if (blockIdx.x + 1 < gridDim.x) {
-    const int first = (blockIdx.x - pieces) * WARP, j = first + threadIdx.x % WARP;
-    const bool wanted = k <= j && j < rank;
-    const double sum = column_sum<WARP>(gram_parts + first, PADDED * PADDED, blocks, wanted);
+    const Index j = k + (blockIdx.x - pieces) * ACROSS + threadIdx.x % ACROSS;
+    if (k + (blockIdx.x - pieces) * ACROSS >= rank) return;
+    const double sum = column_sum<ACROSS>(gram_parts + min(j, rank - 1), PADDED * PADDED, blocks);
     gram += model * rank * rank;
-    if (wanted && threadIdx.x < WARP) gram[k * rank + j] = gram[j * rank + k] = sum;
+    if (j < rank && threadIdx.x < ACROSS) gram[k * rank + j] = gram[j * rank + k] = sum;
   } else if (k == 0) {
-    const int count = blocks * WARPS;
-    const double sum = column_sum<2>(slope_parts + 2 * model * count, 2, count, true);
+    const int count = blocks * warps;
+    const double sum = column_sum<2>(slope_parts + 2 * model * count + threadIdx.x % 2, 2, count);
     if (threadIdx.x < 2) slopes[2 * model + threadIdx.x] = sum;
   }
 }

@@ -1,9 +1,11 @@
+#include "../early_launch.cuh"
 #include "rescale.cuh"
 
 // Grid (models x rank x blocks along the size). With SHARED, `below` has one value a component.
 extern "C" __global__ void
-rescale(REAL* __restrict__ values, const REAL* __restrict__ above, const REAL* __restrict__ below,
-        long long size, double l1, double l2, double step, double power, double least) {
+rescale(REAL* values, const REAL* above, const REAL* below, long long size, double l1, double l2,
+        double step, double power, double least) {
+  follow_previous_kernel();
   const unsigned blocks = (size + blockDim.x - 1) / blockDim.x, component = blockIdx.x / blocks;
   const long long slice = 1LL * (blockIdx.x % blocks) * blockDim.x + threadIdx.x;
   if (slice >= size) return;

@@ -5,23 +5,32 @@ from torch import Tensor
 from warpfit.ops.nnls import reference
 from warpfit.runtime.device import card_of
 
+SETTLED = 1e-24
 _LARGEST_RANK = 512  # that a warp holds in registers
 
 
-def nnls(normal: Tensor, slope: Tensor, current: Tensor, inverse: Tensor, passes: int) -> Tensor:
+def nnls(
+    normal: Tensor,
+    slope: Tensor,
+    current: Tensor,
+    inverse: Tensor,
+    passes: int,
+    settled: float = SETTLED,
+) -> Tensor:
     """A step d ≥ −current that raises 2 slope·d − d·normal·d, for each row. All is float64.
 
     `slope` and `current` are `(models, rows, rank)`. `normal` is `(models, 1 or rows, rank, rank)`,
-    and `inverse` holds the reciprocals of its diagonals, or less. A row makes up to `passes`.
+    and `inverse` holds the reciprocals of its diagonals, or less. A row makes up to `passes`,
+    and stops once one moves it by less than `settled` of its whole step, in squares.
     """
     arrays = [part.contiguous() for part in (normal, slope, current, inverse)]
     card = card_of(slope.device)
     if card is not None and slope.shape[2] <= _LARGEST_RANK:
         from warpfit.ops.nnls import gpu
 
-        return gpu.nnls(*arrays, passes=passes, card=card)
+        return gpu.nnls(*arrays, passes=passes, settled=settled, card=card)
     if slope.is_cpu:
         from warpfit.ops.nnls import cpu
 
-        return cpu.nnls(*arrays, passes=passes)
-    return reference.nnls(normal, slope, current, inverse, passes)
+        return cpu.nnls(*arrays, passes=passes, settled=settled)
+    return reference.nnls(normal, slope, current, inverse, passes, settled)

@@ -5,14 +5,13 @@ import numba
 import torch
 from torch import Tensor
 
-from warpfit.ops.nnls.reference import SETTLED
 from warpfit.runtime.threads import share
 
 _WORK_A_PIECE = 1 << 21
 
 
 @numba.njit(nogil=True, cache=True, fastmath={"contract"})
-def _descend(arrays: Any, step: Any, passes: int, first: int, stop: int) -> None:
+def _descend(arrays: Any, step: Any, passes: int, settled: float, first: int, stop: int) -> None:
     normals, slopes, current, inverses = arrays
     for row in range(first, stop):
         problem = row // (len(step) // len(normals))
@@ -26,18 +25,18 @@ def _descend(arrays: Any, step: Any, passes: int, first: int, stop: int) -> None
                 if change != 0:
                     for j in range(len(slope)):
                         slope[j] -= change * normal[k, j]
-            if latest <= SETTLED * whole:
+            if latest <= settled * whole:
                 break
 
 
-def nnls(*arrays: Tensor, passes: int) -> Tensor:
+def nnls(*arrays: Tensor, passes: int, settled: float) -> Tensor:
     step = torch.zeros_like(arrays[1])
     *inputs, out = (part.flatten(0, 1).numpy() for part in (*arrays, step))
     each = max(_WORK_A_PIECE // (passes * out.shape[1] ** 2), 1)
 
     def work(firsts: Iterator[int]) -> None:
         for first in firsts:
-            _descend(tuple(inputs), out, passes, first, min(first + each, len(out)))
+            _descend(tuple(inputs), out, passes, settled, first, min(first + each, len(out)))
 
     share(work, range(0, len(out), each), torch.get_num_threads())
     return step

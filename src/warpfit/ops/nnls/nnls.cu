@@ -6,7 +6,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
 nnls(const double* __restrict__ normals, const double* __restrict__ slopes,
      const double* __restrict__ current, const double* __restrict__ inverses,
      double* __restrict__ steps, long long rows, long long rows_per_normal, long long rank,
-     long long passes) {
+     long long passes, double settled) {
   const long long row = 1LL * blockIdx.x * WARPS + threadIdx.x / 32;
   if (row >= rows) return;
   const int lane = threadIdx.x % 32;
@@ -34,7 +34,7 @@ nnls(const double* __restrict__ normals, const double* __restrict__ slopes,
       whole += step[a] * step[a];
     }
     for (int gap = 16; gap; gap /= 2) whole += __shfl_xor_sync(0xffffffff, whole, gap);
-    if (latest <= SETTLED * whole) break;
+    if (latest <= settled * whole) break;
   }
   EACH(a) if (32 * a + lane < rank) steps[row * rank + own[a]] = step[a];
 }

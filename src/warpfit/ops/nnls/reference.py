@@ -1,11 +1,10 @@
 import torch
 from torch import Tensor
 
-# Passes stop once one moves by less than this share of the whole step, in squares.
-SETTLED = 1e-24
 
-
-def nnls(normal: Tensor, slope: Tensor, current: Tensor, inverse: Tensor, passes: int) -> Tensor:
+def nnls(
+    normal: Tensor, slope: Tensor, current: Tensor, inverse: Tensor, passes: int, settled: float
+) -> Tensor:
     slope, step = slope.clone(), torch.zeros_like(slope)
     for _ in range(passes):
         before = step.clone()
@@ -13,6 +12,6 @@ def nnls(normal: Tensor, slope: Tensor, current: Tensor, inverse: Tensor, passes
             moved = torch.maximum(step[..., k] + slope[..., k] * inverse[..., k], -current[..., k])
             slope -= (moved - step[..., k])[..., None] * normal[:, :, k]
             step[..., k] = moved
-        if (step - before).square().sum() <= SETTLED * step.square().sum():
+        if (step - before).square().sum() <= settled * step.square().sum():
             break
     return step

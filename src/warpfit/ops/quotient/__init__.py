@@ -23,7 +23,7 @@ def _on_card(
     loss: Divergence,
     observed: Observed | None,
     coarse: bool,
-) -> Tensor | None:
+) -> tuple[Tensor, ...] | None:
     """None where the kernel does not apply."""
     card = card_for(x)
     if card is None or (observed is not None and observed.mask is not None):
@@ -51,9 +51,8 @@ def quotients(
     """
     outputs = 1 if loss.beta == 1 and observed is None else 2
     sums = _on_card(x, factors, axis, outputs, loss, observed, precision == "fast")
-    if sums is None:
-        sums = reference.quotients(x, factors, axis, loss, observed)
-    return sums[0], sums[1] if outputs == 2 else factors[1 - axis].sum(2, keepdim=True)
+    above, below = sums or reference.quotients(x, factors, axis, loss, observed)
+    return above, below
 
 
 def divergence(
@@ -61,4 +60,4 @@ def divergence(
 ) -> Tensor:
     """Each model's, in float64."""
     totals = _on_card(x, factors, 0, 0, loss, observed, coarse=False)
-    return reference.divergence(x, factors, loss, observed) if totals is None else totals
+    return totals[0] if totals else reference.divergence(x, factors, loss, observed)

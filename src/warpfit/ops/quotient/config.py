@@ -1,5 +1,6 @@
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import product
 
 from warpfit.ops.tiling import ceil_div, vector_width
 from warpfit.runtime.device import Card
@@ -37,7 +38,7 @@ class Plan:
         return self.stages * (self.rows * self.depth * self.itemsize + padding + self.packed_bytes)
 
 
-def with_splits(plan: Plan, rows: int, depth: int, models: int, card: Card) -> Plan:
+def _with_splits(plan: Plan, rows: int, depth: int, models: int, card: Card) -> Plan:
     """Cut the depth so that the last wave of blocks is nearly full."""
     blocks, steps = ceil_div(rows, plan.rows) * models, ceil_div(depth, plan.depth)
     at_once = plan.resident * card.multiprocessors
@@ -65,10 +66,12 @@ def plan(
     held = bands * (8 + outputs * itemsize)
     if held > _MOST_HELD:
         return None
-    tiles = 2 if held <= _MOST_HELD // 3 else 1
+    # More rows for a warp share each read of the other factor.
+    tiles = 4 if held <= 24 else 2 if held <= 84 else 1
     vector = min(vector_width(shape[1], itemsize), alignment // itemsize)
-    for step, stages in [(32, 3), (32, 2), (16, 3), (16, 2)]:
-        found = Plan(itemsize, axis == 0, outputs, vector, bands, tiles, 8, 1, step, stages)
-        if found.shared_memory <= card.shared_memory:
-            return with_splits(found, rows, depth, models, card)
+    blocks = [(8, 1)] if tiles == 1 else [(4, 2), (4, 1)]
+    for (warps, resident), pipeline in product(blocks, [(32, 3), (32, 2), (16, 3), (16, 2)]):
+        found = Plan(itemsize, axis == 0, outputs, vector, bands, tiles, warps, resident, *pipeline)
+        if resident * found.shared_memory + (resident - 1) * 1024 <= card.shared_memory:
+            return _with_splits(found, rows, depth, models, card)
     return None

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from warpfit.ops.divergence import Divergence
 from warpfit.ops.quotient.config import Plan
-from warpfit.ops.tiling import add_splits, ceil_div
+from warpfit.ops.sums import add_parts, add_rows
+from warpfit.ops.tiling import ceil_div, spread
 from warpfit.runtime import nvrtc
 from warpfit.runtime.device import Card
 
@@ -21,8 +22,8 @@ def contract(
     coarse: bool,
     plan: Plan,
     card: Card,
-) -> Tensor:
-    """`(outputs, models, rank, rows)`; with no outputs, each model's divergence."""
+) -> tuple[Tensor, ...]:
+    """The numerator and the denominator; or with no outputs, the divergences alone."""
     (models, rank, rows), depth = own.shape, other.shape[2]
     module = nvrtc.module(
         _SOURCE,
@@ -44,10 +45,11 @@ def contract(
         MISSING=int(missing),
         OUTPUTS=plan.outputs,
     )
+    shared_below = [add_rows(other, card.capability)] if plan.outputs == 1 else []
     steps, tiles = ceil_div(depth, plan.depth), ceil_div(rows, plan.rows)
     packed = x.new_empty(models * steps * plan.packed_bytes // x.itemsize)
     grid = (steps, plan.depth // 8, models)
-    module.launch("pack", grid, (32, plan.bands), other, packed, rank, depth)
+    module.launch("pack", grid, (32, plan.bands), other, packed, rank, depth, early=True)
 
     splits = ceil_div(steps, plan.steps)
     if plan.outputs:
@@ -60,6 +62,9 @@ def contract(
         (32 * plan.warps,),
         *(x, own, packed, out),
         *(models, rank, rows, depth, plan.steps, loss.scale),
-        shared=plan.shared_memory,
+        shared=spread(plan.shared_memory, tiles * models * splits, card),
+        early=True,
     )
-    return add_splits(out) if plan.outputs else out.sum((0, 2))
+    if not plan.outputs:
+        return (out.sum((0, 2)),)
+    return (*add_parts(out, card.capability), *shared_below)

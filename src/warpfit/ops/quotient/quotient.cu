@@ -9,6 +9,7 @@
 
 #include "../async_copy.cuh"
 #include "../divergence.cuh"
+#include "../early_launch.cuh"
 #include "../warp_mma.cuh"
 
 using Index = long long;
@@ -32,17 +33,19 @@ struct Stage {
 
 // Grid (stages of depth, STRIPS, models), block (WARP, BANDS). Pads the factor with zeros.
 extern "C" __global__ void
-pack(const REAL* __restrict__ other, Packed* __restrict__ packed, Index rank, Index depth) {
+pack(const REAL* other, Packed* packed, Index rank, Index depth) {
   const int lane = threadIdx.x, band = threadIdx.y, strip = blockIdx.y, g = lane / 4, t = lane % 4;
   const auto at = [&](int component, int along) -> REAL {
     const Index r = 8 * band + component, k = Index(blockIdx.x) * DEPTH + 8 * strip + along;
     return r < rank && k < depth ? other[(blockIdx.z * rank + r) * depth + k] : 0;
   };
-  Packed& out = packed[Index(blockIdx.z) * gridDim.x + blockIdx.x];
-  out.to_model[strip][band][lane] = right_of(at(t, g), at(t + 4, g));
+  follow_previous_kernel();
+  const Right to_model = right_of(at(t, g), at(t + 4, g));
   // A lane's sums lie at depths 2t and 2t + 1. Taking those as its terms t and t + 4 of the
   // second product spares the quotients a shuffle.
-  out.to_sums[strip][band][lane] = right_of(at(g, 2 * t), at(g, 2 * t + 1));
+  const Right to_sums = right_of(at(g, 2 * t), at(g, 2 * t + 1));
+  Packed& out = packed[Index(blockIdx.z) * gridDim.x + blockIdx.x];
+  out.to_model[strip][band][lane] = to_model, out.to_sums[strip][band][lane] = to_sums;
 }
 
 struct Totals {
@@ -94,9 +97,8 @@ __device__ __forceinline__ void add_strip(const Stage& stage, int strip, int row
 // it in the cache. `out` is (splits, OUTPUTS, models, rank, rows), or the doubles (splits, row
 // tiles, models, WARPS).
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-contract(const REAL* __restrict__ x, const REAL* __restrict__ factor,
-         const Packed* __restrict__ packed, void* __restrict__ out, Index models, Index rank,
-         Index rows, Index depth, Index split_steps, double scale) {
+contract(const REAL* x, const REAL* factor, const Packed* packed, void* out, Index models,
+         Index rank, Index rows, Index depth, Index split_steps, double scale) {
   extern __shared__ Stage stages[];
   const int model = blockIdx.x % unsigned(models), g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
   const Index first_row = Index(blockIdx.x / unsigned(models)) * ROWS;
@@ -125,6 +127,7 @@ contract(const REAL* __restrict__ x, const REAL* __restrict__ factor,
     }
     commit_copies();
   };
+  follow_previous_kernel();
   UNROLLED(step, STAGES - 1) fetch(step);
 
   // The block's own rows of the factor stay in registers.
@@ -144,7 +147,7 @@ contract(const REAL* __restrict__ x, const REAL* __restrict__ factor,
     await_copies<STAGES - 2>();
     __syncthreads();  // publishes this stage, and frees the last
     fetch(step + STAGES - 1);
-#pragma unroll(OUTPUTS && BANDS <= 8 ? 2 : 1)
+#pragma unroll(TILES * BANDS <= 8 ? 2 : 1)
     for (int strip = 0; strip < STRIPS; ++strip)
       add_strip(stages[step % STAGES], strip, row, scale, own, totals);
   }
@@ -155,7 +158,8 @@ contract(const REAL* __restrict__ x, const REAL* __restrict__ factor,
     if (threadIdx.x % WARP == 0) ((double*)out)[block * WARPS + threadIdx.x / WARP] = totals.loss;
   }
   UNROLLED(output, OUTPUTS) {
-    REAL* const sums = (REAL*)out + ((blockIdx.y * OUTPUTS + output) * models + model) * rank * rows;
+    const Index matrix = (blockIdx.y * OUTPUTS + output) * models + model;
+    REAL* const sums = (REAL*)out + matrix * rank * rows;
     UNROLLED(tile, TILES) UNROLLED(band, BANDS) UNROLLED(i, 4) {
       const int r = row + 16 * tile + i / 2 * 8, component = 8 * band + 2 * t + i % 2;
       if (r < rows_left && component < rank)

@@ -28,8 +28,7 @@ def _patches(x: Tensor, models: int) -> Iterator[tuple[slice, ...]]:
 
 def quotients(
     x: Tensor, factors: Sequence[Tensor], axis: int, loss: Divergence, observed: Observed | None
-) -> Tensor:
-    """The numerator, and unless it is a plain sum of the other factor, the denominator."""
+) -> tuple[Tensor, Tensor]:
     out = x.new_zeros(1 if loss.beta == 1 and observed is None else 2, *factors[axis].shape)
     for some, i, j in _patches(x, len(factors[0])):
         left, right = factors[0][some, :, i], factors[1][some, :, j]
@@ -44,7 +43,7 @@ def quotients(
                 sums[some, :, i] += right @ terms.mT
             else:
                 sums[some, :, j] += left @ terms
-    return out
+    return out[0], out[1] if len(out) == 2 else factors[1 - axis].sum(2, keepdim=True)
 
 
 def divergence(

@@ -47,8 +47,7 @@ def spmm(
         *(x.starts(plan.width), x.columns, x.values),
         *(0 if term == "plain" else _by_slice(own, width), _by_slice(other, width), out),
         *(rows, depth, plan.width, plan.turns, float(scale)),
-        # The limit is set once for a kernel, so every launch asks for the same.
-        shared=card.shared_memory if plan.staged else 0,
+        shared=16 * plan.vectors * plan.width * plan.staged,
     )
     if term == "loss":
         return out.sum((1, 2, 3), dtype=torch.float64)

@@ -113,7 +113,8 @@ spmm(const INDEX* __restrict__ starts, const INDEX* __restrict__ columns,
       for (int gap = LANES; gap < WARP; gap *= 2) UNROLLED(j, TERM == loss ? 1 : WIDTH)
         sums[s].at[j] += __shfl_xor_sync(~0u, sums[s].at[j], gap);
       const int vectors = TERM == loss ? 1 : VECTORS;
-      if (group == 0 && s * LANES + member < vectors) out[row * vectors + s * LANES + member] = sums[s];
+      if (group == 0 && s * LANES + member < vectors)
+        out[row * vectors + s * LANES + member] = sums[s];
     }
   }
 }

@@ -43,13 +43,14 @@ def ttm(
         if observed is not None and observed.mask is not None:
             aligned = min(aligned, 4 * alignment(observed.mask))
         plan = config.plan_float32(x.shape, columns, aligned, precision, bool(peak), card)
-        float32.ttm(x, matrix, out := parts(plan), peak or 0, plan, observed)
+        out = float32.ttm(x, matrix, parts(plan), peak or 0, plan, observed, card)
     else:
         from warpfit.ops.ttm import float64
 
         wide_plan = config.plan_float64(x.shape, columns, card)
-        float64.ttm(x, matrix, out := parts(wide_plan), wide_plan)
-    return add_splits(out).view(columns, before, after) if columns_first else add_splits(out)
+        float64.ttm(x, matrix, splits := parts(wide_plan), wide_plan)
+        out = add_splits(splits)
+    return out.view(columns, before, after) if columns_first else out
 
 
 def _in_slabs(

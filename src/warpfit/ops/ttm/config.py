@@ -48,7 +48,11 @@ class Float32Plan(Tiles):
 def _steps(shape: tuple[int, ...], columns: int, tile: tuple[int, int, int], card: Card) -> int:
     before, depth, after = shape
     blocks = ceil_div(before * after, tile[0]) * ceil_div(columns, tile[1])
-    return steps_per_split(ceil_div(depth, tile[2]), blocks, card)
+    steps, width = ceil_div(depth, tile[2]), card.multiprocessors
+    splits = ceil_div(steps, steps_per_split(steps, blocks, card, 6 if blocks <= width // 2 else 4))
+    if width < blocks * splits < 1.5 * width:  # the few with a second block would hold up the rest
+        splits = max(width // blocks, 1)
+    return ceil_div(steps, splits)
 
 
 @lru_cache(maxsize=1024)

@@ -13,6 +13,7 @@
 // reads whichever axis is contiguous, and `pack` lays the matrix out to match.
 
 #include "../async_copy.cuh"
+#include "../early_launch.cuh"
 
 using Index = long long;
 enum Format { f16, bf16, tf32 };
@@ -140,21 +141,23 @@ __device__ Index fibre_start(Index row, Index size, Index after) {
 
 // Grid (tiles of columns x tiles of depth), block (WARP, BANDS). Pads the matrix with zeros.
 extern "C" __global__ void
-pack(const float* __restrict__ matrix, Packed* __restrict__ packed, Index columns, Index depth,
-     Index column_stride, Index depth_stride, double scale) {
+pack(const float* matrix, Packed* packed, Index columns, Index depth, Index column_stride,
+     Index depth_stride, double scale) {
+  follow_previous_kernel();
   const int lane = threadIdx.x, band = threadIdx.y;
   const unsigned steps = (depth + DEPTH - 1) / DEPTH;
   const Index column = Index(blockIdx.x / steps) * COLUMNS + band * 8 + lane / 4;
   auto& words = packed[blockIdx.x].words;
+  float values[SQUARES][4];
+  UNROLLED(square, SQUARES) UNROLLED(i, 4) {
+    const Index k = Index(blockIdx.x % steps) * DEPTH + square * 16 + lane % 4 * 4 + i;
+    const bool inside = column < columns && k < depth;
+    values[square][i] = inside ? matrix[column * column_stride + k * depth_stride] : 0;
+  }
   UNROLLED(square, SQUARES) {
-    float values[4];
-    UNROLLED(i, 4) {
-      const Index k = Index(blockIdx.x % steps) * DEPTH + square * 16 + lane % 4 * 4 + i;
-      const bool inside = column < columns && k < depth;
-      values[i] = inside ? matrix[column * column_stride + k * depth_stride] * float(scale) : 0;
-    }
+    UNROLLED(i, 4) values[square][i] *= float(scale);
     UNROLLED(word, ROW_WORDS) {
-      const auto [high, low] = split(values, word);
+      const auto [high, low] = split(values[square], word);
       UNROLLED(part, PARTS) words[part][square * ROW_WORDS + word][band][lane] = part ? low : high;
     }
   }
@@ -203,10 +206,9 @@ __device__ __forceinline__ void multiply(const Stage& stage, float scale, Sums (
 // Grid (row tiles x column tiles, splits of the depth). `out` is (splits, rows / out_after,
 // columns, out_after). Neighbouring blocks share a tile of x, and find it in the cache.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-contract(const float* __restrict__ x, const unsigned char* __restrict__ mask,
-         const Packed* __restrict__ packed, float* __restrict__ out, Index rows, Index columns,
-         Index depth, Index after, Index out_after, Index split_steps, double x_scale,
-         double out_scale) {
+contract(const float* x, const unsigned char* mask, const Packed* packed, float* out, Index rows,
+         Index columns, Index depth, Index after, Index out_after, Index split_steps,
+         double x_scale, double out_scale) {
   extern __shared__ Stage stages[];
   const float* const first_cell = x;
   const int column_tiles = (columns + COLUMNS - 1) / COLUMNS;
@@ -244,6 +246,7 @@ contract(const float* __restrict__ x, const unsigned char* __restrict__ mask,
 
   // STAGES - 1 tiles are in flight. The barrier publishes one and frees the last one used.
   Sums totals[2] = {};
+  follow_previous_kernel();
 #pragma unroll 1
   for (int step = 1 - STAGES; step < steps; ++step) {
     if (step >= 0) {

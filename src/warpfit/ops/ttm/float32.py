@@ -5,9 +5,11 @@ from pathlib import Path
 from torch import Tensor
 
 from warpfit.ops.observed import Observed
-from warpfit.ops.tiling import ceil_div
+from warpfit.ops.sums import add_parts
+from warpfit.ops.tiling import ceil_div, spread
 from warpfit.ops.ttm.config import Float32Plan
 from warpfit.runtime import nvrtc
+from warpfit.runtime.device import Card
 
 _SOURCE = Path(__file__).with_name("float32.cu")
 
@@ -47,7 +49,9 @@ def ttm(
     peak: float,
     plan: Float32Plan,
     observed: Observed | None,
-) -> None:
+    card: Card,
+) -> Tensor:
+    """`out` takes the splits, whose sum is returned."""
     before, depth, after = x.shape
     splits, _, columns, out_after = out.shape
     mask, ones = observed or (None, False)
@@ -64,13 +68,18 @@ def ttm(
         (32, plan.columns // 8),
         *(matrix, packed),
         *(columns, depth, *matrix.stride(), matrix_scale),
+        early=True,
     )
+    blocks = ceil_div(before * after, plan.rows) * tiles[1]
+    shared = plan.shared_memory + (mask is not None) * plan.mask_bytes
     module.launch(
         "contract",
-        (ceil_div(before * after, plan.rows) * tiles[1], splits),
+        (blocks, splits),
         (plan.rows,),
         *(x, 0 if mask is None else mask, packed, out),
         *(before * after, columns, depth, after, out_after, plan.steps),
         *(x_scale, 1 / (x_scale * matrix_scale)),
-        shared=plan.shared_memory + (mask is not None) * plan.mask_bytes,
+        shared=spread(shared, blocks * splits, card),
+        early=True,
     )
+    return add_parts(out, plan.capability)

@@ -1,21 +1,31 @@
-"""The best W for a fixed H."""
+"""The best W for a fixed H. Factors are `(rank, size)`, in a problem's units."""
+
+from collections.abc import Callable
+from contextlib import closing
 
 from torch import Tensor
 
 from warpfit.data.operand import Operand, row_grams
+from warpfit.ops import nmf_update
+from warpfit.ops.nnls import SETTLED
+from warpfit.runtime.graph import Replay
 from warpfit.runtime.memory import require
 from warpfit.runtime.progress import progress_bar
 from warpfit.solvers.loadings import solve_rows
-from warpfit.solvers.nmf.fit import Fitted, fit
+from warpfit.solvers.nmf.fit import CHECK_EVERY, Fitted
 from warpfit.solvers.nmf.problem import Problem, Settings
-from warpfit.solvers.nmf.steps import bytes_needed
+from warpfit.solvers.nmf.steps import bytes_needed, multiplicative_rule
 from warpfit.solvers.subspace import unit_rows
 
+_MOMENTUM = 0.85
+_EVEN_SHARE = 0.02  # of a multiplicative start, since a zero would stay zero
+_ROUGH = 1e-5
+_LEAST_NOISE = 1e-7  # it damps the start, so rounding does not choose among equally good W
 
-def least_squares_usages(problem: Problem, h: Tensor) -> Tensor:
-    """W for the squared error, from one pass over the data. Both are in the problem's units."""
-    operand, (l1, l2) = problem.operand, problem.penalties(0)
-    units, lengths = unit_rows(h.double())
+
+def _least_squares(problem: Problem, h: Tensor, l1: float, l2: float, settled: float) -> Tensor:
+    """From one pass over the data."""
+    operand, (units, lengths) = problem.operand, unit_rows(h.double())
     targets = problem.product(units, 0).T * lengths - l1
     if operand.missing is None:
         normal = (units @ units.T)[None]
@@ -24,23 +34,68 @@ def least_squares_usages(problem: Problem, h: Tensor) -> Tensor:
         normal = next(row_grams(operand.missing, factors, [0]))[0]
     normal *= lengths * lengths[:, None]
     normal.diagonal(0, 1, 2).add_(l2)
-    rows = solve_rows(normal, targets, True, operand.noise)
+    rows = solve_rows(normal, targets, True, max(operand.noise, _LEAST_NOISE), settled)
     return rows.where(targets > 0, 0).T.to(h.dtype).contiguous()
+
+
+def _multiplicative_start(problem: Problem, h: Tensor) -> Tensor:
+    """Least squares, where one pass gives it, and a little of every component."""
+    sums = h.sum(1, keepdim=True)
+    even = (problem.slice_sums / len(h) / sums).where(sums > 0, 0).to(h.dtype)
+    if problem.operand.missing:
+        return even / problem.observed_share
+    return _least_squares(problem, h, 0, 0, _ROUGH).lerp_(even, _EVEN_SHARE)
+
+
+def _multiplicative(problem: Problem, h: Tensor, report: Callable[[int], None]) -> Fitted:
+    """The plain rule crawls. With H fixed, momentum is safe, and takes a fifth of the updates."""
+    operand, settings = problem.operand, problem.settings
+    rule = multiplicative_rule(problem, 0)
+    w = _multiplicative_start(problem, h)[None]
+    ahead = w.clone()
+
+    def step() -> None:
+        nmf_update.rescale(ahead, *operand.quotients([ahead, h[None]], 0, problem.loss), rule)
+        ratio = (ahead / w).nan_to_num_(1).clamp_(0.5, 2)
+        w.copy_(ahead)
+        ahead.mul_(ratio.pow_(_MOMENTUM))
+
+    first = last = problem.errors([w, h[None]])[0]
+    with closing(Replay(step, operand.device, capture=operand.capturable)) as replay:
+        for done in range(1, settings.max_iter + 1):
+            replay()
+            if done % CHECK_EVERY == 0:
+                report(done)
+                before, last = last, problem.errors([w, h[None]])[0]
+                if settings.tol and abs(before - last) <= settings.tol * first:
+                    return Fitted(0, [w[0], h], done, True)
+    return Fitted(0, [w[0], h], settings.max_iter, False)
+
+
+def usages(problem: Problem, h: Tensor, progress: bool | None) -> Fitted:
+    settings = problem.settings
+    if settings.beta == 2 and not (problem.operand.missing and settings.solver != "cd"):
+        settled = max((settings.tol / 100) ** 2, SETTLED)
+        return Fitted(0, [_least_squares(problem, h, *problem.penalties(0), settled), h], 1, True)
+    with progress_bar("NMF usages", settings.max_iter, progress) as update:
+        return _multiplicative(problem, h, lambda done: update(done, ""))
+
+
+def polished(problem: Problem, fitted: Fitted, progress: bool | None) -> list[Tensor]:
+    """A fit's factors with W as `encode` would find it, unless that is the worse one."""
+    if not (tol := problem.settings.tol):
+        return fitted.factors
+    found = usages(problem, fitted.factors[1], progress).factors
+    slack = problem.operand.noise * problem.operand.squared_norm * problem.loss.scale**2
+    good = problem.objective(found) <= (1 + tol) * problem.objective(fitted.factors) + slack
+    return found if good else fitted.factors
 
 
 def encode(
     operand: Operand, settings: Settings, h: Tensor, progress: bool | None
 ) -> tuple[Problem, Fitted]:
     """A fit that keeps `h`, which is in the user's units, and the problem that has the fit's."""
-    rank, remedy = len(h), "Transform fewer samples at a time"
-    require(bytes_needed(operand, rank, 1, settings), operand.device, remedy)
+    remedy = "Transform fewer samples at a time"
+    require(bytes_needed(operand, len(h), 1, settings), operand.device, remedy)
     problem = Problem(operand, settings, h)
-    scaled = problem.in_own_units(h, 1)
-    if settings.beta == 2:
-        fitted = Fitted(0, [least_squares_usages(problem, scaled), scaled], 1, True)
-    else:
-        level = problem.mean * operand.shape[1] / (float(scaled.sum()) or 1)
-        values = [scaled.new_full((1, rank, operand.shape[0]), level), scaled[None]]
-        with progress_bar("NMF iterations", settings.max_iter, progress) as update:
-            [fitted] = fit(problem, values, lambda done: update(done, ""), modes=[0])
-    return problem, fitted
+    return problem, usages(problem, problem.in_own_units(h, 1), progress)

@@ -1,6 +1,6 @@
 """Iterate models side by side until each meets scikit-learn's stopping rule."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from warpfit.runtime.graph import Replay
 from warpfit.solvers.nmf.problem import Problem
 from warpfit.solvers.nmf.steps import Steps, bytes_needed
 
-_CHECK_EVERY = 10
+CHECK_EVERY = 10
 _PLAIN = 3  # iterations before descent is over-relaxed
 
 
@@ -29,8 +29,12 @@ class _Stopping:
 
     def __init__(self, problem: Problem, steps: Steps) -> None:
         self._tol, self._descends = problem.settings.tol, problem.settings.solver == "cd"
+        self._problem = problem
+        self._last_check = torch.cuda.Event() if steps.values[0].is_cuda else None
         unknown = self._descends or not self._tol
-        self._first = self._last = np.zeros(len(steps.values[0])) if unknown else steps.errors()
+        self._first = self._last = (
+            np.zeros(len(steps.values[0])) if unknown else problem.errors(steps.values)
+        )
 
     def after_first(self, steps: Steps) -> None:
         if self._descends and self._tol:
@@ -38,12 +42,14 @@ class _Stopping:
 
     def met(self, steps: Steps) -> np.ndarray:
         if not self._tol:
-            steps.values[0].view(-1)[0].item()  # the host must not run ahead of Ctrl-C
+            if self._last_check is not None:  # far ahead of the card, the host would miss Ctrl-C
+                self._last_check.synchronize()
+                self._last_check.record()
             return np.zeros(len(self._first), bool)
         if self._descends:
             slopes, floor = steps.slopes()
             return slopes <= np.maximum(self._tol * self._first, floor)
-        before, self._last = self._last, steps.errors()
+        before, self._last = self._last, self._problem.errors(steps.values)
         return abs(before - self._last) <= self._tol * self._first
 
     def keep(self, models: np.ndarray) -> None:
@@ -54,12 +60,11 @@ def fit(
     problem: Problem,
     values: list[Tensor],
     report: Callable[[int], None],
-    rng: np.random.RandomState | None = None,
-    modes: Sequence[int] = (0, 1),
+    rng: np.random.RandomState,
 ) -> Iterator[Fitted]:
     """Yield each model of `values (models, rank, size)` as it ends. `rng` is for shuffling."""
     operand, settings, (models, rank, _) = problem.operand, problem.settings, values[0].shape
-    steps = Steps(problem, values, modes)
+    steps = Steps(problem, values)
     stopping, workspace = _Stopping(problem, steps), bytes_needed(operand, rank, models, settings)
     numbers, running, order = np.arange(models), np.ones(models, bool), torch.arange(rank)
     done = min(_PLAIN, settings.max_iter)
@@ -75,9 +80,9 @@ def fit(
         with closing(iterate):
             # Finished models ride along until they are half of the batch.
             while 2 * running.sum() > len(running):
-                due = min(done - done % _CHECK_EVERY + _CHECK_EVERY, settings.max_iter)
+                due = min(done - done % CHECK_EVERY + CHECK_EVERY, settings.max_iter)
                 for _ in range(done, due):
-                    if settings.shuffle and settings.solver == "cd" and rng is not None:
+                    if settings.shuffle and settings.solver == "cd":
                         shuffled = torch.from_numpy(rng.permutation(rank))
                         steps.reorder(shuffled.to(operand.device))
                         order = order[shuffled]
@@ -91,6 +96,6 @@ def fit(
         if not running.any():
             return
         kept = np.flatnonzero(running)
-        steps = Steps(problem, [factor[kept] for factor in steps.values], modes)
+        steps = Steps(problem, [factor[kept] for factor in steps.values])
         stopping.keep(kept)
         numbers, running = numbers[kept], running[kept]

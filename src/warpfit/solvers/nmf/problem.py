@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,6 +48,7 @@ class Problem:
         self.observed_share = operand.missing.observed_share if operand.missing else 1.0
         self._cells = math.prod(operand.shape) * self.observed_share
         own = math.frexp(math.sqrt(operand.squared_norm / self._cells))[1]
+        own += (operand.exponent + own) % 2  # so that W and H can have the same unit
         self.loss = Divergence(settings.beta, 2.0**-own)
         self.exponent = operand.exponent + own
         h_exponent = self.exponent // 2 if h is None else math.frexp(float(h.max()))[1]
@@ -68,11 +70,14 @@ class Problem:
         return next(operand.mttkrps(factors, [mode]))[0].double() * self.loss.scale
 
     @cached_property
-    def mean(self) -> float:
-        """Of the observed cells."""
+    def slice_sums(self) -> Tensor:
+        """Of each sample's observed cells."""
         root = math.sqrt(size := self.operand.shape[1])
-        sums = self.product(torch.full((1, size), 1 / root, dtype=torch.float64), 0)
-        return float(sums.sum()) * root / self._cells
+        return self.product(torch.full((1, size), 1 / root, dtype=torch.float64), 0)[0] * root
+
+    @cached_property
+    def mean(self) -> float:
+        return float(self.slice_sums.sum()) / self._cells
 
     def penalties(self, mode: int) -> tuple[float, float]:
         """The weights of a factor's sum and half its squares, as scikit-learn scales them."""
@@ -84,6 +89,10 @@ class Problem:
             return min(alpha * share * units, _MOST_PENALTY) if alpha * share else 0.0
 
         return weight(settings.l1_ratio, 1), weight(1 - settings.l1_ratio, 2)
+
+    def errors(self, values: list[Tensor]) -> np.ndarray:
+        """The root of twice the divergence of each model `(models, rank, size)`."""
+        return np.sqrt(2 * self.operand.divergence(values, self.loss).numpy(force=True).clip(0))
 
     def _squared_residual(self, factors: list[Tensor]) -> float:
         """In the operand's units."""

@@ -1,7 +1,5 @@
 """Iterations on models side by side, and what says that each has converged."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,9 +10,9 @@ from warpfit.ops.nmf_update.factor import Factor, Rule
 from warpfit.solvers.nmf.problem import Problem, Settings
 
 _RELAXATION = 1.8
-_PASSES = (3, 6)
-# Multiplicative rules cannot leave zero. The additive one overshoots to its floor, and must return.
-_LEAST = {"mu": 1e-16, "additive": 1e-4}
+_PASSES = (2, 6)
+_LEAST = 1e-16  # a multiplicative rule cannot leave zero, and a CPU is slow near it
+_ADDITIVE_FLOOR = 1e-4  # longer steps overshoot to it, and must be able to return
 
 
 def bytes_needed(operand: Operand, rank: int, models: int, settings: Settings) -> int:
@@ -27,23 +25,30 @@ def bytes_needed(operand: Operand, rank: int, models: int, settings: Settings) -
     return needed + operand.workspace(columns, [0, 1])
 
 
-def _rule(problem: Problem, rank: int, mode: int) -> Rule:
-    settings, beta = problem.settings, problem.settings.beta
-    if settings.solver == "cd":
-        # More passes spare iterations. They are cheap where a slice is long beside the rank.
-        affordable = problem.operand.shape[1 - mode] // (16 * rank)
-        return Rule(*problem.penalties(mode), _RELAXATION, int(np.clip(affordable, *_PASSES)))
+def multiplicative_rule(problem: Problem, mode: int) -> Rule:
     # Outside 1 ≤ β ≤ 2, this power keeps the loss falling (Févotte and Idier).
+    beta = problem.settings.beta
     power = 1 / (2 - beta) if beta < 1 else 1 / (beta - 1) if beta > 2 else 1
-    step = settings.step if settings.solver == "additive" else 1
-    return Rule(*problem.penalties(mode), step, power=power, least=_LEAST[settings.solver])
+    return Rule(*problem.penalties(mode), 1.0, power=power, least=_LEAST)
+
+
+def _rule(problem: Problem, rank: int, mode: int) -> Rule:
+    settings = problem.settings
+    if settings.solver == "cd":
+        # More passes spare iterations. They are cheap where slices are long beside the rank.
+        affordable = min(problem.operand.shape) // (4 * rank)
+        return Rule(*problem.penalties(mode), _RELAXATION, int(np.clip(affordable, *_PASSES)))
+    rule = multiplicative_rule(problem, mode)
+    if settings.solver == "additive" and settings.step != 1:
+        return rule._replace(step=settings.step, least=_ADDITIVE_FLOOR)
+    return rule
 
 
 class Steps:
-    """Works in place on `values (models, rank, size)`, and updates only those of `modes`."""
+    """Works in place on `values (models, rank, size)`."""
 
-    def __init__(self, problem: Problem, values: list[Tensor], modes: Sequence[int]) -> None:
-        self._problem, self._modes, self.values = problem, modes, values
+    def __init__(self, problem: Problem, values: list[Tensor]) -> None:
+        self._problem, self.values = problem, values
         self._rules = [_rule(problem, values[0].shape[1], mode) for mode in range(2)]
         self._descends = problem.settings.solver == "cd"
         complete = problem.operand.missing is None
@@ -53,8 +58,7 @@ class Steps:
     def iterate(self, *, relaxed: bool = True) -> None:
         operand, loss, factors = self._problem.operand, self._problem.loss, self._factors
         units = [factor.units for factor in factors]
-        for mode in self._modes:
-            rule = self._rules[mode]
+        for mode, rule in enumerate(self._rules):
             if not factors:
                 sums = operand.quotients(self.values, mode, loss)
                 nmf_update.rescale(self.values[mode], *sums, rule)
@@ -72,11 +76,6 @@ class Steps:
             factor.values.copy_(factor.values[:, order])
             factor.units.copy_(factor.units[:, order])
             factor.gram.copy_(factor.gram[:, order][:, :, order])
-
-    def errors(self) -> np.ndarray:
-        """The root of twice each model's divergence."""
-        losses = self._problem.operand.divergence(self.values, self._problem.loss)
-        return np.sqrt(2 * np.maximum(losses.numpy(force=True), 0))
 
     def slopes(self) -> np.ndarray:
         """Of the last descent: each model's free slopes, and what rounding alone would leave."""

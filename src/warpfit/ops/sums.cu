@@ -1,0 +1,43 @@
+// Small sums between two larger kernels. PyTorch's take twice as long, and cannot launch early.
+
+#include "early_launch.cuh"
+
+using Index = long long;
+constexpr int WARP = 32;
+
+// Block (cells, sharers): the sharers of a cell take every so many of its parts.
+extern "C" __global__ void
+add_parts(const REAL* parts, REAL* out, Index count, Index cells) {
+  __shared__ REAL shares[THREADS];
+  follow_previous_kernel();
+  const Index cell = Index(blockIdx.x) * blockDim.x + threadIdx.x;
+  REAL sum = 0;
+#pragma unroll 8
+  for (int part = threadIdx.y; part < count; part += blockDim.y)
+    sum += parts[part * cells + min(cell, cells - 1)];
+  shares[threadIdx.y * blockDim.x + threadIdx.x] = sum;
+  __syncthreads();
+  if (threadIdx.y > 0 || cell >= cells) return;
+  for (int other = 1; other < blockDim.y; ++other) sum += shares[other * blockDim.x + threadIdx.x];
+  out[cell] = sum;
+}
+
+__device__ double across_warp(double value) {
+  for (int gap = WARP / 2; gap; gap /= 2) value += __shfl_xor_sync(~0u, value, gap);
+  return value;
+}
+
+// A block for each row.
+extern "C" __global__ void
+add_rows(const REAL* rows, REAL* out, Index length) {
+  __shared__ double by_warp[WARP];
+  follow_previous_kernel();
+  double sum = 0;
+#pragma unroll 8
+  for (Index i = threadIdx.x; i < length; i += blockDim.x) sum += rows[blockIdx.x * length + i];
+  sum = across_warp(sum);
+  if (threadIdx.x % WARP == 0) by_warp[threadIdx.x / WARP] = sum;
+  __syncthreads();
+  sum = across_warp(threadIdx.x < blockDim.x / WARP ? by_warp[threadIdx.x] : 0);
+  if (threadIdx.x == 0) out[blockIdx.x] = sum;
+}
