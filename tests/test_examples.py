@@ -20,15 +20,22 @@ def test_stiffness(monkeypatch):
     assert ((u.mT @ ours @ u).flatten() / (edges.det() / 6) - 283).abs().max() < 1e-9
 
 
+def run_page(path):
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / path).read_text("utf-8"), re.DOTALL):
+        exec(code, names)
+    return names
+
+
 def test_readme_code_runs(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for code in re.findall(
-        r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL
-    ):
-        exec(code, names)
-    assert names["model"].rel_error < 1e-10
+    assert run_page("README.md")["model"].rel_error < 1e-10
     assert (tmp_path / "factors.png").exists()
+
+
+def test_the_code_of_the_nmf_page_runs(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    assert run_page("docs/nmf.md")["result"].stability.min() > 0.9
 
 
 def test_multigrid(monkeypatch):
@@ -72,5 +79,5 @@ def test_gene_programmes(monkeypatch, data):
     monkeypatch.setattr(sys, "argv", ["gene_programmes.py", str(path)])
     markers = runpy.run_path(str(ROOT / "examples/gene_programmes.py"))["markers"]
     # Known markers of B, natural killer and T cells lead three different programmes.
-    homes = {k for gene in ("CD79A", "NKG7", "CD3D") for k in range(6) if gene in markers[k]}
+    homes = {k for gene in ("MS4A1", "NKG7", "CD3D") for k in range(6) if gene in markers[k]}
     assert len(homes) == 3

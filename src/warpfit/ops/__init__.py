@@ -14,6 +14,9 @@ GPU_PATHS = {
     "sparse mttkrp": "CUDA kernel",
     "nonnegative": "CUDA kernel for coordinate descent up to rank 512",
     "tucker": "ttm on a dimension tree; a CUDA kernel for QR up to rank 64",
+    "nmf products": "ttm; a CUDA kernel for sparse data",
+    "nmf quotients": "CUDA kernel on tensor cores up to rank 128; PyTorch in patches above",
+    "nmf updates": "fused CUDA kernels in a graph up to rank 128; PyTorch for cd with NaN",
     "batched_gemm": "CUDA kernel up to 32 x 32 x 32; cuBLAS above, and for large float64",
     "gemv": "CUDA kernel",
     "ger": "CUDA kernel",
@@ -26,5 +29,7 @@ CPU_PATHS = {
     "batched_gemm": "compiled loop for large real batches up to 32 x 32 x 32; else PyTorch",
     "sparse mttkrp": "compiled loop on threads",
     "nonnegative": "compiled loop on threads",
+    "nmf products": "PyTorch; a compiled loop for sparse data",
+    "nmf updates": "compiled loop on threads for cd; else PyTorch",
     "spgemm": "compiled loops on threads",
 }
