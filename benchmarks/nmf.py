@@ -3,6 +3,7 @@
 import os
 import warnings
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -40,8 +41,8 @@ def scattered(samples, features, fill):
 
 
 def euclidean(x, transposed, w, h):
-    w.mul_(x @ h).div_(torch.mm(w, h.T @ h).add_(TINY))
-    h.mul_(transposed @ w).div_(torch.mm(h, w.T @ w).add_(TINY))
+    w.div_(torch.mm(w, h.T @ h).add_(TINY)).mul_(x @ h)
+    h.div_(torch.mm(h, w.T @ w).add_(TINY)).mul_(transposed @ w)
 
 
 def divergence(x, transposed, w, h):
@@ -78,8 +79,9 @@ def agreement(x, rank, peer, beta_loss):
 def iteration(x, rank, solvers, beta_loss="frobenius", n_init=1, lengths=(10, 210)):
     peer = euclidean if beta_loss == "frobenius" else divergence
     error = agreement(x, rank, peer, beta_loss)
-    step = partial(peer, x, transpose(x), *random_factors(x, rank))
-    peer_ms = n_init * call_ms(step, calls=20)
+    step = partial(peer, x, transpose(x))
+    layouts = product(*[(f, f.T.contiguous().T) for f in random_factors(x, rank)])
+    peer_ms = n_init * min(call_ms(partial(step, *factors), 3, calls=10) for factors in layouts)
 
     def fit(solver, iterations):
         options = {"solver": solver, "beta_loss": beta_loss, "n_init": n_init, "tol": 0}

@@ -176,6 +176,80 @@ def test_the_warning_when_iterations_run_out(device):
         assert wf.NMF(1, dtype="float32", device=device).fit(X).n_iter_ <= 30
 
 
+@pytest.mark.parametrize("rule", RULES[:3], ids=str)
+def test_components_that_a_penalty_kills_are_zero_in_both_factors(rule, device):
+    fit = partial(wf.NMF, 12, l1_ratio=1, device=device, **rule)
+    w = (model := fit(alpha_W=0.05)).fit_transform(X)
+    assert 0 < w.any(0).sum() < 12
+    assert np.array_equal(w.any(0), model.components_.any(1))
+    if "beta_loss" not in rule:  # a divergence from zero is infinite
+        with pytest.warns(UserWarning, match="made every component zero"):
+            assert not fit(alpha_W=1e6).fit(X).components_.any()
+
+
+def test_a_small_divergence_of_sparse_float32_data(device):
+    w, h = planted(60, 4, seed=1), planted(4, 40, seed=2)
+    x = sp.csr_array((w @ h * (1 + 1e-3 * X)).astype("float32"))
+    model = wf.NMF(init="custom", solver="mu", beta_loss=1, tol=0, max_iter=1, device=device)
+    fitted = model.fit_transform(x, W=w, H=h).astype(float) @ model.components_
+    error = np.sqrt(2 * beta_divergence(x.toarray().astype(float), fitted, 1))
+    assert model.reconstruction_err_ == pytest.approx(error, rel=1e-4)
+
+
+@pytest.mark.parametrize("solver", ["mu", "additive"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_one_huge_cell_does_not_spoil_the_rest(solver, dtype, device):
+    x = X.copy()
+    x[0, 0] = 1e7
+    model = wf.NMF(5, solver=solver, dtype=dtype, device=device).fit(x)
+    assert model.reconstruction_err_ < 2 * np.linalg.norm(X)
+
+
+@pytest.mark.parametrize("solver", ["mu", "additive"])
+def test_zeros_of_a_start_stay_zero(solver, device):
+    start = copied(START)
+    start["H"][:, 0] = start["W"][1] = 0
+    model = wf.NMF(init="custom", solver=solver, tol=0, max_iter=5, device=device)
+    w = model.fit_transform(X, **start)
+    assert (w[1].any(), model.components_[:, 0].any(), w[0].all()) == (False, False, True)
+
+
+def test_a_beta_that_narrowly_misses_1(device):
+    fit = partial(wf.NMF, 4, solver="mu", max_iter=20, dtype="float32", device=device)
+    near, exact = (fit(beta_loss=beta).fit(X) for beta in (np.arange(0.5, 2, 0.1)[5], 1))
+    assert near.reconstruction_err_ == exact.reconstruction_err_ > 0
+
+
+def test_a_short_last_interval_is_not_convergence():
+    x = np.random.default_rng(0).random((200, 80))
+    with pytest.warns(ConvergenceWarning):
+        wf.NMF(10, solver="mu", max_iter=71).fit(x)
+
+
+def test_known_components_and_other_habits_of_scikit_learn(device):
+    model, (w, h) = wf.NMF(4, device=device), START.values()
+    model.components_ = h
+    assert distance(model.transform(w @ h), w) < 1e-6
+    assert distance(model.inverse_transform(sp.csr_array(w)), w @ h) < 1e-15
+    assert distance(model.inverse_transform(w[0]), w[0] @ h) < 1e-15
+    with pytest.raises(ValueError, match=r"components_ must have shape \(4, 39\)"):
+        model.transform(X[:, 1:])
+
+
+@pytest.mark.parametrize("form", [np.asarray, sp.csr_array])
+def test_sums_over_many_samples_do_not_drift(form, device):
+    x = np.tile(np.float32([0.1, 0.7, 1.3]), (1_000_000, 1))
+    model = wf.NMF(1, tol=0, max_iter=2, device=device).fit(form(x))
+    assert model.reconstruction_err_ < 5e-4 * np.linalg.norm(x[0]) * 1000
+
+
+@pytest.mark.gpu
+def test_descent_at_a_rank_past_the_registers():
+    x = np.random.default_rng(0).random((700, 600), np.float32)
+    on_cpu, on_gpu = (wf.NMF(520, tol=0, max_iter=6, device=d).fit(x) for d in ("cpu", "cuda"))
+    assert on_gpu.reconstruction_err_ == pytest.approx(on_cpu.reconstruction_err_, rel=0.05)
+
+
 def test_cbcl_faces(data, device):
     x = np.load(data / "images/cbcl_faces.npz")["x"].reshape(2429, -1)
     model = wf.NMF(49, device=device)

@@ -104,6 +104,8 @@ def test_semi_supervised_joins_the_classes_bases(form, device):
         (X, CLASSES[1:], "89 labels, but X has 90"),
         (X, -np.ones(90), "no labelled sample"),
         (X, X[:, 0], "continuous"),
+        (X, pd.Series(["a", "b", None] * 30), "Give -1"),
+        (X, pd.array([1, 2, None] * 30), "Give -1"),
         (X * np.where(np.arange(90) == 40, -1, 1)[:, None], CLASSES, r"at \[40, 0\]"),
     ],
 )

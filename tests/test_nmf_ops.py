@@ -123,6 +123,15 @@ def test_sparse_products(rank, models, layout, dtype, device, monkeypatch):
         assert distance(run(x, own, other, term, 0.5), sums) < 5 * TOLERANCE[dtype]
 
 
+@pytest.mark.parametrize("term", ["plain", "quotient"])
+def test_a_long_sparse_row_among_short_ones_adds_up(term, device):
+    count = 1_000_000
+    columns, ones = torch.arange(count, device=device), torch.ones(1, 20, count, device=device)
+    x = SparseMatrix(0 * columns, columns, ones[0, 0] * 0.1, (count, count))
+    sums = spmm.spmm(x, ones / 20, ones, term)
+    assert float(sums[0, 0, 0]) == pytest.approx(count / 10, rel=1e-5)
+
+
 def test_sparse_plans_stage_only_what_repays_it():
     def plan(rows, depth, fill):
         return spmm.config.plan((rows, depth), int(rows * depth * fill), 80, 1, H100)
@@ -134,7 +143,10 @@ def test_sparse_plans_stage_only_what_repays_it():
 
 
 def descended(w, gram, targets, rule):
-    """Coordinate descent on the columns of `w`, then the stretch where it gains enough."""
+    """Coordinate descent on the columns of `w`, then the stretch where it gains enough.
+
+    Either of the two results is right for a column.
+    """
     gram, targets, new = gram + rule.l2 * np.eye(len(gram)), targets - rule.l1, w.copy()
     for k in [*range(len(w))] * rule.passes:
         new[k] = np.maximum(new[k] + (targets[k] - gram[k] @ new) / gram[k, k], 0)
@@ -143,13 +155,17 @@ def descended(w, gram, targets, rule):
         return ((point - w) * (2 * targets - gram @ (point + w))).sum(0)
 
     stretched = np.maximum(w + rule.step * (new - w), 0)
-    enough = 2 * gain(stretched) >= rule.step * (2 - rule.step) * gain(new)
-    return np.where(enough, stretched, new) * (targets > 0)
+    clip = stretched - (w + rule.step * (new - w))
+    # The kernels may take a bound for the clipping's square term.
+    unsure = (np.sqrt(np.diag(gram)) @ clip) ** 2 - (clip * (gram @ clip)).sum(0)
+    margin = gain(stretched) - rule.step * (2 - rule.step) / 2 * gain(new)
+    return [np.where(margin >= least, stretched, new) * (targets > 0) for least in (0, unsure)]
 
 
 def multiplied(w, above, below, rule):
     ratio = (above / (below + rule.l1 + rule.l2 * w)) ** rule.power
-    return np.maximum(w + rule.step * w * (ratio - 1), rule.least) * (w > 0) * (above > 0)
+    stretched = np.maximum(1 + rule.step * (ratio - 1), np.minimum(ratio, 1e-4))
+    return np.maximum(w * stretched, rule.least) * (w > 0) * (above > 0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -190,10 +206,10 @@ def test_least_squares(shape, rule, dtype, device):
         free = np.where(old > 0, abs(slopes), slopes.clip(0)).sum((1, 2))
         assert distance(own.slopes, np.stack([free, targets.sum((1, 2))], 1)) < 1e-5
     else:
-        expected = multiplied(old, targets, grams @ old, rule)
+        expected = multiplied(old, targets, grams @ old, rule)[:, None]
     new = wide(values)
     # Rounding may tip a row's choice of step.
-    wrong = abs(new - expected).max(1) > 200 * TOLERANCE[dtype] * np.max(expected)
+    wrong = abs(new[:, None] - expected).max(2).min(1) > 200 * TOLERANCE[dtype] * np.max(expected)
     assert wrong.mean() < 1e-3
     assert (new >= 0).all()
     assert not new[..., 5:6].any()
@@ -222,8 +238,9 @@ def test_rescale(size_below, dtype, device):
     values, above = (positive(2, 3, 300, dtype=dtype, device=device, seed=i) for i in range(2))
     below = positive(2, 3, size_below, dtype=dtype, device=device, seed=2)
     values[0, 0, 0] = above[1, 1, 1] = 0
+    above[0, 0, 0] = torch.finfo(dtype).max  # its ratio overflows
     rule = Rule(0.1, 0.2, 1.5, power=0.5, least=0.05)
-    expected = multiplied(wide(values), wide(above), wide(below), rule)
+    expected = multiplied(wide(values), wide(above).clip(max=9), wide(below), rule)
     nmf_update.rescale(values, above, below, rule)
     assert distance(values, expected) < TOLERANCE[dtype]
     assert values[0, 0, 0] == values[1, 1, 1] == 0

@@ -11,7 +11,10 @@ from warpfit.ops.als_update import config as als_update
 from warpfit.ops.gemv import config as gemv
 from warpfit.ops.layout import contiguous, merge_batch_axes
 from warpfit.ops.mttkrp import config as mttkrp
+from warpfit.ops.nmf_update import config as nmf_update
+from warpfit.ops.quotient import config as quotient
 from warpfit.ops.small_gemm import config as small_gemm
+from warpfit.ops.spmm import config as spmm
 from warpfit.ops.tiling import ceil_div
 from warpfit.ops.ttm import config as ttm
 from warpfit.ops.ttv import config as ttv
@@ -101,3 +104,28 @@ def test_nearby_sizes_share_their_binaries():
         ttm.plan_float32((n * n, n, 1), 32, 16, "highest", True, H100) for n in (500, 640, 1000)
     ]
     assert len({(p.rows, p.columns, p.depth, p.vector, p.stages) for p in plans}) == 1
+
+
+@CARDS
+@pytest.mark.parametrize("itemsize", [4, 8])
+def test_nmf_plans_fit_the_card_and_their_kernels(itemsize, card):
+    rng = np.random.default_rng(0)
+    for sizes in np.exp(rng.uniform(0, [17, 12, 7, 5], (400, 4))).astype(int).tolist():
+        rows, columns, models, rank = sizes
+        if plan := nmf_update.plan((models, rank, rows), itemsize, card):
+            assert plan.shared_memory(itemsize) <= card.shared_memory
+            assert plan.threads <= nmf_update.MOST_THREADS
+            assert (plan.blocks - 1) * plan.rows < rows  # an idle block would write no Gram matrix
+            assert plan.lanes * plan.span >= rank
+        plan = spmm.plan((rows, columns), rows * columns // 30, rank * itemsize, models, card)
+        assert ceil_div(columns, plan.width) <= MOST_GRID_Y
+        assert 16 * plan.vectors * plan.width * plan.staged <= card.shared_memory
+        for axis, outputs in np.ndindex(2, 3):
+            plan = quotient.plan((rows, columns), axis, (models, rank), outputs, itemsize, 16, card)
+            assert plan or rank > 64
+            if plan:
+                assert plan.shared_memory <= card.shared_memory
+                assert ceil_div(sizes[1 - axis], plan.depth * plan.steps) <= MOST_GRID_Y
+                lines, length = (plan.depth, plan.rows) if axis else (plan.rows, plan.depth)
+                assert 32 * plan.warps * plan.vector % length == 0
+                assert lines % (32 * plan.warps * plan.vector // length) == 0

@@ -16,9 +16,11 @@ from warpfit.ops.multilinear import Matrices, grams, mode_products, without
 from warpfit.ops.observed import Observed
 from warpfit.ops.spmm import spmm
 from warpfit.ops.spmm.config import LEAST_RUN, LONGEST_ROW
+from warpfit.ops.spmm.matrix import SparseMatrix
 from warpfit.runtime.device import card_for
 
 _FEW_CELLS = 1 << 22
+_RESOLVED = 1e-3  # a loss under this share of its terms is taken again in float64
 NO_TUCKER = "Tucker cannot take mask='stored', since it would fill every absent cell. Use cp"
 
 
@@ -41,6 +43,19 @@ def _squares(pieces: Iterable[Tensor], values: Tensor | None = None) -> float:
 
 def _cp_squared_norm(weights: Tensor, factors: Sequence[Tensor]) -> float:
     return float(weights @ reduce(Tensor.mul, (f @ f.T for f in factors)) @ weights)
+
+
+def _divergence(
+    x: SparseMatrix, left: Tensor, right: Tensor, loss: Divergence, squared_norm: float
+) -> tuple[Tensor, Tensor]:
+    """For β of 1 or 2: each model's loss, and the size of the sums that cancel in it."""
+    if loss.beta == 1:
+        sizes = (left.sum(2, dtype=torch.float64) * right.sum(2, dtype=torch.float64)).sum(1)
+        return sizes + spmm(x, left, right, "loss", loss.scale), sizes
+    overlaps = (spmm(x, left, right, "plain", loss.scale).double() * left).sum((1, 2))
+    left, right = left.double(), right.double()
+    sizes = ((left @ left.mT) * (right @ right.mT)).sum((1, 2))
+    return (sizes + squared_norm * loss.scale**2) / 2 - overlaps, sizes
 
 
 class SparseOperand:
@@ -163,13 +178,11 @@ class SparseOperand:
             parts = (quotient.divergence(*p, loss, observed) for p in self._dense_rows(factors))
             return reduce(Tensor.add_, parts)
         matrix = self._entries.matrix(0)
-        if loss.beta == 1:
-            sums = left.sum(2, dtype=torch.float64) * right.sum(2, dtype=torch.float64)
-            return (spmm(matrix, left, right, "loss", loss.scale) + sums.sum(1)).clamp(min=0)
-        products = spmm(matrix, left, right, "plain", loss.scale).double()
-        left, right = left.double(), right.double()
-        slopes = (right @ right.mT @ left).sub_(products, alpha=2).mul_(left)
-        return (self.squared_norm * loss.scale**2 + slopes.sum((1, 2))).clamp(min=0) / 2
+        losses, sizes = _divergence(matrix, left, right, loss, self.squared_norm)
+        if self.dtype == torch.float32 and (losses < _RESOLVED * sizes).any():
+            wide = (matrix.double(), left.double(), right.double())
+            losses, _ = _divergence(*wide, loss, self.squared_norm)
+        return losses.clamp(min=0)
 
 
 class StoredOperand(SparseOperand):

@@ -41,9 +41,6 @@ class Estimator(BaseEstimator):
     # What a fit always sets, and a saved file must hold.
     _fitted: ClassVar[tuple[str, ...]]
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return all(hasattr(self, name) for name in self._fitted)
-
     def _check_fitted_shapes(self) -> None:
         """Raise ValueError if loaded attributes do not belong together."""
         raise NotImplementedError

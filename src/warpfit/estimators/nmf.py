@@ -9,13 +9,14 @@ from warpfit.data import checks
 from warpfit.data.arrays import like
 from warpfit.data.labels import labels_of
 from warpfit.data.source import Source
-from warpfit.decomposition.options import init_array, warn_of_unseen_slices
+from warpfit.decomposition.options import warn_of_unseen_slices
 from warpfit.estimators.base import as_samples, legacy_generator
 from warpfit.estimators.nmf_base import (
     INITS,
     NMFBase,
     as_result,
     init_for,
+    nonnegative_factor,
     operand_of,
     settings_of,
     warn_of_no_convergence,
@@ -32,11 +33,13 @@ def _custom_start(W: Any, H: Any, rank: int | None, shape: tuple[int, ...]) -> l
     if W is None or H is None:
         raise ValueError("init='custom' needs both W and H, as in fit_transform(X, W=W, H=H)")
     rank = rank or len(checks.as_matrix(H, "H"))
-    start = {"W": init_array(W, "W", (shape[0], rank)).T, "H": init_array(H, "H", (rank, shape[1]))}
-    for name, factor in start.items():
-        if (factor < 0).any() or not factor.any():
-            raise ValueError(f"{name} must have no negative value, and at least one above zero")
-    return [*start.values()]
+    w, h = (
+        nonnegative_factor(W, "W", (shape[0], rank)),
+        nonnegative_factor(H, "H", (rank, shape[1])),
+    )
+    if not (w.any() and h.any()):
+        raise ValueError("W and H must each have a value above zero")
+    return [w.T, h]
 
 
 class NMF(NMFBase):
@@ -85,9 +88,10 @@ class NMF(NMFBase):
 
     def _settings(self) -> Settings:
         alpha_W = checks.non_negative(self.alpha_W, "alpha_W")
-        alpha_H = (
-            alpha_W if self.alpha_H == "same" else checks.non_negative(self.alpha_H, "alpha_H")
+        same = isinstance(self.alpha_H, str) and checks.one_of(
+            self.alpha_H, "alpha_H", ["same"], "a number"
         )
+        alpha_H = alpha_W if same else checks.non_negative(self.alpha_H, "alpha_H")
         if checks.non_negative(self.l1_ratio, "l1_ratio") > 1:
             raise ValueError(f"l1_ratio must be from 0 to 1, not {self.l1_ratio}")
         return replace(
@@ -141,6 +145,9 @@ class NMF(NMFBase):
         self._note_features(X, samples, reset=True)
         self.components_, self.n_components_ = h.numpy(force=True), rank
         self.n_iter_, self.reconstruction_err_ = best.n_iter, error
-        if not best.converged:
+        if any(settings.alphas) and operand.squared_norm and not w.any():
+            message = "the penalties made every component zero. Lower alpha_W and alpha_H"
+            warnings.warn(message, stacklevel=3)
+        elif not best.converged:
             warn_of_no_convergence(settings)
         return w

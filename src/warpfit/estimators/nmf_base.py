@@ -2,10 +2,11 @@
 
 import math
 import warnings
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 import torch
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
@@ -17,8 +18,8 @@ from warpfit.data.arrays import as_array, like, to_tensor
 from warpfit.data.labels import labels_of
 from warpfit.data.operand import Operand
 from warpfit.data.source import Source
-from warpfit.decomposition.options import warn_of_unseen_slices
-from warpfit.estimators.base import Estimator, as_samples
+from warpfit.decomposition.options import init_array, warn_of_unseen_slices
+from warpfit.estimators.base import Estimator
 from warpfit.runtime.memory import require, working_on
 from warpfit.runtime.precision import Precision, check_precision
 from warpfit.solvers.nmf.encode import encode
@@ -30,7 +31,9 @@ _BETAS = {"frobenius": 2.0, "kullback-leibler": 1.0, "itakura-saito": 0.0}
 
 def beta_of(beta_loss: Any) -> float:
     if isinstance(beta_loss, Real) and math.isfinite(beta_loss):
-        return float(beta_loss)
+        # The formula for any β divides by β(β − 1), and a grid of steps of 0.1 misses 1 narrowly.
+        whole = round(beta := float(beta_loss))
+        return float(whole) if abs(beta - whole) < 1e-5 else beta
     return _BETAS[checks.one_of(beta_loss, "beta_loss", [*_BETAS], "a number")]
 
 
@@ -67,6 +70,13 @@ def warn_of_no_convergence(settings: Settings) -> None:
         warnings.warn(message, ConvergenceWarning, stacklevel=4)
 
 
+def nonnegative_factor(factor: Any, name: str, shape: tuple[int, int]) -> Tensor:
+    """In float64 on the host. Do not write to it."""
+    if ((values := init_array(factor, name, shape)) < 0).any():
+        raise ValueError(f"{name} must have no negative value")
+    return values
+
+
 def as_result(factor: Tensor, dtype: torch.dtype) -> Tensor:
     narrow = factor.to(dtype).contiguous()
     if not narrow.isfinite().all():
@@ -86,7 +96,9 @@ class NMFBase(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
 
     @property
     def _progress(self) -> bool | None:
-        return self.verbose > 0 if self.verbose else None
+        if not isinstance(self.verbose, (Integral, np.bool_)):
+            raise TypeError(f"verbose must be a whole number, not {self.verbose!r}")
+        return bool(self.verbose > 0) if self.verbose else None
 
     @property
     def _n_features_out(self) -> int:
@@ -103,7 +115,10 @@ class NMFBase(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         with working_on(device):
             operand = operand_of(source, self.dtype, device, self.precision)
             warn_of_unseen_slices(operand, labels_of(X, 2)[1], [0], "X")
-            h = to_tensor(self.components_, torch.float64, device)
+            # Users also set the components themselves, to project onto known ones.
+            h = nonnegative_factor(
+                self.components_, "components_", (len(self.components_), source.shape[1])
+            ).to(device)
             problem, fitted = encode(operand, settings, h, self._progress)
             if not fitted.converged:
                 warn_of_no_convergence(settings)
@@ -112,15 +127,18 @@ class NMFBase(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     def inverse_transform(self, X: Any) -> Any:
         """The data that the usages `X` stand for: `X @ components_`."""
         check_is_fitted(self)
-        w, (rank, features) = as_array(as_samples(X), "X"), self.components_.shape
-        if w.shape[1] != rank:
+        w = as_array(X.toarray() if scipy.sparse.issparse(X) else X, "X")
+        rank, features = self.components_.shape
+        if w.shape[-1:] != (rank,):
             raise ValueError(
-                f"X must have a column for each of {rank} components, not {w.shape[1]}"
+                f"X must have {rank} columns, one a component, not shape {tuple(w.shape)}"
             )
         if isinstance(w, np.ndarray):
             return w @ self.components_
         dtype = checks.solver_dtype(w, None)
-        require(len(w) * features * dtype.itemsize, w.device, "Take fewer samples at a time")
+        require(
+            w.numel() // rank * features * dtype.itemsize, w.device, "Take fewer samples at a time"
+        )
         return like(w.to(dtype) @ to_tensor(self.components_, dtype, w.device), X)
 
     def __sklearn_tags__(self) -> Any:

@@ -34,7 +34,9 @@ def _classes(y: Any, samples: int) -> dict[Any, np.ndarray]:
     if y is None:
         raise ValueError("SemiSupervisedNMF requires y to be passed, but the target y is None")
     on_device = isinstance(y, torch.Tensor) or is_instance(y, "cupy", "ndarray")
-    labels = column_or_1d(to_numpy(y) if on_device else y, warn=True)
+    labels = column_or_1d(to_numpy(y) if on_device else np.asarray(y), warn=True)
+    if any(label is None or (label == label) is not True for label in labels.tolist()):
+        raise ValueError("y has a missing label. Give -1 to a sample that has no class")
     if len(labels) != samples:
         raise ValueError(f"y has {len(labels)} labels, but X has {samples} samples")
     labelled = np.flatnonzero((labels != -1) & (labels.astype(str) != "-1"))

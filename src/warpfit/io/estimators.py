@@ -25,7 +25,7 @@ def _parameter(name: str, value: Any) -> Any:
 
 
 def taken_apart(kind: str, model: Estimator) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    check_is_fitted(model)
+    check_is_fitted(model, model._fitted)
     fitted = {name: getattr(model, name) for name in model._fitted if name not in _LABELS}
     arrays = {name: value for name, value in fitted.items() if isinstance(value, np.ndarray)}
     names = getattr(warpfit, kind)._get_param_names()

@@ -26,7 +26,7 @@ def save(model: Any, path: str | PathLike[str]) -> None:
     """Write `model` to one safetensors file. A file at `path` is replaced whole or not at all."""
     ours = (cls.__name__ for cls in type(model).__mro__ if cls.__module__.startswith("warpfit."))
     if (kind := next(filter(_KINDS.__contains__, ours), None)) is None:
-        raise TypeError(f"model must be a warpfit model, not {type(model).__name__}")
+        raise TypeError(f"model must be a warpfit model, not {type(model)}")
     container.write(Path(path), kind, *_module(kind).taken_apart(kind, model))
 
 

@@ -12,7 +12,7 @@ GPU_PATHS = {
     "cp passes": "as mttkrp, on a dimension tree",
     "cp solves": "fused CUDA kernels in a graph up to rank 128; PyTorch above, or with a mask",
     "sparse mttkrp": "CUDA kernel",
-    "nonnegative": "CUDA kernel for coordinate descent up to rank 512",
+    "nonnegative": "CUDA kernel for coordinate descent up to rank 1024",
     "tucker": "ttm on a dimension tree; a CUDA kernel for QR up to rank 64",
     "nmf products": "ttm; a CUDA kernel for sparse data",
     "nmf quotients": "CUDA kernel on tensor cores up to rank 128; PyTorch in patches above",

@@ -89,12 +89,13 @@ def checked(result: tuple[Any, ...], action: str) -> Any:
 
 
 _shared_limits: dict[tuple[Module, str, int], int] = {}
+_loading = threading.Lock()
 
 
 @cache
 def _load(module: Module, name: str, shared: int, device: int) -> tuple[Kernel, Any]:
     """A kernel, which must be kept, and the driver's function for it on `device`."""
-    with torch.cuda.device(device):
+    with _loading, torch.cuda.device(device):
         Device(device).set_current()
         kernel = compile_module(module).get_kernel(name)
         if shared > _shared_limits.get((module, name, device), 0):  # never lower it

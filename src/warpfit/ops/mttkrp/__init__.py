@@ -30,9 +30,12 @@ def mttkrps(
         first, stop = one_pass.first, one_pass.stop
         kept = [mode for mode in range(x.ndim) if not first <= mode < stop]
         view, matrix = x.view(around(x.shape, first, stop)), khatri_rao(factors[first:stop])
-        branch = [
-            (kept, ttm(view, matrix, precision, columns_first=True, peak=peak, observed=observed))
-        ]
+        if observed is None and x.is_cuda and config.suits_cublas(x.shape, x.itemsize, first):
+            product = matrix @ (x.T if first else x)
+        else:
+            product = ttm(view, matrix, precision, columns_first=True, peak=peak, observed=observed)
+        branch = [(kept, product)]
+        del product
         yield from _descend(branch, factors, one_pass.serves)
         branch.clear()  # before the next pass allocates
 

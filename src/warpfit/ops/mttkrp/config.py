@@ -56,6 +56,11 @@ def plan(shape: tuple[int, ...], columns: int, schedule: tuple[int, ...]) -> tup
     return cheapest[-1][1]
 
 
+def suits_cublas(shape: tuple[int, ...], itemsize: int, axis: int) -> bool:
+    """It is the faster for a float64 matrix, except along the rows of a large one."""
+    return len(shape) == 2 and itemsize == 8 and (axis == 0 or shape[0] * shape[1] <= 1 << 27)
+
+
 def workspace(shape: tuple[int, ...], columns: int, schedule: tuple[int, ...]) -> int:
     """An upper estimate of the elements that are alive at once."""
 

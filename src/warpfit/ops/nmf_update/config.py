@@ -28,7 +28,7 @@ class Plan:
 
     def shared_memory(self, itemsize: int) -> int:
         normal = self.lanes * self.span * self.lanes * 16 * ceil_div(self.span * itemsize, 16)
-        return normal + itemsize * (self.rows * 4 * (self.padded // 4 | 1) + 3 * self.padded)
+        return normal + itemsize * (self.rows * 4 * (self.padded // 4 | 1) + 4 * self.padded)
 
 
 @lru_cache(maxsize=1024)

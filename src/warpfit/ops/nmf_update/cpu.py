@@ -31,45 +31,46 @@ def _slope(out: Any, target: Any, weights: Any, rows: Any) -> None:
 @_compiled
 def _descend_tile(work: Any, normal: Any, alive: Any, passes: int, stretch: Any) -> float:
     """Move `work[0]` towards the targets in `work[1]`, and return the size of the free slopes."""
-    values, targets, old, firsts, steps = work[0], work[1], work[2], work[3], work[4]
-    slope, gain, other = work[5, 0], work[5, 1], work[5, 2]
+    values, targets, old, firsts = work[0], work[1], work[2], work[3]
+    slope, free, margin, length = work[4, 0], work[4, 1], work[4, 2], work[4, 3]
     zero = stretch - stretch
-    old[:], gain[:], other[:] = values, 0, 0
+    old[:], work[4, :4] = values, 0
     for k in alive:
         _slope(firsts[k], targets[k], normal[k], values)
         for i in range(_TILE):
-            other[i] += abs(firsts[k, i]) if values[k, i] > 0 else max(firsts[k, i], zero)
-    violation = other.sum()
+            free[i] += abs(firsts[k, i]) if values[k, i] > 0 else max(firsts[k, i], zero)
 
     for _ in range(passes):
         for k in alive:
             _slope(slope, targets[k], normal[k], values)
             inverse = np.reciprocal(normal[k, k])
             for i in range(_TILE):
-                move = max(slope[i] * inverse, -values[k, i])
-                gain[i] += move * (slope[i] + slope[i] - move * normal[k, k])
-                values[k, i] += move
+                values[k, i] = max(values[k, i] + slope[i] * inverse, zero)
 
-    other[:] = 0
+    # Each row keeps its stretched step by the rule of least_squares.cu.
+    needed = stretch - stretch * stretch / 2
+    for k in alive:
+        _slope(slope, targets[k], normal[k], values)
+        root = np.sqrt(normal[k, k])
+        for i in range(_TILE):
+            step, first = values[k, i] - old[k, i], firsts[k, i]
+            far, there = old[k, i] + stretch * step, first + stretch * (slope[i] - first)
+            clip = max(-far, zero)
+            margin[i] += step * (stretch * (first + there) - needed * (first + slope[i]))
+            margin[i] += (clip + clip) * there
+            length[i] += root * clip
+            old[k, i] = far + clip
     for k in alive:
         for i in range(_TILE):
-            steps[k, i] = max(stretch * (values[k, i] - old[k, i]), -old[k, i])
-    for k in alive:
-        _slope(slope, firsts[k], normal[k], steps)
-        for i in range(_TILE):
-            other[i] += steps[k, i] * (firsts[k, i] + slope[i])
-    share_needed = stretch * (2 - stretch) / 2
-    for k in alive:
-        for i in range(_TILE):
-            value = old[k, i] + steps[k, i] if other[i] >= share_needed * gain[i] else values[k, i]
+            value = old[k, i] if margin[i] >= length[i] * length[i] else values[k, i]
             values[k, i] = value if targets[k, i] > 0 else zero
-    return violation
+    return free.sum()
 
 
 @_compiled
 def _descend(arrays: Any, passes: int, l1: Any, stretch: Any, first: int, stop: int) -> float:
     factor, targets, normal = arrays
-    work = np.zeros((6, normal.shape[1], _TILE), factor.dtype)
+    work = np.zeros((5, normal.shape[1], _TILE), factor.dtype)
     alive, violation = np.flatnonzero(np.diag(normal) > DEAD), 0.0
     for start in range(first, stop, _TILE):
         count = min(stop - start, _TILE)

@@ -7,6 +7,8 @@ from torch import Tensor
 
 # A component with a smaller squared length counts as zero. The data is scaled to be near 1.
 DEAD = 1e-30
+# A stretched step that overshoots zero leaves this share of an entry, so that it can return.
+SHRINK = 1e-4
 
 
 class Rule(NamedTuple):

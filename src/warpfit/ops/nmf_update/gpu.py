@@ -3,7 +3,7 @@ from pathlib import Path
 from torch import Tensor
 
 from warpfit.ops.nmf_update.config import MOST_THREADS, Plan
-from warpfit.ops.nmf_update.factor import DEAD, Factor, Rule
+from warpfit.ops.nmf_update.factor import DEAD, SHRINK, Factor, Rule
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime import nvrtc
 from warpfit.runtime.device import Card
@@ -15,7 +15,8 @@ _THREADS = 256
 def rescale(values: Tensor, above: Tensor, below: Tensor, rule: Rule, card: Card) -> None:
     models, rank, size = values.shape
     source, shared = Path(__file__).with_name("rescale.cu"), int(below.shape[2] == 1)
-    module = nvrtc.module(source, card.capability, REAL=nvrtc.C_TYPES[values.dtype], SHARED=shared)
+    real = nvrtc.C_TYPES[values.dtype]
+    module = nvrtc.module(source, card.capability, REAL=real, SHARED=shared, SHRINK=SHRINK)
     module.launch(
         "rescale",
         (models * rank * ceil_div(size, _THREADS),),
@@ -43,6 +44,7 @@ def least_squares(
         PIECE=_PIECE,
         ACROSS=_ACROSS,
         DEAD=DEAD,
+        SHRINK=SHRINK,
     )
     gram_parts = products.new_empty(models, plan.blocks, plan.padded, plan.padded)
     slope_parts = own.slopes.new_empty(models, plan.blocks, plan.threads // 32, 2)
@@ -61,5 +63,4 @@ def least_squares(
         (_FINISHERS,),
         *(own.values, gram_parts, slope_parts, own.units, own.gram, own.slopes),
         *(rank, size, plan.blocks, plan.threads // 32),
-        early=True,
     )

@@ -24,7 +24,8 @@ struct alignas(16) Run {
 };
 struct Shared {
   Run<WIDTH> normal[RANK][VECTORS][LANES];
-  REAL diagonal[PADDED], inverse[PADDED], weight[PADDED];
+  REAL diagonal[PADDED], root[PADDED], inverse[PADDED];  // of its diagonal
+  REAL weight[PADDED];                                   // from a product to a target
   Run<4> tile[MOST_THREADS / LANES * EACH][SIDE | 1];  // only `tile_rows()` exist
 };
 using Rows = REAL[EACH][SPAN];
@@ -76,7 +77,7 @@ __device__ __forceinline__ void sweep(const Shared& shared, int rank, Rows& slop
 __device__ __forceinline__ void descend(const Shared& shared, int rank, Rows& values, Rows& slopes,
                                         int passes, REAL stretch) {
   const int member = threadIdx.x % WARP / TEAMS;
-  Rows olds, firsts, steps;
+  Rows olds, firsts;
   UNROLLED(r, EACH) UNROLLED(a, SPAN) firsts[r][a] = slopes[r][a], olds[r][a] = values[r][a];
 #pragma unroll 1
   for (int pass = 0; pass < passes; ++pass) {
@@ -87,20 +88,23 @@ __device__ __forceinline__ void descend(const Shared& shared, int rank, Rows& va
     });
   }
 
-  // A step gains its product with the sum of the slopes at its ends. The bound may spoil a
-  // stretched one, so a row keeps that only if it gains half of what it should.
-  REAL margin[EACH] = {};
-  UNROLLED(r, EACH) UNROLLED(a, SPAN) {
-    const REAL step = values[r][a] - olds[r][a];
-    margin[r] -= shared.diagonal[a * LANES + member] * step * (firsts[r][a] + slopes[r][a]);
-    steps[r][a] = fmax(stretch * step, -olds[r][a]), slopes[r][a] = 2 * firsts[r][a];
-  }
-  sweep(shared, rank, slopes, [&](int r, int a, bool) { return steps[r][a]; });
+  // Clipping at zero may spoil a stretched step, so a row keeps it only if it gains half of what it
+  // should. Slopes are linear along the step, which gives all of the gain but the square term of
+  // the clipping. Cauchy-Schwarz bounds that, and spares a sweep.
+  const REAL needed = stretch * (2 - stretch) / 2;
   UNROLLED(r, EACH) {
-    margin[r] *= stretch * (2 - stretch) / 2;
-    UNROLLED(a, SPAN) margin[r] += shared.diagonal[a * LANES + member] * steps[r][a] * slopes[r][a];
-    for (int gap = TEAMS; gap < WARP; gap *= 2) margin[r] += __shfl_xor_sync(~0u, margin[r], gap);
-    UNROLLED(a, SPAN) if (margin[r] >= 0) values[r][a] = olds[r][a] + steps[r][a];
+    REAL margin = 0, length = 0, stretched[SPAN];
+    UNROLLED(a, SPAN) {
+      const REAL step = values[r][a] - olds[r][a], first = firsts[r][a], last = slopes[r][a];
+      const REAL far = olds[r][a] + stretch * step, there = first + stretch * (last - first);
+      const REAL clip = fmax(-far, REAL(0)), root = shared.root[a * LANES + member];
+      const REAL gain = step * (stretch * (first + there) - needed * (first + last));
+      margin += root * root * (gain + 2 * clip * there), length += root * clip;
+      stretched[a] = far + clip;
+    }
+    for (int gap = TEAMS; gap < WARP; gap *= 2)
+      margin += __shfl_xor_sync(~0u, margin, gap), length += __shfl_xor_sync(~0u, length, gap);
+    UNROLLED(a, SPAN) if (margin >= length * length) values[r][a] = stretched[a];
   }
 }
 
@@ -143,7 +147,7 @@ __device__ __forceinline__ void stage(Shared& shared, const double* gram, int ra
       const REAL square = squares[c], diagonal = j < rank ? square + l2 : 0;
       const REAL inverse = diagonal > REAL(DEAD) ? 1 / diagonal : 0;
       if (first == 0 && j < PADDED) {
-        shared.diagonal[j] = diagonal, shared.inverse[j] = inverse;
+        shared.diagonal[j] = diagonal, shared.root[j] = sqrt(diagonal), shared.inverse[j] = inverse;
         shared.weight[j] = sqrt(square) * scale * inverse;
       }
       UNROLLED(i, AT_ONCE) {
@@ -242,7 +246,7 @@ __device__ double column_sum(const Part* parts, Index pitch, int count) {
 extern "C" __global__ void __launch_bounds__(FINISHERS)
 finish(const REAL* factor, const REAL* gram_parts, const double* slope_parts, REAL* units,
        double* gram, double* slopes, Index rank, Index size, Index blocks, Index warps) {
-  follow_previous_kernel();
+  follow_previous_kernel();  // for the next one: launching this one early gains nothing
   const Index k = blockIdx.y, model = blockIdx.z;
   const int pieces = gridDim.x - (rank + ACROSS - 1) / ACROSS - 1;
   gram_parts += (model * blocks * PADDED + k) * PADDED;

@@ -1,20 +1,20 @@
 import torch
 from torch import Tensor
 
-from warpfit.ops.nmf_update.factor import DEAD, Factor, Rule
+from warpfit.ops.nmf_update.factor import DEAD, SHRINK, Factor, Rule
 from warpfit.ops.row_step import row_step
 
 
 def rescale(values: Tensor, above: Tensor, below: Tensor, rule: Rule) -> None:
     if rule.l1 or rule.l2:
         below = below + rule.l1 + rule.l2 * values
-    ratio = above / below.clamp(min=torch.finfo(below.dtype).tiny)
+    ratio = (above / below).masked_fill_(below == 0, 1)
     if rule.power != 1:
         ratio.pow_(rule.power)
     if rule.step != 1:
-        ratio.mul_(rule.step).add_(1 - rule.step)
-    kept = torch.minimum(values, above).sign_()
-    values.mul_(ratio).clamp_(min=rule.least).mul_(kept)
+        ratio = torch.maximum(rule.step * ratio + (1 - rule.step), ratio.clamp(max=SHRINK))
+    zeros = torch.minimum(values, above) == 0
+    values.mul_(ratio).clamp_(min=rule.least).masked_fill_(zeros, 0)
 
 
 def descend(own: Factor, normal: Tensor, targets: Tensor, rule: Rule) -> None:

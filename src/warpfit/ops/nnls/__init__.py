@@ -6,7 +6,7 @@ from warpfit.ops.nnls import reference
 from warpfit.runtime.device import card_of
 
 SETTLED = 1e-24
-_LARGEST_RANK = 512  # that a warp holds in registers
+LARGEST_RANK = 1024  # for the kernel, whose rows leave the registers from about 512
 
 
 def nnls(
@@ -25,7 +25,7 @@ def nnls(
     """
     arrays = [part.contiguous() for part in (normal, slope, current, inverse)]
     card = card_of(slope.device)
-    if card is not None and slope.shape[2] <= _LARGEST_RANK:
+    if card is not None and slope.shape[2] <= LARGEST_RANK:
         from warpfit.ops.nnls import gpu
 
         return gpu.nnls(*arrays, passes=passes, settled=settled, card=card)

@@ -66,9 +66,9 @@ def plan(
     held = bands * (8 + outputs * itemsize)
     if held > _MOST_HELD:
         return None
-    # More rows for a warp share each read of the other factor.
-    tiles = 4 if held <= 24 else 2 if held <= 84 else 1
     vector = min(vector_width(shape[1], itemsize), alignment // itemsize)
+    # More rows for a warp share each read of the other factor. It must copy a line of them at once.
+    tiles = min(4 if held <= 24 and itemsize == 4 else 2 if held <= 84 else 1, 2 * vector)
     blocks = [(8, 1)] if tiles == 1 else [(4, 2), (4, 1)]
     for (warps, resident), pipeline in product(blocks, [(32, 3), (32, 2), (16, 3), (16, 2)]):
         found = Plan(itemsize, axis == 0, outputs, vector, bands, tiles, warps, resident, *pipeline)

@@ -13,6 +13,7 @@ from warpfit.ops.spmm.matrix import SparseMatrix, Term
 from warpfit.runtime.threads import share
 
 _WORK_A_PIECE = 1 << 22
+_RUN = 64  # entries that are added up before they join a total in float64
 _PLAIN, _QUOTIENT, _LOSS = range(3)
 
 
@@ -22,8 +23,8 @@ def _add_rows(
 ) -> None:
     starts, stops, columns, values = matrix
     scale, floor, zero = scalars
+    sums, totals = np.zeros(out.shape[1], out.dtype), np.zeros(out.shape[1])
     for row in range(first, stop):
-        sums, loss = out[row], 0.0
         for entry in range(starts[row], stops[row]):
             dense, weight = other[columns[entry]], values[entry] * scale
             if term != _PLAIN:
@@ -32,12 +33,16 @@ def _add_rows(
                     model += own[row, k] * dense[k]
                 ratio = weight / max(model, floor)
                 if term == _LOSS:
-                    loss += weight * (math.log(ratio) - 1) if ratio > 0 else 0
+                    totals[0] += weight * (math.log(ratio) - 1) if ratio > 0 else 0
                     continue
                 weight = ratio
             for k in range(len(dense)):
                 sums[k] += weight * dense[k]
-        sums[0] += loss
+            if entry % _RUN == 0:
+                for k in range(len(sums)):
+                    totals[k], sums[k] = totals[k] + sums[k], 0
+        for k in range(len(sums)):
+            out[row, k], totals[k], sums[k] = totals[k] + sums[k], 0, 0
 
 
 def spmm(x: SparseMatrix, own: Tensor, other: Tensor, term: Term, scale: float) -> Tensor:
@@ -45,7 +50,7 @@ def spmm(x: SparseMatrix, own: Tensor, other: Tensor, term: Term, scale: float) 
     matrix = (*x.starts(depth).numpy(), x.columns.numpy(), x.values.numpy())
     others = other.mT.contiguous().numpy()
     owns = others if term == "plain" else own.mT.contiguous().numpy()
-    out = other.new_zeros(models, rows, 1 if term == "loss" else rank)
+    out = other.new_empty(models, rows, 1 if term == "loss" else rank)
     scalars = np.array([scale, Divergence(1, scale).floor(other.dtype), 0], others.dtype)
     code = {"plain": _PLAIN, "quotient": _QUOTIENT, "loss": _LOSS}[term]
 

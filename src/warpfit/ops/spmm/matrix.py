@@ -29,6 +29,11 @@ class SparseMatrix:
             self._starts[width] = firsts.as_strided((panels + 1, rows), (1, panels)).contiguous()
         return self._starts[width]
 
+    def double(self) -> "SparseMatrix":
+        wide = SparseMatrix(self.rows, self.columns, self.values.double(), self.shape)
+        wide._starts = self._starts
+        return wide
+
     @cached_property
     def _pointers(self) -> Tensor:
         return self.starts(self.shape[1]).cpu()

@@ -80,6 +80,7 @@ spmm(const INDEX* __restrict__ starts, const INDEX* __restrict__ columns,
   for (int turn = 0; turn < turns && first_row + turn * WARPS < rows; ++turn) {
     const Index row = first_row + turn * WARPS;
     Row own = {}, sums = {};
+    double totals[SPAN][WIDTH] = {};  // a wide panel may hold a very long row
     UNROLLED(s, TERM == plain ? 0 : SPAN)
       if (s * LANES + member < VECTORS) own[s] = factor[row * VECTORS + s * LANES + member];
 
@@ -106,6 +107,8 @@ spmm(const INDEX* __restrict__ starts, const INDEX* __restrict__ columns,
           else UNROLLED(s, SPAN) UNROLLED(j, WIDTH) sums[s].at[j] += weight * other[s].at[j];
         }
       }
+      UNROLLED(s, STAGED || WIDTH == 2 ? 0 : SPAN) UNROLLED(j, WIDTH)
+        totals[s][j] += sums[s].at[j], sums[s].at[j] = more ? 0 : totals[s][j];
     }
 
     UNROLLED(s, TERM == loss ? 1 : SPAN) {

@@ -1,3 +1,5 @@
+from functools import reduce
+
 import torch
 from torch import Tensor
 
@@ -6,10 +8,15 @@ from warpfit.runtime.memory import empty
 # Below this many elements a matrix, a batched product costs more than unfolding slabs.
 _SMALL_MATRIX = 1024
 _SLAB_ELEMENTS = 1 << 18
+_LONGEST_SUM = 1 << 14  # BLAS adds the terms of a thin product one by one, and its error grows
 
 
 def ttm(x: Tensor, matrix: Tensor, columns_first: bool) -> Tensor:
     (before, depth, after), columns = x.shape, len(matrix)
+    if depth > _LONGEST_SUM and x.dtype == torch.float32 and x.is_cpu:
+        pieces = zip(x.split(_LONGEST_SUM, 1), matrix.split(_LONGEST_SUM, 1), strict=True)
+        parts = (ttm(*piece, columns_first) for piece in pieces)
+        return reduce(Tensor.add_, parts, next(parts).double()).float()
     out = empty((columns, before, after) if columns_first else (before, columns, after), x)
     product = out.transpose(0, 1) if columns_first else out
     if after == 1:

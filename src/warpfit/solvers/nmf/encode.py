@@ -61,15 +61,16 @@ def _multiplicative(problem: Problem, h: Tensor, report: Callable[[int], None]) 
         ahead.mul_(ratio.pow_(_MOMENTUM))
 
     first = last = problem.errors([w, h[None]])[0]
+    done, converged = 0, False
     with closing(Replay(step, operand.device, capture=operand.capturable)) as replay:
-        for done in range(1, settings.max_iter + 1):
+        while done < settings.max_iter and not converged:
             replay()
+            done += 1
             if done % CHECK_EVERY == 0:
                 report(done)
                 before, last = last, problem.errors([w, h[None]])[0]
-                if settings.tol and abs(before - last) <= settings.tol * first:
-                    return Fitted(0, [w[0], h], done, True)
-    return Fitted(0, [w[0], h], settings.max_iter, False)
+                converged = settings.tol > 0 and abs(before - last) <= settings.tol * first
+    return Fitted(0, [w[0].masked_fill(w[0] <= rule.least, 0), h], done, converged)
 
 
 def usages(problem: Problem, h: Tensor, progress: bool | None) -> Fitted:
@@ -86,7 +87,7 @@ def polished(problem: Problem, fitted: Fitted, progress: bool | None) -> list[Te
     if not (tol := problem.settings.tol):
         return fitted.factors
     found = usages(problem, fitted.factors[1], progress).factors
-    slack = problem.operand.noise * problem.operand.squared_norm * problem.loss.scale**2
+    slack = (10 * problem.operand.noise * problem.loss.scale) ** 2 * problem.operand.squared_norm
     good = problem.objective(found) <= (1 + tol) * problem.objective(fitted.factors) + slack
     return found if good else fitted.factors
 

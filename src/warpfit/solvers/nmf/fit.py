@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from warpfit.ops.nnls import LARGEST_RANK
 from warpfit.runtime.graph import Replay
 from warpfit.solvers.nmf.problem import Problem
-from warpfit.solvers.nmf.steps import Steps, bytes_needed
+from warpfit.solvers.nmf.steps import Steps, bytes_needed, tidied
 
 CHECK_EVERY = 10
 _PLAIN = 3  # iterations before descent is over-relaxed
@@ -40,7 +41,7 @@ class _Stopping:
         if self._descends and self._tol:
             self._first = steps.slopes()[0]
 
-    def met(self, steps: Steps) -> np.ndarray:
+    def met(self, steps: Steps, done: int) -> np.ndarray:
         if not self._tol:
             if self._last_check is not None:  # far ahead of the card, the host would miss Ctrl-C
                 self._last_check.synchronize()
@@ -50,7 +51,8 @@ class _Stopping:
             slopes, floor = steps.slopes()
             return slopes <= np.maximum(self._tol * self._first, floor)
         before, self._last = self._last, self._problem.errors(steps.values)
-        return abs(before - self._last) <= self._tol * self._first
+        interval = (done - 1) % CHECK_EVERY + 1  # the last may be short
+        return abs(before - self._last) <= self._tol * self._first * interval / CHECK_EVERY
 
     def keep(self, models: np.ndarray) -> None:
         self._first, self._last = self._first[models], self._last[models]
@@ -67,6 +69,7 @@ def fit(
     steps = Steps(problem, values)
     stopping, workspace = _Stopping(problem, steps), bytes_needed(operand, rank, models, settings)
     numbers, running, order = np.arange(models), np.ones(models, bool), torch.arange(rank)
+    capture = operand.capturable and rank <= LARGEST_RANK
     done = min(_PLAIN, settings.max_iter)
     for iteration in range(done):
         steps.iterate(relaxed=False)
@@ -74,9 +77,7 @@ def fit(
             stopping.after_first(steps)
 
     while True:
-        iterate = Replay(
-            steps.iterate, operand.device, capture=operand.capturable, workspace=workspace
-        )
+        iterate = Replay(steps.iterate, operand.device, capture=capture, workspace=workspace)
         with closing(iterate):
             # Finished models ride along until they are half of the batch.
             while 2 * running.sum() > len(running):
@@ -87,12 +88,14 @@ def fit(
                         steps.reorder(shuffled.to(operand.device))
                         order = order[shuffled]
                     iterate()
-                met, done = stopping.met(steps), due
+                met, done = stopping.met(steps, due), due
                 report(done)
                 for model in np.flatnonzero(running & (met | (done == settings.max_iter))):
                     factors = [factor[model, order.argsort()] for factor in steps.values]
                     running[model] = False
-                    yield Fitted(int(numbers[model]), factors, done, bool(met[model]))
+                    yield Fitted(
+                        int(numbers[model]), tidied(problem, factors), done, bool(met[model])
+                    )
         if not running.any():
             return
         kept = np.flatnonzero(running)

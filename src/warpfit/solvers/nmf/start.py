@@ -33,6 +33,8 @@ def _singular_triplets(problem: Problem, rank: int) -> tuple[Tensor, list[Tensor
     image = problem.product(basis, short)
     turn = eigenpairs((image @ image.T).cpu())[1][:rank].to(image.device)
     vectors, values = unit_rows(turn @ image)
+    # The start takes their roots, which would enlarge rounding noise.
+    values = values.where(values > 8 * problem.operand.noise * values[0], 0)
     pair = [turn @ basis, vectors]
     return values / problem.observed_share, pair if short else pair[::-1]
 

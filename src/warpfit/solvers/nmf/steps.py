@@ -7,12 +7,12 @@ from torch import Tensor
 from warpfit.data.operand import Operand, row_grams
 from warpfit.ops import nmf_update
 from warpfit.ops.nmf_update.factor import Factor, Rule
+from warpfit.ops.tiling import ceil_div
 from warpfit.solvers.nmf.problem import Problem, Settings
 
 _RELAXATION = 1.8
 _PASSES = (2, 6)
 _LEAST = 1e-16  # a multiplicative rule cannot leave zero, and a CPU is slow near it
-_ADDITIVE_FLOOR = 1e-4  # longer steps overshoot to it, and must be able to return
 
 
 def bytes_needed(operand: Operand, rank: int, models: int, settings: Settings) -> int:
@@ -22,6 +22,8 @@ def bytes_needed(operand: Operand, rank: int, models: int, settings: Settings) -
     if operand.missing and settings.solver == "cd":
         needed += 24 * columns * (rank + 4) * max(operand.shape)
         columns *= (rank + 1) // 2
+    elif operand.device.type == "cuda" and settings.solver != "cd":
+        needed += 128 * ceil_div(rank, 8) * models * max(operand.shape)  # the quotient op's copy
     return needed + operand.workspace(columns, [0, 1])
 
 
@@ -39,9 +41,15 @@ def _rule(problem: Problem, rank: int, mode: int) -> Rule:
         affordable = min(problem.operand.shape) // (4 * rank)
         return Rule(*problem.penalties(mode), _RELAXATION, int(np.clip(affordable, *_PASSES)))
     rule = multiplicative_rule(problem, mode)
-    if settings.solver == "additive" and settings.step != 1:
-        return rule._replace(step=settings.step, least=_ADDITIVE_FLOOR)
-    return rule
+    return rule._replace(step=settings.step) if settings.solver == "additive" else rule
+
+
+def tidied(problem: Problem, factors: list[Tensor]) -> list[Tensor]:
+    """With zeros for what only waited to return: the floor, and a zero component's partner."""
+    if problem.settings.solver != "cd":
+        factors = [factor.masked_fill(factor <= _LEAST, 0) for factor in factors]
+    alive = factors[0].any(1, keepdim=True) & factors[1].any(1, keepdim=True)
+    return [factor * alive for factor in factors]
 
 
 class Steps:
