@@ -129,21 +129,28 @@ def whole_call(title, x, rank, repeats, device):
     peer_ms, peer = median(ms for ms, _ in runs), runs[0][1]
     ours, norm = fit(ours_there), np.linalg.norm(x)
     checked(ours.reconstruction_err_, peer.reconstruction_err_)
-    rows = x[:1000]
-    rebuilt = np.linalg.norm(rows - ours.transform(rows) @ ours.components_) / np.linalg.norm(rows)
-    checked(abs(rebuilt * norm / ours.reconstruction_err_ - 1), 0.1)
+    residual = np.linalg.norm(x - ours.transform(x) @ ours.components_)
+    error = checked(abs(residual / ours.reconstruction_err_ - 1), 1e-9)
     enough = next(
         n
-        for n in (1, 2, 3, 5, 10, 15, 20, 30, 40, 60, 100, 200)
-        if fit(ours_there, max_iter=n).reconstruction_err_ <= peer.reconstruction_err_
+        for n in (1, 2, 3, 5, 10, 15, 20, 30, 40, 50, 60, 80, 100, 200)
+        if fit(ours_there, tol=0, max_iter=n).reconstruction_err_ <= peer.reconstruction_err_
     )
-    default_ms, short_ms = (call_ms(partial(fit, ours_there, max_iter=n), 3) for n in (200, enough))
+    default_ms = call_ms(partial(fit, ours_there), 3)
+    short_ms = call_ms(partial(fit, ours_there, tol=0, max_iter=enough), 3)
     cases = {
         "scikit-learn": {"iterations": peer.n_iter_, "error": peer.reconstruction_err_ / norm},
         "default": {"iterations": ours.n_iter_, "error": ours.reconstruction_err_ / norm},
         "to equal loss": {"iterations": enough, "ms": short_ms, "ratio": peer_ms / short_ms},
     }
-    return Row(f"NMF default call, {title}", default_ms, {"scikit-learn": peer_ms}, cases=cases)
+    return Row(
+        f"NMF default call, {title}",
+        default_ms,
+        {"scikit-learn": peer_ms},
+        None,
+        error,
+        cases=cases,
+    )
 
 
 def planted_call(scaled):

@@ -13,7 +13,7 @@ import warpfit as wf
 faces = wf.read(sys.argv[1], key="x")
 x = faces.reshape(len(faces), -1)
 
-model = wf.NMF(49, tol=1e-3, max_iter=1000)
+model = wf.NMF(49)
 usages = model.fit_transform(x)
 rel_error = model.reconstruction_err_ / np.linalg.norm(x)
 print(f"relative error {rel_error:.4f} after {model.n_iter_} iterations")

@@ -71,7 +71,7 @@ def test_face_recognition(monkeypatch, tmp_path, data):
     np.savez(path := tmp_path / "few.npz", x=faces["x"][:80, ::4, ::4], y=faces["y"][:80])
     monkeypatch.setattr(sys, "argv", ["face_recognition.py", str(path), "1"])
     scores = runpy.run_path(str(ROOT / "examples/face_recognition.py"))["scores"]
-    assert min(score.mean() for score in scores.values()) > 0.6  # chance is 1 in 8
+    assert min(score.mean() for score in scores.values()) > 0.85
 
 
 def test_gene_programmes(monkeypatch, data):

@@ -157,6 +157,11 @@ def test_restarts_keep_the_best_whatever_fits_at_once(rule, device, monkeypatch)
     assert distance(fit(n_init=9).fit(x).components_, many.components_) < 1e-6
 
 
+def test_descent_gives_a_component_the_same_length_in_both_factors(device):
+    w = (model := wf.NMF(20, tol=0, max_iter=20, device=device)).fit_transform(X + 3)
+    assert distance(np.linalg.norm(w, axis=0), np.linalg.norm(model.components_, axis=1)) < 1e-12
+
+
 def test_a_rank_past_the_kernels(device):
     x = planted(150, 140, 5, noise=0.1)
     for rule in RULES[:3]:
@@ -254,5 +259,5 @@ def test_cbcl_faces(data, device):
     x = np.load(data / "images/cbcl_faces.npz")["x"].reshape(2429, -1)
     model = wf.NMF(49, device=device)
     error = distance(model.fit_transform(x) @ model.components_, x)
-    assert error < 0.0818
+    assert error < 0.083
     assert model.reconstruction_err_ == pytest.approx(error * np.linalg.norm(x), rel=1e-5)

@@ -19,10 +19,11 @@ __device__ void copy_async(void* to, const void* from, bool wanted) {
 template <int THREADS, typename Record>
 __device__ void copy_record(Record& to, const Record* from) {
   constexpr int CHUNKS = sizeof(Record) / 16;
+  uint4* const mine = (uint4*)&to + threadIdx.x;
+  const uint4* const source = (const uint4*)from + threadIdx.x;
   UNROLLED(i, (CHUNKS + THREADS - 1) / THREADS) {
-    const int chunk = threadIdx.x + i * THREADS;
-    if (CHUNKS % THREADS == 0 || chunk < CHUNKS)
-      copy_async<16>((uint4*)&to + chunk, (const uint4*)from + chunk, true);
+    if (i < CHUNKS / THREADS || threadIdx.x < CHUNKS % THREADS)
+      copy_async<16>(mine + i * THREADS, source + i * THREADS, true);
   }
 }
 

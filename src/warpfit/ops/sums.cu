@@ -27,11 +27,11 @@ __device__ double across_warp(double value) {
   return value;
 }
 
-// A block for each row.
+// A block for each row. It runs beside the kernel before it.
 extern "C" __global__ void
 add_rows(const REAL* rows, REAL* out, Index length) {
   __shared__ double by_warp[WARP];
-  follow_previous_kernel();
+  admit_next_kernel();
   double sum = 0;
 #pragma unroll 8
   for (Index i = threadIdx.x; i < length; i += blockDim.x) sum += rows[blockIdx.x * length + i];
@@ -39,5 +39,6 @@ add_rows(const REAL* rows, REAL* out, Index length) {
   if (threadIdx.x % WARP == 0) by_warp[threadIdx.x / WARP] = sum;
   __syncthreads();
   sum = across_warp(threadIdx.x < blockDim.x / WARP ? by_warp[threadIdx.x] : 0);
+  await_previous_kernel();
   if (threadIdx.x == 0) out[blockIdx.x] = sum;
 }

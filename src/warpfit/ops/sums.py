@@ -28,7 +28,10 @@ def add_parts(parts: Tensor, capability: int) -> Tensor:
 
 
 def add_rows(rows: Tensor, capability: int) -> Tensor:
-    """Along the last axis, which stays with size 1."""
+    """Along the last axis, which stays with size 1.
+
+    It overlaps the launch before it, which must follow its own predecessor and not write `rows`.
+    """
     out, length = rows.new_empty(*rows.shape[:-1], 1), rows.shape[-1]
     grid, block = (out.numel(),), (smallest_tile(length // 4, (128, 256, 512, 1024)),)
     _module(rows, capability).launch("add_rows", grid, block, rows, out, length, early=True)

@@ -45,11 +45,11 @@ def contract(
         MISSING=int(missing),
         OUTPUTS=plan.outputs,
     )
-    shared_below = [add_rows(other, card.capability)] if plan.outputs == 1 else []
     steps, tiles = ceil_div(depth, plan.depth), ceil_div(rows, plan.rows)
     packed = x.new_empty(models * steps * plan.packed_bytes // x.itemsize)
     grid = (steps, plan.depth // 8, models)
     module.launch("pack", grid, (32, plan.bands), other, packed, rank, depth, early=True)
+    shared_below = [add_rows(other, card.capability)] if plan.outputs == 1 else []
 
     splits = ceil_div(steps, plan.steps)
     if plan.outputs:

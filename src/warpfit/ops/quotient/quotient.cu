@@ -112,18 +112,19 @@ contract(const REAL* x, const REAL* factor, const Packed* packed, void* out, Ind
   const int tail = min(depth - (first_step + steps - 1) * DEPTH, Index(DEPTH));
   x += first_line * pitch + along + first_step * hop + first_row * (DEPTH_LAST ? depth : 1);
   packed += model * all_steps + first_step;
-  const auto fetch = [&](int step) {
+  const auto fetch = [&](int step) {  // in turn
     if (step < steps) {
       Stage& stage = stages[step % STAGES];
       const int deep = step == steps - 1 ? tail : DEPTH;
       const int lines = DEPTH_LAST ? (along < deep) * rows_left : (along < rows_left) * deep;
-      const REAL* from = x + step * hop;
+      const REAL* from = x;
+      x += hop;
       UNROLLED(i, LINES / LINES_AT_ONCE) {
         const int line = first_line + i * LINES_AT_ONCE;
         copy_async<sizeof(REAL) * VECTOR>(&stage.x[line][along], from, line < lines);
         from += LINES_AT_ONCE * pitch;
       }
-      copy_record<THREADS>(stage.other, packed + step);
+      copy_record<THREADS>(stage.other, packed++);
     }
     commit_copies();
   };

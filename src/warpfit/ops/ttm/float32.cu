@@ -225,11 +225,12 @@ contract(const float* x, const unsigned char* mask, const Packed* packed, float*
   x += first_line * pitch + first_step * DEPTH * after;
   x += DEPTH_LAST ? first_row * depth + along : fibre_start(first_row + along, depth, after);
   packed += column_tile * all_steps + first_step;
-  auto fetch = [&](int step) {
+  auto fetch = [&](int step) {  // in turn
     Stage& stage = stages[step % STAGES];
     const int left = step == steps - 1 ? last_depth : DEPTH;
     const int lines = along < (DEPTH_LAST ? left : rows_left) ? (DEPTH_LAST ? rows_left : left) : 0;
-    const float* from = x + step * (DEPTH_LAST ? DEPTH : DEPTH * after);
+    const float* from = x;
+    x += DEPTH_LAST ? DEPTH : DEPTH * after;
     UNROLLED(i, LINES / LINES_AT_ONCE) {
       const int line = first_line + i * LINES_AT_ONCE;
       if (!(MASKED && ONES))
@@ -241,7 +242,7 @@ contract(const float* x, const unsigned char* mask, const Packed* packed, float*
 #endif
       from += LINES_AT_ONCE * pitch;
     }
-    copy_record<THREADS>(stage.matrix, packed + step);
+    copy_record<THREADS>(stage.matrix, packed++);
   };
 
   // STAGES - 1 tiles are in flight. The barrier publishes one and frees the last one used.

@@ -11,10 +11,13 @@ from torch import Tensor
 from warpfit.ops.nnls import LARGEST_RANK
 from warpfit.runtime.graph import Replay
 from warpfit.solvers.nmf.problem import Problem
-from warpfit.solvers.nmf.steps import Steps, bytes_needed, tidied
+from warpfit.solvers.nmf.steps import Steps, balanced, bytes_needed, tidied
 
 CHECK_EVERY = 10
 _PLAIN = 3  # iterations before descent is over-relaxed
+# scikit-learn sums slopes during a pass, which makes its first sum smaller than ours. With this
+# factor, one `tol` takes the loss about as low as there, or lower.
+_STRICTER = 0.3
 
 
 class Fitted(NamedTuple):
@@ -39,7 +42,7 @@ class _Stopping:
 
     def after_first(self, steps: Steps) -> None:
         if self._descends and self._tol:
-            self._first = steps.slopes()[0]
+            self._first = _STRICTER * steps.slopes()[0]
 
     def met(self, steps: Steps, done: int) -> np.ndarray:
         if not self._tol:
@@ -49,7 +52,7 @@ class _Stopping:
             return np.zeros(len(self._first), bool)
         if self._descends:
             slopes, floor = steps.slopes()
-            return slopes <= np.maximum(self._tol * self._first, floor)
+            return (slopes <= np.maximum(self._tol * self._first, floor)) & (done > _PLAIN)
         before, self._last = self._last, self._problem.errors(steps.values)
         interval = (done - 1) % CHECK_EVERY + 1  # the last may be short
         return abs(before - self._last) <= self._tol * self._first * interval / CHECK_EVERY
@@ -75,6 +78,7 @@ def fit(
         steps.iterate(relaxed=False)
         if iteration == 0:
             stopping.after_first(steps)
+    steps = Steps(problem, balanced(problem, steps.values))
 
     while True:
         iterate = Replay(steps.iterate, operand.device, capture=capture, workspace=workspace)

@@ -44,12 +44,25 @@ def _rule(problem: Problem, rank: int, mode: int) -> Rule:
     return rule._replace(step=settings.step) if settings.solver == "additive" else rule
 
 
+def balanced(problem: Problem, factors: list[Tensor]) -> list[Tensor]:
+    """Each component as long in W as in H, where no penalty decides that.
+
+    The first steps of descent can leave them 10⁶ apart, which distorts the stopping rule and any
+    distance between rows of W.
+    """
+    if problem.settings.solver != "cd" or any(problem.settings.alphas):
+        return factors
+    w, h = (torch.linalg.vector_norm(factor, dim=-1, keepdim=True) for factor in factors)
+    shift = (h.sqrt() / w.sqrt()).where((w > 0) & (h > 0), 1)
+    return [factors[0] * shift, factors[1] / shift]
+
+
 def tidied(problem: Problem, factors: list[Tensor]) -> list[Tensor]:
     """With zeros for what only waited to return: the floor, and a zero component's partner."""
     if problem.settings.solver != "cd":
         factors = [factor.masked_fill(factor <= _LEAST, 0) for factor in factors]
     alive = factors[0].any(1, keepdim=True) & factors[1].any(1, keepdim=True)
-    return [factor * alive for factor in factors]
+    return balanced(problem, [factor * alive for factor in factors])
 
 
 class Steps:
