@@ -52,3 +52,13 @@ def resources(cubin, folder):
     report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path])
     found = re.findall(r"Function (\w+):\s+REG:(\d+) STACK:(\d+)", report.decode())
     return {name: (int(registers), int(stack)) for name, registers, stack in found}
+
+
+def machine_code(cubin, folder):
+    """{kernel: its disassembly}."""
+    path = folder / "kernel.cubin"
+    path.write_bytes(cubin)
+    text = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "--print-code", path])
+    _, *parts = re.split(r"(?m)^\.text\.(\w+):$", text.decode())
+    assert parts
+    return dict(zip(parts[::2], parts[1::2], strict=True))

@@ -60,7 +60,7 @@ def test_quotients_and_divergence(shape, rank, models, beta, missing, dtype, dev
         found = quotient.quotients(x, factors, axis, loss, "highest", observed)
         expected = np.array([quotient_sums(wide(x) / 4, *pair, beta, axis) for pair in pairs])
         for part in range(2):
-            whole = found[part].expand_as(factors[axis])
+            whole = found[part].sum(0).expand_as(factors[axis])
             assert distance(whole, expected[:, part]) < 2 * TOLERANCE[dtype]
     expected = np.array([beta_divergence(wide(x) / 4, w @ h, beta) for w, h in pairs])
     assert (
@@ -89,7 +89,7 @@ def test_quotients_of_an_unaligned_matrix_with_a_mask_and_at_low_precision(devic
         observed = None if mask is None else Observed(mask)
         cells = wide(x if mask is None else x.where(mask, torch.nan))
         above, _ = quotient.quotients(x, factors, 1, loss, precision, observed)
-        assert distance(above[0], quotient_sums(cells, w.T, h, 1, 1)[0]) < limit
+        assert distance(above.sum(0)[0], quotient_sums(cells, w.T, h, 1, 1)[0]) < limit
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -234,13 +234,16 @@ def test_descent_leaves_the_partner_of_a_zero_component(by_rows, device):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("size_below", [1, 300])
-def test_rescale(size_below, dtype, device):
+@pytest.mark.parametrize("parts", [1, 4, 32])
+def test_rescale(parts, size_below, dtype, device):
     values, above = (positive(2, 3, 300, dtype=dtype, device=device, seed=i) for i in range(2))
     below = positive(2, 3, size_below, dtype=dtype, device=device, seed=2)
     values[0, 0, 0] = above[1, 1, 1] = 0
     above[0, 0, 0] = torch.finfo(dtype).max  # its ratio overflows
     rule = Rule(0.1, 0.2, 1.5, power=0.5, least=0.05)
     expected = multiplied(wide(values), wide(above).clip(max=9), wide(below), rule)
+    above = (above / parts).repeat(parts, 1, 1, 1)
+    below = below[None] if size_below == 1 else (below / parts).repeat(parts, 1, 1, 1)
     nmf_update.rescale(values, above, below, rule)
     assert distance(values, expected) < TOLERANCE[dtype]
     assert values[0, 0, 0] == values[1, 1, 1] == 0

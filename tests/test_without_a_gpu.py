@@ -1,6 +1,7 @@
 """What can be known of the kernels with no card: they interpret, and they compile."""
 
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -39,7 +40,7 @@ from warpfit.runtime import device as devices
 pytest.importorskip("triton")
 pytest.importorskip("cuda.core")
 
-from tests.offline import compile_only, resources
+from tests.offline import compile_only, machine_code, resources
 from tests.test_als_update import make_models
 from warpfit.ops.survey import gpu as survey_kernel
 from warpfit.runtime import nvrtc
@@ -152,7 +153,7 @@ def launch_nmf_update(dtype):
     for rank, size, passes in [(56, 10**4, 3), (100, 10**4, 3), (20, 4, 0)]:
         own, rule = Factor.of(torch.ones(1, rank, size, dtype=dtype)), Rule(0, 0, 1, passes)
         nmf_update.least_squares(own, own, own.units, 1.0, rule)
-    nmf_update.rescale(own.values, own.values, own.values, rule)
+    nmf_update.rescale(own.values, own.values[None], own.values[None], rule)
 
 
 def launch_small_gemm(dtype):
@@ -215,6 +216,18 @@ def test_kernels_compile_without_spills(launch, dtype, card, monkeypatch, tmp_pa
             print(report)
             assert stack <= MOST_STACK or card is SMALL_B200, report
             assert shared <= card.shared_memory, report
+
+
+@pytest.mark.parametrize("launch", [launch_ttm, launch_quotients, launch_nmf_update])
+def test_early_kernels_wait_before_they_touch_memory(launch, monkeypatch, tmp_path):
+    monkeypatch.setattr(devices, "card_of", lambda device: H100)
+    with compile_only(90) as compiled:
+        launch(torch.float32)
+    for cubin in {cubin for cubin, _ in compiled}:
+        for name, code in machine_code(cubin, tmp_path).items():
+            before, wait, _ = code.partition("ACQBULK")
+            assert wait, name
+            assert not re.search("STG" if name == "add_rows" else "STG|LDG", before), name
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ class Operand(Protocol):
     def quotients(
         self, factors: Sequence[Tensor], mode: int, loss: Divergence
     ) -> tuple[Tensor, Tensor]:
-        """The numerator and denominator of a factor's multiplicative update, which broadcast."""
+        """The numerator and denominator of a factor's multiplicative update. See ops/quotient."""
 
     def divergence(self, factors: Sequence[Tensor], loss: Divergence) -> Tensor:
         """Each model's, in float64."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, reduce
+from itertools import starmap
 
 import torch
 from torch import Tensor
@@ -162,15 +163,15 @@ class SparseOperand:
         observed, other = Observed(None) if self.missing else None, factors[1 - mode]
         if loss.beta == 1 and not observed:
             above = spmm(self._entries.matrix(mode), factors[mode], other, "quotient", loss.scale)
-            return above, other.sum(2, keepdim=True)
-        parts = (
-            torch.stack(
-                torch.broadcast_tensors(*quotient.quotients(*part, mode, loss, "highest", observed))
-            )
-            for part in self._dense_rows(factors)
-        )
-        above, below = reduce(Tensor.add_, parts) if mode else torch.cat([*parts], 3)
-        return above, below
+            return above[None], other[None].sum(3, keepdim=True)
+
+        def sums_of(rows: Tensor, pair: list[Tensor]) -> Tensor:
+            parts = quotient.quotients(rows, pair, mode, loss, "highest", observed)
+            return torch.stack([part.sum(0) for part in parts])
+
+        sums = starmap(sums_of, self._dense_rows(factors))
+        both = reduce(Tensor.add_, sums) if mode else torch.cat([*sums], 3)
+        return both[:1], both[1:]
 
     def divergence(self, factors: Sequence[Tensor], loss: Divergence) -> Tensor:
         observed, (left, right) = Observed(None) if self.missing else None, factors

@@ -1,25 +1,17 @@
 // Small sums between two larger kernels. PyTorch's take twice as long, and cannot launch early.
 
 #include "early_launch.cuh"
+#include "parts.cuh"
 
 using Index = long long;
 constexpr int WARP = 32;
 
-// Block (cells, sharers): the sharers of a cell take every so many of its parts.
 extern "C" __global__ void
 add_parts(const REAL* parts, REAL* out, Index count, Index cells) {
-  __shared__ REAL shares[THREADS];
   follow_previous_kernel();
   const Index cell = Index(blockIdx.x) * blockDim.x + threadIdx.x;
-  REAL sum = 0;
-#pragma unroll 8
-  for (int part = threadIdx.y; part < count; part += blockDim.y)
-    sum += parts[part * cells + min(cell, cells - 1)];
-  shares[threadIdx.y * blockDim.x + threadIdx.x] = sum;
-  __syncthreads();
-  if (threadIdx.y > 0 || cell >= cells) return;
-  for (int other = 1; other < blockDim.y; ++other) sum += shares[other * blockDim.x + threadIdx.x];
-  out[cell] = sum;
+  const REAL sum = sum_of_parts(parts + min(cell, cells - 1), count, cells);
+  if (threadIdx.y == 0 && cell < cells) out[cell] = sum;
 }
 
 __device__ double across_warp(double value) {

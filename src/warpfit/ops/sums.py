@@ -8,11 +8,17 @@ from warpfit.ops.tiling import ceil_div, smallest_tile
 from warpfit.runtime import nvrtc
 
 _SOURCE = Path(__file__).with_name("sums.cu")
-_THREADS = 256
+THREADS = 256
 
 
 def _module(x: Tensor, capability: int) -> nvrtc.Module:
-    return nvrtc.module(_SOURCE, capability, REAL=nvrtc.C_TYPES[x.dtype], THREADS=_THREADS)
+    return nvrtc.module(_SOURCE, capability, REAL=nvrtc.C_TYPES[x.dtype], THREADS=THREADS)
+
+
+def block_for(parts: int) -> tuple[int, int]:
+    """The cells and the sharers of a block that uses parts.cuh."""
+    sharers = smallest_tile(ceil_div(parts, 8), (1, 2, 4, 8))
+    return THREADS // sharers, sharers
 
 
 def add_parts(parts: Tensor, capability: int) -> Tensor:
@@ -20,9 +26,8 @@ def add_parts(parts: Tensor, capability: int) -> Tensor:
     if len(parts) == 1:
         return parts[0]
     out = parts.new_empty(parts.shape[1:])
-    sharers = smallest_tile(ceil_div(len(parts), 8), (1, 2, 4, 8))
-    grid, block = (ceil_div(out.numel() * sharers, _THREADS),), (_THREADS // sharers, sharers)
-    arguments = (parts, out, len(parts), out.numel())
+    block, arguments = block_for(len(parts)), (parts, out, len(parts), out.numel())
+    grid = (ceil_div(out.numel(), block[0]),)
     _module(parts, capability).launch("add_parts", grid, block, *arguments, early=True)
     return out
 

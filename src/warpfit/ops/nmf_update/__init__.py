@@ -4,13 +4,14 @@ from torch import Tensor
 
 from warpfit.ops.nmf_update import config, reference
 from warpfit.ops.nmf_update.factor import Factor, Rule
+from warpfit.ops.tiling import add_splits
 from warpfit.runtime.device import card_for
 
 
 def rescale(values: Tensor, above: Tensor, below: Tensor, rule: Rule) -> None:
-    """The multiplicative update, from its numerator and its denominator, whose size may be 1."""
+    """The multiplicative update, from its numerator and denominator as `quotients` gives them."""
     if (card := card_for(values)) is None:
-        reference.rescale(values, above, below, rule)
+        reference.rescale(values, add_splits(above), add_splits(below), rule)
     else:
         from warpfit.ops.nmf_update import gpu
 
@@ -41,7 +42,7 @@ def least_squares(
     if row_grams is not None:
         reference.descend(own, row_grams.mul_((lengths * lengths.mT)[:, None]), targets, rule)
     elif not rule.passes:
-        rescale(own.values, targets, other.gram.to(targets.dtype) @ own.values, rule)
+        rescale(own.values, targets[None], (other.gram.to(targets.dtype) @ own.values)[None], rule)
     elif targets.is_cpu:
         from warpfit.ops.nmf_update import cpu
 

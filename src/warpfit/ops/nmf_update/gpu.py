@@ -2,6 +2,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from warpfit.ops import sums
 from warpfit.ops.nmf_update.config import MOST_THREADS, Plan
 from warpfit.ops.nmf_update.factor import DEAD, SHRINK, Factor, Rule
 from warpfit.ops.tiling import ceil_div
@@ -9,19 +10,21 @@ from warpfit.runtime import nvrtc
 from warpfit.runtime.device import Card
 
 _FINISHERS, _PIECE, _ACROSS = 256, 16, 16
-_THREADS = 256
 
 
 def rescale(values: Tensor, above: Tensor, below: Tensor, rule: Rule, card: Card) -> None:
     models, rank, size = values.shape
-    source, shared = Path(__file__).with_name("rescale.cu"), int(below.shape[2] == 1)
+    source, shared = Path(__file__).with_name("rescale.cu"), int(below.shape[3] == 1)
     real = nvrtc.C_TYPES[values.dtype]
-    module = nvrtc.module(source, card.capability, REAL=real, SHARED=shared, SHRINK=SHRINK)
+    module = nvrtc.module(
+        source, card.capability, REAL=real, SHARED=shared, SHRINK=SHRINK, THREADS=sums.THREADS
+    )
+    block = sums.block_for(len(above))
     module.launch(
         "rescale",
-        (models * rank * ceil_div(size, _THREADS),),
-        (_THREADS,),
-        *(values, above, below, size),
+        (models * rank * ceil_div(size, block[0]),),
+        block,
+        *(values, above, below, len(above), above.stride(0), size),
         *map(float, (rule.l1, rule.l2, rule.step, rule.power, rule.least)),
         early=True,
     )

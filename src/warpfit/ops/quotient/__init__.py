@@ -47,7 +47,8 @@ def quotients(
 ) -> tuple[Tensor, Tensor]:
     """The numerator and denominator of the multiplicative update of the factor along `axis`.
 
-    They have its shape, except that a denominator that is the same for all slices has size 1.
+    Each is `(parts, models, rank, size)`, and the update adds up the parts, which spares a launch.
+    A denominator that is the same for all slices has one part, of size 1.
     """
     outputs = 1 if loss.beta == 1 and observed is None else 2
     sums = _on_card(x, factors, axis, outputs, loss, observed, precision == "fast")

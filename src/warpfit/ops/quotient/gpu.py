@@ -5,7 +5,7 @@ from torch import Tensor
 
 from warpfit.ops.divergence import Divergence
 from warpfit.ops.quotient.config import Plan
-from warpfit.ops.sums import add_parts, add_rows
+from warpfit.ops.sums import add_rows
 from warpfit.ops.tiling import ceil_div, spread
 from warpfit.runtime import nvrtc
 from warpfit.runtime.device import Card
@@ -49,7 +49,7 @@ def contract(
     packed = x.new_empty(models * steps * plan.packed_bytes // x.itemsize)
     grid = (steps, plan.depth // 8, models)
     module.launch("pack", grid, (32, plan.bands), other, packed, rank, depth, early=True)
-    shared_below = [add_rows(other, card.capability)] if plan.outputs == 1 else []
+    shared_below = [add_rows(other[None], card.capability)] if plan.outputs == 1 else []
 
     splits = ceil_div(steps, plan.steps)
     if plan.outputs:
@@ -67,4 +67,4 @@ def contract(
     )
     if not plan.outputs:
         return (out.sum((0, 2)),)
-    return (*add_parts(out, card.capability), *shared_below)
+    return (*out.unbind(1), *shared_below)

@@ -43,7 +43,7 @@ def quotients(
                 sums[some, :, i] += right @ terms.mT
             else:
                 sums[some, :, j] += left @ terms
-    return out[0], out[1] if len(out) == 2 else factors[1 - axis].sum(2, keepdim=True)
+    return out[:1], out[1:] if len(out) == 2 else factors[1 - axis][None].sum(3, keepdim=True)
 
 
 def divergence(
