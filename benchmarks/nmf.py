@@ -116,6 +116,30 @@ def sparse():
     return row
 
 
+def missing():
+    x, rank = planted(50_000, 2_000, 20), 20
+    observed = torch.rand_like(x) > 0.2
+    zeroed, weights, (w, h) = x * observed, observed.float(), random_factors(x, rank)
+    x[~observed] = torch.nan
+
+    def peer():
+        w.div_(((w @ h.T).mul_(weights) @ h).add_(TINY)).mul_(zeroed @ h)
+        h.div_(((w @ h.T).mul_(weights).T @ w).add_(TINY)).mul_(zeroed.T @ w)
+
+    def fit(solver, iterations):
+        return wf.NMF(rank, solver=solver, tol=0, max_iter=iterations).fit(x)
+
+    found = wf.NMF(init="custom", solver="mu", tol=0, max_iter=1).fit_transform(x, W=w, H=h.T)
+    peer()
+    error = checked(distance(found, w), 1e-5)
+    cd_ms, mu_ms = (sweep_ms(partial(fit, solver), 10, 60, 3) for solver in ("cd", "mu"))
+    title, peers = (
+        "NMF iteration, 50000 x 2000, 20 % NaN, rank 20, mu",
+        {"PyTorch": call_ms(peer, calls=10)},
+    )
+    return Row(title, mu_ms, peers, 2 * read_ms(x), error, cases={"cd": {"ms": cd_ms}})
+
+
 def whole_call(title, x, rank, repeats, device):
     """Both default calls, and ours cut short at the iteration that reaches the peer's loss."""
 
@@ -173,6 +197,7 @@ GPU_WORKLOADS = {
     "nmf-small-kl": partial(dense, SMALL, 49, ["mu"], lengths=(10, 2010), **KL),
     "nmf-sparse": sparse,
     "nmf-restarts": partial(dense, (50_000, 2_000), 10, ["cd", "mu"], n_init=32),
+    "nmf-missing": missing,
     "nmf-odd": partial(dense, (7_001, 23_003), 75, ["cd", "mu"]),
     "nmf-odd-kl": partial(dense, (7_001, 23_003), 75, ["mu"], lengths=(10, 60), **KL),
     "nmf-float64": partial(dense, LARGE, 32, ["cd"], torch.float64, lengths=(10, 110)),

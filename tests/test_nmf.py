@@ -172,8 +172,9 @@ def test_a_rank_past_the_kernels(device):
 
 
 def test_the_warning_when_iterations_run_out(device):
-    with pytest.warns(ConvergenceWarning, match="in 5 iterations"):
-        wf.NMF(4, max_iter=5, device=device).fit(X)
+    for count in (2, 5):
+        with pytest.warns(ConvergenceWarning, match=f"in {count} iterations"):
+            wf.NMF(4, max_iter=count, device=device).fit(X)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert wf.NMF(4, max_iter=5, tol=0, device=device).fit(X).n_iter_ == 5

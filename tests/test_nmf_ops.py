@@ -247,3 +247,14 @@ def test_rescale(parts, size_below, dtype, device):
     nmf_update.rescale(values, above, below, rule)
     assert distance(values, expected) < TOLERANCE[dtype]
     assert values[0, 0, 0] == values[1, 1, 1] == 0
+
+
+@pytest.mark.gpu
+def test_quotients_past_2_to_the_31():
+    x = torch.rand(70_001, 31_000, device="cuda")
+    factors, loss = factors_for(x.shape, 8, 1, x.dtype, "cuda"), Divergence(1, 1.0)
+    w, h = (wide(factor[0]) for factor in factors)
+    ends = [(wide(x[-9:]), w.T[-9:], h), (wide(x[:, -9:]), w.T, h[:, -9:])]
+    for axis, end in enumerate(ends):
+        above, _ = quotient.quotients(x, factors, axis, loss, "highest")
+        assert distance(above.sum(0)[0, :, -9:], quotient_sums(*end, 1, axis)[0]) < 2e-6

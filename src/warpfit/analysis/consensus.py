@@ -17,7 +17,7 @@ from warpfit.data.labels import labels_of
 from warpfit.data.source import Source
 from warpfit.decomposition.options import warn_of_unseen_slices
 from warpfit.estimators.base import as_samples, legacy_generator
-from warpfit.estimators.nmf_base import (
+from warpfit.estimators.nmf_options import (
     as_result,
     beta_of,
     operand_of,

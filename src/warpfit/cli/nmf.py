@@ -67,7 +67,7 @@ def nmf(
     import numpy as np
 
     from warpfit.data.files import replacing
-    from warpfit.estimators.nmf_base import INITS, beta_of
+    from warpfit.estimators.nmf_options import INITS, beta_of
     from warpfit.runtime.device import choose_device
 
     _check_outputs(file, output, usages)

@@ -12,9 +12,9 @@ from warpfit.data.source import Source
 from warpfit.data.sparse import is_sparse
 from warpfit.decomposition.options import warn_of_unseen_slices
 from warpfit.estimators.base import as_samples, legacy_generator
-from warpfit.estimators.nmf_base import (
+from warpfit.estimators.nmf_base import NMFBase
+from warpfit.estimators.nmf_options import (
     INITS,
-    NMFBase,
     init_for,
     operand_of,
     settings_of,

@@ -26,7 +26,7 @@ struct Shared {
   Run<WIDTH> normal[RANK][VECTORS][LANES];
   REAL diagonal[PADDED], root[PADDED], inverse[PADDED];  // of its diagonal
   REAL weight[PADDED];                                   // from a product to a target
-  Run<4> tile[MOST_THREADS / LANES * EACH][SIDE | 1];  // only `tile_rows()` exist
+  Run<4> tile[MOST_THREADS / LANES * EACH][SIDE | 1];    // only `tile_rows()` exist
 };
 using Rows = REAL[EACH][SPAN];
 

@@ -12,14 +12,15 @@ from warpfit.runtime.graph import Replay
 from warpfit.runtime.memory import require
 from warpfit.runtime.progress import progress_bar
 from warpfit.solvers.loadings import solve_rows
-from warpfit.solvers.nmf.fit import CHECK_EVERY, Fitted
+from warpfit.solvers.nmf.fit import Fitted
 from warpfit.solvers.nmf.problem import Problem, Settings
 from warpfit.solvers.nmf.steps import bytes_needed, multiplicative_rule
+from warpfit.solvers.nmf.stopping import CHECK_EVERY
 from warpfit.solvers.subspace import unit_rows
 
 _MOMENTUM = 0.85
 _EVEN_SHARE = 0.02  # of a multiplicative start, since a zero would stay zero
-_ROUGH = 1e-5
+_ROUGH = 1e-5  # how far that start must settle
 _LEAST_NOISE = 1e-7  # it damps the start, so rounding does not choose among equally good W
 
 
@@ -48,7 +49,7 @@ def _multiplicative_start(problem: Problem, h: Tensor) -> Tensor:
 
 
 def _multiplicative(problem: Problem, h: Tensor, report: Callable[[int], None]) -> Fitted:
-    """The plain rule crawls. With H fixed, momentum is safe, and takes a fifth of the updates."""
+    """The plain rule crawls. With H fixed, momentum is safe, and spares most updates."""
     operand, settings = problem.operand, problem.settings
     rule = multiplicative_rule(problem, 0)
     w = _multiplicative_start(problem, h)[None]

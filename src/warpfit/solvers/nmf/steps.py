@@ -1,4 +1,4 @@
-"""Iterations on models side by side, and what says that each has converged."""
+"""Iterations on models side by side."""
 
 import numpy as np
 import torch
@@ -71,6 +71,7 @@ class Steps:
     def __init__(self, problem: Problem, values: list[Tensor]) -> None:
         self._problem, self.values = problem, values
         self._rules = [_rule(problem, values[0].shape[1], mode) for mode in range(2)]
+        self.has_iterated = False
         self._descends = problem.settings.solver == "cd"
         complete = problem.operand.missing is None
         by_grams = self._descends or (problem.loss.beta == 2 and complete)
@@ -78,7 +79,7 @@ class Steps:
 
     def iterate(self, *, relaxed: bool = True) -> None:
         operand, loss, factors = self._problem.operand, self._problem.loss, self._factors
-        units = [factor.units for factor in factors]
+        units, self.has_iterated = [factor.units for factor in factors], True
         for mode, rule in enumerate(self._rules):
             if not factors:
                 sums = operand.quotients(self.values, mode, loss)
