@@ -133,15 +133,13 @@ def missing():
     peer()
     error = checked(distance(found, w), 1e-5)
     cd_ms, mu_ms = (sweep_ms(partial(fit, solver), 10, 60, 3) for solver in ("cd", "mu"))
-    title, peers = (
-        "NMF iteration, 50000 x 2000, 20 % NaN, rank 20, mu",
-        {"PyTorch": call_ms(peer, calls=10)},
-    )
+    title = "NMF iteration, 50000 x 2000, 20 % NaN, rank 20, mu"
+    peers = {"PyTorch": call_ms(peer, calls=10)}
     return Row(title, mu_ms, peers, 2 * read_ms(x), error, cases={"cd": {"ms": cd_ms}})
 
 
 def whole_call(title, x, rank, repeats, device):
-    """Both default calls, and ours cut short at the iteration that reaches the peer's loss."""
+    """Both default calls, and ours cut short where it reaches the peer's loss."""
 
     def fit(kind, **options):
         with warnings.catch_warnings():

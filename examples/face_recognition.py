@@ -18,7 +18,7 @@ people = len(np.unique(y))
 
 # Half of each person's photographs train, and the other half take the nearest one's name.
 halves = StratifiedShuffleSplit(splits, test_size=0.5, random_state=0)
-options = {"max_iter": 1000}
+options = {"tol": 1e-3, "max_iter": 1000}
 features = {
     "pixels": "passthrough",
     "NMF, 1 a person": wf.NMF(people, **options),

@@ -19,7 +19,8 @@ def rescale(values: Tensor, above: Tensor, below: Tensor, rule: Rule) -> None:
 
 def descend(own: Factor, normal: Tensor, targets: Tensor, rule: Rule) -> None:
     """`normal` is `(models, 1 or size, rank, rank)` in float64, and has no penalty yet."""
-    normal = normal.diagonal_scatter(normal.diagonal(0, 2, 3) + rule.l2, 0, 2, 3)
+    if rule.l2:
+        normal = normal.diagonal_scatter(normal.diagonal(0, 2, 3) + rule.l2, 0, 2, 3)
     rows, wanted = own.values.mT.double(), targets.mT.double() - rule.l1
     shared = normal.shape[1] == 1
     slopes = wanted - (rows @ normal[:, 0] if shared else (normal @ rows[..., None])[..., 0])
