@@ -258,3 +258,14 @@ def test_quotients_past_2_to_the_31():
     for axis, end in enumerate(ends):
         above, _ = quotient.quotients(x, factors, axis, loss, "highest")
         assert distance(above.sum(0)[0, :, -9:], quotient_sums(*end, 1, axis)[0]) < 2e-6
+
+
+@pytest.mark.parametrize("beta", [0, 1])
+def test_the_update_of_one_long_sample_adds_all_its_parts(beta, device):
+    x = positive(1, 3000, dtype=torch.float64, device=device)
+    factors = factors_for(x.shape, 3, 1, x.dtype, device)
+    w, h = (wide(factor[0]).copy() for factor in factors)
+    above, below = quotient_sums(wide(x), w.T, h, beta, 0)
+    sums = quotient.quotients(x, factors, 0, Divergence(beta, 1.0), "highest")
+    nmf_update.rescale(factors[0], *sums, Rule(0, 0, 1))
+    assert distance(factors[0][0], w * above / below) < TOLERANCE[x.dtype]

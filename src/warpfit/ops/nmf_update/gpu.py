@@ -14,7 +14,7 @@ _FINISHERS, _PIECE, _ACROSS = 256, 16, 16
 
 def rescale(values: Tensor, above: Tensor, below: Tensor, rule: Rule, card: Card) -> None:
     models, rank, size = values.shape
-    source, shared = Path(__file__).with_name("rescale.cu"), int(below.shape[3] == 1)
+    source, shared = Path(__file__).with_name("rescale.cu"), int(below.shape != above.shape)
     real = nvrtc.C_TYPES[values.dtype]
     module = nvrtc.module(
         source, card.capability, REAL=real, SHARED=shared, SHRINK=SHRINK, THREADS=sums.THREADS
