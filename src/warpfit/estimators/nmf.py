@@ -138,13 +138,12 @@ class NMF(NMFBase):
             warn_of_unseen_slices(operand, labels_of(X, 2)[1], [0, 1], "X")
             problem = Problem(operand, settings, None if isinstance(init, str) else init[1])
             best = best_of(problem, restarts(problem, rank, count, init, rng, self._progress))
-            w, h = polished(problem, best, self._progress)
-            error = problem.error([w, h])
+            (w, h), divergence = polished(problem, best, self._progress)
             w = as_result(problem.in_users_units(w, 0).T, operand.dtype)
             h = as_result(problem.in_users_units(h, 1), operand.dtype)
         self._note_features(X, samples, reset=True)
         self.components_, self.n_components_ = h.numpy(force=True), rank
-        self.n_iter_, self.reconstruction_err_ = best.n_iter, error
+        self.n_iter_, self.reconstruction_err_ = best.n_iter, problem.error(divergence)
         if any(settings.alphas) and operand.squared_norm and not w.any():
             message = "the penalties made every component zero. Lower alpha_W and alpha_H"
             warnings.warn(message, stacklevel=3)

@@ -9,6 +9,11 @@ PASSES = 8  # cheap beside a pass over the data, and enough to nearly solve most
 _TINY = 1e-290
 
 
+def times(normal: Tensor, rows: Tensor) -> Tensor:
+    """Each row times its normal matrix. The shapes are those of `row_step`."""
+    return rows @ normal[:, 0] if normal.shape[1] == 1 else (normal @ rows[..., None])[..., 0]
+
+
 def row_step(
     normal: Tensor,
     target: Tensor,
@@ -27,9 +32,6 @@ def row_step(
     is relative to a normal matrix's mean diagonal. Either may be `(models, 1, 1)`.
     """
     shared = normal.shape[1] == 1
-
-    def times(matrices: Tensor, rows: Tensor) -> Tensor:
-        return rows @ matrices[:, 0] if shared else (matrices @ rows[..., None])[..., 0]
 
     def gain_of(step: Tensor) -> Tensor:
         return (step * (2 * slope - times(normal, step))).sum(2, keepdim=True)

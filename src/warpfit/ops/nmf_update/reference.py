@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from warpfit.ops.nmf_update.factor import DEAD, SHRINK, Factor, Rule
-from warpfit.ops.row_step import row_step
+from warpfit.ops.row_step import row_step, times
 
 
 def rescale(values: Tensor, above: Tensor, below: Tensor, rule: Rule) -> None:
@@ -22,8 +22,7 @@ def descend(own: Factor, normal: Tensor, targets: Tensor, rule: Rule) -> None:
     if rule.l2:
         normal = normal.diagonal_scatter(normal.diagonal(0, 2, 3) + rule.l2, 0, 2, 3)
     rows, wanted = own.values.mT.double(), targets.mT.double() - rule.l1
-    shared = normal.shape[1] == 1
-    slopes = wanted - (rows @ normal[:, 0] if shared else (normal @ rows[..., None])[..., 0])
+    slopes = wanted - times(normal, rows)
     alive = (normal.diagonal(0, 2, 3) > DEAD).any(1, keepdim=True)
     free = slopes.abs().where(rows > 0, slopes.clamp(min=0)) * alive
     own.slopes.copy_(torch.stack([free.sum((1, 2)), targets.sum((1, 2))], 1))

@@ -7,18 +7,11 @@ from torch import Tensor
 from warpfit.ops.divergence import Divergence
 from warpfit.ops.observed import Observed
 
-_LONGEST_SIDE = 4096
-
-
-def patch_cells(device: torch.device) -> int:
-    """How many cells of the models exist at once. On a CPU they stay cached."""
-    return 1 << 18 if device.type == "cpu" else 1 << 24
-
 
 def _patches(x: Tensor, models: int) -> Iterator[tuple[slice, ...]]:
     """Of (models, rows, columns), as near to square as they can be."""
-    cells = patch_cells(x.device)
-    side = min(int(cells**0.5), _LONGEST_SIDE)
+    side = 512 if x.is_cpu else 4096  # on a CPU, a patch stays cached
+    cells = side * side
     width = min(max(cells // len(x), side), x.shape[1])
     height = min(cells // width, len(x))
     steps = (cells // (width * height), height, width)

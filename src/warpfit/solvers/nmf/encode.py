@@ -83,14 +83,16 @@ def usages(problem: Problem, h: Tensor, progress: bool | None) -> Fitted:
         return _multiplicative(problem, h, lambda done: update(done, ""))
 
 
-def polished(problem: Problem, fitted: Fitted, progress: bool | None) -> list[Tensor]:
-    """A fit's factors with W as `encode` would find it, unless that is the worse one."""
+def polished(problem: Problem, fitted: Fitted, progress: bool | None) -> tuple[list[Tensor], float]:
+    """A fit's factors, with W as `encode` would find it unless that is worse; their divergence."""
+    own = (fitted.factors, problem.divergence(fitted.factors))
     if not (tol := problem.settings.tol):
-        return fitted.factors
-    found = usages(problem, fitted.factors[1], progress).factors
+        return own
+    factors = usages(problem, fitted.factors[1], progress).factors
+    found = (factors, problem.divergence(factors))
     slack = (10 * problem.operand.noise * problem.loss.scale) ** 2 * problem.operand.squared_norm
-    good = problem.objective(found) <= (1 + tol) * problem.objective(fitted.factors) + slack
-    return found if good else fitted.factors
+    good = problem.objective(*found) <= (1 + tol) * problem.objective(*own) + slack
+    return found if good else own
 
 
 def encode(

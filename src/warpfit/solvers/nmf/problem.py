@@ -103,19 +103,19 @@ class Problem:
     def rel_error(self, factors: list[Tensor]) -> float:
         return math.sqrt(self._squared_residual(factors) / (self.operand.squared_norm or 1))
 
-    def _divergence(self, factors: list[Tensor]) -> float:
+    def divergence(self, factors: list[Tensor]) -> float:
         if self.loss.beta == 2:
             return self._squared_residual(factors) * self.loss.scale**2 / 2
         return max(float(self.operand.divergence([f[None] for f in factors], self.loss)), 0)
 
-    def error(self, factors: list[Tensor]) -> float:
-        """The root of twice the divergence, in the user's units: for β = 2, the residual's norm."""
+    def error(self, divergence: float) -> float:
+        """The root of twice a divergence, in the user's units: for β = 2, the residual's norm."""
         unit = _power_of_two(self.exponent * self.loss.beta / 2)
-        return math.sqrt(2 * self._divergence(factors)) * unit
+        return math.sqrt(2 * divergence) * unit
 
-    def objective(self, factors: list[Tensor]) -> float:
-        """What the solver lowers: the divergence and the penalties."""
-        total = self._divergence(factors)
+    def objective(self, factors: list[Tensor], divergence: float) -> float:
+        """What the solver lowers: their divergence and the penalties."""
+        total = divergence
         for mode, factor in enumerate(factors):
             if any(weights := self.penalties(mode)):
                 total += float((factor.double() * (weights[0] + weights[1] / 2 * factor)).sum())

@@ -64,4 +64,8 @@ def best_of(problem: Problem, fits: Iterator[Fitted]) -> Fitted:
     first, second = next(fits), next(fits, None)
     if second is None:  # spare a pass over the data
         return first
-    return min(chain([first, second], fits), key=lambda fitted: problem.objective(fitted.factors))
+
+    def objective(fitted: Fitted) -> float:
+        return problem.objective(fitted.factors, problem.divergence(fitted.factors))
+
+    return min(chain([first, second], fits), key=objective)
