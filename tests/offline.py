@@ -27,7 +27,7 @@ def compile_only(capability):
         kernel = run(self, *args, warmup=True, **kwargs)
         compiled.append((kernel.asm["cubin"], kernel.metadata.shared))
 
-    def compile_module_instead(module, name, grid, block, shared, device, early=False):
+    def compile_module_instead(module, name, grid, block, shared, device, *manner):
         compiled.append((bytes(nvrtc.compile_module(module).code), shared))
         return lambda *arguments: None
 

@@ -45,13 +45,15 @@ class Module:
         *arguments: torch.Tensor | int | float,
         shared: int = 0,
         early: bool = False,
+        together: bool = False,
     ) -> None:
         """Run a kernel on PyTorch's current stream, with `shared` bytes of dynamic memory.
 
-        See ops/early_launch.cuh for what `early` asks of the kernel.
+        See ops/early_launch.cuh for what `early` asks of the kernel. With `together`, all blocks
+        run at once, so they may wait for one another.
         """
-        early = early and self.capability >= 90
-        run = launcher(self, name, grid, block, shared, torch._C._cuda_getDevice(), early)
+        early, device = early and self.capability >= 90, torch._C._cuda_getDevice()
+        run = launcher(self, name, grid, block, shared, device, early, together)
         run(*[a if isinstance(a, (int, float)) else a.data_ptr() for a in arguments])
 
 
@@ -147,6 +149,7 @@ def launcher(
     shared: int,
     device: int,
     early: bool = False,
+    together: bool = False,
 ) -> Callable[..., None]:
     """A launch with all prepared but its arguments: addresses and scalars.
 
@@ -170,6 +173,8 @@ def launcher(
         if early:
             config = _early_launch(*setting[1:], stream)
             result = driver.cuLaunchKernelEx(config, function, _thread.table_address, 0)
+        elif together:
+            result = driver.cuLaunchCooperativeKernel(*setting, stream, _thread.table_address)
         else:
             result = driver.cuLaunchKernel(*setting, stream, _thread.table_address, 0)
         if result[0]:

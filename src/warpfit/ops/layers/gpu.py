@@ -1,0 +1,158 @@
+"""Choose a kernel for a program, and launch it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from struct import pack
+
+import torch
+from torch import Tensor
+
+from warpfit.ops.layers import config
+from warpfit.ops.layers.passes import (
+    MOMENTS,
+    Activate,
+    Compare,
+    Load,
+    Pass,
+    Phases,
+    Schedule,
+    Update,
+)
+from warpfit.ops.layers.records import LAYOUTS, CompareRows, record, table
+from warpfit.runtime import nvrtc
+from warpfit.runtime.device import Card
+from warpfit.runtime.precision import Precision
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """Both kernels take the same arguments."""
+
+    module: nvrtc.Module
+    records: Tensor
+    count: int
+    blocks: int
+    shared: int
+    signals: Tensor  # through which blocks wait for one another
+    steps_a_launch: int
+
+    def __call__(self, schedule: Schedule) -> Tensor:
+        steps, batch = schedule.rows.shape
+        cells = torch.from_numpy(table(schedule)).to(self.records.device)
+        losses = cells.new_empty(self.blocks)
+        arguments = self.records, self.count, cells[4 * steps :], batch, cells, steps
+        self.module.launch(
+            "train",
+            (self.blocks,),
+            (config.THREADS,),
+            *(*arguments, self.signals.zero_(), losses),
+            shared=self.shared,
+            together=True,
+        )
+        return losses
+
+
+def _module(name: str, update: Update, card: Card, **macros: object) -> nvrtc.Module:
+    return nvrtc.module(
+        Path(__file__).with_name(name),
+        card.capability,
+        REAL=nvrtc.C_TYPES[update.out.dtype],
+        WIDE=int(update.out.itemsize == 8),
+        WARPS=config.WARPS,
+        PREFETCH=128,
+        RULE=update.rule.kind.upper(),
+        **macros,
+    )
+
+
+def _on_card(records: bytes, like: Tensor) -> Tensor:
+    return torch.frombuffer(bytearray(records), dtype=torch.int64).to(like.device)
+
+
+def _is_softmax(work: Pass) -> bool:
+    return isinstance(work, Compare) and work.activation == "softmax"
+
+
+def _with_wide_softmax_apart(phases: Phases, widest: int) -> Phases:
+    result: Phases = []
+    for phase in phases:
+        result.append([])
+        later: list[Pass] = []
+        for work in phase:
+            if isinstance(work, Compare) and _is_softmax(work) and work.out.shape[1] > widest:
+                later.append(CompareRows(**vars(work)))
+                result[-1].append(Activate(work.left, work.right, work.out, "identity"))
+            else:
+                result[-1].append(work)
+        result += [later] if later else []
+    return result
+
+
+def _job(work: Pass) -> config.Job:
+    rows, columns = work.out.shape
+    if isinstance(work, (Load, CompareRows)):
+        return config.Job(rows, columns, whole_rows=_is_softmax(work))
+    touches = 2 + 2 * len(work.moments) if isinstance(work, Update) else 2
+    return config.Job(rows, columns, work.left.shape[1], touches, _is_softmax(work))
+
+
+def _in_batches(phases: Phases, update: Update, precision: Precision, card: Card) -> Trainer:
+    itemsize = update.out.itemsize
+    tilings = config.tilings(itemsize, card)
+    phases = _with_wide_softmax_apart(phases, min(tilings[-1].columns, config.WIDEST_SOFTMAX))
+    plan = config.plan([tuple(map(_job, phase)) for phase in phases], itemsize, card)
+    records = [
+        record(work, share, work is phase[-1])
+        for phase, shares in zip(phases, plan.shares, strict=True)
+        for work, share in zip(phase, shares, strict=True)
+    ]
+    variants = [
+        (*tiling[:4], tiling.depth_bytes // itemsize, *map(int, layout))
+        for tiling in tilings
+        for layout in LAYOUTS
+    ]
+    module = _module(
+        "batches.cu",
+        update,
+        card,
+        COARSE=int(precision == "fast" and itemsize == 4),
+        ROOM=config.room(card),
+        VARIANTS=" ".join(f"VARIANT{(i, *variant)}" for i, variant in enumerate(variants)),
+        LOAD_COLUMNS=config.LOAD_COLUMNS,
+        CACHED_PASSES=config.RECORD_BYTES // len(records[0]),
+    )
+    placed = _on_card(b"".join(records), update.out)
+    setting = plan.blocks, card.shared_memory, placed.new_empty(1), plan.steps_a_launch
+    return Trainer(module, placed, len(records), *setting)
+
+
+def _online(passes: list[Pass], updates: list[Update], card: Card) -> Trainer | None:
+    """For back-propagation of single samples, if the network fits in shared memory."""
+    if any(update.left.shape[1] > 1 for update in updates):
+        return None
+    # In order: inputs and targets are loaded ahead, layers go up, and their updates come down.
+    loads = [record(work) for work in passes if isinstance(work, Load) and work.ahead]
+    forward = [work for work in passes if isinstance(work, (Activate, Compare))]
+    pairs = [record(up) + record(down) for up, down in zip(forward, updates[::-1], strict=True)]
+    widths = [updates[-1].out.shape[1] - 1, *(work.out.shape[1] for work in forward)]
+
+    def network(boxes: int, vectors: tuple[int, ...], layers: tuple[tuple[int, ...], ...]) -> bytes:
+        rest = (pair + pack("7q", *layer) for pair, layer in zip(pairs, layers, strict=True))
+        return b"".join([*loads, pack("5q", len(pairs), boxes, *vectors), *rest])
+
+    size, like = len(network(0, (0,) * 3, ((0,) * 7,) * len(pairs))), updates[0].out
+    plan = config.online_plan(widths, MOMENTS[updates[0].rule.kind], size, like.itemsize, card)
+    if plan is None:
+        return None
+    placed = _on_card(network(plan.boxes, plan.vectors, plan.layers), like)
+    boxes = placed.new_empty(2 * plan.boxes * like.itemsize // 4)
+    module = _module("online.cu", updates[0], card)
+    return Trainer(
+        module, placed, len(placed), plan.blocks, plan.shared, boxes, plan.steps_a_launch
+    )
+
+
+def trainer(phases: Phases, precision: Precision, card: Card) -> Trainer:
+    passes = [work for phase in phases for work in phase]
+    updates = [work for work in passes if isinstance(work, Update)]
+    return _online(passes, updates, card) or _in_batches(phases, updates[0], precision, card)

@@ -1,0 +1,202 @@
+// The records of passes.py, and the arithmetic on one cell. reference.py has the same in PyTorch.
+//
+// Macros: REAL, WIDE (whether it is double), WARPS (of a block).
+
+#include "../async_copy.cuh"
+
+using Index = long long;
+constexpr int WARP = 32, THREADS = WARPS * WARP;
+
+enum Kind { LOAD, ACTIVATE, COMPARE, DIFFERENTIATE, UPDATE, COMPARE_ROWS };
+enum Activation { IDENTITY, LOGISTIC, TANH, RELU, EXP, SOFTMAX };
+enum Noise { NONE, DROP, GAUSSIAN, BERNOULLI };
+enum Rule { SGD, NESTEROV, ADAM, ADAPTIVE, SUM };
+
+struct Matrix {
+  REAL* cells;
+  Index pitch;
+  __device__ REAL* at(Index row, int column = 0) const {
+    REAL* const cell = cells + row * pitch + column;
+    __builtin_assume(__isGlobal(cell));
+    return cell;
+  }
+};
+
+struct Pass {
+  int kind;
+  int function;  // an activation, a rule, or for a load whether it has labels
+  int option;    // the rows that decay, or for a load whether it is ahead
+  int noise, stream;
+  int rows, columns, depth;
+  int variant, tiles, row_tiles, first_block, ends_phase, unused;  // from the plan
+  Matrix left, right, out, other;
+  Index moment_stride;
+  REAL level, gain, factor;  // the last is a sign, or the scale of a loss
+  REAL momentum, fresh_1, fresh_2, epsilon, padding;  // fresh: 1 - beta
+};
+
+struct Sample {
+  double row, share;
+};
+struct Step {
+  double rate, decay, count, key;
+};
+
+struct alignas(16) Quad {
+  REAL at[4];
+};
+
+// ---- Noise ----
+
+__device__ unsigned mixed(unsigned bits) {
+  bits = (bits ^ bits >> 16) * 0x85ebca6b;
+  bits = (bits ^ bits >> 13) * 0xc2b2ae35;
+  return bits ^ bits >> 16;
+}
+
+struct Source {
+  int kind;
+  unsigned key;
+  REAL level, gain;
+
+  __device__ Source(const Pass& pass, double step_key)
+      : kind(pass.noise), key(mixed(unsigned(step_key) + pass.stream)), level(pass.level),
+        gain(pass.gain) {}
+
+  __device__ REAL with_noise(REAL value, unsigned cell) const {
+    if (kind == NONE) return value;
+    const REAL draw = ((mixed(cell * 0x9e3779b9 + key) >> 9) + REAL(0.5)) / (1 << 23);
+    if (kind == DROP) return draw >= level ? value * gain : 0;
+    if (kind == BERNOULLI) return draw < value;
+    return value + level * REAL(1.4142135623730951) * erfinv(2 * draw - 1);
+  }
+};
+
+// ---- Units ----
+
+// Within two roundings. The exact ones take a slow path at zero, which moments often are.
+__device__ float quotient(float a, float b) { return __fdividef(a, b); }
+__device__ double quotient(double a, double b) { return a / b; }
+__device__ double root(double value) { return sqrt(value); }
+__device__ float root(float value) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+__device__ REAL activated(int activation, REAL score) {
+  switch (activation) {
+    case RELU: return score < 0 ? 0 : score;
+    case LOGISTIC: return quotient(REAL(1), 1 + exp(-score));
+    case TANH: return tanh(score);
+    default: return score;
+  }
+}
+
+__device__ REAL slope(int activation, REAL unit) {
+  switch (activation) {
+    case RELU: return unit > 0;
+    case LOGISTIC: return unit * (1 - unit);
+    case TANH: return 1 - unit * unit;
+    default: return 1;
+  }
+}
+
+// An output less its target. A softmax's score comes with the row's normaliser taken off.
+__device__ REAL residual(int activation, REAL score, REAL target, REAL& loss) {
+  if (activation == IDENTITY) {
+    loss += (score - target) * (score - target) / 2;
+    return score - target;
+  }
+  if (activation == LOGISTIC) {
+    const REAL tail = exp(-fabs(score));
+    loss += fmax(score, REAL(0)) - target * score + log1p(tail);
+    return quotient(score < 0 ? tail : 1, 1 + tail) - target;
+  }
+  const REAL output = exp(score);
+  loss -= target * score;
+  if (activation == EXP) loss += output - target + (target > 0 ? target * log(target) : 0);
+  return output - target;
+}
+
+// Over groups of `lanes` neighbours, a power of two.
+__device__ REAL sum_over(int lanes, REAL value) {
+  for (int gap = lanes / 2; gap; gap /= 2) value += __shfl_xor_sync(~0u, value, gap);
+  return value;
+}
+__device__ REAL peak_over(int lanes, REAL value) {
+  for (int gap = lanes / 2; gap; gap /= 2) value = fmax(value, __shfl_xor_sync(~0u, value, gap));
+  return value;
+}
+
+constexpr REAL LOWEST = WIDE ? -1.7e308 : -3.4e38;
+
+// What a softmax takes off each score, in two parts, so that large scores keep their digits.
+struct Normaliser {
+  REAL peak, log_total;
+  __device__ REAL from(REAL score) const { return score - peak - log_total; }
+};
+
+// By a whole warp.
+__device__ Normaliser normaliser(const REAL* scores, int count) {
+  REAL peak = LOWEST, total = 0;
+  for (int i = threadIdx.x % WARP; i < count; i += WARP) peak = fmax(peak, scores[i]);
+  peak = peak_over(WARP, peak);
+  for (int i = threadIdx.x % WARP; i < count; i += WARP) total += exp(scores[i] - peak);
+  return {peak, log(sum_over(WARP, total))};
+}
+
+// ---- Optimisers ----
+
+template <int RULE>
+struct Optimiser {
+  static constexpr int MOMENTS = RULE == ADAM ? 2 : RULE == ADAPTIVE ? 3 : 1;
+  struct Cells {
+    Quad weights, moments[MOMENTS];
+  };
+  REAL rate, decay, momentum, fresh_1, fresh_2, epsilon;
+
+  __device__ Optimiser(const Pass& pass, const Step& step)
+      : rate(step.rate), decay(step.decay), momentum(pass.momentum), fresh_1(pass.fresh_1),
+        fresh_2(pass.fresh_2), epsilon(pass.epsilon) {}
+
+  // The first `decaying` of the four cells decay. Returns the sum of their squares.
+  __device__ REAL move(Cells& cells, const Quad& gradients, int decaying) const {
+    REAL squares = 0;
+    UNROLLED(i, 4) {
+      REAL &weight = cells.weights.at[i], &first = cells.moments[0].at[i];
+      const REAL penalised = i < decaying ? weight : 0;
+      const REAL gradient = gradients.at[i] + decay * penalised;
+      squares += penalised * penalised;
+      if constexpr (RULE == SUM) {
+        first += rate * gradient;
+      } else if constexpr (RULE == ADAM) {
+        REAL& second = cells.moments[1].at[i];
+        first += fresh_1 * (gradient - first);
+        second += fresh_2 * (gradient * gradient - second);
+        weight -= rate * quotient(first, root(second) + epsilon);
+      } else if constexpr (RULE == ADAPTIVE) {
+        REAL &last = cells.moments[1].at[i], &size = cells.moments[2].at[i];
+        const REAL change = last == 0 || gradient == 0 ? 1 : (last > 0) == (gradient > 0) ? 1.2 : 0.8;
+        size = size > 0 ? fmin(fmax(size * change, REAL(1e-6)), REAL(10)) : rate;
+        last = gradient;
+        first = momentum * first - gradient;
+        weight += size * first;
+      } else {
+        first = momentum * first - rate * gradient;
+        weight += RULE == NESTEROV ? momentum * first - rate * gradient : first;
+      }
+    }
+    return squares;
+  }
+};
+
+// Each block's part of the loss, added up in a fixed order. `parts` is free shared memory.
+__device__ void report(double loss, double* parts, double* losses) {
+  for (int gap = WARP / 2; gap; gap /= 2) loss += __shfl_xor_sync(~0u, loss, gap);
+  __syncthreads();
+  if (threadIdx.x % WARP == 0) parts[threadIdx.x / WARP] = loss;
+  __syncthreads();
+  if (threadIdx.x) return;
+  UNROLLED(warp, WARPS - 1) loss += parts[warp + 1];
+  losses[blockIdx.x] = loss;
+}

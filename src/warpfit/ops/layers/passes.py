@@ -1,0 +1,129 @@
+"""A training step as data: products, each with the work that is fused into it.
+
+Every matrix is a view of `padded` storage, and has a row for each sample of the batch or is a
+layer's weights. Kernels read whole groups of four cells, so what follows a row of `left` must be
+zero. A bias is one more weight, of an input that is always 1.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# In the order of the enumerations in pass.cuh.
+ACTIVATIONS = ("identity", "logistic", "tanh", "relu", "exp", "softmax")
+NOISES = ("none", "drop", "gaussian", "bernoulli")
+MOMENTS = {"sgd": 1, "nesterov": 1, "adam": 2, "adaptive": 3, "sum": 1}  # for each rule
+
+
+def padded(*shape: int, like: Tensor) -> Tensor:
+    """Zeros whose rows start at multiples of four cells."""
+    *leading, length = shape
+    storage = torch.zeros(*leading, -(-length // 4) * 4, dtype=like.dtype, device=like.device)
+    return storage[..., :length]
+
+
+class Noise(NamedTuple):
+    """A function of the step's key, the `stream` and the cell, so it need not be stored.
+
+    "drop" zeroes a share `level` of the cells and multiplies the rest by `gain`. "gaussian" adds
+    `level` standard deviations. "bernoulli" takes a cell as the chance of a 1.
+    """
+
+    kind: str = "none"
+    stream: int = 0
+    level: float = 0.0
+    gain: float = 1.0
+
+
+class Rule(NamedTuple):
+    """How a gradient moves a weight. "sum" moves nothing, and adds up `rate` times the gradient."""
+
+    kind: str
+    momentum: float = 0.0
+    beta_2: float = 0.0
+    epsilon: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Load:
+    """Copy the batch's rows of `source`, or those of the next batch if `ahead`.
+
+    With `labels`, the one column of `source` says which cell of a row is 1.
+    """
+
+    source: Tensor
+    out: Tensor
+    noise: Noise = Noise()
+    ahead: bool = False
+    labels: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """`left @ right`, and what becomes of `out`. Either factor may be a transposed view."""
+
+    left: Tensor
+    right: Tensor
+    out: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Activate(Product):
+    """`weighted` gets the units before the noise, and a 1, times `sign` and the sample's share."""
+
+    activation: str
+    noise: Noise = Noise()
+    weighted: Tensor | None = None
+    sign: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Compare(Product):
+    """The gradient of the loss that goes with `activation`. Only the loss is times `scale`."""
+
+    activation: str
+    targets: Tensor
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Differentiate(Product):
+    """Carry a gradient back through the `activation` and dropout that gave `units`."""
+
+    activation: str
+    noise: Noise
+    units: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Update(Product):
+    """The product is the gradient of the weights `out`. `moments` has a leading axis.
+
+    The first `penalised` rows decay, but for the biases in their last column.
+    """
+
+    rule: Rule
+    moments: Tensor
+    penalised: int
+
+
+Pass = Load | Activate | Compare | Differentiate | Update
+# The passes of one phase run side by side, so none may write what another uses.
+Phases = list[list[Pass]]
+
+
+class Schedule(NamedTuple):
+    """What differs from step to step. A short batch is filled with rows of no share."""
+
+    rows: np.ndarray  # (steps, batch): which samples
+    shares: np.ndarray  # (steps, batch): their weights in the step's loss
+    rates: np.ndarray
+    decays: np.ndarray  # the loss has half of this times each weight's square
+    counts: np.ndarray  # the step's weight in the loss that is reported
+    keys: np.ndarray  # of the noise, below 2³²
+
+    def part(self, steps: slice) -> "Schedule":
+        return Schedule(*(field[steps] for field in self))
