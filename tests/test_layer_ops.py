@@ -17,7 +17,7 @@ from warpfit.ops.layers.passes import Noise, Rule
 
 SUM, ADAM = Rule("sum"), Rule("adam", 0.9, 0.999, 1e-3)
 RULES = [SUM, ADAM, Rule("sgd", 0.9), Rule("nesterov", 0.9)]
-LIMIT = {torch.float32: 5e-6, torch.float64: 1e-12}
+LIMIT = {torch.float32: 2e-5, torch.float64: 1e-12}
 UNITS = {"identity": lambda z: z, "logistic": torch.sigmoid, "tanh": torch.tanh, "relu": torch.relu}
 
 

@@ -5,8 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 __all__ = [
+    "DBN",
     "NMF",
+    "RBM",
     "CPModel",
+    "DenoisingAutoencoder",
+    "MLPClassifier",
+    "MLPRegressor",
     "SemiSupervisedNMF",
     "SpGEMMPlan",
     "TuckerModel",
@@ -34,7 +39,10 @@ if TYPE_CHECKING:
     from warpfit.decomposition.cp_model import CPModel
     from warpfit.decomposition.tucker import tucker
     from warpfit.decomposition.tucker_model import TuckerModel
+    from warpfit.estimators.autoencoder import DenoisingAutoencoder
+    from warpfit.estimators.mlp import MLPClassifier, MLPRegressor
     from warpfit.estimators.nmf import NMF
+    from warpfit.estimators.rbm import DBN, RBM
     from warpfit.estimators.semi_supervised import SemiSupervisedNMF
     from warpfit.io.arrays import read
     from warpfit.io.models import load, save
@@ -47,7 +55,12 @@ if TYPE_CHECKING:
 # Names load on first use, so that `warpfit --help` does not wait for PyTorch.
 _HOMES = {
     "CPModel": "decomposition.cp_model",
+    "DBN": "estimators.rbm",
+    "DenoisingAutoencoder": "estimators.autoencoder",
+    "MLPClassifier": "estimators.mlp",
+    "MLPRegressor": "estimators.mlp",
     "NMF": "estimators.nmf",
+    "RBM": "estimators.rbm",
     "SemiSupervisedNMF": "estimators.semi_supervised",
     "SpGEMMPlan": "kernels.sparse",
     "TuckerModel": "decomposition.tucker_model",

@@ -31,6 +31,22 @@ def non_negative(value: Any, name: str) -> float:
     return float(value)
 
 
+def positive(value: Any, name: str) -> float:
+    if non_negative(value, name) == 0:
+        raise ValueError(f"{name} must be above 0")
+    return float(value)
+
+
+def below_one(value: Any, name: str) -> float:
+    if non_negative(value, name) >= 1:
+        raise ValueError(f"{name} must be from 0 to below 1, not {value}")
+    return float(value)
+
+
+def flag(value: Any, name: str) -> bool:
+    return bool(one_of(value, name, [False, True]))
+
+
 def one_of(value: Any, name: str, choices: Sequence[Any], otherwise: str = "") -> Any:
     """`otherwise` describes what else the caller has allowed."""
     if not (isinstance(value, Hashable) and value in choices):

@@ -1,5 +1,6 @@
 """What every estimator does with its input and its device."""
 
+from numbers import Integral
 from typing import Any, ClassVar
 
 import numpy as np
@@ -38,8 +39,15 @@ def legacy_generator(random_state: Any) -> np.random.RandomState:
 
 class Estimator(BaseEstimator):
     device: str | torch.device
+    verbose: int
     # What a fit always sets, and a saved file must hold.
     _fitted: ClassVar[tuple[str, ...]]
+
+    @property
+    def _progress(self) -> bool | None:
+        if not isinstance(self.verbose, (Integral, np.bool_)):
+            raise TypeError(f"verbose must be a whole number, not {self.verbose!r}")
+        return bool(self.verbose > 0) if self.verbose else None
 
     def _check_fitted_shapes(self) -> None:
         """Raise ValueError if loaded attributes do not belong together."""

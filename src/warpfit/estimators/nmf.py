@@ -98,7 +98,7 @@ class NMF(NMFBase):
             settings_of(self.solver, self.beta_loss, self.tol, self.max_iter, self.step),
             alphas=(alpha_W, alpha_H),
             l1_ratio=float(self.l1_ratio),
-            shuffle=checks.one_of(self.shuffle, "shuffle", [False, True]),
+            shuffle=checks.flag(self.shuffle, "shuffle"),
         )
 
     def _start(self, W: Any, H: Any, shape: tuple[int, ...]) -> tuple[int, str | list[Tensor]]:

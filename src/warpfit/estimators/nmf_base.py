@@ -1,6 +1,5 @@
 """The use of fitted components, which both NMF estimators share."""
 
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -35,12 +34,6 @@ class NMFBase(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
 
     def _settings(self) -> Settings:
         raise NotImplementedError
-
-    @property
-    def _progress(self) -> bool | None:
-        if not isinstance(self.verbose, (Integral, np.bool_)):
-            raise TypeError(f"verbose must be a whole number, not {self.verbose!r}")
-        return bool(self.verbose > 0) if self.verbose else None
 
     @property
     def _n_features_out(self) -> int:

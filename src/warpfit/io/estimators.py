@@ -1,5 +1,6 @@
 """Estimators in a file: their parameters, and the attributes that a fit sets."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -21,24 +22,38 @@ def _parameter(name: str, value: Any) -> Any:
         return None
     if isinstance(value, torch.device):
         return str(value)
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return [_parameter(name, item) for item in value]
     return value.item() if isinstance(value, np.generic) else value
+
+
+def _holds_arrays(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(item, np.ndarray) for item in value)
 
 
 def taken_apart(kind: str, model: Estimator) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     check_is_fitted(model, model._fitted)
     fitted = {name: getattr(model, name) for name in model._fitted if name not in _LABELS}
     arrays = {name: value for name, value in fitted.items() if isinstance(value, np.ndarray)}
-    names = getattr(warpfit, kind)._get_param_names()
+    lists = {name: len(value) for name, value in fitted.items() if _holds_arrays(value)}
+    plain = {name: value for name, value in fitted.items() if name not in arrays | lists}
+    arrays |= {f"{name}.{i}": array for name in lists for i, array in enumerate(fitted[name])}
+    parameters = {name: getattr(model, name) for name in getattr(warpfit, kind)._get_param_names()}
     return arrays, {
-        "parameters": {name: _parameter(name, getattr(model, name)) for name in names},
-        "attributes": {name: value for name, value in fitted.items() if name not in arrays},
+        "parameters": {name: _parameter(name, value) for name, value in parameters.items()},
+        "tuples": [name for name, value in parameters.items() if isinstance(value, tuple)],
+        "attributes": plain,
+        "lists": lists,
         "labels": {n: labels.encode(getattr(model, n)) for n in _LABELS if hasattr(model, n)},
     }
 
 
 def assembled(kind: str, arrays: dict[str, Any], details: dict[str, Any]) -> Estimator:
-    model = getattr(warpfit, kind)(**details["parameters"])
+    tuples = {name: tuple(details["parameters"][name]) for name in details.get("tuples", [])}
+    model = getattr(warpfit, kind)(**details["parameters"] | tuples)
     found = arrays | details["attributes"]
+    for name, length in details.get("lists", {}).items():
+        found[name] = [arrays[f"{name}.{i}"] for i in range(length)]
     found |= {name: labels.decode(entry) for name, entry in details["labels"].items()}
     for name in model._fitted:
         setattr(model, name, found[name])

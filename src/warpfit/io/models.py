@@ -14,6 +14,11 @@ _KINDS = {
     "TuckerModel": "decompositions",
     "NMF": "estimators",
     "SemiSupervisedNMF": "estimators",
+    "MLPClassifier": "estimators",
+    "MLPRegressor": "estimators",
+    "RBM": "estimators",
+    "DBN": "estimators",
+    "DenoisingAutoencoder": "estimators",
     "Consensus": "consensus",
 }
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from warpfit.nn.steps import Optimiser
 from warpfit.ops.layers import Program
@@ -24,6 +25,14 @@ class Epochs:
 
     def __post_init__(self) -> None:
         self._coming: Schedule | None = None
+        counted = (
+            self.rows
+            if self.sample_weight is None
+            else self.rows[self.sample_weight[self.rows] > 0]
+        )
+        self._probed = (
+            counted[:: len(counted) // _PROBED_ROWS + 1] if len(counted) else self.rows[:1]
+        )
 
     def _batches(self, rows: np.ndarray) -> Schedule:
         """All but the rates and keys."""
@@ -67,9 +76,11 @@ class Epochs:
         self.optimiser.steps += steps
         return loss
 
-    def untrained_loss(self) -> float:
-        """Of a few batches, for an optimiser that has taken no step. No weight moves."""
-        loss = self._mean_loss(self._batches(self.rows[:: -(-len(self.rows) // _PROBED_ROWS)]))
-        for moments in self.optimiser.moments.values():
-            moments.zero_()
+    def probe(self) -> float:
+        """The loss of a few samples, always the same ones. Nothing changes."""
+        moments = list(self.optimiser.moments.values())
+        kept = [values.clone() for values in moments]
+        torch._foreach_zero_(moments)  # so that at a rate of zero no weight moves
+        loss = self._mean_loss(self._batches(self._probed))
+        torch._foreach_copy_(moments, kept)
         return loss

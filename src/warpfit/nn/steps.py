@@ -7,6 +7,7 @@ from torch import Tensor
 
 from warpfit.nn.layer import Layer
 from warpfit.ops.layers.passes import (
+    CLEAN,
     MOMENTS,
     Activate,
     Compare,
@@ -18,8 +19,6 @@ from warpfit.ops.layers.passes import (
     Update,
     padded,
 )
-
-_CLEAN = Noise()
 
 
 @dataclass
@@ -61,7 +60,7 @@ def backpropagation(
     optimiser: Optimiser,
     *,
     dropout: float = 0.0,
-    corruption: Noise = _CLEAN,
+    corruption: Noise = CLEAN,
 ) -> Phases:
     *hidden, top = layers
     # The batch is loaded a step ahead, and again for the first layer's update, which comes last.
@@ -71,7 +70,7 @@ def backpropagation(
     wanted = padded(*deltas[-1].shape, like=x)
     below = [inputs, *units[1:]]
     noises = [
-        Noise("drop", 1 + i, dropout, 1 / (1 - dropout)) if dropout else _CLEAN
+        Noise("drop", 1 + i, dropout, 1 / (1 - dropout)) if dropout else CLEAN
         for i in range(len(hidden))
     ]
 
@@ -109,7 +108,7 @@ def tied_denoising(
         [Activate(inputs, layer.up, code[:, :-1], layer.activation)],
         [Compare(code, layer.down, errors, output, wanted, 1 / width)],
         [
-            Differentiate(errors, layer.weights.T, deltas, layer.activation, _CLEAN, code[:, :-1]),
+            Differentiate(errors, layer.weights.T, deltas, layer.activation, CLEAN, code[:, :-1]),
             Load(x, noisy[:, :-1], corruption),
         ],
         [
@@ -153,7 +152,7 @@ def contrastive_divergence(
     phases: Phases = [[up(inputs, drawn, 0, seen, -1)]]
     for step in range(1, gibbs_steps + 1):
         noise = Noise("gaussian" if gaussian else "bernoulli", 2 * step - 1, 1.0)
-        way_down = "identity" if gaussian else "logistic", _CLEAN if chains is None else noise
+        way_down = "identity" if gaussian else "logistic", CLEAN if chains is None else noise
         phases.append([Activate(state, layer.down, dream[:, :-1], *way_down)])
         phases.append([up(dream, state, 2 * step, dreamt if step == gibbs_steps else None, 1)])
     if chains is not None:  # they need not wait for the data

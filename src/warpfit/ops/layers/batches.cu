@@ -3,35 +3,43 @@
 //
 // The network is data, not code: one compilation serves every shape and activation.
 //
-// Macros: those of the includes; RULE; VARIANTS (the products, as `VARIANT(number, arguments)`);
+// Macros: those of the includes; VARIANTS (the products, as `VARIANT(number, function)`);
 // LOAD_COLUMNS; and CACHED_PASSES (how many records fit in shared memory after ROOM).
 
 #include "pass.cuh"
+#if PROFILE
+#define STAMPS ((unsigned*)((char*)shared + ROOM + 4096))
+extern __shared__ __align__(128) Quad shared[];
+#define STAMP(i) if (threadIdx.x == 0) { unsigned n = STAMPS[0]++; STAMPS[1 + n % 256] = unsigned(clock()) << 3 | i; }
+#define STAMP_START if (threadIdx.x == 0) STAMPS[0] = 0
+#define STAMP_END __syncthreads(); if (blockIdx.x == 0) losses[256 + threadIdx.x] = STAMPS[1 + (STAMPS[0] + threadIdx.x) % 256]
+#else
+#define STAMP(i)
+#define STAMP_START
+#define STAMP_END
+#endif
+#include "barrier.cuh"
 #include "product.cuh"
 #include "finish.cuh"
 
-// A warp copies LOAD_COLUMNS cells of one sample.
-__device__ void load(const Pass pass, int tile, const Sample* batch, double key) {
+// A warp copies LOAD_COLUMNS cells of one sample. Nothing writes the source, so it is read early.
+__device__ void load(const Pass& pass, int tile, Barrier& barrier, const Sample* batch, double key) {
   const int row = tile % pass.row_tiles * WARPS + threadIdx.x / WARP;
   const int first = tile / pass.row_tiles * LOAD_COLUMNS + threadIdx.x % WARP;
-  if (row >= pass.rows) return;
-  const REAL* const from = pass.left.at(Index(batch[row].row));
+  const int columns = row < pass.rows ? pass.columns : 0;
+  const REAL* const from = pass.left.at(columns ? Index(batch[row].row) : 0);
   REAL values[LOAD_COLUMNS / WARP];
-  UNROLLED(i, LOAD_COLUMNS / WARP) {
-    const int column = first + i * WARP;
-    values[i] = column < pass.columns ? from[pass.function ? 0 : column] : 0;
-  }
-  const Source source(pass, key);
-  UNROLLED(i, LOAD_COLUMNS / WARP) {
-    const int column = first + i * WARP;
-    const REAL value = pass.function ? values[i] == column : values[i];
-    if (column < pass.columns)
-      *pass.out.at(row, column) = source.with_noise(value, unsigned(row) * pass.columns + column);
-  }
+  UNROLLED(i, LOAD_COLUMNS / WARP)
+    values[i] = first + i * WARP < columns ? from[pass.function ? 0 : first + i * WARP] : 0;
+  UNROLLED(i, LOAD_COLUMNS / WARP) values[i] = pass.function ? values[i] == first + i * WARP : values[i];
+  Source(pass, key).add_to(values, unsigned(row) * pass.columns + first, WARP);
+  REAL* const to = pass.out.at(row, first);
+  barrier.wait();
+  UNROLLED(i, LOAD_COLUMNS / WARP) if (first + i * WARP < columns) to[i * WARP] = values[i];
 }
 
 // A softmax that is wider than a tile: a warp turns one row of scores into their gradient.
-__device__ REAL compare_rows(const Pass pass, int tile, const Sample* batch) {
+__device__ REAL compare_rows(const Pass& pass, int tile, const Sample* batch) {
   const int row = tile * WARPS + threadIdx.x / WARP;
   if (row >= pass.rows) return 0;
   REAL *const scores = pass.out.at(row), loss = 0;
@@ -43,70 +51,69 @@ __device__ REAL compare_rows(const Pass pass, int tile, const Sample* batch) {
 }
 
 // Returns what the tile adds to the loss.
-__device__ __forceinline__ REAL product(const Pass& pass, int number, REAL* room, const Step& step,
-                                        const Sample* batch) {
+__device__ __forceinline__ REAL product(const Pass& pass, int number, REAL* room, Barrier& barrier,
+                                        const Step& step, const Sample* batch) {
   Tile tile;
 #define VARIANT(variant, ...) \
-  case variant: tile = multiply<__VA_ARGS__>(pass, number, room); break;
-  switch (pass.variant) { VARIANTS }
+  case variant: tile = __VA_ARGS__(pass, number, room, barrier); break;
+  switch (pass.variant) {
+    VARIANTS
+    default: __builtin_unreachable();
+  }
+  STAMP(5);
   switch (pass.kind) {
     case ACTIVATE: activate(pass, tile, room, step, batch); return 0;
     case DIFFERENTIATE: differentiate(pass, tile, room, step); return 0;
     case COMPARE: return compare(pass, tile, room, batch);
-    default: return update<RULE>(pass, tile, room, step);
+    default:
+      constexpr int MOST = WIDE ? 2 : 4;
+      if (tile.quads() < MOST * THREADS) return update<1>(pass, tile, room, step);
+      return update<MOST>(pass, tile, room, step);
   }
-}
-
-// `arrivals` only grows, and may wrap.
-__device__ void await_all_blocks(unsigned* arrivals, unsigned& due) {
-  __syncthreads();
-  if (gridDim.x == 1) return;
-  due += gridDim.x;
-  if (threadIdx.x == 0) {
-    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" :: "l"(arrivals) : "memory");
-    unsigned seen;
-    do asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(arrivals) : "memory");
-    while (int(seen - due) < 0);
-  }
-  __syncthreads();
 }
 
 // All blocks must be resident, and `arrivals` zero. Step -1 makes only the loads that are ahead.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 train(const Pass* passes, Index pass_count, const Sample* samples, Index batch_size,
       const Step* steps, Index step_count, unsigned* arrivals, double* losses) {
-  extern __shared__ Quad shared[];
+  extern __shared__ __align__(128) Quad shared[];
   REAL* const room = shared->at;
-  // Each wait empties the first-level cache, so the records would be far away.
-  if (pass_count <= CACHED_PASSES) {
-    Index* const cached = (Index*)(room + ROOM / sizeof(REAL));
-    for (int i = threadIdx.x; i < pass_count * sizeof(Pass) / 8; i += THREADS)
-      cached[i] = ((const Index*)passes)[i];
-    passes = (const Pass*)cached;
-    __syncthreads();
-  }
-
+  // Each wait empties the first-level cache, so records in global memory would be far away.
+  Pass* const cached = (Pass*)(room + ROOM / sizeof(REAL));
+  Barrier barrier = {arrivals};
   double loss = 0;
-  unsigned due = 0;
-  for (int s = -1; s < step_count; ++s) {
+  STAMP_START;
+  for (int s = -1; s < int(step_count); ++s) {
     const Step step = steps[max(s, 0)];
     const Sample* const batch = samples + s * batch_size;
-    for (const Pass* pass = passes; pass < passes + pass_count; ++pass) {
-      const int kind = pass->kind, ahead = kind == LOAD && pass->option;
-      const int tiles = s + ahead >= 0 && s + ahead < step_count ? pass->tiles : 0;
-      int tile = blockIdx.x - pass->first_block;
-      for (tile += tile < 0 ? gridDim.x : 0; tile < tiles; tile += gridDim.x) {
-        if (kind == LOAD) {
-          load(*pass, tile, batch + ahead * batch_size, steps[s + ahead].key);
-        } else if (kind == COMPARE_ROWS) {
-          loss += step.count * compare_rows(*pass, tile, batch);
-        } else {
-          __syncthreads();  // the last tile's sums have been used
-          loss += step.count * product(*pass, tile, room, step, batch);
-        }
+    for (int first = 0; first < int(pass_count); first += CACHED_PASSES) {
+      const int count = min(int(pass_count) - first, CACHED_PASSES);
+      if (s < 0 || count < int(pass_count)) {
+        __syncthreads();
+        for (int i = threadIdx.x; i < count * sizeof(Pass) / 8; i += THREADS)
+          ((Index*)cached)[i] = ((const Index*)(passes + first))[i];
+        __syncthreads();
       }
-      if (s >= 0 ? pass->ends_phase : pass + 1 == passes + pass_count) await_all_blocks(arrivals, due);
+      for (int i = 0; i < count; ++i) {
+        const Pass& pass = cached[i];
+        const int kind = pass.kind, ahead = kind == LOAD && pass.option, ends_phase = pass.ends_phase;
+        const int tiles = unsigned(s + ahead) < unsigned(step_count) ? pass.tiles : 0;
+        int tile = blockIdx.x - pass.first_block;
+        for (tile += tile < 0 ? gridDim.x : 0; tile < tiles; tile += gridDim.x) {
+          if (kind == LOAD) {
+            load(pass, tile, barrier, batch + ahead * batch_size, steps[s + ahead].key);
+          } else if (kind == COMPARE_ROWS) {
+            barrier.wait();
+            loss += step.count * compare_rows(pass, tile, batch);
+          } else {
+            loss += step.count * product(pass, tile, room, barrier, step, batch);
+          }
+        }
+        if (s >= 0 && ends_phase) barrier.arrive();
+      }
     }
+    if (s < 0) barrier.arrive();
   }
+  STAMP_END;
   report(loss, (double*)room, losses);
 }

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import product
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +38,9 @@ class Tiling(NamedTuple):
     @property
     def patches(self) -> int:
         return self.rows // self.patch_rows * self.columns // self.patch_columns
+
+    def by_groups(self, itemsize: int, card: Card) -> bool:
+        return card.capability == 90 and itemsize == 4 and self.rows >= 64
 
     def fits(self, itemsize: int, room: int) -> bool:
         depth = self.depth_bytes // itemsize
@@ -167,7 +170,7 @@ def online_plan(
     widths: list[int], moments: int, record_bytes: int, itemsize: int, card: Card
 ) -> OnlinePlan | None:
     """None if the network does not fit in shared memory."""
-    pairs = list(zip(widths, widths[1:], strict=False))
+    pairs = list(pairwise(widths))
     quads = sum(units * ceil_div(inputs + 1, 4) for inputs, units in pairs)
     blocks = min(ceil_div(quads, _QUADS_A_BLOCK), card.multiprocessors)
     used, boxes, layers = 0, 0, []
@@ -184,7 +187,7 @@ def online_plan(
         places = reserve(pitch), reserve(owned), reserve((1 + moments) * owned * pitch)
         layers.append(OnlineLayer(owned, owners, *places, boxes, boxes + units))
         boxes += units + (owners * inputs if len(layers) > 1 else 0)
-    vectors = reserve(widths[-1]), reserve(widths[0]), reserve(2 * (widths[-1] + 4))
+    vectors = reserve(widths[-1]), reserve(widths[0]), reserve(2 * widths[-1])
     if used * itemsize > card.shared_memory:
         return None
     blocks = max(layer.owners for layer in layers)

@@ -1,114 +1,123 @@
 // What a pass makes of a tile's sums. A thread takes four neighbouring cells at a time.
 
+// The `i`-th four cells of a tile.
 struct Place {
-  int row, column;
+  int row, column, offset;
   int count;  // of the row's cells from here on; none if the row is outside
-  Quad sums;
+
+  Place() = default;
+  __device__ Place(const Pass& pass, const Tile& tile, int i) {
+    const int down = 4 * i >> tile.log_columns, across = 4 * i & tile.columns() - 1;
+    row = tile.first_row + down, column = tile.first_column + across;
+    offset = min(down, tile.rows - 1) * (tile.columns() + 8) + across;
+    count = down < tile.rows && row < pass.rows ? pass.columns - column : 0;
+  }
+
+  __device__ unsigned cell(const Pass& pass) const { return unsigned(row) * pass.columns + column; }
+
+  __device__ Quad sums(const Tile& tile, const REAL* room) const {
+    auto part = [&](int i) { return (const Quad&)room[offset + i * tile.rows * (tile.columns() + 8)]; };
+    Quad total = part(0);
+    auto add = [&](const Quad& terms) { UNROLLED(j, 4) total.at[j] += terms.at[j]; };
+    if (tile.parts > 1) add(part(1));
+    if (tile.parts > 2) UNROLLED(i, WARPS - 2) add(part(i + 2));
+    return total;
+  }
+
+  __device__ Quad read(const Matrix& matrix, Index shift = 0) const {
+    return count > 0 ? *(const Quad*)(matrix.at(row, column) + shift) : Quad{};
+  }
+
+  __device__ void write(const Matrix& matrix, const Quad& values, Index shift = 0) const {
+    REAL* const cells = matrix.at(row, column) + shift;
+    if (count >= 4) *(Quad*)cells = values;
+    else UNROLLED(i, 3) if (i < count) cells[i] = values.at[i];
+  }
 };
 
-// The tile's `i`-th four cells.
-__device__ Place locate(const Pass& pass, const Tile& tile, const REAL* sums, int i) {
-  const int row = 4 * i >> __ffs(tile.columns) - 1, column = 4 * i & tile.columns - 1;
-  Place place = {tile.first_row + row, tile.first_column + column};
-  if (row >= tile.rows || place.row >= pass.rows) return place;
-  place.count = pass.columns - place.column;
-  sums += row * (tile.columns + 8) + column;
-  UNROLLED(part, WARPS) {
-    if (part == tile.parts) break;
-    const Quad terms = (const Quad&)sums[part * tile.rows * (tile.columns + 8)];
-    UNROLLED(j, 4) place.sums.at[j] += terms.at[j];
-  }
-  return place;
-}
-
-__device__ Quad read(const REAL* cells, int count) { return count > 0 ? *(const Quad*)cells : Quad{}; }
-
-__device__ void write(REAL* cells, const Quad& values, int count) {
-  if (count >= 4) *(Quad*)cells = values;
-  else UNROLLED(i, 3) if (i < count) cells[i] = values.at[i];
-}
-
-__device__ void activate(const Pass pass, const Tile& tile, const REAL* sums, const Step& step,
+__device__ void activate(const Pass& pass, const Tile& tile, const REAL* room, const Step& step,
                          const Sample* batch) {
   const Source source(pass, step.key);
-  for (int i = threadIdx.x; i < tile.rows * tile.columns / 4; i += THREADS) {
-    auto [row, column, count, units] = locate(pass, tile, sums, i);
-    if (count <= 0) continue;
-    const REAL share = pass.other.cells ? pass.factor * REAL(batch[row].share) : 0;
-    Quad noisy;
-    UNROLLED(j, 4) {
-      units.at[j] = activated(pass.function, units.at[j]);
-      noisy.at[j] = source.with_noise(units.at[j], unsigned(row) * pass.columns + column + j);
-      units.at[j] *= share;
-    }
-    write(pass.out.at(row, column), noisy, count);
+  for (int i = threadIdx.x; i < tile.quads(); i += THREADS) {
+    const Place place(pass, tile, i);
+    if (place.count <= 0) continue;
+    const double own_share = pass.other.cells ? batch[place.row].share : 0;
+    Quad units = place.sums(tile, room);
+    apply(pass.function, units.at);
+    Quad noisy = units;
+    source.add_to(noisy.at, place.cell(pass));
+    place.write(pass.out, noisy);
     if (!pass.other.cells) continue;
-    write(pass.other.at(row, column), units, count);
-    if (column == 0) *pass.other.at(row, pass.columns) = share;
+    const REAL share = pass.factor * REAL(own_share);
+    UNROLLED(j, 4) units.at[j] *= share;
+    place.write(pass.other, units);
+    if (place.column == 0) *pass.other.at(place.row, pass.columns) = share;
   }
 }
 
-__device__ void differentiate(const Pass pass, const Tile& tile, const REAL* sums, const Step& step) {
+__device__ void differentiate(const Pass& pass, const Tile& tile, const REAL* room, const Step& step) {
   const Source source(pass, step.key);
-  const REAL kept = quotient(REAL(1), pass.gain);
-  for (int i = threadIdx.x; i < tile.rows * tile.columns / 4; i += THREADS) {
-    auto [row, column, count, deltas] = locate(pass, tile, sums, i);
-    const Quad units = read(pass.other.at(row, column), count);
-    UNROLLED(j, 4) {
-      deltas.at[j] = source.with_noise(deltas.at[j], unsigned(row) * pass.columns + column + j);
-      deltas.at[j] *= slope(pass.function, units.at[j] * kept);
-    }
-    write(pass.out.at(row, column), deltas, count);
+  const Slope slope(pass);
+  auto units_at = [&](int i) { return Place(pass, tile, i).read(pass.other); };
+  Quad coming[2] = {units_at(threadIdx.x), units_at(threadIdx.x + THREADS)};
+  for (int i = threadIdx.x; i < tile.quads(); i += THREADS) {
+    const Place place(pass, tile, i);
+    Quad deltas = place.sums(tile, room);
+    source.add_to(deltas.at, place.cell(pass));
+    UNROLLED(j, 4) deltas.at[j] *= slope.at(coming[0].at[j]);
+    coming[0] = coming[1], coming[1] = units_at(i + 2 * THREADS);
+    place.write(pass.out, deltas);
   }
 }
 
 // Returns the loss. A softmax's rows lie within the tile, and so within a warp.
-__device__ REAL compare(const Pass pass, const Tile& tile, const REAL* sums, const Sample* batch) {
+__device__ REAL compare(const Pass& pass, const Tile& tile, const REAL* room, const Sample* batch) {
   REAL loss = 0;
-  for (int i = threadIdx.x; i < tile.rows * tile.columns / 4; i += THREADS) {
-    auto [row, column, count, scores] = locate(pass, tile, sums, i);
-    const Quad targets = read(pass.other.at(row, column), count);
-    const REAL share = count > 0 ? batch[row].share : 0;
-    Normaliser softmax = {};
+  for (int i = threadIdx.x; i < tile.quads(); i += THREADS) {
+    const Place place(pass, tile, i);
+    const Quad targets = place.read(pass.other);
+    const double share = place.count > 0 ? batch[place.row].share : 0;
+    Quad scores = place.sums(tile, room), losses;
     if (pass.function == SOFTMAX) {
       REAL peak = LOWEST, total = 0;
-      UNROLLED(j, 4) if (j < count) peak = fmax(peak, scores.at[j]);
-      peak = peak_over(tile.columns / 4, peak);
-      UNROLLED(j, 4) if (j < count) total += exp(scores.at[j] - peak);
-      softmax = {peak, log(sum_over(tile.columns / 4, total))};
+      UNROLLED(j, 4) peak = fmax(peak, j < place.count ? scores.at[j] : LOWEST);
+      peak = peak_over(tile.columns() / 4, peak);
+      UNROLLED(j, 4) total += j < place.count ? exp(scores.at[j] - peak) : 0;
+      const Normaliser softmax = {peak, log(sum_over(tile.columns() / 4, total))};
+      UNROLLED(j, 4) scores.at[j] = softmax.from(scores.at[j]);
     }
-    REAL own = 0;
-    UNROLLED(j, 4) if (j < count)
-      scores.at[j] = share * residual(pass.function, softmax.from(scores.at[j]), targets.at[j], own);
-    write(pass.out.at(row, column), scores, count);
-    loss += share * own;
+    subtract_targets(pass.function, scores.at, targets.at, losses.at);
+    UNROLLED(j, 4) {
+      scores.at[j] *= REAL(share);
+      loss += j < place.count ? REAL(share) * losses.at[j] : 0;
+    }
+    place.write(pass.out, scores);
   }
   return loss * pass.factor;
 }
 
-// Returns the penalty.
-template <int RULE>
-__device__ REAL update(const Pass pass, const Tile& tile, const REAL* sums, const Step& step) {
-  constexpr int AT_ONCE = WIDE ? 2 : 4;  // their loads are in flight together
-  const Optimiser<RULE> optimiser(pass, step);
+// Returns the penalty. The loads for AT_ONCE places are in flight together.
+template <int AT_ONCE>
+__device__ REAL update(const Pass& pass, const Tile& tile, const REAL* room, const Step& step) {
+  const Optimiser optimiser(pass, step);
   REAL squares = 0;
-  for (int first = threadIdx.x; first < tile.rows * tile.columns / 4; first += AT_ONCE * THREADS) {
+  for (int first = threadIdx.x; first < tile.quads(); first += AT_ONCE * THREADS) {
     Place places[AT_ONCE];
-    typename Optimiser<RULE>::Cells cells[AT_ONCE];
+    Cells cells[AT_ONCE];
     UNROLLED(i, AT_ONCE) {
-      const auto [row, column, count, _] = places[i] = locate(pass, tile, sums, first + i * THREADS);
-      cells[i].weights = read(pass.out.at(row, column), count);
-      UNROLLED(m, optimiser.MOMENTS)
-        cells[i].moments[m] = read(pass.other.at(row, column) + m * pass.moment_stride, count);
+      places[i] = Place(pass, tile, first + i * THREADS);
+      cells[i].weights = places[i].read(pass.out);
+      UNROLLED(m, MOMENTS) cells[i].moments[m] = places[i].read(pass.other, m * pass.moment_stride);
     }
     UNROLLED(i, AT_ONCE) {
-      const auto [row, column, count, gradients] = places[i];
-      if (count <= 0) continue;
-      squares += optimiser.move(cells[i], gradients, row < pass.option ? count - 1 : 0);
-      write(pass.out.at(row, column), cells[i].weights, count);
-      UNROLLED(m, optimiser.MOMENTS)
-        write(pass.other.at(row, column) + m * pass.moment_stride, cells[i].moments[m], count);
+      const Place& place = places[i];
+      const int decaying = place.row < pass.option ? place.count - 1 : 0;
+      squares += optimiser.move(cells[i], place.sums(tile, room), decaying);
+    }
+    UNROLLED(i, AT_ONCE) {
+      places[i].write(pass.out, cells[i].weights);
+      UNROLLED(m, MOMENTS) places[i].write(pass.other, cells[i].moments[m], m * pass.moment_stride);
     }
   }
-  return optimiser.decay ? squares * optimiser.decay / 2 : 0;
+  return optimiser.penalty(squares);
 }

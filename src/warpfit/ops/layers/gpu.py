@@ -96,6 +96,17 @@ def _job(work: Pass) -> config.Job:
     return config.Job(rows, columns, work.left.shape[1], touches, _is_softmax(work))
 
 
+TUNING = dict(PROFILE=0)
+
+
+def _variant(tiling: config.Tiling, layout: tuple[bool, bool], itemsize: int, card: Card) -> str:
+    name, shape = (
+        ("by_groups", tiling[:2]) if tiling.by_groups(itemsize, card) else ("by_warps", tiling[:4])
+    )
+    arguments = *shape, tiling.depth_bytes // itemsize, *map(int, layout)
+    return f"{name}<{', '.join(map(str, arguments))}>"
+
+
 def _in_batches(phases: Phases, update: Update, precision: Precision, card: Card) -> Trainer:
     itemsize = update.out.itemsize
     tilings = config.tilings(itemsize, card)
@@ -107,9 +118,7 @@ def _in_batches(phases: Phases, update: Update, precision: Precision, card: Card
         for work, share in zip(phase, shares, strict=True)
     ]
     variants = [
-        (*tiling[:4], tiling.depth_bytes // itemsize, *map(int, layout))
-        for tiling in tilings
-        for layout in LAYOUTS
+        _variant(tiling, layout, itemsize, card) for tiling in tilings for layout in LAYOUTS
     ]
     module = _module(
         "batches.cu",
@@ -117,7 +126,8 @@ def _in_batches(phases: Phases, update: Update, precision: Precision, card: Card
         card,
         COARSE=int(precision == "fast" and itemsize == 4),
         ROOM=config.room(card),
-        VARIANTS=" ".join(f"VARIANT{(i, *variant)}" for i, variant in enumerate(variants)),
+        VARIANTS=" ".join(f"VARIANT({i}, {variant})" for i, variant in enumerate(variants)),
+        **TUNING,
         LOAD_COLUMNS=config.LOAD_COLUMNS,
         CACHED_PASSES=config.RECORD_BYTES // len(records[0]),
     )

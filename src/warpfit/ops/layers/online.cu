@@ -8,12 +8,11 @@
 // Odd and even steps have boxes of their own. Nobody can be two steps ahead of a reader, since each
 // step needs an output from every block.
 //
-// Macros: those of pass.cuh, and RULE.
+// Macros: those of pass.cuh.
 
 #include "pass.cuh"
 
 using Word = unsigned long long;
-using Mover = Optimiser<RULE>;
 constexpr int HALVES = sizeof(REAL) / 4;
 
 // Offsets: in cells of shared memory, and in boxes. The next layer's record follows.
@@ -72,7 +71,7 @@ struct Owned {
   __device__ Owned(const Layer& layer, REAL* room)
       : first(blockIdx.x * layer.owned),
         count(max(min(int(layer.owned), layer.update.rows - first), 0)),
-        quads(layer.update.out.pitch / 4), plane(layer.owned * quads),
+        quads((layer.update.columns + 3) / 4), plane(layer.owned * quads),
         inputs((Quad*)(room + layer.inputs)), cells((Quad*)(room + layer.cells)),
         deltas(room + layer.deltas) {}
 };
@@ -81,12 +80,13 @@ struct Owned {
 __device__ void exchange(const Layer& layer, REAL* room, bool inwards) {
   const Owned own(layer, room);
   const Pass& update = layer.update;
-  UNROLLED(m, 1 + Mover::MOMENTS) {
-    Quad* const near = own.cells + m * own.plane;
-    Quad* const far = (Quad*)(m ? update.other.at(own.first) + (m - 1) * update.moment_stride
-                                : update.out.at(own.first));
-    for (int i = threadIdx.x; i < own.count * own.quads; i += THREADS)
-      (inwards ? near : far)[i] = (inwards ? far : near)[i];
+  UNROLLED(m, 1 + MOMENTS) {
+    REAL* const matrix = m ? update.other.at(0) + (m - 1) * update.moment_stride : update.out.at(0);
+    for (int i = threadIdx.x; i < own.count * own.quads; i += THREADS) {
+      Quad& near = own.cells[m * own.plane + i];
+      Quad& far = ((Quad*)(matrix + (own.first + i / own.quads) * update.out.pitch))[i % own.quads];
+      (inwards ? near : far) = inwards ? far : near;
+    }
   }
 }
 
@@ -106,10 +106,10 @@ __device__ void forward(const Layer& layer, REAL* room, REAL* outputs, const Mai
       const Quad weights = own.cells[unit * own.quads + i], inputs = own.inputs[i];
       UNROLLED(j, 4) sums.at[j] += weights.at[j] * inputs.at[j];
     }
-    REAL value = sum_over(WARP, sums.at[0] + sums.at[1] + (sums.at[2] + sums.at[3]));
-    if (pass.kind == ACTIVATE)
-      value = Source(pass, key).with_noise(activated(pass.function, value), own.first + unit);
-    if (threadIdx.x % WARP == 0) mail.post(layer.outputs_box + own.first + unit, value);
+    REAL value[] = {sum_over(WARP, sums.at[0] + sums.at[1] + (sums.at[2] + sums.at[3]))};
+    if (pass.kind == ACTIVATE) apply(pass.function, value);
+    Source(pass, key).add_to(value, own.first + unit);
+    if (threadIdx.x % WARP == 0) mail.post(layer.outputs_box + own.first + unit, value[0]);
   }
   for (int i = threadIdx.x; i < pass.columns; i += 2 * THREADS) {
     REAL values[2];
@@ -162,29 +162,29 @@ __device__ void differentiate(const Layer& below, const Layer& above, REAL* room
                    WARP * Index(pass.columns), (int(above.owners) - owner + WARP - 1) / WARP);
       UNROLLED(j, 5) sum += parts[j];
     }
-    sum = Source(pass, key).with_noise(sum_over(WARP, sum), column);
-    const REAL output = quotient(room[above.inputs + column], pass.gain);
-    if (threadIdx.x % WARP == 0) own.deltas[unit] = sum * slope(pass.function, output);
+    REAL delta[] = {sum_over(WARP, sum) * Slope(pass).at(room[above.inputs + column])};
+    Source(pass, key).add_to(delta, column);
+    if (threadIdx.x % WARP == 0) own.deltas[unit] = delta[0];
   }
 }
 
 // Returns the penalty.
 __device__ REAL update(const Layer& layer, REAL* room, const Step& step) {
   const Owned own(layer, room);
-  const Mover optimiser(layer.update, step);
+  const Optimiser optimiser(layer.update, step);
   const int decaying = layer.update.columns - 1;
   REAL squares = 0;
   for (int i = threadIdx.x; i < own.count * own.quads; i += THREADS) {
     const int unit = i / own.quads, quad = i - unit * own.quads;
-    Mover::Cells cells = {own.cells[i]};
-    UNROLLED(m, Mover::MOMENTS) cells.moments[m] = own.cells[(m + 1) * own.plane + i];
+    Cells cells = {own.cells[i]};
+    UNROLLED(m, MOMENTS) cells.moments[m] = own.cells[(m + 1) * own.plane + i];
     Quad gradients = own.inputs[quad];
     UNROLLED(j, 4) gradients.at[j] *= own.deltas[unit];
     squares += optimiser.move(cells, gradients, decaying - 4 * quad);
     own.cells[i] = cells.weights;
-    UNROLLED(m, Mover::MOMENTS) own.cells[(m + 1) * own.plane + i] = cells.moments[m];
+    UNROLLED(m, MOMENTS) own.cells[(m + 1) * own.plane + i] = cells.moments[m];
   }
-  return optimiser.decay ? squares * optimiser.decay / 2 : 0;
+  return optimiser.penalty(squares);
 }
 
 // All blocks must be resident, and `boxes` zero. The network's record is `words` long.
@@ -200,12 +200,12 @@ train(const Index* record, Index words, const Sample* samples, Index unused_batc
   for (const Layer* layer = bottom; layer <= top; ++layer) {
     exchange(*layer, room, true);
     const int one = layer->update.columns - 1;
-    if (one + threadIdx.x < layer->update.out.pitch)
+    if (threadIdx.x < 4 - one % 4)
       room[layer->inputs + one + threadIdx.x] = threadIdx.x == 0;
   }
 
   // The next sample is on its way to shared memory, and its successor's number to a register.
-  const Index last = step_count - 1, target_pitch = network.targets.out.pitch;
+  const Index last = step_count - 1, target_pitch = network.targets.columns;
   auto fetch = [&](Index row, int parity) {
     stage(network.inputs, row, room + network.staged_inputs);
     stage(network.targets, row, room + network.staged_targets + parity * target_pitch);
@@ -221,8 +221,11 @@ train(const Index* record, Index words, const Sample* samples, Index unused_batc
     const Source source(network.inputs, step.key);
     await_copies<0>();
     __syncthreads();  // the last update has used the inputs
-    for (int i = threadIdx.x; i < network.inputs.columns; i += THREADS)
-      room[bottom->inputs + i] = source.with_noise(room[network.staged_inputs + i], i);
+    for (int i = threadIdx.x; i < network.inputs.columns; i += THREADS) {
+      REAL value[] = {room[network.staged_inputs + i]};
+      source.add_to(value, i);
+      room[bottom->inputs + i] = value[0];
+    }
     __syncthreads();
     fetch(next_row, (s + 1) % 2);
     next_row = samples[min(Index(s + 2), last)].row;

@@ -1,6 +1,6 @@
 // The records of passes.py, and the arithmetic on one cell. reference.py has the same in PyTorch.
 //
-// Macros: REAL, WIDE (whether it is double), WARPS (of a block).
+// Macros: REAL, WIDE (whether it is double), WARPS (of a block), RULE.
 
 #include "../async_copy.cuh"
 
@@ -63,12 +63,19 @@ struct Source {
       : kind(pass.noise), key(mixed(unsigned(step_key) + pass.stream)), level(pass.level),
         gain(pass.gain) {}
 
-  __device__ REAL with_noise(REAL value, unsigned cell) const {
-    if (kind == NONE) return value;
-    const REAL draw = ((mixed(cell * 0x9e3779b9 + key) >> 9) + REAL(0.5)) / (1 << 23);
-    if (kind == DROP) return draw >= level ? value * gain : 0;
-    if (kind == BERNOULLI) return draw < value;
-    return value + level * REAL(1.4142135623730951) * erfinv(2 * draw - 1);
+  // To the cells `first`, `first + gap` and so on.
+  template <int N>
+  __device__ void add_to(REAL (&values)[N], unsigned first, unsigned gap = 1) const {
+    if (kind == NONE) return;
+    REAL draws[N];
+    UNROLLED(i, N)
+      draws[i] = ((mixed((first + i * gap) * 0x9e3779b9 + key) >> 9) + REAL(0.5)) / (1 << 23);
+    if (kind == GAUSSIAN) {
+      UNROLLED(i, N) values[i] += level * REAL(1.4142135623730951) * erfinv(2 * draws[i] - 1);
+    } else {
+      UNROLLED(i, N)
+        values[i] = kind == BERNOULLI ? draws[i] < values[i] : draws[i] < level ? 0 : values[i] * gain;
+    }
   }
 };
 
@@ -83,40 +90,54 @@ __device__ float root(float value) {
   return value;
 }
 
-__device__ REAL activated(int activation, REAL score) {
-  switch (activation) {
-    case RELU: return score < 0 ? 0 : score;
-    case LOGISTIC: return quotient(REAL(1), 1 + exp(-score));
-    case TANH: return tanh(score);
-    default: return score;
-  }
+// Few warps run, so a branch costs as much as ten instructions. These take several cells at each.
+template <int N>
+__device__ void apply(int activation, REAL (&scores)[N]) {
+  if (activation == RELU) UNROLLED(i, N) scores[i] = scores[i] < 0 ? 0 : scores[i];
+  else if (activation == LOGISTIC) UNROLLED(i, N) scores[i] = quotient(REAL(1), 1 + exp(-scores[i]));
+  else if (activation == TANH) UNROLLED(i, N) scores[i] = tanh(scores[i]);
 }
 
-__device__ REAL slope(int activation, REAL unit) {
-  switch (activation) {
-    case RELU: return unit > 0;
-    case LOGISTIC: return unit * (1 - unit);
-    case TANH: return 1 - unit * unit;
-    default: return 1;
-  }
-}
-
-// An output less its target. A softmax's score comes with the row's normaliser taken off.
-__device__ REAL residual(int activation, REAL score, REAL target, REAL& loss) {
+// Scores become outputs less their targets. A softmax's come with the row's normaliser taken off.
+template <int N>
+__device__ void subtract_targets(int activation, REAL (&scores)[N], const REAL (&targets)[N],
+                                 REAL (&losses)[N]) {
   if (activation == IDENTITY) {
-    loss += (score - target) * (score - target) / 2;
-    return score - target;
+    UNROLLED(i, N) losses[i] = (scores[i] - targets[i]) * (scores[i] - targets[i]) / 2;
+  } else if (activation == LOGISTIC) {
+    UNROLLED(i, N) {
+      const REAL score = scores[i], tail = exp(-fabs(score));
+      losses[i] = fmax(score, REAL(0)) - targets[i] * score + log1p(tail);
+      scores[i] = quotient(score < 0 ? tail : 1, 1 + tail);
+    }
+  } else {
+    UNROLLED(i, N) losses[i] = -targets[i] * scores[i], scores[i] = exp(scores[i]);
+    if (activation == EXP) UNROLLED(i, N)
+      losses[i] += scores[i] - targets[i] + (targets[i] > 0 ? targets[i] * log(targets[i]) : 0);
   }
-  if (activation == LOGISTIC) {
-    const REAL tail = exp(-fabs(score));
-    loss += fmax(score, REAL(0)) - target * score + log1p(tail);
-    return quotient(score < 0 ? tail : 1, 1 + tail) - target;
-  }
-  const REAL output = exp(score);
-  loss -= target * score;
-  if (activation == EXP) loss += output - target + (target > 0 ? target * log(target) : 0);
-  return output - target;
+  UNROLLED(i, N) scores[i] -= targets[i];
 }
+
+// The same for one cell, whose loss is added to `loss`.
+__device__ REAL residual(int activation, REAL score, REAL target, REAL& loss) {
+  REAL scores[] = {score}, losses[1];
+  subtract_targets(activation, scores, {target}, losses);
+  loss += losses[0];
+  return scores[0];
+}
+
+// An activation's derivative, from its output after dropout.
+struct Slope {
+  int activation;
+  REAL kept;
+
+  __device__ Slope(const Pass& pass) : activation(pass.function), kept(quotient(REAL(1), pass.gain)) {}
+
+  __device__ REAL at(REAL output) const {
+    const REAL y = output * kept, smooth = (1 - y) * (activation == TANH ? 1 + y : y);
+    return activation == IDENTITY ? 1 : activation == RELU ? y > 0 : smooth;
+  }
+};
 
 // Over groups of `lanes` neighbours, a power of two.
 __device__ REAL sum_over(int lanes, REAL value) {
@@ -147,12 +168,12 @@ __device__ Normaliser normaliser(const REAL* scores, int count) {
 
 // ---- Optimisers ----
 
-template <int RULE>
+constexpr int MOMENTS = RULE == ADAM ? 2 : RULE == ADAPTIVE ? 3 : 1;
+struct Cells {
+  Quad weights, moments[MOMENTS];
+};
+
 struct Optimiser {
-  static constexpr int MOMENTS = RULE == ADAM ? 2 : RULE == ADAPTIVE ? 3 : 1;
-  struct Cells {
-    Quad weights, moments[MOMENTS];
-  };
   REAL rate, decay, momentum, fresh_1, fresh_2, epsilon;
 
   __device__ Optimiser(const Pass& pass, const Step& step)
@@ -170,12 +191,12 @@ struct Optimiser {
       if constexpr (RULE == SUM) {
         first += rate * gradient;
       } else if constexpr (RULE == ADAM) {
-        REAL& second = cells.moments[1].at[i];
+        REAL& second = cells.moments[MOMENTS - 1].at[i];
         first += fresh_1 * (gradient - first);
         second += fresh_2 * (gradient * gradient - second);
         weight -= rate * quotient(first, root(second) + epsilon);
       } else if constexpr (RULE == ADAPTIVE) {
-        REAL &last = cells.moments[1].at[i], &size = cells.moments[2].at[i];
+        REAL &last = cells.moments[MOMENTS / 2].at[i], &size = cells.moments[MOMENTS - 1].at[i];
         const REAL change = last == 0 || gradient == 0 ? 1 : (last > 0) == (gradient > 0) ? 1.2 : 0.8;
         size = size > 0 ? fmin(fmax(size * change, REAL(1e-6)), REAL(10)) : rate;
         last = gradient;
@@ -188,6 +209,8 @@ struct Optimiser {
     }
     return squares;
   }
+
+  __device__ REAL penalty(REAL squares) const { return decay ? squares * decay / 2 : 0; }
 };
 
 // Each block's part of the loss, added up in a fixed order. `parts` is free shared memory.

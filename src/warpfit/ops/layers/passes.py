@@ -19,9 +19,11 @@ MOMENTS = {"sgd": 1, "nesterov": 1, "adam": 2, "adaptive": 3, "sum": 1}  # for e
 
 
 def padded(*shape: int, like: Tensor) -> Tensor:
-    """Zeros whose rows start at multiples of four cells."""
+    """Zeros whose rows start at multiples of four cells, and long ones on a cache line."""
     *leading, length = shape
-    storage = torch.zeros(*leading, -(-length // 4) * 4, dtype=like.dtype, device=like.device)
+    multiple = 32 if length > 32 else 4
+    pitch = -(-length // multiple) * multiple
+    storage = torch.zeros(*leading, pitch, dtype=like.dtype, device=like.device)
     return storage[..., :length]
 
 
@@ -36,6 +38,9 @@ class Noise(NamedTuple):
     stream: int = 0
     level: float = 0.0
     gain: float = 1.0
+
+
+CLEAN = Noise()
 
 
 class Rule(NamedTuple):
@@ -56,7 +61,7 @@ class Load:
 
     source: Tensor
     out: Tensor
-    noise: Noise = Noise()
+    noise: Noise = CLEAN
     ahead: bool = False
     labels: bool = False
 
@@ -75,7 +80,7 @@ class Activate(Product):
     """`weighted` gets the units before the noise, and a 1, times `sign` and the sample's share."""
 
     activation: str
-    noise: Noise = Noise()
+    noise: Noise = CLEAN
     weighted: Tensor | None = None
     sign: float = 1.0
 

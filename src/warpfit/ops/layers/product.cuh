@@ -1,115 +1,32 @@
 // One block's tile of a pass's product, on the tensor cores. The sums end in shared memory.
-//
-// A sum does not care about the order of its terms. So of each eight, lane 4g + t takes terms 2t
-// and 2t + 1, which are one read where the depth is contiguous.
-//
-// Macros: those of warp_mma.cuh, and ROOM (bytes of shared memory).
 
-#include "../warp_mma.cuh"
+#include "pipeline.cuh"
 
-struct alignas(2 * sizeof(REAL)) Pair {
-  REAL first, second;
-};
-
-// EXTENT rows of the left factor, or columns of the right one, for one stage.
-template <int EXTENT, int DEPTH, bool DEPTH_LAST>
-struct alignas(16) Panel {
-  static constexpr int LINES = DEPTH_LAST ? EXTENT : DEPTH, LENGTH = DEPTH_LAST ? DEPTH : EXTENT;
-  static constexpr int VECTOR = 16 / sizeof(REAL), LINES_AT_ONCE = THREADS * VECTOR / LENGTH;
-  static_assert(LINES % LINES_AT_ONCE == 0, "every thread copies as much");
-  REAL cells[LINES][LENGTH + (DEPTH_LAST ? 8 : 4)];  // padded so that lanes meet in no bank
-
-  // Each thread copies the same place along every LINES_AT_ONCE-th line, a stage at a time.
-  struct Reader {
-    const REAL* from;
-    Index pitch;
-    int along, first_line, extent;
-
-    __device__ Reader(const Matrix& matrix, int first, int size)
-        : pitch(matrix.pitch), along(threadIdx.x * VECTOR % LENGTH),
-          first_line(threadIdx.x * VECTOR / LENGTH), extent(size - first) {
-      from = DEPTH_LAST ? matrix.at(first + first_line, along) : matrix.at(first_line, first + along);
-    }
-
-    __device__ void fetch(Panel& panel, int depth) {
-      const int lines = along < (DEPTH_LAST ? depth : extent) ? (DEPTH_LAST ? extent : depth) : 0;
-      UNROLLED(i, LINES / LINES_AT_ONCE) {
-        const int line = first_line + i * LINES_AT_ONCE;
-        copy_async<16>(&panel.cells[line][along], from + i * LINES_AT_ONCE * pitch, line < lines);
-      }
-      from += DEPTH_LAST ? DEPTH : DEPTH * pitch;
-    }
-  };
-
-  __device__ Pair pair(int i, int k) const {
-    if constexpr (DEPTH_LAST) return (const Pair&)cells[i][k];
-    else return {cells[k][i], cells[k + 1][i]};
-  }
-};
-
-// Where a tile lies, and its sums: (parts, rows, columns + 8).
-struct Tile {
-  int first_row, first_column, rows, columns, parts;
-};
-
-// Warps share out the tile in patches of PATCH_ROWS x PATCH_COLUMNS, and those left over its depth.
-template <int ROWS, int COLUMNS, int PATCH_ROWS, int PATCH_COLUMNS, int DEPTH, bool LEFT_DEPTH_LAST,
-          bool RIGHT_DEPTH_LAST>
-__device__ __forceinline__ Tile multiply(const Pass& pass, int tile, REAL* room) {
-  constexpr int PATCHES = ROWS / PATCH_ROWS * COLUMNS / PATCH_COLUMNS, PARTS = WARPS / PATCHES;
+// Warps share out the tile in patches, and those that are left over share out its depth.
+template <int ROWS, int COLUMNS, int PATCH_ROWS, int PATCH_COLUMNS, int DEPTH, bool... DEPTH_LAST>
+__device__ __forceinline__ Tile by_warps(const Pass& pass, int tile, REAL* room, Barrier& barrier) {
+  constexpr int DOWN = ROWS / PATCH_ROWS, PATCHES = DOWN * COLUMNS / PATCH_COLUMNS;
   constexpr int STRIPS = PATCH_ROWS / 16, BANDS = PATCH_COLUMNS / 8;
-  constexpr int SHARE = DEPTH / PARTS, RUN = WIDE ? 1 : 2;  // instructions between exact additions
-  using Rows = Panel<ROWS, DEPTH, LEFT_DEPTH_LAST>;
-  using Columns = Panel<COLUMNS, DEPTH, RIGHT_DEPTH_LAST>;
-  struct Stage {
-    Rows left;
-    Columns right;
-  };
-  constexpr int STAGES = ROOM / sizeof(Stage) < 8 ? ROOM / sizeof(Stage) : 8;
-  static_assert(STAGES >= 2 && PARTS * ROWS * (COLUMNS + 8) * sizeof(REAL) <= ROOM, "it fits");
-  Stage* const stages = (Stage*)room;
-
-  const int first_row = tile % pass.row_tiles * ROWS, first_column = tile / pass.row_tiles * COLUMNS;
-  const int depth = pass.depth, steps = (depth + DEPTH - 1) / DEPTH;
-  typename Rows::Reader left(pass.left, first_row, pass.rows);
-  typename Columns::Reader right(pass.right, first_column, pass.columns);
-  int fetched = 0, free_stage = 0;
-  auto fetch = [&] {
-    if (fetched < depth) {
-      left.fetch(stages[free_stage].left, depth - fetched);
-      right.fetch(stages[free_stage].right, depth - fetched);
-    }
-    commit_copies();
-    fetched += DEPTH;
-    free_stage = free_stage + 1 == STAGES ? 0 : free_stage + 1;
-  };
-#pragma unroll 1
-  for (int i = 1; i < STAGES; ++i) fetch();
-
-  const int warp = threadIdx.x / WARP, g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
-  const int part = warp / PATCHES, row = warp % (ROWS / PATCH_ROWS) * PATCH_ROWS + g;
-  const int column = warp % PATCHES / (ROWS / PATCH_ROWS) * PATCH_COLUMNS;
+  constexpr int SHARE = DEPTH * PATCHES / WARPS;
+  constexpr int RUN = WIDE ? 1 : 2;  // products between two exact additions
+  Pipeline<ROWS, COLUMNS, DEPTH, DEPTH_LAST...> pipeline(pass, tile, room, barrier);
+  STAMP(2);
+  const int warp = threadIdx.x / WARP, part = warp / PATCHES;
+  const int row = warp % DOWN * PATCH_ROWS, column = warp % PATCHES / DOWN * PATCH_COLUMNS;
   REAL totals[STRIPS][BANDS][4] = {};
 #pragma unroll 1
-  for (int step = 0, now = 0; step < steps; ++step, now = now + 1 == STAGES ? 0 : now + 1) {
-    await_copies<STAGES - 2>();
-    __syncthreads();  // publishes this stage and frees the last
-    fetch();
-    if (step * DEPTH + part * SHARE >= depth) continue;
-    const Stage& stage = stages[now];
-    UNROLLED(run, SHARE / 8 / RUN) {
-      const int k = part * SHARE + run * RUN * 8 + 2 * t;
+  for (int left = pass.depth; left > 0; left -= DEPTH) {
+    const auto& stage = pipeline.next();
+    STAMP(3);
+    pipeline.fetch();
+    if (part * SHARE < left) UNROLLED(run, SHARE / 8 / RUN) {
+      const int k = part * SHARE + run * RUN * 8;
       Right b[BANDS][RUN];
-      UNROLLED(band, BANDS) UNROLLED(i, RUN) {
-        const Pair terms = stage.right.pair(column + band * 8 + g, k + 8 * i);
-        b[band][i] = right_of(terms.first, terms.second);
-      }
+      UNROLLED(band, BANDS) UNROLLED(i, RUN) b[band][i] = stage.right(column + band * 8, k + 8 * i);
       UNROLLED(strip, STRIPS) {
         REAL sums[BANDS][4] = {};
         UNROLLED(i, RUN) {
-          const Pair upper = stage.left.pair(row + strip * 16, k + 8 * i);
-          const Pair lower = stage.left.pair(row + strip * 16 + 8, k + 8 * i);
-          const Left a = left_of(upper.first, lower.first, upper.second, lower.second);
+          const Left a = stage.left(row + strip * 16, k + 8 * i);
           UNROLLED(band, BANDS)
             multiply_add(WIDE || COARSE ? totals[strip][band] : sums[band], a, b[band][i]);
         }
@@ -118,13 +35,84 @@ __device__ __forceinline__ Tile multiply(const Pass& pass, int tile, REAL* room)
       }
     }
   }
-
-  __syncthreads();
-  REAL* const mine = room + (part * ROWS + row) * (COLUMNS + 8) + column + 2 * t;
-  UNROLLED(strip, STRIPS) UNROLLED(band, BANDS) UNROLLED(half, 2) {
-    const REAL* const two = totals[strip][band] + 2 * half;
-    (Pair&)mine[(strip * 16 + half * 8) * (COLUMNS + 8) + band * 8] = {two[0], two[1]};
-  }
-  __syncthreads();
-  return {first_row, first_column, ROWS, COLUMNS, PARTS};
+  STAMP(4);
+  return pipeline.finish(totals, part, row, column);
 }
+
+#if __CUDA_ARCH__ == 900 && !WIDE
+// Hopper: a group of four warps multiplies 64 rows by 64 columns, which it reads from shared
+// memory, while its threads go on. Two words of each lane's `Right` are `plane` bytes apart.
+template <bool CROSS>
+__device__ void group_multiply(float (*sums)[4], const unsigned (&a)[4], unsigned address,
+                               unsigned plane, bool add) {
+  // The address, then the strides along the depth and the columns, in 16 bytes.
+  const Index descriptor = address + (plane << 16) | Index(8) << 32;
+#define BAND(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+#define GROUP_MMA(types, tail)                                                                  \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %37, 0;"                                     \
+               "wgmma.mma_async.sync.aligned.m64n64" types " {%0, %1, %2, %3, %4, %5, %6, %7, " \
+               "%8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, " \
+               "%24, %25, %26, %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, %36, add, " tail \
+               : BAND(0), BAND(1), BAND(2), BAND(3), BAND(4), BAND(5), BAND(6), BAND(7)         \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "r"(int(add)))
+  if constexpr (CROSS) GROUP_MMA("k16.f32.bf16.bf16", "1, 1, 0; }");
+  else GROUP_MMA("k8.f32.tf32.tf32", "1, 1; }");
+}
+
+// The two groups share out the rows, or else the depth. Each value is split into parts only once:
+// those of one stage are prepared while the tensor cores work on the last.
+template <int ROWS, int COLUMNS, int DEPTH, bool... DEPTH_LAST>
+__device__ __forceinline__ Tile by_groups(const Pass& pass, int tile, REAL* room, Barrier& barrier) {
+  constexpr int STRIPS = ROWS / 16, BANDS = COLUMNS / 8, SLICES = DEPTH / 8;
+  constexpr int SHARE = SLICES * STRIPS / WARPS;
+  struct Planes {
+    unsigned high[SLICES][2][BANDS][WARP], cross[SLICES][2][BANDS][WARP];
+  };
+  Planes* const planes = (Planes*)room;
+  Pipeline<ROWS, COLUMNS, DEPTH, DEPTH_LAST..., 2 * sizeof(Planes)> pipeline(pass, tile, room, barrier);
+  STAMP(2);
+  const int warp = __shfl_sync(~0u, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
+  const int part = warp / STRIPS, row = warp % STRIPS * 16;
+  Pair coming[SHARE][2];
+  auto prepare = [&](const typename decltype(pipeline)::Stage& stage, Planes& to) {
+    Right b[SLICES][BANDS / WARPS];
+    pipeline.fetch();
+    UNROLLED(k, SLICES) UNROLLED(i, BANDS / WARPS) b[k][i] = stage.right((warp + i * WARPS) * 8, 8 * k);
+    UNROLLED(k, SHARE) UNROLLED(i, 2) coming[k][i] = stage.rows.pair(row + 8 * i, 8 * (part * SHARE + k));
+    UNROLLED(k, SLICES) UNROLLED(i, BANDS / WARPS) UNROLLED(word, 2) {
+      to.high[k][word][warp + i * WARPS][lane] = b[k][i].high[word];
+      if (!COARSE) to.cross[k][word][warp + i * WARPS][lane] = b[k][i].cross[word];
+    }
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  };
+  prepare(pipeline.next(), planes[0]);
+
+  float totals[1][BANDS][4] = {}, sums[BANDS][4] = {};
+#pragma unroll 1
+  for (int left = pass.depth, turn = 0; left > 0; left -= DEPTH, turn ^= 1) {
+    Left a[SHARE];
+    UNROLLED(k, SHARE) a[k] = left_of(coming[k][0], coming[k][1]);
+    const auto& stage = pipeline.next();
+    STAMP(3);
+    constexpr unsigned PLANE = sizeof(Planes::high[0][0]) / 16;
+    const unsigned high = unsigned(__cvta_generic_to_shared(planes[turn].high[part * SHARE])) / 16;
+    const unsigned cross = high + 2 * SLICES * PLANE;
+    // Tensor cores truncate as they add: small terms go first, and the long sum stays outside.
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    UNROLLED(k, COARSE ? 0 : SHARE) UNROLLED(i, BANDS / 8)
+      group_multiply<true>(sums + 8 * i, a[k].cross, cross + 2 * k * PLANE + 64 * i, PLANE, k);
+    UNROLLED(k, SHARE) UNROLLED(i, BANDS / 8)
+      group_multiply<false>(sums + 8 * i, a[k].high, high + 2 * k * PLANE + 64 * i, PLANE,
+                            k || !COARSE);
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    prepare(stage, planes[turn ^ 1]);  // after the last stage, nothing that is used
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    UNROLLED(band, BANDS) UNROLLED(i, 4) {
+      asm volatile("" : "+f"(sums[band][i]) :: "memory");  // read only from here on
+      totals[0][band][i] += sums[band][i];
+    }
+  }
+  STAMP(4);
+  return pipeline.finish(totals, part, row, 0);
+}
+#endif

@@ -8,13 +8,13 @@ from torch import Tensor
 from warpfit.ops.layers.config import Share
 from warpfit.ops.layers.passes import (
     ACTIVATIONS,
+    CLEAN,
     MOMENTS,
     NOISES,
     Activate,
     Compare,
     Differentiate,
     Load,
-    Noise,
     Pass,
     Rule,
     Schedule,
@@ -38,7 +38,7 @@ def _matrix(x: Tensor | None) -> tuple[int, int]:
 
 
 def record(work: Pass, share: Share = _UNSHARED, ends_phase: bool = False) -> bytes:
-    noise, rule = getattr(work, "noise", Noise()), getattr(work, "rule", Rule("sum"))
+    noise, rule = getattr(work, "noise", CLEAN), getattr(work, "rule", Rule("sum"))
     option, other, factor, moment_stride = 0, None, 0.0, 0
     if isinstance(work, Load):
         left, right, layout = work.source, None, 0  # its one column may have any stride

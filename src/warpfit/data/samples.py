@@ -1,0 +1,67 @@
+"""Samples x features as a dense, finite tensor, for estimators that take no missing cells."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpfit.data import checks
+from warpfit.data.arrays import as_array, home_of, needs_copy, to_tensor
+from warpfit.data.coordinates import as_coordinates
+from warpfit.runtime.memory import require
+
+_CELLS_AT_ONCE = 1 << 26
+
+
+class Samples:
+    """Checked at once, and placed on a device later. `name` is the argument's, for errors."""
+
+    def __init__(self, x: Any, name: str = "X", first_row: int = 0) -> None:
+        self._given, self._name, self._first_row = x, name, first_row
+        self._sparse = as_coordinates(x, name)
+        self.values = as_array(x, name) if self._sparse is None else self._sparse.values
+        self.shape, self.home = tuple(x.shape), home_of(self.values)
+        checks.refuse_complex(self.values, name)
+        if 0 in self.shape:
+            raise ValueError(f"{name} is empty: its shape is {self.shape}")
+
+    def place(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """It may share the input's memory. Do not write to it."""
+        values = self.values.detach() if isinstance(self.values, Tensor) else self.values
+        if self._sparse is not None or needs_copy(values, dtype, device):
+            remedy = (
+                f"{self._name} is held dense. Use fewer features, or partial_fit on parts of it"
+            )
+            require(math.prod(self.shape) * dtype.itemsize, device, remedy)
+        if self._sparse is None:
+            x = to_tensor(values, dtype, device)
+        else:
+            indices, entries = self._sparse.place(self._name, dtype, device)
+            x = entries.new_zeros(self.shape).index_put_(tuple(indices), entries, accumulate=True)
+        if not torch.stack(x.aminmax()).isfinite().all():
+            raise self._not_finite(x)
+        return x
+
+    def _not_finite(self, x: Tensor) -> ValueError:
+        row = int((x.amax(1).isfinite() & x.amin(1).isfinite()).byte().argmin())
+        column = int(x[row].isfinite().byte().argmin())
+        place = [self._first_row + row, column]
+        if x[row, column].isnan():
+            return ValueError(f"{self._name} has NaN at {place}. Impute or drop the missing values")
+        kind = str(x.dtype).removeprefix("torch.")
+        return ValueError(
+            f"{self._name} has infinity, or a value too large for {kind}, at {place}. Replace or "
+            "rescale it"
+        )
+
+    def blocks(self, dtype: torch.dtype, device: torch.device) -> Iterator[Tensor]:
+        """Some rows at a time, so that sparse or large data is never dense on the device whole."""
+        x, rows = self._given, max(_CELLS_AT_ONCE // self.shape[1], 1)
+        if rows >= self.shape[0] or (isinstance(x, Tensor) and self._sparse is not None):
+            yield self.place(dtype, device)  # PyTorch cannot slice a sparse matrix
+            return
+        x = x if self._sparse is None else x.tocsr()
+        for first in range(0, self.shape[0], rows):
+            yield Samples(x[first : first + rows], self._name, first).place(dtype, device)

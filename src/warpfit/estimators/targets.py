@@ -1,0 +1,68 @@
+"""The `y` and `sample_weight` of supervised estimators, on the host."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from sklearn.utils import check_array, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+
+from warpfit.data.arrays import is_instance, to_numpy
+
+
+def _on_host(values: Any) -> Any:
+    if isinstance(values, torch.Tensor) or is_instance(values, "cupy", "ndarray"):
+        return to_numpy(values)
+    if np.ma.is_masked(values):
+        raise ValueError("y and sample_weight must have no masked value. Drop those samples")
+    return values.toarray() if scipy.sparse.issparse(values) else values
+
+
+def as_targets(y: Any, count: int, *, numeric: bool) -> np.ndarray:
+    """With one axis unless it has several columns."""
+    if y is None:  # scikit-learn's checks look for these words
+        raise ValueError("this estimator requires y to be passed, but the target y is None")
+    y = check_array(
+        _on_host(y), ensure_2d=False, dtype=np.float64 if numeric else None, input_name="y"
+    )
+    if len(y) != count:
+        raise ValueError(f"X and y have inconsistent numbers of samples: {count} and {len(y)}")
+    return column_or_1d(y, warn=not numeric) if y.shape[1:] == (1,) else y
+
+
+def is_indicator(y: np.ndarray) -> bool:
+    """Whether class labels have a column for each class."""
+    if y.ndim == 2 and not np.isin(y, [0, 1]).all():
+        raise ValueError("y has several columns, so it must hold only 0 and 1: a column a label")
+    return y.ndim == 2
+
+
+def classes_of(y: np.ndarray, given: Any = None) -> np.ndarray:
+    if is_indicator(y):
+        return np.arange(y.shape[1])
+    if given is not None:
+        return np.unique(column_or_1d(_on_host(given)))
+    check_classification_targets(y)
+    return np.unique(y)
+
+
+def positions(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Of each label in `classes`."""
+    present, inverse = np.unique(y, return_inverse=True)
+    known = {label: i for i, label in enumerate(classes.tolist())}
+    if unknown := [label for label in present.tolist() if label not in known]:
+        raise ValueError(f"y has {unknown[:5]}, which are not among the classes {classes}")
+    return np.array([known[label] for label in present.tolist()])[inverse]
+
+
+def weights_of(sample_weight: Any, count: int) -> np.ndarray | None:
+    if sample_weight is None:
+        return None
+    given = np.full(count, sample_weight) if np.isscalar(sample_weight) else _on_host(sample_weight)
+    weights = check_array(given, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    if weights.shape != (count,):
+        raise ValueError(f"sample_weight must have shape ({count},), not {weights.shape}")
+    if weights.min() < 0 or not weights.any():
+        raise ValueError("sample_weight must have no negative weight, and not be all zero")
+    return weights
