@@ -3,7 +3,6 @@
 import os
 import warnings
 from functools import cache, partial
-from itertools import pairwise
 from math import inf
 from pathlib import Path
 from statistics import mean, median
@@ -15,7 +14,7 @@ from sklearn.neural_network import MLPClassifier as ScikitMLP
 
 import warpfit as wf
 from benchmarks import network_peers as peers
-from benchmarks.measure import Row, bytes_per_ms, call_ms, checked, graphed, sweep_ms, timed
+from benchmarks.measure import Row, call_ms, checked, graphed, sweep_ms, timed
 
 SMALL, LARGE = (784, 512, 256, 10), (4096, 4096, 4096, 10)
 SGD = {"solver": "sgd", "momentum": 0.9, "random_state": 0, "verbose": -1}
@@ -34,10 +33,10 @@ def both_optimisers(step, *arguments, **options):
     }
 
 
-def step_row(title, model, epochs, widths, steps, peers_ms):
+def step_row(title, model, epochs, inputs, classes, steps, peers_ms):
     """A step's share of an epoch of `fit`, so with the shuffle and the gathering of rows."""
-    x = torch.rand(steps * model.batch_size, widths[0], device="cuda")
-    y = np.arange(len(x)) % widths[-1]
+    x = torch.rand(steps * model.batch_size, inputs, device="cuda")
+    y = np.arange(len(x)) % classes
 
     def fit(count, rows=None, **options):
         return clone(model).set_params(**{epochs: count}, **options).fit(x[:rows], y[:rows])
@@ -46,9 +45,8 @@ def step_row(title, model, epochs, widths, steps, peers_ms):
     found, exact = (fit(1, rows, dtype=d).loss_curve_[0] for d in ("float32", "float64"))
     error = checked(abs(found / exact - 1), LIMIT)
     ms = sweep_ms(fit, 2, 22, repeats=3) / steps
-    state = 2 * 4 * sum(a * b for a, b in pairwise(widths))  # weights and velocities
     note = f"{1 - ms / min(peers_ms.values()):.0%} less time"
-    return Row(title, ms, peers_ms, 2 * state / bytes_per_ms(), error, note)
+    return Row(title, ms, peers_ms, None, error, note)
 
 
 def mlp(widths, batch, steps):
@@ -56,21 +54,27 @@ def mlp(widths, batch, steps):
     model = wf.MLPClassifier(widths[1:-1], batch_size=batch, **plain, **SGD)
     title = f"MLP {'-'.join(map(str, widths))}, batch {batch}"
     return step_row(
-        title, model, "max_iter", widths, steps, both_optimisers(peers.mlp_step, widths, batch)
+        title,
+        model,
+        "max_iter",
+        widths[0],
+        widths[-1],
+        steps,
+        both_optimisers(peers.mlp_step, widths, batch),
     )
 
 
 def rbm():
     model = wf.RBM(500, batch_size=128, learning_rate=0.01, **SGD)
     peer = {"PyTorch graph": graph_ms(peers.rbm_step(784, 500, 128, "cuda"))}
-    return step_row("RBM 784 x 500, CD-1, batch 128", model, "n_iter", (784, 500), 469, peer)
+    return step_row("RBM 784 x 500, CD-1, batch 128", model, "n_iter", 784, 1, 469, peer)
 
 
 def autoencoder(tied):
     model = wf.DenoisingAutoencoder(500, activation="logistic", tied=tied, batch_size=128, **SGD)
     peer = both_optimisers(peers.autoencoder_step, 784, 500, 128, tied=tied)
     title = f"autoencoder 784 x 500, {'tied' if tied else 'free'} weights, batch 128"
-    return step_row(title, model, "n_iter", (784, 500) if tied else (784, 500, 784), 469, peer)
+    return step_row(title, model, "n_iter", 784, 1, 469, peer)
 
 
 @cache

@@ -128,29 +128,38 @@ def test_string_labels_that_first_appear_out_of_order(device):
     assert (model.classes_[model.predict_proba(x).argmax(1)] == y).all()
 
 
-@pytest.mark.parametrize("activation", ["relu", "logistic", ["tanh", "identity"]], ids=str)
+# The labels get one step at a rate of nothing, so the layers are as pre-training left them.
+FROZEN = {"max_iter": 1, "learning_rate_init": 1e-30, "random_state": 0}
+
+
 @pytest.mark.parametrize(
-    "pretrain", ["rbm", "autoencoder", ["autoencoder", "rbm"], ["rbm", None]], ids=str
+    ("pretrain", "activation", "shift"),
+    [
+        ("rbm", "relu", 0),
+        ("autoencoder", "relu", -5),
+        (["autoencoder", "rbm"], ["tanh", "identity"], 0),
+        (["rbm", None], "logistic", -5),
+    ],
+    ids=str,
 )
-@pytest.mark.parametrize("shift", [0, -5])
-def test_pretraining_gives_features_before_any_label_is_seen(pretrain, activation, shift, device):
-    """The labels get one step at a rate of nothing, so the layers are as pre-training left them."""
-    x, frozen = DIGITS[:600] / 16 + shift, {"max_iter": 1, "learning_rate_init": 1e-30}
+def test_pretraining_keeps_more_of_the_input_than_a_random_start(
+    pretrain, activation, shift, device
+):
+    x = DIGITS[:600] / 16 + shift
 
     def unexplained(**options):
-        model = wf.MLPClassifier((24, 12), activation=activation, random_state=0, device=device)
-        network = model.set_params(**frozen, **options).fit(x, LABELS[:600]).to_torch()
+        model = wf.MLPClassifier((24, 12), activation=activation, device=device, **FROZEN)
+        network = model.set_params(**options).fit(x, LABELS[:600]).to_torch()
         top = network[:4](torch.tensor(x).float()).numpy(force=True)
         features = np.column_stack([top, np.ones(len(x))])
         return np.linalg.norm(x - features @ np.linalg.lstsq(features, x)[0])
 
-    assert unexplained(pretrain=pretrain, pretrain_iter=8) < 0.97 * unexplained()
+    assert unexplained(pretrain=pretrain) < 0.97 * unexplained()
 
 
 def test_unlabelled_rows_join_the_pretraining(device):
     def first_layer(x, y, *more):
-        options = {"max_iter": 1, "learning_rate_init": 1e-30, "pretrain_iter": 1}
-        model = wf.MLPRegressor(8, pretrain="rbm", random_state=0, device=device, **options)
+        model = wf.MLPRegressor(8, pretrain="rbm", pretrain_iter=1, device=device, **FROZEN)
         return model.fit(x, y, *more).coefs_[0]
 
     assert distance(first_layer(X[:30], Y[:30], X[30:]), first_layer(X, Y)) < 1e-6

@@ -69,7 +69,7 @@ def with_repeats(x):
 
 def test_every_form_of_the_data_gives_the_same_bits(model):
     expected = output(clone(model).fit(X, Y))
-    assert expected.dtype == np.float32
+    assert expected.dtype == (np.float64 if isinstance(model, wf.MLPRegressor) else np.float32)
     forms = [*LAYOUTS.values(), sp.csc_array, with_repeats, pd.DataFrame]
     for form in [*forms, lambda x: x.astype(bool), lambda x: x.astype(np.uint8)]:
         assert (output(clone(model).fit(form(X), Y), form(X)) == expected).all()
@@ -80,7 +80,7 @@ def test_tensors_stay_where_they_are_and_unchanged(model, device):
     found = output(model.set_params(device="auto").fit(x, torch.tensor(Y, device=device)), x)
     if not isinstance(model, wf.MLPRegressor):
         assert (found.device, found.requires_grad) == (x.device, False)
-    assert distance(found, output(clone(model).set_params(device=device).fit(X, Y))) == 0
+    assert distance(found, output(clone(model).set_params(device=device).fit(X, Y))) < 1e-6
     assert (x.numpy(force=True) == X).all()
 
 

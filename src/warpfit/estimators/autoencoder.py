@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from warpfit.data import checks
+from warpfit.data.arrays import like
 from warpfit.estimators.base import legacy_generator
 from warpfit.estimators.network import HIDDEN_ACTIVATIONS, for_each_layer, widths_of
 from warpfit.estimators.unsupervised import Encoder
@@ -62,8 +63,8 @@ class DenoisingAutoencoder(Encoder):
     def _n_features_out(self) -> int:
         return len(self.coefs_[len(self.coefs_) // 2])
 
-    def _encoders(self, like: Tensor) -> list[Layer]:
-        return self._layers(self.activations_[: len(self.coefs_) // 2], like)
+    def _encoders(self, template: Tensor) -> list[Layer]:
+        return self._layers(self.activations_[: len(self.coefs_) // 2], template)
 
     def _corruption(self) -> Noise:
         kind = checks.one_of(self.noise, "noise", ["auto", "mask", "gaussian"])
@@ -109,11 +110,11 @@ class DenoisingAutoencoder(Encoder):
     def reconstruct(self, X: Any) -> Any:
         """`X`, encoded and decoded: torch or CuPy for such input, and otherwise NumPy."""
 
-        def prepare(like: Tensor) -> Callable[[Tensor], Tensor]:
-            layers = self._layers(self.activations_, like)
+        def prepare(template: Tensor) -> Callable[[Tensor], Tensor]:
+            layers = self._layers(self.activations_, template)
             return lambda x: self._in_users_units(propagate(layers, self._standardised(x)))
 
-        return self._result(X, prepare)
+        return like(self._mapped(X, prepare), X)
 
     def _check_fitted_shapes(self) -> None:
         super()._check_fitted_shapes()

@@ -245,5 +245,7 @@ class MLPRegressor(RegressorMixin, Perceptron):
 
     def predict(self, X: Any) -> np.ndarray:
         """A float64 for each sample, or a row of them after a fit to several."""
-        values = self._mapped(X, lambda like: self._network(self.out_activation_, like))
-        return values.squeeze(1).double().numpy(force=True)
+        values = self._mapped(
+            X, lambda template: self._network(self.out_activation_, template), torch.float64
+        )
+        return values.squeeze(1).numpy(force=True)

@@ -217,8 +217,8 @@ class Perceptron(Network):
             rows, test_size=share, random_state=generator, stratify=self._strata(targets)
         )
 
-    def _network(self, output: str, like: Tensor) -> Callable[[Tensor], Tensor]:
-        return partial(propagate, self._layers([*self._activations, output], like))
+    def _network(self, output: str, template: Tensor) -> Callable[[Tensor], Tensor]:
+        return partial(propagate, self._layers([*self._activations, output], template))
 
     def to_torch(self) -> torch.nn.Sequential:
         """A copy of the network on the CPU, in evaluation mode, that ends with a linear layer.

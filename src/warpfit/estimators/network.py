@@ -11,7 +11,6 @@ from sklearn.utils import Tags
 from torch import Tensor
 
 from warpfit.data import checks
-from warpfit.data.arrays import like
 from warpfit.data.samples import Samples
 from warpfit.estimators.base import Estimator, as_samples
 from warpfit.nn.layer import Layer
@@ -22,6 +21,8 @@ from warpfit.runtime.memory import working_on
 from warpfit.runtime.precision import Precision, check_precision
 
 HIDDEN_ACTIVATIONS = ("identity", "logistic", "tanh", "relu")
+# Gives a function of a block of rows, for tensors like its argument.
+Prepare = Callable[[Tensor], Callable[[Tensor], Tensor]]
 
 
 def _is_list(value: Any) -> bool:
@@ -116,10 +117,10 @@ class Network(Estimator):
             self.__dict__ = before
             raise
 
-    def _mapped(self, X: Any, prepare: Callable[[Tensor], Callable[[Tensor], Tensor]]) -> Tensor:
-        """`prepare` gives the function of a block of rows, for tensors like its argument."""
+    def _mapped(self, X: Any, prepare: Prepare, dtype: torch.dtype | None = None) -> Tensor:
+        """On the device where `X` is."""
         samples = Samples(self._new_samples(X))
-        dtype, device = self._fitted_dtype, self._device_after_fit(samples.home)
+        dtype, device = dtype or self._fitted_dtype, self._device_after_fit(samples.home)
         with working_on(device):
             function = prepare(torch.empty(0, dtype=dtype, device=device))
             parts = [function(x).to(samples.home or "cpu") for x in samples.blocks(dtype, device)]
@@ -128,13 +129,10 @@ class Network(Estimator):
             raise ValueError("the network overflows on X. Scale X as the training data was scaled")
         return result
 
-    def _result(self, X: Any, prepare: Callable[[Tensor], Callable[[Tensor], Tensor]]) -> Any:
-        return like(self._mapped(X, prepare), X)
-
-    def _layers(self, activations: Sequence[str], like: Tensor) -> list[Layer]:
+    def _layers(self, activations: Sequence[str], template: Tensor) -> list[Layer]:
         """As many as there are `activations`."""
         parts = zip(self.coefs_, self.intercepts_, activations, strict=False)
-        return [Layer.of(*part, like) for part in parts]
+        return [Layer.of(*part, template) for part in parts]
 
     def _keep_layers(self, layers: list[Layer]) -> None:
         self.coefs_ = [on_host(layer.weights.T) for layer in layers]

@@ -8,6 +8,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from warpfit.data import checks
+from warpfit.data.arrays import like
 from warpfit.estimators.base import legacy_generator
 from warpfit.estimators.network import on_host, require_shapes, restore_moments, widths_of
 from warpfit.estimators.unsupervised import Encoder
@@ -78,12 +79,12 @@ class RBM(Encoder):
     def _n_features_out(self) -> int:
         return len(self.components_)
 
-    def _encoders(self, like: Tensor) -> list[Layer]:
+    def _encoders(self, template: Tensor) -> list[Layer]:
         biases = self.intercept_hidden_, self.intercept_visible_
-        return [Layer.of(self.components_.T, biases[0], "logistic", like, biases[1])]
+        return [Layer.of(self.components_.T, biases[0], "logistic", template, biases[1])]
 
-    def _machine(self, like: Tensor) -> Machine:
-        return Machine(self._encoders(like)[0], self._gaussian)
+    def _machine(self, template: Tensor) -> Machine:
+        return Machine(self._encoders(template)[0], self._gaussian)
 
     def _next_generator(self) -> np.random.RandomState:
         """Each call draws anew, also after the model is saved and loaded."""
@@ -135,26 +136,26 @@ class RBM(Encoder):
         """Draw the hidden units from each row of `v`, then new visible ones, `n_steps` times."""
         steps = checks.at_least(n_steps, "n_steps", 1)
 
-        def prepare(like: Tensor) -> Callable[[Tensor], Tensor]:
+        def prepare(template: Tensor) -> Callable[[Tensor], Tensor]:
             machine, generator = (
-                self._machine(like),
-                _device_generator(self._next_generator(), like.device),
+                self._machine(template),
+                _device_generator(self._next_generator(), template.device),
             )
             return lambda x: self._in_users_units(
                 machine.gibbs(self._standardised(x), steps, generator)
             )
 
-        return self._result(v, prepare)
+        return like(self._mapped(v, prepare), v)
 
     def score_samples(self, X: Any) -> Any:
         """Each row's pseudo-likelihood: the sum of log p(feature | the others), not an estimate."""
 
-        def prepare(like: Tensor) -> Callable[[Tensor], Tensor]:
-            machine = self._machine(like.double())  # its terms are differences of large sums
+        def prepare(template: Tensor) -> Callable[[Tensor], Tensor]:
+            machine = self._machine(template)
             stretch = float(np.log(self.scale_, dtype=float).sum())
-            return lambda x: machine.pseudo_likelihood(self._standardised(x.double())) - stretch
+            return lambda x: machine.pseudo_likelihood(self._standardised(x)) - stretch
 
-        return self._result(X, prepare)
+        return like(self._mapped(X, prepare, torch.float64), X)  # large sums cancel in its terms
 
     def _check_fitted_shapes(self) -> None:
         super()._check_fitted_shapes()
@@ -197,9 +198,9 @@ class DBN(Encoder):
     def _n_features_out(self) -> int:
         return len(self.intercepts_[-1])
 
-    def _encoders(self, like: Tensor) -> list[Layer]:
+    def _encoders(self, template: Tensor) -> list[Layer]:
         parts = zip(self.coefs_, self.intercepts_, self.intercepts_visible_, strict=True)
-        return [Layer.of(weights, up, "logistic", like, down) for weights, up, down in parts]
+        return [Layer.of(weights, up, "logistic", template, down) for weights, up, down in parts]
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Train each layer in turn for `n_iter` epochs on `X (samples, features)`."""
@@ -243,7 +244,7 @@ class DBN(Encoder):
             )
             machines = [
                 Machine(layer, self._gaussian and i == 0)
-                for i, layer in enumerate(self._encoders(like))
+                for i, layer in enumerate(self._encoders(template))
             ]
             top = machines[-1]
             state = top.layer.bias.sigmoid().expand(count, -1).bernoulli(generator=generator)

@@ -10,6 +10,7 @@ from sklearn.utils import Tags
 from torch import Tensor
 
 from warpfit.data import checks
+from warpfit.data.arrays import like
 from warpfit.estimators.network import Network, auto_or, on_host, require_shapes
 from warpfit.nn.layer import Layer, propagate
 from warpfit.nn.unsupervised import ADAM, Scaling, Settings, in_unit_range
@@ -71,8 +72,8 @@ class Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network):
             )
         return self._standardised(x)
 
-    def _scaling(self, like: Tensor) -> Scaling:
-        return Scaling(like.new_tensor(self.mean_), like.new_tensor(self.scale_))
+    def _scaling(self, template: Tensor) -> Scaling:
+        return Scaling(template.new_tensor(self.mean_), template.new_tensor(self.scale_))
 
     def _standardised(self, x: Tensor) -> Tensor:
         return self._scaling(x).applied(x) if self._gaussian else x
@@ -80,17 +81,17 @@ class Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network):
     def _in_users_units(self, visible: Tensor) -> Tensor:
         return self._scaling(visible).undone(visible) if self._gaussian else visible
 
-    def _encoders(self, like: Tensor) -> list[Layer]:
+    def _encoders(self, template: Tensor) -> list[Layer]:
         raise NotImplementedError
 
     def transform(self, X: Any) -> Any:
         """The top layer's units: torch or CuPy for such input, and otherwise NumPy."""
 
-        def prepare(like: Tensor) -> Callable[[Tensor], Tensor]:
-            layers = self._encoders(like)
+        def prepare(template: Tensor) -> Callable[[Tensor], Tensor]:
+            layers = self._encoders(template)
             return lambda x: propagate(layers, self._standardised(x))
 
-        return self._result(X, prepare)
+        return like(self._mapped(X, prepare), X)
 
     def _check_fitted_shapes(self) -> None:
         super()._check_fitted_shapes()

@@ -15,16 +15,13 @@ struct Barrier {
     }
     pending = false;
     __syncthreads();
-    STAMP(0);
   }
 
   __device__ void arrive() {
-    STAMP(6);
     wait();
     pending = gridDim.x > 1;
     due += gridDim.x;
     if (pending && threadIdx.x == 0)
       asm volatile("red.release.gpu.add.u32 [%0], 1;" :: "l"(arrivals) : "memory");
-    STAMP(7);
   }
 };

@@ -7,23 +7,13 @@
 // LOAD_COLUMNS; and CACHED_PASSES (how many records fit in shared memory after ROOM).
 
 #include "pass.cuh"
-#if PROFILE
-#define STAMPS ((unsigned*)((char*)shared + ROOM + 4096))
-extern __shared__ __align__(128) Quad shared[];
-#define STAMP(i) if (threadIdx.x == 0) { unsigned n = STAMPS[0]++; STAMPS[1 + n % 256] = unsigned(clock()) << 3 | i; }
-#define STAMP_START if (threadIdx.x == 0) STAMPS[0] = 0
-#define STAMP_END __syncthreads(); if (blockIdx.x == 0) losses[256 + threadIdx.x] = STAMPS[1 + (STAMPS[0] + threadIdx.x) % 256]
-#else
-#define STAMP(i)
-#define STAMP_START
-#define STAMP_END
-#endif
 #include "barrier.cuh"
 #include "product.cuh"
 #include "finish.cuh"
 
 // A warp copies LOAD_COLUMNS cells of one sample. Nothing writes the source, so it is read early.
-__device__ void load(const Pass& pass, int tile, Barrier& barrier, const Sample* batch, double key) {
+__device__ void load(const Pass& pass, int tile, Barrier& barrier, const Sample* batch,
+                     double key) {
   const int row = tile % pass.row_tiles * WARPS + threadIdx.x / WARP;
   const int first = tile / pass.row_tiles * LOAD_COLUMNS + threadIdx.x % WARP;
   const int columns = row < pass.rows ? pass.columns : 0;
@@ -31,7 +21,7 @@ __device__ void load(const Pass& pass, int tile, Barrier& barrier, const Sample*
   REAL values[LOAD_COLUMNS / WARP];
   UNROLLED(i, LOAD_COLUMNS / WARP)
     values[i] = first + i * WARP < columns ? from[pass.function ? 0 : first + i * WARP] : 0;
-  UNROLLED(i, LOAD_COLUMNS / WARP) values[i] = pass.function ? values[i] == first + i * WARP : values[i];
+  if (pass.function) UNROLLED(i, LOAD_COLUMNS / WARP) values[i] = values[i] == first + i * WARP;
   Source(pass, key).add_to(values, unsigned(row) * pass.columns + first, WARP);
   REAL* const to = pass.out.at(row, first);
   barrier.wait();
@@ -60,7 +50,6 @@ __device__ __forceinline__ REAL product(const Pass& pass, int number, REAL* room
     VARIANTS
     default: __builtin_unreachable();
   }
-  STAMP(5);
   switch (pass.kind) {
     case ACTIVATE: activate(pass, tile, room, step, batch); return 0;
     case DIFFERENTIATE: differentiate(pass, tile, room, step); return 0;
@@ -82,7 +71,6 @@ train(const Pass* passes, Index pass_count, const Sample* samples, Index batch_s
   Pass* const cached = (Pass*)(room + ROOM / sizeof(REAL));
   Barrier barrier = {arrivals};
   double loss = 0;
-  STAMP_START;
   for (int s = -1; s < int(step_count); ++s) {
     const Step step = steps[max(s, 0)];
     const Sample* const batch = samples + s * batch_size;
@@ -96,7 +84,8 @@ train(const Pass* passes, Index pass_count, const Sample* samples, Index batch_s
       }
       for (int i = 0; i < count; ++i) {
         const Pass& pass = cached[i];
-        const int kind = pass.kind, ahead = kind == LOAD && pass.option, ends_phase = pass.ends_phase;
+        const int kind = pass.kind, ahead = kind == LOAD && pass.option;
+        const bool ends_phase = pass.ends_phase;
         const int tiles = unsigned(s + ahead) < unsigned(step_count) ? pass.tiles : 0;
         int tile = blockIdx.x - pass.first_block;
         for (tile += tile < 0 ? gridDim.x : 0; tile < tiles; tile += gridDim.x) {
@@ -114,6 +103,5 @@ train(const Pass* passes, Index pass_count, const Sample* samples, Index batch_s
     }
     if (s < 0) barrier.arrive();
   }
-  STAMP_END;
   report(loss, (double*)room, losses);
 }

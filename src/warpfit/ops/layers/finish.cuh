@@ -16,7 +16,8 @@ struct Place {
   __device__ unsigned cell(const Pass& pass) const { return unsigned(row) * pass.columns + column; }
 
   __device__ Quad sums(const Tile& tile, const REAL* room) const {
-    auto part = [&](int i) { return (const Quad&)room[offset + i * tile.rows * (tile.columns() + 8)]; };
+    const int gap = tile.rows * (tile.columns() + 8);
+    auto part = [&](int i) { return (const Quad&)room[offset + i * gap]; };
     Quad total = part(0);
     auto add = [&](const Quad& terms) { UNROLLED(j, 4) total.at[j] += terms.at[j]; };
     if (tile.parts > 1) add(part(1));
@@ -55,7 +56,8 @@ __device__ void activate(const Pass& pass, const Tile& tile, const REAL* room, c
   }
 }
 
-__device__ void differentiate(const Pass& pass, const Tile& tile, const REAL* room, const Step& step) {
+__device__ void differentiate(const Pass& pass, const Tile& tile, const REAL* room,
+                              const Step& step) {
   const Source source(pass, step.key);
   const Slope slope(pass);
   auto units_at = [&](int i) { return Place(pass, tile, i).read(pass.other); };

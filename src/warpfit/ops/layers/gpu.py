@@ -96,9 +96,6 @@ def _job(work: Pass) -> config.Job:
     return config.Job(rows, columns, work.left.shape[1], touches, _is_softmax(work))
 
 
-TUNING = dict(PROFILE=0)
-
-
 def _variant(tiling: config.Tiling, layout: tuple[bool, bool], itemsize: int, card: Card) -> str:
     name, shape = (
         ("by_groups", tiling[:2]) if tiling.by_groups(itemsize, card) else ("by_warps", tiling[:4])
@@ -127,7 +124,6 @@ def _in_batches(phases: Phases, update: Update, precision: Precision, card: Card
         COARSE=int(precision == "fast" and itemsize == 4),
         ROOM=config.room(card),
         VARIANTS=" ".join(f"VARIANT({i}, {variant})" for i, variant in enumerate(variants)),
-        **TUNING,
         LOAD_COLUMNS=config.LOAD_COLUMNS,
         CACHED_PASSES=config.RECORD_BYTES // len(records[0]),
     )

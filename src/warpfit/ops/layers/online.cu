@@ -96,7 +96,8 @@ __device__ void stage(const Pass& load, Index row, REAL* to) {
 }
 
 // Posts this block's units, and collects all of the layer's in `outputs`.
-__device__ void forward(const Layer& layer, REAL* room, REAL* outputs, const Mail& mail, double key) {
+__device__ void forward(const Layer& layer, REAL* room, REAL* outputs, const Mail& mail,
+                        double key) {
   const Owned own(layer, room);
   const Pass& pass = layer.forward;
   for (int unit = threadIdx.x / WARP; unit < own.count; unit += WARPS) {
@@ -126,7 +127,8 @@ __device__ REAL compare(const Layer& layer, REAL* room, const REAL* scores, cons
   const Owned own(layer, room);
   const Pass& pass = layer.forward;
   if (threadIdx.x / WARP * WARP >= own.count) return 0;
-  const Normaliser softmax = pass.function == SOFTMAX ? normaliser(scores, pass.columns) : Normaliser{};
+  Normaliser softmax = {};
+  if (pass.function == SOFTMAX) softmax = normaliser(scores, pass.columns);
   REAL loss = 0;
   for (int i = threadIdx.x; i < own.count; i += THREADS) {
     const int unit = own.first + i;
@@ -232,10 +234,13 @@ train(const Index* record, Index words, const Sample* samples, Index unused_batc
     next_share = samples[min(Index(s + 1), last)].share;
     next_step = steps[min(Index(s + 1), last)];
 
-    for (const Layer* layer = bottom; layer <= top; ++layer)
-      forward(*layer, room, room + (layer < top ? layer[1].inputs : network.outputs), mail, step.key);
+    for (const Layer* layer = bottom; layer <= top; ++layer) {
+      REAL* const outputs = room + (layer < top ? layer[1].inputs : network.outputs);
+      forward(*layer, room, outputs, mail, step.key);
+    }
     const REAL* const targets = room + network.staged_targets + s % 2 * target_pitch;
-    REAL own = compare(*top, room, room + network.outputs, targets, network.targets.function, share);
+    const bool labels = network.targets.function;
+    REAL own = compare(*top, room, room + network.outputs, targets, labels, share);
     for (const Layer* layer = top; layer >= bottom; --layer) {
       __syncthreads();
       if (layer > bottom) {

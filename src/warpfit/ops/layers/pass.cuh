@@ -73,8 +73,10 @@ struct Source {
     if (kind == GAUSSIAN) {
       UNROLLED(i, N) values[i] += level * REAL(1.4142135623730951) * erfinv(2 * draws[i] - 1);
     } else {
-      UNROLLED(i, N)
-        values[i] = kind == BERNOULLI ? draws[i] < values[i] : draws[i] < level ? 0 : values[i] * gain;
+      UNROLLED(i, N) {
+        const REAL dropped = draws[i] < level ? 0 : values[i] * gain;
+        values[i] = kind == BERNOULLI ? draws[i] < values[i] : dropped;
+      }
     }
   }
 };
@@ -94,7 +96,8 @@ __device__ float root(float value) {
 template <int N>
 __device__ void apply(int activation, REAL (&scores)[N]) {
   if (activation == RELU) UNROLLED(i, N) scores[i] = scores[i] < 0 ? 0 : scores[i];
-  else if (activation == LOGISTIC) UNROLLED(i, N) scores[i] = quotient(REAL(1), 1 + exp(-scores[i]));
+  else if (activation == LOGISTIC)
+    UNROLLED(i, N) scores[i] = quotient(REAL(1), 1 + exp(-scores[i]));
   else if (activation == TANH) UNROLLED(i, N) scores[i] = tanh(scores[i]);
 }
 
@@ -131,7 +134,8 @@ struct Slope {
   int activation;
   REAL kept;
 
-  __device__ Slope(const Pass& pass) : activation(pass.function), kept(quotient(REAL(1), pass.gain)) {}
+  __device__ Slope(const Pass& pass)
+      : activation(pass.function), kept(quotient(REAL(1), pass.gain)) {}
 
   __device__ REAL at(REAL output) const {
     const REAL y = output * kept, smooth = (1 - y) * (activation == TANH ? 1 + y : y);
@@ -197,7 +201,8 @@ struct Optimiser {
         weight -= rate * quotient(first, root(second) + epsilon);
       } else if constexpr (RULE == ADAPTIVE) {
         REAL &last = cells.moments[MOMENTS / 2].at[i], &size = cells.moments[MOMENTS - 1].at[i];
-        const REAL change = last == 0 || gradient == 0 ? 1 : (last > 0) == (gradient > 0) ? 1.2 : 0.8;
+        const bool agrees = (last > 0) == (gradient > 0);
+        const REAL change = last == 0 || gradient == 0 ? 1 : agrees ? 1.2 : 0.8;
         size = size > 0 ? fmin(fmax(size * change, REAL(1e-6)), REAL(10)) : rate;
         last = gradient;
         first = momentum * first - gradient;

@@ -93,7 +93,6 @@ struct Pipeline {
       : room(room), first_row(tile % pass.row_tiles * ROWS),
         first_column(tile / pass.row_tiles * COLUMNS), left(pass.left, first_row, pass.rows),
         right(pass.right, first_column, pass.columns), unfetched(pass.depth) {
-    STAMP(1);
     barrier.wait();
 #pragma unroll 1
     for (int i = 1; i < STAGES; ++i) fetch();

@@ -10,14 +10,12 @@ __device__ __forceinline__ Tile by_warps(const Pass& pass, int tile, REAL* room,
   constexpr int SHARE = DEPTH * PATCHES / WARPS;
   constexpr int RUN = WIDE ? 1 : 2;  // products between two exact additions
   Pipeline<ROWS, COLUMNS, DEPTH, DEPTH_LAST...> pipeline(pass, tile, room, barrier);
-  STAMP(2);
   const int warp = threadIdx.x / WARP, part = warp / PATCHES;
   const int row = warp % DOWN * PATCH_ROWS, column = warp % PATCHES / DOWN * PATCH_COLUMNS;
   REAL totals[STRIPS][BANDS][4] = {};
 #pragma unroll 1
   for (int left = pass.depth; left > 0; left -= DEPTH) {
     const auto& stage = pipeline.next();
-    STAMP(3);
     pipeline.fetch();
     if (part * SHARE < left) UNROLLED(run, SHARE / 8 / RUN) {
       const int k = part * SHARE + run * RUN * 8;
@@ -35,13 +33,12 @@ __device__ __forceinline__ Tile by_warps(const Pass& pass, int tile, REAL* room,
       }
     }
   }
-  STAMP(4);
   return pipeline.finish(totals, part, row, column);
 }
 
 #if __CUDA_ARCH__ == 900 && !WIDE
 // Hopper: a group of four warps multiplies 64 rows by 64 columns, which it reads from shared
-// memory, while its threads go on. Two words of each lane's `Right` are `plane` bytes apart.
+// memory, while its threads go on. The two words of each lane's `Right` are a `plane` apart.
 template <bool CROSS>
 __device__ void group_multiply(float (*sums)[4], const unsigned (&a)[4], unsigned address,
                                unsigned plane, bool add) {
@@ -62,23 +59,26 @@ __device__ void group_multiply(float (*sums)[4], const unsigned (&a)[4], unsigne
 // The two groups share out the rows, or else the depth. Each value is split into parts only once:
 // those of one stage are prepared while the tensor cores work on the last.
 template <int ROWS, int COLUMNS, int DEPTH, bool... DEPTH_LAST>
-__device__ __forceinline__ Tile by_groups(const Pass& pass, int tile, REAL* room, Barrier& barrier) {
+__device__ __forceinline__ Tile by_groups(const Pass& pass, int tile, REAL* room,
+                                          Barrier& barrier) {
   constexpr int STRIPS = ROWS / 16, BANDS = COLUMNS / 8, SLICES = DEPTH / 8;
   constexpr int SHARE = SLICES * STRIPS / WARPS;
   struct Planes {
     unsigned high[SLICES][2][BANDS][WARP], cross[SLICES][2][BANDS][WARP];
   };
   Planes* const planes = (Planes*)room;
-  Pipeline<ROWS, COLUMNS, DEPTH, DEPTH_LAST..., 2 * sizeof(Planes)> pipeline(pass, tile, room, barrier);
-  STAMP(2);
+  using Stages = Pipeline<ROWS, COLUMNS, DEPTH, DEPTH_LAST..., 2 * sizeof(Planes)>;
+  Stages pipeline(pass, tile, room, barrier);
   const int warp = __shfl_sync(~0u, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
   const int part = warp / STRIPS, row = warp % STRIPS * 16;
   Pair coming[SHARE][2];
-  auto prepare = [&](const typename decltype(pipeline)::Stage& stage, Planes& to) {
+  auto prepare = [&](const typename Stages::Stage& stage, Planes& to) {
     Right b[SLICES][BANDS / WARPS];
     pipeline.fetch();
-    UNROLLED(k, SLICES) UNROLLED(i, BANDS / WARPS) b[k][i] = stage.right((warp + i * WARPS) * 8, 8 * k);
-    UNROLLED(k, SHARE) UNROLLED(i, 2) coming[k][i] = stage.rows.pair(row + 8 * i, 8 * (part * SHARE + k));
+    UNROLLED(k, SLICES) UNROLLED(i, BANDS / WARPS)
+      b[k][i] = stage.right((warp + i * WARPS) * 8, 8 * k);
+    UNROLLED(k, SHARE) UNROLLED(i, 2)
+      coming[k][i] = stage.rows.pair(row + 8 * i, 8 * (part * SHARE + k));
     UNROLLED(k, SLICES) UNROLLED(i, BANDS / WARPS) UNROLLED(word, 2) {
       to.high[k][word][warp + i * WARPS][lane] = b[k][i].high[word];
       if (!COARSE) to.cross[k][word][warp + i * WARPS][lane] = b[k][i].cross[word];
@@ -93,7 +93,6 @@ __device__ __forceinline__ Tile by_groups(const Pass& pass, int tile, REAL* room
     Left a[SHARE];
     UNROLLED(k, SHARE) a[k] = left_of(coming[k][0], coming[k][1]);
     const auto& stage = pipeline.next();
-    STAMP(3);
     constexpr unsigned PLANE = sizeof(Planes::high[0][0]) / 16;
     const unsigned high = unsigned(__cvta_generic_to_shared(planes[turn].high[part * SHARE])) / 16;
     const unsigned cross = high + 2 * SLICES * PLANE;
@@ -112,7 +111,6 @@ __device__ __forceinline__ Tile by_groups(const Pass& pass, int tile, REAL* room
       totals[0][band][i] += sums[band][i];
     }
   }
-  STAMP(4);
   return pipeline.finish(totals, part, row, 0);
 }
 #endif
