@@ -2,8 +2,8 @@
 
 python examples/mnist.py mnist.npz [EPOCHS]
 
-The file has `x_train`, `y_train`, `x_test` and `y_test`. It takes seconds on a GPU; on a CPU, ask for
-5 epochs. The picture goes to mnist.png.
+The file has `x_train`, `y_train`, `x_test` and `y_test`. It takes seconds on a GPU; on a CPU,
+ask for 5 epochs. The picture goes to mnist.png.
 """
 
 import sys

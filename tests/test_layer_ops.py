@@ -302,5 +302,5 @@ def test_the_adaptive_step_grows_with_agreement_and_shrinks_without():
         reference._move(
             weights, moments, weights.new_tensor([gradient]), Rule("adaptive", 0.7), 0.5
         )
-    assert moments[2, 0].tolist() == pytest.approx([0.6, 0.4])
-    assert weights[0].tolist() == pytest.approx([-0.5 - 0.6 * 2.7, -0.5 + 0.4 * 1.3])
+    assert moments[2, 0].tolist() == pytest.approx([0.48, 0.32])
+    assert weights[0].tolist() == pytest.approx([-0.4 - 0.48 * 2.7, -0.4 + 0.32 * 1.3])

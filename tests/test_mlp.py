@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn import neural_network as scikit
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits, load_iris, load_wine
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
 import warpfit as wf
@@ -154,7 +154,7 @@ def test_pretraining_keeps_more_of_the_input_than_a_random_start(
         features = np.column_stack([top, np.ones(len(x))])
         return np.linalg.norm(x - features @ np.linalg.lstsq(features, x)[0])
 
-    assert unexplained(pretrain=pretrain) < 0.97 * unexplained()
+    assert unexplained(pretrain=pretrain, pretrain_iter=10) < 0.97 * unexplained()
 
 
 def test_unlabelled_rows_join_the_pretraining(device):
@@ -208,6 +208,46 @@ def test_a_fit_that_blows_up_but_stays_finite_says_so(solver, device):
         model.set_params(max_iter=20, random_state=0).fit(X, Y)
 
 
+def test_training_that_blows_up_later_says_so():
+    model = wf.MLPRegressor(8, solver="sgd", warm_start=True, max_iter=20, random_state=0).fit(X, Y)
+    with pytest.warns(ConvergenceWarning, match="diverged.*learning_rate_init=3"):
+        model.set_params(learning_rate_init=3, max_iter=2, tol=0).fit(X, Y)
+
+
+def test_lbfgs_that_overflows_has_not_converged():
+    with pytest.warns(ConvergenceWarning, match="scale the data"):
+        wf.MLPRegressor(solver="lbfgs", loss="poisson", random_state=0).fit(
+            *load_wine(return_X_y=True)
+        )
+
+
+def test_a_decayed_rate_ends_with_its_schedule():
+    options = {"solver": "sgd", "learning_rate": "invscaling", "max_iter": 2, "random_state": 0}
+    model = (
+        wf.MLPClassifier(8, **options).fit(X, Y).set_params(solver="adam", learning_rate_init=0.01)
+    )
+    before = model.coefs_[0]
+    assert abs(model.partial_fit(X, Y).coefs_[0] - before).max() > 0.01
+
+
+def test_an_epsilon_below_float32(device):
+    model = wf.MLPRegressor(5, epsilon=1e-50, batch_size=1, max_iter=1, device=device)
+    assert np.isfinite(model.fit(X[:20], Y[:20]).loss_)
+
+
+def test_pretraining_suits_values_that_are_far_from_binary(device):
+    x, y = load_iris(return_X_y=True)
+    model = wf.MLPClassifier(
+        (32, 32), pretrain="rbm", pretrain_iter=40, random_state=0, device=device
+    )
+    assert model.fit(x / 10, y).score(x / 10, y) > 0.9
+
+
+@pytest.mark.parametrize("classes", [{1, 0}, np.array([0, 1], object)], ids=str)
+def test_classes_keep_their_type(classes):
+    assert wf.MLPClassifier(3).partial_fit(X, Y % 2, classes).classes_.dtype == int
+
+
 def test_only_a_fit_that_meets_its_limit_warns():
     with pytest.warns(ConvergenceWarning, match="did not converge in 2 iterations"):
         wf.MLPClassifier(5, max_iter=2).fit(X, Y)
@@ -232,6 +272,7 @@ def test_only_a_fit_that_meets_its_limit_warns():
         ({"pretrain": "rbm"}, {"X_unlabeled": X[:, :5]}, "X_unlabeled has 5 features"),
         ({"pretrain": "rbm"}, {"X_unlabeled": X * np.nan}, r"X_unlabeled has NaN at \[0, 0\]"),
         ({}, {"y": Y[:7]}, "230 and 7"),
+        ({}, {"y": [None, *"a" * 229]}, "missing label in row 0"),
         ({}, {"y": Y + 0.5}, "continuous"),
         ({}, {"y": np.stack([Y, Y], 1)}, "only 0 and 1"),
         ({}, {"sample_weight": -np.ones(230)}, "no negative weight"),

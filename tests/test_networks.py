@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 import scipy.sparse as sp
 import torch
-from sklearn.base import clone
+from sklearn.base import clone, is_regressor
+from sklearn.utils import get_tags
 from sklearn.utils.estimator_checks import check_estimator
 
 import warpfit as wf
@@ -31,6 +32,9 @@ MODELS = [
     wf.RBM(5, n_iter=2, persistent=True),
     wf.DBN((5, 4), n_iter=2),
     wf.DenoisingAutoencoder((5, 4), n_iter=2, visible="gaussian"),
+    wf.MBPClassifier((5, 4), max_iter=9, n_init=2),
+    wf.MBPRegressor([5], max_iter=9, early_stopping=False),
+    wf.MBPSearch(3, n_generations=2, max_iter=5),
 ]
 
 
@@ -53,6 +57,9 @@ def output(model, x=X):
         wf.RBM(8, n_iter=2),
         wf.DBN((8, 4), n_iter=2),
         wf.DenoisingAutoencoder((8, 4), n_iter=2),
+        wf.MBPClassifier(max_iter=60),
+        wf.MBPRegressor(max_iter=100),
+        wf.MBPSearch(2, max_iter=30),
     ],
     ids=lambda model: type(model).__name__,
 )
@@ -69,7 +76,7 @@ def with_repeats(x):
 
 def test_every_form_of_the_data_gives_the_same_bits(model):
     expected = output(clone(model).fit(X, Y))
-    assert expected.dtype == (np.float64 if isinstance(model, wf.MLPRegressor) else np.float32)
+    assert expected.dtype == (np.float64 if is_regressor(model) else np.float32)
     forms = [*LAYOUTS.values(), sp.csc_array, with_repeats, pd.DataFrame]
     for form in [*forms, lambda x: x.astype(bool), lambda x: x.astype(np.uint8)]:
         assert (output(clone(model).fit(form(X), Y), form(X)) == expected).all()
@@ -78,7 +85,7 @@ def test_every_form_of_the_data_gives_the_same_bits(model):
 def test_tensors_stay_where_they_are_and_unchanged(model, device):
     x = torch.tensor(X, dtype=torch.float32, device=device, requires_grad=True)
     found = output(model.set_params(device="auto").fit(x, torch.tensor(Y, device=device)), x)
-    if not isinstance(model, wf.MLPRegressor):
+    if not is_regressor(model):
         assert (found.device, found.requires_grad) == (x.device, False)
     assert distance(found, output(clone(model).set_params(device=device).fit(X, Y))) < 1e-6
     assert (x.numpy(force=True) == X).all()
@@ -96,8 +103,11 @@ def test_large_input_goes_in_blocks(model, form, monkeypatch):
     monkeypatch.setattr(samples, "_CELLS_AT_ONCE", 60)
     assert distance(output(model, form(X)), expected) < 1e-6
     for value, name in [(np.nan, "NaN"), (-np.inf, "infinity"), (1e300, "too large for float32")]:
+        if name == "NaN" and get_tags(model).input_tags.allow_nan:
+            continue
         x[33, 2] = value
-        for call in (output, lambda model, x: clone(model).fit(x, Y)):
+        fits = name.startswith("too large") and is_regressor(model)  # it predicts in float64
+        for call in (output, lambda model, x: clone(model).fit(x, Y))[fits:]:
             with pytest.raises(ValueError, match=rf"X has .*{name}.* at \[33, 2\]"):
                 call(model, form(x))
 
@@ -112,7 +122,9 @@ def test_saved_and_pickled_models_are_whole(model, tmp_path):
             each.partial_fit(table, Y)
     for copy in copies:
         assert copy.get_params() == model.get_params()
-        assert copy.loss_curve_ == model.loss_curve_
+        np.testing.assert_equal(
+            *(getattr(m, "best_estimator_", m).loss_curve_ for m in (copy, model))
+        )
         assert (output(copy, table) == output(model, table)).all()
         assert (
             distance(output(copy.set_params(device="cuda:99"), table), output(model, table)) < 1e-5
@@ -138,6 +150,7 @@ def test_an_interrupted_fit_keeps_the_earlier_model(model, monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr("warpfit.nn.epochs.Epochs.run", interrupt)
+    monkeypatch.setattr("warpfit.ops.mbp.trainer", interrupt)
     with pytest.raises(KeyboardInterrupt):
         model.fit(X[:, :3], Y)
     assert (output(model) == expected).all()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.integrate import quad
 from scipy.special import expit, logsumexp
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits, load_iris
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import RidgeClassifier
 
@@ -65,7 +65,9 @@ def test_partial_fit_raises_the_likelihood_and_takes_single_samples(device):
 
 
 def test_the_pseudo_likelihood_of_binary_units_is_exact(device):
-    model = wf.RBM(4, dtype="float64", random_state=0, device=device).fit(noisy_patterns())
+    model = wf.RBM(4, n_iter=10, dtype="float64", random_state=0, device=device).fit(
+        noisy_patterns()
+    )
     own, flipped = log_weight(model, STATES), log_weight(model, abs(STATES[:, None] - np.eye(6)))
     expected = np.log(expit(own[:, None] - flipped)).sum(1)
     assert distance(model.score_samples(STATES), expected) < 1e-8
@@ -110,7 +112,7 @@ def test_bernoulli_units_refuse_values_from_0_to_16():
 
 def test_very_sparse_binary_data_gives_features_that_vary(device):
     x = np.random.default_rng(0).random((1500, 600)) < 0.003
-    features = wf.RBM(16, random_state=0, device=device).fit(x).transform(x)
+    features = wf.RBM(16, n_iter=10, random_state=0, device=device).fit(x).transform(x)
     assert features.std(0).min() > 1e-3
     assert 0.01 < features.mean() < 0.99
 
@@ -129,7 +131,13 @@ def test_gaussian_units_do_not_depend_on_the_unit(kind, scale, shift, device):
 
 @pytest.mark.parametrize("x", [X, DIGITS[:800]], ids=["bernoulli", "gaussian"])
 @pytest.mark.parametrize(
-    "model", [wf.RBM(48), wf.DBN((48, 32)), wf.DenoisingAutoencoder((48, 24), n_iter=6)], ids=str
+    "model",
+    [
+        wf.RBM(48, n_iter=10),
+        wf.DBN((48, 32), n_iter=10),
+        wf.DenoisingAutoencoder((48, 24), n_iter=6),
+    ],
+    ids=str,
 )
 def test_features_tell_the_digits_apart(model, x, device):
     features = model.set_params(random_state=0, device=device).fit_transform(x)
@@ -153,7 +161,11 @@ def test_a_dbn_samples_what_it_was_shown(device):
     ids=str,
 )
 def test_an_autoencoder_restores_masked_pixels(options, device):
-    model = wf.DenoisingAutoencoder(64, random_state=0, device=device).set_params(**options).fit(X)
+    model = (
+        wf.DenoisingAutoencoder(64, n_iter=20, random_state=0, device=device)
+        .set_params(**options)
+        .fit(X)
+    )
     clean = DIGITS[800:] / 16
     masked = clean * (np.random.default_rng(0).random(clean.shape) > 0.3)
     assert distance(model.reconstruct(masked), clean) < 0.75 * distance(masked, clean)
@@ -163,7 +175,7 @@ def test_an_autoencoder_removes_gaussian_noise_in_the_datas_units(device):
     rng = np.random.default_rng(0)
     clean = 100 + rng.normal(size=(800, 2)) @ rng.normal(0, 10, (2, 20))
     noisy = clean + 0.3 * clean.std(0) * rng.normal(size=clean.shape)
-    model = wf.DenoisingAutoencoder(16, random_state=0, device=device).fit(clean)
+    model = wf.DenoisingAutoencoder(16, n_iter=20, random_state=0, device=device).fit(clean)
     assert np.std(model.reconstruct(noisy) - clean) < 0.6 * np.std(noisy - clean)
 
 
@@ -191,3 +203,25 @@ def test_divergence_names_the_learning_rate(device):
 def test_bad_options_are_named(model, message):
     with pytest.raises(ValueError, match=message):
         model.fit(X)
+
+
+def test_defaults_learn_from_a_small_table(device):
+    x, y = load_iris(return_X_y=True)
+    features = wf.RBM(32, random_state=0, device=device).fit_transform(x)
+    assert features.std(0).mean() > 0.03
+    assert RidgeClassifier(1e-3).fit(features, y).score(features, y) > 0.9
+
+
+def test_no_code_unit_starts_dead():
+    x = load_iris().data / 10
+    for seed in range(6):
+        assert wf.DenoisingAutoencoder(2, n_iter=3, random_state=seed).fit_transform(x).std(0).all()
+
+
+def test_a_bernoulli_model_remarks_on_data_of_another_scale():
+    model = wf.RBM(4, n_iter=1).fit(X)
+    model.transform(1.2 * X)
+    with pytest.warns(UserWarning, match="runs from 0 to 16, but the model learnt from 0 to 1"):
+        model.transform(DIGITS)
+    with pytest.raises(ValueError, match="visible cannot change"):
+        model.set_params(visible="gaussian").partial_fit(DIGITS)

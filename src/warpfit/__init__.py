@@ -10,6 +10,9 @@ __all__ = [
     "RBM",
     "CPModel",
     "DenoisingAutoencoder",
+    "MBPClassifier",
+    "MBPRegressor",
+    "MBPSearch",
     "MLPClassifier",
     "MLPRegressor",
     "SemiSupervisedNMF",
@@ -40,6 +43,8 @@ if TYPE_CHECKING:
     from warpfit.decomposition.tucker import tucker
     from warpfit.decomposition.tucker_model import TuckerModel
     from warpfit.estimators.autoencoder import DenoisingAutoencoder
+    from warpfit.estimators.mbp import MBPClassifier, MBPRegressor
+    from warpfit.estimators.mbp_search import MBPSearch
     from warpfit.estimators.mlp import MLPClassifier, MLPRegressor
     from warpfit.estimators.nmf import NMF
     from warpfit.estimators.rbm import DBN, RBM
@@ -57,6 +62,9 @@ _HOMES = {
     "CPModel": "decomposition.cp_model",
     "DBN": "estimators.rbm",
     "DenoisingAutoencoder": "estimators.autoencoder",
+    "MBPClassifier": "estimators.mbp",
+    "MBPRegressor": "estimators.mbp",
+    "MBPSearch": "estimators.mbp_search",
     "MLPClassifier": "estimators.mlp",
     "MLPRegressor": "estimators.mlp",
     "NMF": "estimators.nmf",

@@ -1,4 +1,4 @@
-"""Samples x features as a dense, finite tensor, for estimators that take no missing cells."""
+"""Samples x features as a dense tensor with no infinity."""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +18,10 @@ _CELLS_AT_ONCE = 1 << 26
 class Samples:
     """Checked at once, and placed on a device later. `name` is the argument's, for errors."""
 
-    def __init__(self, x: Any, name: str = "X", first_row: int = 0) -> None:
+    def __init__(
+        self, x: Any, name: str = "X", first_row: int = 0, *, allow_nan: bool = False
+    ) -> None:
+        self._allow_nan = allow_nan
         self._given, self._name, self._first_row = x, name, first_row
         self._sparse = as_coordinates(x, name)
         self.values = as_array(x, name) if self._sparse is None else self._sparse.values
@@ -40,8 +43,9 @@ class Samples:
         else:
             indices, entries = self._sparse.place(self._name, dtype, device)
             x = entries.new_zeros(self.shape).index_put_(tuple(indices), entries, accumulate=True)
-        if not torch.stack(x.aminmax()).isfinite().all():
-            raise self._not_finite(x)
+        finite = x.nan_to_num(0, math.inf, -math.inf) if self._allow_nan else x
+        if not torch.stack(finite.aminmax()).isfinite().all():
+            raise self._not_finite(finite)
         return x
 
     def _not_finite(self, x: Tensor) -> ValueError:
@@ -64,4 +68,5 @@ class Samples:
             return
         x = x if self._sparse is None else x.tocsr()
         for first in range(0, self.shape[0], rows):
-            yield Samples(x[first : first + rows], self._name, first).place(dtype, device)
+            block = Samples(x[first : first + rows], self._name, first, allow_nan=self._allow_nan)
+            yield block.place(dtype, device)

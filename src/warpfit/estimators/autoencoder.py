@@ -50,7 +50,7 @@ class DenoisingAutoencoder(Encoder):
         momentum: float = 0.9,
         alpha: float = 0.0,
         batch_size: int | str = "auto",
-        n_iter: int = 20,
+        n_iter: int | str = "auto",
         random_state: Any = None,
         verbose: int = 0,
         dtype: Any = "float32",
@@ -103,7 +103,7 @@ class DenoisingAutoencoder(Encoder):
             self._keep_layers(layers)
             self.activations_, self.n_iter_ = (
                 [layer.activation for layer in layers],
-                settings.epochs,
+                settings.epochs_for(len(x)),
             )
         return self
 

@@ -35,6 +35,7 @@ _MODULES = {
     "tanh": torch.nn.Tanh,
     "relu": torch.nn.ReLU,
 }
+_RISE = 100
 _MERGED_ROWS = 200  # the default batch
 
 
@@ -63,6 +64,8 @@ class Perceptron(Network):
     n_outputs_: int
     out_activation_: str
     n_iter_: int
+    loss_: float
+    loss_curve_: list[float]
     _moments: list[np.ndarray]
     _steps: int
 
@@ -99,8 +102,11 @@ class Perceptron(Network):
         weights = weights_of(sample_weight, len(x))
         if once and options.early_stopping:
             raise ValueError("partial_fit cannot stop early. Set early_stopping=False")
-        if unlabelled is not None and not any(options.pretrain):
-            raise ValueError("X_unlabeled is for pre-training. Set pretrain='rbm' or 'autoencoder'")
+        if unlabelled is not None and not (fresh and any(options.pretrain)):
+            raise ValueError(
+                "X_unlabeled is for the pre-training of a new model. Set pretrain='rbm' or "
+                "'autoencoder'. If these are weights, pass them as sample_weight="
+            )
         health.require_room(
             [x.shape[1], *options.widths, self.n_outputs_], options.batch_for(len(x)), x
         )
@@ -121,7 +127,7 @@ class Perceptron(Network):
         if once:
             restore_moments(optimiser, self._moments, self._steps, x)
         else:
-            self._rate_factor, self._idle_epochs = 1.0, 0
+            self._rate_factor, self._idle_epochs, self.best_loss_ = 1.0, 0, None
         phases = backpropagation(layers, x, targets, batch, optimiser, dropout=options.dropout)
         seed = int(generator.randint(2**31)) if options.dropout else 0
         shuffle = generator.permutation if options.shuffle else None
@@ -142,8 +148,15 @@ class Perceptron(Network):
         self._keep_layers(layers)
         self._steps = optimiser.steps
         if options.tol and not (converged or once):
-            message = f"{name} did not converge in {self.n_iter_} iterations. Raise max_iter or tol"
-            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+            limits = "max_iter and max_fun" if options.rule.kind == "sum" else "max_iter"
+            message = f"{name} did not converge in {self.n_iter_} iterations. Raise {limits} or tol"
+            warnings.warn(f"{message}, or scale the data", ConvergenceWarning, stacklevel=3)
+        # A trained network has no untrained loss to go by. The targets' size stands in for it.
+        first = self.loss_curve_[0] if self.loss_curve_ and not fresh else math.inf
+        if self.loss_ > _RISE * first and self.loss_ > _RISE * float(
+            targets.values.square().mean()
+        ):
+            health.warn_of_rise(first, self.loss_, options.remedy)
 
     def _validator(
         self,
@@ -171,7 +184,7 @@ class Perceptron(Network):
                 raise ValueError(
                     f"X_unlabeled has {more.shape[1]} features, but X has {x.shape[1]}"
                 )
-            if hasattr(unlabelled, "columns"):
+            if hasattr(unlabelled, "columns") or hasattr(unlabelled, "coords"):
                 self._note_features(unlabelled, given, reset=False)
             require(x.nbytes + 2 * math.prod(more.shape) * x.itemsize, x.device, "Use fewer rows")
             x = torch.cat([x, more.place(x.dtype, x.device)])

@@ -47,6 +47,7 @@ class Descent:
         model, options, epochs = self.model, self.options, self.epochs
         model.loss_curve_, model.best_validation_score_ = [*model.loss_curve_], None
         model.validation_scores_ = [*(model.validation_scores_ or [])] if self.score else None
+        model._rate_factor = 1.0 if options.schedule == "constant" else model._rate_factor
         before, best, stopped = epochs.probe() if untrained else 0.0, list[Tensor](), False
         for epoch in range(1, limit + 1):
             epochs.optimiser.rate = options.rate * model._rate_factor

@@ -9,13 +9,15 @@ from warpfit.estimators.network import HIDDEN_ACTIVATIONS, auto_or, for_each_lay
 from warpfit.nn.pretraining import STRATEGIES
 from warpfit.ops.layers.passes import Rule
 
+_TINY = 1e-37  # a smaller epsilon would be zero in float32
+
 
 @dataclass(frozen=True)
 class Options:
     widths: list[int]
     activations: list[str]
     pretrain: list[str | None]
-    pretrain_iter: int
+    pretrain_iter: int | None
     rule: Rule  # "sum" for L-BFGS
     rate: float
     schedule: str
@@ -49,7 +51,7 @@ def _rule(model: Any) -> Rule:
     if (momentum := checks.non_negative(model.momentum, "momentum")) > 1:
         raise ValueError(f"momentum must be from 0 to 1, not {momentum}")
     return {
-        "adam": Rule("adam", *betas, checks.positive(model.epsilon, "epsilon")),
+        "adam": Rule("adam", *betas, max(checks.positive(model.epsilon, "epsilon"), _TINY)),
         "sgd": Rule("nesterov" if nesterov else "sgd", momentum),
         "lbfgs": Rule("sum"),
     }[solver]
@@ -67,7 +69,7 @@ def options_of(model: Any) -> Options:
         widths=widths,
         activations=for_each_layer(model.activation, "activation", HIDDEN_ACTIVATIONS, len(widths)),
         pretrain=for_each_layer(model.pretrain, "pretrain", STRATEGIES, len(widths)),
-        pretrain_iter=checks.at_least(model.pretrain_iter, "pretrain_iter", 1),
+        pretrain_iter=auto_or(checks.at_least, model.pretrain_iter, "pretrain_iter", 1),
         rule=rule,
         rate=checks.positive(model.learning_rate_init, "learning_rate_init"),
         schedule=schedule if model.solver == "sgd" else "constant",

@@ -81,6 +81,7 @@ class Network(Estimator):
     dtype: Any
     precision: Precision
     random_state: Any
+    _allows_nan = False
 
     def _keep_parameters(self, arguments: dict[str, Any]) -> None:
         """From the `locals()` of a constructor."""
@@ -93,7 +94,7 @@ class Network(Estimator):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
+        tags.input_tags.sparse, tags.input_tags.allow_nan = True, self._allows_nan
         return tags
 
     @property
@@ -106,7 +107,7 @@ class Network(Estimator):
         before = dict(vars(self))
         try:
             check_precision(self.precision)
-            samples = Samples(given := as_samples(X))
+            samples = Samples(given := as_samples(X), allow_nan=self._allows_nan)
             self._note_features(X, given, reset=fresh)
             dtype = checks.solver_dtype(samples.values, self.dtype) if fresh else self._fitted_dtype
             home = samples.home
@@ -119,7 +120,7 @@ class Network(Estimator):
 
     def _mapped(self, X: Any, prepare: Prepare, dtype: torch.dtype | None = None) -> Tensor:
         """On the device where `X` is."""
-        samples = Samples(self._new_samples(X))
+        samples = Samples(self._new_samples(X), allow_nan=self._allows_nan)
         dtype, device = dtype or self._fitted_dtype, self._device_after_fit(samples.home)
         with working_on(device):
             function = prepare(torch.empty(0, dtype=dtype, device=device))

@@ -63,7 +63,7 @@ class RBM(Encoder):
         momentum: float = 0.5,
         alpha: float = 0.0,
         batch_size: int | str = "auto",
-        n_iter: int = 10,
+        n_iter: int | str = "auto",
         random_state: Any = None,
         verbose: int = 0,
         dtype: Any = "float32",
@@ -185,7 +185,7 @@ class DBN(Encoder):
         momentum: float = 0.5,
         alpha: float = 0.0,
         batch_size: int | str = "auto",
-        n_iter: int = 10,
+        n_iter: int | str = "auto",
         random_state: Any = None,
         verbose: int = 0,
         dtype: Any = "float32",
@@ -218,7 +218,7 @@ class DBN(Encoder):
                 layers.append(machine.layer)
             self._keep_layers(layers)
             self.intercepts_visible_ = [on_host(layer.input_bias) for layer in layers]
-            self.n_iter_ = settings.epochs
+            self.n_iter_ = settings.epochs_for(len(x))
         return self
 
     def sample(
@@ -238,7 +238,7 @@ class DBN(Encoder):
         widest = max(max(weights.shape) for weights in self.coefs_)
         require(4 * count * widest * dtype.itemsize, device, "Draw fewer samples at once")
         with working_on(device):
-            generator, like = (
+            generator, template = (
                 _device_generator(host, device),
                 torch.empty(0, dtype=dtype, device=device),
             )

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import scipy.sparse
 import torch
 from sklearn.utils import check_array, column_or_1d
@@ -26,6 +27,8 @@ def as_targets(y: Any, count: int, *, numeric: bool) -> np.ndarray:
     y = check_array(
         _on_host(y), ensure_2d=False, dtype=np.float64 if numeric else None, input_name="y"
     )
+    if y.dtype.kind in "OmM" and (absent := pd.isna(y)).any():
+        raise ValueError(f"y has a missing label in row {absent.nonzero()[0][0]}. Drop that sample")
     if len(y) != count:
         raise ValueError(f"X and y have inconsistent numbers of samples: {count} and {len(y)}")
     return column_or_1d(y, warn=not numeric) if y.shape[1:] == (1,) else y
@@ -42,7 +45,7 @@ def classes_of(y: np.ndarray, given: Any = None) -> np.ndarray:
     if is_indicator(y):
         return np.arange(y.shape[1])
     if given is not None:
-        return np.unique(column_or_1d(_on_host(given)))
+        return np.unique(np.array([*_on_host(given)]))  # so that objects get their own type
     check_classification_targets(y)
     return np.unique(y)
 
@@ -63,6 +66,8 @@ def weights_of(sample_weight: Any, count: int) -> np.ndarray | None:
     weights = check_array(given, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
     if weights.shape != (count,):
         raise ValueError(f"sample_weight must have shape ({count},), not {weights.shape}")
-    if weights.min() < 0 or not weights.any():
-        raise ValueError("sample_weight must have no negative weight, and not be all zero")
+    if weights.min() < 0 or weights.max() < 1e-30:
+        raise ValueError(
+            "sample_weight must have no negative weight, and not be all zero or nearly so"
+        )
     return weights

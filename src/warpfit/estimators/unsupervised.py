@@ -1,5 +1,6 @@
 """What `RBM`, `DBN` and `DenoisingAutoencoder` share: their visible units and their options."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -27,7 +28,7 @@ class Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network):
     momentum: float
     alpha: float
     batch_size: int | str
-    n_iter: int
+    n_iter: int | str
     loss_curve_: list[float]
 
     def __sklearn_tags__(self) -> Tags:
@@ -46,7 +47,7 @@ class Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network):
             auto_or(checks.positive, self.learning_rate, "learning_rate"),
             checks.non_negative(self.alpha, "alpha"),
             auto_or(checks.at_least, self.batch_size, "batch_size", 1),
-            checks.at_least(self.n_iter, "n_iter", 1),
+            auto_or(checks.at_least, self.n_iter, "n_iter", 1),
             self.precision,
             self._progress,
         )
@@ -65,6 +66,8 @@ class Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network):
             self.visible_ = kind if kind != "auto" else "bernoulli" if bounded else "gaussian"
             unit = Scaling(torch.zeros_like(x[0]), torch.ones_like(x[0]))
             self.mean_, self.scale_ = map(on_host, Scaling.of(x) if self._gaussian else unit)
+        elif kind not in ("auto", self.visible_):
+            raise ValueError("visible cannot change once the model is fitted. Fit afresh")
         if not (self._gaussian or bounded):
             raise ValueError(
                 f"Bernoulli visible units need values from 0 to 1, but X runs from {x.min():.6g} "
@@ -76,7 +79,14 @@ class Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network):
         return Scaling(template.new_tensor(self.mean_), template.new_tensor(self.scale_))
 
     def _standardised(self, x: Tensor) -> Tensor:
-        return self._scaling(x).applied(x) if self._gaussian else x
+        if self._gaussian:
+            return self._scaling(x).applied(x)
+        if not in_unit_range(x, slack=1):  # a scaler may leave new samples a little outside
+            message = (
+                f"X runs from {x.min():.6g} to {x.max():.6g}, but the model learnt from 0 to 1"
+            )
+            warnings.warn(f"{message}. Scale X as the training data was scaled", stacklevel=2)
+        return x
 
     def _in_users_units(self, visible: Tensor) -> Tensor:
         return self._scaling(visible).undone(visible) if self._gaussian else visible

@@ -13,6 +13,7 @@ from warpfit.estimators.base import Estimator
 from warpfit.io import labels
 
 _LABELS = ("classes_", "feature_names_in_")
+_INNER_KINDS = {"MBPSearch": "MBPClassifier"}  # of an attribute that is an estimator
 
 
 def _parameter(name: str, value: Any) -> Any:
@@ -27,34 +28,46 @@ def _parameter(name: str, value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _holds_arrays(value: Any) -> bool:
-    return isinstance(value, list) and any(isinstance(item, np.ndarray) for item in value)
-
-
 def taken_apart(kind: str, model: Estimator) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     check_is_fitted(model, model._fitted)
-    fitted = {name: getattr(model, name) for name in model._fitted if name not in _LABELS}
-    arrays = {name: value for name, value in fitted.items() if isinstance(value, np.ndarray)}
-    lists = {name: len(value) for name, value in fitted.items() if _holds_arrays(value)}
-    plain = {name: value for name, value in fitted.items() if name not in arrays | lists}
-    arrays |= {f"{name}.{i}": array for name in lists for i, array in enumerate(fitted[name])}
     parameters = {name: getattr(model, name) for name in getattr(warpfit, kind)._get_param_names()}
-    return arrays, {
+    arrays: dict[str, np.ndarray] = {}
+    details: dict[str, Any] = {
         "parameters": {name: _parameter(name, value) for name, value in parameters.items()},
         "tuples": [name for name, value in parameters.items() if isinstance(value, tuple)],
-        "attributes": plain,
-        "lists": lists,
         "labels": {n: labels.encode(getattr(model, n)) for n in _LABELS if hasattr(model, n)},
+        "attributes": {},
+        "lists": {},
+        "models": {},
     }
+    for name in model._fitted:
+        if name in _LABELS:
+            continue
+        if isinstance(value := getattr(model, name), np.ndarray):
+            arrays[name] = value
+        elif isinstance(value, list) and any(isinstance(item, np.ndarray) for item in value):
+            arrays |= {f"{name}.{i}": array for i, array in enumerate(value)}
+            details["lists"][name] = len(value)
+        elif isinstance(value, Estimator):
+            inner, about = taken_apart(type(value).__name__, value)
+            arrays |= {f"{name}.{part}": array for part, array in inner.items()}
+            details["models"][name] = about
+        else:
+            details["attributes"][name] = value
+    return arrays, details
 
 
 def assembled(kind: str, arrays: dict[str, Any], details: dict[str, Any]) -> Estimator:
     tuples = {name: tuple(details["parameters"][name]) for name in details.get("tuples", [])}
     model = getattr(warpfit, kind)(**details["parameters"] | tuples)
     found = arrays | details["attributes"]
+    found |= {name: labels.decode(entry) for name, entry in details["labels"].items()}
     for name, length in details.get("lists", {}).items():
         found[name] = [arrays[f"{name}.{i}"] for i in range(length)]
-    found |= {name: labels.decode(entry) for name, entry in details["labels"].items()}
+    for name, about in details.get("models", {}).items():
+        prefix = f"{name}."
+        inner = {key.removeprefix(prefix): arrays[key] for key in arrays if key.startswith(prefix)}
+        found[name] = assembled(_INNER_KINDS[kind], inner, about)
     for name in model._fitted:
         setattr(model, name, found[name])
     if "feature_names_in_" in found:

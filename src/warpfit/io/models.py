@@ -19,6 +19,9 @@ _KINDS = {
     "RBM": "estimators",
     "DBN": "estimators",
     "DenoisingAutoencoder": "estimators",
+    "MBPClassifier": "estimators",
+    "MBPRegressor": "estimators",
+    "MBPSearch": "estimators",
     "Consensus": "consensus",
 }
 

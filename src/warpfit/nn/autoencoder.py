@@ -9,6 +9,8 @@ from warpfit.nn.steps import Optimiser, Targets, backpropagation, tied_denoising
 from warpfit.nn.unsupervised import Settings, logit_of_mean, train
 from warpfit.ops.layers.passes import Noise
 
+_START_SCORE = 0.2  # of the mean sample, so that no rectifier starts dead
+
 
 def _optimiser(settings: Settings) -> Optimiser:
     return Optimiser(settings.rule, settings.rate or 1e-3, settings.alpha)
@@ -42,6 +44,7 @@ def train_layer(
     tied: bool,
 ) -> tuple[Layer, list[float]]:
     """The decoder, whose activation is `output`, and each epoch's loss."""
+    encoder.bias.copy_(_START_SCORE - encoder.weights @ x.mean(0))
     encoder.input_bias.copy_(logit_of_mean(x) if output == "logistic" else x.mean(0))
     if not tied:
         decoder = encoder.reversed(output)

@@ -24,6 +24,11 @@ def require_finite(loss: float, epoch: int, remedy: str) -> float:
     return loss
 
 
+def warn_of_rise(before: float, after: float, remedy: str) -> None:
+    message = f"training diverged: the loss rose from {before:.3g} to {after:.3g}. {remedy}"
+    warnings.warn(message, ConvergenceWarning, stacklevel=2)
+
+
 def warn_if_diverged(before: float, after: float, curve: Sequence[float], remedy: str) -> None:
     """`before` and `after` are losses on the same samples.
 
@@ -32,5 +37,4 @@ def warn_if_diverged(before: float, after: float, curve: Sequence[float], remedy
     require_finite(after, len(curve), remedy)
     settled = after > before / 2 and max(curve) > 10 * max(before, curve[-1])
     if after > 2 * before or settled:
-        message = f"training diverged: the loss rose from {before:.3g} to {max(after, *curve):.3g}"
-        warnings.warn(f"{message}. {remedy}", ConvergenceWarning, stacklevel=2)
+        warn_of_rise(before, max(after, *curve), remedy)

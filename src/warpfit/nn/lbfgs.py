@@ -18,13 +18,14 @@ def _flat(matrices: list[Tensor]) -> np.ndarray:
 def minimise(
     layers: list[Layer], epochs: Epochs, report: Callable[[int, str], None], **options: float
 ) -> tuple[list[float], bool]:
-    """The first loss and each iteration's, and whether it stopped before the limits in `options`.
+    """The first loss and each iteration's, and whether it converged within the limits in `options`.
 
     An epoch must be one step of the rule "sum" at rate 1.
     """
     matrices = [layer.matrix[:-1] for layer in layers]
     gradients = [epochs.optimiser.moments[i][0] for i in range(len(layers))]
     curve: list[float] = []
+    tried: list[float] = []
 
     def assign(point: np.ndarray) -> None:
         parts = torch.tensor(point).to(matrices[0]).split([matrix.numel() for matrix in matrices])
@@ -35,6 +36,7 @@ def minimise(
         assign(point)
         torch._foreach_zero_(gradients)
         loss = epochs.run(last=True)
+        tried.append(loss)
         if not curve:
             curve.append(loss)
         return loss, _flat(gradients)
@@ -52,4 +54,8 @@ def minimise(
         options=options,
     )
     assign(result.x)
-    return curve, result.status != 1
+    # A search that rounding ends, among equal losses, has converged. One that overflows has not.
+    level = bool(np.allclose(tried[-3:], curve[-1], rtol=1e-3))
+    return curve, (result.status == 0 and bool(np.isfinite(tried[-3:]).all())) or (
+        result.status == 2 and level
+    )

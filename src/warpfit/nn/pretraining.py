@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from warpfit.nn.autoencoder import train_layer
@@ -20,6 +21,12 @@ _MASKED = 0.3
 _RBM_GAINS = {"logistic": 1.0, "tanh": 0.5, "relu": 0.25, "identity": 0.25}
 
 
+def _looks_binary(x: Tensor) -> bool:
+    """Bernoulli units learn little from values that vary much less than a coin of their mean."""
+    variance, mean = torch.var_mean(x, 0, correction=0)
+    return in_unit_range(x) and bool(variance.sum() > (mean * (1 - mean)).sum() / 4)
+
+
 def _train(
     title: str,
     layer: Layer,
@@ -29,7 +36,7 @@ def _train(
     generator: np.random.RandomState,
 ) -> None:
     scaling = None
-    if not in_unit_range(x):
+    if not _looks_binary(x):
         # One scale for all inputs: a rarely active unit's own would blow up its weights.
         scaling = Scaling.of(x)
         varying = scaling.scale.where(x.amax(0) > x.amin(0), 0)
@@ -54,7 +61,7 @@ def pretrain(
     layers: Sequence[Layer],
     strategies: Sequence[str | None],
     x: Tensor,
-    epochs: int,
+    epochs: int | None,
     generator: np.random.RandomState,
     precision: Precision,
     show: bool | None,

@@ -18,6 +18,7 @@ from warpfit.runtime.precision import Precision
 from warpfit.runtime.progress import progress_bar
 
 ADAM = Rule("adam", 0.9, 0.999, 1e-8)
+_STEPS = 3000
 _ROWS_AT_ONCE = 1 << 14
 
 
@@ -27,13 +28,17 @@ class Settings:
     rate: float | None  # None leaves it to the model
     alpha: float
     batch: int | None
-    epochs: int
+    epochs: int | None
     precision: Precision
     show: bool | None
 
     def batch_for(self, count: int) -> int:
         """By default, small data gets small batches, so that an epoch has enough steps."""
         return min(self.batch or min(max(count // 100, 10), 128), count)
+
+    def epochs_for(self, count: int) -> int:
+        """By default, enough for the weights to grow from their small start."""
+        return self.epochs or min(max(_STEPS * self.batch_for(count) // count, 10), 300)
 
 
 class Scaling(NamedTuple):
@@ -61,10 +66,10 @@ class Scaling(NamedTuple):
         return torch.addcmul(self.mean, x, self.scale)
 
 
-def in_unit_range(x: Tensor) -> bool:
-    """Up to rounding, which a scaler may leave."""
+def in_unit_range(x: Tensor, slack: float = 1e-5) -> bool:
+    """By default up to rounding, which a scaler may leave."""
     least, most = x.aminmax()
-    return bool((least > -1e-5) & (most < 1 + 1e-5))
+    return bool((least > -slack) & (most < 1 + slack))
 
 
 def logit_of_mean(x: Tensor) -> Tensor:
@@ -86,13 +91,13 @@ def train(
     epochs = Epochs(program, optimiser, np.arange(count), batch, generator.permutation, seed)
     remedy = f"Use a learning_rate below {optimiser.rate:.3g}"
     measure = error or epochs.probe
-    before, curve = measure(), []
-    with progress_bar(title, settings.epochs, settings.show) as report:
-        for epoch in range(1, settings.epochs + 1):
-            loss = epochs.run(last=epoch == settings.epochs)
+    before, curve, limit = measure(), [], settings.epochs_for(count)
+    with progress_bar(title, limit, settings.show) as report:
+        for epoch in range(1, limit + 1):
+            loss = epochs.run(last=epoch == limit)
             curve.append(require_finite(error() if error else loss, epoch, remedy))
             report(epoch, f"loss {curve[-1]:.5g}")
-    after = require_finite(measure(), settings.epochs, remedy)
+    after = require_finite(measure(), limit, remedy)
     if fresh and before > 0:
         warn_if_diverged(before, after, curve, remedy)
     return curve

@@ -18,6 +18,7 @@ GPU_PATHS = {
     "nmf quotients": "CUDA kernel on tensor cores up to rank 128; PyTorch in patches above",
     "nmf updates": "fused CUDA kernels in a graph up to rank 128; PyTorch for cd with NaN",
     "network steps": "persistent CUDA kernels: tensor cores for batches, shared memory at batch 1",
+    "mbp epochs": "one persistent CUDA kernel for all the networks",
     "batched_gemm": "CUDA kernel up to 32 x 32 x 32; cuBLAS above, and for large float64",
     "gemv": "CUDA kernel",
     "ger": "CUDA kernel",

@@ -17,6 +17,10 @@ class Card:
     multiprocessors: int
     shared_memory: int  # the most bytes that one block may use
 
+    def slowdown(self, itemsize: int) -> int:
+        """Of arithmetic, beside float32. Only data-centre cards are quick in float64."""
+        return 32 if itemsize == 8 and self.capability not in (80, 90, 100) else 1
+
 
 @cache
 def card_of(device: torch.device) -> Card | None:

@@ -6,8 +6,8 @@
 // Macros: those of the includes; VARIANTS (the products, as `VARIANT(number, function)`);
 // LOAD_COLUMNS; and CACHED_PASSES (how many records fit in shared memory after ROOM).
 
+#include "../barrier.cuh"
 #include "pass.cuh"
-#include "barrier.cuh"
 #include "product.cuh"
 #include "finish.cuh"
 

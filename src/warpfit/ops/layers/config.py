@@ -140,7 +140,7 @@ def _phase(jobs: tuple[Job, ...], itemsize: int, card: Card) -> tuple[float, lis
 def plan(phases: list[tuple[Job, ...]], itemsize: int, card: Card) -> Plan:
     cycles, shares = zip(*(_phase(jobs, itemsize, card) for jobs in phases), strict=True)
     most_tiles = max(sum(share.tiles for share in phase) for phase in shares)
-    steps = int(_LAUNCH / (sum(cycles) + _WAIT * len(phases)))
+    steps = int(_LAUNCH / card.slowdown(itemsize) / (sum(cycles) + _WAIT * len(phases)))
     return Plan(tuple(map(tuple, shares)), min(most_tiles, card.multiprocessors), max(steps, 1))
 
 
@@ -191,5 +191,5 @@ def online_plan(
     if used * itemsize > card.shared_memory:
         return None
     blocks = max(layer.owners for layer in layers)
-    steps = int(_LAUNCH / (3 * _TRIP * len(layers) + used / 4))
+    steps = int(_LAUNCH / (4 * _TRIP * len(layers) + used / 4 * card.slowdown(itemsize)))
     return OnlinePlan(tuple(layers), boxes, vectors, blocks, used * itemsize, steps)

@@ -241,7 +241,8 @@ train(const Index* record, Index words, const Sample* samples, Index unused_batc
     const REAL* const targets = room + network.staged_targets + s % 2 * target_pitch;
     const bool labels = network.targets.function;
     REAL own = compare(*top, room, room + network.outputs, targets, labels, share);
-    for (const Layer* layer = top; layer >= bottom; --layer) {
+    for (int i = network.depth - 1; i >= 0; --i) {  // a pointer below the first would wrap
+      const Layer* const layer = bottom + i;
       __syncthreads();
       if (layer > bottom) {
         backward(*layer, room, mail);

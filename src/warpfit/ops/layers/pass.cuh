@@ -2,13 +2,11 @@
 //
 // Macros: REAL, WIDE (whether it is double), WARPS (of a block), RULE.
 
-#include "../async_copy.cuh"
+#include "../units.cuh"
 
-using Index = long long;
-constexpr int WARP = 32, THREADS = WARPS * WARP;
+constexpr int THREADS = WARPS * WARP;
 
 enum Kind { LOAD, ACTIVATE, COMPARE, DIFFERENTIATE, UPDATE, COMPARE_ROWS };
-enum Activation { IDENTITY, LOGISTIC, TANH, RELU, EXP, SOFTMAX };
 enum Noise { NONE, DROP, GAUSSIAN, BERNOULLI };
 enum Rule { SGD, NESTEROV, ADAM, ADAPTIVE, SUM };
 
@@ -40,10 +38,6 @@ struct Sample {
 };
 struct Step {
   double rate, decay, count, key;
-};
-
-struct alignas(16) Quad {
-  REAL at[4];
 };
 
 // ---- Noise ----
@@ -82,24 +76,6 @@ struct Source {
 };
 
 // ---- Units ----
-
-// Within two roundings. The exact ones take a slow path at zero, which moments often are.
-__device__ float quotient(float a, float b) { return __fdividef(a, b); }
-__device__ double quotient(double a, double b) { return a / b; }
-__device__ double root(double value) { return sqrt(value); }
-__device__ float root(float value) {
-  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
-}
-
-// Few warps run, so a branch costs as much as ten instructions. These take several cells at each.
-template <int N>
-__device__ void apply(int activation, REAL (&scores)[N]) {
-  if (activation == RELU) UNROLLED(i, N) scores[i] = scores[i] < 0 ? 0 : scores[i];
-  else if (activation == LOGISTIC)
-    UNROLLED(i, N) scores[i] = quotient(REAL(1), 1 + exp(-scores[i]));
-  else if (activation == TANH) UNROLLED(i, N) scores[i] = tanh(scores[i]);
-}
 
 // Scores become outputs less their targets. A softmax's come with the row's normaliser taken off.
 template <int N>
@@ -143,11 +119,7 @@ struct Slope {
   }
 };
 
-// Over groups of `lanes` neighbours, a power of two.
-__device__ REAL sum_over(int lanes, REAL value) {
-  for (int gap = lanes / 2; gap; gap /= 2) value += __shfl_xor_sync(~0u, value, gap);
-  return value;
-}
+// As `sum_over`.
 __device__ REAL peak_over(int lanes, REAL value) {
   for (int gap = lanes / 2; gap; gap /= 2) value = fmax(value, __shfl_xor_sync(~0u, value, gap));
   return value;
@@ -201,12 +173,8 @@ struct Optimiser {
         weight -= rate * quotient(first, root(second) + epsilon);
       } else if constexpr (RULE == ADAPTIVE) {
         REAL &last = cells.moments[MOMENTS / 2].at[i], &size = cells.moments[MOMENTS - 1].at[i];
-        const bool agrees = (last > 0) == (gradient > 0);
-        const REAL change = last == 0 || gradient == 0 ? 1 : agrees ? 1.2 : 0.8;
-        size = size > 0 ? fmin(fmax(size * change, REAL(1e-6)), REAL(10)) : rate;
-        last = gradient;
-        first = momentum * first - gradient;
-        weight += size * first;
+        size = size > 0 ? size : rate;
+        adaptive_step(weight, first, last, size, gradient, momentum);
       } else {
         first = momentum * first - rate * gradient;
         weight += RULE == NESTEROV ? momentum * first - rate * gradient : first;
@@ -220,7 +188,7 @@ struct Optimiser {
 
 // Each block's part of the loss, added up in a fixed order. `parts` is free shared memory.
 __device__ void report(double loss, double* parts, double* losses) {
-  for (int gap = WARP / 2; gap; gap /= 2) loss += __shfl_xor_sync(~0u, loss, gap);
+  loss = sum_over(WARP, loss);
   __syncthreads();
   if (threadIdx.x % WARP == 0) parts[threadIdx.x / WARP] = loss;
   __syncthreads();

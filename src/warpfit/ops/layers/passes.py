@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# In the order of the enumerations in pass.cuh.
+# In the order of the enumerations in ../units.cuh and pass.cuh.
 ACTIVATIONS = ("identity", "logistic", "tanh", "relu", "exp", "softmax")
 NOISES = ("none", "drop", "gaussian", "bernoulli")
 MOMENTS = {"sgd": 1, "nesterov": 1, "adam": 2, "adaptive": 3, "sum": 1}  # for each rule

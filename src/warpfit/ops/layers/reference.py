@@ -60,6 +60,16 @@ def _load(load: Load, step: Step) -> None:
         load.out.copy_(with_noise(rows, load.noise, step.key))
 
 
+def adaptive_step(
+    weights: Tensor, velocity: Tensor, last: Tensor, size: Tensor, gradient: Tensor, momentum: float
+) -> None:
+    """A weight's step size grows while its gradient keeps its sign."""
+    kept = last.sign_().mul_(gradient) > 0
+    torch.where(kept, 1.2 * size, 0.8 * size, out=size).clamp_(1e-6, 10)
+    last.copy_(gradient)
+    weights.addcmul_(velocity.mul_(momentum).sub_(gradient), size)
+
+
 def _move(weights: Tensor, moments: Tensor, gradient: Tensor, rule: Rule, rate: float) -> None:
     first = moments[0]
     if rule.kind == "sum":
@@ -71,13 +81,9 @@ def _move(weights: Tensor, moments: Tensor, gradient: Tensor, rule: Rule, rate: 
         weights.addcdiv_(first, spread, value=-rate)
     elif rule.kind == "adaptive":
         _, last, size = moments
-        agreement = last.sign() * gradient.sign()
-        changed = torch.where(
-            agreement > 0, 1.2 * size, torch.where(agreement < 0, 0.8 * size, size)
+        adaptive_step(
+            weights, first, last, size.masked_fill_(size == 0, rate), gradient, rule.momentum
         )
-        size.copy_(changed.clamp_(1e-6, 10).where(size > 0, rate))
-        last.copy_(gradient)
-        weights.addcmul_(first.mul_(rule.momentum).sub_(gradient), size)
     else:
         first.mul_(rule.momentum).sub_(gradient, alpha=rate)
         if rule.kind == "nesterov":

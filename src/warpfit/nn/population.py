@@ -1,0 +1,143 @@
+"""Train many Multiple Back-Propagation networks side by side."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warpfit.ops import mbp
+from warpfit.ops.mbp import shape as layout
+from warpfit.ops.mbp.reference import forward
+from warpfit.ops.mbp.shape import Parts, Patterns, Progress, Shape, Stopping
+from warpfit.runtime.memory import most_at_once, require
+
+_CELLS_AT_ONCE = 1 << 24
+_SILENT = -1e4  # a bias whose unit gives exactly 0, and so never learns
+_UNTRAINED = Progress(math.inf, math.inf, math.inf, math.inf, mark=math.inf, idle=0)
+_BEST, _IDLE = map(Progress._fields.index, ("best_held_loss", "idle"))
+
+
+class Candidate(NamedTuple):
+    """Those that train together may differ in the first hidden width alone."""
+
+    shape: Shape
+    seed: int
+
+
+class Trained(NamedTuple):
+    shape: Shape
+    weights: Tensor  # at the best held-out loss, on the host
+    losses: np.ndarray  # (epochs, 2): on the training patterns, and on those held out
+    stopped: bool
+
+    @property
+    def loss(self) -> float:
+        return float(np.nanmin(self.losses[:, 1]))
+
+
+def views(parts: Parts) -> list[Tensor]:
+    return [view for view in (*parts.main, *parts.space, parts.selectors) if view is not None]
+
+
+def _shared_cells(narrow: Parts, wide: Parts) -> list[tuple[Tensor, Tensor]]:
+    """Pairs of views. A matrix's last row stays its last."""
+    pairs = []
+    for own, other in zip(views(narrow), views(wide), strict=True):
+        rows, columns = own.shape
+        pairs += [(own[:-1], other[: rows - 1, :columns]), (own[-1], other[-1, :columns])]
+    return pairs
+
+
+def _start(candidate: Candidate, widest: Shape, weights: Tensor) -> None:
+    """Uniform from -1 to 1. The units that it lacks of the `widest` are silenced."""
+    rng, parts = np.random.default_rng(candidate.seed), widest.parts(weights)
+    own = candidate.shape.parts(weights.new_zeros(candidate.shape.size))
+    for view in views(own):
+        view.copy_(torch.from_numpy(rng.uniform(-1, 1, view.shape)))
+    parts.main[0][-1] = _SILENT
+    for source, target in _shared_cells(own, parts):
+        target.copy_(source)
+
+
+def _narrowed(weights: Tensor, widest: Shape, shape: Shape) -> Tensor:
+    result = weights.new_zeros(shape.size)
+    for target, source in _shared_cells(shape.parts(result), widest.parts(weights)):
+        target.copy_(source)
+    return result
+
+
+def scores(shape: Shape, weights: Tensor, x: Tensor) -> Tensor:
+    """The output units' sums."""
+    parts, rows = shape.parts(weights.to(x)), max(_CELLS_AT_ONCE // sum(shape.widths), 1)
+    return torch.cat([forward(parts, block).scores for block in x.split(rows)])
+
+
+def with_first_width(shape: Shape, width: int) -> Shape:
+    return replace(shape, widths=(shape.widths[0], width, *shape.widths[2:]))
+
+
+@dataclass
+class Course:
+    """What every network is trained on, and for how long."""
+
+    data: Patterns
+    held_out: Patterns | None
+    stopping: Stopping
+    max_epochs: int
+
+    def train(
+        self, candidates: Sequence[Candidate], report: Callable[[float, str], None]
+    ) -> list[Trained]:
+        """As many at once as the memory allows. `report` gets the share that is done."""
+        widest, x = (
+            max((c.shape for c in candidates), key=lambda shape: shape.widths),
+            self.data.inputs,
+        )
+        require(mbp.workspace(widest, x, 1), x.device, "Use narrower layers or fewer samples")
+        group = most_at_once(len(candidates), lambda n: mbp.workspace(widest, x, n), x.device)
+        results: list[Trained] = []
+
+        def report_group(epochs: int, note: str) -> None:
+            size = min(group, len(candidates) - len(results))
+            report((len(results) + size * epochs / self.max_epochs) / len(candidates), note)
+
+        for first in range(0, len(candidates), group):
+            results += self._together(candidates[first : first + group], widest, report_group)
+        return results
+
+    def _together(
+        self, candidates: Sequence[Candidate], widest: Shape, report: Callable[[int, str], None]
+    ) -> list[Trained]:
+        x, count = self.data.inputs, len(candidates)
+        starts = torch.zeros(count, widest.size, dtype=x.dtype, device="cpu")
+        for candidate, weights in zip(candidates, starts, strict=True):
+            _start(candidate, widest, weights)
+        state = x.new_zeros(len(layout.PLANES), count, widest.size)
+        state[layout.WEIGHTS], state[layout.STEP] = starts, layout.FIRST_STEP
+        run = mbp.trainer(widest, self.data, self.held_out, self.stopping, state)
+
+        active, now, done = np.arange(count), np.tile(_UNTRAINED, (count, 1)), 0
+        curves: list[list[np.ndarray]] = [[] for _ in candidates]
+        while len(active) and done < self.max_epochs:
+            epochs = min(mbp.epochs_at_once(widest, x, len(active)), self.max_epochs - done)
+            history = np.empty((epochs + 1, len(active), len(_UNTRAINED)))
+            history[0] = now[active]
+            run(active, history)
+            going, losses = history[..., _IDLE] < self.stopping.patience, history[1:, :, :2].copy()
+            for i, (network, taken) in enumerate(zip(active, going[:-1].sum(0), strict=True)):
+                curves[network].append(losses[:taken, i])
+            now[active], done = history[-1], done + epochs
+            active = active[going[-1]]
+            report(done, f"loss {now[:, _BEST].min():.5g}")
+
+        kept = state[layout.KEPT].cpu()
+        return [
+            Trained(
+                shape, _narrowed(kept[i], widest, shape), np.concatenate(curves[i]), i not in active
+            )
+            for i, (shape, _) in enumerate(candidates)
+        ]

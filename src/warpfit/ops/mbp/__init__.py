@@ -1,0 +1,61 @@
+"""Full-batch epochs of many Multiple Back-Propagation networks, with robust adaptive steps."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from warpfit.ops.mbp import config, reference
+from warpfit.ops.mbp.shape import PLANES, Patterns, Shape, Stopping
+from warpfit.runtime.device import card_for
+
+# Between two looks from the host, which keeps Ctrl-C and a display alive.
+_REFERENCE_TERMS, _MULTIPROCESSOR_TERMS = 1e9, 2e9
+_MOST_EPOCHS = 512
+
+
+def trainer(
+    shape: Shape, data: Patterns, held_out: Patterns | None, stopping: Stopping, state: Tensor
+) -> Callable[[np.ndarray, np.ndarray], None]:
+    """`run(networks, history)` trains the chosen networks of `state` in place, and waits.
+
+    `history` is (epochs + 1, networks, Progress). It fills in all rows but the first. A network
+    that has run out of patience stays as it is.
+    """
+    if (card := card_for(state)) is None:
+        return partial(reference.train, shape, data, held_out, stopping, state)
+    from warpfit.ops.mbp import gpu
+
+    return gpu.Trainer(shape, data, held_out, stopping, state, card)
+
+
+def epochs_at_once(shape: Shape, x: Tensor, networks: int) -> int:
+    terms = networks * max(len(x) * shape.size, 1e6)
+    if (card := card_for(x)) is None:
+        epochs = _REFERENCE_TERMS / terms
+    else:  # few chunks leave the card idle
+        chunks = networks * config.plan(shape, len(x), x.itemsize, card).chunks(len(x))
+        epochs = (
+            _MULTIPROCESSOR_TERMS
+            * min(chunks, card.multiprocessors)
+            / terms
+            / card.slowdown(x.itemsize)
+        )
+    return min(max(int(epochs), 1), _MOST_EPOCHS)
+
+
+def workspace(shape: Shape, x: Tensor, networks: int) -> int:
+    """The bytes for that many networks, their state included, with `x` as all the inputs."""
+    rows = 4 * config.rooms(shape).all_groups
+    if (card := card_for(x)) is None:
+        return (networks * len(PLANES) * shape.size + 2 * len(x) * rows) * x.itemsize
+    plan = config.plan(shape, len(x), x.itemsize, card)
+    chunks = min(plan.chunks(len(x)) * plan.chunk_tiles, plan.resident * card.multiprocessors)
+    data = 16 * config.rooms(shape).tile_groups * len(x)
+    far = (
+        0
+        if plan.near
+        else min(networks * (chunks + 1), card.multiprocessors) * rows * (plan.tile + 1)
+    )
+    return (networks * (len(PLANES) + chunks) * shape.size + data + far) * x.itemsize
