@@ -25,14 +25,14 @@ for pretrain in (None, "rbm", "autoencoder"):
     accuracies[pretrain] = model.score(test, stored["y_test"])
     print(f"pretrain={pretrain}: {accuracies[pretrain]:.2%} in {perf_counter() - began:.1f} s")
 
-rbm = wf.RBM(256, n_iter=epochs, alpha=0.01, random_state=0).fit(train)
+rbm = wf.RBM(256, n_iter=epochs, alpha=0.03, random_state=0).fit(train)
 autoencoder = wf.DenoisingAutoencoder(
-    (512,), activation="logistic", noise_level=0.6, n_iter=epochs, random_state=0
+    (512,), activation="logistic", noise_level=0.6, alpha=0.03, n_iter=epochs, random_state=0
 ).fit(train)
 
 digits = test[:16]
 occluded = digits.reshape(-1, 28, 28).copy()
-occluded[:, np.arange(28) % 6 < 2] = occluded[:, :, 13:16] = 0
+occluded[:, np.arange(28) % 7 < 3] = 0
 occluded = occluded.reshape(-1, 784)
 restored = autoencoder.reconstruct(occluded)
 errors = [

@@ -61,9 +61,9 @@ def start(shape, seed=0):
 def run(shape, data, held_out, epochs, seeds=(0,)):
     state = data.inputs.new_zeros(len(layout.PLANES), len(seeds), shape.size)
     state[layout.WEIGHTS], state[layout.STEP] = torch.stack([start(shape, s) for s in seeds]), 0.7
-    history = np.tile(population._UNTRAINED, (epochs + 1, len(seeds), 1))
-    mbp.trainer(shape, data, held_out, NEVER, state)(np.arange(len(seeds)), history)
-    return state, history[1:]
+    progress = np.array([layout.Progress()] * len(seeds))
+    history = mbp.trainer(shape, data, held_out, NEVER, len(seeds))(state, progress, epochs)
+    return state, history.swapaxes(0, 1)
 
 
 def assert_gradients(shape, count, dtype, device, seeds=(0, 1)):
@@ -95,10 +95,11 @@ def test_gradients_equal_autograd(shape, count, dtype, device):
 @pytest.mark.parametrize(
     "forced",
     [
-        {"tile": 16, "chunk_tiles": 1, "ways": 32},
+        {"chunk_tiles": 1, "ways": 32},
         {"tile": 64, "chunk_tiles": 2, "ways": 2},
         {"chunk_tiles": 100},
-        {"near": False, "chunk_tiles": 3},
+        {"near_weights": False},
+        {"near_weights": False, "near_units": False, "chunk_tiles": 3},
     ],
     ids=str,
 )

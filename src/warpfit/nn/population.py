@@ -1,6 +1,5 @@
 """Train many Multiple Back-Propagation networks side by side."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -17,8 +16,7 @@ from warpfit.runtime.memory import most_at_once, require
 
 _CELLS_AT_ONCE = 1 << 24
 _SILENT = -1e4  # a bias whose unit gives exactly 0, and so never learns
-_UNTRAINED = Progress(math.inf, math.inf, math.inf, math.inf, mark=math.inf, idle=0)
-_BEST, _IDLE = map(Progress._fields.index, ("best_held_loss", "idle"))
+_EPOCHS, _BEST, _IDLE = map(Progress._fields.index, ("epochs", "best_held_loss", "idle"))
 
 
 class Candidate(NamedTuple):
@@ -118,26 +116,24 @@ class Course:
             _start(candidate, widest, weights)
         state = x.new_zeros(len(layout.PLANES), count, widest.size)
         state[layout.WEIGHTS], state[layout.STEP] = starts, layout.FIRST_STEP
-        run = mbp.trainer(widest, self.data, self.held_out, self.stopping, state)
+        run = mbp.trainer(widest, self.data, self.held_out, self.stopping, count)
 
-        active, now, done = np.arange(count), np.tile(_UNTRAINED, (count, 1)), 0
-        curves: list[list[np.ndarray]] = [[] for _ in candidates]
-        while len(active) and done < self.max_epochs:
+        active, progress, done = np.arange(count), np.array([Progress()] * count), 0
+        curves, results = [list[np.ndarray]() for _ in candidates], dict[int, Trained]()
+        while len(active):
             epochs = min(mbp.epochs_at_once(widest, x, len(active)), self.max_epochs - done)
-            history = np.empty((epochs + 1, len(active), len(_UNTRAINED)))
-            history[0] = now[active]
-            run(active, history)
-            going, losses = history[..., _IDLE] < self.stopping.patience, history[1:, :, :2].copy()
-            for i, (network, taken) in enumerate(zip(active, going[:-1].sum(0), strict=True)):
-                curves[network].append(losses[:taken, i])
-            now[active], done = history[-1], done + epochs
-            active = active[going[-1]]
-            report(done, f"loss {now[:, _BEST].min():.5g}")
-
-        kept = state[layout.KEPT].cpu()
-        return [
-            Trained(
-                shape, _narrowed(kept[i], widest, shape), np.concatenate(curves[i]), i not in active
-            )
-            for i, (shape, _) in enumerate(candidates)
-        ]
+            history = run(state, progress, epochs)
+            for network, losses, taken in zip(active, history, progress[:, _EPOCHS], strict=True):
+                curves[network].append(losses[: int(taken) - done])
+            done += epochs
+            report(done, f"loss {progress[:, _BEST].min():.5g}")
+            stopped = progress[:, _IDLE] >= self.stopping.patience
+            if (over := stopped | (done == self.max_epochs)).any():
+                kept = state[layout.KEPT].cpu()
+                for i in over.nonzero()[0]:
+                    shape, losses = candidates[active[i]].shape, np.concatenate(curves[active[i]])
+                    weights = _narrowed(kept[i], widest, shape)
+                    results[active[i]] = Trained(shape, weights, losses, bool(stopped[i]))
+                active, progress = active[~over], progress[~over]
+                state = state[:, torch.from_numpy(~over)].contiguous()
+        return [results[network] for network in range(count)]

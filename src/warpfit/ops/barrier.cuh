@@ -3,10 +3,10 @@
 
 struct Barrier {
   unsigned* arrivals;  // zero at first. It only grows, and may wrap
-  unsigned due = 0;
+  unsigned blocks = gridDim.x, due = 0;
   bool pending = false;
 
-  // Before the block uses global memory or the room. It is a barrier of the block in any case.
+  // Before the block uses what others wrote. It is a barrier of the block in any case.
   __device__ void wait() {
     if (pending && threadIdx.x == 0) {
       unsigned seen;
@@ -19,8 +19,8 @@ struct Barrier {
 
   __device__ void arrive() {
     wait();
-    pending = gridDim.x > 1;
-    due += gridDim.x;
+    pending = blocks > 1;
+    due += blocks;
     if (pending && threadIdx.x == 0)
       asm volatile("red.release.gpu.add.u32 [%0], 1;" :: "l"(arrivals) : "memory");
   }

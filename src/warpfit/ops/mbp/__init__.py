@@ -16,18 +16,19 @@ _MOST_EPOCHS = 512
 
 
 def trainer(
-    shape: Shape, data: Patterns, held_out: Patterns | None, stopping: Stopping, state: Tensor
-) -> Callable[[np.ndarray, np.ndarray], None]:
-    """`run(networks, history)` trains the chosen networks of `state` in place, and waits.
+    shape: Shape, data: Patterns, held_out: Patterns | None, stopping: Stopping, networks: int
+) -> Callable[[Tensor, np.ndarray, int], np.ndarray]:
+    """`run(state, progress, epochs)` trains at most that many networks in place, and waits.
 
-    `history` is (epochs + 1, networks, Progress). It fills in all rows but the first. A network
-    that has run out of patience stays as it is.
+    `state` is contiguous, and `progress` has a row for each network. One that has run out of
+    patience stays as it is. The result is (networks, epochs, 2), and starts with the training and
+    held-out losses of the epochs that each took.
     """
-    if (card := card_for(state)) is None:
-        return partial(reference.train, shape, data, held_out, stopping, state)
+    if (card := card_for(data.inputs)) is None:
+        return partial(reference.train, shape, data, held_out, stopping)
     from warpfit.ops.mbp import gpu
 
-    return gpu.Trainer(shape, data, held_out, stopping, state, card)
+    return gpu.Trainer(shape, data, held_out, stopping, networks, card)
 
 
 def epochs_at_once(shape: Shape, x: Tensor, networks: int) -> int:
@@ -55,7 +56,7 @@ def workspace(shape: Shape, x: Tensor, networks: int) -> int:
     data = 16 * config.rooms(shape).tile_groups * len(x)
     far = (
         0
-        if plan.near
+        if plan.near_units
         else min(networks * (chunks + 1), card.multiprocessors) * rows * (plan.tile + 1)
     )
-    return (networks * (len(PLANES) + chunks) * shape.size + data + far) * x.itemsize
+    return (networks * (2 * len(PLANES) + chunks) * shape.size + data + far) * x.itemsize

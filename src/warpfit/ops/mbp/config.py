@@ -12,6 +12,7 @@ _MOST_RESIDENT = 4
 _BLOCK_OVERHEAD = 1024  # bytes of shared memory that the driver takes
 _GRADIENT_CELLS = 1 << 25  # of one network, in all its chunks
 _CHUNKS_A_LANE = 16
+_ALONE_FROM = 0.6  # networks for each multiprocessor
 
 
 class Rooms(NamedTuple):
@@ -47,51 +48,73 @@ def rooms(shape: Shape) -> Rooms:
     )
 
 
+class Grid(NamedTuple):
+    blocks: int
+    threads: int
+    alone: bool  # whether each network has one block
+
+
 @dataclass(frozen=True)
 class Plan:
     """It does not depend on the number of networks, since it fixes the order of every sum."""
 
     tile: int  # patterns
-    near: bool
+    near_units: bool
+    near_weights: bool
     shared: int
     resident: int  # blocks on a multiprocessor
     chunk_tiles: int
     ways: int
 
-    @property
-    def group_cells(self) -> int:
-        return 4 * self.tile + 4
-
     def chunks(self, patterns: int) -> int:
         return ceil_div(patterns, self.tile * self.chunk_tiles)
 
-    def grid(self, items: int, card: Card) -> tuple[int, int]:
-        """Blocks, and the threads of each."""
-        crowd = min(self.resident, 1 << (ceil_div(items, card.multiprocessors) - 1).bit_length())
-        return min(items, crowd * card.multiprocessors), _THREADS // crowd
+    def grid(self, networks: int, chunks: int, card: Card) -> Grid:
+        in_order = self.chunk_tiles == self.ways == 1 and self.near_units
+        alone = in_order and (chunks == 1 or networks >= card.multiprocessors * _ALONE_FROM)
+        items = networks if alone else networks * chunks
+        crowd = min(self.resident, _power_of_two(ceil_div(items, card.multiprocessors)))
+        return Grid(
+            items if alone else min(items, crowd * card.multiprocessors), _THREADS // crowd, alone
+        )
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def group_cells(tile: int) -> int:
+    return 4 * tile + 4
 
 
 def record_bytes(shape: Shape) -> int:
     """Of `Job` in train.cu."""
-    return ceil_div(168 + 36 * len(shape.selective), 32) * 32
+    return ceil_div(152 + 36 * len(shape.selective), 32) * 32
 
 
 def plan(shape: Shape, patterns: int, itemsize: int, card: Card) -> Plan:
-    def bytes_for(tile: int) -> int:
+    groups = rooms(shape).all_groups
+
+    def bytes_for(tile: int, units: bool, weights: bool) -> int:
         return (
-            record_bytes(shape) + (rooms(shape).all_groups * (4 * tile + 4) + shape.size) * itemsize
+            record_bytes(shape)
+            + (units * groups * group_cells(tile) + weights * shape.size) * itemsize
         )
 
     # Small tiles spread few patterns over the card. Large ones keep a block's threads busy.
     plenty = patterns >= 64 * _MOST_RESIDENT * card.multiprocessors
-    fitting = [tile for tile in (64, 32, 16)[not plenty :] if bytes_for(tile) <= card.shared_memory]
-    tile = fitting[0] if fitting else 32
-    shared = bytes_for(tile) if fitting else record_bytes(shape)
-    most = (card.shared_memory + _BLOCK_OVERHEAD) // (shared + _BLOCK_OVERHEAD) if fitting else 1
-    resident = min(1 << most.bit_length() - 1, _MOST_RESIDENT)
+    choices = [(64, True, True), (32, True, True), (32, True, False), (32, False, False)][
+        not plenty :
+    ]
+    chosen = next((choice for choice in choices if bytes_for(*choice) <= card.shared_memory), None)
+    if chosen is None:
+        raise ValueError(f"{len(shape.selective)} layers are too many for this GPU")
+    tile, shared = chosen[0], bytes_for(*chosen)
+    fitting = (
+        (card.shared_memory + _BLOCK_OVERHEAD) // (shared + _BLOCK_OVERHEAD) if chosen[1] else 1
+    )
+    resident = min(_power_of_two(fitting + 1) // 2, _MOST_RESIDENT)
     most_chunks = max(min(resident * card.multiprocessors, _GRADIENT_CELLS // shape.size), 1)
     chunk_tiles = ceil_div(patterns, tile * most_chunks)
-    lanes = ceil_div(patterns, tile * chunk_tiles * _CHUNKS_A_LANE)
-    return Plan(
-        tile, bool(fitting), shared, resident, chunk_tiles, min(1 << (lanes - 1).bit_length(), 32)
-    )
+    ways = min(_power_of_two(ceil_div(patterns, tile * chunk_tiles * _CHUNKS_A_LANE)), 32)
+    return Plan(*chosen, shared, resident, chunk_tiles, ways)

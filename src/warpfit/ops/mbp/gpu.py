@@ -34,55 +34,56 @@ class Trainer:
         data: Patterns,
         held_out: Patterns | None,
         stopping: Stopping,
-        state: Tensor,
+        networks: int,
         card: Card,
     ) -> None:
-        counts = len(data.inputs), len(held_out.inputs) if held_out else 0
-        plan, rooms = config.plan(shape, counts[0], state.itemsize, card), config.rooms(shape)
-        networks, chunks = state.shape[1], [plan.chunks(count) for count in counts]
-        self._plan, self._card, self._chunks = plan, card, sum(chunks)
-        far_rooms = 0 if plan.near else plan.grid(networks * self._chunks, card)[0]
+        x, counts = data.inputs, (len(data.inputs), len(held_out.inputs) if held_out else 0)
+        plan, rooms = config.plan(shape, len(x), x.itemsize, card), config.rooms(shape)
+        self._plan, self._card, self._chunks = plan, card, sum(map(plan.chunks, counts))
+        far_rooms = 0 if plan.near_units else plan.grid(networks, self._chunks, card).blocks
         self._buffers = (  # the record holds only their addresses
             torch.cat([_tiles(part, plan) for part in (data, held_out) if part]),
-            state,
-            state.new_empty(networks, chunks[0], shape.size),
-            state.new_empty(networks, self._chunks, dtype=torch.float64),
-            state.new_empty(far_rooms, rooms.all_groups, plan.group_cells),
+            x.new_empty(networks, plan.chunks(len(x)), shape.size),
+            x.new_empty(networks, self._chunks, dtype=torch.float64),
+            x.new_empty(far_rooms, rooms.all_groups, config.group_cells(plan.tile)),
         )
-        sets = [(count, ceil_div(count, plan.tile), plan.chunks(count)) for count in counts]
+        sets = [(ceil_div(n, plan.tile), plan.chunks(n), 1 / max(n, 1)) for n in counts]
         numbers = [*rooms.network, *chain(*rooms.layers)]
         record = pack(
-            f"9q2d5q{len(numbers)}i",
-            *(*chain(*sets), plan.chunk_tiles, plan.ways, networks, *stopping),
+            f"2qd2qd2q2d4q{len(numbers)}i",
+            *(*chain(*sets), plan.chunk_tiles, plan.ways, *stopping),
             *(*(buffer.data_ptr() for buffer in self._buffers), *numbers),
         )
         padded = bytearray(record.ljust(config.record_bytes(shape), b"\0"))
-        self._record = torch.frombuffer(padded, dtype=state.dtype).to(state.device)
+        self._record = torch.frombuffer(padded, dtype=x.dtype).to(x.device)
         self._module = nvrtc.module(
             Path(__file__).with_name("train.cu"),
             card.capability,
-            REAL=nvrtc.C_TYPES[state.dtype],
-            WIDE=int(state.itemsize == 8),
+            REAL=nvrtc.C_TYPES[x.dtype],
             TILE=plan.tile,
-            NEAR=int(plan.near),
+            NEAR_UNITS=int(plan.near_units),
+            NEAR_WEIGHTS=int(plan.near_weights),
             PREFETCH=128,
             MOMENTUM=MOMENTUM,
             SETBACK=SETBACK,
         )
 
-    def __call__(self, networks: np.ndarray, history: np.ndarray) -> None:
-        device = self._record.device
-        rows = self._record.new_empty(history.shape, dtype=torch.float64)
-        rows[0].copy_(torch.from_numpy(history[0]))
-        chosen = torch.from_numpy(np.append(networks, 0)).to(device)  # and the barrier's counter
-        blocks, threads = self._plan.grid(len(networks) * self._chunks, self._card)
+    def __call__(self, state: Tensor, progress: np.ndarray, epochs: int) -> np.ndarray:
+        count = len(progress)
+        # The last row is the barrier's counter. One array makes one copy to the card.
+        rows = torch.from_numpy(np.stack([progress, progress, np.zeros_like(progress)])).to(
+            state.device
+        )
+        history = rows.new_empty(count, epochs, 2)
+        grid = self._plan.grid(count, self._chunks, self._card)
         self._module.launch(
             "train",
-            (blocks,),
-            (threads,),
-            *(self._record, len(self._record) // 4, chosen, len(networks)),
-            *(rows, len(rows) - 1, chosen[-1:]),
+            (grid.blocks,),
+            (grid.threads,),
+            *(self._record, len(self._record) // 4, state, count, rows, history, epochs),
+            *(int(grid.alone), rows[2]),
             shared=self._plan.shared,
-            together=True,
+            together=not grid.alone,
         )
-        torch.from_numpy(history).copy_(rows)
+        progress[:] = rows[epochs % 2].numpy(force=True)
+        return history.numpy(force=True)

@@ -92,14 +92,16 @@ def loss_and_gradient(shape: Shape, parts: Parts, gradients: Parts, data: Patter
     return loss
 
 
-def _advance(state: list[Tensor], gradient: Tensor, before: Progress, after: Progress) -> None:
+def _advance(
+    state: list[Tensor], gradient: Tensor, before: Progress, loss: float, held: float
+) -> None:
     weights, velocity, last, step, saved, saved_gradient, kept = state
-    if after.held_loss < before.best_held_loss:
+    if held < before.best_held_loss:
         kept.copy_(weights)
-    if after.loss < before.best_loss:
+    if loss < before.best_loss:
         saved.copy_(weights)
         saved_gradient.copy_(gradient)
-    elif not after.loss < layout.SETBACK * before.best_loss:
+    elif not loss < layout.SETBACK * before.best_loss:
         gradient = saved_gradient
         weights.copy_(saved)
         step.mul_(0.5)
@@ -108,12 +110,11 @@ def _advance(state: list[Tensor], gradient: Tensor, before: Progress, after: Pro
     adaptive_step(weights, velocity, last, step, gradient, layout.MOMENTUM)
 
 
-def _progress(before: Progress, loss: float, held: float, outputs: int, tol: float) -> Progress:
+def _after(before: Progress, loss: float, held: float, outputs: int, tol: float) -> Progress:
     error = math.sqrt(2 * held / outputs)
     mark, idle = (error, 0) if error < before.mark - tol else (before.mark, before.idle + 1)
-    return Progress(
-        loss, held, min(before.best_loss, loss), min(before.best_held_loss, held), mark, idle
-    )
+    best = min(before.best_loss, loss), min(before.best_held_loss, held)
+    return Progress(before.epochs + 1, *best, mark, idle)
 
 
 def train(
@@ -122,19 +123,24 @@ def train(
     held_out: Patterns | None,
     stopping: Stopping,
     state: Tensor,
-    networks: np.ndarray,
-    history: np.ndarray,
-) -> None:
-    gradient = torch.zeros_like(state[0, 0])
+    progress: np.ndarray,
+    epochs: int,
+) -> np.ndarray:
+    gradient, history = torch.zeros_like(state[0, 0]), np.empty((len(progress), epochs, 2))
     gradients = shape.parts(gradient)
-    for network, rows in zip(networks, history.swapaxes(0, 1), strict=True):
-        planes, now = list(state[:, network]), Progress(*rows[0].tolist())
+    for network, losses in enumerate(history):
+        planes, now = list(state[:, network]), Progress(*progress[network].tolist())
         parts = shape.parts(planes[layout.WEIGHTS])
-        for epoch in range(1, len(rows)):
-            if now.idle < stopping.patience:
-                held = loss = loss_and_gradient(shape, parts, gradients, data)
-                if held_out is not None:
-                    _, held = _errors(shape, forward(parts, held_out.inputs), held_out.targets)
-                before, now = now, _progress(now, loss, held, shape.widths[-1], stopping.tol)
-                _advance(planes, gradient, before, now)
-            rows[epoch] = now
+        for epoch in range(epochs):
+            if now.idle >= stopping.patience:
+                break
+            held = loss = loss_and_gradient(shape, parts, gradients, data)
+            if held_out is not None:
+                _, held = _errors(shape, forward(parts, held_out.inputs), held_out.targets)
+            _advance(planes, gradient, now, loss, held)
+            now, losses[epoch] = (
+                _after(now, loss, held, shape.widths[-1], stopping.tol),
+                (loss, held),
+            )
+        progress[network] = now
+    return history

@@ -1,5 +1,6 @@
 """A Multiple Back-Propagation network as one flat vector, and the records of its training."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -15,14 +16,13 @@ SETBACK = 1.001**2  # of the loss, which undoes the steps since its best
 
 
 class Progress(NamedTuple):
-    """After an epoch. With no samples held out, the training loss stands in for theirs."""
+    """With no samples held out, the training loss stands in for theirs."""
 
-    loss: float
-    held_loss: float
-    best_loss: float
-    best_held_loss: float
-    mark: float  # the held-out RMS error at its last fall by `tol`
-    idle: float  # epochs since then
+    epochs: float = 0
+    best_loss: float = math.inf
+    best_held_loss: float = math.inf
+    mark: float = math.inf  # the held-out RMS error at its last fall by `tol`
+    idle: float = 0  # epochs since then
 
 
 class Stopping(NamedTuple):

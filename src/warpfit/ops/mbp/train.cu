@@ -1,9 +1,11 @@
 // Many epochs of many networks in one launch. In each epoch, blocks first take the gradient of one
 // network on one chunk of the patterns at a time. Then threads add up the chunks, decide, and step.
 //
-// The chunks do not depend on the number of networks, so neither does any bit of the result.
+// The chunks do not depend on the number of networks, so neither does any bit of the result. Where
+// small networks are many, each has a block `alone`, which adds its chunks in that same order as it
+// goes, and waits for no other.
 //
-// Macros: REAL, WIDE, TILE, NEAR (whether a block's weights and units fit in shared memory), and
+// Macros: REAL, TILE, NEAR_UNITS and NEAR_WEIGHTS (whether they are in shared memory), and
 // the constants MOMENTUM and SETBACK.
 
 #include "../barrier.cuh"
@@ -13,27 +15,31 @@
 // As in shape.py.
 enum Plane { WEIGHTS, VELOCITY, LAST_GRADIENT, STEP, SAVED, SAVED_GRADIENT, KEPT };
 struct Progress {
-  double loss, held_loss, best_loss, best_held_loss, mark, idle;
+  double epochs, best_loss, best_held_loss, mark, idle;
+};
+struct Losses {
+  double training, held_out;
 };
 
 // The training patterns, or those held out, whose tiles and chunks follow.
 struct Set {
-  Index patterns, tiles, chunks;
+  Index tiles, chunks;
+  double share;  // of one pattern
 };
 
 struct Job {
   Set training, held_out;
   Index chunk_tiles;
   Index ways;  // lanes that share a sum over the chunks
-  Index all_networks;
   double patience, tol;
   const Group* data;
-  Quad *state, *gradients;  // the second is (networks, training chunks, quads)
-  double* squares;          // (networks, chunks)
+  Quad* gradients;  // (networks, training chunks, quads)
+  double* squares;  // (networks, chunks)
   Group* far_rooms;
   Network network;
 };
 
+template <bool NEAR>
 __device__ void copy(Quad* to, const Quad* from, int count) {
   for (int i = threadIdx.x; i < count; i += blockDim.x) {
     if constexpr (NEAR) UNROLLED(half, sizeof(Quad) / 16)
@@ -44,8 +50,8 @@ __device__ void copy(Quad* to, const Quad* from, int count) {
 
 // Zeros, and the biases' rows of ones.
 __device__ void prepare(const Network& network, Group* room) {
-  for (Index i = threadIdx.x; i < network.all_groups * sizeof(Group) / sizeof(Quad); i += blockDim.x)
-    ((Quad*)room)[i] = {};
+  const Index quads = network.all_groups * (sizeof(Group) / sizeof(Quad));
+  for (Index i = threadIdx.x; i < quads; i += blockDim.x) ((Quad*)room)[i] = {};
   __syncthreads();
   auto set_ones = [&](int place, int row) {
     if (threadIdx.x < QUADS) room[place + row / 4].at[row % 4][threadIdx.x] = {1, 1, 1, 1};
@@ -55,32 +61,32 @@ __device__ void prepare(const Network& network, Group* room) {
     set_ones(network.layers[i].inputs, i ? network.layers[i - 1].width : network.features);
 }
 
-// `slot` is the network's place among those of this launch.
-__device__ void take_chunk(const Job& job, int slot, const Quad* weights, int chunk, Group* room) {
+__device__ void take_chunk(const Job& job, int slot, const Quad* weights, int chunk, Group* room,
+                           bool alone) {
   const Network& network = job.network;
-  Quad* const near_weights = (Quad*)(room + network.all_groups);
-  if (NEAR) copy(near_weights, weights, network.quads);
   const int learning = job.training.chunks, chunks = learning + job.held_out.chunks;
   const bool learns = chunk < learning;
   const Index first = learns ? chunk * job.chunk_tiles
                              : job.training.tiles + (chunk - learning) * job.chunk_tiles;
-  const Index stop = min(first + job.chunk_tiles, job.training.tiles + !learns * job.held_out.tiles);
-  Quad* const gradient = job.gradients + (Index(slot) * learning + chunk) * network.quads;
+  const Index last = job.training.tiles + (learns ? 0 : job.held_out.tiles);
+  const Index place = alone ? slot : Index(slot) * learning + chunk;
+  Quad* const gradient = job.gradients + place * network.quads;
   double squares = 0;
-  for (Index tile = first; tile < stop; ++tile) {
-    const int quads = network.tile_groups * sizeof(Group) / sizeof(Quad);
-    copy((Quad*)room, (const Quad*)job.data + tile * quads, quads);
+  for (Index tile = first; tile < min(first + job.chunk_tiles, last); ++tile) {
+    const int quads = network.tile_groups * (sizeof(Group) / sizeof(Quad));
+    copy<NEAR_UNITS>((Quad*)room, (const Quad*)job.data + tile * quads, quads);
     commit_copies();
     await_copies<0>();
     __syncthreads();
-    squares += Tile{network, room, NEAR ? near_weights : weights, gradient, tile > first}.run(learns);
+    squares += Tile{network, room, weights, gradient, tile > (alone ? 0 : first)}.run(learns);
   }
+  if (threadIdx.x + WARP < blockDim.x) return;
   squares = sum_over(WARP, squares);
-  if (threadIdx.x + 1 == blockDim.x) job.squares[Index(slot) * chunks + chunk] = squares;
+  if (threadIdx.x % WARP == 0) job.squares[Index(slot) * chunks + chunk] = squares;
 }
 
 // By a whole warp, and the same in each.
-__device__ Progress progress(const Job& job, int slot, const Progress& before) {
+__device__ Losses losses_of(const Job& job, int slot) {
   const int learning = job.training.chunks, chunks = learning + job.held_out.chunks;
   double loss = 0, held = 0;
 #pragma unroll 4
@@ -88,36 +94,43 @@ __device__ Progress progress(const Job& job, int slot, const Progress& before) {
     const double squares = job.squares[Index(slot) * chunks + chunk];
     loss += chunk < learning ? squares : 0, held += chunk < learning ? 0 : squares;
   }
-  loss = sum_over(WARP, loss) / (2 * job.training.patterns);
-  held = chunks > learning ? sum_over(WARP, held) / (2 * job.held_out.patterns) : loss;
-  const double error = sqrt(2 * held / job.network.layers[job.network.depth - 1].width);
-  const bool fell = error < before.mark - job.tol;
-  return {loss, held, fmin(before.best_loss, loss), fmin(before.best_held_loss, held),
-          fell ? error : before.mark, fell ? 0 : before.idle + 1};
+  loss = sum_over(WARP, loss) * job.training.share / 2;
+  held = sum_over(WARP, held) * job.held_out.share / 2;
+  return {loss, chunks > learning ? held : loss};
 }
 
-// A warp steps some quads of one network. The gradient at the saved weights is saved with them, so
-// a setback costs no epoch to take it afresh.
-__device__ Progress advance(const Job& job, int slot, Quad* state, int lane, const Progress& before) {
-  const int quads = job.network.quads, ways = job.ways, chunks = job.training.chunks;
-  const int quad = min(lane / ways, quads - 1);
-  auto plane = [&](Plane which) -> Quad& { return state[which * job.all_networks * quads + quad]; };
+__device__ Progress after(const Job& job, const Progress& before, const Losses& losses) {
+  const double error = sqrt(2 * losses.held_out / job.network.layers[job.network.depth - 1].width);
+  const bool fell = error < before.mark - job.tol;
+  return {before.epochs + 1, fmin(before.best_loss, losses.training),
+          fmin(before.best_held_loss, losses.held_out), fell ? error : before.mark,
+          fell ? 0 : before.idle + 1};
+}
+
+// A warp steps some quads of one network, unless it has stopped. The gradient at the saved weights
+// is saved with them, so a setback costs no epoch to take it afresh.
+__device__ Losses advance(const Job& job, int slot, Quad* state, Index count, int lane, int chunks,
+                          const Progress& before) {
+  const int quads = job.network.quads, ways = job.ways;
+  const int quad = min(lane >> __ffs(ways) - 1, quads - 1);
+  auto plane = [&](Plane which) -> Quad& { return state[(which * count + slot) * quads + quad]; };
   Quad weights = plane(WEIGHTS), velocity = plane(VELOCITY), last = plane(LAST_GRADIENT);
   Quad step = plane(STEP), gradient = {};
-#pragma unroll 8
-  for (int chunk = lane % ways; chunk < chunks; chunk += ways) {
-    const Quad part = job.gradients[(Index(slot) * chunks + chunk) * quads + quad];
-    UNROLLED(i, 4) gradient.at[i] += part.at[i];
+  const Quad* const parts = job.gradients + Index(slot) * chunks * quads + quad;
+  for (int first = lane & ways - 1; first < chunks; first += AT_ONCE * ways) {
+    Quad some[AT_ONCE] = {};
+    UNROLLED(j, AT_ONCE)
+      if (first + j * ways < chunks) some[j] = parts[Index(first + j * ways) * quads];
+    UNROLLED(j, AT_ONCE) UNROLLED(i, 4) gradient.at[i] += some[j].at[i];
   }
-  const Progress after = progress(job, slot, before);
-  const REAL share = REAL(1) / job.training.patterns;
-  UNROLLED(i, 4) gradient.at[i] = sum_over(ways, gradient.at[i]) * share;
-  if (lane != quad * ways) return after;
+  const Losses losses = losses_of(job, slot);
+  UNROLLED(i, 4) gradient.at[i] = sum_over(ways, gradient.at[i]) * REAL(job.training.share);
+  if (lane != quad * ways || before.idle >= job.patience) return losses;
 
-  if (after.held_loss < before.best_held_loss) plane(KEPT) = weights;
-  if (after.loss < before.best_loss) {
+  if (losses.held_out < before.best_held_loss) plane(KEPT) = weights;
+  if (losses.training < before.best_loss) {
     plane(SAVED) = weights, plane(SAVED_GRADIENT) = gradient;
-  } else if (!(after.loss < SETBACK * before.best_loss)) {
+  } else if (!(losses.training < SETBACK * before.best_loss)) {
     weights = plane(SAVED), gradient = plane(SAVED_GRADIENT), velocity = last = {};
     UNROLLED(i, 4) step.at[i] /= 2;
   }
@@ -125,42 +138,66 @@ __device__ Progress advance(const Job& job, int slot, Quad* state, int lane, con
     adaptive_step(weights.at[i], velocity.at[i], last.at[i], step.at[i], gradient.at[i], MOMENTUM);
   plane(WEIGHTS) = weights, plane(VELOCITY) = velocity, plane(LAST_GRADIENT) = last;
   plane(STEP) = step;
-  return after;
+  return losses;
 }
 
-// All blocks must be resident, and `arrivals` zero. The job's record is `record_quads` long.
-// `history` is (epochs + 1, count), with its first row given.
+// This block's even share of `count` items.
+struct Range {
+  unsigned first, stop;
+  __device__ Range(Index count)
+      : first(count * blockIdx.x / gridDim.x), stop(count * (blockIdx.x + 1) / gridDim.x) {}
+};
+
+// The job's record is `record_quads` long. `progress` is (2, count): epochs read one row and write
+// the other, in turn. `history` is (count, epochs). Unless `alone`, all blocks must be resident,
+// and `arrivals` zero.
 extern "C" __global__ void __launch_bounds__(512, 1)
-train(const Quad* record, Index record_quads, const Index* networks, Index count, Progress* history,
-      Index epochs, unsigned* arrivals) {
+train(const Quad* record, Index record_quads, Quad* state, Index count, Progress* progress,
+      Losses* history, Index epochs, Index alone, unsigned* arrivals) {
   extern __shared__ Quad shared[];
   for (int i = threadIdx.x; i < record_quads; i += blockDim.x) shared[i] = record[i];
   __syncthreads();
   const Job& job = *(const Job*)shared;
-  Group* const room = NEAR ? (Group*)(shared + record_quads)
-                           : job.far_rooms + Index(blockIdx.x) * job.network.all_groups;
+  const int quads = job.network.quads, groups = job.network.all_groups;
+  Group* const room = NEAR_UNITS ? (Group*)(shared + record_quads)
+                                 : job.far_rooms + Index(blockIdx.x) * groups;
+  Quad* const near_weights = (Quad*)(room + groups);
   prepare(job.network, room);
 
   const unsigned chunks = job.training.chunks + job.held_out.chunks;
-  const unsigned warps = (job.network.quads * job.ways + WARP - 1) / WARP;  // for each network
-  Barrier barrier = {arrivals};
-  for (int epoch = 0; epoch < epochs; ++epoch, history += count) {
+  const unsigned warps = (quads * job.ways + WARP - 1) / WARP;  // for each network
+  const int parts = alone ? 1 : job.training.chunks;  // of a gradient
+  const Range my_chunks(count * chunks), my_warps(count * warps);
+  Barrier barrier = {arrivals, alone ? 1 : gridDim.x};
+  for (int epoch = 0; epoch < epochs; ++epoch) {
+    const Progress* const before = progress + epoch % 2 * count;
+    bool going = true;
     barrier.wait();
-    for (unsigned i = blockIdx.x; i < unsigned(count) * chunks; i += gridDim.x) {
-      const int slot = i / chunks;
-      const Quad* const weights = job.state + networks[slot] * job.network.quads;
-      if (history[slot].idle < job.patience) take_chunk(job, slot, weights, i % chunks, room);
+    for (unsigned i = my_chunks.first; i < my_chunks.stop; ++i) {
+      const int slot = i / chunks, chunk = i % chunks;
+      const Quad* const weights = state + Index(slot) * quads;
+      if (i == my_chunks.first || chunk == 0) {
+        await_copies<0>();  // of a network that had stopped
+        if (NEAR_WEIGHTS) copy<true>(near_weights, weights, quads);
+        commit_copies();
+        going = before[slot].idle < job.patience;
+      }
+      if (going) take_chunk(job, slot, NEAR_WEIGHTS ? near_weights : weights, chunk, room, alone);
     }
     barrier.arrive();
     barrier.wait();
-    const unsigned first = threadIdx.x / WARP * gridDim.x + blockIdx.x;
-    for (unsigned i = first; i < unsigned(count) * warps; i += gridDim.x * blockDim.x / WARP) {
+    const unsigned first = my_warps.first + threadIdx.x / WARP;
+    for (unsigned i = first; i < my_warps.stop; i += blockDim.x / WARP) {
       const int slot = i / warps, lane = i % warps * WARP + threadIdx.x % WARP;
-      Quad* const state = job.state + networks[slot] * job.network.quads;
-      Progress now = history[slot];
-      if (now.idle < job.patience) now = advance(job, slot, state, lane, now);
-      if (lane == 0) history[count + slot] = now;
+      const Progress now = before[slot];
+      const Losses losses = advance(job, slot, state, count, lane, parts, now);
+      if (lane) continue;
+      history[slot * epochs + epoch] = losses;
+      progress[(epoch + 1) % 2 * count + slot] =
+          now.idle < job.patience ? after(job, now, losses) : now;
     }
+    if (alone && !going) break;
     barrier.arrive();
   }
+  await_copies<0>();
 }
