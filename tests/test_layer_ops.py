@@ -107,7 +107,7 @@ def test_the_tied_gradient_equals_autograd(device, output, noise):
         with_noise(clean, noise, key_of_first_step()) @ matrix[:-1, :-1].T + matrix[:-1, -1]
     ).tanh()
     loss = output_loss(output, code @ matrix[:-1, :-1] + matrix[-1, :-1], clean).mean()
-    assert found == pytest.approx(loss.item() / 23, rel=1e-12)
+    assert found == pytest.approx(loss.item(), rel=1e-12)
     assert distance(optimiser.moments[0][0], torch.autograd.grad(loss, matrix)[0]) < 1e-12
 
 

@@ -62,7 +62,9 @@ def run(shape, data, held_out, epochs, seeds=(0,)):
     state = data.inputs.new_zeros(len(layout.PLANES), len(seeds), shape.size)
     state[layout.WEIGHTS], state[layout.STEP] = torch.stack([start(shape, s) for s in seeds]), 0.7
     progress = np.array([layout.Progress()] * len(seeds))
-    history = mbp.trainer(shape, data, held_out, NEVER, len(seeds))(state, progress, epochs)
+    history = mbp.trainer(shape, data, held_out, NEVER, len(seeds), "highest")(
+        state, progress, epochs
+    )
     return state, history.swapaxes(0, 1)
 
 
@@ -96,7 +98,7 @@ def test_gradients_equal_autograd(shape, count, dtype, device):
     "forced",
     [
         {"chunk_tiles": 1, "ways": 32},
-        {"tile": 64, "chunk_tiles": 2, "ways": 2},
+        {"tile": 32, "chunk_tiles": 2, "ways": 2},
         {"chunk_tiles": 100},
         {"near_weights": False},
         {"near_weights": False, "near_units": False, "chunk_tiles": 3},
@@ -106,7 +108,7 @@ def test_gradients_equal_autograd(shape, count, dtype, device):
 def test_each_kind_of_plan(forced, dtype, monkeypatch):
     plan = config.plan
     monkeypatch.setattr(
-        config, "plan", lambda *a: replace(plan(*a), shared=99 << 10, resident=1, **forced)
+        config, "plan", lambda *a: replace(plan(*a), shared=160 << 10, resident=1, **forced)
     )
     for shape in SHAPES[1:4]:
         assert_gradients(shape, 700, dtype, "cuda")

@@ -87,10 +87,12 @@ class Selective(Network):
         all_widths = x.shape[1], *widths, targets.shape[1]
         shape = Shape(all_widths, (*selective, False), bool(x.isnan().any()), self._linear)
         if not stops:
-            return shape, Course(Patterns(x, targets), None, Stopping(math.inf, tol), epochs)
+            return shape, Course(
+                Patterns(x, targets), None, Stopping(math.inf, tol), epochs, self.precision
+            )
         held = torch.from_numpy(_held_out(strata, share, generator)).to(x.device)
         training, held_out = (Patterns(x[rows], targets[rows]) for rows in (~held, held))
-        return shape, Course(training, held_out, Stopping(patience, tol), epochs)
+        return shape, Course(training, held_out, Stopping(patience, tol), epochs, self.precision)
 
     def _fit(self, x: Tensor, targets: Tensor, strata: np.ndarray) -> None:
         count, generator = (

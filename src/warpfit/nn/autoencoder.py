@@ -27,8 +27,7 @@ def train_stack(
     """Encoders and decoders, each with weights of its own. Returns each epoch's loss."""
     batch, optimiser = settings.batch_for(len(x)), _optimiser(settings)
     require_room([x.shape[1], *(len(layer.weights) for layer in layers)], batch, x)
-    targets = Targets(x, scale=1 / x.shape[1])
-    phases = backpropagation(layers, x, targets, batch, optimiser, corruption=noise)
+    phases = backpropagation(layers, x, Targets(x), batch, optimiser, corruption=noise)
     return train(title, phases, optimiser, len(x), settings, generator)
 
 

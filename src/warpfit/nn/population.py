@@ -13,6 +13,7 @@ from warpfit.ops.mbp import shape as layout
 from warpfit.ops.mbp.reference import forward
 from warpfit.ops.mbp.shape import Parts, Patterns, Progress, Shape, Stopping
 from warpfit.runtime.memory import most_at_once, require
+from warpfit.runtime.precision import Precision
 
 _CELLS_AT_ONCE = 1 << 24
 _SILENT = -1e4  # a bias whose unit gives exactly 0, and so never learns
@@ -29,12 +30,14 @@ class Candidate(NamedTuple):
 class Trained(NamedTuple):
     shape: Shape
     weights: Tensor  # at the best held-out loss, on the host
-    losses: np.ndarray  # (epochs, 2): on the training patterns, and on those held out
+    loss: float  # that best
+    pieces: list[np.ndarray]
     stopped: bool
 
     @property
-    def loss(self) -> float:
-        return float(np.nanmin(self.losses[:, 1]))
+    def losses(self) -> np.ndarray:
+        """(epochs, 2): on the training patterns, and on those held out."""
+        return np.concatenate(self.pieces)
 
 
 def views(parts: Parts) -> list[Tensor]:
@@ -86,6 +89,7 @@ class Course:
     held_out: Patterns | None
     stopping: Stopping
     max_epochs: int
+    precision: Precision = "highest"
 
     def train(
         self, candidates: Sequence[Candidate], report: Callable[[float, str], None]
@@ -116,7 +120,7 @@ class Course:
             _start(candidate, widest, weights)
         state = x.new_zeros(len(layout.PLANES), count, widest.size)
         state[layout.WEIGHTS], state[layout.STEP] = starts, layout.FIRST_STEP
-        run = mbp.trainer(widest, self.data, self.held_out, self.stopping, count)
+        run = mbp.trainer(widest, self.data, self.held_out, self.stopping, count, self.precision)
 
         active, progress, done = np.arange(count), np.array([Progress()] * count), 0
         curves, results = [list[np.ndarray]() for _ in candidates], dict[int, Trained]()
@@ -131,9 +135,11 @@ class Course:
             if (over := stopped | (done == self.max_epochs)).any():
                 kept = state[layout.KEPT].cpu()
                 for i in over.nonzero()[0]:
-                    shape, losses = candidates[active[i]].shape, np.concatenate(curves[active[i]])
+                    shape, best = candidates[active[i]].shape, float(progress[i, _BEST])
                     weights = _narrowed(kept[i], widest, shape)
-                    results[active[i]] = Trained(shape, weights, losses, bool(stopped[i]))
+                    results[active[i]] = Trained(
+                        shape, weights, best, curves[active[i]], bool(stopped[i])
+                    )
                 active, progress = active[~over], progress[~over]
                 state = state[:, torch.from_numpy(~over)].contiguous()
         return [results[network] for network in range(count)]

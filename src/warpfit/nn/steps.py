@@ -106,7 +106,7 @@ def tied_denoising(
     deltas, errors = deltas[:, :-1], errors[:, :-1]
     return [
         [Activate(inputs, layer.up, code[:, :-1], layer.activation)],
-        [Compare(code, layer.down, errors, output, wanted, 1 / width)],
+        [Compare(code, layer.down, errors, output, wanted)],
         [
             Differentiate(errors, layer.weights.T, deltas, layer.activation, CLEAN, code[:, :-1]),
             Load(x, noisy[:, :-1], corruption),

@@ -7,6 +7,9 @@ constexpr int WARP = 32;
 
 enum Activation { IDENTITY, LOGISTIC, TANH, RELU, EXP, SOFTMAX };
 
+struct alignas(2 * sizeof(REAL)) Pair {
+  REAL first, second;
+};
 struct alignas(16) Quad {
   REAL at[4];
 };

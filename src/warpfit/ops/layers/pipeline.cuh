@@ -7,10 +7,6 @@
 
 #include "../warp_mma.cuh"
 
-struct alignas(2 * sizeof(REAL)) Pair {
-  REAL first, second;
-};
-
 __device__ Left left_of(const Pair& upper, const Pair& lower) {
   return left_of(upper.first, lower.first, upper.second, lower.second);
 }

@@ -9,6 +9,7 @@ from torch import Tensor
 from warpfit.ops.mbp import config, reference
 from warpfit.ops.mbp.shape import PLANES, Patterns, Shape, Stopping
 from warpfit.runtime.device import card_for
+from warpfit.runtime.precision import Precision
 
 # Between two looks from the host, which keeps Ctrl-C and a display alive.
 _REFERENCE_TERMS, _MULTIPROCESSOR_TERMS = 1e9, 2e9
@@ -16,7 +17,12 @@ _MOST_EPOCHS = 512
 
 
 def trainer(
-    shape: Shape, data: Patterns, held_out: Patterns | None, stopping: Stopping, networks: int
+    shape: Shape,
+    data: Patterns,
+    held_out: Patterns | None,
+    stopping: Stopping,
+    networks: int,
+    precision: Precision,
 ) -> Callable[[Tensor, np.ndarray, int], np.ndarray]:
     """`run(state, progress, epochs)` trains at most that many networks in place, and waits.
 
@@ -28,7 +34,7 @@ def trainer(
         return partial(reference.train, shape, data, held_out, stopping)
     from warpfit.ops.mbp import gpu
 
-    return gpu.Trainer(shape, data, held_out, stopping, networks, card)
+    return gpu.Trainer(shape, data, held_out, stopping, networks, precision, card)
 
 
 def epochs_at_once(shape: Shape, x: Tensor, networks: int) -> int:
@@ -48,15 +54,15 @@ def epochs_at_once(shape: Shape, x: Tensor, networks: int) -> int:
 
 def workspace(shape: Shape, x: Tensor, networks: int) -> int:
     """The bytes for that many networks, their state included, with `x` as all the inputs."""
-    rows = 4 * config.rooms(shape).all_groups
+    rows = config.rooms(shape).all_rows
     if (card := card_for(x)) is None:
         return (networks * len(PLANES) * shape.size + 2 * len(x) * rows) * x.itemsize
     plan = config.plan(shape, len(x), x.itemsize, card)
     chunks = min(plan.chunks(len(x)) * plan.chunk_tiles, plan.resident * card.multiprocessors)
-    data = 16 * config.rooms(shape).tile_groups * len(x)
+    data = 3 * config.rooms(shape).tile_rows * len(x)
     far = (
         0
         if plan.near_units
-        else min(networks * (chunks + 1), card.multiprocessors) * rows * (plan.tile + 1)
+        else min(networks * (chunks + 1), card.multiprocessors) * rows * (plan.tile + 4)
     )
     return (networks * (2 * len(PLANES) + chunks) * shape.size + data + far) * x.itemsize

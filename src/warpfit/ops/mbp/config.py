@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from warpfit.ops.mbp.shape import Shape, fours
+from warpfit.ops.mbp.shape import Shape, bands, pitch
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.device import Card
 
@@ -20,8 +20,8 @@ class Rooms(NamedTuple):
 
     network: tuple[int, ...]
     layers: list[tuple[int, ...]]
-    tile_groups: int
-    all_groups: int
+    tile_rows: int
+    all_rows: int
 
 
 def rooms(shape: Shape) -> Rooms:
@@ -29,23 +29,25 @@ def rooms(shape: Shape) -> Rooms:
 
     def reserve(rows: int) -> int:
         nonlocal used
-        start, used = used, used + fours(rows)
+        start, used = used, used + 8 * bands(rows)
         return start
 
+    def matrix(block: int, first_row: int) -> tuple[int, ...]:
+        count = shape.blocks[block][0]
+        return shape.starts[block], pitch(count), first_row, bands(count)
+
     inputs = space_inputs = reserve(features + 1)
-    targets, tile_groups, layers = reserve(shape.widths[-1] + 1), used, list[tuple[int, ...]]()
+    targets, tile_rows, layers = reserve(shape.widths[-1] + 1), used, list[tuple[int, ...]]()
     if shape.missing:
         inputs, space_inputs = reserve(features + 1), reserve(features + 1)
-    for i, selective in enumerate(shape.selective):
-        below, width = shape.widths[i : i + 2]
-        weights = shape.starts[2 * i] // 4, shape.starts[2 * i + 1] // 4 if selective else -1
-        places = inputs, (inputs := reserve(width + 1)), reserve(width), reserve(width * selective)
-        layers.append((width, fours(width), fours(below + 1), *weights, *places))
-    selectors = shape.starts[-2] // 4 if shape.missing else -1
-    sizes = features, fours(features + 1), targets, tile_groups, used, shape.size // 4
-    return Rooms(
-        (len(layers), shape.linear, *sizes, selectors, space_inputs), layers, tile_groups, used
-    )
+    for i, (width, selective) in enumerate(zip(shape.widths[1:], shape.selective, strict=True)):
+        matrices = *matrix(2 * i, inputs), *matrix(2 * i + 1, space_inputs)
+        places = (inputs := reserve(width + 1)), reserve(width), reserve(width * selective)
+        layers.append((width, bands(width), selective, *places, *matrices))
+    reserve(1)  # for a patch that overhangs
+    sizes = features, targets, tile_rows, used, shape.size // 4
+    selectors = shape.starts[-2] if shape.missing else -1
+    return Rooms((len(layers), shape.linear, *sizes, selectors), layers, tile_rows, used)
 
 
 class Grid(NamedTuple):
@@ -83,29 +85,18 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def group_cells(tile: int) -> int:
-    return 4 * tile + 4
-
-
 def record_bytes(shape: Shape) -> int:
     """Of `Job` in train.cu."""
-    return ceil_div(152 + 36 * len(shape.selective), 32) * 32
+    return ceil_div(144 + 56 * len(shape.selective), 32) * 32
 
 
 def plan(shape: Shape, patterns: int, itemsize: int, card: Card) -> Plan:
-    groups = rooms(shape).all_groups
+    rows = rooms(shape).all_rows
 
     def bytes_for(tile: int, units: bool, weights: bool) -> int:
-        return (
-            record_bytes(shape)
-            + (units * groups * group_cells(tile) + weights * shape.size) * itemsize
-        )
+        return record_bytes(shape) + (units * rows * (tile + 4) + weights * shape.size) * itemsize
 
-    # Small tiles spread few patterns over the card. Large ones keep a block's threads busy.
-    plenty = patterns >= 64 * _MOST_RESIDENT * card.multiprocessors
-    choices = [(64, True, True), (32, True, True), (32, True, False), (32, False, False)][
-        not plenty :
-    ]
+    choices = [(64, True, True), (32, True, True), (32, True, False), (32, False, False)]
     chosen = next((choice for choice in choices if bytes_for(*choice) <= card.shared_memory), None)
     if chosen is None:
         raise ValueError(f"{len(shape.selective)} layers are too many for this GPU")

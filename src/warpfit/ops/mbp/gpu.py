@@ -9,22 +9,24 @@ import torch
 from torch import Tensor
 
 from warpfit.ops.mbp import config
-from warpfit.ops.mbp.shape import MOMENTUM, SETBACK, Patterns, Shape, Stopping, fours
+from warpfit.ops.mbp.shape import MOMENTUM, SETBACK, Patterns, Shape, Stopping, bands
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime import nvrtc
 from warpfit.runtime.device import Card
+from warpfit.runtime.precision import Precision
 
 
 def _tiles(data: Patterns, plan: config.Plan) -> Tensor:
     """As `Network` in tile.cuh describes them."""
     count, tiles = len(data.inputs), ceil_div(len(data.inputs), plan.tile)
-    groups = [fours(part.shape[1] + 1) for part in data]
-    table = data.inputs.new_zeros(tiles * plan.tile, 4 * sum(groups))
-    for part, start in zip(data, [0, 4 * groups[0]], strict=True):
+    sizes = [8 * bands(part.shape[1] + 1) for part in data]
+    table = data.inputs.new_zeros(tiles * plan.tile, sum(sizes))
+    for part, start in zip(data, [0, sizes[0]], strict=True):
         table[:count, start : start + part.shape[1]] = part
         table[:count, start + part.shape[1]] = 1
-    cells = table.view(tiles, plan.tile, -1).mT.reshape(tiles, sum(groups), -1)
-    return torch.nn.functional.pad(cells, (0, 4))
+    result = table.new_zeros(tiles, sum(sizes), plan.tile + 4)
+    result[..., :-4] = table.view(tiles, plan.tile, -1).mT
+    return result
 
 
 class Trainer:
@@ -35,6 +37,7 @@ class Trainer:
         held_out: Patterns | None,
         stopping: Stopping,
         networks: int,
+        precision: Precision,
         card: Card,
     ) -> None:
         x, counts = data.inputs, (len(data.inputs), len(held_out.inputs) if held_out else 0)
@@ -43,9 +46,9 @@ class Trainer:
         far_rooms = 0 if plan.near_units else plan.grid(networks, self._chunks, card).blocks
         self._buffers = (  # the record holds only their addresses
             torch.cat([_tiles(part, plan) for part in (data, held_out) if part]),
-            x.new_empty(networks, plan.chunks(len(x)), shape.size),
+            x.new_zeros(networks, plan.chunks(len(x)), shape.size),  # nothing writes the padding
             x.new_empty(networks, self._chunks, dtype=torch.float64),
-            x.new_empty(far_rooms, rooms.all_groups, config.group_cells(plan.tile)),
+            x.new_empty(far_rooms, rooms.all_rows, plan.tile + 4),
         )
         sets = [(ceil_div(n, plan.tile), plan.chunks(n), 1 / max(n, 1)) for n in counts]
         numbers = [*rooms.network, *chain(*rooms.layers)]
@@ -60,6 +63,8 @@ class Trainer:
             Path(__file__).with_name("train.cu"),
             card.capability,
             REAL=nvrtc.C_TYPES[x.dtype],
+            WIDE=int(x.itemsize == 8),
+            COARSE=int(precision == "fast" and x.itemsize == 4),
             TILE=plan.tile,
             NEAR_UNITS=int(plan.near_units),
             NEAR_WEIGHTS=int(plan.near_weights),

@@ -43,13 +43,18 @@ class Parts(NamedTuple):
     selectors: Tensor | None  # (4, inputs): weights and biases for the main network, then the space
 
 
-def fours(count: int) -> int:
-    return -(-count // 4)
+def bands(count: int) -> int:
+    return -(-count // 8)
+
+
+def pitch(inputs: int) -> int:
+    """An odd number of bands, which sets neighbouring rows in different banks."""
+    return 8 * (bands(inputs) | 1)
 
 
 @dataclass(frozen=True)
 class Shape:
-    """Each matrix is padded with zeros to multiples of four both ways."""
+    """Each matrix is stored a unit to a row, and padded with zeros to bands of eight both ways."""
 
     widths: tuple[int, ...]  # inputs, hidden layers, outputs
     selective: tuple[bool, ...]  # for each layer; never the last
@@ -58,28 +63,30 @@ class Shape:
 
     @cached_property
     def blocks(self) -> list[tuple[int, int]]:
-        """Each layer's main and space matrices, then the selectors. What is absent has no rows."""
-        inputs, blocks = self.widths[0], []
+        """The inputs and units of each layer's main and space matrices, then of the selectors.
+
+        What is absent has no units.
+        """
+        features, blocks = self.widths[0], []
         for i, selective in enumerate(self.selective):
             units = self.widths[i + 1]
-            blocks += [(self.widths[i] + 1, units), ((inputs + 1) * selective, units)]
-        return [*blocks, (4 * self.missing, inputs)]
+            blocks += [(self.widths[i] + 1, units), (features + 1, units * selective)]
+        return [*blocks, (4, features * self.missing)]
 
     @cached_property
     def starts(self) -> list[int]:
-        return [0, *accumulate(16 * fours(rows) * fours(columns) for rows, columns in self.blocks)]
+        return [0, *accumulate(8 * bands(units) * pitch(inputs) for inputs, units in self.blocks)]
 
     @property
     def size(self) -> int:
         return self.starts[-1]
 
     def parts(self, weights: Tensor) -> Parts:
-        """Leading axes are kept."""
         views = [
-            weights[..., start:stop].unflatten(-1, (-1, 4 * fours(columns)))[..., :rows, :columns]
-            for (rows, columns), start, stop in zip(
-                self.blocks, self.starts, self.starts[1:], strict=False
+            weights.as_strided(
+                (inputs, units), (1, pitch(inputs)), weights.storage_offset() + start
             )
+            for (inputs, units), start in zip(self.blocks, self.starts, strict=False)
         ]
-        present = [view if view.shape[-2] else None for view in views]
+        present = [view if view.numel() else None for view in views]
         return Parts(views[:-1:2], present[1::2], present[-1])

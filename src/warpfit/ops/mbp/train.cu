@@ -5,8 +5,8 @@
 // small networks are many, each has a block `alone`, which adds its chunks in that same order as it
 // goes, and waits for no other.
 //
-// Macros: REAL, TILE, NEAR_UNITS and NEAR_WEIGHTS (whether they are in shared memory), and
-// the constants MOMENTUM and SETBACK.
+// Macros: those of warp_mma.cuh, TILE, NEAR_UNITS and NEAR_WEIGHTS (whether they are in shared
+// memory), and the constants MOMENTUM and SETBACK.
 
 #include "../barrier.cuh"
 #include "../units.cuh"
@@ -32,12 +32,14 @@ struct Job {
   Index chunk_tiles;
   Index ways;  // lanes that share a sum over the chunks
   double patience, tol;
-  const Group* data;
+  const Row* data;
   Quad* gradients;  // (networks, training chunks, quads)
   double* squares;  // (networks, chunks)
-  Group* far_rooms;
+  Row* far_rooms;
   Network network;
 };
+
+constexpr int ROW_QUADS = sizeof(Row) / sizeof(Quad);
 
 template <bool NEAR>
 __device__ void copy(Quad* to, const Quad* from, int count) {
@@ -49,19 +51,19 @@ __device__ void copy(Quad* to, const Quad* from, int count) {
 }
 
 // Zeros, and the biases' rows of ones.
-__device__ void prepare(const Network& network, Group* room) {
-  const Index quads = network.all_groups * (sizeof(Group) / sizeof(Quad));
-  for (Index i = threadIdx.x; i < quads; i += blockDim.x) ((Quad*)room)[i] = {};
+__device__ void prepare(const Network& network, Row* room) {
+  for (Index i = threadIdx.x; i < network.all_rows * Index(ROW_QUADS); i += blockDim.x)
+    ((Quad*)room)[i] = {};
   __syncthreads();
-  auto set_ones = [&](int place, int row) {
-    if (threadIdx.x < QUADS) room[place + row / 4].at[row % 4][threadIdx.x] = {1, 1, 1, 1};
-  };
-  set_ones(network.space_inputs, network.features);
-  for (int i = 0; i < network.depth; ++i)
-    set_ones(network.layers[i].inputs, i ? network.layers[i - 1].width : network.features);
+  if (threadIdx.x >= TILE) return;
+  room[network.layers[0].space.inputs + network.features].at[threadIdx.x] = 1;
+  for (int i = 0; i < network.depth; ++i) {
+    const int inputs = i ? network.layers[i - 1].width : network.features;
+    room[network.layers[i].main.inputs + inputs].at[threadIdx.x] = 1;
+  }
 }
 
-__device__ void take_chunk(const Job& job, int slot, const Quad* weights, int chunk, Group* room,
+__device__ void take_chunk(const Job& job, int slot, const Quad* weights, int chunk, Row* room,
                            bool alone) {
   const Network& network = job.network;
   const int learning = job.training.chunks, chunks = learning + job.held_out.chunks;
@@ -73,12 +75,13 @@ __device__ void take_chunk(const Job& job, int slot, const Quad* weights, int ch
   Quad* const gradient = job.gradients + place * network.quads;
   double squares = 0;
   for (Index tile = first; tile < min(first + job.chunk_tiles, last); ++tile) {
-    const int quads = network.tile_groups * (sizeof(Group) / sizeof(Quad));
+    const int quads = network.tile_rows * ROW_QUADS;
     copy<NEAR_UNITS>((Quad*)room, (const Quad*)job.data + tile * quads, quads);
     commit_copies();
     await_copies<0>();
     __syncthreads();
-    squares += Tile{network, room, weights, gradient, tile > (alone ? 0 : first)}.run(learns);
+    const bool adds = tile > (alone ? 0 : first);
+    squares += Tile{network, room, weights->at, gradient->at, adds}.run(learns);
   }
   if (threadIdx.x + WARP < blockDim.x) return;
   squares = sum_over(WARP, squares);
@@ -158,10 +161,10 @@ train(const Quad* record, Index record_quads, Quad* state, Index count, Progress
   for (int i = threadIdx.x; i < record_quads; i += blockDim.x) shared[i] = record[i];
   __syncthreads();
   const Job& job = *(const Job*)shared;
-  const int quads = job.network.quads, groups = job.network.all_groups;
-  Group* const room = NEAR_UNITS ? (Group*)(shared + record_quads)
-                                 : job.far_rooms + Index(blockIdx.x) * groups;
-  Quad* const near_weights = (Quad*)(room + groups);
+  const int quads = job.network.quads, rows = job.network.all_rows;
+  Row* const room = NEAR_UNITS ? (Row*)(shared + record_quads)
+                                 : job.far_rooms + Index(blockIdx.x) * rows;
+  Quad* const near_weights = (Quad*)(room + rows);
   prepare(job.network, room);
 
   const unsigned chunks = job.training.chunks + job.held_out.chunks;
