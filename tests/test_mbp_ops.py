@@ -65,7 +65,7 @@ def run(shape, data, held_out, epochs, seeds=(0,)):
     history = mbp.trainer(shape, data, held_out, NEVER, len(seeds), "highest")(
         state, progress, epochs
     )
-    return state, history.swapaxes(0, 1)
+    return state, history.numpy(force=True).swapaxes(0, 1)
 
 
 def assert_gradients(shape, count, dtype, device, seeds=(0, 1)):
@@ -86,7 +86,7 @@ def assert_gradients(shape, count, dtype, device, seeds=(0, 1)):
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize("count", [2, 77])
+@pytest.mark.parametrize("count", [2, 81, 113])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_gradients_equal_autograd(shape, count, dtype, device):
     assert_gradients(shape, count, dtype, device)
@@ -166,12 +166,12 @@ def trained(candidates, device, count=90, dtype=torch.float32, epochs=150):
 def test_a_network_among_others_equals_itself_alone(device, monkeypatch):
     candidates = [Candidate(SHAPES[1], seed) for seed in range(5 if device == "cpu" else 300)]
     together = trained(candidates, device)
-    assert len({len(result.losses) for result in together}) > 1  # they stop at different times
+    assert len({result.epochs for result in together}) > 1  # they stop at different times
     monkeypatch.setattr(mbp, "_MOST_EPOCHS", 7)
     monkeypatch.setattr(population, "most_at_once", lambda *_: 2)
     for result, apart in zip(together[-3:], trained(candidates[-3:], device), strict=True):
         assert result.weights.equal(apart.weights)
-        assert (result.losses == apart.losses).all()
+        assert (result.losses() == apart.losses()).all()
 
 
 def test_a_narrow_network_among_wide_ones_is_unchanged(device):
@@ -185,7 +185,7 @@ def test_a_narrow_network_among_wide_ones_is_unchanged(device):
 
 def test_patience_counts_from_the_last_fall_by_tol(device):
     (result,) = trained([Candidate(SHAPES[3], 0)], device, epochs=2000)
-    errors, mark, marked = np.sqrt(result.losses[:, 1]), math.inf, 0  # of 2 outputs
+    errors, mark, marked = np.sqrt(result.losses()[:, 1]), math.inf, 0  # of 2 outputs
     for epoch, error in enumerate(errors):
         if error < mark - 1e-3:
             mark, marked = error, epoch

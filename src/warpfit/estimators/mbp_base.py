@@ -122,8 +122,8 @@ class Selective(Network):
         self.input_coefs_, self.input_intercepts_ = (
             None if parts.selectors is None else on_host(parts.selectors[i::2]) for i in range(2)
         )
-        self.n_iter_, self.init_losses_ = len(best.losses), np.array([r.loss for r in results])
-        self.loss_curve_, held = best.losses.T.copy()
+        self.n_iter_, self.init_losses_ = best.epochs, np.array([r.loss for r in results])
+        self.loss_curve_, held = best.losses().T.copy()
         self.validation_curve_ = held if self.early_stopping else None
         if self.early_stopping and self.tol and not best.stopped:
             message = f"{type(self).__name__} did not converge in {self.n_iter_} iterations"

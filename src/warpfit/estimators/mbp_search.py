@@ -139,9 +139,7 @@ class MBPSearch(ClassifierMixin, Network):
                 lambda done, note: report(len(rows) + int(done * size), note),  # noqa: B023
             )
             outcomes = zip(pairs, trained, _macro_f_scores(trained, course.held_out), strict=True)
-            rows += [
-                (generation, *pair, len(r.losses), r.loss, score) for pair, r, score in outcomes
-            ]
+            rows += [(generation, *pair, r.epochs, r.loss, score) for pair, r, score in outcomes]
             results += trained
             self.best_index_ = max(range(len(rows)), key=lambda i: (rows[i][-1], -results[i].loss))
             shape = results[self.best_index_].shape

@@ -17,7 +17,7 @@ from warpfit.runtime.precision import Precision
 
 _CELLS_AT_ONCE = 1 << 24
 _SILENT = -1e4  # a bias whose unit gives exactly 0, and so never learns
-_EPOCHS, _BEST, _IDLE = map(Progress._fields.index, ("epochs", "best_held_loss", "idle"))
+_BEST, _IDLE = map(Progress._fields.index, ("best_held_loss", "idle"))
 
 
 class Candidate(NamedTuple):
@@ -31,13 +31,14 @@ class Trained(NamedTuple):
     shape: Shape
     weights: Tensor  # at the best held-out loss, on the host
     loss: float  # that best
-    pieces: list[np.ndarray]
     stopped: bool
+    epochs: int
+    pieces: list[tuple[Tensor, int]]  # histories, left on the device, and its row in each
 
-    @property
     def losses(self) -> np.ndarray:
         """(epochs, 2): on the training patterns, and on those held out."""
-        return np.concatenate(self.pieces)
+        whole = torch.cat([history[row] for history, row in self.pieces])
+        return whole[: self.epochs].numpy(force=True)
 
 
 def views(parts: Parts) -> list[Tensor]:
@@ -55,16 +56,21 @@ def _shared_cells(narrow: Parts, wide: Parts) -> list[tuple[Tensor, Tensor]]:
 
 def _start(candidate: Candidate, widest: Shape, weights: Tensor) -> None:
     """Uniform from -1 to 1. The units that it lacks of the `widest` are silenced."""
-    rng, parts = np.random.default_rng(candidate.seed), widest.parts(weights)
-    own = candidate.shape.parts(weights.new_zeros(candidate.shape.size))
+    rng, shape = np.random.default_rng(candidate.seed), candidate.shape
+    own = shape.parts(weights if shape == widest else weights.new_zeros(shape.size))
     for view in views(own):
         view.copy_(torch.from_numpy(rng.uniform(-1, 1, view.shape)))
+    if shape == widest:
+        return
+    parts = widest.parts(weights)
     parts.main[0][-1] = _SILENT
     for source, target in _shared_cells(own, parts):
         target.copy_(source)
 
 
 def _narrowed(weights: Tensor, widest: Shape, shape: Shape) -> Tensor:
+    if shape == widest:
+        return weights
     result = weights.new_zeros(shape.size)
     for target, source in _shared_cells(shape.parts(result), widest.parts(weights)):
         target.copy_(source)
@@ -123,23 +129,22 @@ class Course:
         run = mbp.trainer(widest, self.data, self.held_out, self.stopping, count, self.precision)
 
         active, progress, done = np.arange(count), np.array([Progress()] * count), 0
-        curves, results = [list[np.ndarray]() for _ in candidates], dict[int, Trained]()
+        pieces, results = [list[tuple[Tensor, int]]() for _ in candidates], dict[int, Trained]()
         while len(active):
             epochs = min(mbp.epochs_at_once(widest, x, len(active)), self.max_epochs - done)
-            history = run(state, progress, epochs)
-            for network, losses, taken in zip(active, history, progress[:, _EPOCHS], strict=True):
-                curves[network].append(losses[: int(taken) - done])
-            done += epochs
+            history, done = run(state, progress, epochs), done + epochs
+            for row, network in enumerate(active.tolist()):
+                pieces[network].append((history, row))
             report(done, f"loss {progress[:, _BEST].min():.5g}")
             stopped = progress[:, _IDLE] >= self.stopping.patience
-            if (over := stopped | (done == self.max_epochs)).any():
-                kept = state[layout.KEPT].cpu()
-                for i in over.nonzero()[0]:
-                    shape, best = candidates[active[i]].shape, float(progress[i, _BEST])
-                    weights = _narrowed(kept[i], widest, shape)
-                    results[active[i]] = Trained(
-                        shape, weights, best, curves[active[i]], bool(stopped[i])
-                    )
-                active, progress = active[~over], progress[~over]
-                state = state[:, torch.from_numpy(~over)].contiguous()
+            if not (over := stopped | (done == self.max_epochs)).any():
+                continue
+            kept = state[layout.KEPT].cpu()
+            for i in over.nonzero()[0]:
+                network, now = active[i], Progress(*progress[i].tolist())
+                shape = candidates[network].shape
+                outcome = now.best_held_loss, bool(stopped[i]), int(now.epochs), pieces[network]
+                results[network] = Trained(shape, _narrowed(kept[i], widest, shape), *outcome)
+            active, progress = active[~over], progress[~over]
+            state = state[:, torch.from_numpy(~over)].contiguous()
         return [results[network] for network in range(count)]

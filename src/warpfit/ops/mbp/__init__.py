@@ -23,7 +23,7 @@ def trainer(
     stopping: Stopping,
     networks: int,
     precision: Precision,
-) -> Callable[[Tensor, np.ndarray, int], np.ndarray]:
+) -> Callable[[Tensor, np.ndarray, int], Tensor]:
     """`run(state, progress, epochs)` trains at most that many networks in place, and waits.
 
     `state` is contiguous, and `progress` has a row for each network. One that has run out of

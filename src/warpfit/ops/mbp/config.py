@@ -71,6 +71,10 @@ class Plan:
     def chunks(self, patterns: int) -> int:
         return ceil_div(patterns, self.tile * self.chunk_tiles)
 
+    def last_log_strips(self, patterns: int) -> int:
+        """The last tile is cut to a power of two of strips of 16 patterns."""
+        return ((patterns - 1) % self.tile // 16).bit_length()
+
     def grid(self, networks: int, chunks: int, card: Card) -> Grid:
         in_order = self.chunk_tiles == self.ways == 1 and self.near_units
         alone = in_order and (chunks == 1 or networks >= card.multiprocessors * _ALONE_FROM)
@@ -87,7 +91,7 @@ def _power_of_two(least: int) -> int:
 
 def record_bytes(shape: Shape) -> int:
     """Of `Job` in train.cu."""
-    return ceil_div(144 + 56 * len(shape.selective), 32) * 32
+    return ceil_div(160 + 56 * len(shape.selective), 32) * 32
 
 
 def plan(shape: Shape, patterns: int, itemsize: int, card: Card) -> Plan:

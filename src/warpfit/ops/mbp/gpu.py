@@ -50,10 +50,13 @@ class Trainer:
             x.new_empty(networks, self._chunks, dtype=torch.float64),
             x.new_empty(far_rooms, rooms.all_rows, plan.tile + 4),
         )
-        sets = [(ceil_div(n, plan.tile), plan.chunks(n), 1 / max(n, 1)) for n in counts]
+        sets = [
+            (ceil_div(n, plan.tile), plan.chunks(n), plan.last_log_strips(n), 1 / max(n, 1))
+            for n in counts
+        ]
         numbers = [*rooms.network, *chain(*rooms.layers)]
         record = pack(
-            f"2qd2qd2q2d4q{len(numbers)}i",
+            f"3qd3qd2q2d4q{len(numbers)}i",
             *(*chain(*sets), plan.chunk_tiles, plan.ways, *stopping),
             *(*(buffer.data_ptr() for buffer in self._buffers), *numbers),
         )
@@ -73,7 +76,7 @@ class Trainer:
             SETBACK=SETBACK,
         )
 
-    def __call__(self, state: Tensor, progress: np.ndarray, epochs: int) -> np.ndarray:
+    def __call__(self, state: Tensor, progress: np.ndarray, epochs: int) -> Tensor:
         count = len(progress)
         # The last row is the barrier's counter. One array makes one copy to the card.
         rows = torch.from_numpy(np.stack([progress, progress, np.zeros_like(progress)])).to(
@@ -91,4 +94,4 @@ class Trainer:
             together=not grid.alone,
         )
         progress[:] = rows[epochs % 2].numpy(force=True)
-        return history.numpy(force=True)
+        return history

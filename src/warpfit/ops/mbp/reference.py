@@ -125,7 +125,7 @@ def train(
     state: Tensor,
     progress: np.ndarray,
     epochs: int,
-) -> np.ndarray:
+) -> Tensor:
     gradient, history = torch.zeros_like(state[0, 0]), np.empty((len(progress), epochs, 2))
     gradients = shape.parts(gradient)
     for network, losses in enumerate(history):
@@ -143,4 +143,4 @@ def train(
                 (loss, held),
             )
         progress[network] = now
-    return history
+    return torch.from_numpy(history)

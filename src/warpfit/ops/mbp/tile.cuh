@@ -5,7 +5,6 @@
 
 #include "../warp_mma.cuh"
 
-constexpr int STRIPS = TILE / 16;
 constexpr int AT_ONCE = 32 / sizeof(REAL);  // loads in flight, for the registers that there are
 
 // A unit's value for every pattern, padded so that lanes meet in no bank.
@@ -55,13 +54,16 @@ struct Tile {
   const REAL* weights;
   REAL* gradient;
   bool adds;  // to the gradient of the tiles before
+  int log_strips;  // of 16 patterns: a short tile leaves the others alone
   int g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
 
   // Sixteen patterns by eight units. A lane has two of each.
   struct Patch {
     int pattern, unit;
   };
-  __device__ Patch patch(int i) const { return {i % STRIPS * 16 + 2 * g, i / STRIPS * 8 + 2 * t}; }
+  __device__ Patch patch(int i) const {
+    return {(i & (1 << log_strips) - 1) * 16 + 2 * g, (i >> log_strips) * 8 + 2 * t};
+  }
 
   __device__ void store(int rows, Patch at, int j, const REAL (&values)[4]) const {
     room[rows + at.unit + j].pair(at.pattern) = {values[j], values[2 + j]};
@@ -120,7 +122,7 @@ struct Tile {
   }
 
   __device__ void forward(const Layer layer, int turn) const {
-    share_out(layer.bands * STRIPS, turn, [&](int i) {
+    share_out(layer.bands << log_strips, turn, [&](int i) {
       const Patch at = patch(i);
       REAL sums[2][4] = {};
       if (layer.selective && layer.main.inputs == layer.space.inputs) {
@@ -142,7 +144,7 @@ struct Tile {
 
   // The top layer. Its `units` get the errors.
   __device__ void compare(const Layer layer, int turn) const {
-    share_out(layer.bands * STRIPS, turn, [&](int i) {
+    share_out(layer.bands << log_strips, turn, [&](int i) {
       const Patch at = patch(i);
       const Pair real = room[network.targets + layer.width].pair(at.pattern);
       REAL y[4] = {}, errors[4];
@@ -161,8 +163,9 @@ struct Tile {
   // This lane's share, in a warp that adds them all.
   __device__ double squared_errors(const Layer& top) const {
     double total = 0;
-    for (int i = threadIdx.x % WARP; i < top.width * TILE / 2; i += WARP) {
-      const Pair errors = room[top.units + 2 * i / TILE].pair(2 * i % TILE);
+    for (int i = threadIdx.x % WARP; i < 8 * top.width << log_strips; i += WARP) {
+      const Pair errors =
+          room[top.units + (i / 8 >> log_strips)].pair(2 * i & (16 << log_strips) - 1);
       total += errors.first * errors.first + errors.second * errors.second;
     }
     return total;
@@ -170,7 +173,7 @@ struct Tile {
 
   // The deltas of the layer below.
   __device__ void backward(const Layer layer, const Layer below, int turn) const {
-    share_out(below.bands * STRIPS, turn, [&](int i) {
+    share_out(below.bands << log_strips, turn, [&](int i) {
       const Patch at = patch(i);
       REAL arriving[4] = {}, f[4], m[] = {1, 1, 1, 1};
       load(below.activations, at, f);
@@ -197,8 +200,9 @@ struct Tile {
       if (adds && inside) UNROLLED(j, 2) before[j] = (const Quad&)cells[j * matrix.pitch];
       const Row *const left = room + deltas + unit, *const right = room + matrix.inputs + first;
       REAL sums[2][4] = {};
-#pragma unroll AT_ONCE / 2
-      for (int pattern = 2 * t; pattern < TILE + 2 * t; pattern += 8) {
+#pragma unroll 1
+      for (int strip = 0; strip < 1 << log_strips; ++strip) UNROLLED(half, 2) {
+        const int pattern = 16 * strip + 8 * half + 2 * t;
         const Pair upper = left[0].pair(pattern), lower = left[1].pair(pattern);
         const Left a = left_of(upper.first, lower.first, upper.second, lower.second);
         UNROLLED(odd, 2) {
@@ -218,7 +222,7 @@ struct Tile {
       const int space = i % 2, first = i / 2 * 8 + 2 * t;
       REAL sums[2][2] = {};  // for two inputs, the weight's and the bias's
 #pragma unroll 1
-      for (int strip = 0; strip < STRIPS; ++strip) {
+      for (int strip = 0; strip < 1 << log_strips; ++strip) {
         const Patch at = {16 * strip + 2 * g, first};
         REAL arriving[4] = {}, x[4], y[4];
         if (!space) carry_back(arriving, at, bottom.main, bottom.activations, bottom.bands);

@@ -24,6 +24,7 @@ struct Losses {
 // The training patterns, or those held out, whose tiles and chunks follow.
 struct Set {
   Index tiles, chunks;
+  Index last_log_strips;
   double share;  // of one pattern
 };
 
@@ -68,6 +69,7 @@ __device__ void take_chunk(const Job& job, int slot, const Quad* weights, int ch
   const Network& network = job.network;
   const int learning = job.training.chunks, chunks = learning + job.held_out.chunks;
   const bool learns = chunk < learning;
+  const Set& set = learns ? job.training : job.held_out;
   const Index first = learns ? chunk * job.chunk_tiles
                              : job.training.tiles + (chunk - learning) * job.chunk_tiles;
   const Index last = job.training.tiles + (learns ? 0 : job.held_out.tiles);
@@ -81,7 +83,8 @@ __device__ void take_chunk(const Job& job, int slot, const Quad* weights, int ch
     await_copies<0>();
     __syncthreads();
     const bool adds = tile > (alone ? 0 : first);
-    squares += Tile{network, room, weights->at, gradient->at, adds}.run(learns);
+    const int log_strips = tile + 1 < last ? __ffs(TILE / 16) - 1 : set.last_log_strips;
+    squares += Tile{network, room, weights->at, gradient->at, adds, log_strips}.run(learns);
   }
   if (threadIdx.x + WARP < blockDim.x) return;
   squares = sum_over(WARP, squares);
