@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 ROOT = Path(__file__).parents[1]
 
@@ -81,3 +82,35 @@ def test_gene_programmes(monkeypatch, data):
     # Known markers of B, natural killer and T cells lead three different programmes.
     homes = {k for gene in ("MS4A1", "NKG7", "CD3D") for k in range(6) if gene in markers[k]}
     assert len(homes) == 3
+
+
+@pytest.mark.parametrize("page", ["networks", "mbp"])
+def test_the_code_of_the_network_pages_runs(page, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    assert run_page(f"docs/{page}.md")["accuracy"] > 0.9
+
+
+def test_the_code_of_the_pretraining_page_runs():
+    names = run_page("docs/pretraining.md")
+    assert np.std(names["restored"] - names["x"]) < 0.7 * np.std(names["masked"] - names["x"])
+
+
+def test_mnist(monkeypatch, tmp_path, data):
+    stored = np.load(data / "images/mnist.npz")
+    np.savez(tmp_path / "few.npz", **{name: stored[name][:500] for name in stored})
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["mnist.py", "few.npz", "3"])
+    assert min(runpy.run_path(str(ROOT / "examples/mnist.py"))["accuracies"].values()) > 0.4
+    assert (tmp_path / "mnist.png").exists()
+
+
+def test_two_spirals(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["two_spirals.py", "500"])
+    assert runpy.run_path(str(ROOT / "examples/two_spirals.py"))["mistakes"]["MBP"] < 97
+    assert (tmp_path / "two_spirals.png").exists()
+
+
+def test_horse_colic(monkeypatch, data):
+    monkeypatch.setattr(sys, "argv", ["horse_colic.py", str(data / "tables/horse_colic.csv")])
+    assert min(runpy.run_path(str(ROOT / "examples/horse_colic.py"))["accuracies"].values()) > 0.78

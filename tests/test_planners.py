@@ -9,7 +9,10 @@ import torch
 from tests.helpers import A100, H100, RTX_3060
 from warpfit.ops.als_update import config as als_update
 from warpfit.ops.gemv import config as gemv
+from warpfit.ops.layers import config as layers
 from warpfit.ops.layout import contiguous, merge_batch_axes
+from warpfit.ops.mbp import config as mbp
+from warpfit.ops.mbp.shape import Shape
 from warpfit.ops.mttkrp import config as mttkrp
 from warpfit.ops.nmf_update import config as nmf_update
 from warpfit.ops.quotient import config as quotient
@@ -129,3 +132,58 @@ def test_nmf_plans_fit_the_card_and_their_kernels(itemsize, card):
                 lines, length = (plan.depth, plan.rows) if axis else (plan.rows, plan.depth)
                 assert 32 * plan.warps * plan.vector % length == 0
                 assert lines % (32 * plan.warps * plan.vector // length) == 0
+
+
+def sizes(rng, count, most):
+    return np.exp(rng.uniform(0, np.log(most), count)).astype(int).tolist()
+
+
+@CARDS
+@pytest.mark.parametrize("itemsize", [4, 8])
+def test_every_tile_of_a_training_step_has_a_block(card, itemsize):
+    rng, tilings = np.random.default_rng(0), layers.tilings(itemsize, card)
+    for _ in range(40):
+        jobs = tuple(layers.Job(*sizes(rng, 3, 5000)) for _ in range(2))
+        softmax = layers.Job(
+            sizes(rng, 1, 5000)[0], *sizes(rng, 2, layers.WIDEST_SOFTMAX + 1), 2, True
+        )
+        plan = layers.plan([jobs, (softmax,)], itemsize, card)
+        assert 1 <= plan.blocks <= card.multiprocessors
+        assert plan.steps_a_launch >= 1
+        for job, share in zip((*jobs, softmax), sum(plan.shares, ()), strict=True):
+            tiling = tilings[share.tiling]
+            assert share.row_tiles == ceil_div(job.rows, tiling.rows)
+            assert share.tiles == share.row_tiles * ceil_div(job.columns, tiling.columns)
+            assert share.first_block < plan.blocks
+
+
+@CARDS
+def test_online_blocks_all_own_a_unit_and_fit(card):
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        widths = sizes(rng, rng.integers(2, 6), 3000)
+        if plan := layers.online_plan(widths, 2, 2000, 4, card):
+            assert plan.shared <= card.shared_memory
+            assert plan.blocks == max(layer.owners for layer in plan.layers) <= card.multiprocessors
+            for layer, units in zip(plan.layers, widths[1:], strict=True):
+                assert (layer.owners - 1) * layer.owned < units <= layer.owners * layer.owned
+
+
+@CARDS
+def test_mbp_blocks_that_wait_are_all_resident(card):
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        shape = Shape(tuple(sizes(rng, 3, 1000)), (True, False), rng.random() < 0.5, False)
+        (patterns,), (networks,) = sizes(rng, 1, 10**6), sizes(rng, 1, 2000)
+        plan = mbp.plan(shape, patterns, int(rng.choice([4, 8])), card)
+        blocks, threads, alone = plan.grid(networks, plan.chunks(patterns), card)
+        crowd = 1 if alone else ceil_div(blocks, card.multiprocessors)
+        assert crowd * (plan.shared + 1024) <= card.shared_memory + 1024
+        assert crowd * threads <= 512
+        assert not alone or (blocks, plan.chunk_tiles, plan.ways) == (networks, 1, 1)
+
+
+def test_launches_are_shorter_where_float64_is_slow():
+    phases = [(layers.Job(1024, 1024, 1024),)]
+    narrow, wide = (layers.plan(phases, itemsize, RTX_3060).steps_a_launch for itemsize in (4, 8))
+    assert narrow > 20 * wide

@@ -40,6 +40,7 @@ from warpfit.runtime import device as devices
 pytest.importorskip("triton")
 pytest.importorskip("cuda.core")
 
+from tests import test_layer_ops, test_mbp_ops
 from tests.offline import compile_only, machine_code, resources
 from tests.test_als_update import make_models
 from warpfit.ops.survey import gpu as survey_kernel
@@ -172,6 +173,18 @@ def launch_gemv_and_ger(dtype):
         ger.prepare(layout, dtype, start.device)(start, start, start, 1)
 
 
+def launch_layers(dtype):
+    for batch in (1, 5):
+        case = test_layer_ops.network((4, 3, 2), ("tanh", "softmax"), batch)
+        test_layer_ops.trained(case, dtype, "cpu")
+
+
+def launch_mbp(dtype):
+    for features in (5, 2000):
+        shape = test_mbp_ops.Shape((features, 8, 1), (True, False), False, False)
+        test_mbp_ops.run(shape, test_mbp_ops.patterns(shape, 9, dtype), None, 1)
+
+
 @pytest.mark.parametrize("card", [SMALL_A100, H100, SMALL_B200], ids=["sm_80", "sm_90", "sm_100"])
 @pytest.mark.parametrize(
     ("launch", "dtype"),
@@ -179,6 +192,8 @@ def launch_gemv_and_ger(dtype):
         (launch_coarse_ttm, torch.float32),
         (launch_bounded_ttm, torch.float32),
         (launch_masked, torch.float32),
+        (launch_layers, torch.float32),
+        *[(launch_mbp, dtype) for dtype in DTYPES],
         (launch_small_solves, torch.float64),
         *[
             (launch, dtype)
@@ -216,6 +231,17 @@ def test_kernels_compile_without_spills(launch, dtype, card, monkeypatch, tmp_pa
             print(report)
             assert stack <= MOST_STACK or card is SMALL_B200, report
             assert shared <= card.shared_memory, report
+
+
+def test_layers_compile_in_float64_and_overlap_their_products_on_hopper(monkeypatch, tmp_path):
+    monkeypatch.setattr(devices, "card_of", lambda device: H100)
+    with compile_only(90) as compiled:
+        launch_layers(torch.float64)
+        launch_layers(torch.float32)
+    assert max(resources(cubin, tmp_path)["train"][1] for cubin, _ in compiled) <= MOST_STACK
+    # Small changes make the compiler wait after every product.
+    code = machine_code(compiled[-1][0], tmp_path)["train"]
+    assert 0 < 8 * code.count("WARPGROUP.DEPBAR") <= code.count("HGMMA")
 
 
 @pytest.mark.parametrize("launch", [launch_ttm, launch_quotients, launch_nmf_update])
