@@ -72,10 +72,8 @@ def epoch(title, data, width, networks=1, lengths=(100, 4100), device="cuda"):
     peers = {"PyTorch" + " in turn" * (networks > 1): networks * peer_ms(None)}
     if networks > 1:
         peers["bmm"] = peer_ms(networks)
-    ms, error = (
-        sweep_ms(partial(fit, networks), *lengths, 3),
-        error_beside_the_peer(fit, x, y, width),
-    )
+    ms = sweep_ms(partial(fit, networks), *lengths, 3)
+    error = error_beside_the_peer(fit, x, y, width)
     return Row(f"MBP epoch, {title}, width {width}, {networks} at once", ms, peers, None, error)
 
 

@@ -77,10 +77,8 @@ class DenoisingAutoencoder(Encoder):
         widths, tied = widths_of(self.hidden_layer_sizes, least=1), checks.flag(self.tied, "tied")
         activations = for_each_layer(self.activation, "activation", HIDDEN_ACTIVATIONS, len(widths))
         with self._fitting(X, fresh=True) as x:
-            settings, generator = (
-                self._settings(["adam", "sgd"]),
-                legacy_generator(self.random_state),
-            )
+            settings = self._settings(["adam", "sgd"])
+            generator = legacy_generator(self.random_state)
             require_room([x.shape[1], *widths], 0, x)
             inputs = x = self._visible_units(x)
             noise, output = self._corruption(), "identity" if self._gaussian else "logistic"
@@ -101,10 +99,8 @@ class DenoisingAutoencoder(Encoder):
                     "autoencoder", layers, x, noise, settings, generator
                 )
             self._keep_layers(layers)
-            self.activations_, self.n_iter_ = (
-                [layer.activation for layer in layers],
-                settings.epochs_for(len(x)),
-            )
+            self.activations_ = [layer.activation for layer in layers]
+            self.n_iter_ = settings.epochs_for(len(x))
         return self
 
     def reconstruct(self, X: Any) -> Any:

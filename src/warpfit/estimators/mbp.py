@@ -30,7 +30,7 @@ class _Trainable(Selective):
         early_stopping: bool = True,
         validation_fraction: float = 0.2,
         n_iter_no_change: int = 50,
-        tol: float = 1e-4,
+        tol: float = 5e-4,
         random_state: Any = None,
         verbose: int = 0,
         dtype: Any = "float32",

@@ -42,6 +42,10 @@ def _held_out(strata: np.ndarray, share: float, generator: np.random.RandomState
     return held
 
 
+def _weights_and_biases(matrices: list[Tensor]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    return [on_host(m[:-1]) for m in matrices], [on_host(m[-1]) for m in matrices]
+
+
 class Selective(Network):
     _fitted: ClassVar[tuple[str, ...]] = (
         *("coefs_", "intercepts_", "selective_", "space_coefs_", "space_intercepts_"),
@@ -69,16 +73,12 @@ class Selective(Network):
         self, x: Tensor, targets: Tensor, strata: np.ndarray, generator: np.random.RandomState
     ) -> tuple[Shape, Course]:
         """It sets the inputs' scaling."""
-        (widths, selective), epochs = (
-            self._hidden_layers(),
-            checks.at_least(self.max_iter, "max_iter", 1),
-        )
+        widths, selective = self._hidden_layers()
+        epochs = checks.at_least(self.max_iter, "max_iter", 1)
         patience = checks.at_least(self.n_iter_no_change, "n_iter_no_change", 1)
-        tol, share = checks.non_negative(self.tol, "tol"), self.validation_fraction
-        stops, share = (
-            checks.flag(self.early_stopping, "early_stopping"),
-            checks.below_one(share, "validation_fraction"),
-        )
+        tol = checks.non_negative(self.tol, "tol")
+        stops = checks.flag(self.early_stopping, "early_stopping")
+        share = checks.below_one(self.validation_fraction, "validation_fraction")
         require(2 * x.nbytes, x.device, "Use fewer samples")
         scaling = to_unit_range(x)
         x = scaling.applied(x)
@@ -87,22 +87,18 @@ class Selective(Network):
         all_widths = x.shape[1], *widths, targets.shape[1]
         shape = Shape(all_widths, (*selective, False), bool(x.isnan().any()), self._linear)
         if not stops:
-            return shape, Course(
-                Patterns(x, targets), None, Stopping(math.inf, tol), epochs, self.precision
-            )
+            never = Stopping(math.inf, tol)
+            return shape, Course(Patterns(x, targets), None, never, epochs, self.precision)
         held = torch.from_numpy(_held_out(strata, share, generator)).to(x.device)
         training, held_out = (Patterns(x[rows], targets[rows]) for rows in (~held, held))
         return shape, Course(training, held_out, Stopping(patience, tol), epochs, self.precision)
 
     def _fit(self, x: Tensor, targets: Tensor, strata: np.ndarray) -> None:
-        count, generator = (
-            checks.at_least(self.n_init, "n_init", 1),
-            legacy_generator(self.random_state),
-        )
+        count = checks.at_least(self.n_init, "n_init", 1)
+        generator = legacy_generator(self.random_state)
         shape, course = self._course(x, targets, strata, generator)
-        candidates = [
-            Candidate(shape, seed) for seed in generator.randint(2**31, size=count).tolist()
-        ]
+        seeds = generator.randint(2**31, size=count).tolist()
+        candidates = [Candidate(shape, seed) for seed in seeds]
         with progress_bar(type(self).__name__, self.max_iter, self._progress) as report:
             results = course.train(
                 candidates, lambda done, note: report(round(done * self.max_iter), note)
@@ -113,12 +109,8 @@ class Selective(Network):
         parts = best.shape.parts(best.weights)
         space = [matrix for matrix in parts.space if matrix is not None]
         self.selective_ = list(best.shape.selective[:-1])
-        self.coefs_, self.space_coefs_ = (
-            [on_host(m[:-1]) for m in ms] for ms in (parts.main, space)
-        )
-        self.intercepts_, self.space_intercepts_ = (
-            [on_host(m[-1]) for m in ms] for ms in (parts.main, space)
-        )
+        self.coefs_, self.intercepts_ = _weights_and_biases(parts.main)
+        self.space_coefs_, self.space_intercepts_ = _weights_and_biases(space)
         self.input_coefs_, self.input_intercepts_ = (
             None if parts.selectors is None else on_host(parts.selectors[i::2]) for i in range(2)
         )
@@ -135,10 +127,8 @@ class Selective(Network):
 
     def _matrices(self) -> list[np.ndarray]:
         """In the order of `population.views`."""
-        pairs = zip(
-            self.coefs_ + self.space_coefs_, self.intercepts_ + self.space_intercepts_, strict=True
-        )
-        matrices = [np.vstack(pair) for pair in pairs]
+        weights, biases = self.coefs_ + self.space_coefs_, self.intercepts_ + self.space_intercepts_
+        matrices = [np.vstack(pair) for pair in zip(weights, biases, strict=True)]
         if self.input_coefs_ is not None and self.input_intercepts_ is not None:
             matrices.append(np.hstack([self.input_coefs_, self.input_intercepts_]).reshape(4, -1))
         return matrices
@@ -146,9 +136,8 @@ class Selective(Network):
     def _network(self, template: Tensor) -> Callable[[Tensor], Tensor]:
         shape = self._shape()
         weights = torch.zeros(shape.size, dtype=template.dtype, device="cpu")
-        for view, matrix in zip(
-            population.views(shape.parts(weights)), self._matrices(), strict=True
-        ):
+        views = population.views(shape.parts(weights))
+        for view, matrix in zip(views, self._matrices(), strict=True):
             view.copy_(torch.from_numpy(matrix))
         scores = partial(population.scores, shape, weights.to(template))
         scaling = Scaling(template.new_tensor(self.center_), template.new_tensor(self.scale_))
@@ -169,6 +158,5 @@ class Selective(Network):
             raise ValueError("selective_ does not match the layers")
         views = population.views(shape.parts(torch.empty(shape.size, device="meta")))
         require_shapes("the weights", self._matrices(), [tuple(view.shape) for view in views])
-        require_shapes(
-            "the scaling", [self.center_, self.scale_, self.mean_], [shape.widths[:1]] * 3
-        )
+        scaling = [self.center_, self.scale_, self.mean_]
+        require_shapes("the scaling", scaling, [(self.n_features_in_,)] * 3)

@@ -1,5 +1,6 @@
 from collections.abc import Callable
 from copy import copy
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -26,6 +27,12 @@ _COLUMNS = {
     "f_score": float,
 }
 _FIRST_SPREAD = 4  # widths from a quarter of the given one to four times it
+
+
+def _widths_around(centre: int, count: int, generation: int) -> list[int]:
+    """Even on a logarithmic scale, over half the range of the generation before."""
+    places = (2 * np.arange(count) + 1) / count - 1
+    return [max(round(centre * _FIRST_SPREAD ** (place / 2**generation)), 1) for place in places]
 
 
 def _macro_f_scores(results: list[Trained], held_out: Patterns) -> list[float]:
@@ -55,12 +62,7 @@ class MBPSearch(ClassifierMixin, Network):
     """
 
     _fitted = (
-        "best_estimator_",
-        "best_index_",
-        "best_score_",
-        "n_features_in_",
-        "classes_",
-        "_table",
+        *("best_estimator_", "best_index_", "best_score_", "n_features_in_", "classes_", "_table"),
     )
     _allows_nan = True
     n_networks: int
@@ -77,7 +79,7 @@ class MBPSearch(ClassifierMixin, Network):
         max_iter: int = 2000,
         validation_fraction: float = 0.2,
         n_iter_no_change: int = 50,
-        tol: float = 1e-4,
+        tol: float = 5e-4,
         random_state: Any = None,
         verbose: int = 0,
         dtype: Any = "float32",
@@ -88,10 +90,8 @@ class MBPSearch(ClassifierMixin, Network):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Search on `X (samples, features)` and a class for each sample."""
-        total, generator = (
-            checks.at_least(self.n_networks, "n_networks", 1),
-            legacy_generator(self.random_state),
-        )
+        total = checks.at_least(self.n_networks, "n_networks", 1)
+        generator = legacy_generator(self.random_state)
         rounds = min(checks.at_least(self.n_generations, "n_generations", 1), total)
         widths_of(self.hidden_layer_sizes, least=1)
         names = set(MBPClassifier._get_param_names()) & set(MBPSearch._get_param_names())
@@ -121,23 +121,15 @@ class MBPSearch(ClassifierMixin, Network):
         assert course.held_out is not None
         rows: list[tuple[float, ...]] = []
         results: list[Trained] = []
+
+        def report_generation(size: int, done: float, note: str) -> None:
+            report(len(rows) + int(done * size), note)
+
         for generation, size in enumerate(sizes):
-            # Evenly on a logarithmic scale, over half the range of the generation before.
-            places = (2 * np.arange(size) + 1) / size - 1
-            widths = np.maximum(
-                np.rint(shape.widths[1] * _FIRST_SPREAD ** (places / 2**generation)), 1
-            )
-            pairs = [
-                *zip(
-                    widths.astype(int).tolist(),
-                    generator.randint(2**31, size=size).tolist(),
-                    strict=True,
-                )
-            ]
-            trained = course.train(
-                [Candidate(with_first_width(shape, width), seed) for width, seed in pairs],
-                lambda done, note: report(len(rows) + int(done * size), note),  # noqa: B023
-            )
+            widths = _widths_around(shape.widths[1], size, generation)
+            pairs = list(zip(widths, generator.randint(2**31, size=size).tolist(), strict=True))
+            candidates = [Candidate(with_first_width(shape, width), seed) for width, seed in pairs]
+            trained = course.train(candidates, partial(report_generation, size))
             outcomes = zip(pairs, trained, _macro_f_scores(trained, course.held_out), strict=True)
             rows += [(generation, *pair, r.epochs, r.loss, score) for pair, r, score in outcomes]
             results += trained

@@ -107,21 +107,20 @@ class Perceptron(Network):
                 "X_unlabeled is for the pre-training of a new model. Set pretrain='rbm' or "
                 "'autoencoder'. If these are weights, pass them as sample_weight="
             )
-        health.require_room(
-            [x.shape[1], *options.widths, self.n_outputs_], options.batch_for(len(x)), x
-        )
-        layers = (
-            self._start(x, unlabelled, options, generator) if fresh else self._resume(x, options)
-        )
+        widths = [x.shape[1], *options.widths, self.n_outputs_]
+        health.require_room(widths, options.batch_for(len(x)), x)
+        if fresh:
+            layers = self._start(self._with_unlabelled(x, unlabelled), widths, options, generator)
+        else:
+            layers = self._resume(x, options)
 
         rows, score = np.arange(len(x)), None
         if options.early_stopping:
             rows, held_out = self._split(rows, targets, options, generator)
             score = self._validator(layers, x, targets, weights, held_out)
         samples = len(rows)
-        if len(x) <= min(options.batch_for(len(x)), _MERGED_ROWS) and not (
-            once or score or options.dropout
-        ):
+        one_small_batch = len(x) <= min(options.batch_for(len(x)), _MERGED_ROWS)
+        if one_small_batch and not (once or score or options.dropout):
             rows, weights = _merged(x, targets, weights)
         optimiser, batch = Optimiser(options.rule, 1.0, options.alpha), options.batch_for(len(rows))
         if once:
@@ -131,9 +130,8 @@ class Perceptron(Network):
         phases = backpropagation(layers, x, targets, batch, optimiser, dropout=options.dropout)
         seed = int(generator.randint(2**31)) if options.dropout else 0
         shuffle = generator.permutation if options.shuffle else None
-        epochs = Epochs(
-            Program(phases, self.precision), optimiser, rows, batch, shuffle, seed, weights
-        )
+        program = Program(phases, self.precision)
+        epochs = Epochs(program, optimiser, rows, batch, shuffle, seed, weights)
 
         name, limit = type(self).__name__, 1 if once else options.max_iter
         with progress_bar(name, limit, False if once else self._progress) as report:
@@ -143,20 +141,23 @@ class Perceptron(Network):
             else:
                 converged = descent.by_steps(limit, untrained=fresh and not once)
                 self._moments = [on_host(optimiser.moments[i]) for i in range(len(layers))]
-        peak = float(torch.stack([layer.matrix.abs().max() for layer in layers]).max())
-        health.require_finite(0 * peak, self.n_iter_, options.remedy)  # of the last step
+        # No loss has seen the last step.
+        if not torch.stack([layer.matrix.isfinite().all() for layer in layers]).all():
+            health.require_finite(math.nan, self.n_iter_, options.remedy)
         self._keep_layers(layers)
         self._steps = optimiser.steps
         if options.tol and not (converged or once):
             limits = "max_iter and max_fun" if options.rule.kind == "sum" else "max_iter"
             message = f"{name} did not converge in {self.n_iter_} iterations. Raise {limits} or tol"
             warnings.warn(f"{message}, or scale the data", ConvergenceWarning, stacklevel=3)
-        # A trained network has no untrained loss to go by. The targets' size stands in for it.
-        first = self.loss_curve_[0] if self.loss_curve_ and not fresh else math.inf
-        if self.loss_ > _RISE * first and self.loss_ > _RISE * float(
-            targets.values.square().mean()
-        ):
-            health.warn_of_rise(first, self.loss_, options.remedy)
+        if self.loss_curve_ and not fresh:
+            self._warn_if_undone(targets, options.remedy)
+
+    def _warn_if_undone(self, targets: Targets, remedy: str) -> None:
+        """A trained network has no untrained loss to go by. The targets' size stands in for it."""
+        first, level = self.loss_curve_[0], self.loss_ / _RISE
+        if level > first and level > float(targets.values.square().mean()):
+            health.warn_of_rise(first, self.loss_, remedy)
 
     def _validator(
         self,
@@ -166,41 +167,34 @@ class Perceptron(Network):
         weights: np.ndarray | None,
         rows: np.ndarray,
     ) -> Callable[[], float]:
-        inputs, wanted, chosen = (
-            x[rows],
-            targets.values[rows],
-            None if weights is None else weights[rows],
-        )
+        inputs, wanted = x[rows], targets.values[rows]
+        chosen = None if weights is None else weights[rows]
         if chosen is not None and not chosen.any():
             raise ValueError("every sample held out for early stopping has a sample_weight of zero")
         return lambda: self._validation_score(propagate(layers, inputs), wanted, chosen)
 
+    def _with_unlabelled(self, x: Tensor, unlabelled: Any) -> Tensor:
+        if unlabelled is None:
+            return x
+        more = Samples(given := as_samples(unlabelled, "X_unlabeled"), "X_unlabeled")
+        if more.shape[1] != x.shape[1]:
+            raise ValueError(f"X_unlabeled has {more.shape[1]} features, but X has {x.shape[1]}")
+        if hasattr(unlabelled, "columns") or hasattr(unlabelled, "coords"):
+            self._note_features(unlabelled, given, reset=False)
+        require(x.nbytes + 2 * math.prod(more.shape) * x.itemsize, x.device, "Use fewer rows")
+        return torch.cat([x, more.place(x.dtype, x.device)])
+
     def _start(
-        self, x: Tensor, unlabelled: Any, options: Options, generator: np.random.RandomState
+        self, x: Tensor, widths: list[int], options: Options, generator: np.random.RandomState
     ) -> list[Layer]:
-        if unlabelled is not None:
-            more = Samples(given := as_samples(unlabelled, "X_unlabeled"), "X_unlabeled")
-            if more.shape[1] != x.shape[1]:
-                raise ValueError(
-                    f"X_unlabeled has {more.shape[1]} features, but X has {x.shape[1]}"
-                )
-            if hasattr(unlabelled, "columns") or hasattr(unlabelled, "coords"):
-                self._note_features(unlabelled, given, reset=False)
-            require(x.nbytes + 2 * math.prod(more.shape) * x.itemsize, x.device, "Use fewer rows")
-            x = torch.cat([x, more.place(x.dtype, x.device)])
         self._activations = options.activations
         # A layer's scale suits its units, and the output layer's those below it.
         gains = [2 if activation == "logistic" else 6 for activation in options.activations]
-        widths = pairwise([x.shape[1], *options.widths, self.n_outputs_])
-        kinds = zip(
-            widths,
-            [*options.activations, self.out_activation_],
-            gains + (gains[-1:] or [6]),
-            strict=True,
-        )
+        gains += gains[-1:] or [6]
+        activations = [*options.activations, self.out_activation_]
         layers = [
             Layer.random(*sizes, activation, generator, x, gain)
-            for sizes, activation, gain in kinds
+            for sizes, activation, gain in zip(pairwise(widths), activations, gains, strict=True)
         ]
         setting = options.pretrain_iter, generator, self.precision, self._progress
         pretrain(layers[:-1], options.pretrain, x, *setting)
@@ -252,14 +246,10 @@ class Perceptron(Network):
 
     def _check_fitted_shapes(self) -> None:
         super()._check_fitted_shapes()
-        if (len(self._activations) + 1, self.n_outputs_) != (
-            len(self.coefs_),
-            len(self.intercepts_[-1]),
-        ):
+        outputs = len(self.intercepts_[-1])
+        if len(self._activations) + 1 != len(self.coefs_) or self.n_outputs_ != outputs:
             raise ValueError("the activations or the outputs do not match the layers")
-        shapes = [
-            (len(self._moments[0]), n, m + 1)
-            for m, n in (w.shape for w in self.coefs_)
-            if self._moments
-        ]
-        require_shapes("the moments", self._moments, shapes)
+        if self._moments:
+            count = len(self._moments[0])
+            shapes = [(count, weights.shape[1], len(weights) + 1) for weights in self.coefs_]
+            require_shapes("the moments", self._moments, shapes)

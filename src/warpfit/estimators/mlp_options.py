@@ -65,6 +65,8 @@ def options_of(model: Any) -> Options:
     )
     if (dropout := checks.below_one(model.dropout, "dropout")) and not stochastic:
         raise ValueError("solver='lbfgs' cannot take dropout. Use solver='adam'")
+    if patience != math.inf:
+        patience = checks.at_least(patience, "n_iter_no_change", 1)
     return Options(
         widths=widths,
         activations=for_each_layer(model.activation, "activation", HIDDEN_ACTIVATIONS, len(widths)),
@@ -81,9 +83,7 @@ def options_of(model: Any) -> Options:
         max_iter=checks.at_least(model.max_iter, "max_iter", 1),
         max_fun=checks.at_least(model.max_fun, "max_fun", 1),
         tol=checks.non_negative(model.tol, "tol"),
-        patience=patience
-        if patience == math.inf
-        else checks.at_least(patience, "n_iter_no_change", 1),
+        patience=patience,
         early_stopping=checks.flag(model.early_stopping, "early_stopping") and stochastic,
         validation_fraction=checks.below_one(model.validation_fraction, "validation_fraction"),
     )

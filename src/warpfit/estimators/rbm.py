@@ -105,10 +105,8 @@ class RBM(Encoder):
             settings, x = self._settings(_SOLVERS), self._visible_units(x, fresh=fresh)
             if fresh:
                 self._seed, self._calls = int(legacy_generator(self.random_state).randint(2**31)), 0
-                machine, self.loss_curve_ = (
-                    Machine.start(x, width, self._gaussian, self._next_generator()),
-                    [],
-                )
+                machine = Machine.start(x, width, self._gaussian, self._next_generator())
+                self.loss_curve_ = []
             elif width != len(self.components_):
                 raise ValueError("n_components cannot change once the model is fitted. Fit afresh")
             else:
@@ -126,10 +124,8 @@ class RBM(Encoder):
         layer, optimiser, self.n_iter_ = machine.layer, machine.optimiser, len(self.loss_curve_)
         assert optimiser is not None
         self.components_, self.h_samples_ = on_host(layer.weights), on_host(machine.chains)
-        self.intercept_hidden_, self.intercept_visible_ = (
-            on_host(layer.bias),
-            on_host(layer.input_bias),
-        )
+        self.intercept_hidden_ = on_host(layer.bias)
+        self.intercept_visible_ = on_host(layer.input_bias)
         self._moments, self._steps = [on_host(optimiser.moments[0])], optimiser.steps
 
     def gibbs(self, v: Any, *, n_steps: int = 1) -> Any:
@@ -137,10 +133,8 @@ class RBM(Encoder):
         steps = checks.at_least(n_steps, "n_steps", 1)
 
         def prepare(template: Tensor) -> Callable[[Tensor], Tensor]:
-            machine, generator = (
-                self._machine(template),
-                _device_generator(self._next_generator(), template.device),
-            )
+            machine = self._machine(template)
+            generator = _device_generator(self._next_generator(), template.device)
             return lambda x: self._in_users_units(
                 machine.gibbs(self._standardised(x), steps, generator)
             )
@@ -212,9 +206,8 @@ class DBN(Encoder):
             for i, width in enumerate(widths):
                 x = propagate(layers[-1:], x) if layers else x
                 machine = Machine.start(x, width, self._gaussian and not layers, generator)
-                self.loss_curve_ += machine.train(
-                    f"DBN, layer {i + 1}", x, settings, generator, *chain
-                )
+                title = f"DBN, layer {i + 1}"
+                self.loss_curve_ += machine.train(title, x, settings, generator, *chain)
                 layers.append(machine.layer)
             self._keep_layers(layers)
             self.intercepts_visible_ = [on_host(layer.input_bias) for layer in layers]
@@ -229,23 +222,16 @@ class DBN(Encoder):
         Without a `random_state`, the model's own is used.
         """
         check_is_fitted(self)
-        count, steps = (
-            checks.at_least(n_samples, "n_samples", 1),
-            checks.at_least(n_steps, "n_steps", 1),
-        )
+        count = checks.at_least(n_samples, "n_samples", 1)
+        steps = checks.at_least(n_steps, "n_steps", 1)
         host = legacy_generator(self.random_state if random_state is None else random_state)
         device, dtype = self._device_after_fit(None), self._fitted_dtype
         widest = max(max(weights.shape) for weights in self.coefs_)
         require(4 * count * widest * dtype.itemsize, device, "Draw fewer samples at once")
         with working_on(device):
-            generator, template = (
-                _device_generator(host, device),
-                torch.empty(0, dtype=dtype, device=device),
-            )
-            machines = [
-                Machine(layer, self._gaussian and i == 0)
-                for i, layer in enumerate(self._encoders(template))
-            ]
+            generator = _device_generator(host, device)
+            layers = self._encoders(torch.empty(0, dtype=dtype, device=device))
+            machines = [Machine(layer, self._gaussian and i == 0) for i, layer in enumerate(layers)]
             top = machines[-1]
             state = top.layer.bias.sigmoid().expand(count, -1).bernoulli(generator=generator)
             for _ in range(steps):

@@ -58,10 +58,8 @@ class Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network):
 
     def _visible_units(self, x: Tensor, *, fresh: bool = True) -> Tensor:
         """The training data as the first layer sees it."""
-        kind, bounded = (
-            checks.one_of(self.visible, "visible", ["auto", "bernoulli", "gaussian"]),
-            in_unit_range(x),
-        )
+        kind = checks.one_of(self.visible, "visible", ["auto", "bernoulli", "gaussian"])
+        bounded = in_unit_range(x)
         if fresh:
             self.visible_ = kind if kind != "auto" else "bernoulli" if bounded else "gaussian"
             unit = Scaling(torch.zeros_like(x[0]), torch.ones_like(x[0]))

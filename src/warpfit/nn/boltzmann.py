@@ -60,10 +60,8 @@ class Machine:
         persistent: bool = False,
     ) -> list[float]:
         """Carries on from an earlier call. Returns the reconstruction error after each epoch."""
-        batch, rate = (
-            settings.batch_for(len(x)),
-            settings.rate or self._default_rate(settings, persistent),
-        )
+        batch = settings.batch_for(len(x))
+        rate = settings.rate or self._default_rate(settings, persistent)
         require_room(self.layer.weights.shape, batch, x)
         optimiser = self.optimiser = self.optimiser or Optimiser(settings.rule, rate)
         optimiser.rate, optimiser.alpha = rate, settings.alpha

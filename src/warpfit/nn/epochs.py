@@ -25,14 +25,9 @@ class Epochs:
 
     def __post_init__(self) -> None:
         self._coming: Schedule | None = None
-        counted = (
-            self.rows
-            if self.sample_weight is None
-            else self.rows[self.sample_weight[self.rows] > 0]
-        )
-        self._probed = (
-            counted[:: len(counted) // _PROBED_ROWS + 1] if len(counted) else self.rows[:1]
-        )
+        rows, weights = self.rows, self.sample_weight
+        counted = rows if weights is None else rows[weights[rows] > 0]
+        self._probed = counted[:: len(counted) // _PROBED_ROWS + 1] if len(counted) else rows[:1]
 
     def _batches(self, rows: np.ndarray) -> Schedule:
         """All but the rates and keys."""

@@ -10,6 +10,8 @@ from torch import Tensor
 from warpfit.nn.epochs import Epochs
 from warpfit.nn.layer import Layer
 
+_STALLED = 2  # SciPy's status for a line search that found no lower point
+
 
 def _flat(matrices: list[Tensor]) -> np.ndarray:
     return torch.cat([matrix.flatten() for matrix in matrices]).double().numpy(force=True)
@@ -55,7 +57,6 @@ def minimise(
     )
     assign(result.x)
     # A search that rounding ends, among equal losses, has converged. One that overflows has not.
-    level = bool(np.allclose(tried[-3:], curve[-1], rtol=1e-3))
-    return curve, (result.status == 0 and bool(np.isfinite(tried[-3:]).all())) or (
-        result.status == 2 and level
-    )
+    if result.status == _STALLED:
+        return curve, bool(np.allclose(tried[-3:], curve[-1], rtol=1e-3))
+    return curve, result.success and bool(np.isfinite(tried[-3:]).all())

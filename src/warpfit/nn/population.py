@@ -101,10 +101,8 @@ class Course:
         self, candidates: Sequence[Candidate], report: Callable[[float, str], None]
     ) -> list[Trained]:
         """As many at once as the memory allows. `report` gets the share that is done."""
-        widest, x = (
-            max((c.shape for c in candidates), key=lambda shape: shape.widths),
-            self.data.inputs,
-        )
+        widest = max((c.shape for c in candidates), key=lambda shape: shape.widths)
+        x = self.data.inputs
         require(mbp.workspace(widest, x, 1), x.device, "Use narrower layers or fewer samples")
         group = most_at_once(len(candidates), lambda n: mbp.workspace(widest, x, n), x.device)
         results: list[Trained] = []

@@ -47,10 +47,8 @@ def _train(
         machine.train(title, x, settings, generator)
         layer.matrix.copy_(machine.layer.matrix * _RBM_GAINS[layer.activation])
     else:
-        output, noise = (
-            "identity" if scaling else "logistic",
-            Noise("drop", 0, _MASKED, 1 / (1 - _MASKED)),
-        )
+        output = "identity" if scaling else "logistic"
+        noise = Noise("drop", 0, _MASKED, 1 / (1 - _MASKED))
         train_layer(title, layer, x, output, noise, settings, generator, tied=True)
     if scaling:
         layer.weights.div_(scaling.scale)

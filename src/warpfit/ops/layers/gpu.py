@@ -97,9 +97,8 @@ def _job(work: Pass) -> config.Job:
 
 
 def _variant(tiling: config.Tiling, layout: tuple[bool, bool], itemsize: int, card: Card) -> str:
-    name, shape = (
-        ("by_groups", tiling[:2]) if tiling.by_groups(itemsize, card) else ("by_warps", tiling[:4])
-    )
+    grouped = tiling.by_groups(itemsize, card)
+    name, shape = ("by_groups", tiling[:2]) if grouped else ("by_warps", tiling[:4])
     arguments = *shape, tiling.depth_bytes // itemsize, *map(int, layout)
     return f"{name}<{', '.join(map(str, arguments))}>"
 

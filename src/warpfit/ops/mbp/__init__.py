@@ -43,12 +43,8 @@ def epochs_at_once(shape: Shape, x: Tensor, networks: int) -> int:
         epochs = _REFERENCE_TERMS / terms
     else:  # few chunks leave the card idle
         chunks = networks * config.plan(shape, len(x), x.itemsize, card).chunks(len(x))
-        epochs = (
-            _MULTIPROCESSOR_TERMS
-            * min(chunks, card.multiprocessors)
-            / terms
-            / card.slowdown(x.itemsize)
-        )
+        busy = min(chunks, card.multiprocessors)
+        epochs = busy * _MULTIPROCESSOR_TERMS / (terms * card.slowdown(x.itemsize))
     return min(max(int(epochs), 1), _MOST_EPOCHS)
 
 
@@ -60,9 +56,6 @@ def workspace(shape: Shape, x: Tensor, networks: int) -> int:
     plan = config.plan(shape, len(x), x.itemsize, card)
     chunks = min(plan.chunks(len(x)) * plan.chunk_tiles, plan.resident * card.multiprocessors)
     data = 3 * config.rooms(shape).tile_rows * len(x)
-    far = (
-        0
-        if plan.near_units
-        else min(networks * (chunks + 1), card.multiprocessors) * rows * (plan.tile + 4)
-    )
+    far_rooms = 0 if plan.near_units else min(networks * (chunks + 1), card.multiprocessors)
+    far = far_rooms * rows * (plan.tile + 4)
     return (networks * (2 * len(PLANES) + chunks) * shape.size + data + far) * x.itemsize

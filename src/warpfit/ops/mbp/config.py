@@ -80,9 +80,8 @@ class Plan:
         alone = in_order and (chunks == 1 or networks >= card.multiprocessors * _ALONE_FROM)
         items = networks if alone else networks * chunks
         crowd = min(self.resident, _power_of_two(ceil_div(items, card.multiprocessors)))
-        return Grid(
-            items if alone else min(items, crowd * card.multiprocessors), _THREADS // crowd, alone
-        )
+        blocks = items if alone else min(items, crowd * card.multiprocessors)
+        return Grid(blocks, _THREADS // crowd, alone)
 
 
 def _power_of_two(least: int) -> int:
@@ -104,11 +103,9 @@ def plan(shape: Shape, patterns: int, itemsize: int, card: Card) -> Plan:
     chosen = next((choice for choice in choices if bytes_for(*choice) <= card.shared_memory), None)
     if chosen is None:
         raise ValueError(f"{len(shape.selective)} layers are too many for this GPU")
-    tile, shared = chosen[0], bytes_for(*chosen)
-    fitting = (
-        (card.shared_memory + _BLOCK_OVERHEAD) // (shared + _BLOCK_OVERHEAD) if chosen[1] else 1
-    )
-    resident = min(_power_of_two(fitting + 1) // 2, _MOST_RESIDENT)
+    (tile, near_units, _), shared = chosen, bytes_for(*chosen)
+    fitting = (card.shared_memory + _BLOCK_OVERHEAD) // (shared + _BLOCK_OVERHEAD)
+    resident = min(_power_of_two(fitting + 1) // 2, _MOST_RESIDENT) if near_units else 1
     most_chunks = max(min(resident * card.multiprocessors, _GRADIENT_CELLS // shape.size), 1)
     chunk_tiles = ceil_div(patterns, tile * most_chunks)
     ways = min(_power_of_two(ceil_div(patterns, tile * chunk_tiles * _CHUNKS_A_LANE)), 32)

@@ -79,9 +79,8 @@ class Trainer:
     def __call__(self, state: Tensor, progress: np.ndarray, epochs: int) -> Tensor:
         count = len(progress)
         # The last row is the barrier's counter. One array makes one copy to the card.
-        rows = torch.from_numpy(np.stack([progress, progress, np.zeros_like(progress)])).to(
-            state.device
-        )
+        table = np.stack([progress, progress, np.zeros_like(progress)])
+        rows = torch.from_numpy(table).to(state.device)
         history = rows.new_empty(count, epochs, 2)
         grid = self._plan.grid(count, self._chunks, self._card)
         self._module.launch(

@@ -71,11 +71,8 @@ def loss_and_gradient(shape: Shape, parts: Parts, gradients: Parts, data: Patter
     for i in range(len(parts.main) - 1, 0, -1):
         _write_gradient(gradients.main[i], trace.units[i], deltas)
         arriving, activation = deltas @ parts.main[i][:-1].T, trace.activations[i - 1]
-        importance, space, gradient = (
-            trace.importances[i - 1],
-            parts.space[i - 1],
-            gradients.space[i - 1],
-        )
+        importance = trace.importances[i - 1]
+        space, gradient = parts.space[i - 1], gradients.space[i - 1]
         if importance is not None and space is not None and gradient is not None:
             space_deltas = _through_sigmoid(arriving * activation, importance)
             _write_gradient(gradient, trace.space_inputs, space_deltas)
@@ -85,9 +82,8 @@ def loss_and_gradient(shape: Shape, parts: Parts, gradients: Parts, data: Patter
         deltas = _through_sigmoid(arriving, activation)
     _write_gradient(gradients.main[0], trace.units[0], deltas)
     if gradients.selectors is not None and at_space is not None:
-        _write_selectors(
-            gradients.selectors[:2], data.inputs, trace.units[0], deltas @ parts.main[0][:-1].T
-        )
+        at_main = deltas @ parts.main[0][:-1].T
+        _write_selectors(gradients.selectors[:2], data.inputs, trace.units[0], at_main)
         _write_selectors(gradients.selectors[2:], data.inputs, trace.space_inputs, at_space)
     return loss
 
@@ -138,9 +134,7 @@ def train(
             if held_out is not None:
                 _, held = _errors(shape, forward(parts, held_out.inputs), held_out.targets)
             _advance(planes, gradient, now, loss, held)
-            now, losses[epoch] = (
-                _after(now, loss, held, shape.widths[-1], stopping.tol),
-                (loss, held),
-            )
+            now = _after(now, loss, held, shape.widths[-1], stopping.tol)
+            losses[epoch] = loss, held
         progress[network] = now
     return torch.from_numpy(history)
