@@ -1,6 +1,7 @@
 """What holds for every neural estimator."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import warpfit as wf
 from tests.helpers import LAYOUTS, distance
-from warpfit.data import samples
+from warpfit.data import container, samples
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*converge:sklearn.exceptions.ConvergenceWarning")
 
@@ -129,6 +130,30 @@ def test_saved_and_pickled_models_are_whole(model, tmp_path):
         assert (
             distance(output(copy.set_params(device="cuda:99"), table), output(model, table)) < 1e-5
         )
+
+
+# The first output for the identity matrix, when each of MODELS was saved.
+FORMAT_1 = {
+    "MLPClassifier": 0.442584,
+    "MLPRegressor": -0.028858,
+    "RBM": 0.502563,
+    "DBN": 0.501527,
+    "DenoisingAutoencoder": 0.000000,
+    "MBPClassifier": 0.376405,
+    "MBPRegressor": 0.808783,
+    "MBPSearch": 0.474502,
+}
+
+
+@pytest.mark.parametrize("kind", FORMAT_1)
+def test_models_of_format_1_open_unless_damaged(kind, tmp_path):
+    path = Path(__file__).with_name("saved") / f"{kind.lower()}-format-1.safetensors"
+    assert output(wf.load(path), np.eye(7)).flat[0] == pytest.approx(FORMAT_1[kind], abs=1e-5)
+    _, arrays, details = container.read(path)
+    for damaged in ({}, {name: array[1:] for name, array in arrays.items()}):
+        container.write(tmp_path / "damaged", kind, damaged, details)
+        with pytest.raises(ValueError, match="is damaged"):
+            wf.load(tmp_path / "damaged")
 
 
 def test_a_job_that_is_too_large_is_refused_at_once(model):
