@@ -70,6 +70,13 @@ def test_check_estimator(model, device):
     assert [(r["check_name"], r["exception"]) for r in results if r["status"] == "failed"] == []
 
 
+def test_a_row_gives_the_same_result_in_any_place(device):
+    model = wf.DBN((7, 5), n_iter=1, random_state=0, device=device).fit(X)
+    whole = model.transform(X[:21])
+    for shift in range(21):
+        assert (model.transform(np.roll(X[:21], shift, 0)) == np.roll(whole, shift, 0)).all()
+
+
 def with_repeats(x):
     rows, columns = (np.tile(index, 2)[::-1] for index in x.nonzero())
     return sp.coo_array((x[rows, columns] / 2, (rows, columns)), x.shape)

@@ -122,9 +122,12 @@ class Network(Estimator):
         """On the device where `X` is."""
         samples = Samples(self._new_samples(X), allow_nan=self._allows_nan)
         dtype, device = dtype or self._fitted_dtype, self._device_after_fit(samples.home)
+        # A CPU rounds differently at the end of a vector loop, so a row's place would show.
+        wide = torch.float64 if device.type == "cpu" else dtype
         with working_on(device):
-            function = prepare(torch.empty(0, dtype=dtype, device=device))
-            parts = [function(x).to(samples.home or "cpu") for x in samples.blocks(dtype, device)]
+            function = prepare(torch.empty(0, dtype=wide, device=device))
+            blocks = samples.blocks(dtype, device)
+            parts = [function(x.to(wide)).to(samples.home or "cpu", dtype) for x in blocks]
         result = torch.cat(parts) if len(parts) > 1 else parts[0]
         if not torch.stack(result.aminmax()).isfinite().all():
             raise ValueError("the network overflows on X. Scale X as the training data was scaled")
