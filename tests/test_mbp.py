@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.datasets import load_iris, load_wine
+from sklearn.datasets import load_iris, load_wine, make_blobs, make_regression
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import f1_score
 from sklearn.model_selection import StratifiedKFold, cross_val_score
@@ -89,6 +89,31 @@ def test_constant_and_empty_columns_and_rows(device):
         np.ma.masked_invalid(x), Y
     )
     assert model.score(x, Y) > 0.95
+
+
+@pytest.mark.parametrize(("x", "column"), [(X, 7.0), (HOLED, 7.0), (HOLED, np.nan)])
+def test_a_feature_that_never_varied_is_ignored(x, column, device):
+    model = wf.MBPClassifier(device=device, **QUICK).fit(np.insert(x, 2, column, axis=1), Y)
+    before, after = (model.predict_proba(np.insert(x, 2, value, axis=1)) for value in (column, 90))
+    assert (before == after).all()
+
+
+def test_a_constant_target_is_predicted_exactly():
+    y = np.column_stack([Y, np.full(len(Y), 1e-9)])
+    assert (wf.MBPRegressor(**QUICK).fit(X, y).predict(X)[:, 1] == 1e-9).all()
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_wide_networks_and_many_classes_learn(device):
+    options = {"max_iter": 800, "random_state": 0, "device": device}
+    x, y = make_blobs(1000, 20, centers=50, random_state=0)
+    assert wf.MBPClassifier(64, **options).fit(x[::2], y[::2]).score(x[1::2], y[1::2]) > 0.95
+    x, y = make_regression(1000, 60, random_state=0)
+    assert wf.MBPRegressor(64, **options).fit(x[::2], y[::2]).score(x[1::2], y[1::2]) > 0.98
+
+
+def test_a_small_search_still_varies_the_width():
+    assert wf.MBPSearch(4, tol=1e-2, random_state=0).fit(X, Y).results_.width.nunique() == 4
 
 
 def test_a_rare_class_stays_in_the_training_data():

@@ -157,10 +157,10 @@ def test_steps_follow_the_rules(shape, device):
     assert distance(state[layout.KEPT, 0], min(visited, key=lambda pair: pair[0])[1]) < 1e-8
 
 
-def trained(candidates, device, count=90, dtype=torch.float32, epochs=150):
+def trained(candidates, device, count=90, dtype=torch.float32, epochs=150, plateau=math.inf):
     shape = candidates[0].shape
     sets = patterns(shape, count, dtype, device), patterns(shape, 20, dtype, device, 5)
-    return Course(*sets, Stopping(8, 1e-3), epochs).train(candidates, lambda *_: None)
+    return Course(*sets, Stopping(8, 1e-3, plateau), epochs).train(candidates, lambda *_: None)
 
 
 def test_a_network_among_others_equals_itself_alone(device, monkeypatch):
@@ -190,3 +190,9 @@ def test_patience_counts_from_the_last_fall_by_tol(device):
         if error < mark - 1e-3:
             mark, marked = error, epoch
     assert (result.stopped, len(errors)) == (True, marked + 9)
+
+
+def test_no_epoch_is_idle_on_the_plateau(device):
+    (free,) = trained(candidates := [Candidate(SHAPES[3], 0)], device, epochs=2000)
+    (held,) = trained(candidates, device, epochs=free.epochs + 20, plateau=0.0)
+    assert (free.stopped, held.stopped, held.epochs) == (True, False, free.epochs + 20)

@@ -110,7 +110,9 @@ class MBPRegressor(RegressorMixin, _Trainable):
         with self._fitting(X, fresh=True) as x:
             values = torch.tensor(np.ascontiguousarray(as_targets(y, len(x), numeric=True)))
             scaling = to_unit_range(values := values.view(len(x), -1))
-            self.target_center_, self.target_scale_ = map(on_host, scaling)
+            varies = (values != values[0]).any(0)
+            self.target_center_, scale = map(on_host, scaling)
+            self.target_scale_ = scale * on_host(varies)
             self._fit(x, scaling.applied(values).to(x), np.zeros(len(x)))
         return self
 

@@ -21,6 +21,8 @@ from warpfit.ops.mbp.shape import Patterns, Shape, Stopping
 from warpfit.runtime.memory import require
 from warpfit.runtime.progress import progress_bar
 
+_PLATEAU = 0.95  # of the loss of a constant prediction
+
 
 def to_unit_range(x: Tensor) -> Scaling:
     """Each column from -1 to 1. One that is constant, or all NaN, is not stretched."""
@@ -37,7 +39,7 @@ def _held_out(strata: np.ndarray, share: float, generator: np.random.RandomState
     if not held.any():
         raise ValueError(
             f"validation_fraction={share} of n_samples={len(strata)} leaves none to validate on. "
-            "Raise it, or set early_stopping=False"
+            "Raise it, or give more samples"
         )
     return held
 
@@ -91,7 +93,10 @@ class Selective(Network):
             return shape, Course(Patterns(x, targets), None, never, epochs, self.precision)
         held = torch.from_numpy(_held_out(strata, share, generator)).to(x.device)
         training, held_out = (Patterns(x[rows], targets[rows]) for rows in (~held, held))
-        return shape, Course(training, held_out, Stopping(patience, tol), epochs, self.precision)
+        # Networks soon learn the targets' means, and may then idle long before they learn more.
+        guessing = float(training.targets.var(0, correction=0).sum()) / 2
+        stopping = Stopping(patience, tol, _PLATEAU * guessing or math.inf)
+        return shape, Course(training, held_out, stopping, epochs, self.precision)
 
     def _fit(self, x: Tensor, targets: Tensor, strata: np.ndarray) -> None:
         count = checks.at_least(self.n_init, "n_init", 1)

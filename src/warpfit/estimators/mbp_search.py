@@ -27,6 +27,7 @@ _COLUMNS = {
     "f_score": float,
 }
 _FIRST_SPREAD = 4  # widths from a quarter of the given one to four times it
+_LEAST_GENERATION = 3  # a narrower network, the best so far, and a wider one
 
 
 def _widths_around(centre: int, count: int, generation: int) -> list[int]:
@@ -55,7 +56,7 @@ class MBPSearch(ClassifierMixin, Network):
 
     Args:
         n_networks: How many are trained in all.
-        n_generations: The rounds that they are shared out over.
+        n_generations: The rounds that they are shared out over, with at least three in each.
         hidden_layer_sizes: Its first width is where the search starts. The others stay.
 
     The other parameters are those of `MBPClassifier`.
@@ -92,7 +93,8 @@ class MBPSearch(ClassifierMixin, Network):
         """Search on `X (samples, features)` and a class for each sample."""
         total = checks.at_least(self.n_networks, "n_networks", 1)
         generator = legacy_generator(self.random_state)
-        rounds = min(checks.at_least(self.n_generations, "n_generations", 1), total)
+        rounds = checks.at_least(self.n_generations, "n_generations", 1)
+        rounds = min(rounds, max(total // _LEAST_GENERATION, 1))
         widths_of(self.hidden_layer_sizes, least=1)
         names = set(MBPClassifier._get_param_names()) & set(MBPSearch._get_param_names())
         model = MBPClassifier(**{name: getattr(self, name) for name in names})

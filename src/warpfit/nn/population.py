@@ -1,5 +1,6 @@
 """Train many Multiple Back-Propagation networks side by side."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -54,18 +55,38 @@ def _shared_cells(narrow: Parts, wide: Parts) -> list[tuple[Tensor, Tensor]]:
     return pairs
 
 
+def _bound(shape: Shape, terms: int) -> float:
+    """Of the first weights in a sum of `terms`.
+
+    A tiny network on few inputs learns sharp borders best from large ones. In others they saturate.
+    """
+    tiny = shape.widths[0] + shape.widths[-1] <= 8 and max(shape.widths) <= 32
+    return 1 if tiny else min(math.sqrt(3 / terms), 1)
+
+
 def _start(candidate: Candidate, widest: Shape, weights: Tensor) -> None:
-    """Uniform from -1 to 1. The units that it lacks of the `widest` are silenced."""
+    """The units that it lacks of the `widest` are silenced."""
     rng, shape = np.random.default_rng(candidate.seed), candidate.shape
     own = shape.parts(weights if shape == widest else weights.new_zeros(shape.size))
     for view in views(own):
-        view.copy_(torch.from_numpy(rng.uniform(-1, 1, view.shape)))
+        bound = _bound(shape, len(view))
+        view.copy_(torch.from_numpy(rng.uniform(-bound, bound, view.shape)))
     if shape == widest:
         return
     parts = widest.parts(weights)
     parts.main[0][-1] = _SILENT
     for source, target in _shared_cells(own, parts):
         target.copy_(source)
+
+
+def _ignore(parts: Parts, blank: Tensor, absent: Tensor) -> None:
+    """Weights on inputs that are always 0 or NaN never learn, so they must not act later."""
+    if parts.selectors is not None:
+        parts.selectors[::2, blank], parts.selectors[:, absent] = 0, 0
+        return
+    for matrix in (parts.main[0], *parts.space):
+        if matrix is not None:
+            matrix[:-1][blank] = 0
 
 
 def _narrowed(weights: Tensor, widest: Shape, shape: Shape) -> Tensor:
@@ -120,8 +141,11 @@ class Course:
     ) -> list[Trained]:
         x, count = self.data.inputs, len(candidates)
         starts = torch.zeros(count, widest.size, dtype=x.dtype, device="cpu")
+        blank, absent = ~(x.abs() > 0).any(0).cpu(), x.isnan().all(0).cpu()
         for candidate, weights in zip(candidates, starts, strict=True):
             _start(candidate, widest, weights)
+            if blank.any():
+                _ignore(widest.parts(weights), blank, absent)
         state = x.new_zeros(len(layout.PLANES), count, widest.size)
         state[layout.WEIGHTS], state[layout.STEP] = starts, layout.FIRST_STEP
         run = mbp.trainer(widest, self.data, self.held_out, self.stopping, count, self.precision)

@@ -90,7 +90,7 @@ def _power_of_two(least: int) -> int:
 
 def record_bytes(shape: Shape) -> int:
     """Of `Job` in train.cu."""
-    return ceil_div(160 + 56 * len(shape.selective), 32) * 32
+    return ceil_div(168 + 56 * len(shape.selective), 32) * 32
 
 
 def plan(shape: Shape, patterns: int, itemsize: int, card: Card) -> Plan:

@@ -56,7 +56,7 @@ class Trainer:
         ]
         numbers = [*rooms.network, *chain(*rooms.layers)]
         record = pack(
-            f"3qd3qd2q2d4q{len(numbers)}i",
+            f"3qd3qd2q3d4q{len(numbers)}i",
             *(*chain(*sets), plan.chunk_tiles, plan.ways, *stopping),
             *(*(buffer.data_ptr() for buffer in self._buffers), *numbers),
         )

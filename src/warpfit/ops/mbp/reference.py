@@ -106,9 +106,10 @@ def _advance(
     adaptive_step(weights, velocity, last, step, gradient, layout.MOMENTUM)
 
 
-def _after(before: Progress, loss: float, held: float, outputs: int, tol: float) -> Progress:
+def _after(before: Progress, loss: float, held: float, outputs: int, rule: Stopping) -> Progress:
     error = math.sqrt(2 * held / outputs)
-    mark, idle = (error, 0) if error < before.mark - tol else (before.mark, before.idle + 1)
+    going = error < before.mark - rule.tol or before.best_loss > rule.plateau
+    mark, idle = (error, 0) if going else (before.mark, before.idle + 1)
     best = min(before.best_loss, loss), min(before.best_held_loss, held)
     return Progress(before.epochs + 1, *best, mark, idle)
 
@@ -134,7 +135,7 @@ def train(
             if held_out is not None:
                 _, held = _errors(shape, forward(parts, held_out.inputs), held_out.targets)
             _advance(planes, gradient, now, loss, held)
-            now = _after(now, loss, held, shape.widths[-1], stopping.tol)
+            now = _after(now, loss, held, shape.widths[-1], stopping)
             losses[epoch] = loss, held
         progress[network] = now
     return torch.from_numpy(history)

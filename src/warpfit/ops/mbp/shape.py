@@ -28,6 +28,7 @@ class Progress(NamedTuple):
 class Stopping(NamedTuple):
     patience: float
     tol: float
+    plateau: float = math.inf  # no epoch is idle until the training loss has been below this
 
 
 class Patterns(NamedTuple):

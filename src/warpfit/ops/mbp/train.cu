@@ -32,7 +32,7 @@ struct Job {
   Set training, held_out;
   Index chunk_tiles;
   Index ways;  // lanes that share a sum over the chunks
-  double patience, tol;
+  double patience, tol, plateau;
   const Row* data;
   Quad* gradients;  // (networks, training chunks, quads)
   double* squares;  // (networks, chunks)
@@ -107,10 +107,10 @@ __device__ Losses losses_of(const Job& job, int slot) {
 
 __device__ Progress after(const Job& job, const Progress& before, const Losses& losses) {
   const double error = sqrt(2 * losses.held_out / job.network.layers[job.network.depth - 1].width);
-  const bool fell = error < before.mark - job.tol;
+  const bool going = error < before.mark - job.tol || before.best_loss > job.plateau;
   return {before.epochs + 1, fmin(before.best_loss, losses.training),
-          fmin(before.best_held_loss, losses.held_out), fell ? error : before.mark,
-          fell ? 0 : before.idle + 1};
+          fmin(before.best_held_loss, losses.held_out), going ? error : before.mark,
+          going ? 0 : before.idle + 1};
 }
 
 // A warp steps some quads of one network, unless it has stopped. The gradient at the saved weights
