@@ -20,7 +20,7 @@ x, y = np.vstack([spiral, -spiral]), np.repeat([0, 1], 97)
 
 epochs = int(sys.argv[1]) if len(sys.argv) > 1 else 20_000
 plane = np.stack(np.meshgrid(*[np.linspace(-7, 7, 300)] * 2), -1).reshape(-1, 2)
-figure, axes = plt.subplots(1, 2, figsize=(7, 3.7), layout="constrained")
+figure, axes = plt.subplots(1, 2, figsize=(7, 3.9), layout="constrained")
 mistakes = {}
 for panel, (name, selective) in zip(axes, [("MBP", True), ("BP", False)], strict=True):
     model = wf.MBPClassifier((30, 10), selective=selective, max_iter=epochs, early_stopping=False)
