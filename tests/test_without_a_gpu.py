@@ -18,7 +18,9 @@ from warpfit.ops import (
     nmf_update,
     nnls,
     orthonormalise,
+    perturb,
     quotient,
+    sandwich,
     small_gemm,
     spmm,
     subspace_steps,
@@ -28,6 +30,7 @@ from warpfit.ops.gram import gram
 from warpfit.ops.layout import Layout, contiguous
 from warpfit.ops.nmf_update.factor import Factor, Rule
 from warpfit.ops.observed import Observed
+from warpfit.ops.perturb.noise import Noise
 from warpfit.ops.residual import residual
 from warpfit.ops.sparse_mttkrp import sparse_mttkrp
 from warpfit.ops.spgemm.config import Refinements
@@ -52,8 +55,9 @@ SMALL_A100, SMALL_B200 = (replace(c, shared_memory=RTX_3060.shared_memory) for c
 MOST_STACK = 128  # bytes; more means that an inner loop spills
 
 
-def test_triton_kernels_in_the_interpreter():
-    ops = Path(__file__).with_name("test_ops.py")
+@pytest.mark.parametrize("name", ["test_ops.py", "test_perturb_ops.py"])
+def test_triton_kernels_in_the_interpreter(name):
+    ops = Path(__file__).with_name(name)
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", "-p", "no:cacheprovider", ops],
         env=os.environ | {"TRITON_INTERPRET": "1"},
@@ -185,6 +189,21 @@ def launch_mbp(dtype):
         test_mbp_ops.run(shape, test_mbp_ops.patterns(shape, 9, dtype), None, 1)
 
 
+def launch_sandwich(dtype):
+    x = torch.ones(1, dtype=dtype)
+    for count, transposed in [(1, True), (1000, False)]:
+        sandwich.prepare(count, (64, 64), (38, 38), transposed, dtype, x.device)(x, x, x, x)
+
+
+def launch_perturb(dtype):
+    weight, key = torch.ones(64, 64, dtype=dtype), torch.zeros(1, dtype=torch.int32)
+    own, noise = torch.ones(2, 1, 8192, dtype=dtype), Noise(key, weight.view(-1), range(1))
+    perturb.spread(weight[0], noise, "tanh")
+    perturb.correlate(weight[:1], 128, noise)
+    perturb.through(own[0, 0], noise._replace(sigma=weight[0, 0]), "relu", weight, weight[0])
+    perturb.product(own, weight, 1, noise, own[..., :64], "relu")
+
+
 @pytest.mark.parametrize("card", [SMALL_A100, H100, SMALL_B200], ids=["sm_80", "sm_90", "sm_100"])
 @pytest.mark.parametrize(
     ("launch", "dtype"),
@@ -193,7 +212,11 @@ def launch_mbp(dtype):
         (launch_bounded_ttm, torch.float32),
         (launch_masked, torch.float32),
         (launch_layers, torch.float32),
-        *[(launch_mbp, dtype) for dtype in DTYPES],
+        *[
+            (launch, dtype)
+            for launch in (launch_mbp, launch_sandwich, launch_perturb)
+            for dtype in DTYPES
+        ],
         (launch_small_solves, torch.float64),
         *[
             (launch, dtype)
@@ -218,6 +241,7 @@ def test_kernels_compile_without_spills(launch, dtype, card, monkeypatch, tmp_pa
         ger,
         nnls,
         orthonormalise,
+        sandwich,
         subspace_steps,
     ):
         monkeypatch.setattr(module, "card_of", lambda device: card)

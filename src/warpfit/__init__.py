@@ -27,6 +27,7 @@ __all__ = [
     "khatri_rao",
     "load",
     "mttkrp",
+    "nn",
     "plot",
     "read",
     "save",
@@ -36,7 +37,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from warpfit import plot
+    from warpfit import nn, plot
     from warpfit.analysis.consensus import consensus_nmf
     from warpfit.decomposition.cp import cp
     from warpfit.decomposition.cp_model import CPModel

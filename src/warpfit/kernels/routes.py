@@ -55,3 +55,22 @@ def can_trace(arrays: Sequence[Any], scalars: Sequence[Any] = ()) -> bool:
     """Whether torch.compile can keep a call in its graph. Other calls run eagerly."""
     tensors = all(x is None or isinstance(x, Tensor) for x in arrays)
     return tensors and all(isinstance(value, (int, float, complex)) for value in scalars)
+
+
+def is_bare(tensors: Sequence[Tensor]) -> bool:
+    """Whether nothing in PyTorch would record or alter a call on these, and they are all alike."""
+    if (
+        torch.compiler.is_compiling()
+        or forward_ad._current_level >= 0
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch.overrides.has_torch_function(tensors)
+    ):
+        return False
+    recording, dtype, device = torch.is_grad_enabled(), tensors[0].dtype, tensors[0].get_device()
+    for x in tensors:
+        if x.dtype is not dtype or x.get_device() != device or (recording and x.requires_grad):
+            return False
+    return True

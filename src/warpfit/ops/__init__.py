@@ -19,6 +19,8 @@ GPU_PATHS = {
     "nmf updates": "fused CUDA kernels in a graph up to rank 128; PyTorch for cd with NaN",
     "network steps": "persistent CUDA kernels: tensor cores for batches, shared memory at batch 1",
     "mbp epochs": "one persistent CUDA kernel for all the networks",
+    "tucker layers": "CUDA kernel for two modes a side, with no gradient; else PyTorch",
+    "nes": "Triton kernels that draw their own noise, in graphs, for stacks; else vmap",
     "batched_gemm": "CUDA kernel up to 32 x 32 x 32; cuBLAS above, and for large float64",
     "gemv": "CUDA kernel",
     "ger": "CUDA kernel",

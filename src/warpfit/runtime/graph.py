@@ -1,7 +1,9 @@
 """Replay a step of a solver as a CUDA graph."""
 
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -19,6 +21,18 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
     stream = checked(driver.cuStreamCreate(flags), "create a stream")
     return torch.cuda.ExternalStream(int(stream), device)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Garbage may hold an old graph, whose pool would be freed."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class Replay:
@@ -48,7 +62,7 @@ class Replay:
 
     def _record(self) -> torch.cuda.CUDAGraph:
         # Not `torch.cuda.graph`, which waits for the device and empties the user's cache.
-        with _capturing, torch.cuda.stream(_capture_stream(self._device)):
+        with _capturing, _no_collection(), torch.cuda.stream(_capture_stream(self._device)):
             # A graph can neither use PyTorch's cached memory nor free it while it is recorded.
             if torch.cuda.mem_get_info(self._device)[0] < 2 * self._workspace + _POOL_ROUNDING:
                 torch.cuda.empty_cache()

@@ -1,0 +1,97 @@
+"""What the Tucker layers share: their ranks, their starts, and products along one mode."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from warpfit.data import checks
+from warpfit.decomposition.tucker import tucker
+
+Ranks = tuple[int | None, ...]  # None leaves a mode whole, with no factor
+Replacement = TypeVar("Replacement", bound=nn.Module)
+
+
+def checked_ranks(rank: Any, shape: Sequence[int], modes: str) -> Ranks:
+    """`modes` names the shape in errors."""
+    is_list = isinstance(rank, Iterable) and not isinstance(rank, str)
+    ranks = list(rank) if is_list else [rank] * len(shape)
+    if len(ranks) != len(shape):
+        raise ValueError(f"rank needs one entry for each of {modes}, {tuple(shape)}, but is {rank}")
+    result = tuple(None if r is None else checks.at_least(r, "rank", 1) for r in ranks)
+    if any(r and r > size for r, size in zip(result, shape, strict=True)):
+        raise ValueError(f"rank {result} must be at most {modes}, {tuple(shape)}, in every mode")
+    return result
+
+
+def kept_sizes(ranks: Ranks, shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(rank or size for rank, size in zip(ranks, shape, strict=True))
+
+
+def weight_of(layer: Any, kind: type[nn.Linear] | type[nn.Conv2d]) -> Tensor:
+    if not isinstance(layer, kind):
+        raise TypeError(f"layer must be a torch.nn.{kind.__name__}, not {type(layer).__name__}")
+    if nn.parameter.is_lazy(layer.weight) or layer.weight.is_meta:
+        raise ValueError("the layer has no weights yet. Load them, or call it once")
+    if not layer.weight.is_floating_point():
+        raise TypeError(f"the layer's weight must be real floats, not {layer.weight.dtype}")
+    if not layer.weight.isfinite().all():
+        raise ValueError("the layer's weight has NaN or infinity")
+    return layer.weight.detach()
+
+
+def decomposed(weight: Tensor, ranks: Ranks) -> tuple[Tensor, list[Tensor]]:
+    """The core, and a `(size, rank)` factor for each mode that has a rank."""
+    if not any(ranks):
+        return weight, []
+    core, factors = tucker(weight, ranks, tol=1e-4, random_state=0, progress=False)
+    return core, [factor for factor, rank in zip(factors, ranks, strict=True) if rank]
+
+
+def in_place_of(layer: nn.Linear | nn.Conv2d, new: Replacement) -> Replacement:
+    """Give a layer on the meta device room, and all but the weights of the one that it replaces."""
+    new.to_empty(device=layer.weight.device).train(layer.training)
+    new.requires_grad_(layer.weight.requires_grad)
+    if layer.bias is not None and isinstance(new.bias, Tensor):
+        new.bias.detach().copy_(layer.bias.detach())
+        new.bias.requires_grad_(layer.bias.requires_grad)
+    return new
+
+
+@torch.no_grad()
+def start_randomly(
+    core: Tensor, factors: Iterable[Tensor], bias: Tensor | None, inputs: int, outputs: int
+) -> None:
+    """With orthonormal factors, the whole weight has the norm that PyTorch would give it."""
+    for factor in factors:
+        wide = torch.promote_types(factor.dtype, torch.float32)
+        factor.copy_(nn.init.orthogonal_(torch.empty_like(factor, dtype=wide)))
+    core.uniform_(-(bound := math.sqrt(outputs / core.numel())), bound)
+    if bias is not None:
+        bias.uniform_(-(inputs**-0.5), inputs**-0.5)
+
+
+class Stage(NamedTuple):
+    """One product in a layer. It acts on the middle axis of a view `(-1, depth, after)`."""
+
+    parameter: Tensor
+    matrix: Tensor  # (columns, depth): a view of the parameter
+    after: int
+
+    def __call__(self, x: Tensor) -> Tensor:
+        depth = self.matrix.shape[1]
+        if self.after == 1:
+            return nn.functional.linear(x.reshape(-1, depth), self.matrix)
+        x = x.reshape(-1, depth, self.after)
+        return torch.bmm(self.matrix.expand(x.shape[0], -1, -1), x)
+
+    def transposed(self) -> "Stage":
+        return self._replace(matrix=self.matrix.T)
+
+    def gradient(self, x: Tensor, slopes: Tensor) -> Tensor:
+        """For a contiguous parameter, in its order, from the gradient at the result for `x`."""
+        sides = [(slopes, self.matrix.shape[0]), (x, self.matrix.shape[1])]
+        left, right = (t.reshape(-1, size, self.after).mT.reshape(-1, size) for t, size in sides)
+        return left.T @ right if self.matrix.is_contiguous() else right.T @ left

@@ -1,0 +1,130 @@
+"""Recognise a module that is a plain stack of dense and Tucker layers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from warpfit.nn.factored import Stage
+from warpfit.nn.hooks import has_hooks
+from warpfit.nn.tucker_linear import TuckerLinear
+from warpfit.ops.gemv.reference import ACTIVATIONS
+
+_FUSED = {nn.ReLU: "relu", nn.Sigmoid: "sigmoid", nn.Tanh: "tanh"}
+_BY_CELL = {*_FUSED, nn.GELU, nn.SiLU, nn.ELU, nn.LeakyReLU, nn.Softplus, nn.Hardtanh}
+_BY_ROW = {nn.Softmax, nn.LogSoftmax}
+
+
+@dataclass
+class Block:
+    """A layer, the activation that kernels apply for it, and the other modules before the next."""
+
+    layer: Any
+    activation: str = "identity"
+    others: list[nn.Module] = field(default_factory=list)
+
+    def stages(self) -> list[Stage]:
+        if isinstance(self.layer, TuckerLinear):
+            return self.layer._stages()
+        return [Stage(self.layer.weight, self.layer.weight, 1)]
+
+    def activate(self, values: Tensor) -> Tensor:
+        """In place."""
+        return ACTIVATIONS[self.activation](values)
+
+    def draw_masks(self, samples: int, like: Tensor) -> list[Tensor | None]:
+        """For each of `others` that is a dropout. The whole population shares a sample's mask."""
+        shape = samples, self.layer.out_features
+        return [m(like.new_ones(shape)) if type(m) is nn.Dropout else None for m in self.others]
+
+    def finish(self, values: Tensor, masks: list[Tensor | None]) -> Tensor:
+        """`others`, on values whose last axis is the samples' rows laid end to end."""
+        for module, mask in zip(self.others, masks, strict=True):
+            if mask is None:
+                values = module(values.view(-1, self.layer.out_features)).view(values.shape)
+            else:
+                values = values * mask.view(-1)
+        return values
+
+
+@dataclass
+class Stack:
+    head: list[nn.Module]  # what comes before the first layer
+    blocks: list[Block]
+
+    def trained(self) -> list[int]:
+        """The blocks that have a parameter to train."""
+        layers = enumerate(block.layer for block in self.blocks)
+        return [i for i, layer in layers if any(p.requires_grad for p in layer.parameters())]
+
+    def rows(self, x: Tensor) -> Tensor:
+        for module in self.head:
+            x = module(x.clone() if getattr(module, "inplace", False) else x)
+        return x.contiguous()
+
+    def signature(self) -> tuple[Any, ...]:
+        """All that a recorded graph would keep, apart from the trained parameters."""
+        loose = [*self.head, *(module for block in self.blocks for module in block.others)]
+        return (
+            *((module, module.extra_repr()) for module in loose),
+            *((block.layer, block.activation, len(block.others)) for block in self.blocks),
+            *(
+                p.data_ptr()
+                for b in self.blocks
+                for p in b.layer._parameters.values()
+                if p is not None
+            ),
+        )
+
+
+def _leaves(module: nn.Module) -> Iterator[nn.Module]:
+    if (
+        isinstance(module, nn.Sequential)
+        and type(module).forward is nn.Sequential.forward
+        and not has_hooks(module)
+    ):
+        for child in module:
+            yield from _leaves(child)
+    else:
+        yield module
+
+
+def _is_plain(module: Any) -> bool:
+    kind = type(module)
+    return kind in _BY_CELL or kind is nn.Dropout or (kind in _BY_ROW and module.dim in (1, -1))
+
+
+def _suits(layer: Any, x: Tensor, width: int | None) -> bool:
+    parameters = [p for p in layer._parameters.values() if p is not None]
+    alike = all(
+        p.dtype == x.dtype and p.device == x.device and p.is_contiguous() for p in parameters
+    )
+    return alike and layer.in_features == width and layer.out_features > 0
+
+
+def as_stack(module: nn.Module, x: Any) -> Stack | None:
+    """None unless it is one, and makes a row for each sample of `x`."""
+    if type(x) is not torch.Tensor or x.ndim < 2 or x.layout != torch.strided or not x.numel():
+        return None
+    stack, width = Stack([], []), x.shape[1] if x.ndim == 2 else None
+    for leaf in _leaves(module):
+        last = stack.blocks[-1] if stack.blocks else None
+        if has_hooks(leaf):
+            return None
+        if type(leaf) is nn.Identity or (type(leaf) is nn.Dropout and not leaf.training):
+            continue
+        if type(leaf) is nn.Flatten and (leaf.start_dim, leaf.end_dim) == (1, -1):
+            width = width or x.numel() // len(x)
+            stack.head += [] if last else [leaf]
+        elif type(leaf) in (nn.Linear, TuckerLinear) and _suits(leaf, x, width):
+            stack.blocks.append(Block(leaf))
+            width = stack.blocks[-1].layer.out_features
+        elif last and type(leaf) in _FUSED and last.activation == "identity" and not last.others:
+            last.activation = _FUSED[type(leaf)]
+        elif _is_plain(leaf):
+            (last.others if last else stack.head).append(leaf)
+        else:
+            return None
+    return stack if stack.blocks else None
