@@ -11,7 +11,19 @@ import tensorly
 import torch
 
 import warpfit
-from benchmarks import cp, dense, incomplete, mbp, measure, networks, nmf, sparse, tucker
+from benchmarks import (
+    cp,
+    dense,
+    incomplete,
+    layers,
+    mbp,
+    measure,
+    nes,
+    networks,
+    nmf,
+    sparse,
+    tucker,
+)
 
 
 def machine():
@@ -42,7 +54,7 @@ def line(row):
 
 def main():
     workloads = {}
-    for suite in (cp, tucker, incomplete, nmf, networks, mbp, dense, sparse):
+    for suite in (cp, tucker, incomplete, nmf, networks, mbp, layers, nes, dense, sparse):
         workloads |= (
             suite.GPU_WORKLOADS if torch.cuda.is_available() else {}
         ) | suite.CPU_WORKLOADS
