@@ -45,11 +45,9 @@ def test_every_device_draws_the_same_noise(start, device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(
-    ("lead", "cells", "activation"), [((), 1, "tanh"), ((), 1030, "relu"), ((2, 5), 48, "sigmoid")]
-)
-def test_spread(lead, cells, activation, dtype, device):
-    centre, sigma = normal(*lead, cells), normal(cells + 7).abs()
+@pytest.mark.parametrize(("cells", "activation"), [(1, "tanh"), (1030, "relu"), (48, "sigmoid")])
+def test_spread(cells, activation, dtype, device):
+    centre, sigma = normal(cells), normal(cells + 7).abs()
     noise = noise_of(sigma.to(device, dtype))
     expected = ACTIVATE[activation](centre + SIGNS * sigma[7:] * stored(noise, cells))
     assert (
@@ -71,12 +69,12 @@ def test_correlate(pairs, rows, width, squared, dtype, device):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("lead", "rows", "inputs", "outputs", "activation"),
-    [((), 1, 1, 1, "tanh"), ((), 30, 96, 10, "relu"), ((2, 5), 7, 45, 64, "sigmoid")],
+    ("rows", "inputs", "outputs", "activation"),
+    [(1, 1, 1, "tanh"), (30, 96, 10, "relu"), (7, 45, 64, "sigmoid")],
 )
-def test_through(lead, rows, inputs, outputs, activation, dtype, device):
-    centre, weight = normal(*lead, rows * inputs), normal(outputs, inputs)
-    bias = None if lead else normal(outputs)
+def test_through(rows, inputs, outputs, activation, dtype, device):
+    centre, weight = normal(rows * inputs), normal(outputs, inputs)
+    bias = None if rows == 7 else normal(outputs)
     noise = noise_of(torch.tensor(0.25, dtype=dtype, device=device))
     noisy = ACTIVATE[activation](centre + SIGNS * 0.25 * stored(noise, rows * inputs))
     expected = torch.nn.functional.linear(noisy.view(2, 5, rows, inputs), weight, bias).flatten(2)

@@ -192,7 +192,7 @@ def launch_mbp(dtype):
 def launch_sandwich(dtype):
     x = torch.ones(1, dtype=dtype)
     for count, transposed in [(1, True), (1000, False)]:
-        sandwich.prepare(count, (64, 64), (38, 38), transposed, dtype, x.device)(x, x, x, x)
+        sandwich.prepare(count, (50, 50), (38, 38), transposed, dtype, x.device)(x, x, x, x)
 
 
 def launch_perturb(dtype):

@@ -1,6 +1,6 @@
 """A population of opposite pairs about a centre, whose noise is drawn where it is used.
 
-Tensors are contiguous. Values are `(2, pairs, cells)`, or `(cells,)` if all members share them.
+Tensors are contiguous. A centre is `(cells,)`, and the members' values are `(2, pairs, cells)`.
 """
 
 from types import ModuleType
@@ -51,6 +51,7 @@ def product(
 ) -> Tensor:
     """Each member's `matrix ± sigma * z` on the middle axis of its `(-1, depth, after)` cells.
 
+    `x` is a centre if all members share it.
     `matrix` may be the transpose of a contiguous one, which its noise and sigma then follow.
     `bias`, which is `(2, pairs, units)`, repeats along the result.
     """

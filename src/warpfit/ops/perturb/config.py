@@ -11,10 +11,14 @@ class Tiles:
     columns: int
     depth: int
     warps: int
+    stages: int = 2
 
 
-def plan_through(columns: int, depth: int) -> Tiles:
-    return Tiles(64, smallest_tile(columns, (16, 32, NARROW)), smallest_tile(depth, (16, 32)), 4)
+def plan_through(columns: int, itemsize: int) -> Tiles:
+    broad = smallest_tile(columns, (16, 32, NARROW))
+    return (
+        Tiles(32, broad, 16, 4) if itemsize == 8 else Tiles(64, broad, 32 if broad < 64 else 16, 4)
+    )
 
 
 def plan_product(rows: int, columns: int, depth: int, itemsize: int) -> Tiles:

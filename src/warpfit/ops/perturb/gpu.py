@@ -18,15 +18,15 @@ def _head(noise: Noise) -> tuple[Any, ...]:
 
 def _tiling(plan: config.Tiles, dtype: torch.dtype) -> dict[str, Any]:
     tiles = {"ROWS": plan.rows, "COLUMNS": plan.columns, "DEPTH": plan.depth}
-    return tiles | {"PRECISION": dot_precision("highest", dtype), "num_warps": plan.warps}
+    options = {"num_warps": plan.warps, "num_stages": plan.stages}
+    return tiles | options | {"PRECISION": dot_precision("highest", dtype)}
 
 
 def spread(centre: Tensor, noise: Noise, activation: str) -> Tensor:
-    pairs, cells = len(noise.pairs), centre.shape[-1]
+    pairs, cells = len(noise.pairs), len(centre)
     out = centre.new_empty(2, pairs, cells)
     kernels.spread[(pairs * ceil_div(cells, _CELLS),)](
         *(*_head(noise), centre, out, cells),
-        SHARED=centre.ndim == 1,
         ONE_SIGMA=noise.sigma.ndim == 0,
         ACTIVATION=activation,
         CELLS=_CELLS,
@@ -50,13 +50,12 @@ def through(
     centre: Tensor, noise: Noise, activation: str, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
     pairs, (outputs, inputs) = len(noise.pairs), weight.shape
-    rows, plan = centre.shape[-1] // inputs, config.plan_through(outputs, inputs)
+    rows, plan = len(centre) // inputs, config.plan_through(outputs, centre.itemsize)
     out = centre.new_empty(2, pairs, rows * outputs)
     kernels.through[(ceil_div(pairs * rows, plan.rows),)](
         *(*_head(noise), centre, weight, bias, out, rows),
         INPUTS=inputs,
         OUTPUTS=outputs,
-        SHARED=centre.ndim == 1,
         ACTIVATION=activation,
         **_tiling(plan, centre.dtype),
     )

@@ -67,7 +67,6 @@ def spread(
     centre: tl.tensor,
     out: tl.tensor,
     cells: tl.tensor,
-    SHARED: tl.constexpr,
     ONE_SIGMA: tl.constexpr,
     ACTIVATION: tl.constexpr,
     CELLS: tl.constexpr,
@@ -77,9 +76,9 @@ def spread(
     inside = cell < cells
     scale = tl.load(sigma) if ONE_SIGMA else tl.load(sigma + start + cell, inside, 0.0)
     shift = scale * _draws(_seeds(key, first + pair), start + cell)
+    values = tl.load(centre + cell, inside, 0.0)
     for sign in tl.static_range(2):
         place = (sign * pairs + pair).to(tl.int64) * cells + cell
-        values = tl.load(centre + (cell if SHARED else place), inside, 0.0)
         tl.store(out + place, _activated(values + (1 - 2 * sign) * shift, ACTIVATION), inside)
 
 
@@ -124,7 +123,6 @@ def through(
     rows: tl.tensor,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    SHARED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
@@ -136,23 +134,20 @@ def through(
     line = tile_indices(tl.program_id(0), ROWS)[:, None]
     row, column, scale = line % rows, tl.arange(0, COLUMNS)[None, :], tl.load(sigma)
     seed = _seeds(key, first + line // rows)
-    centre += (row if SHARED else line) * INPUTS
+    centre += row * INPUTS
     up = tl.zeros((ROWS, COLUMNS), out.dtype.element_ty)
     if bias is not None:
         up += tl.load(bias + column, column < OUTPUTS, 0.0)
     down = up
     for offset in range(0, INPUTS, DEPTH):
         k = offset + tl.arange(0, DEPTH)
-        inside = (line < half) & (k < INPUTS)[None, :]
         wanted = (k < INPUTS)[:, None] & (column < OUTPUTS)
         weights = tl.load(weight + column * INPUTS + k[:, None], wanted, 0.0)
         shift = scale * _draws(seed, (start + row * INPUTS).to(tl.uint32) + k[None, :])
-        values = tl.load(centre + k[None, :], inside, 0.0)
+        values = tl.load(centre + k[None, :], (k < INPUTS)[None, :], 0.0)
         up = tl.dot(
             _activated(values + shift, ACTIVATION), weights, up, PRECISION, out_dtype=up.dtype
         )
-        if not SHARED:
-            values = tl.load(centre + half * INPUTS + k[None, :], inside, 0.0)
         down = tl.dot(
             _activated(values - shift, ACTIVATION), weights, down, PRECISION, out_dtype=up.dtype
         )

@@ -25,7 +25,7 @@ def launcher(
         **dict(zip("MNPQ", sizes, strict=True)),
         BAND=plan.band,
         TALL=plan.tall,
-        THREADS=THREADS,
+        BLOCK=THREADS,
         PREFETCH=128,
         TRANSPOSED=int(transposed),
     )

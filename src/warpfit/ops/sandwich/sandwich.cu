@@ -3,8 +3,8 @@
 // x[s] is M x N and out[s] is P x Q. A block keeps BAND rows of `left` and all of `right` in shared
 // memory, and takes samples in turn. The half-way product never leaves it.
 //
-// Macros: REAL, M, N, P, Q, BAND, TALL (rows of a thread's tile), THREADS, PREFETCH, and TRANSPOSED
-// (whether the factors are stored as M x P and N x Q).
+// Macros: REAL, M, N, P, Q, BAND, TALL (rows of a thread's tile), BLOCK (threads), PREFETCH, and
+// TRANSPOSED (whether the factors are stored as M x P and N x Q).
 
 #include "../async_copy.cuh"
 
@@ -27,7 +27,7 @@ struct Panel {
   __device__ void fetch(const REAL* from, int pitch, int columns = COLUMNS) {
     constexpr int RUN = BY_ROWS ? COLUMNS : ROWS;
 #pragma unroll 4
-    for (unsigned i = threadIdx.x; i < ROWS * COLUMNS; i += THREADS) {
+    for (unsigned i = threadIdx.x; i < ROWS * COLUMNS; i += BLOCK) {
       const int line = i / RUN, along = i % RUN, column = BY_ROWS ? along : line;
       copy_async<sizeof(REAL)>(&at(BY_ROWS ? line : along, column), from + line * pitch + along,
                                column < columns);
@@ -39,7 +39,7 @@ struct Panel {
 template <int DEPTH, int COLUMNS, typename Take>
 __device__ void multiply(Panel<DEPTH, BAND>& a, Panel<DEPTH, COLUMNS>& b, Take take) {
   constexpr int QUADS = Panel<DEPTH, COLUMNS>::QUADS;
-  for (unsigned tile = threadIdx.x; tile < BAND / TALL * QUADS; tile += THREADS) {
+  for (unsigned tile = threadIdx.x; tile < BAND / TALL * QUADS; tile += BLOCK) {
     const int row = tile / QUADS * TALL, quad = tile % QUADS;
     Quad sums[TALL] = {};
 #pragma unroll 16
@@ -60,7 +60,7 @@ struct Stage {
 };
 
 // Grid (blocks that share the samples, bands).
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(BLOCK)
 sandwich(const REAL* __restrict__ x, const REAL* __restrict__ left, const REAL* __restrict__ right,
          const REAL* __restrict__ bias, REAL* __restrict__ out, Index count) {
   extern __shared__ Stage stages[];
