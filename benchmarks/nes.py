@@ -38,16 +38,16 @@ def misalignment(network, estimate, x, y):
 
 def step_times(make, noise, population, batch):
     torch.manual_seed(0)
-    ours, theirs, sigma = make(), make(), 1e-3
+    theirs, sigma = deepcopy(ours := make()), 1e-3
     x = torch.rand(batch, ours[0].in_features, device="cuda")
     y = torch.arange(batch, device="cuda") % ours[2].out_features
     pairs = [len(s) for s in shares([ours[0].out_features, ours[2].out_features], population // 2)]
     estimate = partial(getattr(nes_peer, f"on_{noise}"), theirs, x, y, pairs, sigma)
     optimiser = wf.nn.NES(ours, each, population=population, sigma=sigma, lr=0, noise=noise)
     step = partial(optimiser.step, x, y)
-    # Both are noisy. Ours must be as near the gradient as the peer's.
+    # Both are noisy. Our cosine must be near the peer's.
     error, peer_error = misalignment(ours, step, x, y), misalignment(theirs, estimate, x, y)
-    checked(error, min(1.5 * peer_error, 0.9))
+    checked(error, 1 - 0.95 * (1 - peer_error))
     adam = torch.optim.Adam(theirs.parameters(), 1e-4, fused=True, capturable=True)
     optimiser.param_groups[0]["lr"] = 1e-4
 
@@ -78,7 +78,7 @@ def step_row(noise):
 def by_noise(network, population, lr, smoothing):
     loss = partial(each, label_smoothing=smoothing)
     optimiser = wf.nn.NES(network, loss, population=population, sigma=SIGMA, lr=lr)
-    return optimiser, optimiser.step
+    return optimiser, lambda x, y: optimiser.step(x, y)  # a scheduler replaces `step`
 
 
 def trained(seed, train, test, method, **options):
