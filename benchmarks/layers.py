@@ -10,10 +10,11 @@ from torch import nn
 import warpfit as wf
 from benchmarks.digits import accuracy, by_gradients, dense_network, digits, epochs_of
 from benchmarks.measure import Row, call_ms, checked, distance, kernel_ms, timed
+from benchmarks.nes_peer import first_layer, parameters_of
 
 
 def by_einsum(layer, x):
-    """In the order with the fewest operations."""
+    """A side at a time. `first_layer` takes a mode at a time."""
     x = x.view(-1, *layer.in_shape)
     x = torch.einsum("smn,mi,nj->sij", x, layer.factor_0, layer.factor_1)
     x = torch.einsum("sij,klij->skl", x, layer.core)
@@ -27,8 +28,13 @@ def forward(batch, in_shape=(64, 64), out_shape=(64, 64), rank=38):
     dense = nn.Linear(layer.in_features, layer.out_features, device="cuda")
     x = torch.randn(batch, layer.in_features, device="cuda")
     exact = x.double() @ layer.to_dense().double().T + layer.bias
-    error = checked(max(distance(y, exact) for y in (layer(x), by_einsum(layer, x))), 1e-5)
-    peers = {"nn.Linear": partial(dense, x), "einsum": partial(by_einsum, layer, x)}
+    peers = {
+        "einsum by sides": partial(by_einsum, layer, x),
+        "einsum by modes": partial(first_layer, x, *parameters_of([layer])),
+    }
+    error = checked(distance(layer(x), exact), 1e-5)
+    checked(max(distance(peer(), exact) for peer in peers.values()), 1e-5)
+    peers["nn.Linear"] = partial(dense, x)
     calls = {"ms": partial(layer, x), **peers}
     ratio = sum(map(torch.numel, dense.parameters())) / sum(map(torch.numel, layer.parameters()))
     return Row(

@@ -49,7 +49,8 @@ def on_outputs(network, x, y, shares, sigma):
             weights = differences(noisy, y) / (2 * pairs * sigma * len(x))
             slopes.append(torch.einsum("ps,psw->sw", weights, z))
     network.zero_grad()
-    torch.autograd.backward([scores, logits], slopes)
+    with torch.autograd.set_multithreading_enabled(False):  # which is quicker for so little
+        torch.autograd.backward([scores, logits], slopes)
 
 
 @torch.no_grad()

@@ -66,13 +66,15 @@ def test_restarts_hold_the_single_fit_and_keep_the_best(device):
     assert many.validation_curve_.min() == many.init_losses_.min() < one.init_losses_[0]
 
 
-@pytest.mark.parametrize("scale", [1e-9, 1e3, 1e20])
+@pytest.mark.parametrize("scale", [2.0**-30, 2.0**10, 2.0**66])
 def test_the_unit_of_the_data_does_not_matter(scale, device):
+    """Other scales would round the data, and the adaptive steps amplify that."""
+
     def predictions(factor):
         x, model = (HOLED * factor).astype(np.float32), wf.MBPRegressor(device=device, **QUICK)
         return model.fit(x, Y * factor).predict(x) / factor
 
-    assert distance(predictions(scale), predictions(1)) < 1e-3
+    assert distance(predictions(scale), predictions(1)) < 1e-6
 
 
 def test_nan_that_the_fit_never_saw_becomes_the_mean(device):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from warpfit.data import checks
 from warpfit.decomposition.tucker import tucker
+from warpfit.ops.gram import gram
 
 Ranks = tuple[int | None, ...]  # None leaves a mode whole, with no factor
 Replacement = TypeVar("Replacement", bound=nn.Module)
@@ -93,5 +94,6 @@ class Stage(NamedTuple):
     def gradient(self, x: Tensor, slopes: Tensor) -> Tensor:
         """For a contiguous parameter, in its order, from the gradient at the result for `x`."""
         sides = [(slopes, self.matrix.shape[0]), (x, self.matrix.shape[1])]
-        left, right = (t.reshape(-1, size, self.after).mT.reshape(-1, size) for t, size in sides)
-        return left.T @ right if self.matrix.is_contiguous() else right.T @ left
+        views = [t.view(-1, size, self.after) for t, size in sides]
+        left, right = views if self.matrix.is_contiguous() else views[::-1]
+        return gram(left, right, "highest") if self.after > 1 else left[..., 0].T @ right[..., 0]

@@ -83,3 +83,21 @@ class Replay:
             with _capturing:
                 self._graph.reset()
                 self._graph = self._pool = None
+
+
+class Readback:
+    """A number that the host can read while the rest of its graph still runs."""
+
+    def __init__(self, dtype: torch.dtype, *, capture: bool) -> None:
+        self._value = torch.zeros((), dtype=dtype, device="cpu", pin_memory=capture)
+        self._sent = torch.cuda.Event(external=True) if capture else None
+
+    def send(self, value: torch.Tensor) -> None:
+        self._value.copy_(value, non_blocking=self._sent is not None)
+        if self._sent is not None:
+            self._sent.record()
+
+    def read(self) -> float:
+        if self._sent is not None:
+            self._sent.synchronize()
+        return self._value.item()

@@ -22,7 +22,8 @@ _SETTINGS = "_module", "_loss", "_pairs", "_sigma", "_natural", "_sigma_lr", "_n
 
 
 def _describe(value: Any) -> tuple[Any, ...]:
-    return tuple((x.shape, x.dtype) for x in tree_leaves(value) if isinstance(x, Tensor))
+    leaves = [value] if isinstance(value, Tensor) else tree_leaves(value)
+    return tuple((x.shape, x.dtype) for x in leaves if isinstance(x, Tensor))
 
 
 class NES(torch.optim.Optimizer):
@@ -171,12 +172,13 @@ class NES(torch.optim.Optimizer):
         with torch.inference_mode(False), torch.no_grad(), working_on(parameters[0].device):
             stack = as_stack(self._module, x)
             places = tuple((p.data_ptr(), p.requires_grad) for p in parameters)
-            kind = _describe((x, y)), places, len(self.param_groups), stack and stack.signature()
-            if kind not in self._trials:
+            model = places, len(self.param_groups), stack and stack.signature()
+            kind = _describe(x), _describe(y), model
+            if (trial := self._trials.get(kind)) is None:
                 if len(self._trials) == MOST_TRIALS:
                     self._trials.pop(next(iter(self._trials))).close()
-                self._trials[kind] = self._begin(stack, x, y)
-            trial, state = self._trials[kind], self.state[parameters[0]]
+                trial = self._trials[kind] = self._begin(stack, x, y)
+            state = self.state[parameters[0]]
             if not math.isfinite(loss := trial.evaluate(x, y, state["seed"] + state["step"])):
                 raise ValueError(
                     "the loss or x has NaN or infinity, so no step was taken. Check the batch, or "

@@ -97,11 +97,11 @@ def _is_plain(module: Any) -> bool:
 
 
 def _suits(layer: Any, x: Tensor, width: int | None) -> bool:
-    parameters = [p for p in layer._parameters.values() if p is not None]
-    alike = all(
-        p.dtype == x.dtype and p.device == x.device and p.is_contiguous() for p in parameters
-    )
-    return alike and layer.in_features == width and layer.out_features > 0
+    dtype, device = x.dtype, x.device
+    for p in layer._parameters.values():
+        if p is not None and not (p.dtype is dtype and p.device == device and p.is_contiguous()):
+            return False
+    return layer.in_features == width and layer.out_features > 0
 
 
 def as_stack(module: nn.Module, x: Any) -> Stack | None:

@@ -8,7 +8,7 @@ from warpfit.nn.nes.on_weights import OnAnyWeights, OnStackWeights
 from warpfit.nn.nes.rules import Adam, Natural
 from warpfit.ops import perturb
 from warpfit.ops.perturb.noise import Noise
-from warpfit.runtime.graph import Replay
+from warpfit.runtime.graph import Readback, Replay
 from warpfit.runtime.memory import most_at_once, require
 
 Estimator = OnOutputs | OnStackWeights | OnAnyWeights
@@ -19,7 +19,7 @@ _USUAL_BYTES = {"cuda": 4 << 30, "cpu": 128 << 20}
 
 
 class Trial:
-    """A stack whose population fits in one pass has two graphs, with the user's loss between."""
+    """A stack whose population fits in one pass replays graphs. The user's loss is in none."""
 
     def __init__(
         self,
@@ -37,56 +37,61 @@ class Trial:
         limit = budget or _USUAL_BYTES.get(device.type, _USUAL_BYTES["cpu"])
         at_once = most_at_once(pairs, lambda count: count * each, device, limit)
         self._parts = [noise.pairs[first : first + at_once] for first in range(0, pairs, at_once)]
-        self._losses = like.new_empty(2, pairs, len(x) if isinstance(estimator, OnOutputs) else 1)
+        losses = like.new_empty(2, pairs, len(x) if isinstance(estimator, OnOutputs) else 1)
+        self._losses, self._slots = losses, losses.split(at_once, 1)
         small = at_once == pairs and pairs * each * MOST_TRIALS <= limit
-        ours = (
-            like.is_cuda and perturb.has_kernels(like) and not isinstance(estimator, OnAnyWeights)
-        )
-        self._x: Any = x.clone() if small and ours else None
-        self._forward = Replay(self._run, device, capture=True, workspace=pairs * each)
-        self._update = Replay(self._learn, device, capture=small and ours)
+        ours = perturb.has_kernels(like) and not isinstance(estimator, OnAnyWeights)
+        self._captured = capture = small and ours and like.is_cuda
+        self._x: Any = x.clone() if capture else None
+        self._mean = Readback(like.dtype, capture=capture)
+        self._forward = Replay(self._run, device, capture=capture, workspace=pairs * each)
+        self._estimate = Replay(self._sum_up, device, capture=capture)
+        self._update = Replay(self._learn, device, capture=capture)
         self._gradients = rule.views(rule.gradient)
 
     def _run(self) -> None:
         self._estimator.prepare(self._x)
-        self._outputs = self._estimator.outputs(self._noise)
+        self._outputs = self._estimator.outputs(self._noise) if self._captured else None
+
+    def _score(self, pairs: range, y: Any) -> Any:
+        outputs = self._outputs
+        if outputs is None:
+            outputs = self._estimator.outputs(self._noise._replace(pairs=pairs))
+        if isinstance(self._estimator, OnOutputs):
+            return self._loss.of_samples(outputs, y)
+        return self._loss.of_members(outputs, y, 2 * len(pairs), self._losses)
+
+    def _sum_up(self) -> None:
+        mean = self._losses.mean(2).mean()  # one reduction would keep to one block
+        if isinstance(self._estimator, OnOutputs):
+            # A loss may hide a bad input, as accuracy does, but here it would reach the gradients.
+            mean.add_(self._x.sum(), alpha=0)
+        self._mean.send(mean)
+        self._gradient = self._estimator.gradient(self._losses, self._noise)
 
     def _learn(self) -> None:
         if isinstance(self._estimator, OnAnyWeights):
             self._estimator.update_statistics()
-        self._rule(self._estimator.gradient(self._losses, self._noise), self._losses)
-
-    def _score(self, outputs: Any, y: Any, pairs: range) -> None:
-        if isinstance(self._estimator, OnOutputs):
-            found = self._loss.of_samples(outputs, y)
-        else:
-            found = self._loss.of_members(outputs, y, 2 * len(pairs), self._losses)
-        self._losses[:, pairs.start : pairs.stop] = found.view(2, len(pairs), -1)
+        self._rule(self._gradient, self._losses)
 
     def evaluate(self, x: Any, y: Any, key: int) -> float:
         """The mean loss of the population. It changes nothing in the module."""
         self._noise.key.fill_(key % 2**32 - 2**31)
-        if self._x is not None:
-            self._x.copy_(x)
-            self._forward()
-            self._score(self._outputs, y, self._noise.pairs)
-        else:
-            self._estimator.prepare(x)
-            for pairs in self._parts:
-                self._score(self._estimator.outputs(self._noise._replace(pairs=pairs)), y, pairs)
-        mean = self._losses.mean()
-        # A loss may hide a bad input, as accuracy does, but here it would reach the gradients.
-        return float(
-            mean.add_(x.sum(), alpha=0) if isinstance(self._estimator, OnOutputs) else mean
-        )
+        self._x = self._x.copy_(x) if self._captured else x
+        self._forward()
+        for pairs, slot in zip(self._parts, self._slots, strict=True):
+            slot.copy_(self._score(pairs, y).view_as(slot))
+        self._estimate()
+        return self._mean.read()
 
     def update(self, lr: float, step: int) -> None:
         self._rule.set_rate(lr, step)
         self._update()
         for parameter, gradient in zip(self._rule.parameters, self._gradients, strict=True):
-            parameter.grad = gradient
+            if parameter.grad is not gradient:
+                parameter.grad = gradient
 
     def close(self) -> None:
-        self._update.close()
-        self._forward.close()
+        for replay in (self._update, self._estimate, self._forward):
+            replay.close()
         vars(self).clear()  # its replays refer back to it

@@ -1,13 +1,12 @@
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from warpfit.ops.multilinear import mode_product
 from warpfit.ops.perturb import config, kernels
 from warpfit.ops.perturb.noise import Noise
 from warpfit.ops.tiling import ceil_div, smallest_tile
-from warpfit.runtime.precision import dot_precision
+from warpfit.runtime.device import card_for
 
 _CELLS = 1024  # for one program
 
@@ -16,10 +15,9 @@ def _head(noise: Noise) -> tuple[Any, ...]:
     return noise.key, noise.sigma, noise.pairs.start, len(noise.pairs), noise.start
 
 
-def _tiling(plan: config.Tiles, dtype: torch.dtype) -> dict[str, Any]:
+def _tiling(plan: config.Tiles) -> dict[str, Any]:
     tiles = {"ROWS": plan.rows, "COLUMNS": plan.columns, "DEPTH": plan.depth}
-    options = {"num_warps": plan.warps, "num_stages": plan.stages}
-    return tiles | options | {"PRECISION": dot_precision("highest", dtype)}
+    return tiles | {"num_warps": plan.warps, "num_stages": plan.stages}
 
 
 def spread(centre: Tensor, noise: Noise, activation: str) -> Tensor:
@@ -57,7 +55,7 @@ def through(
         INPUTS=inputs,
         OUTPUTS=outputs,
         ACTIVATION=activation,
-        **_tiling(plan, centre.dtype),
+        **_tiling(plan),
     )
     return out
 
@@ -67,7 +65,9 @@ def product(
 ) -> Tensor:
     pairs, (outputs, inputs) = len(noise.pairs), matrix.shape
     rows = x.shape[-1] // inputs
-    plan = config.plan_product(rows, outputs, inputs, x.itemsize)
+    card = card_for(x)
+    assert card is not None
+    plan = config.plan_product(rows, outputs, inputs, x.itemsize, card)
     clean = mode_product(x.view(-1, inputs, after), matrix, 1) if x.ndim == 1 else None
     out = x.new_empty(2, pairs, rows * outputs)
     own = noise._replace(sigma=noise.sigma[noise.start :])
@@ -79,6 +79,6 @@ def product(
         TRANSPOSED=not matrix.is_contiguous(),
         BIASES=0 if bias is None else bias.shape[-1],
         ACTIVATION=activation,
-        **_tiling(plan, x.dtype),
+        **_tiling(plan),
     )
     return out

@@ -49,12 +49,31 @@ def _draws(seed: tl.tensor, place: tl.tensor) -> tl.tensor:
 @triton.jit
 def _activated(values: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "relu":
-        values = tl.where(values < 0, 0, values)  # NaN stays NaN
+        values = tl.maximum(values, 0.0, tl.PropagateNan.ALL)
     elif ACTIVATION == "sigmoid":
         values = 1 / (1 + tl.exp(-values))
     elif ACTIVATION == "tanh":
         values = 1 - 2 / (1 + tl.exp(2 * values))
     return values
+
+
+@triton.jit
+def _halves(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    high = ((values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return high, values - high
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Triton's "tf32x3" without its care for infinity, which costs more than the noise."""
+    if a.dtype == tl.float64:
+        total = tl.dot(a, b, total, "ieee", out_dtype=tl.float64)
+    else:
+        a, a_low = _halves(a)
+        b, b_low = _halves(b)
+        small = tl.dot(a, b_low, tl.dot(a_low, b, None, "tf32"), "tf32")
+        total += tl.dot(a, b, small, "tf32")
+    return total
 
 
 @triton.jit(do_not_specialize=_UNSPECIALISED)
@@ -124,7 +143,6 @@ def through(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -145,12 +163,8 @@ def through(
         weights = tl.load(weight + column * INPUTS + k[:, None], wanted, 0.0)
         shift = scale * _draws(seed, (start + row * INPUTS).to(tl.uint32) + k[None, :])
         values = tl.load(centre + k[None, :], (k < INPUTS)[None, :], 0.0)
-        up = tl.dot(
-            _activated(values + shift, ACTIVATION), weights, up, PRECISION, out_dtype=up.dtype
-        )
-        down = tl.dot(
-            _activated(values - shift, ACTIVATION), weights, down, PRECISION, out_dtype=up.dtype
-        )
+        up = _dot(_activated(values + shift, ACTIVATION), weights, up)
+        down = _dot(_activated(values - shift, ACTIVATION), weights, down)
     inside = (line < half) & (column < OUTPUTS)
     tl.store(out + line * OUTPUTS + column, up, inside)
     tl.store(out + (half + line) * OUTPUTS + column, down, inside)
@@ -175,7 +189,6 @@ def product(
     TRANSPOSED: tl.constexpr,
     BIASES: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -202,11 +215,11 @@ def product(
         values = tl.load(fibres, inside, 0.0)
         if clean is None:
             weights = tl.load(matrix + cell, wanted, 0.0)
-            up = tl.dot(values, weights + shift, up, PRECISION, out_dtype=up.dtype)
+            up = _dot(values, weights + shift, up)
             values = tl.load(fibres + pairs * rows * INPUTS, inside, 0.0)
-            down = tl.dot(values, weights - shift, down, PRECISION, out_dtype=up.dtype)
+            down = _dot(values, weights - shift, down)
         else:
-            up = tl.dot(values, shift, up, PRECISION, out_dtype=up.dtype)
+            up = _dot(values, shift, up)
 
     place = fibre_starts(row, OUTPUTS, AFTER) + column.to(tl.int64) * AFTER
     inside = (row < rows) & (column < OUTPUTS)
