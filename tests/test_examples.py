@@ -104,6 +104,32 @@ def test_mnist(monkeypatch, tmp_path, data):
     assert (tmp_path / "mnist.png").exists()
 
 
+def test_the_code_of_the_layer_and_nes_pages_runs():
+    table = run_page("docs/layers.md")["table"]
+    assert 3 <= table["size"].sum() / table["new_size"].sum() < 3.1
+    assert run_page("docs/nes.md")["accuracy"] > 0.9
+
+
+def test_mnist_by_forward_passes(monkeypatch, tmp_path, data):
+    stored = np.load(data / "images/mnist.npz")
+    np.savez(path := tmp_path / "few.npz", **{name: stored[name][:100] for name in stored})
+    monkeypatch.setattr(sys, "argv", ["mnist_forward_only.py", str(path), "20"])
+    names = runpy.run_path(str(ROOT / "examples/mnist_forward_only.py"))
+    assert (names["ratio"] > 2.92, names["accuracy"] > 0.4) == (True, True)
+
+
+def test_compress_resnet(monkeypatch):
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    monkeypatch.setattr(sys, "argv", ["compress_resnet.py", "8"])
+    names = runpy.run_path(str(ROOT / "examples/compress_resnet.py"))
+    assert 2 <= names["sizes"][0] / names["sizes"][1] < 2.01
+    assert names["after"] < 0.8 * names["before"]
+
+
 def test_two_spirals(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["two_spirals.py", "500"])

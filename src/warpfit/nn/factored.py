@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from warpfit.data import checks
 from warpfit.decomposition.tucker import tucker
-from warpfit.ops.gram import gram
 
 Ranks = tuple[int | None, ...]  # None leaves a mode whole, with no factor
 Replacement = TypeVar("Replacement", bound=nn.Module)
@@ -96,4 +95,6 @@ class Stage(NamedTuple):
         sides = [(slopes, self.matrix.shape[0]), (x, self.matrix.shape[1])]
         views = [t.view(-1, size, self.after) for t, size in sides]
         left, right = views if self.matrix.is_contiguous() else views[::-1]
-        return gram(left, right, "highest") if self.after > 1 else left[..., 0].T @ right[..., 0]
+        if self.after >= min(self.matrix.shape):  # these parts take less room than copies would
+            return torch.bmm(left, right.mT).sum(0)
+        return left.mT.flatten(0, 1).T @ right.mT.flatten(0, 1)
