@@ -87,6 +87,11 @@ class Loops(nn.Module):
         return sum(linear(x, layer.weight) for layer in self.layers)
 
 
+class Indexes(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x.to(self[0].weight.dtype))
+
+
 class Initialises(nn.Module):
     def __init__(self):
         super().__init__()
@@ -112,13 +117,15 @@ def test_layers_that_cannot_change_are_left_alone_and_listed():
         "normed": parametrizations.weight_norm(nn.Linear(32, 32)),
         "reads": Reads(),
         "loops": Loops(),
+        "indexes": Indexes(nn.Linear(32, 32)),
+        "kept": nn.Sequential(nn.Linear(32, 32)),
         "initialises": Initialises(),
         "doubles": Doubles(32, 32),
         "tucker": TuckerLinear(32, 32, 4),
         "encoder": nn.TransformerEncoderLayer(32, 2, 32, batch_first=True),
     }
     old = nn.ModuleDict(parts).eval()
-    new, table = compress(old, ratio=1.15)
+    new, table = compress(old, ratio=1.12, exclude="kept")
     notes = dict(zip(table.layer, table.note, strict=True))
     assert {name for name, note in notes.items() if not note} == {
         *("twice", "reads.called", "initialises.free")
@@ -127,6 +134,8 @@ def test_layers_that_cannot_change_are_left_alone_and_listed():
         *[(name, "shared") for name in ("tied", "twin")],
         *[(name, "hooks") for name in ("hooked", "pruned", "normed")],
         *[(name, "reads") for name in ("reads.read", "loops.layers.0", "encoder.linear1")],
+        ("indexes.0", "reads"),
+        ("kept.0", "excluded"),
         ("doubles", "Doubles"),
         ("tucker", "already"),
     ]:
@@ -138,6 +147,22 @@ def test_layers_that_cannot_change_are_left_alone_and_listed():
     assert changed == {"twice", "again", "reads", "initialises"}
 
 
+def test_the_table_rebuilds_a_layer_and_other_state_survives():
+    (old := nn.Sequential(nn.Linear(36, 30))).register_buffer("graph", torch.eye(3).to_sparse())
+    new, table = compress(torch.compile(old, backend="eager"), ratio=2)
+    rebuilt = TuckerLinear(*table.loc[0, ["in_shape", "out_shape", "rank"]])
+    rebuilt.load_state_dict(new._orig_mod[0].state_dict())
+    torch.testing.assert_close(new(x := torch.rand(2, 36)), rebuilt(input=x))
+    with pytest.raises(ValueError, match=r"exclude takes names .* \['head'\]"):
+        compress(old, ratio=2, exclude=["0", "head"])
+
+
+def patched():
+    forward = (module := nn.Sequential(nn.Linear(8, 8))).forward
+    module.forward = lambda x: -forward(x)
+    return module
+
+
 @pytest.mark.parametrize(
     ("module", "ratio", "error", "message"),
     [
@@ -145,6 +170,8 @@ def test_layers_that_cannot_change_are_left_alone_and_listed():
         (nn.Linear(8, 8), "3", TypeError, "ratio must be a number"),
         (nn.Linear(8, 8), 50, ValueError, "8 of the 72 parameters cannot .* the most is 3.6"),
         (nn.Conv1d(8, 8, 3), 2, ValueError, "a Conv1d has no Tucker form"),
+        (nn.Embedding(8, 8), 2, ValueError, "Embedding has no Tucker form"),
+        (patched(), 2, ValueError, "replaced by a function"),
         (nn.Linear(8, 8, device="meta"), 2, ValueError, "no weights yet"),
         ({}, 2, TypeError, "must be a torch.nn.Module"),
     ],

@@ -1,4 +1,5 @@
 import copy
+import io
 import pickle
 
 import numpy as np
@@ -10,8 +11,9 @@ from torch.nn.utils import parameters_to_vector
 
 from tests.helpers import distance, normal
 from warpfit.nn import NES, TuckerConv2d, TuckerLinear
+from warpfit.nn.nes.on_any import OnAnyWeights
 from warpfit.nn.nes.on_outputs import OnOutputs
-from warpfit.nn.nes.on_weights import OnAnyWeights, OnStackWeights
+from warpfit.nn.nes.on_weights import OnStackWeights
 
 
 @pytest.fixture(autouse=True)
@@ -164,6 +166,74 @@ def test_it_learns_with_any_loss(loss, options, kind, device):
     for _ in range(80):
         optimiser.step(x, y)
     assert (kinds(optimiser), error_rate(module(x), y) < 0.2) == ({kind}, True)
+
+
+@pytest.mark.parametrize(
+    ("loss", "kind"),
+    [
+        (lambda output, y: output[:, 0].logcumsumexp(0) - output[:, 0], OnStackWeights),
+        (lambda output, y: output / output.abs().max(), OnStackWeights),
+        (lambda output, y: 1e-9 * (output - output.mean(0)).square(), OnStackWeights),
+        (nn.BCELoss(reduction="none"), OnOutputs),  # which refuses outputs beyond 0 to 1
+    ],
+)
+def test_only_a_loss_that_keeps_samples_apart_gets_noise_on_outputs(loss, kind, device):
+    module = nn.Sequential(nn.Linear(4, 3), nn.Sigmoid()).to(device)
+    nn.init.zeros_(module[0].weight)
+    (optimiser := NES(module, loss)).step(x := torch.rand(9, 4, device=device), x[:, :3])
+    assert kinds(optimiser) == {kind}
+
+
+@pytest.mark.parametrize("finish", [torch.clone, torch.Tensor.item])
+def test_a_penalty_on_the_parameters_has_its_gradient(finish, device):
+    module, data = nn.Sequential(nn.Flatten(), nn.Linear(12, 3)).to(device).double(), batch(device)
+    held = list(module.parameters())
+
+    def loss(output, y):
+        return cross_entropy(output, y) + held[0].square().sum() + 3 * module[1].bias.sum()
+
+    found = estimate(module, lambda *a: finish(loss(*a)), *data, population=1000)
+    assert distance(found, true_gradient(module, loss, *data)) < 0.35
+
+
+class Remembers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.calls = nn.Linear(4, 3), 0
+
+    def forward(self, parts):
+        output = self.layer(parts.pop("x").mul_(2)).sum(1)
+        self.calls, self.size = self.calls + 1, output.square().mean()
+        return output
+
+
+@pytest.mark.parametrize("finish", [torch.clone, torch.Tensor.item])
+def test_the_loss_sees_what_its_member_stored_and_no_member_leaves_a_trace(finish, device):
+    module, (x, y) = Remembers().to(device, torch.float64), batch(device)
+    twin, given = copy.deepcopy(module), {"x": x.clone()}
+    exact = true_gradient(twin, lambda *_: twin.size, {"x": x.clone()}, y)
+    found = estimate(module, lambda *_: finish(module.size), given, y, population=600)
+    assert distance(found, exact) < 0.35
+    assert (module.calls, given["x"].equal(x)) == (1, True)
+    torch.testing.assert_close(copy.deepcopy(module).size, twin.size)
+    torch.save(module, io.BytesIO())
+
+
+@pytest.mark.parametrize("wrap", [Wrapped, nn.Sequential])
+def test_a_change_of_the_trained_parameters_is_refused(wrap):
+    module = wrap(inner := stack())
+    inner[3].requires_grad_(False)
+    (optimiser := NES(module, each)).step(*batch())
+    inner[3].requires_grad_(True)
+    with pytest.raises(ValueError, match="have changed"):
+        optimiser.step(*batch())
+
+
+def test_a_closure_and_an_empty_batch_are_named():
+    with pytest.raises(TypeError, match="no closure"):
+        NES(stack(), each).step(lambda: 0)
+    with pytest.raises(ValueError, match="the batch is empty"):
+        NES(stack(), each).step(*batch(count=0))
 
 
 class Recurrent(nn.Module):

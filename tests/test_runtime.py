@@ -60,8 +60,10 @@ def test_interrupted_capture_leaves_the_gpu_usable():
     replay()
     with pytest.raises(KeyboardInterrupt):
         replay()
+    assert float(total) == 1
+    replay()
     replay.close()
-    assert float(total + 1) == 2
+    assert (float(total), len(calls)) == (2, 3)  # it was recorded again
 
 
 @pytest.mark.gpu

@@ -104,6 +104,20 @@ def test_conversion_keeps_the_layers_state_and_draws_no_random_numbers():
     assert generator.equal(torch.get_rng_state())
 
 
+@torch.no_grad()
+def test_a_parametrized_layer_stays_trainable_and_options_stay_live():
+    old = nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 4, 1))
+    new = TuckerConv2d.from_conv(old, 4)
+    assert all(p.requires_grad for p in new.parameters())
+    old.stride = new.stride = (2, 2)
+    torch.testing.assert_close(new(x := torch.rand(4, 6, 6)), old(x))
+
+
+class Negated(nn.Linear):
+    def forward(self, x):
+        return -super().forward(x)
+
+
 def both_kinds(device="cpu", dtype=torch.float32):
     yield TuckerLinear(*FOLDINGS[0]).to(device, dtype), normal(3, 24, dtype=dtype, device=device)
     convolution = TuckerConv2d(4, 6, 3, (4, 2), groups=2, padding=1)
@@ -174,6 +188,7 @@ def with_nan():
         (lambda: TuckerLinear((2, 2), 4, 1)(torch.ones(3, 2, 2)), ValueError, "4 features"),
         (lambda: TuckerLinear.from_linear(nn.Linear(6, 4), 4, 6, 1), ValueError, "6 inputs"),
         (lambda: TuckerLinear.from_linear(nn.ReLU(), 4, 4, 1), TypeError, "torch.nn.Linear"),
+        (lambda: TuckerLinear.from_linear(Negated(4, 4), 4, 4, 1), TypeError, "of its own"),
         (lambda: TuckerLinear.from_linear(with_nan(), 4, 4, 1), ValueError, "NaN"),
         (lambda: TuckerConv2d(4, 8, 3, (2, 8)), ValueError, r"\(out_channels, in_channels\)"),
         (lambda: TuckerConv2d(4, 8, 3, 3, groups=2), ValueError, "groups=2 must divide"),

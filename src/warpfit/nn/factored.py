@@ -33,6 +33,8 @@ def kept_sizes(ranks: Ranks, shape: Sequence[int]) -> tuple[int, ...]:
 def weight_of(layer: Any, kind: type[nn.Linear] | type[nn.Conv2d]) -> Tensor:
     if not isinstance(layer, kind):
         raise TypeError(f"layer must be a torch.nn.{kind.__name__}, not {type(layer).__name__}")
+    if type(layer).forward is not kind.forward:
+        raise TypeError(f"a {type(layer).__name__} has a forward of its own, which would be lost")
     if nn.parameter.is_lazy(layer.weight) or layer.weight.is_meta:
         raise ValueError("the layer has no weights yet. Load them, or call it once")
     if not layer.weight.is_floating_point():
@@ -53,7 +55,8 @@ def decomposed(weight: Tensor, ranks: Ranks) -> tuple[Tensor, list[Tensor]]:
 def in_place_of(layer: nn.Linear | nn.Conv2d, new: Replacement) -> Replacement:
     """Give a layer on the meta device room, and all but the weights of the one that it replaces."""
     new.to_empty(device=layer.weight.device).train(layer.training)
-    new.requires_grad_(layer.weight.requires_grad)
+    # A parametrized weight is computed, so its own flag depends on the mode.
+    new.requires_grad_(any(p.requires_grad for p in layer.parameters() if p is not layer.bias))
     if layer.bias is not None and isinstance(new.bias, Tensor):
         new.bias.detach().copy_(layer.bias.detach())
         new.bias.requires_grad_(layer.bias.requires_grad)

@@ -11,6 +11,12 @@ from warpfit.nn import factored
 _OPTIONS = "stride", "padding", "dilation", "groups", "padding_mode"
 
 
+def _of_the_core(name: str) -> property:
+    return property(
+        lambda layer: getattr(layer.core, name), lambda layer, new: setattr(layer.core, name, new)
+    )
+
+
 class TuckerConv2d(nn.Module):
     """A convolution as three: 1 × 1 to fewer channels, the kernel on those, and 1 × 1 back.
 
@@ -20,6 +26,10 @@ class TuckerConv2d(nn.Module):
         rank: The `(out, in)` channels of the middle one, which `groups` must divide, or one number
             for both. None leaves out the 1 × 1 convolution on that side.
     """
+
+    kernel_size, stride, padding, dilation, padding_mode = map(
+        _of_the_core, ["kernel_size", "stride", "padding", "dilation", "padding_mode"]
+    )
 
     def __init__(
         self,
@@ -55,8 +65,6 @@ class TuckerConv2d(nn.Module):
             **common,
         )
         self.expand = nn.Conv2d(outer, shape[0], 1, bias=bias, **common) if self.rank[0] else None
-        for name in ("kernel_size", *_OPTIONS):
-            setattr(self, name, getattr(self.core, name))
         self.reset_parameters()
 
     @property
@@ -82,7 +90,7 @@ class TuckerConv2d(nn.Module):
     def from_conv(cls, layer: nn.Conv2d, rank: int | Sequence[int | None]) -> Self:
         """The nearest layer of that rank, by `wf.tucker` on each group. `layer` is not changed."""
         weight, groups = factored.weight_of(layer, nn.Conv2d), layer.groups
-        sizes: Any = layer.in_channels, layer.out_channels, layer.kernel_size
+        sizes: Any = weight.shape[1] * groups, len(weight), tuple(weight.shape[2:])
         options = {name: getattr(layer, name) for name in _OPTIONS}
         options |= {"bias": layer.bias is not None, "device": "meta", "dtype": weight.dtype}
         new = factored.in_place_of(layer, cls(sizes[0], sizes[1], sizes[2], rank, **options))
@@ -104,6 +112,6 @@ class TuckerConv2d(nn.Module):
             whole = torch.einsum("goqhw,giq->goihw", whole, factors[-1])
         return whole.flatten(0, 1)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.core(x if self.reduce is None else self.reduce(x))
+    def forward(self, input: Tensor) -> Tensor:
+        x = self.core(input if self.reduce is None else self.reduce(input))
         return x if self.expand is None else self.expand(x)

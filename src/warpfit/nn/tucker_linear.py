@@ -101,7 +101,8 @@ class TuckerLinear(nn.Module):
         whole = mode_products(self.core, factors[split:] + factors[:split])
         return whole.reshape(self.out_features, self.in_features)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:
+        x = input  # named as in nn.Linear, for callers who use the keyword
         if x.shape[-1:] != (self.in_features,):
             raise ValueError(
                 f"the input's last axis must have {self.in_features} features, but its shape is "

@@ -49,7 +49,7 @@ class Replay:
         self._device = device
         self._capture = capture
         self._workspace = workspace
-        self._warm = False
+        self._warm = self._whole = False
         self._graph: torch.cuda.CUDAGraph | None = None
         self._pool: torch.cuda.MemPool | None = None
 
@@ -58,23 +58,26 @@ class Replay:
             self._step()
             self._warm = True
         else:
-            (self._graph or self._record()).replay()
+            # Ctrl-C may have cut a recording short.
+            (self._graph if self._graph and self._whole else self._record()).replay()
 
     def _record(self) -> torch.cuda.CUDAGraph:
+        self.close()
         # Not `torch.cuda.graph`, which waits for the device and empties the user's cache.
         with _capturing, _no_collection(), torch.cuda.stream(_capture_stream(self._device)):
             # A graph can neither use PyTorch's cached memory nor free it while it is recorded.
             if torch.cuda.mem_get_info(self._device)[0] < 2 * self._workspace + _POOL_ROUNDING:
                 torch.cuda.empty_cache()
             self._pool = torch.cuda.MemPool()
-            self._graph = torch.cuda.CUDAGraph()
+            self._graph = graph = torch.cuda.CUDAGraph()
             pool = torch.cuda._POOL_HANDLE(self._pool.id)
-            self._graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 self._step()
             finally:
-                self._graph.capture_end()
-        return self._graph
+                graph.capture_end()
+        self._whole = True
+        return graph
 
     def close(self) -> None:
         """Give the graph's memory back to the driver."""
@@ -83,6 +86,7 @@ class Replay:
             with _capturing:
                 self._graph.reset()
                 self._graph = self._pool = None
+                self._whole = False
 
 
 class Readback:

@@ -8,6 +8,7 @@ from functools import cache
 from itertools import chain, pairwise
 from types import CodeType, FunctionType
 
+import torch
 from torch import nn
 
 from warpfit.nn.hooks import has_hooks
@@ -68,26 +69,34 @@ def _read_by_parents(module: nn.Module) -> set[nn.Module]:
     for parent in module.modules():
         kind: type = type(parent)
         named, suspect = _weights_read(kind)
+        if suspect and isinstance(parent, (nn.Sequential, nn.ModuleList, nn.ModuleDict)):
+            suspect = set(parent._modules)  # it reaches them with no name
         for path, layer in parent.named_modules(remove_duplicate=False) if named | suspect else ():
             if path.rpartition(".")[2] in named or path.partition(".")[0] in suspect:
                 read.add(layer)
     return read
 
 
-def layers_and_obstacles(module: nn.Module) -> dict[str, str]:
+def layers_and_obstacles(module: nn.Module, exclude: list[str]) -> dict[str, str]:
     """The name of each linear or convolution layer, and why it must stay, or ""."""
+    parts = dict(module.named_modules(remove_duplicate=False))
+    if unknown := [name for name in exclude if name not in parts]:
+        raise ValueError(f"exclude takes names from module.named_modules(), but has {unknown}")
+    excluded = {layer for name in exclude for layer in parts[name].modules()}
     read = _read_by_parents(module)
     inner = {p for m in module.modules() if isinstance(m, _TUCKER) for p in m.children()}
     uses = Counter(
         tensor.data_ptr()
         for m in module.modules()
         for tensor in chain(m._parameters.values(), m._buffers.values())
-        if tensor is not None and not tensor.is_sparse
+        if tensor is not None and tensor.layout == torch.strided
     )
 
     def obstacle(layer: nn.Module) -> str:
         if isinstance(layer, _TUCKER):
             return "it is a Tucker layer already"
+        if layer in excluded:
+            return "it is excluded"
         if layer in read:
             return "a parent reads its weight"
         if has_hooks(layer) or nn.utils.parametrize.is_parametrized(layer):
@@ -96,7 +105,7 @@ def layers_and_obstacles(module: nn.Module) -> dict[str, str]:
             return f"a {type(layer).__name__} has no Tucker form"
         if any(uses[parameter.data_ptr()] > 1 for parameter in layer.parameters()):
             return "its weight or bias is shared"
-        if set(layer.state_dict()) - {"weight", "bias"}:
+        if layer._buffers or set(layer.state_dict()) - {"weight", "bias"}:
             return "it has state of its own"
         return "" if all(p.is_floating_point() for p in layer.parameters()) else "it is not real"
 

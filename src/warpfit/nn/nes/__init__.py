@@ -9,8 +9,9 @@ from torch.utils._pytree import tree_leaves
 
 from warpfit.data import checks
 from warpfit.nn.nes.batching import Loss, LossFunction
+from warpfit.nn.nes.on_any import OnAnyWeights
 from warpfit.nn.nes.on_outputs import OnOutputs
-from warpfit.nn.nes.on_weights import OnAnyWeights, OnStackWeights
+from warpfit.nn.nes.on_weights import OnStackWeights
 from warpfit.nn.nes.rules import Adam, Natural
 from warpfit.nn.nes.stack import Stack, as_stack
 from warpfit.nn.nes.trial import MOST_TRIALS, Estimator, Trial
@@ -24,6 +25,10 @@ _SETTINGS = "_module", "_loss", "_pairs", "_sigma", "_natural", "_sigma_lr", "_n
 def _describe(value: Any) -> tuple[Any, ...]:
     leaves = [value] if isinstance(value, Tensor) else tree_leaves(value)
     return tuple((x.shape, x.dtype) for x in leaves if isinstance(x, Tensor))
+
+
+def _identities(module: nn.Module) -> tuple[Any, ...]:
+    return tuple((id(x), x.requires_grad) for x in (*module.parameters(), *module.buffers()))
 
 
 class NES(torch.optim.Optimizer):
@@ -116,11 +121,11 @@ class NES(torch.optim.Optimizer):
         if stack is None:
             return (
                 "a Sequential of Linear or TuckerLinear layers and plain activations, with no "
-                "hooks, and a tensor x that suits its first layer"
+                "hooks, a tensor x that suits its first layer, and a loss that reads no parameters"
             )
         if self._pairs < len(stack.trained()):
             return f"a population of at least {2 * len(stack.trained())}, a pair for each layer"
-        if not self._loss.is_by_sample(self._module(x.clone()), y):
+        if not self._loss.is_by_sample(*stack.random_outputs(x), y):
             return (
                 "a loss_fn that gives each sample a value of its own, as with reduction='none', "
                 "and a tensor y with a row for each"
@@ -131,6 +136,8 @@ class NES(torch.optim.Optimizer):
         parameters = self._parameters()
         if set(parameters) != {p for p in self._module.parameters() if p.requires_grad}:
             raise ValueError("the module's trainable parameters have changed. Make a new NES")
+        if stack and self._loss.reads(parameters, self._module(x.clone()), y):
+            stack = None
         if self._noise != "weights" and not self._natural:
             lacking = self._lacking_for_outputs(stack, x, y)
             if stack and not lacking:
@@ -139,7 +146,7 @@ class NES(torch.optim.Optimizer):
                 raise ValueError(f"noise='outputs' needs {lacking}")
         if stack and all(p.requires_grad for p in self._module.parameters()):
             return OnStackWeights(stack, parameters, len(x))
-        return OnAnyWeights(self._module, parameters, x)
+        return OnAnyWeights(self._module, parameters, self._loss, x, y)
 
     def _begin(self, stack: Stack | None, x: Any, y: Any) -> Trial:
         estimator, parameters = self._estimator(stack, x, y), self._parameters()
@@ -168,11 +175,16 @@ class NES(torch.optim.Optimizer):
 
         Each parameter's `grad` is left as the estimate. After an error, nothing has moved.
         """
+        if callable(x):
+            raise TypeError("NES takes a batch, as in step(x, y), and no closure")
+        if isinstance(x, Tensor) and not x.numel():
+            raise ValueError(f"the batch is empty: x has the shape {tuple(x.shape)}")
         parameters = self.param_groups[0]["params"]
         with torch.inference_mode(False), torch.no_grad(), working_on(parameters[0].device):
             stack = as_stack(self._module, x)
             places = tuple((p.data_ptr(), p.requires_grad) for p in parameters)
-            model = places, len(self.param_groups), stack and stack.signature()
+            parts = stack.signature() if stack else _identities(self._module)
+            model = places, len(self.param_groups), parts
             kind = _describe(x), _describe(y), model
             if (trial := self._trials.get(kind)) is None:
                 if len(self._trials) == MOST_TRIALS:

@@ -1,6 +1,7 @@
 """Call a user's loss for many members at once, or in turn where it does not allow that."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -8,14 +9,9 @@ from torch import Tensor
 from torch.func import vmap
 from torch.utils._pytree import tree_map_only
 
+from warpfit.nn.nes.watching import Substitution
+
 LossFunction = Callable[[Any, Any], Any]
-
-
-class InTurn:
-    """The members' outputs one by one, in place of a batch of them."""
-
-    def __init__(self, outputs: Iterable[Any]) -> None:
-        self.outputs = outputs
 
 
 class Refusal:
@@ -38,14 +34,6 @@ class Refusal:
         return refusal
 
 
-def _each(outputs: Any, members: int) -> Iterator[Any]:
-    if isinstance(outputs, InTurn):
-        yield from outputs.outputs
-    else:
-        for i in range(members):
-            yield tree_map_only(Tensor, lambda x, i=i: x[i], outputs)  # type: ignore[misc]
-
-
 class Loss:
     def __init__(self, function: LossFunction) -> None:
         self.function, self._refusal = function, Refusal()
@@ -55,14 +43,16 @@ class Loss:
             raise TypeError("loss_fn returned None, but must return a number or a tensor")
         return torch.as_tensor(value, dtype=like.dtype, device=like.device)
 
+    def mean(self, output: Any, y: Any, like: Tensor) -> Tensor:
+        return self._value(output, y, like).mean()
+
     def of_members(self, outputs: Any, y: Any, members: int, like: Tensor) -> Tensor:
         """The mean for each."""
         with self._refusal as batched:
-            if batched and not isinstance(outputs, InTurn):
-                return vmap(lambda output: self._value(output, y, like).mean(), randomness="same")(
-                    outputs
-                )
-        return torch.stack([self._value(o, y, like).mean() for o in _each(outputs, members)])
+            if batched:
+                return vmap(self.mean, randomness="same")(outputs, y=y, like=like)
+        each = (tree_map_only(Tensor, itemgetter(i), outputs) for i in range(members))
+        return torch.stack([self.mean(output, y, like) for output in each])
 
     def of_samples(self, outputs: Tensor, y: Tensor | None) -> Tensor:
         """`(members, samples)`, from one call on all their rows."""
@@ -77,14 +67,19 @@ class Loss:
             else values.reshape(members, samples, -1).mean(2)
         )
 
-    def is_by_sample(self, output: Tensor, y: Any) -> bool:
-        """Whether it gives each sample a value that does not depend on the others."""
-        if not (y is None or (isinstance(y, Tensor) and y.shape[:1] == output.shape[:1])):
+    def reads(self, parameters: list[Tensor], output: Any, y: Any) -> bool:
+        """Whether it uses any of them, as a penalty does."""
+        with Substitution({p: p for p in parameters}) as substitution:
+            self.mean(output, y, parameters[0])
+        return substitution.used
+
+    def is_by_sample(self, rows: Tensor, others: Tensor, y: Any) -> bool:
+        """Whether it gives each of `rows` a value that `others` around them do not change."""
+        if not (y is None or (isinstance(y, Tensor) and y.shape[:1] == rows.shape[:1])):
             return False
-        self.function(output.clone(), y)  # a fault of its own must be seen
-        other = output.flip(0) / 2 + output.mean()
         with Refusal():
-            alone = self.of_samples(output[None].clone(), y)[0]
-            together = self.of_samples(torch.stack([output, other]), y)[0]
-            return bool(torch.isclose(alone, together, 1e-4, 1e-6, equal_nan=True).all())
+            alone = self.of_samples(rows[None].clone(), y)[0]
+            among = self.of_samples(torch.stack([others, rows, others]), y)[1]
+            rounding = 1e-6 * float(alone.nan_to_num(0, 0, 0).abs().max())
+            return torch.allclose(alone, among, 1e-4, rounding, equal_nan=True)
         return False

@@ -64,6 +64,16 @@ class Stack:
             x = module(x.clone() if getattr(module, "inplace", False) else x)
         return x.contiguous()
 
+    def random_outputs(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Two unlike batches, within the range of the last activations, as a loss may demand."""
+        last, generator = self.blocks[-1], torch.Generator(x.device).manual_seed(0)
+        first, second = x.new_empty(2, len(x) * last.layer.out_features).normal_(
+            generator=generator
+        )
+        values = last.activate(torch.stack([first, 3 * second + 1]))
+        rows, others = last.finish(values, last.draw_masks(len(x), x)).view(2, len(x), -1)
+        return rows, others
+
     def signature(self) -> tuple[Any, ...]:
         """All that a recorded graph would keep, apart from the trained parameters."""
         loose = [*self.head, *(module for block in self.blocks for module in block.others)]
@@ -71,7 +81,7 @@ class Stack:
             *((module, module.extra_repr()) for module in loose),
             *((block.layer, block.activation, len(block.others)) for block in self.blocks),
             *(
-                p.data_ptr()
+                (p.data_ptr(), p.requires_grad)
                 for b in self.blocks
                 for p in b.layer._parameters.values()
                 if p is not None
@@ -107,6 +117,8 @@ def _suits(layer: Any, x: Tensor, width: int | None) -> bool:
 def as_stack(module: nn.Module, x: Any) -> Stack | None:
     """None unless it is one, and makes a row for each sample of `x`."""
     if type(x) is not torch.Tensor or x.ndim < 2 or x.layout != torch.strided or not x.numel():
+        return None
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         return None
     stack, width = Stack([], []), x.shape[1] if x.ndim == 2 else None
     for leaf in _leaves(module):

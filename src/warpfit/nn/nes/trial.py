@@ -3,8 +3,9 @@
 from typing import Any
 
 from warpfit.nn.nes.batching import Loss
+from warpfit.nn.nes.on_any import OnAnyWeights
 from warpfit.nn.nes.on_outputs import OnOutputs
-from warpfit.nn.nes.on_weights import OnAnyWeights, OnStackWeights
+from warpfit.nn.nes.on_weights import OnStackWeights
 from warpfit.nn.nes.rules import Adam, Natural
 from warpfit.ops import perturb
 from warpfit.ops.perturb.noise import Noise
@@ -51,12 +52,14 @@ class Trial:
 
     def _run(self) -> None:
         self._estimator.prepare(self._x)
-        self._outputs = self._estimator.outputs(self._noise) if self._captured else None
+        if self._captured and not isinstance(self._estimator, OnAnyWeights):
+            self._outputs = self._estimator.outputs(self._noise)
 
     def _score(self, pairs: range, y: Any) -> Any:
-        outputs = self._outputs
-        if outputs is None:
-            outputs = self._estimator.outputs(self._noise._replace(pairs=pairs))
+        noise = self._noise._replace(pairs=pairs)
+        if isinstance(self._estimator, OnAnyWeights):
+            return self._estimator.losses(noise, y)
+        outputs = self._outputs if self._captured else self._estimator.outputs(noise)
         if isinstance(self._estimator, OnOutputs):
             return self._loss.of_samples(outputs, y)
         return self._loss.of_members(outputs, y, 2 * len(pairs), self._losses)
