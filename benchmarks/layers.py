@@ -48,7 +48,7 @@ def forward(batch, in_shape=(64, 64), out_shape=(64, 64), rank=38):
 
 
 def train(network, epochs, lr):
-    for epoch in epochs_of(*by_gradients(network, lr), digits()[0], epochs):
+    for epoch in epochs_of(by_gradients(network), digits()[0], epochs, lr):
         epoch()
     return accuracy(network, digits()[1])
 

@@ -75,17 +75,22 @@ def step_row(noise):
     return Row(title, ms, peers, None, error, cases=cases)
 
 
-def by_noise(network, population, lr, smoothing):
+def by_noise(network, population, smoothing):
     loss = partial(each, label_smoothing=smoothing)
-    optimiser = wf.nn.NES(network, loss, population=population, sigma=SIGMA, lr=lr)
-    return optimiser, lambda x, y: optimiser.step(x, y)  # a scheduler replaces `step`
+    optimiser = wf.nn.NES(network, loss, population=population, sigma=SIGMA)
+
+    def step(x, y, lr):
+        optimiser.param_groups[0]["lr"] = lr
+        optimiser.step(x, y)
+
+    return step
 
 
-def trained(seed, train, test, method, **options):
+def trained(seed, train, test, method, lr, **options):
     """The milliseconds so far and the accuracy, after each epoch."""
     torch.manual_seed(seed)
     network, ms, curve = tucker_network(), 0, []
-    for epoch in epochs_of(*method(network, **options), train, EPOCHS):
+    for epoch in epochs_of(method(network, **options), train, EPOCHS, lr):
         ms += timed(epoch)[0]
         curve.append((ms, accuracy(network, test)))
     return curve
@@ -106,7 +111,7 @@ def settings():
 def mnist():
     same = {name: CHOSEN[name] for name in ("lr", "smoothing")}
     cases = {}
-    for name, method, options in [("NES", by_noise, CHOSEN), ("autograd", by_gradients, same)]:
+    for name, method, options in [("NES", by_noise, CHOSEN), ("PyTorch graph", by_gradients, same)]:
         curves = [trained(seed, *digits(), method, **options) for seed in range(3)]
         times, scores = zip(*(curve[-1] for curve in curves), strict=True)
         checked(1 - min(scores), 1 - TARGET)
