@@ -1,5 +1,6 @@
 """Training by forward passes alone: steps, and MNIST."""
 
+import gc
 import os
 from copy import deepcopy
 from functools import partial
@@ -88,6 +89,7 @@ def by_noise(network, population, smoothing):
 
 def trained(seed, train, test, method, lr, **options):
     """The milliseconds so far and the accuracy, after each epoch."""
+    gc.collect()  # an earlier run's graphs must not be freed while the peer records its own
     torch.manual_seed(seed)
     network, ms, curve = tucker_network(), 0, []
     for epoch in epochs_of(method(network, **options), train, EPOCHS, lr):
