@@ -1,6 +1,7 @@
 """Noise on the weights of any module, whose members run under `vmap` or in turn."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from warpfit.nn.nes.batching import Loss, Refusal
 from warpfit.nn.nes.on_weights import OnWeights
+from warpfit.nn.nes.rules import views
 from warpfit.nn.nes.watching import Allocations, KeptAttributes, Substitution
 from warpfit.ops import perturb
 from warpfit.ops.perturb.noise import Noise
@@ -32,8 +34,9 @@ class OnAnyWeights(OnWeights):
     ) -> None:
         super().__init__(parameters)
         self._module, self._loss, self._refusal = module, loss, Refusal()
-        self._trained = {name: p for name, p in _slots(module, "parameters") if p in self._starts}
-        self._buffer_slots = dict(_slots(module, "buffers"))
+        trained = {name: p for name, p in _slots(module, "parameters") if p in self._starts}
+        self._swapped = trained | dict(_slots(module, "buffers"))
+        self._own_buffers = list(module.buffers())
         self.prepare(x)
         with Allocations() as allocations, KeptAttributes(module) as attributes:
             output = self._output(self._centre, self._buffers())
@@ -54,18 +57,17 @@ class OnAnyWeights(OnWeights):
         """Copies, so that no member leaves its statistics behind. Counters stay single."""
         return [
             (b.expand(*members, *b.shape) if members and b.is_floating_point() else b).clone()
-            for b in dict.fromkeys(self._buffer_slots.values())
+            for b in self._own_buffers
         ]
 
     def _views(self, weights: Tensor) -> dict[Tensor, Tensor]:
-        parts = zip(self._parameters, weights.split(self._sizes), strict=True)
-        return {parameter: part.view(parameter.shape) for parameter, part in parts}
+        return dict(zip(self._parameters, views(weights, self._parameters), strict=True))
 
     def _output(self, weights: Tensor, buffers: list[Tensor]) -> Any:
         """Every call draws the same dropout, which would otherwise swamp a pair's difference."""
-        copies = zip(dict.fromkeys(self._buffer_slots.values()), buffers, strict=True)
+        copies = zip(self._own_buffers, buffers, strict=True)
         values, device = self._views(weights) | dict(copies), weights.device
-        own = {name: values[t] for name, t in (self._trained | self._buffer_slots).items()}
+        own = {name: values[t] for name, t in self._swapped.items()}
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.default_generator.manual_seed(self._seed)
             if device.type == "cuda":
@@ -75,7 +77,7 @@ class OnAnyWeights(OnWeights):
     def _score(self, weights: Tensor, buffers: list[Tensor], y: Any) -> Tensor:
         with KeptAttributes(self._module):
             output = self._output(weights, buffers)
-            with Substitution(self._views(weights) if self._together else {}):
+            with Substitution(self._views(weights)) if self._together else nullcontext():
                 return self._loss.mean(output, y, weights)
 
     def losses(self, noise: Noise, y: Any) -> Tensor:

@@ -12,6 +12,12 @@ from warpfit.ops.perturb.noise import Noise
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 
 
+def views(flat: Tensor, parameters: list[Tensor]) -> list[Tensor]:
+    """Its parts, in the shapes of the parameters."""
+    parts = flat.split([p.numel() for p in parameters])
+    return [part.view(p.shape) for part, p in zip(parts, parameters, strict=True)]
+
+
 @dataclass
 class Rule:
     """All that it uses is on the device, so that a graph can replay it."""
@@ -23,13 +29,9 @@ class Rule:
     def set_rate(self, lr: float, step: int) -> None:
         self.rate.fill_(lr)
 
-    def views(self, flat: Tensor) -> list[Tensor]:
-        parts = flat.split([p.numel() for p in self.parameters])
-        return [part.view(p.shape) for part, p in zip(parts, self.parameters, strict=True)]
-
     def _descend(self, gradient: Tensor, direction: Tensor) -> None:
         self.gradient.copy_(gradient)
-        torch._foreach_sub_(self.parameters, self.views(direction.mul_(self.rate)))
+        torch._foreach_sub_(self.parameters, views(direction.mul_(self.rate), self.parameters))
 
 
 @dataclass

@@ -116,7 +116,7 @@ def _suits(layer: Any, x: Tensor, width: int | None) -> bool:
 
 def as_stack(module: nn.Module, x: Any) -> Stack | None:
     """None unless it is one, and makes a row for each sample of `x`."""
-    if type(x) is not torch.Tensor or x.ndim < 2 or x.layout != torch.strided or not x.numel():
+    if type(x) is not torch.Tensor or x.ndim < 2 or x.layout != torch.strided:
         return None
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         return None

@@ -6,7 +6,7 @@ from warpfit.nn.nes.batching import Loss
 from warpfit.nn.nes.on_any import OnAnyWeights
 from warpfit.nn.nes.on_outputs import OnOutputs
 from warpfit.nn.nes.on_weights import OnStackWeights
-from warpfit.nn.nes.rules import Adam, Natural
+from warpfit.nn.nes.rules import Adam, Natural, views
 from warpfit.ops import perturb
 from warpfit.ops.perturb.noise import Noise
 from warpfit.runtime.graph import Readback, Replay
@@ -48,7 +48,7 @@ class Trial:
         self._forward = Replay(self._run, device, capture=capture, workspace=pairs * each)
         self._estimate = Replay(self._sum_up, device, capture=capture)
         self._update = Replay(self._learn, device, capture=capture)
-        self._gradients = rule.views(rule.gradient)
+        self._gradients = views(rule.gradient, rule.parameters)
 
     def _run(self) -> None:
         self._estimator.prepare(self._x)
