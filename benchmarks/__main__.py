@@ -14,6 +14,7 @@ import warpfit
 from benchmarks import (
     cp,
     dense,
+    distances,
     incomplete,
     layers,
     mbp,
@@ -54,7 +55,19 @@ def line(row):
 
 def main():
     workloads = {}
-    for suite in (cp, tucker, incomplete, nmf, networks, mbp, layers, nes, dense, sparse):
+    for suite in (
+        cp,
+        tucker,
+        incomplete,
+        nmf,
+        networks,
+        mbp,
+        layers,
+        nes,
+        distances,
+        dense,
+        sparse,
+    ):
         workloads |= (
             suite.GPU_WORKLOADS if torch.cuda.is_available() else {}
         ) | suite.CPU_WORKLOADS

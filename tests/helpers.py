@@ -98,6 +98,13 @@ def scattered(shape, dtype, device, rng, plain=False):
     return buffer.as_strided(shape, strides, offset).copy_(values)
 
 
+def blobs(count, features=5, classes=3, spread=1.0, seed=0):
+    """Samples around a centre for each class, and their classes."""
+    rng = np.random.default_rng(seed)
+    centres, y = rng.standard_normal((classes, features)), rng.permutation(count) % classes
+    return centres[y] + spread * rng.standard_normal((count, features)), y
+
+
 def dense_model(model):
     """The tensor of a CP or a Tucker model."""
     scales, factors = model

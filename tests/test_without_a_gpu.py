@@ -13,6 +13,7 @@ import torch
 from tests.helpers import A100, B200, DTYPES, H100, RTX_3060
 from warpfit.ops import (
     als_update,
+    distances,
     gemv,
     ger,
     nmf_update,
@@ -22,6 +23,7 @@ from warpfit.ops import (
     quotient,
     sandwich,
     small_gemm,
+    smo,
     spmm,
     subspace_steps,
 )
@@ -30,6 +32,7 @@ from warpfit.ops.gram import gram
 from warpfit.ops.layout import Layout, contiguous
 from warpfit.ops.nmf_update.factor import Factor, Rule
 from warpfit.ops.observed import Observed
+from warpfit.ops.online_map import online_map
 from warpfit.ops.perturb.noise import Noise
 from warpfit.ops.residual import residual
 from warpfit.ops.sparse_mttkrp import sparse_mttkrp
@@ -43,7 +46,7 @@ from warpfit.runtime import device as devices
 pytest.importorskip("triton")
 pytest.importorskip("cuda.core")
 
-from tests import test_layer_ops, test_mbp_ops
+from tests import test_distance_ops, test_layer_ops, test_mbp_ops
 from tests.offline import compile_only, machine_code, resources
 from tests.test_als_update import make_models
 from warpfit.ops.survey import gpu as survey_kernel
@@ -55,7 +58,7 @@ SMALL_A100, SMALL_B200 = (replace(c, shared_memory=RTX_3060.shared_memory) for c
 MOST_STACK = 128  # bytes; more means that an inner loop spills
 
 
-@pytest.mark.parametrize("name", ["test_ops.py", "test_perturb_ops.py"])
+@pytest.mark.parametrize("name", ["test_ops.py", "test_perturb_ops.py", "test_distance_ops.py"])
 def test_triton_kernels_in_the_interpreter(name):
     ops = Path(__file__).with_name(name)
     result = subprocess.run(
@@ -204,6 +207,19 @@ def launch_perturb(dtype):
     perturb.product(own, weight, 1, noise, own[..., :64], "relu")
 
 
+def launch_distances(dtype):
+    for features in (64, 784):
+        x = distances.prepare(torch.ones(20_000, features, dtype=dtype), "highest")
+        y, ones = x[:32], torch.ones(32, 32, dtype=dtype)
+        function = test_distance_ops.function_for("rbf", y)
+        distances.nearest(x, y)
+        distances.pairwise(x, y, function)
+        distances.combine(x, y, function, ones)
+    duals, sets = test_distance_ops.duals_for(1, 32, "cpu"), torch.arange(32)[None]
+    smo.update_slopes(duals, ones, sets, smo.solve_sets(duals, sets, ones, 1.0, 1))
+    online_map(ones, ones, ones, ones)
+
+
 @pytest.mark.parametrize("card", [SMALL_A100, H100, SMALL_B200], ids=["sm_80", "sm_90", "sm_100"])
 @pytest.mark.parametrize(
     ("launch", "dtype"),
@@ -214,7 +230,7 @@ def launch_perturb(dtype):
         (launch_layers, torch.float32),
         *[
             (launch, dtype)
-            for launch in (launch_mbp, launch_sandwich, launch_perturb)
+            for launch in (launch_mbp, launch_sandwich, launch_perturb, launch_distances)
             for dtype in DTYPES
         ],
         (launch_small_solves, torch.float64),

@@ -8,13 +8,18 @@ __all__ = [
     "DBN",
     "NMF",
     "RBM",
+    "SOM",
+    "SVC",
     "CPModel",
     "DenoisingAutoencoder",
+    "KMeans",
     "MBPClassifier",
     "MBPRegressor",
     "MBPSearch",
     "MLPClassifier",
     "MLPRegressor",
+    "RBFClassifier",
+    "RBFRegressor",
     "SemiSupervisedNMF",
     "SpGEMMPlan",
     "TuckerModel",
@@ -44,12 +49,16 @@ if TYPE_CHECKING:
     from warpfit.decomposition.tucker import tucker
     from warpfit.decomposition.tucker_model import TuckerModel
     from warpfit.estimators.autoencoder import DenoisingAutoencoder
+    from warpfit.estimators.kmeans import KMeans
     from warpfit.estimators.mbp import MBPClassifier, MBPRegressor
     from warpfit.estimators.mbp_search import MBPSearch
     from warpfit.estimators.mlp import MLPClassifier, MLPRegressor
     from warpfit.estimators.nmf import NMF
+    from warpfit.estimators.rbf import RBFClassifier, RBFRegressor
     from warpfit.estimators.rbm import DBN, RBM
     from warpfit.estimators.semi_supervised import SemiSupervisedNMF
+    from warpfit.estimators.som import SOM
+    from warpfit.estimators.svc import SVC
     from warpfit.io.arrays import read
     from warpfit.io.models import load, save
     from warpfit.kernels.blas import gemm_strided_batched
@@ -63,13 +72,18 @@ _HOMES = {
     "CPModel": "decomposition.cp_model",
     "DBN": "estimators.rbm",
     "DenoisingAutoencoder": "estimators.autoencoder",
+    "KMeans": "estimators.kmeans",
     "MBPClassifier": "estimators.mbp",
     "MBPRegressor": "estimators.mbp",
     "MBPSearch": "estimators.mbp_search",
     "MLPClassifier": "estimators.mlp",
     "MLPRegressor": "estimators.mlp",
     "NMF": "estimators.nmf",
+    "RBFClassifier": "estimators.rbf",
+    "RBFRegressor": "estimators.rbf",
     "RBM": "estimators.rbm",
+    "SOM": "estimators.som",
+    "SVC": "estimators.svc",
     "SemiSupervisedNMF": "estimators.semi_supervised",
     "SpGEMMPlan": "kernels.sparse",
     "TuckerModel": "decomposition.tucker_model",

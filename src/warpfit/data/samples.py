@@ -34,9 +34,7 @@ class Samples:
         """It may share the input's memory. Do not write to it."""
         values = self.values.detach() if isinstance(self.values, Tensor) else self.values
         if self._sparse is not None or needs_copy(values, dtype, device):
-            remedy = (
-                f"{self._name} is held dense. Use fewer features, or partial_fit on parts of it"
-            )
+            remedy = f"{self._name} is held dense. Use fewer features, or fewer samples at once"
             require(math.prod(self.shape) * dtype.itemsize, device, remedy)
         if self._sparse is None:
             x = to_tensor(values, dtype, device)

@@ -8,15 +8,17 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid, one_hot
 
 from warpfit.data.arrays import like
+from warpfit.estimators.dense import on_host, require_shapes
 from warpfit.estimators.mbp_base import Selective, to_unit_range
-from warpfit.estimators.network import on_host, require_shapes
-from warpfit.estimators.targets import as_targets, classes_of, positions
+from warpfit.estimators.targets import (
+    as_targets,
+    chosen_classes,
+    positions,
+    several_classes,
+    single_labels,
+)
 from warpfit.runtime.memory import require
 from warpfit.runtime.precision import Precision
-
-
-def chosen_classes(scores: Tensor) -> Tensor:
-    return scores.argmax(1) if scores.shape[1] > 1 else (scores[:, 0] > 0).long()
 
 
 class _Trainable(Selective):
@@ -59,11 +61,8 @@ class MBPClassifier(ClassifierMixin, _Trainable):
 
     def _targets(self, y: Any, x: Tensor) -> tuple[Tensor, np.ndarray]:
         """The outputs that are wanted, and each sample's class. It sets `classes_`."""
-        if (y := as_targets(y, len(x), numeric=False)).ndim > 1:
-            raise ValueError(f"y must have one class for each sample, but has shape {y.shape}")
-        self.classes_ = classes_of(y)
-        if (count := len(self.classes_)) < 2:
-            raise ValueError(f"y has only 1 class, {self.classes_[0]}, but needs at least 2")
+        self.classes_ = several_classes(y := single_labels(y, len(x)))
+        count = len(self.classes_)
         require(16 * len(x) * count, x.device, "Use fewer classes")
         labels = torch.from_numpy(strata := positions(y, self.classes_)).to(x.device)
         return (one_hot(labels, count) if count > 2 else labels[:, None]).to(x.dtype), strata

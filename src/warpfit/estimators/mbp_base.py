@@ -13,7 +13,8 @@ from torch import Tensor
 
 from warpfit.data import checks
 from warpfit.estimators.base import legacy_generator
-from warpfit.estimators.network import Network, for_each_layer, on_host, require_shapes, widths_of
+from warpfit.estimators.dense import on_host, require_shapes
+from warpfit.estimators.network import Network, for_each_layer, widths_of
 from warpfit.nn import population
 from warpfit.nn.population import Candidate, Course, Trained
 from warpfit.nn.unsupervised import Scaling

@@ -11,8 +11,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from warpfit.data import checks
 from warpfit.estimators.base import legacy_generator
-from warpfit.estimators.mbp import MBPClassifier, chosen_classes
-from warpfit.estimators.network import Network, require_shapes, widths_of
+from warpfit.estimators.dense import require_shapes
+from warpfit.estimators.mbp import MBPClassifier
+from warpfit.estimators.network import Network, widths_of
+from warpfit.estimators.targets import chosen_classes
 from warpfit.nn.population import Candidate, Course, Trained, scores, with_first_width
 from warpfit.ops.mbp.shape import Patterns, Shape
 from warpfit.runtime.precision import Precision

@@ -14,7 +14,14 @@ from warpfit.data import checks
 from warpfit.data.arrays import like
 from warpfit.data.samples import Samples
 from warpfit.estimators.mlp_base import Perceptron
-from warpfit.estimators.targets import as_targets, classes_of, is_indicator, positions
+from warpfit.estimators.targets import (
+    as_targets,
+    classes_of,
+    first_call,
+    is_indicator,
+    positions,
+    require_same_classes,
+)
 from warpfit.nn.steps import Targets
 from warpfit.runtime.precision import Precision
 
@@ -96,10 +103,8 @@ class MLPClassifier(ClassifierMixin, Perceptron):
             exclusive = len(self.classes_) > 2 and y.ndim == 1
             self.n_outputs_ = len(self.classes_) if exclusive or y.ndim == 2 else 1
             self.out_activation_ = "softmax" if exclusive else "logistic"
-        elif classes is not None and not np.array_equal(classes_of(y, classes), self.classes_):
-            raise ValueError(
-                f"classes={classes!r} is not the same as on last call: {self.classes_}"
-            )
+        else:
+            require_same_classes(y, classes, self.classes_)
         if is_indicator(y) != self._multilabel or y.shape[1:] not in [(), (self.n_outputs_,)]:
             raise ValueError(f"y has shape {y.shape}, which does not suit the fitted outputs")
         values = y if self._multilabel else positions(y, self.classes_)[:, None]
@@ -127,8 +132,7 @@ class MLPClassifier(ClassifierMixin, Perceptron):
         self, X: Any, y: Any, classes: Any = None, *, sample_weight: Any = None
     ) -> Self:
         """Train for one epoch on these samples. The first call needs all the `classes`."""
-        if (fresh := not hasattr(self, "coefs_")) and classes is None:
-            raise ValueError("classes must be passed on the first call to partial_fit")
+        fresh = first_call(self, classes)
         with self._fitting(X, fresh=fresh) as x:
             targets = self._targets(y, x, fresh=fresh, classes=classes)
             self._fit(x, targets, sample_weight, fresh=fresh, once=True)

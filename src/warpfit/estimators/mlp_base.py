@@ -16,9 +16,10 @@ from torch import Tensor
 
 from warpfit.data.samples import Samples
 from warpfit.estimators.base import as_samples, legacy_generator
+from warpfit.estimators.dense import on_host, require_shapes
 from warpfit.estimators.mlp_descent import Descent, forget
 from warpfit.estimators.mlp_options import Options, options_of
-from warpfit.estimators.network import Network, on_host, require_shapes, restore_moments
+from warpfit.estimators.network import Network, restore_moments
 from warpfit.estimators.targets import weights_of
 from warpfit.nn import health
 from warpfit.nn.epochs import Epochs

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from warpfit.data import checks
-from warpfit.estimators.network import HIDDEN_ACTIVATIONS, auto_or, for_each_layer, widths_of
+from warpfit.estimators.dense import auto_or
+from warpfit.estimators.network import HIDDEN_ACTIVATIONS, for_each_layer, widths_of
 from warpfit.nn.pretraining import STRATEGIES
 from warpfit.ops.layers.passes import Rule
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from warpfit.data import checks
 from warpfit.data.arrays import like
 from warpfit.estimators.base import legacy_generator
-from warpfit.estimators.network import on_host, require_shapes, restore_moments, widths_of
+from warpfit.estimators.dense import on_host, require_shapes
+from warpfit.estimators.network import restore_moments, widths_of
 from warpfit.estimators.unsupervised import Encoder
 from warpfit.nn.boltzmann import Machine
 from warpfit.nn.health import require_room

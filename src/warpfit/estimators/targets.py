@@ -50,6 +50,30 @@ def classes_of(y: np.ndarray, given: Any = None) -> np.ndarray:
     return np.unique(y)
 
 
+def single_labels(y: Any, count: int) -> np.ndarray:
+    if (y := as_targets(y, count, numeric=False)).ndim > 1:
+        raise ValueError(f"y must have one class for each sample, but has shape {y.shape}")
+    return y
+
+
+def several_classes(y: np.ndarray, given: Any = None) -> np.ndarray:
+    if len(classes := classes_of(y, given)) < 2:
+        raise ValueError(f"y has only 1 class, {classes[0]}, but needs at least 2")
+    return classes
+
+
+def first_call(model: Any, classes: Any) -> bool:
+    """Of a classifier's `partial_fit`."""
+    if (fresh := not hasattr(model, "classes_")) and classes is None:
+        raise ValueError("classes must be passed on the first call to partial_fit")
+    return fresh
+
+
+def require_same_classes(y: np.ndarray, given: Any, known: np.ndarray) -> None:
+    if given is not None and not np.array_equal(classes_of(y, given), known):
+        raise ValueError(f"classes={given!r} is not the same as on last call: {known}")
+
+
 def positions(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """Of each label in `classes`."""
     present, inverse = np.unique(y, return_inverse=True)
@@ -57,6 +81,11 @@ def positions(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
     if unknown := [label for label in present.tolist() if label not in known]:
         raise ValueError(f"y has {unknown[:5]}, which are not among the classes {classes}")
     return np.array([known[label] for label in present.tolist()])[inverse]
+
+
+def chosen_classes(scores: torch.Tensor) -> torch.Tensor:
+    """Two classes have one column, which is positive for the second."""
+    return scores.argmax(1) if scores.shape[1] > 1 else (scores[:, 0] > 0).long()
 
 
 def weights_of(sample_weight: Any, count: int) -> np.ndarray | None:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from warpfit.data import checks
 from warpfit.data.arrays import like
-from warpfit.estimators.network import Network, auto_or, on_host, require_shapes
+from warpfit.estimators.dense import auto_or, on_host, require_shapes
+from warpfit.estimators.network import Network
 from warpfit.nn.layer import Layer, propagate
 from warpfit.nn.unsupervised import ADAM, Scaling, Settings, in_unit_range
 from warpfit.ops.layers.passes import Rule
@@ -32,12 +33,7 @@ class Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network):
     loss_curve_: list[float]
 
     def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        fixed = self.dtype is not None and str(self.dtype)
-        tags.transformer_tags.preserves_dtype = [
-            name for name in ("float64", "float32") if not fixed or name in fixed
-        ]
-        return tags
+        return self._note_kept_types(super().__sklearn_tags__())
 
     def _settings(self, solvers: Sequence[str]) -> Settings:
         solver = checks.one_of(self.solver, "solver", solvers)

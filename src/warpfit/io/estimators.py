@@ -1,6 +1,6 @@
 """Estimators in a file: their parameters, and the attributes that a fit sets."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from sklearn.utils.validation import check_is_fitted
 
 import warpfit
 from warpfit.data import checks
+from warpfit.data.arrays import to_numpy
 from warpfit.estimators.base import Estimator
 from warpfit.io import labels
 
@@ -23,6 +24,10 @@ def _parameter(name: str, value: Any) -> Any:
         return None
     if isinstance(value, torch.device):
         return str(value)
+    if isinstance(value, Mapping):  # as pairs, since JSON would turn its keys into text
+        value = value.items()
+    if hasattr(value, "ndim") and value.ndim > 0:
+        return (to_numpy(value) if value.ndim > 1 else value).tolist()
     if isinstance(value, Iterable) and not isinstance(value, str):
         return [_parameter(name, item) for item in value]
     return value.item() if isinstance(value, np.generic) else value
@@ -35,6 +40,7 @@ def taken_apart(kind: str, model: Estimator) -> tuple[dict[str, np.ndarray], dic
     details: dict[str, Any] = {
         "parameters": {name: _parameter(name, value) for name, value in parameters.items()},
         "tuples": [name for name, value in parameters.items() if isinstance(value, tuple)],
+        "dicts": [name for name, value in parameters.items() if isinstance(value, Mapping)],
         "labels": {n: labels.encode(getattr(model, n)) for n in _LABELS if hasattr(model, n)},
         "attributes": {},
         "lists": {},
@@ -59,7 +65,8 @@ def taken_apart(kind: str, model: Estimator) -> tuple[dict[str, np.ndarray], dic
 
 def assembled(kind: str, arrays: dict[str, Any], details: dict[str, Any]) -> Estimator:
     tuples = {name: tuple(details["parameters"][name]) for name in details.get("tuples", [])}
-    model = getattr(warpfit, kind)(**details["parameters"] | tuples)
+    dicts = {name: dict(details["parameters"][name]) for name in details.get("dicts", [])}
+    model = getattr(warpfit, kind)(**details["parameters"] | tuples | dicts)
     found = arrays | details["attributes"]
     found |= {name: labels.decode(entry) for name, entry in details["labels"].items()}
     for name, length in details.get("lists", {}).items():

@@ -22,6 +22,11 @@ _KINDS = {
     "MBPClassifier": "estimators",
     "MBPRegressor": "estimators",
     "MBPSearch": "estimators",
+    "KMeans": "estimators",
+    "RBFClassifier": "estimators",
+    "RBFRegressor": "estimators",
+    "SOM": "estimators",
+    "SVC": "estimators",
     "Consensus": "consensus",
 }
 

@@ -1,5 +1,6 @@
 """Figures of models. Each function returns a Matplotlib figure."""
 
 from warpfit.plot._factors import factors
+from warpfit.plot._u_matrix import u_matrix
 
-__all__ = ["factors"]
+__all__ = ["factors", "u_matrix"]

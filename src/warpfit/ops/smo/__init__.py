@@ -1,0 +1,41 @@
+"""The two halves of a round of sequential minimal optimisation."""
+
+from torch import Tensor
+
+from warpfit.ops.smo import reference
+from warpfit.ops.smo.duals import Duals
+from warpfit.runtime.device import card_for
+
+LARGEST_SET = 1024
+
+
+def solve_sets(duals: Duals, sets: Tensor, kernel: Tensor, tol: float, most_steps: int) -> Tensor:
+    """Improve the variables `sets (problems, size)`, whose matrices are `kernel`.
+
+    Returns their changes. It updates `beta` and `steps`, but not `slope`. A problem whose gap is
+    under `tol`, or that has made `most_steps`, does not move.
+    """
+    if (card := card_for(kernel)) is not None:
+        from warpfit.ops.smo import gpu
+
+        return gpu.solve_sets(duals, sets, kernel, tol, most_steps, card)
+    from warpfit.ops.smo import cpu
+
+    on_host = Duals(*(part.cpu() for part in duals))
+    changes = cpu.solve_sets(on_host, sets.cpu(), kernel.cpu(), tol, most_steps)
+    duals.beta.copy_(on_host.beta), duals.steps.copy_(on_host.steps)
+    return changes.to(kernel.device)
+
+
+def update_slopes(duals: Duals, rows: Tensor, slots: Tensor, changes: Tensor) -> None:
+    """Subtract each change times its kernel row, `rows[slot]`. A negative slot is skipped."""
+    if card_for(rows) is not None:
+        from warpfit.ops.smo import gpu
+
+        gpu.update_slopes(duals, rows, slots, changes)
+    elif rows.is_cpu:
+        from warpfit.ops.smo import cpu
+
+        cpu.update_slopes(duals, rows, slots, changes)
+    else:
+        reference.update_slopes(duals, rows, slots, changes)

@@ -1,0 +1,60 @@
+"""A kernel function against fixed centres, as an SVM and an RBF network have."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warpfit.data.frame import Frame
+from warpfit.ops.distances import combine
+from warpfit.ops.distances.points import OF_DISTANCE, Function, Points
+from warpfit.runtime.precision import Precision
+
+# Float32 is left for float64 where a term of a sum could be out by this many roundings.
+_MOST_ROUNDINGS = 1000
+
+
+class Kernel(NamedTuple):
+    """In the data's own units. See `Function`, and "linear" is x·y about a point in the data."""
+
+    kind: str
+    gamma: float | np.ndarray = 1.0
+    coef0: float = 0.0
+    degree: float = 1.0
+
+
+class KernelSpace:
+    """`weight` is the most that a value of the kernel will be multiplied by."""
+
+    def __init__(
+        self, centres: Tensor, kernel: Kernel, precision: Precision, weight: float
+    ) -> None:
+        self._precision = precision
+        self.frame = Frame.around(centres, shift=kernel.kind in (*OF_DISTANCE, "linear"))
+        self.centres = self.points(centres)
+        gamma = torch.as_tensor(kernel.gamma, dtype=torch.float64, device=centres.device)
+        gamma = (gamma / self.frame.scale**2).expand(len(centres))
+        if centres.dtype == torch.float32 and precision == "highest":
+            roundings = (gamma * self.centres.norms).max().clamp(min=1)
+            if kernel.kind == "poly":
+                roundings = (roundings + abs(kernel.coef0)) ** kernel.degree
+            if roundings * max(weight, 1) > _MOST_ROUNDINGS or gamma.max() > 1e30:
+                del self.centres
+                self.frame = Frame(self.frame.origin.double(), self.frame.scale)
+                self.centres = self.points(centres)
+        self.function = Function(
+            "poly" if kernel.kind == "linear" else kernel.kind,  # type: ignore[arg-type]
+            gamma.to(self.centres.norms).contiguous(),
+            self.centres.norms.new_tensor([kernel.coef0, kernel.degree]),
+        )
+
+    def points(self, x: Tensor) -> Points:
+        return self.frame.points(x, self._precision)
+
+    def combine(self, x: Points, weights: Tensor, part: slice = slice(None)) -> Tensor:
+        """The kernel's values times `weights (centres, outputs)`, over a `part` of the centres."""
+        weights = weights[part].to(x.norms).contiguous()
+        if len(weights) == 0:
+            return weights.new_zeros(len(x), weights.shape[1])
+        return combine(x, self.centres[part], self.function[part], weights)

@@ -1,0 +1,70 @@
+"""Starting centres. With the same seed, `plus_plus` and `at_random` pick what scikit-learn does."""
+
+import math
+from contextlib import closing
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warpfit.ops.clusters import squared_errors
+from warpfit.ops.distances import nearest, pairwise, prepare
+from warpfit.ops.distances.points import Points
+from warpfit.runtime.graph import Replay
+
+_STEPS_A_WAIT = 64  # so that Ctrl-C finds few in the queue
+_LEAST_TO_CAPTURE = 16
+_GROWTH = 4
+
+
+def _drawn(odds: Tensor, draws: Tensor) -> Tensor:
+    cumulative = odds.cumsum(0, dtype=torch.float64)
+    places = torch.searchsorted(cumulative, draws * cumulative[-1], right=True)
+    return places.clamp_(max=len(odds) - 1)
+
+
+def plus_plus(x: Points, weights: Tensor | None, count: int, rng: np.random.RandomState) -> Tensor:
+    """Greedy k-means++: of a few samples drawn by squared distance, keep the most useful."""
+    device, trials = x.values.device, 2 + int(math.log(count))
+    first = torch.from_numpy(rng.uniform(size=1)).to(device)
+    draws = torch.from_numpy(rng.uniform(size=(count - 1, trials))).to(device)
+    first = _drawn(torch.ones_like(x.norms) if weights is None else weights, first)
+    chosen, turn = first.repeat(count), torch.zeros_like(first)
+    closest = pairwise(x, x, rows=first)[0]
+
+    def weighted(squares: Tensor) -> Tensor:
+        return squares if weights is None else squares * weights
+
+    def step() -> None:
+        candidates = _drawn(weighted(closest), draws.index_select(0, turn)[0])
+        squares = pairwise(x, x, rows=candidates).clamp_(max=closest)
+        best = weighted(squares).sum(1).argmin(0, keepdim=True)
+        torch.index_select(squares, 0, best, out=closest[None])
+        chosen.index_copy_(0, turn.add_(1), candidates.index_select(0, best))
+
+    capture, workspace = x.values.is_cuda and count >= _LEAST_TO_CAPTURE, 16 * trials * len(x)
+    with closing(Replay(step, device, capture=capture, workspace=workspace)) as replay:
+        for done in range(1, count):
+            replay()
+            if done % _STEPS_A_WAIT == 0:
+                turn.item()
+    return x.values[chosen]
+
+
+def in_batches(x: Points, count: int, rng: np.random.RandomState) -> Tensor:
+    """Draws by squared distance too, but each read of the data adds a quarter more centres."""
+    draws = torch.from_numpy(rng.uniform(size=count)).to(x.values.device)
+    batches, done, closest = [x.values[_drawn(torch.ones_like(x.norms), draws[:1])]], 1, None
+    while done < count:
+        labels = nearest(x, prepare(batches[-1], x.precision))
+        errors = squared_errors(x.values, batches[-1], labels)
+        closest = errors if closest is None else errors.clamp_(max=closest)
+        batches.append(x.values[_drawn(closest, draws[done : done + max(done // _GROWTH, 1)])])
+        done += len(batches[-1])
+    return torch.cat(batches)
+
+
+def at_random(x: Points, weights: Tensor | None, count: int, rng: np.random.RandomState) -> Tensor:
+    odds = np.ones(len(x)) if weights is None else weights.double().numpy(force=True)
+    repeat = int(np.count_nonzero(odds)) < count
+    return x.values[torch.from_numpy(rng.choice(len(x), count, repeat, odds / odds.sum()))]

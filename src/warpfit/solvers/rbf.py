@@ -1,0 +1,125 @@
+"""Networks of Gaussian units: their centres, widths and output weights."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warpfit.data.frame import Frame
+from warpfit.ops.clusters import squared_errors
+from warpfit.ops.distances import nearest, pairwise
+from warpfit.runtime.memory import require
+from warpfit.runtime.precision import Precision
+from warpfit.solvers.kernel_space import Kernel, KernelSpace
+from warpfit.solvers.kmeans.lloyd import lloyd, tolerance_for
+from warpfit.solvers.kmeans.start import in_batches
+
+_NEIGHBOURS = 3
+_TOL = 1e-4
+_CELLS_AT_ONCE = 1 << 25
+_TYPICAL_WEIGHT = 10
+_CANDIDATES_AT_ONCE = 256
+
+
+def require_room(centres: int, device: torch.device) -> None:
+    require(4 * 8 * centres**2, device, "Use fewer centres")
+
+
+def find_centres(
+    x: Tensor,
+    count: int,
+    rng: np.random.RandomState,
+    max_iter: int,
+    precision: Precision,
+    progress: bool | None,
+) -> tuple[Tensor, int]:
+    """By k-means, and its rounds. There are fewer if `x` has fewer distinct rows."""
+    frame = Frame.around(x)
+    points = frame.points(x, precision)
+    centres, rounds = lloyd(
+        *(points, None, count, lambda: in_batches(points, count, rng)),
+        max_iter=max_iter,
+        tolerance=tolerance_for(points, x.shape[1], _TOL),
+        progress=progress,
+    )
+    centres = frame.leave(centres)
+    return centres[_spaced(centres, 0.0)], rounds
+
+
+def _squares(centres: Tensor) -> tuple[Tensor, float]:
+    """The squared distances between centres, in float64, and what their roots are scaled by."""
+    frame = Frame.around(centres.double())
+    points = frame.points(centres, "highest")
+    return pairwise(points, points), frame.scale
+
+
+def _spaced(rows: Tensor, distance: float) -> Tensor:
+    """The indices of those rows, in order, that are over `distance` from all chosen before."""
+    squares, scale = _squares(rows)
+    noise = float(squares.max()) * torch.finfo(rows.dtype).eps ** 2 * 16
+    close = (squares <= max((distance * scale) ** 2, noise)).numpy(force=True)
+    free = np.ones(len(rows), bool)
+    for row in np.flatnonzero(close.sum(1) > 1):
+        if free[row]:
+            free[row + 1 :] &= ~close[row, row + 1 :]
+    return torch.from_numpy(np.flatnonzero(free)).to(rows.device)
+
+
+def spacings(centres: Tensor) -> Tensor:
+    """The RMS distance from each of two or more centres to its nearest three, in float64."""
+    squares, scale = _squares(centres)
+    nearby = squares.fill_diagonal_(math.inf).topk(
+        min(_NEIGHBOURS, len(centres) - 1), largest=False
+    )
+    # From differences, since a centre's neighbours may be very close beside the others.
+    offsets = centres.double()[nearby.indices] - centres.double()[:, None]
+    return (offsets * scale).square_().sum(2).mean(1).sqrt_() / scale
+
+
+def with_novel(centres: Tensor, x: Tensor, distance: float, most: int) -> list[int]:
+    """Up to `most` rows of `x`, in order, each over `distance` from the centres and the others."""
+    chosen: list[int] = []
+    for first in range(0, len(x), _CANDIDATES_AT_ONCE):
+        block, known = x[first : first + _CANDIDATES_AT_ONCE], torch.cat([centres, x[chosen]])
+        far = torch.arange(len(block), device=x.device)
+        if len(known):
+            frame = Frame.around(torch.cat([known, block]).double())
+            new, old = (frame.points(part, "highest") for part in (block, known))
+            errors = squared_errors(new.values, old.values, nearest(new, old))
+            far = far[errors > (distance * frame.scale) ** 2]
+        if len(far):
+            chosen += (first + far[_spaced(block[far], distance)]).tolist()
+        if len(chosen) >= most:
+            break
+    return chosen[:most]
+
+
+def gaussian_units(
+    centres: Tensor, widths: np.ndarray, precision: Precision, weight: float = _TYPICAL_WEIGHT
+) -> KernelSpace:
+    return KernelSpace(centres, Kernel("rbf", 0.5 / widths**2), precision, weight)
+
+
+def ridge(
+    units: KernelSpace, x: Tensor, targets: Tensor, alpha: float, shares: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Weights `(centres, outputs)` and an unpenalised bias, in float64. `shares` weigh the rows."""
+    count, shares = len(units.centres), torch.ones_like(targets[:, 0]) if shares is None else shares
+    total = shares.sum()
+    level = shares @ targets / total
+    normal, right = targets.new_zeros(count, count), targets.new_zeros(count, targets.shape[1])
+    means, step = targets.new_zeros(count), max(_CELLS_AT_ONCE // max(count, x.shape[1]), 1)
+    for rows, wanted, roots in zip(
+        *(p.split(step) for p in (x, targets, shares.sqrt())), strict=True
+    ):
+        values = pairwise(units.points(rows), units.centres, units.function) * roots[:, None]
+        normal.addmm_(values.T, values)
+        right.addmm_(values.T, (wanted - level) * roots[:, None])
+        means.addmv_(values.T, roots / total)
+    normal.addr_(means, -total * means).diagonal().add_(alpha)
+    factor, failed = torch.linalg.cholesky_ex(normal)
+    if failed:
+        raise ValueError(f"the units overlap too much for alpha={alpha}. Raise alpha")
+    weights = torch.cholesky_solve(right, factor)
+    return weights, level - means @ weights

@@ -1,0 +1,86 @@
+"""Self-organising maps: the grid, and the batch and online rules."""
+
+import math
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warpfit.ops.clusters import cluster_sums
+from warpfit.ops.distances import nearest, prepare
+from warpfit.ops.distances.points import Points
+from warpfit.ops.online_map import online_map
+from warpfit.runtime.graph import Replay
+from warpfit.runtime.progress import progress_bar
+from warpfit.solvers.kmeans.lloyd import ROUND_BYTES
+
+TOUCHING = 1.5  # units that are closer on either grid share a side or a corner
+_OUT_OF_REACH = 1e-200  # a unit whose neighbourhood weighs less stays where it is
+_WORK_A_CALL = 1 << 28  # so that Ctrl-C is soon heard
+
+
+class Grid(NamedTuple):
+    """Units go row by row. In a hexagonal grid, odd rows are half a step to the right."""
+
+    rows: int
+    columns: int
+    hexagonal: bool
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns
+
+    def places(self) -> np.ndarray:
+        """`(units, 2)`: down and across, with 1 between neighbours."""
+        row, column = np.divmod(np.arange(self.size), self.columns)
+        if self.hexagonal:
+            return np.column_stack([row * math.sqrt(0.75), column + row % 2 / 2])
+        return np.column_stack([row, column]).astype(float)
+
+
+class _Blur:
+    """A Gaussian is a product of one down and one across, so no units × units matrix is needed."""
+
+    def __init__(self, grid: Grid, device: torch.device) -> None:
+        (down, row), (across, column) = (np.unique(p, return_inverse=True) for p in grid.places().T)
+        self._cells = torch.from_numpy(row * len(across) + column).to(device)
+        self._squares = [torch.from_numpy((p - p[:, None]) ** 2).to(device) for p in (down, across)]
+
+    def __call__(self, values: Tensor, sharpness: Tensor) -> Tensor:
+        down, across = ((-sharpness * squares).exp_() for squares in self._squares)
+        lattice = values.new_zeros(len(down) * len(across), values.shape[1])
+        lattice = down @ lattice.index_copy_(0, self._cells, values).view(len(down), -1)
+        lattice = across @ lattice.view(len(down), len(across), -1)
+        return lattice.flatten(0, 1).index_select(0, self._cells)
+
+
+def batch_map(
+    x: Points, units: Tensor, grid: Grid, radii: np.ndarray, progress: bool | None
+) -> None:
+    """An epoch for each radius: each unit goes to the mean of the samples in its neighbourhood."""
+    blur, sharpness = _Blur(grid, units.device), units.new_zeros((), dtype=torch.float64)
+
+    def epoch() -> None:
+        labels = nearest(x, prepare(units, x.precision))
+        near = blur(torch.cat(cluster_sums(x.values, labels, len(units)), 1).double(), sharpness)
+        units.copy_(torch.where(near[:, -1:] > _OUT_OF_REACH, near[:, :-1] / near[:, -1:], units))
+
+    workspace = ROUND_BYTES * len(x) + 64 * units.numel()
+    replay = Replay(epoch, units.device, capture=units.is_cuda, workspace=workspace)
+    with closing(replay), progress_bar("SOM", len(radii), progress) as update:
+        for done, radius in enumerate(radii, 1):
+            sharpness.item()  # the queue holds one epoch, so that Ctrl-C is soon heard
+            sharpness.fill_(0.5 / radius**2)
+            replay()
+            update(done, f"radius {radius:.3g}")
+
+
+def online(x: Tensor, units: Tensor, grid: Grid, rates: np.ndarray, radii: np.ndarray) -> None:
+    """With a rate and a radius for each sample."""
+    places, schedule = x.new_tensor(grid.places()), x.new_tensor(np.c_[rates, 0.5 / radii**2])
+    step = min(max(_WORK_A_CALL // units.numel(), 1), 1 << 16)
+    for samples, settings in zip(x.split(step), schedule.split(step), strict=True):
+        online_map(units, places, samples, settings)
+        units[0, 0].item()
