@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
+from sklearn.datasets import load_digits
 
 import warpfit as wf
 from tests.helpers import blobs, distance
@@ -63,11 +64,11 @@ def test_a_map_unfolds_from_one_sample_and_keeps_its_order(device):
 @pytest.mark.parametrize("topology", TOPOLOGIES)
 def test_the_quantisation_error_is_no_worse_than_minisoms(topology, device):
     minisom = pytest.importorskip("minisom")
-    peer = minisom.MiniSom(6, 6, 4, topology=topology, random_seed=0)
-    peer.random_weights_init(X)
-    peer.train(X, 4000, random_order=True)
-    model = wf.SOM((6, 6), topology=topology, random_state=0, device=device).fit(X)
-    assert model.quantization_error(X) <= peer.quantization_error(X)
+    x, peer = load_digits().data, minisom.MiniSom(8, 8, 64, topology=topology, random_seed=0)
+    peer.random_weights_init(x)
+    peer.train(x, 5 * len(x), random_order=True)
+    model = wf.SOM((8, 8), topology=topology, random_state=0, device=device).fit(x)
+    assert model.quantization_error(x) <= peer.quantization_error(x)
 
 
 def test_units_that_coincide_give_a_sample_one_label_in_any_batch(device):
