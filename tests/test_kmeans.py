@@ -17,7 +17,7 @@ WEIGHTS = np.random.default_rng(0).integers(0, 4, len(X)) * 0.7
     [
         {"n_clusters": 1},
         {"n_clusters": 7, "n_init": 3},
-        {"n_clusters": 70, "tol": 0},
+        {"n_clusters": 70, "tol": 1e-12},
         {"n_clusters": 4, "init": "random", "tol": 0.01},
         {"n_clusters": 9, "init": X[:9], "max_iter": 2},
     ],

@@ -210,7 +210,7 @@ def launch_perturb(dtype):
 def launch_distances(dtype):
     for features in (64, 784):
         x = distances.prepare(torch.ones(20_000, features, dtype=dtype), "highest")
-        y, ones = x[:32], torch.ones(32, 32, dtype=dtype)
+        y, ones = x[:128], torch.ones(128, 32, dtype=dtype)
         function = test_distance_ops.function_for("rbf", y)
         distances.nearest(x, y)
         distances.pairwise(x, y, function)

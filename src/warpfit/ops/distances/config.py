@@ -17,34 +17,34 @@ class Plan:
     stages: int
 
 
-# By the job, the size of a value, and whether one step covers the depth.
+# By the job, the size of a value, and whether the depth is small.
 TILES = {
-    ("nearest", 4, True): Plan(128, 64, 64, 4, 3),
-    ("nearest", 4, False): Plan(128, 128, 64, 8, 3),
-    ("nearest", 8, True): Plan(64, 32, 64, 4, 3),
-    ("nearest", 8, False): Plan(64, 64, 16, 4, 3),
-    ("pairwise", 4, True): Plan(64, 64, 64, 4, 1),
-    ("pairwise", 4, False): Plan(128, 128, 64, 8, 3),
-    ("pairwise", 8, True): Plan(64, 32, 64, 4, 1),
+    ("nearest", 4, True): Plan(128, 128, 64, 4, 2),
+    ("nearest", 4, False): Plan(64, 128, 64, 4, 2),
+    ("nearest", 8, True): Plan(128, 32, 64, 4, 2),
+    ("nearest", 8, False): Plan(64, 128, 16, 4, 3),
+    ("pairwise", 4, True): Plan(64, 32, 64, 4, 1),
+    ("pairwise", 4, False): Plan(128, 64, 32, 4, 3),
+    ("pairwise", 8, True): Plan(64, 32, 16, 4, 2),
     ("pairwise", 8, False): Plan(64, 64, 16, 4, 3),
     ("combine", 4, True): Plan(64, 64, 64, 4, 2),
-    ("combine", 4, False): Plan(128, 64, 64, 8, 3),
+    ("combine", 4, False): Plan(64, 64, 64, 4, 3),
     ("combine", 8, True): Plan(64, 32, 64, 4, 2),
-    ("combine", 8, False): Plan(64, 32, 16, 4, 3),
+    ("combine", 8, False): Plan(64, 64, 16, 4, 3),
 }
 _FEW_ROWS = Plan(16, 64, 32, 4, 3)
 _ONE_STEP = 64
 
 
 @lru_cache(maxsize=1024)
-def plan(job: Job, rows: int, depth: int, itemsize: int, card: Card) -> Plan:
+def plan(job: Job, rows: int, columns: int, depth: int, itemsize: int, card: Card) -> Plan:
     tile = TILES[job, itemsize, depth <= _ONE_STEP]
     if job == "pairwise" and rows <= _FEW_ROWS.rows:
         return _FEW_ROWS
-    if depth <= _ONE_STEP:
-        return replace(tile, depth=smallest_tile(depth, (16, 32, _ONE_STEP)))
-    if ceil_div(rows, tile.rows) < card.multiprocessors and job != "pairwise":
+    tile = replace(tile, depth=min(tile.depth, smallest_tile(depth, (16, 32, _ONE_STEP))))
+    tile = replace(tile, columns=min(tile.columns, smallest_tile(columns, (16, 32, 64, 128))))
+    # Few rows need smaller tiles to fill the card, and other cards' products need more registers.
+    few = ceil_div(rows, tile.rows) < card.multiprocessors and job != "pairwise"
+    if few or card.capability != 90:
         tile = replace(tile, rows=64, warps=4, columns=min(tile.columns, 64))
-    if (tile.rows + tile.columns) * tile.depth * itemsize * tile.stages > card.shared_memory:
-        tile = replace(tile, depth=tile.depth // 2, stages=2)
-    return tile
+    return tile if card.capability == 90 else replace(tile, stages=min(tile.stages, 2))

@@ -6,7 +6,7 @@ from triton.language import constexpr
 
 from warpfit.ops.distances import config, kernels
 from warpfit.ops.distances.points import NOISE, Function, Points
-from warpfit.ops.tiling import ceil_div, smallest_tile
+from warpfit.ops.tiling import ceil_div, smallest_tile, vector_width
 from warpfit.runtime.device import Card
 from warpfit.runtime.precision import Precision
 
@@ -41,13 +41,14 @@ def _function(function: Function, x: Points) -> kernels.Formula:
     )
 
 
-def _settings(job: config.Job, x: Points, rows: int, card: Card) -> dict[str, Any]:
+def _settings(job: config.Job, x: Points, rows: int, columns: int, card: Card) -> dict[str, Any]:
     depth = _operand(x).cells.shape[-1]
-    plan = config.plan(job, rows, depth, x.norms.itemsize, card)
+    plan = config.plan(job, rows, columns, depth, x.norms.itemsize, card)
     parts = 0 if x.parts is None else x.parts.shape[1]
     how = (parts, parts > 0 and x.precision == "highest", plan.depth, depth <= plan.depth)
     return {
         "rows": rows,
+        "columns": columns,
         "depth": depth,
         "how": kernels.Method(*map(constexpr, how)),
         "ROWS": plan.rows,
@@ -59,9 +60,9 @@ def _settings(job: config.Job, x: Points, rows: int, card: Card) -> dict[str, An
 
 def nearest(x: Points, y: Points, excluded: Tensor | None, card: Card) -> Tensor:
     labels = x.norms.new_empty(len(x), dtype=torch.int32)
-    settings = _settings("nearest", x, len(x), card)
+    settings = _settings("nearest", x, len(x), len(y), card)
     kernels.nearest[(ceil_div(len(x), settings["ROWS"]),)](
-        _operand(x), _operand(y), excluded, labels, columns=len(y), **settings
+        _operand(x), _operand(y), excluded, labels, **settings
     )
     return labels
 
@@ -75,20 +76,28 @@ def pairwise(
     card: Card,
 ) -> None:
     rows, columns = len(x) if choices[0] is None else choices[0].shape[-1], out.shape[-1]
-    settings = _settings("pairwise", x, rows, card)
+    settings = _settings("pairwise", x, rows, columns, card)
     tiles = ceil_div(rows, settings["ROWS"]) * ceil_div(columns, settings["COLUMNS"])
     kernels.pairwise[tiles, len(out) if out.ndim == 3 else 1](
-        _operand(x), _operand(y), _function(function, x), choices, out, columns=columns, **settings
+        _operand(x),
+        _operand(y),
+        _function(function, x),
+        choices,
+        out,
+        VECTOR=vector_width(columns, out.itemsize),
+        **settings,
     )
 
 
 def combine(x: Points, y: Points, function: Function, weights: Tensor, card: Card) -> Tensor:
     outputs = weights.shape[1]
-    out, settings = weights.new_empty(len(x), outputs), _settings("combine", x, len(x), card)
+    out, settings = (
+        weights.new_empty(len(x), outputs),
+        _settings("combine", x, len(x), len(y), card),
+    )
     width = smallest_tile(outputs, (16, 32))
     kernels.combine[ceil_div(len(x), settings["ROWS"]), ceil_div(outputs, width)](
         *(_operand(x), _operand(y), _function(function, x), weights, out),
-        columns=len(y),
         outputs=outputs,
         OUTPUTS=width,
         **settings,

@@ -210,8 +210,10 @@ def pairwise(
     how: Method,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    VECTOR: tl.constexpr,
 ) -> None:
     """`choices` are None or indices: of x, of y and of the rows of `out`."""
+    columns = aligned(columns, VECTOR)
     # Bands of 16 row tiles go through the columns together, so both operands stay in the cache.
     row_tiles, band = tile_count(rows, ROWS), 16 * tile_count(columns, COLUMNS)
     first, within = tl.program_id(0) // band * 16, tl.program_id(0) % band
