@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import scipy.sparse as sp
 import torch
-from sklearn.base import clone
+from sklearn.base import clone, is_regressor
 from sklearn.utils.estimator_checks import check_estimator
 
 import warpfit as wf
@@ -62,14 +62,15 @@ def test_every_form_of_the_data_gives_the_same_bits(model):
         assert (output(clone(model).fit(form(x), Y), form(x)) == expected).all()
     for whole in (x.astype(np.uint8), x > 9):
         found, same = (output(model.fit(a, Y), a) for a in (whole, whole.astype(np.float32)))
-        assert found.dtype == np.float32
+        assert found.dtype == (np.float64 if is_regressor(model) else np.float32)
         assert (found == same).all()
 
 
 def test_tensors_stay_where_they_are_and_unchanged(model, device):
     x = torch.tensor(X, device=device, requires_grad=True)
     found = output(model.set_params(device="auto").fit(x, torch.tensor(Y, device=device)), x)
-    assert (found.device, found.requires_grad) == (x.device, False)
+    if not is_regressor(model):
+        assert (found.device, found.requires_grad) == (x.device, False)
     assert distance(found, output(clone(model).set_params(device="cpu").fit(X, Y))) < 1e-5
     assert (x.numpy(force=True) == X).all()
 
@@ -90,6 +91,12 @@ def test_tight_float32_blobs_far_from_the_origin(model):
     assert distance(output(found, far), output(expected, near)) < 2e-3
     if not isinstance(model, (wf.SOM, wf.RBFRegressor)):
         assert (found.predict(far) == expected.predict(near)).all()
+
+
+def test_integers_too_large_for_float32_keep_their_digits(model):
+    x = (9 * X).astype(int)
+    expected = output(clone(model).fit(x.astype(float), Y), x)
+    assert distance(output(model.fit(x + 1_700_000_000, Y), x + 1_700_000_000), expected) < 1e-5
 
 
 def test_large_input_goes_in_blocks(model, monkeypatch):
@@ -130,7 +137,7 @@ def test_saved_and_pickled_models_are_whole(model, tmp_path):
         )
 
 
-@pytest.mark.parametrize("form", [np.array, torch.tensor, pd.DataFrame])
+@pytest.mark.parametrize("form", [np.array, torch.tensor, pd.DataFrame, sp.csr_array])
 def test_a_given_start_is_saved(form, tmp_path):
     wf.save(wf.KMeans(3, init=form(X[:3])).fit(X), tmp_path / "model")
     assert wf.load(tmp_path / "model").init == X[:3].tolist()

@@ -10,7 +10,7 @@ from tests.helpers import DTYPES, INTERPRETED, distance, normal, wide
 from warpfit.data.frame import Frame
 from warpfit.ops import smo
 from warpfit.ops.clusters import cluster_sums, squared_errors
-from warpfit.ops.distances import among, combine, nearest, pairwise, prepare
+from warpfit.ops.distances import among, combine, nearest, pairwise, prepare, reference
 from warpfit.ops.distances.points import SQUARED, Function
 from warpfit.ops.online_map import online_map
 from warpfit.ops.online_map import reference as map_reference
@@ -63,7 +63,8 @@ def test_distances_and_nearest(rows, columns, features, dtype, device):
     assert distance(squared_errors(x.values, y.values, labels), table.min(1)) < LIMIT[dtype]
     if columns > 1:
         table[range(rows), labels.tolist()] = np.inf
-        assert_nearest(nearest(x, y, labels), table, LIMIT[dtype])
+        for search in (nearest, reference.nearest):
+            assert_nearest(search(x, y, labels), table, LIMIT[dtype])
 
 
 @pytest.mark.gpu
@@ -83,7 +84,8 @@ def test_enough_rows_for_the_widest_tiles(features, dtype):
 def test_equal_points_are_at_zero_and_the_first_is_nearest(dtype, device):
     x = points(70, 100, dtype, device)
     twice = prepare(x.values.round().repeat(2, 1), "highest")
-    assert (pairwise(x, x).diagonal() == 0).all()
+    assert (pairwise(x, x, function_for("rbf", x)).diagonal() == 1).all()
+    assert (pairwise(x, x) >= 0).all()
     assert nearest(twice[70:], twice).tolist() == [*range(70)]
 
 

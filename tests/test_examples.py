@@ -84,8 +84,8 @@ def test_gene_programmes(monkeypatch, data):
     assert len(homes) == 3
 
 
-@pytest.mark.parametrize("page", ["networks", "mbp"])
-def test_the_code_of_the_network_pages_runs(page, monkeypatch, tmp_path):
+@pytest.mark.parametrize("page", ["networks", "mbp", "distances"])
+def test_the_code_of_the_classifier_pages_runs(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     assert run_page(f"docs/{page}.md")["accuracy"] > 0.9
 
@@ -135,6 +135,13 @@ def test_two_spirals(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "argv", ["two_spirals.py", "500"])
     assert runpy.run_path(str(ROOT / "examples/two_spirals.py"))["mistakes"]["MBP"] < 97
     assert (tmp_path / "two_spirals.png").exists()
+
+
+def test_satellite(monkeypatch, tmp_path, data):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["satellite.py", str(data / "tables/satellite.csv")])
+    assert min(runpy.run_path(str(ROOT / "examples/satellite.py"))["accuracies"].values()) > 0.88
+    assert (tmp_path / "satellite.png").exists()
 
 
 def test_horse_colic(monkeypatch, data):

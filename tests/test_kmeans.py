@@ -74,6 +74,12 @@ def test_the_inertia_of_tight_clusters_far_apart_is_right(device):
     )
 
 
+def test_a_far_group_gets_its_share_of_the_start_in_float32(device):
+    x, _ = blobs(600, 2, spread=0.03)
+    x = np.c_[10 * x, -3000 * (np.arange(600) % 10 < 3)].astype(np.float32)
+    assert wf.KMeans(6, n_init=3, random_state=0, device=device).fit(x).inertia_ < 120
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -85,6 +85,25 @@ def test_a_noisy_stream_is_averaged(device):
     assert model.score(grid[:, None], np.sin(2 * grid)) > 0.98
 
 
+def test_a_stream_grows_only_to_its_limit(device):
+    x, model = np.arange(300.0)[:, None], wf.RBFRegressor(3, device=device)
+    for part in np.split(x, 6):
+        model.partial_fit(part, np.sin(part[:, 0]))
+    assert len(model.centers_) == 30
+    assert len(wf.RBFRegressor(max_centers=1).partial_fit(x, x).centers_) == 1
+
+
+def test_an_outlier_costs_one_centre(device):
+    x = np.r_[X[:1] + 1e9, X[1:]].astype(np.float32)
+    model = wf.RBFClassifier(30, random_state=0, device=device).fit(x, Y)
+    assert (len(model.centers_), model.score(x, Y) > 0.9) == (30, True)
+
+
+def test_targets_far_from_zero_keep_their_digits(device):
+    x, y = X.astype(np.float32), 1.7e9 + X[:, 0]
+    assert wf.RBFRegressor(random_state=0, device=device).fit(x, y).score(x, y) > 0.98
+
+
 def test_partial_fit_refuses_what_does_not_match():
     with pytest.raises(ValueError, match="classes must be passed"):
         wf.RBFClassifier().partial_fit(X, Y)

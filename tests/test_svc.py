@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import scipy.sparse as sp
 import sklearn.svm
 import torch
 from scipy.spatial.distance import cdist
@@ -90,6 +91,8 @@ def test_max_memory_bounds_the_fit():
 def test_too_small_a_budget_is_refused(device):
     with pytest.raises(MemoryError, match=r"max_memory is 1\.0 KB"):
         wf.SVC(max_memory=1000, device=device).fit(*blobs(100))
+    with pytest.raises(MemoryError, match=r"max_memory is 1\.0 GB"):  # before any copy
+        wf.SVC(max_memory="1GB", device=device).fit(sp.coo_array((2, 10**12)), [0, 1])
 
 
 def test_a_huge_c_on_overlapping_classes(device):

@@ -73,6 +73,9 @@ class Dense(Estimator):
     def _fitted_dtype(self) -> torch.dtype:
         raise NotImplementedError
 
+    def _check_size(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        """A chance to refuse the data before it is copied."""
+
     @contextmanager
     def _fitting(self, X: Any, *, fresh: bool) -> Iterator[Tensor]:
         """Yields the data on its device. If the fit fails, the model is as it was before."""
@@ -81,7 +84,8 @@ class Dense(Estimator):
             check_precision(self.precision)
             samples = Samples(given := as_samples(X), allow_nan=self._allows_nan)
             self._note_features(X, given, reset=fresh)
-            dtype = checks.solver_dtype(samples.values, self.dtype) if fresh else self._fitted_dtype
+            dtype = samples.dtype_for(self.dtype) if fresh else self._fitted_dtype
+            self._check_size(samples.shape, dtype)
             home = samples.home
             device = choose_device(self.device, home) if fresh else self._device_after_fit(home)
             with working_on(device):

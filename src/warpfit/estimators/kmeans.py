@@ -44,6 +44,7 @@ class KMeans(ClusterMixin, Centres):
         init: "k-means++", "random", or the centres to start from.
         n_init: Starts, of which the best is kept. "auto" is 10 for "random" and otherwise 1.
         tol: It stops once the centres' squared shift is this much of the features' mean variance.
+        copy_x, algorithm: As they would not change the result, they are ignored.
         dtype: "float32" or "float64". None keeps float64, and makes all else float32.
         verbose, precision, device: As for `NMF`.
     """
@@ -64,6 +65,8 @@ class KMeans(ClusterMixin, Centres):
         tol: float = 1e-4,
         random_state: Any = None,
         verbose: int = 0,
+        copy_x: bool = True,
+        algorithm: str = "lloyd",
         dtype: Any = None,
         precision: Precision = "highest",
         device: str | torch.device = "auto",

@@ -19,6 +19,8 @@ from warpfit.runtime.precision import Precision
 from warpfit.solvers import rbf
 from warpfit.solvers.kernel_space import KernelSpace
 
+_GROWTH = 10
+
 
 class _Network(Dense):
     _fitted: ClassVar[tuple[str, ...]] = (
@@ -30,6 +32,7 @@ class _Network(Dense):
     width_scale: float
     alpha: float
     max_iter: int
+    max_centers: int | str
     novel_error: float | str
     novel_distance: float | str
     centers_: np.ndarray
@@ -43,6 +46,7 @@ class _Network(Dense):
         width_scale: float = 1.0,
         alpha: float = 1e-3,
         max_iter: int = 300,
+        max_centers: int | str = "auto",
         novel_error: float | str = "auto",
         novel_distance: float | str = "auto",
         random_state: Any = None,
@@ -89,6 +93,7 @@ class _Network(Dense):
     def _novel(self, x: Tensor, y: Tensor, centres: Tensor) -> Tensor:
         """The samples that become centres."""
         count = checks.at_least(self.n_centers, "n_centers", 1)
+        most = auto_or(checks.at_least, self.max_centers, "max_centers", 1)
         error = auto_or(checks.non_negative, self.novel_error, "novel_error")
         distance = auto_or(checks.non_negative, self.novel_distance, "novel_distance")
         if len(centres):
@@ -96,14 +101,16 @@ class _Network(Dense):
             limit = self._usual_error * (high - low) if error is None else error
             wrong = ((self._outputs(x)(x) - y).abs() > limit).any(1)
             x = x[wrong]
-        chosen = []
+        chosen, room = [], max((most or _GROWTH * count) - len(centres), 0)
         if distance is None:
-            chosen = rbf.with_novel(centres, x, 0.0, max(max(count, 2) - len(centres), 0))
+            chosen = rbf.with_novel(
+                centres, x, 0.0, min(max(max(count, 2) - len(centres), 0), room)
+            )
             centres = torch.cat([centres, x[chosen]])
             distance = (
                 float(rbf.spacings(centres[: max(count, 2)]).median()) if len(centres) > 1 else 0.0
             )
-        return x[chosen + rbf.with_novel(centres, x, distance, len(x))]
+        return x[chosen + rbf.with_novel(centres, x, distance, room - len(chosen))]
 
     def _allocate(self, x: Tensor, y: Tensor, *, fresh: bool) -> None:
         """A step of the resource-allocating network."""
@@ -122,9 +129,9 @@ class _Network(Dense):
             torch.tensor(p, device=template.device) for p in (self.coef_.T, self.intercept_)
         )
         centres = template.new_tensor(self.centers_)
-        size = abs(self.coef_).max() / (abs(self.center_targets_).max() or 1)
+        size = abs(self.coef_).max() / (np.ptp(self.center_targets_, axis=0).max() or 1)
         units = rbf.gaussian_units(centres, self.widths_, self.precision, size)
-        return lambda x: (units.combine(units.points(x), weights) + bias).to(template)
+        return lambda x: units.combine(units.points(x), weights) + bias
 
     def _check_fitted_shapes(self) -> None:
         count, outputs = len(self.centers_), len(self.intercept_)
@@ -143,6 +150,7 @@ class RBFClassifier(ClassifierMixin, _Network):
         width_scale: A unit's width is this times the RMS distance to its three nearest centres.
         alpha: The ridge on the output weights.
         max_iter: The most rounds of k-means.
+        max_centers: The most that `partial_fit` grows to. "auto" is ten times `n_centers`.
         novel_error, novel_distance: In `partial_fit`, a sample becomes a centre if an output is
             out by more than the one, and every centre is further away than the other.
         verbose, dtype, precision, device: As for `KMeans`.
@@ -222,6 +230,6 @@ class RBFRegressor(RegressorMixin, _Network):
             self._allocate(x, wanted, fresh=fresh)
         return self
 
-    def predict(self, X: Any) -> Any:
-        """The outputs: torch or CuPy for such input, and otherwise NumPy."""
-        return like(self._mapped(X, self._outputs).squeeze(1), X)
+    def predict(self, X: Any) -> np.ndarray:
+        """A float64 for each sample, or a row of them after a fit to several."""
+        return self._mapped(X, self._outputs, torch.float64).squeeze(1).numpy(force=True)

@@ -19,6 +19,7 @@ from warpfit.runtime.memory import parse_budget, require
 from warpfit.runtime.precision import Precision
 from warpfit.solvers.kernel_space import Kernel, KernelSpace
 from warpfit.solvers.svm.fit import fit_pairs
+from warpfit.solvers.svm.plan import COPIES
 from warpfit.solvers.svm.votes import by_pair, ranking, votes
 
 _CELLS_AT_ONCE = 1 << 24
@@ -35,7 +36,7 @@ class SVC(ClassifierMixin, Dense):
         cache_size: The most megabytes of kernel rows. None chooses by the data's size.
         max_iter: The most steps for a pair of classes. −1 is 10⁷, or 100 a sample if that is more.
         max_memory: The most that the fit may allocate, in bytes or as "4GB".
-        random_state: It has no effect, since the fit draws nothing.
+        shrinking, random_state: As they would not change the result, they are ignored.
         verbose, dtype, precision, device: As for `KMeans`.
     """
 
@@ -64,6 +65,7 @@ class SVC(ClassifierMixin, Dense):
         degree: float = 3,
         gamma: float | str = "scale",
         coef0: float = 0.0,
+        shrinking: bool = True,
         tol: float = 1e-3,
         cache_size: float | None = None,
         class_weight: Any = None,
@@ -109,8 +111,14 @@ class SVC(ClassifierMixin, Dense):
             self._solve(x, labels, bounds if weights is None else bounds * weights)
         if self.fit_status_:
             message = f"SVC stopped after {self.n_iter_.max()} steps, short of tol={self.tol}"
-            warnings.warn(f"{message}. Scale X, lower C or raise max_iter", ConvergenceWarning, 2)
+            warnings.warn(
+                f"{message}. Scale X, lower C, or raise tol or max_iter", ConvergenceWarning, 2
+            )
         return self
+
+    def _check_size(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        held = COPIES * math.prod(shape) * dtype.itemsize
+        require(0, torch.device("cpu"), "", parse_budget(self.max_memory), held)
 
     def _solve(self, x: Tensor, labels: np.ndarray, bounds: np.ndarray) -> None:
         kernel = options.kernel_for(x, self.kernel, self.gamma, self.coef0, self.degree)

@@ -26,6 +26,8 @@ def _parameter(name: str, value: Any) -> Any:
         return str(value)
     if isinstance(value, Mapping):  # as pairs, since JSON would turn its keys into text
         value = value.items()
+    if hasattr(value, "toarray"):
+        value = value.toarray()
     if hasattr(value, "ndim") and value.ndim > 0:
         return (to_numpy(value) if value.ndim > 1 else value).tolist()
     if isinstance(value, Iterable) and not isinstance(value, str):

@@ -21,6 +21,9 @@ GPU_PATHS = {
     "mbp epochs": "one persistent CUDA kernel for all the networks",
     "tucker layers": "CUDA kernel for two modes a side, with no gradient; else PyTorch",
     "nes": "Triton kernels that draw their own noise, in graphs, for stacks; else vmap",
+    "distances": "Triton kernels on tensor cores, for k-means, SVM, RBF and SOM",
+    "smo": "CUDA kernel, a block for each pair of classes",
+    "online som": "one persistent CUDA kernel",
     "batched_gemm": "CUDA kernel up to 32 x 32 x 32; cuBLAS above, and for large float64",
     "gemv": "CUDA kernel",
     "ger": "CUDA kernel",
@@ -35,5 +38,8 @@ CPU_PATHS = {
     "nonnegative": "compiled loop on threads",
     "nmf products": "PyTorch; a compiled loop for sparse data",
     "nmf updates": "compiled loop on threads for cd; else PyTorch",
+    "distances": "PyTorch; compiled loops for the nearest centre and for sums by cluster",
+    "smo": "compiled loops on threads",
+    "online som": "compiled loop",
     "spgemm": "compiled loops on threads",
 }

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from warpfit.data.frame import Frame
 from warpfit.ops.clusters import squared_errors
-from warpfit.ops.distances import nearest, pairwise
+from warpfit.ops.distances import nearest, pairwise, prepare
+from warpfit.ops.distances.points import NOISE
 from warpfit.runtime.memory import require
 from warpfit.runtime.precision import Precision
 from warpfit.solvers.kernel_space import Kernel, KernelSpace
@@ -43,22 +44,23 @@ def find_centres(
         tolerance=tolerance_for(points, x.shape[1], _TOL),
         progress=progress,
     )
-    centres = frame.leave(centres)
+    centres = frame.leave(centres[nearest(points, prepare(centres, precision)).unique()])
     return centres[_spaced(centres, 0.0)], rounds
 
 
-def _squares(centres: Tensor) -> tuple[Tensor, float]:
-    """The squared distances between centres, in float64, and what their roots are scaled by."""
+def _squares(centres: Tensor) -> tuple[Tensor, Tensor, float]:
+    """The squared distances and norms of centres, in float64, and the scale of their frame."""
     frame = Frame.around(centres.double())
     points = frame.points(centres, "highest")
-    return pairwise(points, points), frame.scale
+    return pairwise(points, points), points.norms, frame.scale
 
 
 def _spaced(rows: Tensor, distance: float) -> Tensor:
     """The indices of those rows, in order, that are over `distance` from all chosen before."""
-    squares, scale = _squares(rows)
-    noise = float(squares.max()) * torch.finfo(rows.dtype).eps ** 2 * 16
-    close = (squares <= max((distance * scale) ** 2, noise)).numpy(force=True)
+    squares, norms, scale = _squares(rows)
+    # Of the rows themselves, or of their squares.
+    noise = max((NOISE * torch.finfo(rows.dtype).eps) ** 2, NOISE * torch.finfo(norms.dtype).eps)
+    close = (squares <= (noise * norms).clamp_(min=(distance * scale) ** 2)).numpy(force=True)
     free = np.ones(len(rows), bool)
     for row in np.flatnonzero(close.sum(1) > 1):
         if free[row]:
@@ -68,7 +70,7 @@ def _spaced(rows: Tensor, distance: float) -> Tensor:
 
 def spacings(centres: Tensor) -> Tensor:
     """The RMS distance from each of two or more centres to its nearest three, in float64."""
-    squares, scale = _squares(centres)
+    squares, _, scale = _squares(centres)
     nearby = squares.fill_diagonal_(math.inf).topk(
         min(_NEIGHBOURS, len(centres) - 1), largest=False
     )
@@ -81,6 +83,8 @@ def with_novel(centres: Tensor, x: Tensor, distance: float, most: int) -> list[i
     """Up to `most` rows of `x`, in order, each over `distance` from the centres and the others."""
     chosen: list[int] = []
     for first in range(0, len(x), _CANDIDATES_AT_ONCE):
+        if len(chosen) >= most:
+            break
         block, known = x[first : first + _CANDIDATES_AT_ONCE], torch.cat([centres, x[chosen]])
         far = torch.arange(len(block), device=x.device)
         if len(known):
@@ -90,8 +94,6 @@ def with_novel(centres: Tensor, x: Tensor, distance: float, most: int) -> list[i
             far = far[errors > (distance * frame.scale) ** 2]
         if len(far):
             chosen += (first + far[_spaced(block[far], distance)]).tolist()
-        if len(chosen) >= most:
-            break
     return chosen[:most]
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from warpfit.ops.sparse_mttkrp import sparse_mttkrp
 
 _CELLS_AT_ONCE = 1 << 24
+_CELLS_IN_CACHE = 1 << 18
 
 
 def cluster_sums(
@@ -32,7 +33,7 @@ def cluster_sums(
 
 def squared_errors(x: Tensor, centres: Tensor, labels: Tensor) -> Tensor:
     """From each row to its centre. Taken from differences, they are right even when tiny."""
-    step = max(_CELLS_AT_ONCE // x.shape[1], 1)
+    step = max((_CELLS_IN_CACHE if x.is_cpu else _CELLS_AT_ONCE) // x.shape[1], 1)
     blocks = zip(x.split(step), labels.split(step), strict=True)
     return torch.cat(
         [centres.index_select(0, own).sub_(rows).square_().sum(1) for rows, own in blocks]

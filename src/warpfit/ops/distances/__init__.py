@@ -24,11 +24,15 @@ def prepare(values: Tensor, precision: Precision) -> Points:
 
 def nearest(x: Points, y: Points, excluded: Tensor | None = None) -> Tensor:
     """For each x, the int32 index of the first nearest y, other than its `excluded` one."""
-    if (card := card_for(x.values)) is None:
-        return reference.nearest(x, y, excluded)
-    from warpfit.ops.distances import gpu
+    if (card := card_for(x.values)) is not None:
+        from warpfit.ops.distances import gpu
 
-    return gpu.nearest(x, y, excluded, card)
+        return gpu.nearest(x, y, excluded, card)
+    if x.values.is_cpu:
+        from warpfit.ops.distances import cpu
+
+        return cpu.nearest(x, y, excluded)
+    return reference.nearest(x, y, excluded)
 
 
 def pairwise(

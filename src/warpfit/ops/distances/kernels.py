@@ -133,9 +133,9 @@ def _apply(
     KIND: tl.constexpr = function.kind
     value = products * tl.load(x.units + row)[:, None] if how.parts else products
     if KIND == "squared" or KIND == "rbf" or KIND == "ukf":
-        both = tl.load(x.norms + row)[:, None] + tl.load(y.norms + column)[None, :]
-        value = both - 2 * value
-        value = tl.where(value < both * function.noise, 0.0, value)
+        norms = tl.load(x.norms + row)[:, None]
+        value = tl.load(y.norms + column)[None, :] - 2 * value + norms
+        value = tl.where(value < (0.0 if KIND == "squared" else norms * function.noise), 0.0, value)
     if KIND != "squared":
         value *= tl.load(function.gamma + column)[None, :]
     if KIND == "rbf":

@@ -25,7 +25,7 @@ class Points:
     def __len__(self) -> int:
         return len(self.values)
 
-    def __getitem__(self, rows: slice) -> "Points":
+    def __getitem__(self, rows: slice | Tensor) -> "Points":
         if self.parts is None or self.units is None:
             return Points(self.values[rows], self.norms[rows], self.precision)
         halves = self.parts[rows], self.units[rows]
@@ -44,12 +44,12 @@ class Function:
     gamma: Tensor | None = None  # one for each y
     constants: Tensor | None = None  # c and the degree
 
-    def __getitem__(self, columns: slice) -> "Function":
+    def __getitem__(self, columns: slice | Tensor) -> "Function":
         return (
             self if self.gamma is None else Function(self.kind, self.gamma[columns], self.constants)
         )
 
 
 SQUARED = Function("squared")
-# A squared distance under this many roundings of ‖x‖² + ‖y‖² is zero, as from a point to itself.
-NOISE = 8
+# To a kernel, a squared distance under this many roundings of ‖x‖² is zero, as from x to itself.
+NOISE = 16

@@ -10,7 +10,8 @@ from torch import Tensor
 from warpfit.ops.smo.duals import FLAT, SHRINKAGE, STEPS_EACH, Duals
 from warpfit.runtime.threads import share
 
-_COLUMNS_A_PIECE = 1 << 13
+_COLUMNS_A_PIECE = 1 << 12
+_CELLS_A_PIECE = 1 << 16
 
 
 @numba.njit(nogil=True, cache=True, error_model="numpy")
@@ -42,44 +43,67 @@ def _solve(kernel: Any, beta: Any, slope: Any, low: Any, high: Any, tol: float, 
     return most
 
 
+@numba.njit(nogil=True, cache=True)
+def _solve_each(arrays: Any, steps: Any, tol: float, most_steps: int) -> None:
+    kernel, beta, slope, low, high = arrays
+    for p in range(len(steps)):
+        most = min(STEPS_EACH * beta.shape[1], most_steps - steps[p])
+        steps[p] += _solve(kernel[p], beta[p], slope[p], low[p], high[p], tol, most)
+
+
+def _spans(count: int, step: int) -> list[slice]:
+    return [slice(first, first + max(step, 1)) for first in range(0, count, max(step, 1))]
+
+
 def solve_sets(duals: Duals, sets: Tensor, kernel: Tensor, tol: float, most_steps: int) -> Tensor:
     parts = [part.gather(1, sets) for part in (duals.beta, duals.slope, duals.low, duals.high)]
     before, arrays = parts[0].clone(), [part.numpy() for part in (kernel, *parts)]
-    steps = duals.steps.numpy()
 
-    def work(problems: Iterator[int]) -> None:
-        for problem in problems:
-            most = min(STEPS_EACH * sets.shape[1], most_steps - steps[problem])
-            steps[problem] += _solve(*(array[problem] for array in arrays), tol, most)
+    def work(pieces: Iterator[slice]) -> None:
+        for some in pieces:
+            _solve_each(tuple(a[some] for a in arrays), duals.steps.numpy()[some], tol, most_steps)
 
-    share(work, range(len(sets)), torch.get_num_threads())
+    share(work, _spans(len(sets), _CELLS_A_PIECE // kernel[0].numel()), torch.get_num_threads())
     duals.beta.scatter_(1, sets, parts[0])
     return parts[0] - before
 
 
 @numba.njit(nogil=True, cache=True, fastmath={"contract"})
-def _subtract(slope: Any, members: Any, rows: Any, slots: Any, changes: Any) -> None:
+def _subtract_run(run: Any, rows: Any, first: int, slots: Any, changes: Any) -> None:
+    """Four rows at a time, which hides the memory's latency."""
+    whole = len(slots) // 4 * 4
+    for i in range(0, whole, 4):
+        a, b = rows[slots[i], first:], rows[slots[i + 1], first:]
+        c, d = rows[slots[i + 2], first:], rows[slots[i + 3], first:]
+        p, q, r, s = changes[i], changes[i + 1], changes[i + 2], changes[i + 3]
+        for k in range(len(run)):
+            run[k] -= p * a[k] + q * b[k] + r * c[k] + s * d[k]
+    for i in range(whole, len(slots)):
+        a, p = rows[slots[i], first:], changes[i]
+        for k in range(len(run)):
+            run[k] -= p * a[k]
+
+
+@numba.njit(nogil=True, cache=True)
+def _subtract(arrays: Any, rows: Any, start: int, stop: int) -> None:
     """Members come in a few runs of neighbouring samples, which vectorise."""
-    first = 0
-    for stop in range(1, len(members) + 1):
-        if stop == len(members) or members[stop] != members[stop - 1] + 1:
-            run = slope[first:stop]
-            for slot, change in zip(slots, changes):  # noqa: B905
-                if slot >= 0:
-                    row = rows[slot, members[first] : members[stop - 1] + 1]
-                    for k in range(len(run)):
-                        run[k] -= change * row[k]
-            first = stop
+    slopes, members, slots, changes = arrays
+    for p in range(len(slopes)):
+        held, first, samples = slots[p] >= 0, start, members[p]
+        places, amounts = slots[p][held], changes[p][held]
+        for end in range(start + 1, stop + 1):
+            if end == stop or samples[end] != samples[end - 1] + 1:
+                _subtract_run(slopes[p, first:end], rows, samples[first], places, amounts)
+                first = end
 
 
 def update_slopes(duals: Duals, rows: Tensor, slots: Tensor, changes: Tensor) -> None:
-    slope, members, matrix = duals.slope.numpy(), duals.members.numpy(), rows.numpy()
-    places, amounts = slots.numpy(), changes.numpy()
+    arrays = [part.numpy() for part in (duals.slope, duals.members, slots, changes)]
+    problems, length = duals.slope.shape
 
-    def work(pieces: Iterator[tuple[int, int]]) -> None:
-        for problem, first in pieces:
-            part = problem, slice(first, first + _COLUMNS_A_PIECE)
-            _subtract(slope[part], members[part], matrix, places[problem], amounts[problem])
+    def work(pieces: Iterator[tuple[slice, slice]]) -> None:
+        for some, columns in pieces:
+            _subtract(tuple(a[some] for a in arrays), rows.numpy(), *columns.indices(length)[:2])
 
-    firsts = range(0, slope.shape[1], _COLUMNS_A_PIECE)
-    share(work, product(range(len(slope)), firsts), torch.get_num_threads())
+    pieces = product(_spans(problems, _COLUMNS_A_PIECE // length), _spans(length, _COLUMNS_A_PIECE))
+    share(work, pieces, torch.get_num_threads())

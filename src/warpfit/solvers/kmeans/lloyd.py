@@ -44,7 +44,7 @@ class _Rounds:
     def _refill(self) -> None:
         """Empty clusters take the samples that are furthest from their centres."""
         errors = squared_errors(self._x.values, self._before, self._labels)
-        errors *= errors > NOISE * torch.finfo(errors.dtype).eps * self._x.norms
+        errors *= errors > (NOISE * torch.finfo(errors.dtype).eps) ** 2 * self._x.norms
         if self._weights is not None:
             errors *= self._weights > 0
         empty = self._empty[:, 0].nonzero()[: int(errors.count_nonzero()), 0]

@@ -8,6 +8,7 @@ from warpfit.ops.distances.points import Points
 from warpfit.ops.smo import LARGEST_SET
 from warpfit.runtime.memory import require, room
 
+COPIES = 3  # of the data: as placed, in its frame, and sorted or in parts
 _CPU_SET = 256
 _VARIABLE_BYTES = 96  # the duals, and the choice of a working set
 _GROUP_BYTES = 1 << 30
@@ -34,7 +35,7 @@ def plan_for(
     def bytes_of(length: int) -> int:
         return _VARIABLE_BYTES * length + min(length, set_size) ** 2 * itemsize
 
-    held = 3 * x.values.nbytes + 8 * len(x) * (classes + 4)
+    held = COPIES * x.values.nbytes + 8 * len(x) * (classes + 4)
     least = bytes_of(lengths.max())
     require(least + _LEAST_ROWS * row, device, "Use fewer samples", budget, held)
     cache = cache or max(_CACHE_TO_DATA * x.values.nbytes, _LEAST_CACHE)
