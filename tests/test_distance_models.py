@@ -144,7 +144,13 @@ def test_a_given_start_is_saved(form, tmp_path):
 
 
 # The first output for the identity matrix, when each of MODELS was saved.
-FORMAT_1 = {}
+FORMAT_1 = {
+    "KMeans": 3.170834,
+    "SOM": 2.425162,
+    "SVC": 0.008225,
+    "RBFClassifier": 0.406159,
+    "RBFRegressor": 0.823026,
+}
 
 
 @pytest.mark.parametrize("kind", FORMAT_1)
