@@ -1,10 +1,14 @@
 """Test data, and float64 references that share no code with warpfit."""
 
 import os
+from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
+import warpfit as wf
+from warpfit.data import container
 from warpfit.runtime.device import Card
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -103,6 +107,17 @@ def blobs(count, features=5, classes=3, spread=1.0, seed=0):
     rng = np.random.default_rng(seed)
     centres, y = rng.standard_normal((classes, features)), rng.permutation(count) % classes
     return centres[y] + spread * rng.standard_normal((count, features)), y
+
+
+def saved_model(kind, folder):
+    """The estimator of format 1, once it is seen that damaged copies of it are refused."""
+    path = Path(__file__).with_name("saved") / f"{kind.lower()}-format-1.safetensors"
+    _, arrays, details = container.read(path)
+    for damaged in ({}, {name: array[1:] for name, array in arrays.items()}):
+        container.write(folder / "damaged", kind, damaged, details)
+        with pytest.raises(ValueError, match="is damaged"):
+            wf.load(folder / "damaged")
+    return wf.load(path)
 
 
 def dense_model(model):

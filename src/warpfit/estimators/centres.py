@@ -47,6 +47,7 @@ def _distances(x: Points, centres: Points, scale: float) -> Tensor:
 
 class Centres(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dense):
     cluster_centers_: np.ndarray
+    labels_: np.ndarray
     init: Any
 
     def __sklearn_tags__(self) -> Tags:
@@ -94,3 +95,5 @@ class Centres(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dense):
     def _check_fitted_shapes(self) -> None:
         centres = self.cluster_centers_
         require_shapes("cluster_centers_", [centres], [(len(centres), self.n_features_in_)])
+        if self.labels_.max() >= len(centres):
+            raise ValueError(f"labels_ go beyond the {len(centres)} centres")

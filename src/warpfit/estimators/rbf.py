@@ -90,8 +90,8 @@ class _Network(Dense):
         )
         self._fit_outputs(self._place_units(centres, x), x, y, None)
 
-    def _novel(self, x: Tensor, y: Tensor, centres: Tensor) -> Tensor:
-        """The samples that become centres."""
+    def _with_novel(self, centres: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        """`centres`, then the samples that become centres."""
         count = checks.at_least(self.n_centers, "n_centers", 1)
         most = auto_or(checks.at_least, self.max_centers, "max_centers", 1)
         error = auto_or(checks.non_negative, self.novel_error, "novel_error")
@@ -101,16 +101,12 @@ class _Network(Dense):
             limit = self._usual_error * (high - low) if error is None else error
             wrong = ((self._outputs(x)(x) - y).abs() > limit).any(1)
             x = x[wrong]
-        chosen, room = [], max((most or _GROWTH * count) - len(centres), 0)
-        if distance is None:
-            chosen = rbf.with_novel(
-                centres, x, 0.0, min(max(max(count, 2) - len(centres), 0), room)
-            )
-            centres = torch.cat([centres, x[chosen]])
-            distance = (
-                float(rbf.spacings(centres[: max(count, 2)]).median()) if len(centres) > 1 else 0.0
-            )
-        return x[chosen + rbf.with_novel(centres, x, distance, room - len(chosen))]
+        most = most or _GROWTH * count
+        if distance is None:  # the first few, two at least, set the distance for the rest
+            first = max(count, 2)
+            centres = rbf.grown(centres, x, 0.0, min(first, most))
+            distance = float(rbf.spacings(centres[:first]).median()) if len(centres) > 1 else 0.0
+        return rbf.grown(centres, x, distance, most)
 
     def _allocate(self, x: Tensor, y: Tensor, *, fresh: bool) -> None:
         """A step of the resource-allocating network."""
@@ -118,7 +114,7 @@ class _Network(Dense):
             self.centers_, self.center_targets_, self.n_iter_ = on_host(x[:0]), on_host(y[:0]), 0
             self.center_counts_ = np.zeros(0)
         known = x.new_tensor(self.centers_)
-        centres = torch.cat([known, self._novel(x, y, known)])
+        centres = self._with_novel(known, x, y)
         rbf.require_room(len(centres), x.device)
         shares = torch.cat([y.new_tensor(self.center_counts_), y.new_ones(len(y))])
         x, y = torch.cat([known, x]), torch.cat([y.new_tensor(self.center_targets_), y])
@@ -224,9 +220,7 @@ class RBFRegressor(RegressorMixin, _Network):
         with self._fitting(X, fresh=fresh) as x:
             wanted = self._wanted(y, x)
             if not fresh and wanted.shape[1] != len(self.coef_):
-                raise ValueError(
-                    f"y has {wanted.shape[1]} columns, but had {len(self.coef_)} before"
-                )
+                raise ValueError(f"y has {wanted.shape[1]} columns, but had {len(self.coef_)}")
             self._allocate(x, wanted, fresh=fresh)
         return self
 

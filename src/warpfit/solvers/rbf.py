@@ -79,22 +79,19 @@ def spacings(centres: Tensor) -> Tensor:
     return (offsets * scale).square_().sum(2).mean(1).sqrt_() / scale
 
 
-def with_novel(centres: Tensor, x: Tensor, distance: float, most: int) -> list[int]:
-    """Up to `most` rows of `x`, in order, each over `distance` from the centres and the others."""
-    chosen: list[int] = []
-    for first in range(0, len(x), _CANDIDATES_AT_ONCE):
-        if len(chosen) >= most:
+def grown(centres: Tensor, x: Tensor, distance: float, most: int) -> Tensor:
+    """Add each row of `x` in turn if it is over `distance` from every centre, up to `most`."""
+    for block in x.split(_CANDIDATES_AT_ONCE):
+        if len(centres) >= most or len(block) == 0:
             break
-        block, known = x[first : first + _CANDIDATES_AT_ONCE], torch.cat([centres, x[chosen]])
-        far = torch.arange(len(block), device=x.device)
-        if len(known):
-            frame = Frame.around(torch.cat([known, block]).double())
-            new, old = (frame.points(part, "highest") for part in (block, known))
+        if len(centres):
+            frame = Frame.around(torch.cat([centres, block]).double())
+            new, old = (frame.points(part, "highest") for part in (block, centres))
             errors = squared_errors(new.values, old.values, nearest(new, old))
-            far = far[errors > (distance * frame.scale) ** 2]
-        if len(far):
-            chosen += (first + far[_spaced(block[far], distance)]).tolist()
-    return chosen[:most]
+            block = block[errors > (distance * frame.scale) ** 2]
+        if len(block):
+            centres = torch.cat([centres, block[_spaced(block, distance)]])[:most]
+    return centres
 
 
 def gaussian_units(

@@ -79,11 +79,7 @@ def pairwise(
     settings = _settings("pairwise", x, rows, columns, card)
     tiles = ceil_div(rows, settings["ROWS"]) * ceil_div(columns, settings["COLUMNS"])
     kernels.pairwise[tiles, len(out) if out.ndim == 3 else 1](
-        _operand(x),
-        _operand(y),
-        _function(function, x),
-        choices,
-        out,
+        *(_operand(x), _operand(y), _function(function, x), choices, out),
         VECTOR=vector_width(columns, out.itemsize),
         **settings,
     )
@@ -91,11 +87,8 @@ def pairwise(
 
 def combine(x: Points, y: Points, function: Function, weights: Tensor, card: Card) -> Tensor:
     outputs = weights.shape[1]
-    out, settings = (
-        weights.new_empty(len(x), outputs),
-        _settings("combine", x, len(x), len(y), card),
-    )
-    width = smallest_tile(outputs, (16, 32))
+    out, width = weights.new_empty(len(x), outputs), smallest_tile(outputs, (16, 32))
+    settings = _settings("combine", x, len(x), len(y), card)
     kernels.combine[ceil_div(len(x), settings["ROWS"]), ceil_div(outputs, width)](
         *(_operand(x), _operand(y), _function(function, x), weights, out),
         outputs=outputs,

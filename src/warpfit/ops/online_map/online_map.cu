@@ -38,7 +38,8 @@ online_map(REAL* __restrict__ units, const REAL* __restrict__ places, const REAL
         weights[k] = moved;
         square += (ahead[k] - moved) * (ahead[k] - moved);
       }
-      for (int reach = WARP / 2; reach > 0; reach /= 2) square += __shfl_xor_sync(~0u, square, reach);
+      for (int reach = WARP / 2; reach > 0; reach /= 2)
+        square += __shfl_xor_sync(~0u, square, reach);
       best = min(best, Key(__float_as_uint(square)) << 32 | unit);
     }
     if (next == samples) break;

@@ -23,7 +23,8 @@ def solve_sets(duals: Duals, sets: Tensor, kernel: Tensor, tol: float, most_step
 
     on_host = Duals(*(part.cpu() for part in duals))
     changes = cpu.solve_sets(on_host, sets.cpu(), kernel.cpu(), tol, most_steps)
-    duals.beta.copy_(on_host.beta), duals.steps.copy_(on_host.steps)
+    duals.beta.copy_(on_host.beta)
+    duals.steps.copy_(on_host.steps)
     return changes.to(kernel.device)
 
 

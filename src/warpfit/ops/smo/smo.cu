@@ -93,7 +93,8 @@ solve_sets(const REAL* __restrict__ kernel, const Index* sets, double* betas, co
     key = warp_max(key), bottom = warp_max(bottom);
     if (leader) rising.keys[warp] = key, lowest.keys[warp] = bottom;
     UNROLLED(e, EACH) {
-      if (first + e == variable_of(key)) rising.offers[warp] = {slope[e], high[e] - beta[e], diagonal[e]};
+      if (first + e == variable_of(key))
+        rising.offers[warp] = {slope[e], high[e] - beta[e], diagonal[e]};
     }
     __syncthreads();
     key = rising.winner(), bottom = lowest.winner();
@@ -117,7 +118,8 @@ solve_sets(const REAL* __restrict__ kernel, const Index* sets, double* betas, co
     key = warp_max(key);
     if (leader) falling.keys[warp] = key;
     UNROLLED(e, EACH) {
-      if (first + e == variable_of(key)) falling.offers[warp] = {slope[e], beta[e] - low[e], curvature[e]};
+      if (first + e == variable_of(key))
+        falling.offers[warp] = {slope[e], beta[e] - low[e], curvature[e]};
     }
     __syncthreads();
     key = falling.winner();

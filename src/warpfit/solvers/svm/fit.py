@@ -37,9 +37,8 @@ def _duals(pairs: Tensor, sizes: Tensor, bounds: Tensor, length: int) -> Duals:
     starts, place = sizes.cumsum(0) - sizes, torch.arange(length, device=bounds.device)
     (first, second), (size, _) = starts[pairs].split(1, 1), sizes[pairs].split(1, 1)
     positive, inside = place < size, place < sizes[pairs].sum(1, keepdim=True)
-    members = torch.where(positive, first + place, second + place - size).clamp_(
-        max=len(bounds) - 1
-    )
+    members = place + torch.where(positive, first, second - size)
+    members.clamp_(max=len(bounds) - 1)
     limits = bounds[members] * inside
     return Duals(
         members,
