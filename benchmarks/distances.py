@@ -137,10 +137,10 @@ def som_on_satellite():
     )
 
 
-def rbf_on_mnist(count=2000):
+def rbf_on_mnist(count=2000, **options):
     (x, y), (fresh, answers) = ([torch.tensor(a, device=DEVICE) for a in part] for part in mnist())
-    model = wf.RBFClassifier(count, random_state=0, verbose=-1)
-    ms = call_ms(partial(model.fit, x, y), 3)
+    model = wf.RBFClassifier(count, random_state=0, verbose=-1, **options)
+    ms = call_ms(partial(model.fit, x, y))
     peer = partial(peers.rbf_fit, x, y.long(), count, model.n_iter_)
     right, peer_right = (
         model.score(fresh, answers.cpu()),
@@ -176,6 +176,7 @@ if "WARPFIT_DATA" in os.environ:
         "svc-60000-f32": partial(svc_on_mnist, "float32"),
         "som": som_epoch,
         "rbf": rbf_on_mnist,
+        "rbf-converged": partial(rbf_on_mnist, max_iter=300),
     }
     CPU_WORKLOADS |= {
         "kmeans-cpu": partial(kmeans_on_satellite, 6, "cpu"),

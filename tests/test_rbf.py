@@ -15,6 +15,7 @@ X, Y = blobs(400, 4, 4, spread=0.4)
 @pytest.mark.parametrize(("dtype", "limit"), [("float32", 1e-4), ("float64", 1e-9)])
 def test_a_fit_is_its_definition(dtype, limit, device, monkeypatch):
     monkeypatch.setattr(rbf, "_CELLS_AT_ONCE", 2000)
+    monkeypatch.setattr(rbf, "_PANEL", 5)
     y = np.c_[np.sin(X[:, 0]), 100 + X[:, 1] * X[:, 2]]
     model = wf.RBFRegressor(12, width_scale=1.5, random_state=0, dtype=dtype, device=device).fit(
         X, y

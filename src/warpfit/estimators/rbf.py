@@ -45,7 +45,7 @@ class _Network(Dense):
         *,
         width_scale: float = 1.0,
         alpha: float = 1e-3,
-        max_iter: int = 300,
+        max_iter: int = 20,
         max_centers: int | str = "auto",
         novel_error: float | str = "auto",
         novel_distance: float | str = "auto",
@@ -70,14 +70,14 @@ class _Network(Dense):
         self.centers_, self.widths_ = on_host(centres), scale * on_host(spacings + (spacings == 0))
         return rbf.gaussian_units(centres, self.widths_, self.precision)
 
-    def _fit_outputs(self, units: KernelSpace, x: Tensor, y: Tensor, shares: Tensor | None) -> None:
+    def _fit_outputs(self, units: KernelSpace, x: Tensor, y: Tensor, shares: Tensor) -> None:
         """Then each centre remembers the outputs there, to stand for the samples nearest to it."""
-        weights, bias = rbf.ridge(units, x, y, checks.positive(self.alpha, "alpha"), shares)
+        points, alpha = units.points(x), checks.positive(self.alpha, "alpha")
+        weights, bias = rbf.ridge(units, points, y, alpha, shares)
         self.coef_, self.intercept_ = on_host(weights.T), on_host(bias)
         self.center_targets_ = on_host(units.combine(units.centres, weights) + bias)
-        labels = on_host(nearest(units.points(x), units.centres))
-        counts = None if shares is None else on_host(shares)
-        self.center_counts_ = np.bincount(labels, counts, len(weights)).astype(np.float64)
+        labels = on_host(nearest(points, units.centres))
+        self.center_counts_ = np.bincount(labels, on_host(shares), len(weights))
 
     def _fit(self, x: Tensor, y: Tensor) -> None:
         count = min(checks.at_least(self.n_centers, "n_centers", 1), len(x))
@@ -88,7 +88,7 @@ class _Network(Dense):
         centres, self.n_iter_ = rbf.find_centres(
             x, count, rng, max_iter, self.precision, self._progress
         )
-        self._fit_outputs(self._place_units(centres, x), x, y, None)
+        self._fit_outputs(self._place_units(centres, x), x, y, y.new_ones(len(y)))
 
     def _with_novel(self, centres: Tensor, x: Tensor, y: Tensor) -> Tensor:
         """`centres`, then the samples that become centres."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from warpfit.data.frame import Frame
 from warpfit.ops.clusters import squared_errors
 from warpfit.ops.distances import nearest, pairwise, prepare
-from warpfit.ops.distances.points import NOISE
+from warpfit.ops.distances.points import NOISE, Points
 from warpfit.runtime.memory import require
 from warpfit.runtime.precision import Precision
 from warpfit.solvers.kernel_space import Kernel, KernelSpace
@@ -18,7 +18,8 @@ from warpfit.solvers.kmeans.start import in_batches
 
 _NEIGHBOURS = 3
 _TOL = 1e-4
-_CELLS_AT_ONCE = 1 << 25
+_CELLS_AT_ONCE = 1 << 26
+_PANEL = 512
 _TYPICAL_WEIGHT = 10
 _CANDIDATES_AT_ONCE = 256
 
@@ -60,11 +61,11 @@ def _spaced(rows: Tensor, distance: float) -> Tensor:
     squares, norms, scale = _squares(rows)
     # Of the rows themselves, or of their squares.
     noise = max((NOISE * torch.finfo(rows.dtype).eps) ** 2, NOISE * torch.finfo(norms.dtype).eps)
-    close = (squares <= (noise * norms).clamp_(min=(distance * scale) ** 2)).numpy(force=True)
-    free = np.ones(len(rows), bool)
-    for row in np.flatnonzero(close.sum(1) > 1):
+    close = (squares <= (noise * norms).clamp_(min=(distance * scale) ** 2)).triu_(1)
+    free, crowded = np.ones(len(rows), bool), close.any(1).nonzero()[:, 0]
+    for row, later in zip(crowded.tolist(), close[crowded].numpy(force=True), strict=True):
         if free[row]:
-            free[row + 1 :] &= ~close[row, row + 1 :]
+            free &= ~later
     return torch.from_numpy(np.flatnonzero(free)).to(rows.device)
 
 
@@ -101,24 +102,24 @@ def gaussian_units(
 
 
 def ridge(
-    units: KernelSpace, x: Tensor, targets: Tensor, alpha: float, shares: Tensor | None = None
+    units: KernelSpace, x: Points, targets: Tensor, alpha: float, shares: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Weights `(centres, outputs)` and an unpenalised bias, in float64. `shares` weigh the rows."""
-    count, shares = len(units.centres), torch.ones_like(targets[:, 0]) if shares is None else shares
-    total = shares.sum()
-    level = shares @ targets / total
-    normal, right = targets.new_zeros(count, count), targets.new_zeros(count, targets.shape[1])
-    means, step = targets.new_zeros(count), max(_CELLS_AT_ONCE // max(count, x.shape[1]), 1)
-    for rows, wanted, roots in zip(
-        *(p.split(step) for p in (x, targets, shares.sqrt())), strict=True
-    ):
-        values = pairwise(units.points(rows), units.centres, units.function) * roots[:, None]
-        normal.addmm_(values.T, values)
-        right.addmm_(values.T, (wanted - level) * roots[:, None])
-        means.addmv_(values.T, roots / total)
+    count, total = len(units.centres), shares.sum()
+    level, roots = shares @ targets / total, shares.sqrt()[:, None]
+    wanted = roots * torch.cat([targets - level, torch.ones_like(roots) / total], 1)
+    normal, sums = targets.new_zeros(count, count), targets.new_zeros(count, wanted.shape[1])
+    step = max(_CELLS_AT_ONCE // count, 1)
+    for rows in (slice(first, first + step) for first in range(0, len(x), step)):
+        values = pairwise(x[rows], units.centres, units.function) * roots[rows]
+        sums.addmm_(values.T, wanted[rows])
+        for first in range(0, count, _PANEL):  # only the lower triangle is needed
+            panel = slice(first, first + _PANEL)
+            normal[first:, panel].addmm_(values[:, first:].T, values[:, panel])
+    means = sums[:, -1]
     normal.addr_(means, -total * means).diagonal().add_(alpha)
     factor, failed = torch.linalg.cholesky_ex(normal)
     if failed:
         raise ValueError(f"the units overlap too much for alpha={alpha}. Raise alpha")
-    weights = torch.cholesky_solve(right, factor)
+    weights = torch.cholesky_solve(sums[:, :-1], factor)
     return weights, level - means @ weights

@@ -33,7 +33,8 @@ TILES = {
     ("combine", 8, False): Plan(64, 64, 16, 4, 3),
 }
 _FEW_ROWS = Plan(16, 64, 32, 4, 3)
-_ONE_STEP = 64
+_DEEP_SEARCH = Plan(128, 128, 64, 8, 3)
+_ONE_STEP, _DEEP = 64, 512
 
 
 @lru_cache(maxsize=1024)
@@ -41,6 +42,8 @@ def plan(job: Job, rows: int, columns: int, depth: int, itemsize: int, card: Car
     tile = TILES[job, itemsize, depth <= _ONE_STEP]
     if job == "pairwise" and rows <= _FEW_ROWS.rows:
         return _FEW_ROWS
+    if (job, itemsize) == ("nearest", 4) and depth > _DEEP:
+        tile = _DEEP_SEARCH
     tile = replace(tile, depth=min(tile.depth, smallest_tile(depth, (16, 32, _ONE_STEP))))
     tile = replace(tile, columns=min(tile.columns, smallest_tile(columns, (16, 32, 64, 128))))
     # Few rows need smaller tiles to fill the card, and other cards' products need more registers.

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.ops.clusters import squared_errors
-from warpfit.ops.distances import nearest, pairwise, prepare
+from warpfit.ops.distances import pairwise
 from warpfit.ops.distances.points import Points
 from warpfit.runtime.graph import Replay
 
 _STEPS_A_WAIT = 64  # so that Ctrl-C finds few in the queue
 _LEAST_TO_CAPTURE = 16
-_GROWTH = 4
+_GROWTH = 2
+_CELLS_AT_ONCE = 1 << 26
 
 
 def _drawn(odds: Tensor, draws: Tensor) -> Tensor:
@@ -52,16 +52,16 @@ def plus_plus(x: Points, weights: Tensor | None, count: int, rng: np.random.Rand
 
 
 def in_batches(x: Points, count: int, rng: np.random.RandomState) -> Tensor:
-    """Draws by squared distance too, but each read of the data adds a quarter more centres."""
+    """Draws by squared distance too, but each read of the data adds half as many centres."""
     draws = torch.from_numpy(rng.uniform(size=count)).to(x.values.device)
-    batches, done, closest = [x.values[_drawn(torch.ones_like(x.norms), draws[:1])]], 1, None
+    closest = torch.full_like(x.norms, math.inf)
+    batches, done = [_drawn(torch.ones_like(closest), draws[:1])], 1
     while done < count:
-        labels = nearest(x, prepare(batches[-1], x.precision))
-        errors = squared_errors(x.values, batches[-1], labels)
-        closest = errors if closest is None else errors.clamp_(max=closest)
-        batches.append(x.values[_drawn(closest, draws[done : done + max(done // _GROWTH, 1)])])
-        done += len(batches[-1])
-    return torch.cat(batches)
+        closest = pairwise(x, x, rows=batches[-1]).amin(0).clamp_(max=closest)
+        size = max(min(done // _GROWTH, _CELLS_AT_ONCE // len(x)), 1)
+        batches.append(_drawn(closest, draws[done : done + size]))
+        done += size
+    return x.values[torch.cat(batches)]
 
 
 def at_random(x: Points, weights: Tensor | None, count: int, rng: np.random.RandomState) -> Tensor:
