@@ -12,6 +12,7 @@ import torch
 
 import warpfit
 from benchmarks import (
+    analysis,
     cp,
     dense,
     distances,
@@ -24,6 +25,21 @@ from benchmarks import (
     nmf,
     sparse,
     tucker,
+)
+
+SUITES = (
+    cp,
+    tucker,
+    incomplete,
+    nmf,
+    analysis,
+    networks,
+    mbp,
+    layers,
+    nes,
+    distances,
+    dense,
+    sparse,
 )
 
 
@@ -55,19 +71,7 @@ def line(row):
 
 def main():
     workloads = {}
-    for suite in (
-        cp,
-        tucker,
-        incomplete,
-        nmf,
-        networks,
-        mbp,
-        layers,
-        nes,
-        distances,
-        dense,
-        sparse,
-    ):
+    for suite in SUITES:
         workloads |= (
             suite.GPU_WORKLOADS if torch.cuda.is_available() else {}
         ) | suite.CPU_WORKLOADS

@@ -14,6 +14,7 @@ from tests.helpers import A100, B200, DTYPES, H100, RTX_3060
 from warpfit.ops import (
     als_update,
     distances,
+    fold_update,
     gemv,
     ger,
     nmf_update,
@@ -28,6 +29,7 @@ from warpfit.ops import (
     subspace_steps,
 )
 from warpfit.ops.divergence import Divergence
+from warpfit.ops.fold_update.layout import Blocks
 from warpfit.ops.gram import gram
 from warpfit.ops.layout import Layout, contiguous
 from warpfit.ops.nmf_update.factor import Factor, Rule
@@ -138,6 +140,13 @@ def launch_als_update(dtype):
         als_update.als_update(models, 0, models.factors[0], models.weights.new_empty(1))
 
 
+def launch_fold_update(dtype):
+    models, ones = make_models(1, 64, 4, dtype, "cpu"), torch.ones(1, 16)
+    for nonnegative in (False, True):
+        blocks = Blocks([ones], ones, ones, ones, ones)
+        fold_update.fold_update(models, blocks, 0, models.factors[0], ones, nonnegative)
+
+
 def launch_quotients(dtype):
     x = torch.ones(8, 8, dtype=dtype)
     for rank, axis, beta, observed in [
@@ -234,6 +243,7 @@ def launch_distances(dtype):
             for dtype in DTYPES
         ],
         (launch_small_solves, torch.float64),
+        (launch_fold_update, torch.float64),
         *[
             (launch, dtype)
             for launch in (launch_sparse_mttkrp, launch_quotients, launch_spmm, launch_nmf_update)
@@ -252,6 +262,7 @@ def test_kernels_compile_without_spills(launch, dtype, card, monkeypatch, tmp_pa
     for module in (
         devices,
         als_update,
+        fold_update,
         small_gemm,
         gemv,
         ger,

@@ -28,6 +28,7 @@ __all__ = [
     "cp",
     "gemm_strided_batched",
     "gemv",
+    "gene_modules",
     "ger",
     "khatri_rao",
     "load",
@@ -36,6 +37,7 @@ __all__ = [
     "plot",
     "read",
     "save",
+    "select_rank",
     "spgemm",
     "ttm",
     "tucker",
@@ -44,6 +46,8 @@ __all__ = [
 if TYPE_CHECKING:
     from warpfit import nn, plot
     from warpfit.analysis.consensus import consensus_nmf
+    from warpfit.analysis.genes import gene_modules
+    from warpfit.analysis.rank import select_rank
     from warpfit.decomposition.cp import cp
     from warpfit.decomposition.cp_model import CPModel
     from warpfit.decomposition.tucker import tucker
@@ -92,12 +96,14 @@ _HOMES = {
     "cp": "decomposition.cp",
     "gemm_strided_batched": "kernels.blas",
     "gemv": "kernels.vector",
+    "gene_modules": "analysis.genes",
     "ger": "kernels.vector",
     "khatri_rao": "kernels.tensor",
     "load": "io.models",
     "mttkrp": "kernels.tensor",
     "read": "io.arrays",
     "save": "io.models",
+    "select_rank": "analysis.rank",
     "spgemm": "kernels.sparse",
     "ttm": "kernels.tensor",
     "tucker": "decomposition.tucker",

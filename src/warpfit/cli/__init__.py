@@ -12,6 +12,7 @@ from warpfit.cli.demo import demo
 from warpfit.cli.info import info
 from warpfit.cli.nmf import nmf
 from warpfit.cli.spgemm import spgemm
+from warpfit.cli.tables import predict, train
 
 app = typer.Typer(
     help="Tensor and matrix learning on GPU kernels.",
@@ -20,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (cp, tucker, nmf, spgemm, info, demo):
+for command in (cp, tucker, nmf, train, predict, spgemm, info, demo):
     app.command()(command)
 
 # Typer's usage errors come from Click or from its own copy of it, depending on its version.

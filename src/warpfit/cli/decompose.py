@@ -1,37 +1,158 @@
-from typing import Annotated
+"""`cp` and `tucker`."""
+
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 import warpfit as wf
-from warpfit.cli import fitting
-from warpfit.cli.fitting import fit_and_save, read_inputs
+from warpfit.cli import options
+from warpfit.cli.results import Outputs, noting_warnings
+
+if TYPE_CHECKING:
+    from warpfit.cli.finding import Finding
+    from warpfit.data.labels import Labelled
+
+
+def _mode(text: str | None, data: "Labelled", option: str) -> int | None:
+    from warpfit.data.labels import mode_of
+
+    if text is None:
+        return None
+    is_number = text not in data.names and text.removeprefix("-").isdecimal()
+    return mode_of(int(text) if is_number else text, data.names, option)
+
+
+def decomposed(
+    source: str, data: "Labelled", method: str, noted: list[str], **arguments: Any
+) -> "Finding":
+    """`method` is "cp" or "tucker". A range as CP's rank is a choice to make."""
+    from warpfit.analysis.modes import modes_of
+    from warpfit.cli.finding import Finding, components_table
+    from warpfit.runtime.device import choose_device
+
+    device, choice = choose_device(arguments.pop("device")), None
+    for name in arguments.keys() & {"center", "scale"}:
+        arguments[name] = _mode(arguments[name], data, f"--{name}")
+    fit = (
+        wf.select_rank
+        if isinstance(rank := arguments.pop("rank", None), range)
+        else getattr(wf, method)
+    )
+    x, began = data.as_array(), perf_counter()
+    model: Any = fit(x, rank, device=device, **arguments)
+    seconds = perf_counter() - began
+    if isinstance(rank, range):
+        choice, model = model, model.models[model.rank]
+    model.mode_names, model.labels = data.names, data.labels  # a sparse array carries none
+
+    kind, dtype = type(model).__name__.removesuffix("Model"), model[0].dtype
+    facts = {"kind": kind, "rank": model.rank, "shape": model.shape, "modes": data.names}
+    facts |= {name: getattr(model, name) for name in ("rel_error", "n_iter", "converged")}
+    facts |= {"dtype": str(dtype), "device": str(device), "seconds": seconds}
+    steps = [
+        f"{verb} by {data.names[mode] or f'mode {mode}'}"
+        for verb, name in [("centred", "center"), ("scaled", "scale")]
+        if (mode := arguments.get(name)) is not None
+    ]
+    summary = [
+        f"{kind} of rank {model.rank} of a {' x '.join(map(str, model.shape))} tensor, "
+        + ", ".join([*steps, f"{dtype} on {device}"]),
+        f"relative error {model.rel_error:.6g}",
+        f"{'converged' if model.converged else 'stopped'} after {model.n_iter} sweeps; "
+        f"{seconds:.2f} s in all",
+    ]
+    components = components_table(
+        weight=getattr(model, "weights", None), recurrence=getattr(model, "recurrence", None)
+    )
+    return Finding(source, model, modes_of(model), facts, summary, components, noted, choice)
+
+
+def _run(method: str, given: dict[str, Any], **own: Any) -> None:
+    """`given` has the command's options, and `own` those arguments that only it has."""
+    import numpy as np
+
+    from warpfit.io.arrays import read_labelled
+
+    file, mask, init = given["file"], given["mask"], given["init"]
+    outputs = Outputs(*(given[name] for name in ("output", "export", "report", "as_json", "quiet")))
+    mask_file = None if mask in (None, "stored") else Path(mask)
+    outputs.check(file, mask_file or file)
+    if init not in (None, "svd", "random") and not Path(init).exists():
+        raise ValueError(f"--init must be svd, random or a model file, not {init!r}")
+    with noting_warnings() as noted:
+        table = {name: given[name] for name in ("sep", "decimal")}
+        modes = given["modes"] and options.names_in([given["modes"]])
+        data = read_labelled(file, given["key"], modes, given["value"], **table)
+        if mask_file:
+            mask, _, labels = read_labelled(mask_file)
+            pairs = zip(labels, data.labels, strict=False)
+            if not all(a is None or b is None or np.array_equal(a, b) for a, b in pairs):
+                raise ValueError(f"{mask_file} must have the labels of {file}, in the same order")
+        shared = (
+            "nonnegative",
+            "center",
+            "scale",
+            "max_iter",
+            "tol",
+            "device",
+            "dtype",
+            "precision",
+            "max_memory",
+        )
+        arguments = options.given(
+            **{name: given[name] for name in shared},
+            **own,
+            mask=mask,
+            init=init if init in (None, "svd", "random") else wf.load(init),
+            random_state=given["seed"],
+            progress=False if outputs.quiet else None,
+        )
+        finding = decomposed(file.name, data, method, noted, **arguments)
+    outputs.publish(finding)
 
 
 def cp(
-    file: fitting.File,
-    rank: Annotated[int, Option("--rank", "-r", min=1, help="The number of components.")],
-    output: fitting.Output,
-    n_init: Annotated[int, Option(min=1, help="Starts to fit; the best is kept.")] = 1,
+    file: options.File,
+    rank: options.Rank,
+    output: options.Output = None,
+    report: options.Report = None,
+    export: options.Export = None,
+    as_json: options.Json = False,
+    key: options.Key = None,
+    modes: options.Modes = None,
+    value: options.Value = None,
+    sep: options.Sep = None,
+    decimal: options.Decimal = ".",
+    center: options.Center = None,
+    scale: options.Scale = None,
+    mask: options.Mask = None,
+    nonnegative: options.Nonnegative = False,
+    n_init: Annotated[int | None, Option(min=1, help="Starts: 1, or 10 for a range.")] = None,
+    n_folds: options.Folds = 3,
     ridge: Annotated[float, Option(help="A penalty on the squared weights.")] = 0,
-    key: fitting.Key = None,
-    mask: fitting.Mask = None,
-    nonnegative: fitting.Nonnegative = False,
-    init: fitting.Init = "svd",
-    max_iter: fitting.MaxIter = 1000,
-    tol: fitting.Tol = 1e-6,
-    seed: fitting.Seed = None,
-    device: fitting.Device = "auto",
-    dtype: fitting.Dtype = None,
-    precision: fitting.Precision = "highest",
-    max_memory: fitting.MaxMemory = None,
-    quiet: fitting.Quiet = False,
+    init: options.Init = None,
+    max_iter: options.MaxIter = None,
+    tol: options.Tol = None,
+    seed: options.Seed = None,
+    device: options.Device = "auto",
+    dtype: options.Dtype = None,
+    precision: options.Precision = "highest",
+    max_memory: options.MaxMemory = None,
+    quiet: options.Quiet = False,
 ) -> None:
-    """Fit a CP decomposition to the tensor in FILE, and save the model."""
-    arguments = read_inputs(file, key, mask, init, output)
-    arguments.update(rank=rank, n_init=n_init, ridge=ridge, nonnegative=nonnegative)
-    arguments.update(max_iter=max_iter, tol=tol, random_state=seed, max_memory=max_memory)
-    fit_and_save(
-        wf.cp, output, device=device, dtype=dtype, precision=precision, quiet=quiet, **arguments
+    """Fit a CP decomposition to the tensor in FILE."""
+    is_range = isinstance(ranks := options.rank_or_range(rank), range)
+    if is_range and init is not None:
+        raise ValueError("a range of ranks starts at random, so leave out --init")
+    _run(
+        "cp",
+        locals(),
+        rank=ranks,
+        n_init=n_init,
+        ridge=ridge,
+        n_folds=n_folds if is_range else None,
     )
 
 
@@ -39,37 +160,42 @@ def _ranks(text: str) -> int | list[int | None]:
     try:
         ranks = [None if word.strip().lower() == "none" else int(word) for word in text.split(",")]
     except ValueError:
-        raise ValueError(f"--rank must be like 10 or 20,20,none, not {text!r}") from None
+        raise ValueError(
+            f"--rank must be like 10 or 20,20,none, not {text!r}. To choose it, give --rel-error"
+        ) from None
     return ranks if ranks[1:] or ranks[0] is None else ranks[0]
 
 
 def tucker(
-    file: fitting.File,
-    output: fitting.Output,
+    file: options.File,
     rank: Annotated[
         str | None, Option("--rank", "-r", help="One rank, or one for each mode: 20,20,none.")
     ] = None,
     rel_error: Annotated[float | None, Option(help="Choose ranks that keep this error.")] = None,
-    key: fitting.Key = None,
-    mask: fitting.Mask = None,
-    nonnegative: fitting.Nonnegative = False,
-    init: fitting.Init = "svd",
-    max_iter: fitting.MaxIter = 1000,
-    tol: fitting.Tol = 1e-6,
-    seed: fitting.Seed = None,
-    device: fitting.Device = "auto",
-    dtype: fitting.Dtype = None,
-    precision: fitting.Precision = "highest",
-    max_memory: fitting.MaxMemory = None,
-    quiet: fitting.Quiet = False,
+    output: options.Output = None,
+    report: options.Report = None,
+    export: options.Export = None,
+    as_json: options.Json = False,
+    key: options.Key = None,
+    modes: options.Modes = None,
+    value: options.Value = None,
+    sep: options.Sep = None,
+    decimal: options.Decimal = ".",
+    center: options.Center = None,
+    scale: options.Scale = None,
+    mask: options.Mask = None,
+    nonnegative: options.Nonnegative = False,
+    init: options.Init = None,
+    max_iter: options.MaxIter = None,
+    tol: options.Tol = None,
+    seed: options.Seed = None,
+    device: options.Device = "auto",
+    dtype: options.Dtype = None,
+    precision: options.Precision = "highest",
+    max_memory: options.MaxMemory = None,
+    quiet: options.Quiet = False,
 ) -> None:
-    """Fit a Tucker decomposition to the tensor in FILE, and save the model."""
+    """Fit a Tucker decomposition to the tensor in FILE."""
     if (rank is None) == (rel_error is None):
         raise ValueError("give either --rank or --rel-error")
-    ranks = None if rank is None else _ranks(rank)
-    arguments = read_inputs(file, key, mask, init, output)
-    arguments.update(rank=ranks, rel_error=rel_error, nonnegative=nonnegative)
-    arguments.update(max_iter=max_iter, tol=tol, random_state=seed, max_memory=max_memory)
-    fit_and_save(
-        wf.tucker, output, device=device, dtype=dtype, precision=precision, quiet=quiet, **arguments
-    )
+    _run("tucker", locals(), rank=None if rank is None else _ranks(rank), rel_error=rel_error)

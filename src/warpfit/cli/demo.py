@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import warpfit as wf
-from warpfit.cli.fitting import fit_and_save
+from warpfit.cli.decompose import decomposed
+from warpfit.cli.results import Outputs, noting_warnings
 
 if TYPE_CHECKING:
     import torch
@@ -19,24 +20,29 @@ def demo(
     ),
     device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
 ) -> None:
-    """Decompose real data; write the model and a figure. On a GPU, time a large tensor too."""
+    """Decompose real data, and write a model, a figure and a report. A GPU is timed first."""
+    import numpy as np
     from sklearn.datasets import load_digits
 
+    from warpfit.data.labels import Labelled
     from warpfit.runtime.device import choose_device
 
     chosen = choose_device(device)
     output.mkdir(parents=True, exist_ok=True)
-    print("Handwritten digits from scikit-learn (E. Alpaydin and C. Kaynak, UCI), sorted by digit")
-    digits = load_digits()
-    images = digits.images[digits.target.argsort(kind="stable")]
-    model = fit_and_save(
-        wf.cp, output / "digits.safetensors", device=device, x=images, rank=6, ridge=1e-3
-    )
-    model.mode_names = ("image, sorted by digit", "pixel row", "pixel column")
-    wf.plot.factors(model).savefig(output / "digits.png", dpi=120)
-    print(f"wrote {output / 'digits.png'}")
     if chosen.type == "cuda":
         _time_large_tensor(chosen)
+    source = "Handwritten digits from scikit-learn (E. Alpaydin and C. Kaynak, UCI)"
+    print(source)
+    digits = load_digits()
+    order = digits.target.argsort(kind="stable")
+    labels = np.array([f"{digits.target[i]} (no. {i})" for i in order]), None, None
+    data = Labelled(digits.images[order], ("image", "pixel row", "pixel column"), labels)
+    settings = {"rank": 6, "n_init": 8, "nonnegative": True, "random_state": 0}
+    with noting_warnings() as noted:
+        finding = decomposed(source, data, "cp", noted, device=device, **settings)
+    wf.plot.factors(finding.model).savefig(figure := output / "digits.png", dpi=120)
+    outputs = Outputs(output / "digits.safetensors", report=output / "report.html")
+    outputs.publish(finding, others=(figure,))
 
 
 def _time_large_tensor(device: "torch.device") -> None:
@@ -49,7 +55,7 @@ def _time_large_tensor(device: "torch.device") -> None:
         x = reconstruct(list(torch.randn(3, _LARGE_RANK, _LARGE_SIZE, device=device)))
         x.add_(torch.randn_like(x), alpha=_LARGE_NOISE * float(x.std()))
     print(
-        f"\nA made-up {_LARGE_SIZE} x {_LARGE_SIZE} x {_LARGE_SIZE} tensor "
+        f"A made-up {_LARGE_SIZE} x {_LARGE_SIZE} x {_LARGE_SIZE} tensor "
         f"({format_bytes(x.nbytes)}) of rank {_LARGE_RANK} plus {_LARGE_NOISE:.0%} noise"
     )
     wf.cp(x, _LARGE_RANK)  # compiles the kernels
@@ -57,5 +63,5 @@ def _time_large_tensor(device: "torch.device") -> None:
     model = wf.cp(x, _LARGE_RANK)
     print(
         f"relative error {model.rel_error:.4f} after {model.n_iter} sweeps in "
-        f"{1000 * (perf_counter() - began):.0f} ms on {torch.cuda.get_device_name(device)}"
+        f"{1000 * (perf_counter() - began):.0f} ms on {torch.cuda.get_device_name(device)}\n"
     )

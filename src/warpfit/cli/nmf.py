@@ -1,11 +1,16 @@
 from pathlib import Path
 from time import perf_counter
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 import warpfit as wf
-from warpfit.cli import fitting
+from warpfit.cli import options
+from warpfit.cli.results import Outputs, noting_warnings
+
+if TYPE_CHECKING:
+    from warpfit.cli.finding import Finding
+    from warpfit.data.labels import Labelled
 
 
 def _beta_loss(text: str) -> str | float:
@@ -15,27 +20,77 @@ def _beta_loss(text: str) -> str | float:
         return text
 
 
-def _check_outputs(file: Path, output: Path, usages: Path | None) -> None:
-    from warpfit.data.files import check_destination
+def _factored(
+    source: str,
+    data: "Labelled",
+    rank: int,
+    consensus: bool,
+    noted: list[str],
+    quiet: bool,
+    **given: Any,
+) -> "Finding":
+    import numpy as np
 
-    fitting.check_model_destination(output, file)
-    if usages is not None:
-        check_destination(usages, file)
-        if usages.suffix.lower() != ".npy":
-            raise ValueError(f"--usages writes a NumPy file. Use {usages.with_suffix('.npy')}")
+    from warpfit.analysis.modes import Mode
+    from warpfit.cli.finding import Finding, components_table
+    from warpfit.runtime.device import choose_device
 
-
-def _describe_consensus(result: Any) -> str:
-    lines = [f"relative error {result.rel_error:.6g}", "component  stability  samples"]
-    for k, stability in enumerate(result.stability):
-        lines.append(f"{k:9}  {stability:9.3f}  {(result.labels == k).sum():7}")
-    return "\n".join(lines)
+    x, device, began = data.values, choose_device(given["device"]), perf_counter()
+    model: Any
+    if consensus:
+        model = wf.consensus_nmf(x, rank, progress=False if quiet else None, **given)
+        w, h, (model.sample_names, model.feature_names) = (
+            model.usages,
+            model.components,
+            data.labels,
+        )
+        facts, outcome = {"rel_error": model.rel_error}, f"relative error {model.rel_error:.6g}"
+    else:
+        model = wf.NMF(rank, verbose=-quiet, **given)
+        w, h, model.verbose = model.fit_transform(x), model.components_, 0
+        if data.labels[1] is not None:
+            model.feature_names_in_ = data.labels[1].astype(object)
+        facts = {"reconstruction_error": model.reconstruction_err_, "n_iter": model.n_iter_}
+        outcome = (
+            f"reconstruction error {model.reconstruction_err_:.6g} after {model.n_iter_} iterations"
+        )
+    seconds, kind = perf_counter() - began, "consensus NMF" if consensus else "NMF"
+    facts = {"kind": kind, "rank": rank, "shape": x.shape, "modes": data.names} | facts
+    facts |= {"dtype": str(w.dtype), "device": str(device), "seconds": seconds}
+    summary = [
+        f"{kind} of rank {rank} of {x.shape[0]} samples x {x.shape[1]} features, {w.dtype} on "
+        f"{device}, in {seconds:.2f} s",
+        outcome,
+    ]
+    components = components_table(
+        weight=np.linalg.norm(w.astype(float), axis=0) * np.linalg.norm(h.astype(float), axis=1),
+        stability=model.stability if consensus else None,
+        samples=(model.labels[:, None] == np.arange(rank)).sum(0) if consensus else None,
+    )
+    modes = [
+        Mode(
+            m,
+            name if data.names[m] in (None, "row", "column") else data.names[m],
+            data.labels[m],
+            factor,
+        )
+        for m, (name, factor) in enumerate([("sample", w), ("feature", h.T)])
+    ]
+    return Finding(source, model, modes, facts, summary, components, noted)
 
 
 def nmf(
-    file: Annotated[Path, Argument(help="A .npy, .npz or .mtx file.", metavar="FILE")],
-    rank: Annotated[int, Option("--rank", "-r", min=1, help="The number of components.")],
-    output: fitting.Output,
+    file: options.File,
+    rank: options.Rank,
+    output: options.Output = None,
+    report: options.Report = None,
+    export: options.Export = None,
+    as_json: options.Json = False,
+    key: options.Key = None,
+    modes: options.Modes = None,
+    value: options.Value = None,
+    sep: options.Sep = None,
+    decimal: options.Decimal = ".",
     transpose: Annotated[
         bool, Option("--transpose", help="FILE is features x samples, as gene files are.")
     ] = False,
@@ -54,63 +109,64 @@ def nmf(
     alpha_w: Annotated[float | None, Option(help="The penalty on W.")] = None,
     alpha_h: Annotated[float | None, Option(help="The penalty on H; by default the same.")] = None,
     l1_ratio: Annotated[float | None, Option(help="The share of the penalties that is L1.")] = None,
-    key: fitting.Key = None,
+    n_folds: options.Folds = 3,
     max_iter: Annotated[int, Option(min=1, help="The most iterations.")] = 1000,
     tol: Annotated[float, Option(help="The tolerance of the stopping rule.")] = 1e-4,
-    seed: fitting.Seed = None,
-    device: fitting.Device = "auto",
-    dtype: fitting.Dtype = None,
-    precision: fitting.Precision = "highest",
-    quiet: fitting.Quiet = False,
+    seed: options.Seed = None,
+    device: options.Device = "auto",
+    dtype: options.Dtype = None,
+    precision: options.Precision = "highest",
+    quiet: options.Quiet = False,
 ) -> None:
     """Factor the samples x features matrix in FILE as W @ H, with no negative value."""
     import numpy as np
 
-    from warpfit.data.files import replacing
+    from warpfit.data.files import check_destination, replacing
     from warpfit.estimators.nmf_options import INITS, beta_of
-    from warpfit.runtime.device import choose_device
+    from warpfit.io.arrays import read_labelled
 
-    _check_outputs(file, output, usages)
-    own = {
-        "solver": solver,
-        "init": init,
-        "alpha_W": alpha_w,
-        "alpha_H": alpha_h,
-        "l1_ratio": l1_ratio,
-    }
-    options: dict[str, Any] = {name: value for name, value in own.items() if value is not None}
-    if consensus and options:
-        raise ValueError(f"--consensus takes no --{next(iter(options)).lower().replace('_', '-')}")
+    ranks, outputs = options.rank_or_range(rank), Outputs(output, export, report, as_json, quiet)
+    others = (usages,) if usages else ()
+    outputs.check(file, others=others)
+    if usages:
+        check_destination(usages, file)
+        if usages.suffix.lower() != ".npy":
+            raise ValueError(f"--usages writes a NumPy file. Use {usages.with_suffix('.npy')}")
+    own = options.given(
+        solver=solver, init=init, alpha_W=alpha_w, alpha_H=alpha_h, l1_ratio=l1_ratio
+    )
+    if consensus and own:
+        raise ValueError(f"--consensus takes no --{next(iter(own)).lower().replace('_', '-')}")
     if init not in INITS:
         raise ValueError(f"--init must be random, nndsvd, nndsvda or nndsvdar, not {init!r}")
-    loss, chosen = _beta_loss(beta_loss), choose_device(device)
-    if beta_of(loss) != 2 and not consensus:
-        options.setdefault("solver", "mu")
-    options |= {"beta_loss": loss, "max_iter": max_iter, "tol": tol, "random_state": seed}
-    options |= {"device": device, "dtype": dtype, "precision": precision}
-    options |= {"n_init": n_init} if n_init else {}
+    if beta_of(loss := _beta_loss(beta_loss)) != 2 and not consensus:
+        own.setdefault("solver", "mu")
+    own |= options.given(beta_loss=loss, max_iter=max_iter, tol=tol, n_init=n_init)
+    shared: dict[str, Any] = {
+        "random_state": seed,
+        "device": device,
+        "dtype": dtype,
+        "precision": precision,
+    }
 
-    x = wf.read(file, key=key)
-    if x.ndim != 2:
-        raise ValueError(f"{file} must hold a matrix, but its array has shape {x.shape}")
-    x, began = x.T if transpose else x, perf_counter()
-    model: Any
-    if consensus:
-        model = wf.consensus_nmf(x, rank, progress=False if quiet else None, **options)
-        w, outcome = model.usages, _describe_consensus(model)
-    else:
-        model = wf.NMF(rank, verbose=-1 if quiet else 0, **options)
-        w = model.fit_transform(x)
-        model.verbose = 0  # --quiet is no part of the model
-        outcome = (
-            f"reconstruction error {model.reconstruction_err_:.6g} after {model.n_iter_} iterations"
+    with noting_warnings() as noted:
+        data = read_labelled(
+            file, key, options.names_in([modes]) if modes else None, value, sep, decimal
         )
-    seconds = perf_counter() - began
-    wf.save(model, output)
-    if usages is not None:
+        if data.values.ndim != 2:
+            raise ValueError(
+                f"{file} must hold a matrix, but its array has shape {data.values.shape}"
+            )
+        data, choice = data.transposed() if transpose else data, None
+        if isinstance(ranks, range):
+            shown = False if quiet else None
+            choice = wf.select_rank(
+                data.values, ranks, model="nmf", n_folds=n_folds, progress=shown, **shared
+            )
+            ranks = choice.rank
+        finding = _factored(file.name, data, ranks, consensus, noted, quiet, **own, **shared)
+        finding.choice = choice
+    if usages:
         with replacing(usages) as written:
-            np.save(written, w)
-    if not quiet:
-        print(f"NMF of rank {rank} of {x.shape[0]} samples x {x.shape[1]} features, ", end="")
-        print(f"{w.dtype} on {chosen}, in {seconds:.2f} s\n{outcome}")
-        print("wrote", *([output, "and", usages] if usages else [output]))
+            np.save(written, finding.modes[0].loadings)
+    outputs.publish(finding, others)

@@ -52,6 +52,16 @@ class DenseOperand:
     def squared_norm(self) -> float:
         return survey(self._x, self._observed.mask if self._observed else None).squared_norm
 
+    def restricted(self, kept: Tensor) -> Operand:
+        """The same data, with the cells missing too where `kept`, which broadcasts, is False."""
+        from warpfit.data.masked import MaskedOperand
+
+        mask = kept.permute(self._modes).expand_as(self._x).contiguous()
+        if self._observed is not None:
+            mask = mask & self._observed.where(self._x, (slice(None),))
+        assert self._peak is not None
+        return MaskedOperand(self._x, self._modes, self._precision, self._peak, mask)
+
     def _axes(self, modes: Sequence[int]) -> tuple[int, ...]:
         return tuple(map(self._modes.index, modes))
 

@@ -1,14 +1,41 @@
 """The names of a tensor's modes, and the labels along them."""
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from warpfit.data import checks
 from warpfit.data.arrays import is_instance
 
 Names = tuple[str | None, ...]
 Labels = tuple[np.ndarray | None, ...]
+
+
+class Labelled(NamedTuple):
+    """What a file holds. Unlike xarray, it may be sparse."""
+
+    values: Any
+    names: Names
+    labels: Labels
+
+    @classmethod
+    def plain(cls, values: Any) -> "Labelled":
+        return cls(values, (None,) * values.ndim, (None,) * values.ndim)
+
+    def transposed(self) -> "Labelled":
+        return Labelled(self.values.T, self.names[::-1], self.labels[::-1])
+
+    def as_array(self) -> Any:
+        """An xarray if it is dense and has labels."""
+        if not isinstance(self.values, np.ndarray) or all(part is None for part in self.labels):
+            return self.values
+        from xarray import DataArray
+
+        known = zip(self.names, self.labels, strict=True)
+        return DataArray(
+            self.values, {n: part for n, part in known if part is not None}, self.names
+        )
 
 
 def _plain(index: Any) -> np.ndarray:
@@ -30,6 +57,18 @@ def labels_of(x: Any, order: int) -> tuple[Names, Labels]:
         names = [None if axis.name is None else str(axis.name) for axis in x.axes]
         return tuple(names), tuple(map(_plain, x.axes))
     return (None,) * order, (None,) * order
+
+
+def mode_of(mode: Any, names: Names, argument: str) -> int:
+    """From a mode's number or its name."""
+    if not isinstance(mode, str):
+        return checks.mode_index(mode, len(names), argument)
+    if names.count(mode) != 1:
+        known = f"one of {[*filter(None, names)]} or " if any(names) else ""
+        raise ValueError(
+            f"{argument} must be {known}a mode from 0 to {len(names) - 1}, not {mode!r}"
+        )
+    return names.index(mode)
 
 
 def labelled_like(result: Any, template: Any, axes: list[int | str | None]) -> Any:

@@ -25,6 +25,7 @@ from warpfit.data.entries import Entries, coalesced
 from warpfit.data.masked import MaskedOperand
 from warpfit.data.operand import Operand, times_power_of_two
 from warpfit.data.sparse_operand import HoledOperand, SparseOperand, StoredOperand
+from warpfit.data.standard import Standard
 from warpfit.ops.csr import index_type
 from warpfit.ops.observed import slab_cells
 from warpfit.ops.survey import survey
@@ -42,6 +43,12 @@ def _first(test: Callable[[Tensor], Tensor], x: Tensor, mask: Tensor | None) -> 
             break
     inside = np.unravel_index(int(found.byte().argmax()), found.shape)
     return [int(i + (part.start or 0)) for i, part in zip(inside, slab, strict=True)]
+
+
+def _exponent_for(peak: float, dtype: torch.dtype) -> int:
+    """The power of two to divide by, so that sums of squares stay in range."""
+    safe = torch.finfo(dtype).max ** 0.3
+    return math.frexp(peak)[1] if peak > safe or 0 < peak < 1 / safe else 0
 
 
 class Source:
@@ -87,25 +94,44 @@ class Source:
         return observed
 
     def operand(
-        self, dtype: torch.dtype, device: torch.device, precision: Precision, budget: int | None
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        precision: Precision,
+        budget: int | None,
+        standard: Standard | None = None,
     ) -> Operand:
+        """`standard` centres and scales the data, and learns whatever it does not know yet."""
         if self._sparse is None:
-            operand = self._dense_operand(dtype, device, precision, budget)
+            operand = self._dense_operand(dtype, device, precision, budget, standard)
+        elif standard:
+            return self.densified(dtype, device, budget).operand(
+                dtype, device, precision, budget, standard
+            )
         else:
             operand = self._sparse_operand(self._sparse, dtype, device, budget)
         if operand.missing and not operand.missing.seen[0].any():
             raise ValueError(f"{self._name} has no observed cell: all are missing")
         return operand
 
+    def densified(self, dtype: torch.dtype, device: torch.device, budget: int | None) -> "Source":
+        if self._sparse is None:
+            return self
+        remedy = "Centring, scaling and holding out cells need the data dense. Use less of it"
+        require(2 * math.prod(self.shape) * dtype.itemsize, device, remedy, budget)
+        places, values = self._sparse.place(self._name, dtype, device)
+        indices, values = coalesced(torch.stack(places), values)
+        cells = values.new_full(self.shape, math.nan if self.stored_only else 0)
+        cells[*indices] = values
+        return Source(cells, self._mask, self._name, signed=self._signed)
+
     def _exponent(self, peak: float, dtype: torch.dtype) -> int:
-        """The power of two to divide by, so that sums of squares stay in range."""
         narrowed = (float_type(self.values), dtype) == (torch.float64, torch.float32)
         if narrowed and peak < 1e-31 and (peak > 0 or self._has_any_value()):
             raise ValueError(
                 f"the values of {self._name} are too small for float32. Scale them, or use float64"
             )
-        safe = torch.finfo(dtype).max ** 0.3
-        return math.frexp(peak)[1] if peak > safe or 0 < peak < 1 / safe else 0
+        return _exponent_for(peak, dtype)
 
     def _has_any_value(self) -> bool:
         """Whether an observed cell is not zero in float64."""
@@ -125,7 +151,12 @@ class Source:
         )
 
     def _dense_operand(
-        self, dtype: torch.dtype, device: torch.device, precision: Precision, budget: int | None
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        precision: Precision,
+        budget: int | None,
+        standard: Standard | None,
     ) -> Operand:
         modes, cells = memory_order(self.values), math.prod(self.shape)
         array = self.values.detach() if isinstance(self.values, Tensor) else self.values
@@ -153,10 +184,18 @@ class Source:
             mask = None
 
         complete = mask is None and not has_nan
-        if exponent := self._exponent(peak, dtype):
-            if not copied:
-                require(x.nbytes, device, "Scale the values to be nearer to 1", budget, allocated)
-                x, allocated = x.clone(), allocated + x.nbytes
+        exponent = self._exponent(peak, dtype)
+        if (exponent or standard) and not copied:
+            remedy = "Centre and scale x in place beforehand, to values near 1"
+            require(x.nbytes, device, remedy, budget, allocated)
+            x, allocated = x.clone(), allocated + x.nbytes
+        if standard:
+            standard.apply(x, mask, modes, peak)
+            peak, squared_norm, _, least = survey(x, mask)
+            if peak == math.inf:
+                raise ValueError(f"{self._name} overflows once it is centred and scaled")
+            exponent = _exponent_for(peak, dtype)
+        if exponent:
             times_power_of_two(x, -exponent)
         setting = (x, modes, precision, math.ldexp(peak, -exponent))
         operand = DenseOperand(*setting) if complete else MaskedOperand(*setting, mask)

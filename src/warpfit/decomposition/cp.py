@@ -9,14 +9,13 @@ import numpy as np
 import torch
 
 from warpfit.data import checks
-from warpfit.data.arrays import like
 from warpfit.data.labels import labels_of
 from warpfit.data.operand import Operand
 from warpfit.data.source import Source
 from warpfit.decomposition import options
 from warpfit.decomposition.cp_init import check_init, update_order
 from warpfit.decomposition.cp_model import CPModel
-from warpfit.decomposition.cp_result import standard_form, warn_if_degenerate
+from warpfit.decomposition.cp_result import as_model, warn_if_degenerate
 from warpfit.runtime.device import choose_device
 from warpfit.runtime.memory import parse_budget, require, working_on
 from warpfit.runtime.precision import Precision, check_precision
@@ -36,6 +35,8 @@ def cp(
     fixed_modes: Sequence[int] = (),
     mask: Any = None,
     nonnegative: bool | Sequence[int] = False,
+    center: int | str | None = None,
+    scale: int | str | None = None,
     init: Any = "svd",
     max_iter: int = 1000,
     tol: float = 1e-6,
@@ -58,6 +59,8 @@ def cp(
         fixed_modes: modes whose factors stay as `init` has them.
         mask: False where a cell is missing; or "stored" if a sparse tensor's absent cells are.
         nonnegative: True, or the modes whose factors must not be negative.
+        center, scale: a mode's number or name. Each slice along it, such as a gene, has its mean
+            taken off, or is divided by its root mean square.
         init: the first start: "svd", "random", a model, `(weights, factors)` or a list of
             factors. Further starts are random.
         max_iter: the most sweeps. Reaching it gives scikit-learn's `ConvergenceWarning`.
@@ -82,6 +85,7 @@ def cp(
     dtype, device = checks.solver_dtype(source.values, dtype), choose_device(device, source.home)
     budget, rng = parse_budget(max_memory), checks.generator(random_state)
     mode_names, labels = labels_of(x, len(shape))
+    standard = options.standard_for(center, scale, mode_names)
 
     with working_on(device):
         given = check_init(init, shape, rank)
@@ -93,7 +97,7 @@ def cp(
             nonnegative=bounded,
             watched=callback is not None,
         )
-        operand = source.operand(dtype, device, precision, budget)
+        operand = source.operand(dtype, device, precision, budget, standard)
         if operand.missing:
             options.warn_of_unseen_slices(operand, labels, sorted(settings.modes))
             # The squared error has fewer terms, so the penalty shrinks to keep its meaning.
@@ -103,25 +107,13 @@ def cp(
             needed = max(subspace.bytes_needed(operand, mode, rank) for mode in settings.modes[1:])
             require(needed, device, "Use init='random'", budget, held=operand.allocated)
         starts = _starts(operand, rank, given or init, settings, rng)
-        best = restarts.fit(starts, progress, callback)
-        weights, factors = standard_form(operand, best, settings, given)
-        warn_if_degenerate(operand, best)
+        fits = restarts.fit(starts, progress, callback)
+        model = as_model(x, operand, fits, settings, given, standard, ridge)
+        warn_if_degenerate(operand, fits[0])
 
-    (trace,) = best.traces
-    if settings.tol > 0 and not (trace.converged or restarts.interrupted):
+    if settings.tol > 0 and not (model.converged or restarts.interrupted):
         options.warn_of_no_convergence("CP", max_iter)
-    return CPModel(
-        weights=like(weights, x),
-        factors=[like(factor, x) for factor in factors],
-        rel_error=trace.rel_error,
-        history=trace.history(),
-        n_iter=best.sweeps,
-        converged=trace.converged,
-        mode_names=mode_names,
-        labels=labels,
-        nonnegative=bounded,
-        ridge=float(ridge),
-    )
+    return model
 
 
 def _starts(

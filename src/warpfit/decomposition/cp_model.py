@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from warpfit.data.operand import Operand
@@ -26,10 +27,14 @@ class CPModel(Decomposition):
         converged: whether the stopping test was met.
         mode_names, labels: for each mode, its name and labels from xarray or pandas, or None.
         nonnegative, ridge: the bounded modes and the penalty of the fit, which `transform` keeps.
+        center, scale: what was taken off the data and what it was then divided by, as NumPy arrays
+            that broadcast against it, or None.
+        recurrence: for each component, the share of the starts that found it; None after one start.
     """
 
     weights: Any
     ridge: float = 0.0
+    recurrence: np.ndarray | None = None
 
     @property
     def rank(self) -> int:

@@ -2,11 +2,18 @@
 
 import math
 import warnings
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from warpfit.data.arrays import like
+from warpfit.data.labels import labels_of
 from warpfit.data.operand import Operand, times_power_of_two
+from warpfit.data.standard import Standard
+from warpfit.decomposition.congruence import recurrence
+from warpfit.decomposition.cp_model import CPModel
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start
 from warpfit.solvers.als.state import State
@@ -15,7 +22,7 @@ from warpfit.solvers.subspace import signs
 _MOST_GROWTH = 2  # of the root mean square, from the observed cells to all
 
 
-def standard_form(
+def _standard_form(
     operand: Operand, best: State, settings: Settings, given: Start | None
 ) -> tuple[Tensor, list[Tensor]]:
     """Weights and factors `(size, rank)`, on the host.
@@ -42,6 +49,35 @@ def standard_form(
     if not weights.isfinite().all():
         raise ValueError("the weights are too large for the dtype. Scale x down, or use float64")
     return weights, [factor.T.contiguous() for factor in factors]
+
+
+def as_model(
+    x: Any,
+    operand: Operand,
+    fits: Sequence[State],
+    settings: Settings,
+    given: Start | None,
+    standard: Standard,
+    ridge: float,
+) -> CPModel:
+    """From the first of `fits`. `x` and `ridge` are the user's."""
+    weights, factors = _standard_form(operand, fits[0], settings, given)
+    (trace,), (mode_names, labels) = fits[0].traces, labels_of(x, len(factors))
+    return CPModel(
+        weights=like(weights, x),
+        factors=[like(factor, x) for factor in factors],
+        rel_error=trace.rel_error,
+        history=trace.history(),
+        n_iter=fits[0].sweeps,
+        converged=trace.converged,
+        mode_names=mode_names,
+        labels=labels,
+        nonnegative=tuple(settings.nonnegative),
+        center=standard.center,
+        scale=standard.scale,
+        ridge=float(ridge),
+        recurrence=recurrence(factors, fits) if len(fits) > 1 else None,
+    )
 
 
 def warn_if_degenerate(operand: Operand, best: State) -> None:

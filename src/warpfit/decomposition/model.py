@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from warpfit.data.arrays import as_array, like, to_tensor
 from warpfit.data.labels import Labels, Names, labels_of
 from warpfit.data.operand import Operand, times_power_of_two
 from warpfit.data.source import Source
+from warpfit.data.standard import Standard
 from warpfit.decomposition.options import warn_of_unseen_slices
 from warpfit.kernels.inputs import common_device, common_dtype
 from warpfit.runtime.device import choose_device
@@ -32,6 +34,8 @@ class Decomposition:
     mode_names: Names
     labels: Labels
     nonnegative: tuple[int, ...] = ()
+    center: np.ndarray | None = None
+    scale: np.ndarray | None = None
 
     @property
     def rank(self) -> Any:
@@ -54,14 +58,19 @@ class Decomposition:
     def to_dense(self) -> Any:
         """The tensor that the model stands for, the kind of array that the factors are.
 
-        It has the model's values in missing cells too.
+        It is in the data's own units, and has the model's values in missing cells too.
         """
         arrays = [as_array(part, "the model") for part in (self._scales, *self.factors)]
         dtype, device = common_dtype(arrays), common_device(arrays)
         require(math.prod(self.shape) * dtype.itemsize, device, "Work with the factors instead")
         with working_on(device):
             scales, *factors = (to_tensor(array, dtype, device) for array in arrays)
-            return like(self._dense(scales, factors), self._scales)
+            dense = self._dense(scales, factors)
+            if self.scale is not None:
+                dense = dense * dense.new_tensor(self.scale)
+            if self.center is not None:
+                dense = dense + dense.new_tensor(self.center)
+            return like(dense, self._scales)
 
     def transform(
         self, new: Any, mode: int = 0, *, mask: Any = None, device: str | torch.device = "auto"
@@ -69,7 +78,7 @@ class Decomposition:
         """The rows that new slices along `mode` would add to its factor, by least squares.
 
         `new` has the model's shape in the other modes. It, `mask` and `device` are as in a fit.
-        The model is not changed.
+        It is centred and scaled as the data was. The model is not changed.
         """
         source, mode = Source(new, mask, "new"), checks.mode_index(mode, len(self.factors))
         others = [shape[:mode] + shape[mode + 1 :] for shape in (source.shape, self.shape)]
@@ -79,10 +88,11 @@ class Decomposition:
         dtype = checks.solver_dtype(as_array(self._scales, "the model"), None)
         chosen = choose_device(device, source.home)
         with working_on(chosen):
-            operand = source.operand(dtype, chosen, "highest", None)
+            standard = partial(Standard.for_new_slices, self.center, self.scale, mode)
+            operand = source.operand(dtype, chosen, "highest", None, standard())
             if operand.missing and dtype != torch.float64:  # each row's system may be near singular
                 del operand
-                operand = source.operand(torch.float64, chosen, "highest", None)
+                operand = source.operand(torch.float64, chosen, "highest", None, standard())
             warn_of_unseen_slices(operand, labels_of(new, len(self.shape))[1], [mode], "new")
             loadings = times_power_of_two(self._loadings(operand, mode), operand.exponent)
             return like(loadings.to(dtype).contiguous(), new)

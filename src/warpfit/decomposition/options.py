@@ -10,8 +10,9 @@ from torch import Tensor
 
 from warpfit.data import checks
 from warpfit.data.arrays import as_array, to_tensor
-from warpfit.data.labels import Labels
+from warpfit.data.labels import Labels, Names, mode_of
 from warpfit.data.operand import Operand
+from warpfit.data.standard import Standard
 
 _MOST_NAMED = 10
 
@@ -25,6 +26,17 @@ def nonnegative_modes(nonnegative: Any, order: int) -> tuple[int, ...]:
     if isinstance(nonnegative, (bool, np.bool_)):
         return tuple(range(order * bool(nonnegative)))
     return tuple(sorted(checks.mode_set(nonnegative, order, "nonnegative")))
+
+
+def standard_for(center: Any, scale: Any, names: Names) -> Standard:
+    def mode(given: Any, argument: str) -> int | None:
+        if given is True:
+            raise TypeError(
+                f"{argument} must be a mode's number or name, such as the genes', not True"
+            )
+        return None if given is None or given is False else mode_of(given, names, argument)
+
+    return Standard(mode(center, "center"), mode(scale, "scale"))
 
 
 def init_parts(init: Any, scales: str) -> list[Any] | None:

@@ -39,6 +39,8 @@ def tucker(
     rel_error: float | None = None,
     mask: Any = None,
     nonnegative: bool | Sequence[int] = False,
+    center: int | str | None = None,
+    scale: int | str | None = None,
     init: Any = "svd",
     max_iter: int = 1000,
     tol: float = 1e-6,
@@ -79,6 +81,7 @@ def tucker(
     dtype, device = checks.solver_dtype(source.values, dtype), choose_device(device, source.home)
     budget, rng = parse_budget(max_memory), checks.generator(random_state)
     mode_names, labels = labels_of(x, order)
+    standard = options.standard_for(center, scale, mode_names)
 
     with working_on(device), progress_bar("Tucker sweeps", max_iter, progress) as update:
 
@@ -86,7 +89,7 @@ def tucker(
             update(sweeps, f"error {error:.6g}")
             return callback is not None and bool(callback(sweeps, error))
 
-        operand = source.operand(dtype, device, precision, budget)
+        operand = source.operand(dtype, device, precision, budget, standard)
         options.warn_of_unseen_slices(operand, labels, range(order))
         sweeper: Sweeper
         if rel_error is None:
@@ -130,6 +133,8 @@ def tucker(
         mode_names=mode_names,
         labels=labels,
         nonnegative=bounded,
+        center=standard.center,
+        scale=standard.scale,
         whole_modes=tuple(mode for mode in range(order) if ranks[mode] is None),
     )
 

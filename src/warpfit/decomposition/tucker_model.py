@@ -26,7 +26,8 @@ class TuckerModel(Decomposition):
         core: of shape `rank`.
         factors: a matrix `(size, rank)` for each mode. Columns are orthonormal, or only of length 1
             in a non-negative fit.
-        rel_error, history, n_iter, converged, mode_names, labels, nonnegative: as in `CPModel`.
+        rel_error, history, n_iter, converged, mode_names, labels, nonnegative, center, scale: as in
+            `CPModel`.
         whole_modes: those that were left alone. Their factors are identity matrices, and along
             them `transform` gives the new slices of the core.
     """

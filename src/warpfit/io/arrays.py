@@ -2,7 +2,9 @@
 
 import gzip
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
 from os import PathLike
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -10,9 +12,13 @@ from typing import Any, BinaryIO
 import scipy.io
 import scipy.sparse
 
-from warpfit.io import frostt, matrix_market, numpy_files
+from warpfit.data.labels import Labelled
+from warpfit.io import frostt, matrix_market, numpy_files, table_arrays
+from warpfit.io.table import Table
 
 _TEXT_PARSERS = {".mtx": matrix_market.parse, ".tns": frostt.parse}
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_BINARY_READERS = {".mat": "matlab", ".h5": "hdf5", ".hdf5": "hdf5", ".h5ad": "hdf5"}
 
 
 def _format_of(path: Path) -> tuple[str, bool]:
@@ -21,33 +27,92 @@ def _format_of(path: Path) -> tuple[str, bool]:
     return (path.with_suffix("") if zipped else path).suffix.lower(), zipped
 
 
-def read(path: str | PathLike[str], *, key: str | None = None) -> Any:
-    """The array in a .npy, .npz, .mtx or .tns file: an ndarray, or a SciPy sparse array.
-
-    The last two may be gzipped, with .gz after their names.
-
-    `key` names an array in a .npz file. It may be left out if the file holds one array, only one
-    array of numbers with two or more modes, or a matrix saved by `scipy.sparse.save_npz`.
-    """
-    path = Path(path)
-    extension, zipped = _format_of(path)
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Errors name the file."""
     with path.open("rb") as file:
-        try:
-            if extension in (".npy", ".npz") and not zipped:
-                return numpy_files.load(file, key)
-            if extension not in _TEXT_PARSERS:
-                raise ValueError(
-                    "only .npy and .npz, .mtx, .tns, .mtx.gz and .tns.gz files are supported"
-                )
-            if key is not None:
-                raise ValueError("it holds one unnamed array, so leave out the key")
-            if not zipped and file.peek(2)[:2] == b"\x1f\x8b":
-                raise ValueError("it is gzipped, so its name must end in .gz")
-            opener = gzip.open if zipped else open
-            with opener(path, "rt", encoding="utf-8-sig", errors="replace") as text:
-                return _TEXT_PARSERS[extension](text)
-        except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise ValueError(f"cannot read {path}: {error}") from None
+        start = file.read(2)
+    try:
+        if not start:
+            raise ValueError("it is empty")
+        if start == b"\x1f\x8b" and not _format_of(path)[1]:
+            raise ValueError("it is gzipped, so its name must end in .gz")
+        yield
+    except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"cannot read {path}: {error}") from None
+    except MemoryError as error:
+        raise MemoryError(f"cannot read {path}: {str(error) or 'the memory is full'}") from None
+
+
+def _opened(path: Path, **options: str) -> Any:
+    opener: Any = gzip.open if _format_of(path)[1] else open
+    return opener(path, "rt", encoding="utf-8-sig", **options)
+
+
+@contextmanager
+def reading_table(path: Path, sep: str | None, decimal: str) -> Iterator[Table]:
+    """Errors within the block name the file too."""
+    with _reading(path):
+        if (usual := _SEPARATORS.get(_format_of(path)[0])) is None:
+            raise ValueError("a table's name must end in .csv or .tsv. Save it as CSV")
+        with _opened(path, newline="") as text:
+            table = Table(text, usual if sep is None else sep, decimal)
+        yield table
+
+
+def read_labelled(
+    path: Path,
+    key: str | None = None,
+    modes: Sequence[str] | None = None,
+    value: str | None = None,
+    sep: str | None = None,
+    decimal: str = ".",
+) -> Labelled:
+    extension, zipped = _format_of(path)
+    if extension in _SEPARATORS and key is None:
+        with reading_table(path, sep, decimal) as table:
+            if modes is None and value is None:
+                return table_arrays.matrix(table)
+            return table_arrays.long(table, modes, value)
+    with _reading(path):
+        if extension not in _SEPARATORS and (modes or value or sep or decimal != "."):
+            raise ValueError("modes, value, sep and decimal are only for .csv and .tsv files")
+        if extension in (".npy", ".npz") and not zipped:
+            with path.open("rb") as file:
+                return Labelled.plain(numpy_files.load(file, key))
+        if extension in _BINARY_READERS and not zipped:
+            return import_module(f"warpfit.io.{_BINARY_READERS[extension]}").load(path, key)
+        if extension not in _TEXT_PARSERS | _SEPARATORS:
+            raise ValueError(
+                "only .npy, .npz, .mat, .h5, .hdf5 and .h5ad files are supported, and .csv, .tsv, "
+                ".mtx and .tns with or without .gz"
+            )
+        if key is not None:
+            raise ValueError("it holds one unnamed array, so leave out the key")
+        with _opened(path, errors="replace") as text:
+            return Labelled.plain(_TEXT_PARSERS[extension](text))
+
+
+def read(
+    path: str | PathLike[str],
+    *,
+    key: str | None = None,
+    modes: Sequence[str] | None = None,
+    value: str | None = None,
+    sep: str | None = None,
+    decimal: str = ".",
+) -> Any:
+    """The array in a file: an ndarray, a SciPy sparse array, or an xarray if it has labels.
+
+    It reads .npy, .npz, .mat, .h5, .hdf5, .h5ad, .mtx, .tns, .csv and .tsv. See docs/files.md.
+
+    Args:
+        key: which array, if the file has several that could be meant.
+        modes, value: the columns of a long table, which has a row for each cell. Without them a
+            table is a matrix, with labels in its first row and column.
+        sep, decimal: a table's separator and decimal mark, such as ";" and ",".
+    """
+    return read_labelled(Path(path), key, modes, value, sep, decimal).as_array()
 
 
 def _write_matrix_market(file: Any, matrix: Any) -> None:

@@ -15,6 +15,7 @@ _KINDS: dict[str, tuple[type[Decomposition], str, str]] = {
     "CPModel": (CPModel, "weights", "ridge"),
     "TuckerModel": (TuckerModel, "core", "whole_modes"),
 }
+_OPTIONAL = ("center", "scale", "recurrence")
 
 
 def taken_apart(kind: str, model: Decomposition) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
@@ -22,6 +23,7 @@ def taken_apart(kind: str, model: Decomposition) -> tuple[dict[str, np.ndarray],
     arrays = {scales: to_numpy(model[0]), "history": model.history}
     whole = getattr(model, "whole_modes", ())  # their identity matrices are left out
     arrays |= {f"factors.{m}": to_numpy(f) for m, f in enumerate(model.factors) if m not in whole}
+    arrays |= {name: a for name in _OPTIONAL if (a := getattr(model, name, None)) is not None}
     names = ("rel_error", "n_iter", "converged", "mode_names", "nonnegative", own)
     details = {name: getattr(model, name) for name in names}
     return arrays, details | {"labels": [*map(labels.encode, model.labels)]}
@@ -42,6 +44,10 @@ def assembled(kind: str, arrays: dict[str, Any], details: dict[str, Any]) -> Dec
     fields = {key: details[key] for key in ("rel_error", "n_iter", "converged", "mode_names")}
     fields |= {key: details[key] for key in ("nonnegative", own) if key in details}
     fields = {key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}
+    fields |= {key: arrays[key] for key in _OPTIONAL if key in arrays}
+    shape = tuple(map(len, factors))
+    for key in fields.keys() & _OPTIONAL:
+        np.broadcast_to(fields[key], scales.shape if key == "recurrence" else shape)
     return cls(
         **fields | {name: scales},
         factors=factors,

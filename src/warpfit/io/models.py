@@ -27,6 +27,7 @@ _KINDS = {
     "RBFRegressor": "estimators",
     "SOM": "estimators",
     "SVC": "estimators",
+    "TableModel": "table_model",
     "Consensus": "consensus",
 }
 
@@ -39,7 +40,8 @@ def save(model: Any, path: str | PathLike[str]) -> None:
     """Write `model` to one safetensors file. A file at `path` is replaced whole or not at all."""
     ours = (cls.__name__ for cls in type(model).__mro__ if cls.__module__.startswith("warpfit."))
     if (kind := next(filter(_KINDS.__contains__, ours), None)) is None:
-        raise TypeError(f"model must be a warpfit model, not {type(model)}")
+        hint = ". Save one of its models" if type(model).__name__ == "RankChoice" else ""
+        raise TypeError(f"model must be a warpfit model, not {type(model)}{hint}")
     container.write(Path(path), kind, *_module(kind).taken_apart(kind, model))
 
 

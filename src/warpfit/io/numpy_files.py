@@ -9,6 +9,8 @@ import numpy as np
 import scipy.sparse
 from numpy.lib.npyio import NpzFile
 
+from warpfit.io.contents import checked_sparse
+
 _DAMAGED = (ValueError, EOFError, BadZipFile, ZlibError, TokenError)
 
 
@@ -39,14 +41,7 @@ def load(file: BinaryIO, key: str | None) -> Any:
 def _sparse(file: BinaryIO) -> Any:
     try:
         matrix = scipy.sparse.load_npz(file)
-        if matrix.dtype.kind not in "biufc":
-            raise ValueError("its values are not numbers")
-        # SciPy would follow bad indices, and crash. Its own check skips a matrix with no entries.
-        if hasattr(matrix, "indptr"):
-            matrix.check_format(full_check=True)
-            if (matrix.indptr[1:] < matrix.indptr[:-1]).any():
-                raise ValueError("indptr must be a non-decreasing sequence")
-        return getattr(scipy.sparse, f"{matrix.format}_array")(matrix)
+        return checked_sparse(matrix)
     except (*_DAMAGED, KeyError, TypeError, AttributeError, NotImplementedError) as error:
         raise ValueError(f"its sparse matrix is damaged ({error})") from None
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from warpfit.ops.nnls import SETTLED, nnls
 
 PASSES = 8  # cheap beside a pass over the data, and enough to nearly solve most rows
-_TINY = 1e-290
+TINY = 1e-290
 
 
 def times(normal: Tensor, rows: Tensor) -> Tensor:
@@ -38,7 +38,7 @@ def row_step(
 
     slope = target - times(normal, current)
     diagonal = normal.diagonal(0, 2, 3)
-    damped = diagonal.abs() + (damping * diagonal.abs().mean(2, keepdim=True) + _TINY)
+    damped = diagonal.abs() + (damping * diagonal.abs().mean(2, keepdim=True) + TINY)
     if nonnegative:
         step = nnls(normal, slope, current, damped.reciprocal(), passes, settled)
         step = step.where(target.any(2, keepdim=True), -current)  # exactly, for a slice of zeros

@@ -1,7 +1,10 @@
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from warpfit.analysis.modes import Mode, modes_of
 from warpfit.data.arrays import to_numpy
 from warpfit.decomposition.cp_model import CPModel
 from warpfit.decomposition.tucker_model import TuckerModel
@@ -9,50 +12,74 @@ from warpfit.decomposition.tucker_model import TuckerModel
 _MOST_COMPONENTS = 10  # Matplotlib has as many colours
 _MOST_TICKS = 12
 _LONGEST_TICK = 20
+_MOST_BARS = 100
 
 
-def factors(model: CPModel | TuckerModel) -> Figure:
-    """A row for each component, up to the ten largest, and a column for each mode."""
-    if isinstance(model, CPModel):
-        weights, modes, kind = to_numpy(model.weights), [*range(len(model.factors))], "CP"
+def factors(model: Any) -> Figure:
+    """A row for each component, up to the ten largest, and a column for each mode.
+
+    `model` is from `cp`, `tucker` or `consensus_nmf`, or is a fitted `NMF`.
+    """
+    return factors_of(model, modes_of(model))
+
+
+def factors_of(model: Any, modes: list[Mode]) -> Figure:
+    count = max(mode.loadings.shape[1] for mode in modes)
+    shown, title = np.arange(min(count, _MOST_COMPONENTS)), f"NMF of rank {count}"
+    captions = [*map(str, shown)]
+    if isinstance(model, (CPModel, TuckerModel)):
+        kind = type(model).__name__.removesuffix("Model")
+        title = f"{kind} of rank {model.rank}, relative error {model.rel_error:.4g}"
+    if is_cp := isinstance(model, CPModel):
+        weights = to_numpy(model.weights)
         shown = np.argsort(-weights, kind="stable")[:_MOST_COMPONENTS]
-        count, captions = len(weights), [f"{i}: {weights[i]:.3g}" for i in shown]
-    elif isinstance(model, TuckerModel):
-        modes, kind = [m for m in range(len(model.factors)) if m not in model.whole_modes], "Tucker"
-        count = max(model.rank[mode] for mode in modes)
-        shown = np.arange(min(count, _MOST_COMPONENTS))
-        captions = [*map(str, shown)]
-    else:
-        raise TypeError(f"model must be a CPModel or a TuckerModel, not {type(model).__name__}")
-    order = len(modes)
-    figure = Figure(
-        figsize=(
-            3.4 * order + 0.6,
-            0.9 * len(shown) + (1.4 if all(labels is None for labels in model.labels) else 2.4),
-        ),
-        layout="constrained",
-    )
-    grid = figure.subplots(len(shown), order, sharex="col", sharey="col", squeeze=False)
-    for column, mode in enumerate(modes):
-        factor = to_numpy(model.factors[mode])
-        places = _label_axis(grid[-1, column], model.labels[mode], len(factor))
-        ascending = np.argsort(places, kind="stable")
-        for row, component in enumerate(shown[: factor.shape[1]]):
-            axes = grid[row, column]
-            axes.axhline(0, color="0.8", linewidth=0.6)
-            marker = "." if len(factor) <= 40 else ""
-            axes.plot(places[ascending], factor[ascending, component], f"C{row}{marker}-", lw=0.9)
-            axes.spines[["top", "right"]].set_visible(False)
-        for axes in grid[factor.shape[1] :, column]:  # a lower rank leaves these empty
-            axes.spines[["top", "right", "left"]].set_visible(False)
-            axes.yaxis.set_visible(False)
-        grid[-1, column].set_xlabel(model.mode_names[mode] or f"mode {mode}", parse_math=False)
+        captions = [f"{i}: {weights[i]:.3g}" for i in shown]
+    margin = 1.4 if all(mode.labels is None for mode in modes) else 2.4
+    size = max(3.4 * len(modes) + 0.6, 6), 0.9 * len(shown) + margin
+    figure = Figure(figsize=size, layout="constrained")
+    grid = figure.subplots(len(shown), len(modes), sharex="col", sharey="col", squeeze=False)
+    for column, mode in zip(grid.T, modes, strict=True):
+        _draw_mode(column, mode, shown[: mode.loadings.shape[1]])
     for row, caption in enumerate(captions):
         grid[row, 0].set_ylabel(caption)
-    part = f", the {len(shown)} largest components" if len(shown) < count else ""
-    figure.suptitle(f"{kind} of rank {model.rank}, relative error {model.rel_error:.4g}{part}")
-    figure.supylabel("component: weight" if kind == "CP" else "component", fontsize="medium")
+    which = "largest" if title.startswith(("CP", "Tucker")) else "first"
+    figure.suptitle(title + f", the {len(shown)} {which} components" * (len(shown) < count))
+    figure.supylabel("component: weight" if is_cp else "component", fontsize="medium")
     return figure
+
+
+def _draw_mode(column: np.ndarray, mode: Mode, shown: np.ndarray) -> None:
+    """Lines along numbers and times. Names have no order, so they get bars."""
+    labels, size = _as_numbers(mode.labels), len(mode.loadings)
+    places, named = (
+        _label_axis(column[-1], labels, size),
+        labels is not None and labels.dtype.kind in "OU",
+    )
+    ascending = np.argsort(places, kind="stable")
+    for row, (axes, component) in enumerate(zip(column, shown, strict=False)):
+        axes.axhline(0, color="0.8", linewidth=0.6)
+        values = mode.loadings[ascending, component]
+        if named and size <= _MOST_BARS:
+            axes.bar(places, values, color=f"C{row}")
+        else:
+            axes.plot(places[ascending], values, f"C{row}{'.' * (size <= 40)}-", lw=0.9)
+        axes.spines[["top", "right"]].set_visible(False)
+    for axes in column[len(shown) :]:  # a lower rank leaves these empty
+        axes.spines[["top", "right", "left"]].set_visible(False)
+        axes.yaxis.set_visible(False)
+    column[-1].set_xlabel(mode.title[: 2 * _LONGEST_TICK], parse_math=False)
+
+
+def _as_numbers(labels: Any) -> np.ndarray | None:
+    """Times or wavelengths from a table are text. Identifiers such as 007 stay so."""
+    if labels is None or (labels := np.asarray(labels)).dtype.kind != "U":
+        return labels
+    try:
+        numbers = labels.astype(float)
+    except ValueError:
+        return labels
+    padded = any(label[:1] == "0" and label[1:2].isdigit() for label in labels)
+    return numbers if np.isfinite(numbers).all() and not padded else labels
 
 
 def _label_axis(axes: Axes, labels: np.ndarray | None, size: int) -> np.ndarray:

@@ -13,27 +13,34 @@ CHECK_INTERVAL = 6
 
 
 def fit(
-    operand: Operand, state: State, settings: Settings, observe: Callable[[list[Trace]], bool]
+    operand: Operand,
+    state: State,
+    settings: Settings,
+    observe: Callable[[list[Trace]], bool],
+    sweeping: Callable[[State], Sweeper] | None = None,
 ) -> Iterator[State]:
     """Iterate, and yield each model as it finishes, with its loss taken from the cells.
 
-    `observe` sees the running models at each check, and stops them by returning True.
+    `observe` sees the running models at each check, and stops them by returning True. `sweeping`
+    makes a sweeper whose models each see their own part of `operand`.
     """
     while True:
-        with closing(Sweeper(operand, state, settings)) as sweeper:
+        sweeper = sweeping(state) if sweeping else Sweeper(operand, state, settings)
+        with closing(sweeper):
             running = list(range(len(state.traces)))
             # Dropping finished models costs a new graph, so it waits until they are half.
             while 2 * len(running) > len(state.traces):
                 sweeps = min(CHECK_INTERVAL, settings.max_iter - state.sweeps)
                 sweeper.advance(sweeps)
                 for model in running:
-                    _check(operand, state, model, settings, sweeps)
+                    _check(sweeper.operands[model], state, model, settings, sweeps)
                 stopped = observe([state.traces[model] for model in running])
                 for model in list(running):
                     trace = state.traces[model]
                     if trace.converged or stopped or state.sweeps == settings.max_iter:
                         if trace.measured_after < state.sweeps:
-                            trace.anchor(state.measure(operand, model, settings.ridge))
+                            own = sweeper.operands[model]
+                            trace.anchor(state.measure(own, model, settings.ridge))
                         running.remove(model)
                         yield state.select([model])
         if not running:

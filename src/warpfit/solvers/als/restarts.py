@@ -1,4 +1,4 @@
-"""Fit many starts, as many at once as the memory allows, and keep the best."""
+"""Fit many starts, as many at once as the memory allows, and rank them."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -34,9 +34,11 @@ class Restarts:
         starts: Iterator[Start],
         progress: bool | None,
         callback: Callable[[int, float], bool | None] | None,
-    ) -> State:
+    ) -> list[State]:
+        """The best comes first. The others may be on the host."""
         settings = self._settings
         best: list[State] = []  # none yet, or one
+        others: list[State] = []
         waves = range(0, self._count, self._at_once)
 
         def observe(traces: list[Trace]) -> bool:
@@ -51,7 +53,9 @@ class Restarts:
                 chosen = list(islice(starts, min(self._at_once, self._count - first)))
                 state = State.begin(self._operand, chosen, settings.ridge)
                 for finished in fit(self._operand, state, settings, observe):
-                    best = [min([*best, finished], key=lambda s: s.traces[0].loss)]
+                    better, *worse = sorted([*best, finished], key=lambda s: s.traces[0].loss)
+                    best = [better]
+                    others += [state.on_host() if len(waves) > 1 else state for state in worse]
                 if self.interrupted:
                     break
-        return best[0]
+        return best + others

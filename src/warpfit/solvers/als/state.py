@@ -33,7 +33,7 @@ class State:
                     loss = given
                 else:
                     weights[model] = 0
-            state.traces.append(Trace(loss, loss))
+            state.traces.append(Trace(loss, loss, number=model))
         return state
 
     @property
@@ -47,6 +47,9 @@ class State:
         index = torch.tensor(models, dtype=torch.long, device=self.weights.device)
         factors = [factor[index] for factor in self.factors]
         return State(self.weights[index], factors, [self.traces[model].copy() for model in models])
+
+    def on_host(self) -> "State":
+        return State(self.weights.cpu(), [factor.cpu() for factor in self.factors], self.traces)
 
     def measure(self, operand: Operand, model: int, ridge: float) -> float:
         """The loss of one model, from the cells."""

@@ -1,10 +1,12 @@
 """The device's side of ALS: runs of sweeps, replayed as a graph."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import repeat
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from warpfit.data.operand import Operand, row_grams
 from warpfit.ops.als_update import als_update, by_rows, is_fused, workspace
@@ -39,11 +41,16 @@ class Sweeper:
     """Updates the modes of `state` in turn, in place."""
 
     def __init__(self, operand: Operand, state: State, settings: Settings) -> None:
-        (count, rank), modes = state.weights.shape, settings.modes
-        self._nonnegative = settings.nonnegative
+        self.operands = [operand] * len(state.traces)  # one for each model
         self._by_rows = bool(operand.missing or settings.nonnegative)
-        self._operand, self._state, self._modes = operand, state, list(modes)
+        fused = not self._by_rows and is_fused(state.weights.shape[1], operand.device)
+        self._set_up(state, settings, capture=operand.capturable and fused)
+
+    def _set_up(self, state: State, settings: Settings, *, capture: bool) -> None:
+        (count, rank), modes = state.weights.shape, settings.modes
+        self._state, self._modes, self._nonnegative = state, list(modes), settings.nonnegative
         self._length = run_length(modes)
+        self._norms = np.array([operand.squared_norm or 1 for operand in self.operands])
         self._controls: list[tuple[float, float]] = []
         self._models = Models(
             factors=state.factors,
@@ -56,38 +63,48 @@ class Sweeper:
         self._log = state.weights.new_zeros(self._length, len(modes) + 1, count)
         self._replay = Replay(
             lambda: self._run(self._length),
-            operand.device,
-            capture=operand.capturable and not self._by_rows and is_fused(rank, operand.device),
-            workspace=bytes_needed(operand, rank, count, settings),
+            state.weights.device,
+            capture=capture,
+            workspace=bytes_needed(self.operands[0], rank, count, settings),
         )
 
-    def _run(self, sweeps: int) -> None:
-        models, missing, schedule = self._models, self._operand.missing, self._modes * sweeps
-        products = self._operand.mttkrps(models.factors, schedule)
+    def _updater(self, schedule: list[int]) -> Callable[[int, Tensor], None]:
+        """A function that updates the next mode of `schedule`, and writes the gains."""
+        models, operand = self._models, self.operands[0]
+        products, missing = operand.mttkrps(models.factors, schedule), operand.missing
         normals = row_grams(missing, models.factors, schedule) if missing else repeat(None)
+
+        def update(mode: int, gain: Tensor) -> None:
+            if self._by_rows:
+                bounded = mode in self._nonnegative
+                by_rows.als_update(models, mode, next(products), gain, next(normals), bounded)
+            else:
+                als_update(models, mode, next(products), gain)
+
+        return update
+
+    def _run(self, sweeps: int) -> None:
+        models, update = self._models, self._updater(self._modes * sweeps)
         for log in self._log[:sweeps]:
             for mode, gain in zip(self._modes, log, strict=False):
-                if self._by_rows:
-                    bounded = mode in self._nonnegative
-                    by_rows.als_update(models, mode, next(products), gain, next(normals), bounded)
-                else:
-                    als_update(models, mode, next(products), gain)
+                update(mode, gain)
             if models.ridge:
                 torch.sum(models.ridge * models.weights.square(), 1, out=log[-1])
 
     def advance(self, sweeps: int) -> None:
         """Run `sweeps` more sweeps, wait for them, and extend the traces."""
         traces, logs = self._state.traces, []
+        controls = [(trace.relaxation, self._damping(trace)) for trace in traces]
         for done in range(0, sweeps, self._length):
             # A start has no direction worth extrapolating: the first run is plain ALS.
             plain = self._state.sweeps + done == 0
-            self._set_controls([(1 if plain else t.relaxation, self._damping(t)) for t in traces])
+            self._set_controls([(1, damping) for _, damping in controls] if plain else controls)
             if sweeps - done >= self._length:
                 self._replay()
             else:
                 self._run(sweeps - done)
             logs.append(self._log.clone())
-        log = torch.cat(logs).numpy(force=True)[:sweeps].T / (self._operand.squared_norm or 1)
+        log = (torch.cat(logs).numpy(force=True)[:sweeps] / self._norms).T
         for trace, gains, penalties in zip(
             traces, log[:, :-1].sum(1).tolist(), log[:, -1].tolist(), strict=True
         ):
@@ -99,12 +116,12 @@ class Sweeper:
         Those of the products add up to noise² / damping to the loss, which must stay well under
         the loss itself. Those of the inverse grow with the rank.
         """
-        noise, rank = self._operand.noise, self._state.weights.shape[1]
+        noise, rank = self.operands[0].noise, self._state.weights.shape[1]
         if not trace.gains:  # the first sweeps may take the loss anywhere
             return math.sqrt(noise)
         wanted = min(30 * noise**2 / max(trace.loss, noise**2), _MOST_DAMPING)
         # With missing cells the normal matrices are products too, and have their noise.
-        return max(wanted, 4 * noise * (rank if self._operand.missing else 1), 1e-12 * rank)
+        return max(wanted, 4 * noise * (rank if self.operands[0].missing else 1), 1e-12 * rank)
 
     def _set_controls(self, controls: list[tuple[float, float]]) -> None:
         if controls != self._controls:

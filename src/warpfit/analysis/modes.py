@@ -1,0 +1,48 @@
+"""The factors of any model, with their names and labels."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from warpfit.data.arrays import to_numpy
+from warpfit.decomposition.model import Decomposition
+
+
+class Mode(NamedTuple):
+    number: int
+    name: str | None
+    labels: np.ndarray | None
+    loadings: np.ndarray  # (size, components)
+
+    @property
+    def title(self) -> str:
+        return self.name or f"mode {self.number}"
+
+    @property
+    def entries(self) -> np.ndarray:
+        """The labels, or else the positions."""
+        return np.arange(len(self.loadings)) if self.labels is None else np.asarray(self.labels)
+
+
+def modes_of(model: Any) -> list[Mode]:
+    """Those that have a factor. An `NMF` keeps only the features'."""
+    if isinstance(model, Decomposition):
+        return [
+            Mode(m, model.mode_names[m], model.labels[m], to_numpy(factor))
+            for m, factor in enumerate(model.factors)
+            if m not in getattr(model, "whole_modes", ())
+        ]
+    from warpfit.analysis.consensus import Consensus
+    from warpfit.estimators.nmf_base import NMFBase
+
+    if isinstance(model, Consensus):
+        return [
+            Mode(0, "sample", model.sample_names, to_numpy(model.usages)),
+            Mode(1, "feature", model.feature_names, to_numpy(model.components).T),
+        ]
+    if isinstance(model, NMFBase) and hasattr(model, "components_"):
+        return [Mode(1, "feature", getattr(model, "feature_names_in_", None), model.components_.T)]
+    raise TypeError(
+        "model must be a CPModel or a TuckerModel, a consensus or a fitted NMF, not "
+        + type(model).__name__
+    )

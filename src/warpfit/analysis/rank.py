@@ -1,0 +1,235 @@
+"""`select_rank`: fit every rank from many starts, with and without held-out cells."""
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice, product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.optimize import linear_sum_assignment
+
+from warpfit.analysis.core_consistency import core_consistency
+from warpfit.analysis.rank_rule import recommended
+from warpfit.data import checks
+from warpfit.data.dense import DenseOperand
+from warpfit.data.labels import labels_of
+from warpfit.data.source import Source
+from warpfit.decomposition import options
+from warpfit.decomposition.congruence import congruences
+from warpfit.decomposition.cp_init import update_order
+from warpfit.decomposition.cp_result import as_model, warn_if_degenerate
+from warpfit.ops.tiling import ceil_div
+from warpfit.runtime.device import choose_device
+from warpfit.runtime.memory import parse_budget, working_on
+from warpfit.runtime.precision import Precision, check_precision
+from warpfit.runtime.progress import progress_bar
+from warpfit.solvers.als.folds import Folds
+from warpfit.solvers.als.settings import Settings
+from warpfit.solvers.als.state import State
+from warpfit.solvers.als.trials import Trial, fit_trials
+
+_MOST_FOLDS = 100
+_MOST_RANKS = 1000
+_NOISE_RIDGE = 4
+_HASTE = 5  # an error settles long before the components do, so folds stop this much sooner
+
+
+@dataclass(eq=False, repr=False)
+class RankChoice:
+    rank: int
+    reason: str
+    table: pd.DataFrame  # a row for each rank
+    models: dict[int, Any]  # by rank: the best start, fitted to all the data
+
+    def __repr__(self) -> str:
+        return f"{self.table.to_string(float_format='{:.4g}'.format)}\n{self.reason}"
+
+
+def _checked_ranks(ranks: Any) -> list[int]:
+    if not isinstance(ranks, Iterable) or isinstance(ranks, str):
+        raise TypeError(f"ranks must be a list or a range, such as range(1, 9), not {ranks!r}")
+    found = {checks.at_least(r, "each of ranks", 1) for r in islice(ranks, _MOST_RANKS + 1)}
+    if not 0 < len(found) <= _MOST_RANKS:
+        raise ValueError(f"ranks must have from 1 to {_MOST_RANKS} ranks")
+    return sorted(found)
+
+
+def _loss(state: State) -> float:
+    return state.traces[0].loss
+
+
+def _stability(best: State, others: Sequence[State]) -> float:
+    """The median over the other starts of their matched components' mean congruence."""
+    tables = congruences([factor[0].T for factor in best.factors], others)
+    return float(np.median([t[linear_sum_assignment(t, maximize=True)].mean() for t in tables]))
+
+
+def _held_out_errors(folds: Folds, fits: Iterator[tuple[Trial, State]]) -> dict[int, np.ndarray]:
+    """For each rank, each fold's squared error. A fold's best start is chosen by its own cells."""
+    best: dict[tuple[int, int], State] = {}
+    for trial, state in fits:
+        best[trial[:2]] = min(best.get(trial[:2], state), state, key=_loss)
+    errors = {rank: np.zeros(len(folds.training)) for _, rank in best}
+    for (fold, rank), state in best.items():
+        model = state.weights[0], [factor[0] for factor in state.factors]
+        everywhere, seen = (d.squared_residual(*model) for d in (folds.whole, folds.training[fold]))
+        errors[rank][fold] = max(everywhere - seen, 0)
+    return errors
+
+
+def _noise_ridge(whole: DenseOperand, fits: dict[int, list[State]]) -> float:
+    """A few times the variance of the noise over that of a loading in the longest mode.
+
+    It leaves well-determined loadings alone, and stops the rest from growing in held-out cells.
+    """
+    noise = min(rank * states[0].traces[0].rel_error ** 2 for rank, states in fits.items())
+    return _NOISE_RIDGE * noise * max(whole.shape) / math.prod(whole.shape)
+
+
+def _compared(
+    folds: Folds,
+    ranks: list[int],
+    seeds: list[int],
+    settings: Settings,
+    budget: int | None,
+    progress: bool | None,
+) -> tuple[pd.DataFrame, dict[int, list[State]]]:
+    """The table, and each rank's fits to all the data with the best first."""
+    whole, count = folds.whole, len(folds.training)
+    ended: list[Trial] = []
+    with progress_bar("fits", len(ranks) * len(seeds) * (count + 1), progress) as update:
+
+        def report() -> None:
+            update(len(ended), "")
+
+        def fits(chosen: Iterable[int], settings: Settings) -> Iterator[tuple[Trial, State]]:
+            trials = [Trial(*trial) for trial in product(chosen, ranks, seeds)]
+            for trial, state in fit_trials(folds, trials, settings, budget, report):
+                ended.append(trial)
+                yield trial, state
+
+        by_rank: dict[int, list[State]] = {rank: [] for rank in ranks}
+        for trial, state in sorted(fits([-1], settings), key=lambda found: _loss(found[1])):
+            by_rank[trial.rank].append(state)
+        ridge = max(settings.ridge * (1 - 1 / count), _noise_ridge(whole, by_rank))
+        hasty = replace(
+            settings,
+            max_iter=ceil_div(settings.max_iter, _HASTE),
+            tol=settings.tol * _HASTE,
+            ridge=ridge,
+        )
+        errors = _held_out_errors(folds, fits(range(count), hasty))
+        report()
+    rows = []
+    for rank, states in by_rank.items():
+        rows.append(
+            {
+                "train_error": states[0].traces[0].rel_error,
+                "held_out_error": math.sqrt(errors[rank].sum() / (whole.squared_norm or 1)),
+                "stability": _stability(states[0], states[1:]),
+                "core_consistency": core_consistency(whole, states[0]),
+            }
+        )
+    return pd.DataFrame(rows, pd.Index(ranks, name="rank")), by_rank
+
+
+def select_rank(
+    x: Any,
+    ranks: Iterable[int],
+    *,
+    model: str = "cp",
+    n_init: int = 10,
+    n_folds: int = 3,
+    mask: Any = None,
+    nonnegative: bool | Sequence[int] = False,
+    center: int | str | None = None,
+    scale: int | str | None = None,
+    ridge: float = 0,
+    max_iter: int = 1000,
+    tol: float = 1e-6,
+    dtype: Any = None,
+    precision: Precision = "highest",
+    device: str | torch.device = "auto",
+    max_memory: int | str | None = None,
+    random_state: Any = None,
+    progress: bool | None = None,
+) -> RankChoice:
+    """Compare `ranks` by held-out error and by stability, and recommend one. See docs/rank.md.
+
+    Args:
+        model: "cp", or "nmf" for a matrix of samples × features.
+        n_init: random starts for each rank and fold.
+        n_folds: parts of the cells, which are held out in turn.
+
+    The other arguments are those of `cp`.
+    """
+    is_nmf = checks.one_of(model, "model", ["cp", "nmf"]) == "nmf"
+    source, ranks = Source(x, mask, signed=not is_nmf), _checked_ranks(ranks)
+    shape, n_init = source.shape, checks.at_least(n_init, "n_init", 2)
+    if checks.at_least(n_folds, "n_folds", 2) > _MOST_FOLDS:
+        raise ValueError(f"n_folds must be at most {_MOST_FOLDS}, not {n_folds}")
+    if sorted(shape)[-2] < 2:
+        raise ValueError(f"x must have at least two modes longer than 1, but has shape {shape}")
+    names, labels = labels_of(x, len(shape))
+    standard = options.standard_for(center, scale, names)
+    if is_nmf and (len(shape) != 2 or standard or ridge or mask is not None):
+        raise ValueError(
+            "model='nmf' takes a matrix, with NaN in missing cells, and no mask, center, scale or "
+            "ridge. Otherwise use model='cp' with nonnegative=True"
+        )
+    settings = Settings(
+        modes=update_order(shape, (), None),
+        max_iter=checks.at_least(max_iter, "max_iter", 1),
+        tol=checks.non_negative(tol, "tol"),
+        ridge=checks.non_negative(ridge, "ridge"),
+        nonnegative=options.nonnegative_modes(is_nmf or nonnegative, len(shape)),
+    )
+    check_precision(precision)
+    kind, chosen = checks.solver_dtype(source.values, dtype), choose_device(device, source.home)
+    budget, rng = parse_budget(max_memory), checks.generator(random_state)
+
+    with working_on(chosen):
+        whole = source.densified(kind, chosen, budget).operand(
+            kind, chosen, precision, budget, standard
+        )
+        assert isinstance(whole, DenseOperand)
+        if whole.missing:
+            options.warn_of_unseen_slices(whole, labels, range(len(shape)))
+            settings = replace(settings, ridge=settings.ridge * whole.missing.observed_share)
+        folds, seeds = Folds(whole, n_folds, rng, budget), rng.integers(2**63, size=n_init).tolist()
+        table, fits = _compared(folds, ranks, seeds, settings, budget, progress)
+        del folds
+        rank, reason = recommended(table, by_stability=len(shape) > 2, lowest=is_nmf)
+        if not is_nmf:
+            warn_if_degenerate(whole, fits[rank][0])
+        models = {r: as_model(x, whole, fits[r], settings, None, standard, ridge) for r in ranks}
+    if is_nmf:
+        models = _as_nmf(
+            x, models, rank, max_iter=max_iter, dtype=dtype, precision=precision, device=device
+        )
+        table = table.drop(columns="core_consistency")
+    elif tol and not models[rank].converged:
+        options.warn_of_no_convergence("CP", models[rank].n_iter)
+    return RankChoice(rank, reason, table, models)
+
+
+def _as_nmf(x: Any, models: dict[int, Any], best: int, **given: Any) -> dict[int, Any]:
+    from sklearn.exceptions import ConvergenceWarning
+
+    from warpfit.estimators.nmf import NMF
+
+    fitted = {}
+    for rank, (weights, (w, h)) in models.items():
+        if not weights.any():
+            raise ValueError("x is all zeros, which leaves NMF nothing to fit")
+        with warnings.catch_warnings():
+            if rank != best:
+                warnings.simplefilter("ignore", ConvergenceWarning)
+            start = {"W": w * weights**0.5, "H": (h * weights**0.5).T}
+            fitted[rank] = NMF(rank, init="custom", **given).fit(x, **start)
+        fitted[rank].init = None  # so that it can be cloned and fitted again
+    return fitted

@@ -1,0 +1,62 @@
+"""A fit with all that is to be said about it."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from warpfit.analysis.modes import Mode
+from warpfit.data.arrays import to_numpy
+
+_LONGEST_NAME = 40
+
+
+@dataclass
+class Finding:
+    source: str  # the data's name
+    model: Any
+    modes: list[Mode]
+    facts: dict[str, Any]
+    summary: list[str]
+    components: pd.DataFrame  # a row for each, if there is anything to say of them
+    warnings: list[str]
+    choice: Any = None  # from `select_rank`
+
+    def as_text(self) -> str:
+        lines = [repr(self.choice)] if self.choice else []
+        lines += self.summary
+        if self.components.shape[1] > 2:
+            lines.append(self.components.to_string(index=False, float_format="{:.4g}".format))
+        return "\n".join(lines)
+
+    def as_json(self) -> dict[str, Any]:
+        found = self.facts | {"components": self.components.to_dict("records")}
+        if self.choice:
+            ranks = self.choice.table.reset_index().to_dict("records")
+            found |= {"ranks": ranks, "reason": self.choice.reason}
+        return found | {"warnings": self.warnings}
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """By file name."""
+        found = {}
+        for mode in self.modes:
+            table = pd.DataFrame(mode.loadings).add_prefix("component_")
+            table.insert(0, mode.title, mode.entries, allow_duplicates=True)
+            name = re.sub(r"[^A-Za-z0-9]+", "-", f"factor-{mode.number}-{mode.name or ''}")
+            found[f"{name[:_LONGEST_NAME].rstrip('-')}.csv"] = table
+        if len(self.components):
+            found["components.csv"] = self.components
+        if hasattr(self.model, "core"):
+            core = to_numpy(self.model.core)
+            places = {f"mode_{m}": index.ravel() for m, index in enumerate(np.indices(core.shape))}
+            found["core.csv"] = pd.DataFrame(places | {"value": core.ravel()})
+        if self.choice:
+            found["ranks.csv"] = self.choice.table.reset_index()
+        return found
+
+
+def components_table(**columns: Any) -> pd.DataFrame:
+    known = {name: values for name, values in columns.items() if values is not None}
+    return pd.DataFrame(known).rename_axis("component").reset_index()

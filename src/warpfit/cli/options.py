@@ -1,0 +1,65 @@
+"""The options that commands share, and their parsing."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+File = Annotated[
+    Path,
+    Argument(help="A .npy, .npz, .mat, .h5, .h5ad, .csv, .tsv, .mtx or .tns file.", metavar="FILE"),
+]
+Rank = Annotated[
+    str, Option("--rank", "-r", help="The number of components, or a range to choose from: 1:8.")
+]
+Key = Annotated[str | None, Option(help="Which array of the file.")]
+Modes = Annotated[str | None, Option(help="A long table's columns of labels: gene,donor,time.")]
+Value = Annotated[str | None, Option(help="A long table's column of numbers.")]
+Sep = Annotated[str | None, Option(help="A table's separator, such as ';' or tab.")]
+Decimal = Annotated[str, Option(help="A table's decimal mark.")]
+
+Output = Annotated[Path | None, Option("--output", "-o", help="The model file to write.")]
+Export = Annotated[Path | None, Option(help="A folder to write the factors in, as CSV.")]
+Report = Annotated[Path | None, Option(help="An HTML page to write.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+Center = Annotated[str | None, Option(help="A mode: each of its slices has its mean taken off.")]
+Scale = Annotated[str | None, Option(help="A mode: each of its slices is scaled to the same size.")]
+Folds = Annotated[int, Option(min=2, help="For a range of ranks: parts held out in turn.")]
+Mask = Annotated[
+    str | None, Option(help="A file of its own, 0 in missing cells; or, for cp, stored.")
+]
+Nonnegative = Annotated[bool, Option("--nonnegative", help="Keep the model non-negative.")]
+Init = Annotated[str | None, Option(help="The first start: svd (default), random or a model file.")]
+MaxIter = Annotated[int | None, Option(min=1, help="The most sweeps: 1000, or 200 for a range.")]
+Tol = Annotated[
+    float | None,
+    Option(help="Stop when a sweep gains less than this share: 1e-6, or 1e-5 for a range."),
+]
+Seed = Annotated[int | None, Option(min=0, help="Makes random starts repeatable.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Dtype = Annotated[str | None, Option(help="float32 or float64.")]
+Precision = Annotated[str, Option(help="highest, high or fast.")]
+MaxMemory = Annotated[str | None, Option(help="The most to allocate, such as 4GB.")]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only warnings and errors.")]
+
+
+def names_in(lists: list[str] | None) -> list[str]:
+    return [name for text in lists or [] for name in text.split(",") if name.strip()]
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """Without those that were left out, so that the function's own defaults apply."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def rank_or_range(text: str) -> int | range:
+    """A range includes its end, and may have a step: 5:30:5."""
+    words = text.split(":")
+    if len(words) <= 3 and all(word.strip().isdecimal() and int(word) > 0 for word in words):
+        first, *rest = map(int, words)
+        if not rest:
+            return first
+        if first <= rest[0]:
+            return range(first, rest[0] + 1, *rest[1:])
+    raise ValueError(f"--rank must be like 3, 1:8 or 5:30:5, and at least 1, not {text!r}")

@@ -1,0 +1,123 @@
+"""What a fit gives the user: text or JSON, a model file, CSV files and a report."""
+
+import json
+import math
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import warpfit as wf
+
+if TYPE_CHECKING:
+    from warpfit.cli.finding import Finding
+
+_EXPORTED = re.compile(r"(factor-\d+.*|components|core|ranks)\.csv")
+
+
+@contextmanager
+def noting_warnings() -> Iterator[list[str]]:
+    """Warnings are shown as usual, each once, and listed too."""
+    noted: list[str] = []
+    show = warnings.showwarning
+
+    def note(message: Any, *details: Any, **more: Any) -> None:
+        if str(message) not in noted:
+            noted.append(str(message))
+            show(message, *details, **more)
+
+    warnings.showwarning = note
+    try:
+        yield noted
+    finally:
+        warnings.showwarning = show
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [*map(_plain, value)]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_json(facts: dict[str, Any]) -> None:
+    print(json.dumps(_plain(facts), default=str))
+
+
+def check_model_destination(output: Path, *inputs: Path) -> None:
+    from warpfit.data.files import check_destination
+
+    check_destination(output, *inputs)
+    if output.suffix.lower() in (".npy", ".npz"):
+        raise ValueError(
+            f"a model is not a NumPy file. Use -o {output.with_suffix('.safetensors')}"
+        )
+
+
+@dataclass
+class Outputs:
+    model: Path | None
+    export: Path | None = None
+    report: Path | None = None
+    as_json: bool = False
+    quiet: bool = False
+
+    def check(self, *inputs: Path, others: tuple[Path, ...] = ()) -> None:
+        """Before the fit, so that no work is lost. `others` are further outputs."""
+        from warpfit.data.files import check_destination
+
+        files = [path.resolve() for path in (self.model, self.report, self.export, *others) if path]
+        if not (files or self.as_json):
+            raise ValueError(
+                "say what to write: -o MODEL, --report FILE.html, --export DIR or --json"
+            )
+        if len({*files}) < len(files):
+            raise ValueError("two outputs have the same name. Give each its own")
+        if self.model:
+            check_model_destination(self.model, *inputs)
+        if self.report:
+            check_destination(self.report, *inputs)
+            if self.report.suffix.lower() not in (".html", ".htm"):
+                raise ValueError(
+                    f"--report writes a web page. Use {self.report.with_suffix('.html')}"
+                )
+        if self.export:
+            if self.export.exists() and not self.export.is_dir():
+                raise ValueError(f"--export needs a folder, but {self.export} is a file")
+            check_destination(
+                self.export / "components.csv" if self.export.exists() else self.export
+            )
+            for path in (*inputs, *files):
+                if path.resolve().parent == self.export.resolve() and _EXPORTED.fullmatch(
+                    path.name
+                ):
+                    raise ValueError(f"--export could write over {path}. Give another folder")
+
+    def publish(self, finding: "Finding", others: tuple[Path, ...] = ()) -> None:
+        written = []
+        if self.model:
+            wf.save(finding.model, self.model)
+            written.append(self.model)
+        written += others
+        if self.export:
+            from warpfit.io.export import write_csv
+
+            self.export.mkdir(exist_ok=True)
+            for name, table in finding.tables().items():
+                write_csv(self.export / name, table)
+                written.append(self.export / name)
+        if self.report:
+            from warpfit.cli.report import write_report
+
+            write_report(self.report, finding)
+            written.append(self.report)
+        if self.as_json:
+            print_json(finding.as_json() | {"files": written})
+        elif not self.quiet:
+            print(finding.as_text(), *(f"wrote {path}" for path in written), sep="\n")

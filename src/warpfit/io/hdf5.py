@@ -1,0 +1,92 @@
+"""HDF5 files, and the matrix and names in AnnData's."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import scipy.sparse
+
+from warpfit.data.labels import Labelled
+from warpfit.io.contents import checked_sparse, chosen_key, require_memory
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[h5py.File]:
+    try:
+        with h5py.File(path, "r") as file:
+            yield file
+    except (OSError, KeyError, RuntimeError, TypeError) as error:
+        raise ValueError(f"it is damaged, or is not an HDF5 file of this kind ({error})") from None
+
+
+def whole(dataset: h5py.Dataset) -> np.ndarray:
+    require_memory(dataset.shape, dataset.dtype.itemsize)
+    return np.asarray(dataset[()])
+
+
+def attribute(node: Any, *names: str) -> Any:
+    """The first of `names` that it has, with bytes as text."""
+    found = next((node.attrs[name] for name in names if name in node.attrs), None)
+    return found.decode() if isinstance(found, bytes) else found
+
+
+def nodes(file: h5py.File) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    file.visititems(found.__setitem__)
+    return found
+
+
+def _sparse_format(node: Any) -> str | None:
+    kind = str(attribute(node, "encoding-type", "h5sparse_format")).removesuffix("_matrix")
+    return kind if kind in ("csr", "csc") else None
+
+
+def _shape(node: Any) -> tuple[int, ...] | None:
+    """None unless it is an array of numbers."""
+    if isinstance(node, h5py.Dataset):
+        return node.shape if node.dtype.kind in "biufc" else None
+    return (
+        tuple(map(int, attribute(node, "shape", "h5sparse_shape")))
+        if _sparse_format(node)
+        else None
+    )
+
+
+def _array(node: Any) -> Any:
+    if isinstance(node, h5py.Dataset):
+        return whole(node)
+    parts = tuple(whole(node[name]) for name in ("data", "indices", "indptr"))
+    return checked_sparse(
+        getattr(scipy.sparse, f"{_sparse_format(node)}_array")(parts, _shape(node))
+    )
+
+
+def _names(table: Any, count: int) -> np.ndarray | None:
+    """The index of one of AnnData's tables."""
+    if table is None:
+        return None
+    if isinstance(table, h5py.Dataset):  # before version 0.7, an array of records
+        names = whole(table)["index"]
+    else:
+        index = table[attribute(table, "_index")]
+        names = whole(index if isinstance(index, h5py.Dataset) else index["values"])
+    if len(names) != count:
+        raise ValueError(f"{table.name} has {len(names)} names, but the matrix has {count}")
+    return np.array([name.decode() if isinstance(name, bytes) else name for name in names], str)
+
+
+def load(path: Path, key: str | None) -> Labelled:
+    is_anndata = path.suffix.lower() == ".h5ad"
+    with opened(path) as file:
+        shapes = {name: s for name, node in nodes(file).items() if (s := _shape(node)) is not None}
+        key = chosen_key(shapes, key.strip("/") if key else "X" if is_anndata else None)
+        values = _array(file[key])
+        tables = {"X": "var", "layers": "var", "raw": "raw/var", "raw.X": "raw.var"}
+        genes = tables.get(key.partition("/")[0])
+        if not (is_anndata and genes and values.ndim == 2):
+            return Labelled.plain(values)
+        labels = tuple(map(_names, (file.get("obs"), file.get(genes)), values.shape))
+        return Labelled(values, ("obs", "var"), labels)

@@ -1,0 +1,70 @@
+"""A table's columns as features and a target."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from warpfit.io.table import Table, is_missing
+
+_MOST_CATEGORIES = 100
+_MOST_NUMBERED_CLASSES = 20
+_STARTS_AS_A_NUMBER = re.compile(r"\W{0,3}\d")
+
+
+def text_column(table: Table, place: int) -> pd.Series:
+    """Only an empty cell is missing: None and NA may be meant."""
+    cells = pd.Series([cell.strip() or None for cell in table.cells[:, place]], dtype=object)
+    return cells.rename(table.header[place].strip())
+
+
+def _is_text(table: Table, place: int) -> bool:
+    """A column in which most values start as numbers is numeric, so that a slip is reported."""
+    values = [cell for cell in {*table.cells[:, place]} if not is_missing(cell)]
+    return 2 * sum(bool(_STARTS_AS_A_NUMBER.match(cell.strip())) for cell in values) < len(values)
+
+
+def frame(table: Table, numeric: Sequence[str], text: Sequence[str]) -> pd.DataFrame:
+    values = table.numbers(places := table.places(numeric), "Correct it, or --drop the column")
+    if np.isinf(values).any():
+        row, column = np.argwhere(np.isinf(values))[0]
+        raise ValueError(
+            f"line {table.lines[row]} has infinity in column {table.header[places[column]]!r}"
+        )
+    columns = [text_column(table, place) for place in table.places(text)]
+    return pd.concat([pd.DataFrame(values, columns=numeric), *columns], axis=1)
+
+
+def features(table: Table, left_out: Sequence[str]) -> pd.DataFrame:
+    """All other columns. One with no name is an index."""
+    skipped = table.places(left_out)
+    kept = {i: n.strip() for i, n in enumerate(table.header) if i not in skipped and n.strip()}
+    if not kept:
+        raise ValueError("it has no column left to learn from")
+    text = [name for place, name in kept.items() if _is_text(table, place)]
+    found = frame(table, [name for name in kept.values() if name not in text], text)
+    for name in text:
+        count = found[name].nunique()
+        if count > _MOST_CATEGORIES or count == len(found):
+            raise ValueError(
+                f"column {name!r} has {count} different texts, so seems to identify the rows. "
+                f"Pass --drop {name}"
+            )
+    return found
+
+
+def target(table: Table, name: str, classify: bool | None) -> pd.Series:
+    """Text for classes, or numbers. Unless told, a few whole numbers are classes."""
+    (place,) = table.places([name])
+    labels = text_column(table, place)
+    if classify is not False and _is_text(table, place):
+        return labels
+    parsed = [table.number(cell) for cell in table.cells[:, place]]
+    if classify or (
+        classify is None and None in parsed and labels.nunique() <= _MOST_NUMBERED_CLASSES
+    ):
+        return labels.mask([number != number for number in parsed])
+    numbers = frame(table, [name.strip()], []).iloc[:, 0]
+    few = numbers.nunique() <= _MOST_NUMBERED_CLASSES and (numbers.dropna() % 1 == 0).all()
+    return labels.mask(numbers.isna()) if few and classify is None else numbers

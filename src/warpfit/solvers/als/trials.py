@@ -1,0 +1,140 @@
+"""Ranks, restarts and folds side by side. A lower rank is padded with components at zero."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import groupby, repeat
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from warpfit.data.operand import Operand, row_grams
+from warpfit.ops import fold_update
+from warpfit.ops.als_update import by_rows
+from warpfit.runtime.device import card_of
+from warpfit.runtime.memory import most_at_once, require
+from warpfit.solvers.als.fit import fit
+from warpfit.solvers.als.folds import Folds
+from warpfit.solvers.als.settings import Settings
+from warpfit.solvers.als.state import State
+from warpfit.solvers.als.sweeps import Sweeper, bytes_needed
+from warpfit.solvers.als.trace import Trace
+
+_MOST_AT_ONCE = 2048
+
+
+class Trial(NamedTuple):
+    fold: int  # or −1, to fit all the data
+    rank: int
+    seed: int
+
+
+def _data(folds: Folds, trial: Trial) -> Operand:
+    return folds.whole if trial.fold < 0 else folds.training[trial.fold]
+
+
+def _in_blocks(folds: Folds, rank: int) -> bool:
+    whole = folds.whole
+    return whole.missing is None and fold_update.applies(rank, folds.classes, whole.device)
+
+
+class _FoldSweeper(Sweeper):
+    """The models of a fold are neighbours, and share its passes over the data."""
+
+    def __init__(self, folds: Folds, trials: list[Trial], settings: Settings, state: State) -> None:
+        trials = [trials[trace.number] for trace in state.traces]
+        self.operands, self._blocks = [_data(folds, trial) for trial in trials], None
+        if _in_blocks(folds, state.weights.shape[1]):
+            chosen, ranks, _ = map(list, zip(*trials, strict=True))
+            self._blocks = folds.blocks(chosen, ranks, state.factors)
+        capture = self._blocks is not None and card_of(folds.whole.device) is not None
+        self._set_up(state, settings, capture=capture)
+
+    def _joined(
+        self, serve: Callable[[Operand, list[Tensor]], Iterator[Tensor]]
+    ) -> Iterator[Tensor]:
+        streams, first = [], 0
+        for operand, run in groupby(self.operands):
+            stop = first + len([*run])
+            streams.append(serve(operand, [factor[first:stop] for factor in self._models.factors]))
+            first = stop
+        return (torch.cat(parts) for parts in zip(*streams, strict=True))
+
+    def _updater(self, schedule: list[int]) -> Callable[[int, Tensor], None]:
+        def normals_of(operand: Operand, factors: list[Tensor]) -> Iterator[Tensor]:
+            assert operand.missing
+            return row_grams(operand.missing, factors, schedule)
+
+        products = self._joined(lambda operand, factors: operand.mttkrps(factors, schedule))
+        normals = self._joined(normals_of) if self.operands[0].missing else repeat(None)
+
+        def update(mode: int, gain: Tensor) -> None:
+            product, bounded = next(products), mode in self._nonnegative
+            if self._blocks is None:
+                by_rows.als_update(self._models, mode, product, gain, next(normals), bounded)
+            else:
+                fold_update.fold_update(self._models, self._blocks, mode, product, gain, bounded)
+
+        return update
+
+
+def _begin(folds: Folds, trials: list[Trial], settings: Settings) -> State:
+    """A trial's start depends only on its seed, whatever is fitted beside it."""
+    whole, width = folds.whole, max(trial.rank for trial in trials)
+    values = np.zeros((len(trials), width, sum(whole.shape)))
+    for rows, trial in zip(values, trials, strict=True):
+        np.random.default_rng(trial.seed).standard_normal(out=rows[: trial.rank])
+    factors = []
+    for mode, part in enumerate(torch.from_numpy(values).split(list(whole.shape), 2)):
+        rows = part.to(whole.device, whole.dtype)
+        if (gaps := [_data(folds, trial).missing for trial in trials])[0]:
+            rows = rows * torch.stack([gap.seen[mode] for gap in gaps if gap])[:, None]
+        factors.append(normalize(rows.abs() if mode in settings.nonnegative else rows, dim=2))
+    losses = [float(_data(folds, trial).squared_norm > 0) for trial in trials]
+    return State(
+        torch.zeros(len(trials), width, dtype=torch.float64, device=whole.device),
+        [factor.contiguous() for factor in factors],
+        [Trace(loss, loss, number=number) for number, loss in enumerate(losses)],
+    )
+
+
+def fit_trials(
+    folds: Folds,
+    trials: list[Trial],
+    settings: Settings,
+    budget: int | None,
+    report: Callable[[], None],
+) -> Iterator[tuple[Trial, State]]:
+    """Yield each trial with its model as it ends. All have a fold, or none has."""
+    whole, left = folds.whole, sorted(trials, key=lambda trial: -trial.rank)
+    held = whole.allocated + folds.allocated
+
+    def observe(traces: list[Trace]) -> bool:
+        report()
+        return False
+
+    while left:
+        rank = left[0].rank
+        sample = whole if _in_blocks(folds, rank) else _data(folds, left[0])
+        needed = partial(_bytes_needed, sample, rank, folds.classes, settings)
+        spare = None if budget is None else budget - held
+        count = most_at_once(min(len(left), _MOST_AT_ONCE), needed, whole.device, spare)
+        require(needed(count), whole.device, "Lower the ranks", budget, held)
+        wave, left = sorted(left[:count]), left[count:]
+        sweeping = partial(_FoldSweeper, folds, wave, settings)
+        for state in fit(whole, _begin(folds, wave, settings), settings, observe, sweeping):
+            trial = wave[state.traces[0].number]
+            factors = [factor[:, : trial.rank] for factor in state.factors]
+            yield trial, replace(state, weights=state.weights[:, : trial.rank], factors=factors)
+
+
+def _bytes_needed(sample: Operand, rank: int, classes: int, settings: Settings, count: int) -> int:
+    grams = 16 * count * classes * len(sample.shape) * rank**2
+    return (
+        2 * bytes_needed(sample, rank, count, settings)
+        + grams
+        + 32 * count * rank * max(sample.shape)
+    )

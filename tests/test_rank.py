@@ -1,0 +1,191 @@
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+import torch
+from sklearn.base import clone
+
+import warpfit as wf
+from tests.helpers import DTYPES, distance, low_rank, true_error
+from warpfit.analysis.rank_rule import recommended
+from warpfit.data.source import Source
+from warpfit.ops import fold_update
+from warpfit.solvers.als.folds import Folds
+from warpfit.solvers.als.settings import Settings
+from warpfit.solvers.als.trials import Trial, fit_trials
+
+X = low_rank((14, 9, 12), 3, noise=0.1, draw="standard_normal")
+QUICK = {"n_init": 4, "max_iter": 150, "random_state": 0}
+
+
+def folds_of(x, count, dtype=torch.float64, device="cpu"):
+    whole = Source(x, None).operand(dtype, torch.device(device), "highest", None)
+    return Folds(whole, count, np.random.default_rng(0), None)
+
+
+@pytest.mark.parametrize("shape", [(14, 9, 12), (2, 3, 30), (20, 7), (4, 5, 3, 6)])
+@pytest.mark.parametrize("count", [2, 3, 5, 17])
+def test_folds_hold_out_each_fibre_once_and_no_whole_slice(shape, count):
+    parts = folds_of(np.asfortranarray(np.ones(shape)), count).training
+    held = np.array([part.ttm_chain([None] * len(shape)).numpy() == 0 for part in parts])
+    assert (held.sum(0) == 1).all()
+    if len(shape) > 2:
+        assert (held.any(axis := 1 + np.argmin(shape)) == held.all(axis)).all()
+    assert all(seen.all() for part in parts if part.missing for seen in part.missing.seen)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("shape", "ranks", "count", "nonnegative"),
+    [
+        ((14, 9, 12), (1, 3), 3, ()),
+        ((900, 5, 4), (2,), 2, (0, 2)),
+        ((5, 6, 4, 7), (2, 3), 5, ()),
+        ((150, 140), (2, 64), 3, (0, 1)),
+        ((40, 41, 42), (35,), 16, ()),
+    ],
+)
+def test_blocks_take_the_steps_of_a_normal_matrix_for_each_row(
+    shape, ranks, count, nonnegative, dtype, device, monkeypatch
+):
+    x = low_rank(shape, 3, noise=0.2)
+    settings = Settings(range(len(shape)), 6, 0, 0.01, nonnegative)
+
+    def fitted(chosen, dtype, device):
+        trials = [Trial(fold, rank, 7) for fold in chosen for rank in ranks]
+        return dict(
+            fit_trials(folds_of(x, count, dtype, device), trials, settings, None, lambda: 0)
+        )
+
+    for chosen in ([0, count - 1], [-1]):
+        found = fitted(chosen, dtype, device)
+        with monkeypatch.context() as patch:
+            patch.setattr(fold_update, "LARGEST_RANK", 0)
+            expected = fitted(chosen, dtype, device)
+        limit = 1e-8 if dtype == torch.float64 else 5e-3
+        for trial, state in found.items():
+            assert distance(state.weights, expected[trial].weights) < limit
+            assert distance(state.factors[1], expected[trial].factors[1]) < limit
+            assert distance(state.traces[0].history(), expected[trial].traces[0].history()) < limit
+
+
+def test_a_fold_is_fitted_as_cp_fits_it_with_a_mask(device):
+    folds, settings = folds_of(X, 3, device=device), Settings(range(3), 500, 1e-10, 0)
+    for trial, state in fit_trials(
+        folds, [Trial(f, 3, 1) for f in range(3)], settings, None, lambda: 0
+    ):
+        mask = folds.training[trial.fold].ttm_chain([None] * 3).numpy(force=True) != 0
+        expected = wf.cp(X, 3, mask=mask, tol=1e-10, device="cpu").rel_error
+        assert state.traces[0].rel_error == pytest.approx(expected, 1e-7)
+
+
+@pytest.mark.parametrize("rank", range(2, 7))
+@pytest.mark.parametrize("draw", ["random", "standard_normal"])
+def test_a_planted_rank_is_found(rank, draw, device):
+    x = low_rank((30, 25, 20), rank, noise=0.1, seed=rank, draw=draw).astype(np.float32)
+    choice = wf.select_rank(x, range(rank - 1, rank + 3), device=device, **QUICK)
+    assert choice.rank == rank
+    assert choice.table.loc[rank, "held_out_error"] == pytest.approx(0.1, abs=0.006)
+
+
+def test_the_table_describes_the_models(device):
+    choice = wf.select_rank(X, [4, 2, 3, 1, 3], device=device, **QUICK)
+    table = choice.table
+    assert (choice.rank, [*table.index], [*choice.models]) == (3, [1, 2, 3, 4], [1, 2, 3, 4])
+    assert choice.reason.startswith("Rank 3 ")
+    assert (table["held_out_error"] > table["train_error"]).all()
+    assert (table["stability"][3] > 0.999, table["stability"][4] < 0.95) == (True, True)
+    for rank, model in choice.models.items():
+        assert table["train_error"][rank] == pytest.approx(true_error(X, model))
+        solvers = [np.linalg.pinv(f * model.weights ** (1 / 3)) for f in model.factors]
+        core = np.einsum("ijk,ai,bj,ck->abc", X, *solvers)
+        core[np.diag_indices(rank, 3)] -= 1
+        assert table["core_consistency"][rank] == pytest.approx(100 * (1 - (core**2).sum() / rank))
+    again = wf.select_rank(X, range(1, 5), device=device, **QUICK)
+    assert again.table.equals(table)
+
+
+def test_a_small_budget_fits_the_same_trials_in_waves(device):
+    whole, parts = (
+        wf.select_rank(X, [2, 3], max_memory=m, device=device, **QUICK) for m in (None, "300kB")
+    )
+    assert distance(parts.table.to_numpy(), whole.table.to_numpy()) < 1e-4
+    with pytest.raises(MemoryError, match="needs at least"):
+        wf.select_rank(X, [10**7], device=device)
+
+
+def test_missing_cells_scales_and_other_forms(device):
+    seen = np.random.default_rng(0).random(X.shape) < 0.9
+    holed, options = np.where(seen, X, np.nan), QUICK | {"device": device, "n_init": 3}
+    expected = wf.select_rank(holed, [2, 3], **options)
+    assert expected.rank == 3
+    for x, mask in [
+        (1e-200 * X, seen),
+        (sp.coo_array(X * seen), "stored"),
+        (torch.tensor(holed), None),
+    ]:
+        found = wf.select_rank(x, [2, 3], mask=mask, **options)
+        assert distance(found.table.to_numpy(), expected.table.to_numpy()) < 1e-4
+
+
+def test_exact_and_empty_data_get_the_least_rank(device):
+    choice = wf.select_rank(
+        low_rank(rank=2, draw="standard_normal"), range(1, 5), device=device, **QUICK
+    )
+    assert (choice.rank, choice.table["held_out_error"][2] < 1e-6) == (2, True)
+    assert wf.select_rank(np.zeros((4, 5, 6)), [1, 2], device=device).rank == 1
+
+
+@pytest.mark.parametrize("form", [pd.DataFrame, sp.csr_array])
+def test_nmf(form, device):
+    rng = np.random.default_rng(0)
+    x = abs(
+        rng.exponential(1, (80, 4)) @ rng.exponential(1, (4, 50)) + rng.normal(0, 0.5, (80, 50))
+    )
+    choice = wf.select_rank(form(x), range(2, 7), model="nmf", device=device, **QUICK)
+    assert choice.rank == choice.table["held_out_error"].idxmin() == 4
+    error = choice.models[4].reconstruction_err_ / np.linalg.norm(x)
+    assert error == pytest.approx(choice.table["train_error"][4], 1e-3)
+    assert clone(choice.models[2]).fit(x).components_.shape == (2, 50)
+
+
+def test_amino_acids(data, device):
+    x = wf.read(data / "tensors/amino_acids.npz")
+    choice = wf.select_rank(x, range(2, 6), device=device, **QUICK | {"n_init": 5})
+    assert choice.rank == 3
+    assert choice.models[3].rel_error == pytest.approx(0.025049, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("errors", "stability", "rank", "words"),
+    [
+        ([0.5, 0.1009, 0.1], [1, 1, 1], 2, "within 1% of the lowest"),
+        ([0.5, 0.2, 0.1], [1, 1, 0.8], 2, "Rank 3 predicts better"),
+        ([0.5, 0.2, 0.1], [1, 0.5, 1], 3, "try larger ones"),
+        ([0.5, 0.1, 0.2], [0.1, 0.2, 0.3], 2, "no rank is stable"),
+        ([1.1, 1.2, 1.3], [1, 1, 1], 1, "no better than zero"),
+        ([0.5, 1e-7, 1e-9], [1, 1, 1], 2, "fits exactly"),
+    ],
+)
+def test_the_rule(errors, stability, rank, words):
+    table = pd.DataFrame({"held_out_error": errors, "stability": stability}, [1, 2, 3])
+    found, reason = recommended(table, by_stability=True, lowest=False)
+    assert (found, words in reason) == (rank, True)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "options", "message"),
+    [
+        (3, {}, "ranks must be a list or a range"),
+        ([], {}, "ranks must have from 1"),
+        (range(10**12), {}, "each of ranks must be at least 1"),
+        (range(1, 10**12), {}, "ranks must have from 1 to 1000"),
+        ([1], {"n_init": 1}, "n_init must be at least 2"),
+        ([1], {"n_folds": 1}, "n_folds must be at least 2"),
+        ([1], {"model": "tucker"}, "model must be 'cp' or 'nmf'"),
+        ([1], {"model": "nmf"}, "takes a matrix"),
+    ],
+)
+def test_bad_options(ranks, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        wf.select_rank(X, ranks, **options)
