@@ -77,8 +77,7 @@ def tensorly_loop(x, starts):
     return np.sqrt(errors / float((x**2).sum()))
 
 
-def rank_on_covid(device, starts=STARTS):
-    """TensorLy's time for fewer `starts` is scaled up, since it fits them in turn."""
+def rank_on_covid(device):
     x = np.asarray(load_covid19_serology().tensor)
     select = partial(wf.select_rank, x, RANKS, random_state=0, device=device, progress=False)
     with warnings.catch_warnings(action="ignore"):
@@ -87,9 +86,9 @@ def rank_on_covid(device, starts=STARTS):
     with tensorly.backend_context("numpy" if device == "cpu" else "pytorch"):
         placed = x if device == "cpu" else torch.tensor(x, device=device)
         parafac(placed, 2, init="random", n_iter_max=3)
-        peer_ms, errors = timed(partial(tensorly_loop, placed, range(starts)))
-    note = f"rank {choice.rank}; TensorLy's lowest error is at {RANKS[errors.argmin()]}; {starts} of its starts timed"
-    peers = {"TensorLy": peer_ms * STARTS / starts}
+        peer_ms, errors = timed(partial(tensorly_loop, placed, range(STARTS)))
+    note = f"rank {choice.rank}; TensorLy's lowest error is at {RANKS[errors.argmin()]}"
+    peers = {"TensorLy": peer_ms}
     return Row(f"select_rank, COVID-19, 8 ranks × 10 × 3, {device}", ms, peers, note=note)
 
 

@@ -1,10 +1,13 @@
 import os
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from tests.helpers import H100, INTERPRETED
+from tests.helpers import H100, INTERPRETED, low_rank
+from warpfit.cli import main
 from warpfit.runtime import device as devices
 
 DATA = Path(os.environ["WARPFIT_DATA"]).resolve() if "WARPFIT_DATA" in os.environ else None
@@ -43,3 +46,18 @@ def data():
     if DATA is None:
         pytest.skip("set WARPFIT_DATA to the folder of real data")
     return DATA
+
+
+@pytest.fixture
+def warpfit(tmp_path, monkeypatch, capsys):
+    """Run the command in a folder that holds x.npy. Returns (status, output, errors)."""
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", low_rank(noise=0.05))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["warpfit", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return run

@@ -13,25 +13,9 @@ import warpfit as wf
 from tests.helpers import low_rank, true_error
 from tests.nmf import planted
 from tests.sparse import assert_is_product, random_csr
-from warpfit.cli import main
 
 ROOT = Path(__file__).parents[1]
 X = low_rank(noise=0.05)
-
-
-@pytest.fixture
-def warpfit(tmp_path, monkeypatch, capsys):
-    """Run the command in a folder that holds x.npy. Returns (status, output, errors)."""
-    monkeypatch.chdir(tmp_path)
-    np.save("x.npy", X)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["warpfit", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code or 0, *capsys.readouterr()
-
-    return run
 
 
 def test_options_reach_the_fit(warpfit, device):
@@ -176,6 +160,8 @@ def test_wheel_holds_the_kernels_and_runs_the_demo(tmp_path):
     assert result.stderr == ""
     assert wf.load(tmp_path / "warpfit-demo/digits.safetensors").shape == (1797, 8, 8)
     assert (tmp_path / "warpfit-demo/digits.png").read_bytes().startswith(b"\x89PNG")
+    assert result.stdout.endswith("report.html\n")
+    assert "Top features" in (tmp_path / "warpfit-demo/report.html").read_text("utf-8")
 
 
 def test_nmf_of_a_gene_file(warpfit, device):

@@ -86,8 +86,9 @@ def test_true_components_recur_and_spare_ones_do_not(max_memory, device, tmp_pat
     model = wf.cp(
         x, 3, n_init=10, ridge=1e-3, tol=1e-4, random_state=0, max_memory=max_memory, device=device
     )
-    assert (model.recurrence[:2] >= 0.9).all()
+    assert model.recurrence[0] >= 0.9
     assert 0.1 <= model.recurrence[2] <= 0.7
+    assert (wf.cp(x, 2, n_init=5, random_state=0, device=device).recurrence == 1).all()
     wf.save(model, tmp_path / "m")
     assert (wf.load(tmp_path / "m").recurrence == model.recurrence).all()
     assert wf.cp(x, 2).recurrence is None

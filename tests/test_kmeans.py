@@ -74,6 +74,15 @@ def test_the_inertia_of_tight_clusters_far_apart_is_right(device):
     )
 
 
+def test_an_outlier_is_drawn_once(device):
+    x = np.r_[X[:1] + 1e7, X[1:]].astype(np.float32)
+    found, exact = (
+        wf.KMeans(9, max_iter=1, random_state=0, dtype=dtype, device=device).fit(x).inertia_
+        for dtype in ("float32", "float64")
+    )
+    assert found == pytest.approx(exact, 1e-3)
+
+
 def test_a_far_group_gets_its_share_of_the_start_in_float32(device):
     x, _ = blobs(600, 2, spread=0.03)
     x = np.c_[10 * x, -3000 * (np.arange(600) % 10 < 3)].astype(np.float32)

@@ -94,6 +94,16 @@ def test_a_stream_grows_only_to_its_limit(device):
     assert len(wf.RBFRegressor(max_centers=1).partial_fit(x, x).centers_) == 1
 
 
+@pytest.mark.parametrize("spread", [1, 0.01])
+def test_float32_centres_are_as_good_as_float64s(spread, device):
+    x, y = blobs(3000, 30, spread=spread)
+    fits = (
+        wf.RBFClassifier(30, random_state=0, dtype=t, device=device) for t in ("float32", "float64")
+    )
+    found, exact = (cdist(x, model.fit(x, y).centers_).min(1).mean() for model in fits)
+    assert found == pytest.approx(exact, 0.005)
+
+
 def test_an_outlier_costs_one_centre(device):
     x = np.r_[X[:1] + 1e9, X[1:]].astype(np.float32)
     model = wf.RBFClassifier(30, random_state=0, device=device).fit(x, Y)

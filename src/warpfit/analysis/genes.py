@@ -14,6 +14,7 @@ from warpfit.data.labels import mode_of
 _NORMAL_MAD = 0.6745  # the median absolute deviation of a standard normal
 # Where most loadings are equal, as at zero, the spread is at least this much of the plain one.
 _LEAST_SPREAD = 0.1
+_LEAST_GENES = 5
 
 
 def z_scores(loadings: np.ndarray) -> np.ndarray:
@@ -37,7 +38,8 @@ def gene_modules(
         model: from `cp`, `tucker` or `consensus_nmf`, or a fitted `NMF`.
         mode: the number or the name of the genes' mode.
         genes: their names, if the model has no labels.
-        threshold: the least |z_score|. By default it is √(2 ln genes), which noise seldom reaches.
+        threshold: the least |z_score|. By default it is √(2 ln genes), which noise seldom reaches,
+            but a component's five strongest genes are always listed.
 
     Returns:
         A DataFrame with the columns component, gene, loading and z_score.
@@ -52,10 +54,13 @@ def gene_modules(
         raise ValueError(
             f"genes must have {len(loadings)} names for mode {number}, not {labels.size}"
         )
-    if threshold is None:
-        threshold = math.sqrt(2 * math.log(max(len(loadings), 2)))
     z = z_scores(loadings)
-    gene, component = np.nonzero(abs(z) >= checks.non_negative(threshold, "threshold"))
+    if threshold is None:
+        strongest = np.sort(abs(z), 0)[-min(_LEAST_GENES, len(z))]
+        listed = (abs(z) >= np.minimum(math.sqrt(2 * math.log(len(z))), strongest)) & (z != 0)
+    else:
+        listed = abs(z) >= checks.non_negative(threshold, "threshold")
+    gene, component = np.nonzero(listed)
     order = np.lexsort([-abs(z[gene, component]), component])
     places = gene[order], component[order]
     return pd.DataFrame(

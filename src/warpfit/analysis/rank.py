@@ -1,7 +1,6 @@
 """`select_rank`: fit every rank from many starts, with and without held-out cells."""
 
 import math
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, product
@@ -21,6 +20,7 @@ from warpfit.data.source import Source
 from warpfit.decomposition import options
 from warpfit.decomposition.congruence import congruences
 from warpfit.decomposition.cp_init import update_order
+from warpfit.decomposition.cp_model import CPModel
 from warpfit.decomposition.cp_result import as_model, warn_if_degenerate
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.device import choose_device
@@ -207,29 +207,22 @@ def select_rank(
         if not is_nmf:
             warn_if_degenerate(whole, fits[rank][0])
         models = {r: as_model(x, whole, fits[r], settings, None, standard, ridge) for r in ranks}
+    if tol and not models[rank].converged:
+        options.warn_of_no_convergence(model.upper(), max_iter)
     if is_nmf:
-        models = _as_nmf(
-            x, models, rank, max_iter=max_iter, dtype=dtype, precision=precision, device=device
-        )
+        given = {"dtype": dtype, "precision": precision, "device": device}
         table = table.drop(columns="core_consistency")
-    elif tol and not models[rank].converged:
-        options.warn_of_no_convergence("CP", models[rank].n_iter)
+        return RankChoice(rank, reason, table, {r: _as_nmf(x, models[r], given) for r in ranks})
     return RankChoice(rank, reason, table, models)
 
 
-def _as_nmf(x: Any, models: dict[int, Any], best: int, **given: Any) -> dict[int, Any]:
-    from sklearn.exceptions import ConvergenceWarning
-
+def _as_nmf(x: Any, model: CPModel, given: dict[str, Any]) -> Any:
+    """The estimator takes the fit over in one iteration. Its parameters are then the usual ones."""
     from warpfit.estimators.nmf import NMF
 
-    fitted = {}
-    for rank, (weights, (w, h)) in models.items():
-        if not weights.any():
-            raise ValueError("x is all zeros, which leaves NMF nothing to fit")
-        with warnings.catch_warnings():
-            if rank != best:
-                warnings.simplefilter("ignore", ConvergenceWarning)
-            start = {"W": w * weights**0.5, "H": (h * weights**0.5).T}
-            fitted[rank] = NMF(rank, init="custom", **given).fit(x, **start)
-        fitted[rank].init = None  # so that it can be cloned and fitted again
-    return fitted
+    roots, (w, h) = model.weights**0.5, model.factors
+    if not roots.any():
+        raise ValueError("x is all zeros, which leaves NMF nothing to fit")
+    estimator = NMF(model.rank, init="custom", max_iter=1, tol=0, **given)
+    estimator.fit(x, W=w * roots, H=(h * roots).T).n_iter_ += model.n_iter
+    return estimator.set_params(**NMF(model.rank, **given).get_params())

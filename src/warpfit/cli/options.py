@@ -31,11 +31,8 @@ Mask = Annotated[
 ]
 Nonnegative = Annotated[bool, Option("--nonnegative", help="Keep the model non-negative.")]
 Init = Annotated[str | None, Option(help="The first start: svd (default), random or a model file.")]
-MaxIter = Annotated[int | None, Option(min=1, help="The most sweeps: 1000, or 200 for a range.")]
-Tol = Annotated[
-    float | None,
-    Option(help="Stop when a sweep gains less than this share: 1e-6, or 1e-5 for a range."),
-]
+MaxIter = Annotated[int, Option(min=1, help="The most sweeps.")]
+Tol = Annotated[float, Option(help="Stop when a sweep gains less than this share.")]
 Seed = Annotated[int | None, Option(min=0, help="Makes random starts repeatable.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Dtype = Annotated[str | None, Option(help="float32 or float64.")]

@@ -79,8 +79,9 @@ class Table:
     def _check_widths(first: int, header: list[str], rows: dict[int, list[str]]) -> None:
         for place, (line, row) in enumerate(rows.items()):
             if len(row) != len(header):
-                if len(header) == 1:
+                if place == 0 and all(len(other) > len(header) for other in rows.values()):
                     cause = f"If line {first} is a title, remove it: the header must come first"
+                    cause += ". Decimal commas need quotes" * (len(header) > 1)
                 elif len(row) > len(header):
                     cause = "A value with a decimal comma, or a label with a comma, needs quotes"
                 else:

@@ -22,7 +22,9 @@ def text_column(table: Table, place: int) -> pd.Series:
 def _is_text(table: Table, place: int) -> bool:
     """A column in which most values start as numbers is numeric, so that a slip is reported."""
     values = [cell for cell in {*table.cells[:, place]} if not is_missing(cell)]
-    return 2 * sum(bool(_STARTS_AS_A_NUMBER.match(cell.strip())) for cell in values) < len(values)
+    return (
+        2 * sum(bool(_STARTS_AS_A_NUMBER.match(cell.strip())) for cell in values) <= len(values) > 0
+    )
 
 
 def frame(table: Table, numeric: Sequence[str], text: Sequence[str]) -> pd.DataFrame:
@@ -60,11 +62,8 @@ def target(table: Table, name: str, classify: bool | None) -> pd.Series:
     labels = text_column(table, place)
     if classify is not False and _is_text(table, place):
         return labels
-    parsed = [table.number(cell) for cell in table.cells[:, place]]
-    if classify or (
-        classify is None and None in parsed and labels.nunique() <= _MOST_NUMBERED_CLASSES
-    ):
-        return labels.mask([number != number for number in parsed])
+    if classify:
+        return labels.mask([*map(is_missing, table.cells[:, place])])
     numbers = frame(table, [name.strip()], []).iloc[:, 0]
     few = numbers.nunique() <= _MOST_NUMBERED_CLASSES and (numbers.dropna() % 1 == 0).all()
     return labels.mask(numbers.isna()) if few and classify is None else numbers

@@ -18,6 +18,7 @@ from warpfit.solvers.kmeans.start import in_batches
 
 _NEIGHBOURS = 3
 _TOL = 1e-4
+_TIGHT = 0.02
 _CELLS_AT_ONCE = 1 << 26
 _PANEL = 512
 _TYPICAL_WEIGHT = 10
@@ -39,8 +40,15 @@ def find_centres(
     """By k-means, and its rounds. There are fewer if `x` has fewer distinct rows."""
     frame = Frame.around(x)
     points = frame.points(x, precision)
+    start, squares = in_batches(points, count, rng)
+    # Rounding to a few digits moves only near ties, unless clusters are tight beside their offset.
+    if (
+        points.parts is not None
+        and (squares < _TIGHT * points.norms).sum() < count + len(x) // 1000
+    ):
+        points = prepare(points.values, precision := "fast")
     centres, rounds = lloyd(
-        *(points, None, count, lambda: in_batches(points, count, rng)),
+        *(points, None, count, lambda: start),
         max_iter=max_iter,
         tolerance=tolerance_for(points, x.shape[1], _TOL),
         progress=progress,

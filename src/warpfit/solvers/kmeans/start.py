@@ -23,6 +23,11 @@ def _drawn(odds: Tensor, draws: Tensor) -> Tensor:
     return places.clamp_(max=len(odds) - 1)
 
 
+def _squares_from(x: Points, rows: Tensor) -> Tensor:
+    """Rounding would leave an outlier further from itself than the rest are from each other."""
+    return pairwise(x, x, rows=rows).scatter_(1, rows[:, None], 0)
+
+
 def plus_plus(x: Points, weights: Tensor | None, count: int, rng: np.random.RandomState) -> Tensor:
     """Greedy k-means++: of a few samples drawn by squared distance, keep the most useful."""
     device, trials = x.values.device, 2 + int(math.log(count))
@@ -30,14 +35,14 @@ def plus_plus(x: Points, weights: Tensor | None, count: int, rng: np.random.Rand
     draws = torch.from_numpy(rng.uniform(size=(count - 1, trials))).to(device)
     first = _drawn(torch.ones_like(x.norms) if weights is None else weights, first)
     chosen, turn = first.repeat(count), torch.zeros_like(first)
-    closest = pairwise(x, x, rows=first)[0]
+    closest = _squares_from(x, first)[0]
 
     def weighted(squares: Tensor) -> Tensor:
         return squares if weights is None else squares * weights
 
     def step() -> None:
         candidates = _drawn(weighted(closest), draws.index_select(0, turn)[0])
-        squares = pairwise(x, x, rows=candidates).clamp_(max=closest)
+        squares = _squares_from(x, candidates).clamp_(max=closest)
         best = weighted(squares).sum(1).argmin(0, keepdim=True)
         torch.index_select(squares, 0, best, out=closest[None])
         chosen.index_copy_(0, turn.add_(1), candidates.index_select(0, best))
@@ -51,17 +56,20 @@ def plus_plus(x: Points, weights: Tensor | None, count: int, rng: np.random.Rand
     return x.values[chosen]
 
 
-def in_batches(x: Points, count: int, rng: np.random.RandomState) -> Tensor:
-    """Draws by squared distance too, but each read of the data adds half as many centres."""
+def in_batches(x: Points, count: int, rng: np.random.RandomState) -> tuple[Tensor, Tensor]:
+    """Draws by squared distance too, but each read of the data adds half as many centres.
+
+    It also returns each sample's squared distance to the nearest centre before the last batch.
+    """
     draws = torch.from_numpy(rng.uniform(size=count)).to(x.values.device)
     closest = torch.full_like(x.norms, math.inf)
     batches, done = [_drawn(torch.ones_like(closest), draws[:1])], 1
     while done < count:
-        closest = pairwise(x, x, rows=batches[-1]).amin(0).clamp_(max=closest)
+        closest = _squares_from(x, batches[-1]).amin(0).clamp_(max=closest)
         size = max(min(done // _GROWTH, _CELLS_AT_ONCE // len(x)), 1)
         batches.append(_drawn(closest, draws[done : done + size]))
         done += size
-    return x.values[torch.cat(batches)]
+    return x.values[torch.cat(batches)], closest
 
 
 def at_random(x: Points, weights: Tensor | None, count: int, rng: np.random.RandomState) -> Tensor:
