@@ -84,6 +84,7 @@ def test_a_report_holds_the_warnings_and_tucker_exports_its_core(warpfit):
     assert any(text.startswith("Tucker did not converge") for text in Page("r.html").texts)
     core = pd.read_csv("out/core.csv").set_index(["mode_0", "mode_1", "mode_2"])["value"]
     assert distance(core.to_xarray().values, wf.load("m").core) < 1e-14
+    assert "['core.csv'], from another fit" in warpfit("cp", *LONG, "-r", 1, "--export", "out")[2]
 
 
 @pytest.mark.parametrize("more", [[], ["--consensus", "--n-init", 4]])
@@ -116,7 +117,7 @@ def table(warpfit):
     found = pd.DataFrame(x * [1e-3, 1, 1e6], columns=["a", "b c", "d"])
     found = found.assign(site=np.tile(["north", "None"], 60), id=[f"s{i}" for i in range(120)])
     found["size"] = 500 + 40 * x[:, 1] + 20 * (found["site"] == "north")
-    found["kind"] = np.array(["=cmd", "NA", "07"])[y]
+    found["kind"] = np.array(["=cmd", "low", "07"])[y]
     found.loc[5, "a"] = np.nan
     found.to_csv("t.csv")
     found[found.columns[::-1]].to_csv("new.tsv", sep="\t", index=False)
@@ -148,13 +149,24 @@ def test_train_and_predict_numbers(model, table, warpfit):
     assert np.median(abs(np.array(out.split()[1:], float) - table["size"])) < 3
 
 
+def test_codes_and_classes_that_look_missing(table, warpfit):
+    doses = np.where(table["kind"] == "low", "5mg", "10mg")
+    pd.DataFrame({"dose, mg": doses, "y": np.where(doses == "5mg", "None", "some")}).to_csv("t.csv")
+    command = ["train", "t.csv", "--target", "y", "--model", "svm", "-o", "m"]
+    assert "--text" in warpfit(*command)[2]
+    _, out, err = warpfit(*command, "--text", '"dose, mg"')
+    assert ("100.00%" in out, "'None' in column 'y' is taken as a class" in err) == (True, True)
+
+
 def test_numbered_classes_settings_and_new_texts(table, warpfit):
     table.assign(kind=["NA", *np.unique(table["kind"], return_inverse=True)[1][1:]]).to_csv("t.csv")
     command = "train t.csv --target kind --drop id --model svm --set C=5 --set kernel=linear -o m"
     status, _, err = warpfit(*command.split())
     estimator = wf.load("m").estimator
-    assert (status, "1 rows have no kind" in err) == (0, True)
+    assert (status, "1 rows are left out" in err) == (0, True)
     assert (estimator.C, estimator.kernel, estimator.classes_.tolist()) == (5, "linear", [*"012"])
+    pd.read_csv("t.csv").to_csv("floats.csv", index=False)  # 0 becomes 0.0
+    assert json.loads(warpfit("predict", "m", "floats.csv", "--json")[1])["accuracy"] > 0.95
     table.assign(site="west").drop(columns="kind").to_csv("new.csv")
     facts = json.loads(warpfit("predict", "m", "new.csv", "--json")[1])
     assert (len(facts["predictions"]), "'west'" in facts["warnings"][0]) == (120, True)
@@ -170,6 +182,7 @@ def test_numbered_classes_settings_and_new_texts(table, warpfit):
         ("cp x.npy -r 8:1 -o m", "--rank must be like"),
         ("cp x.npy -r 1:3 --init svd -o m", "leave out --init"),
         ("cp x.npy -r 2 --center gene -o m", "--center must be a mode"),
+        ("cp x.npy -r 2 --center 0 --nonnegative -o m", "centred data has negative values"),
         ("cp x.npy -r 2 --report r.pdf", "Use r.html"),
         ("cp x.npy -r 2 --report r.html -o r.html", "the same name"),
         ("cp x.npy -r 2 --export x.npy", "needs a folder"),

@@ -149,6 +149,15 @@ def test_nmf(form, device):
     assert clone(choice.models[2]).fit(x).components_.shape == (2, 50)
 
 
+def test_a_matrix_is_judged_by_its_held_out_error_alone(device):
+    x = low_rank((30, 1, 20), 3, noise=0.05, draw="standard_normal")
+    assert wf.select_rank(x, range(1, 6), device=device, **QUICK).rank == 3
+    assert [*wf.select_rank(x[:, 0, :2], range(1, 6), tol=0, device=device, **QUICK).models] == [
+        1,
+        2,
+    ]
+
+
 def test_amino_acids(data, device):
     x = wf.read(data / "tensors/amino_acids.npz")
     choice = wf.select_rank(x, range(2, 6), device=device, **QUICK | {"n_init": 5})

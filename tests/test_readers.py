@@ -76,6 +76,8 @@ def test_absent_rows_of_a_long_table_are_missing_cells():
         (MATRIX + '"A,1', {}, "quotes"),
         (MATRIX.encode("utf-16"), {}, "not UTF-8"),
         (MATRIX.replace("None", "µ").encode("cp1252"), {}, "not UTF-8"),
+        ("Plate 1, OD600\nwell,0,30\nA1,1,2\n", {}, "is a title"),
+        ("gene,a\nx,1,5\ny,3,25\n", {}, "decimal commas"),
         ("1,2\n3,4\n", {}, "seems to have no labels"),
         (MATRIX, {"key": "x"}, "leave out the key"),
         (LONG.replace("007", "CD4"), {}, "long table.*--modes"),
@@ -96,6 +98,8 @@ def test_an_unclear_table_is_refused_with_the_cause(text, options, cause):
 def test_doubtful_labels_give_a_warning():
     with pytest.warns(UserWarning, match="'a' holds numbers, but is taken as the rows' labels"):
         read_text("a,b\n1.5,2\n3.5,4\n")
+    with pytest.warns(UserWarning, match="taken as the columns' labels"):
+        read_text("x,1.5,2.5,0.1\ny,3,4,5\n")
     with pytest.warns(UserWarning, match="differ only by spaces"):
         read_text(LONG + "w,007 ,10,7\n", **COLUMNS)
 
@@ -166,6 +170,23 @@ def test_cut_empty_and_foreign_files_are_refused(name, save):
         Path(name).write_bytes(content)
         with pytest.raises(ValueError, match=f"cannot read {name}: it (is|holds no)"):
             wf.read(name)
+
+
+def test_an_array_within_a_structure_is_found():
+    save_5("m.mat", data={"raw": {"X": X}, "note": "hello"}, wavelengths=np.arange(5.0))
+    np.testing.assert_equal(wf.read("m.mat"), X)
+    np.testing.assert_equal(wf.read("m.mat", key="data.raw.X"), X)
+    save_5("m.mat", data=np.array([X, "hello"], object), wavelengths=np.arange(5.0))
+    with pytest.raises(ValueError, match="no matrix or tensor by itself"):
+        wf.read("m.mat")
+
+
+def test_hdf5_links_are_followed_and_fill_values_are_mentioned():
+    with h5py.File("m.h5", "w") as file:
+        file["a/x"], file["y"] = X, h5py.SoftLink("/a/x")
+        file["a/x"].attrs["_FillValue"] = -9999
+    with pytest.warns(UserWarning, match="_FillValue"):
+        np.testing.assert_equal(wf.read("m.h5", key="/y"), X)
 
 
 def test_a_header_that_claims_too_much_is_refused():

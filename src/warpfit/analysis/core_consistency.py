@@ -18,7 +18,11 @@ def core_consistency(operand: Operand, fit: State) -> float:
     """
     weights, order = fit.weights[0], len(operand.shape)
     rank = len(weights)
-    if order < 3 or rank**order > _MOST_CELLS or not weights.any():
+    if (
+        sum(size > 1 for size in operand.shape) < 3
+        or rank**order > _MOST_CELLS
+        or not weights.any()
+    ):
         return math.nan
     factors, ideal = (
         [factor[0].double() for factor in fit.factors],

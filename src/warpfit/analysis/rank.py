@@ -172,10 +172,13 @@ def select_rank(
     shape, n_init = source.shape, checks.at_least(n_init, "n_init", 2)
     if checks.at_least(n_folds, "n_folds", 2) > _MOST_FOLDS:
         raise ValueError(f"n_folds must be at most {_MOST_FOLDS}, not {n_folds}")
-    if sorted(shape)[-2] < 2:
+    if len(sizes := [size for size in shape if size > 1]) < 2:
         raise ValueError(f"x must have at least two modes longer than 1, but has shape {shape}")
+    if len(sizes) == 2:  # a higher rank adds nothing to a matrix
+        ranks = [rank for rank in ranks if rank <= min(sizes)] or ranks[:1]
     names, labels = labels_of(x, len(shape))
-    standard = options.standard_for(center, scale, names)
+    bounded = options.nonnegative_modes(is_nmf or nonnegative, len(shape))
+    standard = options.standard_for(center, scale, names, bounded)
     if is_nmf and (len(shape) != 2 or standard or ridge or mask is not None):
         raise ValueError(
             "model='nmf' takes a matrix, with NaN in missing cells, and no mask, center, scale or "
@@ -186,7 +189,7 @@ def select_rank(
         max_iter=checks.at_least(max_iter, "max_iter", 1),
         tol=checks.non_negative(tol, "tol"),
         ridge=checks.non_negative(ridge, "ridge"),
-        nonnegative=options.nonnegative_modes(is_nmf or nonnegative, len(shape)),
+        nonnegative=bounded,
     )
     check_precision(precision)
     kind, chosen = checks.solver_dtype(source.values, dtype), choose_device(device, source.home)
@@ -203,7 +206,7 @@ def select_rank(
         folds, seeds = Folds(whole, n_folds, rng, budget), rng.integers(2**63, size=n_init).tolist()
         table, fits = _compared(folds, ranks, seeds, settings, budget, progress)
         del folds
-        rank, reason = recommended(table, by_stability=len(shape) > 2, lowest=is_nmf)
+        rank, reason = recommended(table, by_stability=len(sizes) > 2, lowest=is_nmf)
         if not is_nmf:
             warn_if_degenerate(whole, fits[rank][0])
         models = {r: as_model(x, whole, fits[r], settings, None, standard, ridge) for r in ranks}

@@ -1,5 +1,6 @@
 """The options that commands share, and their parsing."""
 
+import csv
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -42,7 +43,8 @@ Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only warnings and er
 
 
 def names_in(lists: list[str] | None) -> list[str]:
-    return [name for text in lists or [] for name in text.split(",") if name.strip()]
+    """A name with a comma goes in double quotes, as in CSV."""
+    return [name for row in csv.reader(lists or []) for name in row if name.strip()]
 
 
 def given(**options: Any) -> dict[str, Any]:

@@ -38,10 +38,19 @@ def _parameters(settings: list[str]) -> dict[str, Any]:
 
 
 def _score(y: Any, predicted: Any) -> dict[str, float]:
+    import pandas as pd
     from sklearn.metrics import r2_score, root_mean_squared_error
 
     if y.dtype.kind != "f":
-        return {"accuracy": float((y.to_numpy(str) == predicted.astype(str)).mean())}
+        as_numbers = [
+            pd.to_numeric(part, errors="coerce")
+            for part in (y.to_numpy(object), predicted.astype(object))
+        ]
+        return {
+            "accuracy": float(
+                ((y.to_numpy(str) == predicted) | (as_numbers[0] == as_numbers[1])).mean()
+            )
+        }
     return {"r2": r2_score(y, predicted), "rmse": root_mean_squared_error(y, predicted)}
 
 
@@ -67,6 +76,9 @@ def train(
     output: Annotated[Path, Option("--output", "-o", help="The model file to write.")],
     model: Annotated[str, Option(help="mlp, mbp, rbf or svm.")] = "mlp",
     drop: Annotated[list[str] | None, Option(help="Columns to leave out: id,date.")] = None,
+    as_text: Annotated[
+        list[str] | None, Option("--text", help="Columns of codes, not quantities.")
+    ] = None,
     task: Annotated[str, Option(help="auto, classify or regress.")] = "auto",
     test_size: Annotated[
         float, Option(min=0, max=0.9, help="The share of rows to score on.")
@@ -95,9 +107,14 @@ def train(
     with noting_warnings() as noted:
         with reading_table(table, sep, decimal) as text:
             y = table_columns.target(text, target, classify)
-            x = table_columns.features(text, [target, *options.names_in(drop)])
+            x = table_columns.features(
+                text, [target, *options.names_in(drop)], options.names_in(as_text)
+            )
         if y.isna().any():
-            warnings.warn(f"{y.isna().sum()} rows have no {target}, and are left out", stacklevel=1)
+            warnings.warn(
+                f"{y.isna().sum()} rows are left out: their {target} is empty, NA or the like",
+                stacklevel=1,
+            )
             x, y = x[y.notna()], y.dropna()
         if len(y) < _LEAST_ROWS:
             raise ValueError(f"{table} has {len(y)} rows with a {target}, but needs {_LEAST_ROWS}")
@@ -107,13 +124,14 @@ def train(
                 f"svm predicts classes, but {target} holds quantities. Pass --task classify, or "
                 "another --model"
             )
+        if y.nunique() < 2:
+            raise ValueError(f"{target} is {y.iloc[0]} in every row, which leaves nothing to learn")
         if not is_numeric and 2 * y.nunique() > len(y):
             raise ValueError(
                 f"{target} has {y.nunique()} classes in {len(y)} rows, too many to learn"
             )
-        estimator = getattr(wf, kind)(random_state=seed, device=device, verbose=-quiet).set_params(
-            **chosen
-        )
+        estimator = getattr(wf, kind)(random_state=seed, device=device, verbose=-quiet)
+        estimator.set_params(**chosen)
         began, held, score = perf_counter(), _held_out(y, test_size, seed), {}
         if held.sum() > 1:
             trial = TableModel.fitted(clone(estimator), x[~held], y[~held])
@@ -181,7 +199,10 @@ def predict(
             places = text.places(options.names_in(keep))
             result = pd.DataFrame(text.cells[:, places], columns=[text.header[i] for i in places])
             if fitted.target in map(str.strip, text.header):
-                y = table_columns.target(text, fitted.target, is_classifier(fitted.estimator))
+                try:
+                    y = table_columns.target(text, fitted.target, is_classifier(fitted.estimator))
+                except ValueError as error:
+                    warnings.warn(f"there is no score, since {error}", stacklevel=1)
         predicted = fitted.predict(x)
     score = _score(y.dropna(), predicted[y.notna()]) if y is not None and y.count() > 1 else {}
     result.insert(len(places), "prediction", predicted, allow_duplicates=True)

@@ -85,7 +85,7 @@ def cp(
     dtype, device = checks.solver_dtype(source.values, dtype), choose_device(device, source.home)
     budget, rng = parse_budget(max_memory), checks.generator(random_state)
     mode_names, labels = labels_of(x, len(shape))
-    standard = options.standard_for(center, scale, mode_names)
+    standard = options.standard_for(center, scale, mode_names, bounded)
 
     with working_on(device):
         given = check_init(init, shape, rank)

@@ -96,7 +96,7 @@ def warn_if_degenerate(operand: Operand, best: State) -> None:
             stacklevel=3,
         )
         return
-    if len(operand.shape) < 3:
+    if sum(size > 1 for size in operand.shape) < 3:
         return
     large = torch.minimum(shares[:, None], shares) > 0.1
     if (large & (cosines < -0.85)).any() or shares.square().sum() > 20:

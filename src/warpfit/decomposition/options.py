@@ -1,7 +1,7 @@
 """The arguments that `cp` and `tucker` share."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ def nonnegative_modes(nonnegative: Any, order: int) -> tuple[int, ...]:
     return tuple(sorted(checks.mode_set(nonnegative, order, "nonnegative")))
 
 
-def standard_for(center: Any, scale: Any, names: Names) -> Standard:
+def standard_for(center: Any, scale: Any, names: Names, nonnegative: Sequence[int]) -> Standard:
     def mode(given: Any, argument: str) -> int | None:
         if given is True:
             raise TypeError(
@@ -36,7 +36,13 @@ def standard_for(center: Any, scale: Any, names: Names) -> Standard:
             )
         return None if given is None or given is False else mode_of(given, names, argument)
 
-    return Standard(mode(center, "center"), mode(scale, "scale"))
+    standard = Standard(mode(center, "center"), mode(scale, "scale"))
+    if standard.center_mode is not None and len(nonnegative) == len(names):
+        raise ValueError(
+            "centred data has negative values, which a non-negative model cannot fit. Leave out "
+            "center, or bound only some modes"
+        )
+    return standard
 
 
 def init_parts(init: Any, scales: str) -> list[Any] | None:

@@ -81,7 +81,7 @@ def tucker(
     dtype, device = checks.solver_dtype(source.values, dtype), choose_device(device, source.home)
     budget, rng = parse_budget(max_memory), checks.generator(random_state)
     mode_names, labels = labels_of(x, order)
-    standard = options.standard_for(center, scale, mode_names)
+    standard = options.standard_for(center, scale, mode_names, bounded)
 
     with working_on(device), progress_bar("Tucker sweeps", max_iter, progress) as update:
 

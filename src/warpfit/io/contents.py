@@ -32,15 +32,17 @@ def checked_sparse(matrix: Any) -> Any:
 
 
 def chosen_key(shapes: Mapping[str, Sequence[int]], key: str | None) -> str:
-    """Of the numeric arrays in a file. Scalars and vectors count only if there is nothing else."""
+    """Of the numeric arrays in a file. Scalars and vectors need their key."""
     if key is not None and key in shapes:
         return key
-    tensors = [name for name, shape in shapes.items() if sum(n > 1 for n in shape) > 1] or [*shapes]
+    tensors = [name for name, shape in shapes.items() if sum(n > 1 for n in shape) > 1]
     if key is None and len(tensors) == 1:
         return tensors[0]
     if not shapes:
         raise ValueError("it holds no array of numbers")
-    listed = ", ".join(f"{name} {tuple(shapes[name])}" for name in tensors[:_MOST_LISTED])
-    problem = "it holds several arrays" if key is None else f"it has no array of numbers {key!r}"
-    more = " and more" * (len(tensors) > _MOST_LISTED)
+    offered = tensors or [*shapes]
+    listed = ", ".join(f"{name} {tuple(shapes[name])}" for name in offered[:_MOST_LISTED])
+    problem = "it holds several arrays" if tensors else "it holds no matrix or tensor by itself"
+    problem = problem if key is None else f"it has no array of numbers {key!r}"
+    more = " and more" * (len(offered) > _MOST_LISTED)
     raise ValueError(f"{problem}. Choose with --key or key=: {listed}{more}")

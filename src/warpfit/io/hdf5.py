@@ -1,5 +1,6 @@
 """HDF5 files, and the matrix and names in AnnData's."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,8 @@ import scipy.sparse
 from warpfit.data.labels import Labelled
 from warpfit.io.contents import checked_sparse, chosen_key, require_memory
 
+_CONVENTIONS = ("_FillValue", "missing_value", "scale_factor", "add_offset")
+
 
 @contextmanager
 def opened(path: Path) -> Iterator[h5py.File]:
@@ -19,7 +22,9 @@ def opened(path: Path) -> Iterator[h5py.File]:
         with h5py.File(path, "r") as file:
             yield file
     except (OSError, KeyError, RuntimeError, TypeError) as error:
-        raise ValueError(f"it is damaged, or is not an HDF5 file of this kind ({error})") from None
+        raise ValueError(
+            f"it is damaged, is not HDF5, or needs a filter that h5py lacks ({error})"
+        ) from None
 
 
 def whole(dataset: h5py.Dataset) -> np.ndarray:
@@ -57,6 +62,12 @@ def _shape(node: Any) -> tuple[int, ...] | None:
 
 def _array(node: Any) -> Any:
     if isinstance(node, h5py.Dataset):
+        if codes := [name for name in _CONVENTIONS if name in node.attrs]:
+            warnings.warn(
+                f"{node.name} has the attributes {codes}, which are not applied", stacklevel=5
+            )
+        if node.is_virtual:
+            warnings.warn(f"{node.name} is virtual: an absent source reads as zeros", stacklevel=5)
         return whole(node)
     parts = tuple(whole(node[name]) for name in ("data", "indices", "indptr"))
     return checked_sparse(
@@ -81,7 +92,12 @@ def _names(table: Any, count: int) -> np.ndarray | None:
 def load(path: Path, key: str | None) -> Labelled:
     is_anndata = path.suffix.lower() == ".h5ad"
     with opened(path) as file:
-        shapes = {name: s for name, node in nodes(file).items() if (s := _shape(node)) is not None}
+        linked = {key.strip("/"): file[key]} if key and key in file else {}
+        shapes = {
+            name: s
+            for name, node in (nodes(file) | linked).items()
+            if (s := _shape(node)) is not None
+        }
         key = chosen_key(shapes, key.strip("/") if key else "X" if is_anndata else None)
         values = _array(file[key])
         tables = {"X": "var", "layers": "var", "raw": "raw/var", "raw.X": "raw.var"}

@@ -1,6 +1,5 @@
 """MATLAB's files. From version 7.3 they are HDF5, with the axes reversed."""
 
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,6 @@ import h5py
 import numpy as np
 import scipy.io
 import scipy.sparse
-from scipy.io.matlab import MatReadError
 
 from warpfit.data.labels import Labelled
 from warpfit.io import hdf5
@@ -22,28 +20,40 @@ def _from_scipy(read: Any, path: Path, **options: Any) -> Any:
     try:
         with path.open("rb") as file:
             return read(file, **options)
-    except (MatReadError, ValueError, OSError, TypeError, LookupError, zlib.error) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # SciPy's reader fails in many ways on a damaged file
         raise ValueError(f"it is damaged, or is not a MATLAB file ({error})") from None
 
 
+def _fields(name: str, value: Any) -> dict[str, Any]:
+    """The numeric arrays within a structure, by their dotted names."""
+    if scipy.sparse.issparse(value) or value.dtype.kind in "biufc":
+        return {name: value}
+    names = value.dtype.names if value.size == 1 else None
+    inner = (_fields(f"{name}.{field}", value[field].item()) for field in names or ())
+    return {key: array for found in inner for key, array in found.items()}
+
+
 def _older(path: Path, key: str | None) -> Any:
-    variables = {name: (shape, kind) for name, shape, kind in _from_scipy(scipy.io.whosmat, path)}
-    numeric = {
-        name: shape for name, (shape, kind) in variables.items() if kind in [*_TYPES, "sparse"]
-    }
-    if (
-        wrapped := [
-            name for name, (_, kind) in variables.items() if kind in ("struct", "cell", "object")
-        ]
-    ) and not numeric:
-        raise ValueError(f"it holds only structures or cells, {wrapped}. Save the array by itself")
-    shape, kind = variables[key := chosen_key(numeric, key)]
-    if kind not in ("sparse", "logical"):  # a logical array may be sparse
-        require_memory(shape, np.dtype(_TYPES[kind]).itemsize)
-    values = _from_scipy(scipy.io.loadmat, path, variable_names=[key])[key]
+    def variable(name: str) -> Any:
+        return _from_scipy(scipy.io.loadmat, path, variable_names=[name])[name]
+
+    shapes, kinds = {}, {}
+    fields: dict[str, Any] = {}
+    for name, shape, kind in _from_scipy(scipy.io.whosmat, path):
+        if kind in [*_TYPES, "sparse"]:
+            shapes[name], kinds[name] = shape, kind
+        elif kind == "struct":
+            fields |= _fields(name, variable(name))
+    key = chosen_key(shapes | {name: array.shape for name, array in fields.items()}, key)
+    if kinds.get(key) in _TYPES.keys() - {"logical"}:  # a logical array may be sparse
+        require_memory(shapes[key], np.dtype(_TYPES[kinds[key]]).itemsize)
+    values = fields[key] if key in fields else variable(key)
     if scipy.sparse.issparse(values):
         return checked_sparse(values)
     # MATLAB stores whole numbers in the narrowest type that holds them.
+    kind = kinds.get(key, "single" if values.dtype == np.float32 else "double")
     return values if values.dtype.kind == "c" else values.astype(_TYPES[kind], copy=False)
 
 

@@ -11,7 +11,7 @@ from numpy.lib.npyio import NpzFile
 
 from warpfit.io.contents import checked_sparse
 
-_DAMAGED = (ValueError, EOFError, BadZipFile, ZlibError, TokenError)
+_DAMAGED = (ValueError, EOFError, OSError, RuntimeError, BadZipFile, ZlibError, TokenError)
 
 
 def load(file: BinaryIO, key: str | None) -> Any:
@@ -42,7 +42,7 @@ def _sparse(file: BinaryIO) -> Any:
     try:
         matrix = scipy.sparse.load_npz(file)
         return checked_sparse(matrix)
-    except (*_DAMAGED, KeyError, TypeError, AttributeError, NotImplementedError) as error:
+    except (*_DAMAGED, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"its sparse matrix is damaged ({error})") from None
 
 

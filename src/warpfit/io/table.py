@@ -49,7 +49,7 @@ def _check_header(line: int, header: list[str], sep: str) -> None:
 
 
 class Table:
-    """`cells` holds text. A header that is one name short, as R writes, gets an empty first one."""
+    """`cells` holds text. In TSV, a header that is one name short, as R writes, lacks the first."""
 
     def __init__(self, text: TextIO, sep: str, decimal: str) -> None:
         sep = "\t" if sep in ("tab", "\\t") else sep
@@ -62,9 +62,11 @@ class Table:
         _check_header(first, header, sep)
         if not rows:
             raise ValueError("it has a header, but no rows")
-        if len(header) > 1 and header[0] and {*map(len, rows.values())} == {len(header) + 1}:
-            unnamed = _has_text(row[-1] for row in rows.values())
-            header = ["", *header] if unnamed else [*header, ""]
+        if len(header) > 1 and {*map(len, rows.values())} == {len(header) + 1}:
+            if not _has_text(row[-1] for row in rows.values()):
+                header = [*header, ""]
+            elif sep == "\t":  # elsewhere it may be a title, or decimal commas
+                header = ["", *header]
         self._check_widths(first, header, rows)
         self.lines, cells = np.fromiter(rows, int), np.array([*rows.values()], object)
         used = [i for i, name in enumerate(header) if name.strip() or _has_text(cells[:, i])]
@@ -79,9 +81,13 @@ class Table:
     def _check_widths(first: int, header: list[str], rows: dict[int, list[str]]) -> None:
         for place, (line, row) in enumerate(rows.items()):
             if len(row) != len(header):
-                if place == 0 and all(len(other) > len(header) for other in rows.values()):
+                if ";" in "".join(header):
+                    cause = "If semicolons separate its columns, pass --sep ';' or sep=';'"
+                elif header[0].startswith("#") or all(len(r) > len(header) for r in rows.values()):
                     cause = f"If line {first} is a title, remove it: the header must come first"
-                    cause += ". Decimal commas need quotes" * (len(header) > 1)
+                    cause += ". Each column needs a name, and decimal commas need quotes" * (
+                        len(header) > 1
+                    )
                 elif len(row) > len(header):
                     cause = "A value with a decimal comma, or a label with a comma, needs quotes"
                 else:

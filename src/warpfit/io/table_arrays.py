@@ -15,6 +15,13 @@ def _is_number(table: Table, cell: str) -> bool:
     return not is_missing(cell) and table.number(cell) is not None
 
 
+def _could_be_an_axis(table: Table, labels: list[str]) -> bool:
+    """Such as times, wavelengths or sample numbers."""
+    numbers = pd.Index([*map(table.number, labels)])
+    ordered = numbers.is_monotonic_increasing or numbers.is_monotonic_decreasing
+    return numbers.is_unique and (ordered or all(label.isdigit() for label in labels))
+
+
 def matrix(table: Table) -> Labelled:
     """The first row and the first column hold the labels."""
     (corner, *columns), rows = table.header, table.cells[:, 0]
@@ -34,6 +41,11 @@ def matrix(table: Table) -> Labelled:
     if corner.strip() and all(_is_number(table, row) for row in rows):
         message = f"column {corner!r} holds numbers, but is taken as the rows' labels"
         warnings.warn(f"{message}. If it is data, add a first column of labels", stacklevel=4)
+    elif all(_is_number(table, column) for column in columns) and not _could_be_an_axis(
+        table, columns
+    ):
+        message = f"the first line, {corner!r}, holds numbers, but is taken as the columns' labels"
+        warnings.warn(f"{message}. If it is data, add a header", stacklevel=4)
     elif 2 * len({*rows}) <= len(rows):
         warnings.warn(f"most labels in the first column repeat. {remedy}", stacklevel=4)
     name = corner.strip() or "row"

@@ -1,6 +1,7 @@
 """A table's columns as features and a target."""
 
 import re
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -27,8 +28,10 @@ def _is_text(table: Table, place: int) -> bool:
     )
 
 
-def frame(table: Table, numeric: Sequence[str], text: Sequence[str]) -> pd.DataFrame:
-    values = table.numbers(places := table.places(numeric), "Correct it, or --drop the column")
+def frame(
+    table: Table, numeric: Sequence[str], text: Sequence[str], remedy: str = ""
+) -> pd.DataFrame:
+    values = table.numbers(places := table.places(numeric), remedy)
     if np.isinf(values).any():
         row, column = np.argwhere(np.isinf(values))[0]
         raise ValueError(
@@ -38,14 +41,19 @@ def frame(table: Table, numeric: Sequence[str], text: Sequence[str]) -> pd.DataF
     return pd.concat([pd.DataFrame(values, columns=numeric), *columns], axis=1)
 
 
-def features(table: Table, left_out: Sequence[str]) -> pd.DataFrame:
+def features(table: Table, left_out: Sequence[str], as_text: Sequence[str]) -> pd.DataFrame:
     """All other columns. One with no name is an index."""
-    skipped = table.places(left_out)
+    skipped, forced = table.places(left_out), table.places(as_text)
     kept = {i: n.strip() for i, n in enumerate(table.header) if i not in skipped and n.strip()}
     if not kept:
         raise ValueError("it has no column left to learn from")
-    text = [name for place, name in kept.items() if _is_text(table, place)]
-    found = frame(table, [name for name in kept.values() if name not in text], text)
+    text = [name for place, name in kept.items() if place in forced or _is_text(table, place)]
+    found = frame(
+        table,
+        [name for name in kept.values() if name not in text],
+        text,
+        "Correct it, or pass the column to --text or --drop",
+    )
     for name in text:
         count = found[name].nunique()
         if count > _MOST_CATEGORIES or count == len(found):
@@ -61,9 +69,28 @@ def target(table: Table, name: str, classify: bool | None) -> pd.Series:
     (place,) = table.places([name])
     labels = text_column(table, place)
     if classify is not False and _is_text(table, place):
+        if odd := [label for label in labels.dropna().unique() if is_missing(label)]:
+            message = f"{odd[0]!r} in column {name!r} is taken as a class"
+            warnings.warn(
+                f"{message}. If it means a missing value, leave those cells empty", stacklevel=2
+            )
         return labels
-    if classify:
-        return labels.mask([*map(is_missing, table.cells[:, place])])
-    numbers = frame(table, [name.strip()], []).iloc[:, 0]
-    few = numbers.nunique() <= _MOST_NUMBERED_CLASSES and (numbers.dropna() % 1 == 0).all()
-    return labels.mask(numbers.isna()) if few and classify is None else numbers
+    if not classify:
+        numbers = frame(
+            table, [name.strip()], [], "Correct it, or for classes pass --task classify to train"
+        ).iloc[:, 0]
+        few = numbers.nunique() <= _MOST_NUMBERED_CLASSES and (numbers.dropna() % 1 == 0).all()
+        if classify is False or not few:
+            return numbers
+    # 1 and 1.0 are one class, which keeps its first spelling.
+    spellings: dict[float | str, str] = {}
+
+    def spelt(label: str) -> str | None:
+        number = table.number(label)
+        return (
+            None
+            if is_missing(label)
+            else spellings.setdefault(label if number is None else number, label)
+        )
+
+    return labels.map(spelt, na_action="ignore").astype(object)

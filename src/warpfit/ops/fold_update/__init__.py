@@ -7,7 +7,7 @@ from warpfit.ops.als_update.models import Models
 from warpfit.ops.fold_update.layout import Blocks
 from warpfit.runtime.device import card_of
 
-LARGEST_RANK = 64  # two matrices must fit in shared memory
+LARGEST_RANK = 64  # three matrices must fit in shared memory
 MOST_CLASSES = 16
 
 
