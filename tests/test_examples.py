@@ -1,4 +1,3 @@
-import re
 import runpy
 import sys
 from pathlib import Path
@@ -19,24 +18,6 @@ def test_stiffness(monkeypatch):
     displacements[:, 1:, 0] = edges[:, :, 0]
     u = displacements.view(-1, 12, 1)
     assert ((u.mT @ ours @ u).flatten() / (edges.det() / 6) - 283).abs().max() < 1e-9
-
-
-def run_page(path):
-    names = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / path).read_text("utf-8"), re.DOTALL):
-        exec(code, names)
-    return names
-
-
-def test_readme_code_runs(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    assert run_page("README.md")["model"].rel_error < 1e-10
-    assert (tmp_path / "factors.png").exists()
-
-
-def test_the_code_of_the_nmf_page_runs(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    assert run_page("docs/nmf.md")["result"].stability.min() > 0.9
 
 
 def test_multigrid(monkeypatch):
@@ -84,17 +65,6 @@ def test_gene_programmes(monkeypatch, data):
     assert len(homes) == 3
 
 
-@pytest.mark.parametrize("page", ["networks", "mbp", "distances"])
-def test_the_code_of_the_classifier_pages_runs(page, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    assert run_page(f"docs/{page}.md")["accuracy"] > 0.9
-
-
-def test_the_code_of_the_pretraining_page_runs():
-    names = run_page("docs/pretraining.md")
-    assert np.std(names["restored"] - names["x"]) < 0.7 * np.std(names["masked"] - names["x"])
-
-
 def test_mnist(monkeypatch, tmp_path, data):
     stored = np.load(data / "images/mnist.npz")
     np.savez(tmp_path / "few.npz", **{name: stored[name][:500] for name in stored})
@@ -102,12 +72,6 @@ def test_mnist(monkeypatch, tmp_path, data):
     monkeypatch.setattr(sys, "argv", ["mnist.py", "few.npz", "3"])
     assert min(runpy.run_path(str(ROOT / "examples/mnist.py"))["accuracies"].values()) > 0.4
     assert (tmp_path / "mnist.png").exists()
-
-
-def test_the_code_of_the_layer_and_nes_pages_runs():
-    table = run_page("docs/layers.md")["table"]
-    assert 3 <= table["size"].sum() / table["new_size"].sum() < 3.1
-    assert run_page("docs/nes.md")["accuracy"] > 0.9
 
 
 def test_mnist_by_forward_passes(monkeypatch, tmp_path, data):
@@ -142,6 +106,16 @@ def test_satellite(monkeypatch, tmp_path, data):
     monkeypatch.setattr(sys, "argv", ["satellite.py", str(data / "tables/satellite.csv")])
     assert min(runpy.run_path(str(ROOT / "examples/satellite.py"))["accuracies"].values()) > 0.88
     assert (tmp_path / "satellite.png").exists()
+
+
+def test_tcell_modules(monkeypatch, tmp_path, data):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["tcell_modules.py", str(data / "genes/tcell_activation.npz")])
+    modules = runpy.run_path(str(ROOT / "examples/tcell_modules.py"))["modules"]
+    # Known genes of the early response lead one module.
+    assert any(
+        {"CD69", "EGR1", "JUNB"} <= {*module.gene} for _, module in modules.groupby("component")
+    )
 
 
 def test_horse_colic(monkeypatch, data):

@@ -11,6 +11,7 @@ GPU_PATHS = {
     "khatri_rao": "PyTorch broadcasting",
     "cp passes": "as mttkrp, on a dimension tree",
     "cp solves": "fused CUDA kernels in a graph up to rank 128; PyTorch above, or with a mask",
+    "rank choice": "CUDA kernel in a graph up to rank 64; PyTorch above, or with a mask",
     "sparse mttkrp": "CUDA kernel",
     "nonnegative": "CUDA kernel for coordinate descent up to rank 1024",
     "tucker": "ttm on a dimension tree; a CUDA kernel for QR up to rank 64",
@@ -34,6 +35,7 @@ GPU_PATHS = {
 # The same for a CPU, where it is not plain PyTorch.
 CPU_PATHS = {
     "batched_gemm": "compiled loop for large real batches up to 32 x 32 x 32; else PyTorch",
+    "rank choice": "compiled loop on threads",
     "sparse mttkrp": "compiled loop on threads",
     "nonnegative": "compiled loop on threads",
     "nmf products": "PyTorch; a compiled loop for sparse data",

@@ -1,0 +1,87 @@
+"""The code in the README and the docs runs, and does what the pages say."""
+
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.helpers import distance
+
+ROOT = Path(__file__).parents[1]
+PAGES = [
+    p
+    for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in p.read_text("utf-8")
+]
+
+
+def modules_of(names):
+    return sorted(
+        sorted(int(g[1:]) for g in m.gene) for _, m in names["modules"].groupby("component")
+    )
+
+
+def accurate(names):
+    return names["accuracy"] > 0.9
+
+
+# What must hold after each page, from its variables.
+CLAIMS = {
+    "README": lambda n: n["model"].rel_error < 1e-10 and Path("factors.png").exists(),
+    "cp": lambda n: n["model"].rel_error < 1e-10,
+    "data": lambda n: distance(n["imputed"], n["x"]) < 1e-6,
+    "distances": accurate,
+    "files": lambda n: n["model"].rel_error < 1e-6,
+    "genes": lambda n: modules_of(n) == [[*range(10)], [*range(10, 20)]],
+    "layers": lambda n: 3 <= n["table"]["size"].sum() / n["table"]["new_size"].sum() < 3.1,
+    "matrices": lambda n: distance(n["k"], n["b"].mT @ n["d"] @ n["b"]) < 1e-12,
+    "mbp": accurate,
+    "nes": accurate,
+    "networks": accurate,
+    "nmf": lambda n: n["result"].stability.min() > 0.9,
+    "pretraining": lambda n: np.std(n["restored"] - n["x"]) < 0.7 * np.std(n["masked"] - n["x"]),
+    "rank": lambda n: n["choice"].rank == 3,
+    "sparse": lambda n: abs(n["c"] - 6 * n["a"] @ n["b"]).max() < 1e-12,
+    "switching": accurate,
+    "tucker": lambda n: n["model"].rel_error <= 0.03,
+    "tutorial": lambda n: (
+        modules_of(n) == np.arange(45).reshape(3, 15).tolist()
+        and "Rank 3 " in Path("report.html").read_text("utf-8")
+        and len(Path("predictions.csv").read_text().split()) == 179
+    ),
+}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_a_page_runs(page, warpfit):
+    names = {}
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        if language == "python":
+            exec(code, names)
+        elif language == "sh" and page.stem == "tutorial":
+            for line in code.replace("\\\n", "").splitlines():
+                assert warpfit(*shlex.split(line)[1:])[::2] == (0, "")
+    assert CLAIMS[page.stem](names)
+
+
+def test_the_commands_of_the_readme_parse(warpfit):
+    for line in re.findall(
+        r"(?m)^warpfit ((?!demo|info).*)$", (ROOT / "README.md").read_text("utf-8")
+    ):
+        status, _, err = warpfit(*shlex.split(line))
+        assert (status, "No such file" in err) == (1, True)
+
+
+def test_links_lead_somewhere():
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / (link or page.name)
+            assert target.exists(), (page.name, link)
+            if anchor:
+                titles = re.findall(r"(?m)^#+ (.*)$", target.read_text("utf-8"))
+                slugs = [
+                    re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles
+                ]
+                assert anchor in slugs, (page.name, link, anchor)
