@@ -1,41 +1,31 @@
-"""`select_rank`: fit every rank from many starts, with and without held-out cells."""
+"""`select_rank`: check the arguments, compare the ranks, return the choice and the models."""
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice, product
+from itertools import islice
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
-from scipy.optimize import linear_sum_assignment
 
-from warpfit.analysis.core_consistency import core_consistency
 from warpfit.analysis.rank_rule import recommended
+from warpfit.analysis.rank_table import compared
 from warpfit.data import checks
 from warpfit.data.dense import DenseOperand
 from warpfit.data.labels import labels_of
 from warpfit.data.source import Source
 from warpfit.decomposition import options
-from warpfit.decomposition.congruence import congruences
 from warpfit.decomposition.cp_init import update_order
 from warpfit.decomposition.cp_model import CPModel
 from warpfit.decomposition.cp_result import as_model, warn_if_degenerate
-from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.device import choose_device
 from warpfit.runtime.memory import parse_budget, working_on
 from warpfit.runtime.precision import Precision, check_precision
-from warpfit.runtime.progress import progress_bar
 from warpfit.solvers.als.folds import Folds
 from warpfit.solvers.als.settings import Settings
-from warpfit.solvers.als.state import State
-from warpfit.solvers.als.trials import Trial, fit_trials
 
 _MOST_FOLDS = 100
 _MOST_RANKS = 1000
-_NOISE_RIDGE = 4
-_HASTE = 5  # an error settles long before the components do, so folds stop this much sooner
 
 
 @dataclass(eq=False, repr=False)
@@ -56,85 +46,6 @@ def _checked_ranks(ranks: Any) -> list[int]:
     if not 0 < len(found) <= _MOST_RANKS:
         raise ValueError(f"ranks must have from 1 to {_MOST_RANKS} ranks")
     return sorted(found)
-
-
-def _loss(state: State) -> float:
-    return state.traces[0].loss
-
-
-def _stability(best: State, others: Sequence[State]) -> float:
-    """The median over the other starts of their matched components' mean congruence."""
-    tables = congruences([factor[0].T for factor in best.factors], others)
-    return float(np.median([t[linear_sum_assignment(t, maximize=True)].mean() for t in tables]))
-
-
-def _held_out_errors(folds: Folds, fits: Iterator[tuple[Trial, State]]) -> dict[int, np.ndarray]:
-    """For each rank, each fold's squared error. A fold's best start is chosen by its own cells."""
-    best: dict[tuple[int, int], State] = {}
-    for trial, state in fits:
-        best[trial[:2]] = min(best.get(trial[:2], state), state, key=_loss)
-    errors = {rank: np.zeros(len(folds.training)) for _, rank in best}
-    for (fold, rank), state in best.items():
-        model = state.weights[0], [factor[0] for factor in state.factors]
-        everywhere, seen = (d.squared_residual(*model) for d in (folds.whole, folds.training[fold]))
-        errors[rank][fold] = max(everywhere - seen, 0)
-    return errors
-
-
-def _noise_ridge(whole: DenseOperand, fits: dict[int, list[State]]) -> float:
-    """A few times the variance of the noise over that of a loading in the longest mode.
-
-    It leaves well-determined loadings alone, and stops the rest from growing in held-out cells.
-    """
-    noise = min(rank * states[0].traces[0].rel_error ** 2 for rank, states in fits.items())
-    return _NOISE_RIDGE * noise * max(whole.shape) / math.prod(whole.shape)
-
-
-def _compared(
-    folds: Folds,
-    ranks: list[int],
-    seeds: list[int],
-    settings: Settings,
-    budget: int | None,
-    progress: bool | None,
-) -> tuple[pd.DataFrame, dict[int, list[State]]]:
-    """The table, and each rank's fits to all the data with the best first."""
-    whole, count = folds.whole, len(folds.training)
-    ended: list[Trial] = []
-    with progress_bar("fits", len(ranks) * len(seeds) * (count + 1), progress) as update:
-
-        def report() -> None:
-            update(len(ended), "")
-
-        def fits(chosen: Iterable[int], settings: Settings) -> Iterator[tuple[Trial, State]]:
-            trials = [Trial(*trial) for trial in product(chosen, ranks, seeds)]
-            for trial, state in fit_trials(folds, trials, settings, budget, report):
-                ended.append(trial)
-                yield trial, state
-
-        by_rank: dict[int, list[State]] = {rank: [] for rank in ranks}
-        for trial, state in sorted(fits([-1], settings), key=lambda found: _loss(found[1])):
-            by_rank[trial.rank].append(state)
-        ridge = max(settings.ridge * (1 - 1 / count), _noise_ridge(whole, by_rank))
-        hasty = replace(
-            settings,
-            max_iter=ceil_div(settings.max_iter, _HASTE),
-            tol=settings.tol * _HASTE,
-            ridge=ridge,
-        )
-        errors = _held_out_errors(folds, fits(range(count), hasty))
-        report()
-    rows = []
-    for rank, states in by_rank.items():
-        rows.append(
-            {
-                "train_error": states[0].traces[0].rel_error,
-                "held_out_error": math.sqrt(errors[rank].sum() / (whole.squared_norm or 1)),
-                "stability": _stability(states[0], states[1:]),
-                "core_consistency": core_consistency(whole, states[0]),
-            }
-        )
-    return pd.DataFrame(rows, pd.Index(ranks, name="rank")), by_rank
 
 
 def select_rank(
@@ -196,15 +107,14 @@ def select_rank(
     budget, rng = parse_budget(max_memory), checks.generator(random_state)
 
     with working_on(chosen):
-        whole = source.densified(kind, chosen, budget).operand(
-            kind, chosen, precision, budget, standard
-        )
+        source = source.densified(kind, chosen, budget)
+        whole = source.operand(kind, chosen, precision, budget, standard)
         assert isinstance(whole, DenseOperand)
         if whole.missing:
             options.warn_of_unseen_slices(whole, labels, range(len(shape)))
             settings = replace(settings, ridge=settings.ridge * whole.missing.observed_share)
         folds, seeds = Folds(whole, n_folds, rng, budget), rng.integers(2**63, size=n_init).tolist()
-        table, fits = _compared(folds, ranks, seeds, settings, budget, progress)
+        table, fits = compared(folds, ranks, seeds, settings, budget, progress)
         del folds
         rank, reason = recommended(table, by_stability=len(sizes) > 2, lowest=is_nmf)
         if not is_nmf:
