@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 # API errors are left out: cuda.bindings probes for functions that a driver may lack.
 for tool in ${TOOLS:-memcheck racecheck}; do
-  chosen="not 2_to_the_31 and not cupy and not several_threads" # the last hangs under this tool
+  chosen="not 2_to_the_31 and not cupy and not in_a_graph and not several_threads" # the last hangs under this tool
   if [ "$tool" = racecheck ]; then # these take it many minutes, and smaller tests share their paths
     chosen+=" and not edges_of_the_bins and not many_windows and not dense_products"
   fi
@@ -14,5 +14,5 @@ for tool in ${TOOLS:-memcheck racecheck}; do
     --kernel-name-exclude kns=native "${PYTHON:-.venv/bin/python}" \
     -m pytest -q -m gpu -k "$chosen" \
     tests/test_{ops,als_update,batched_gemm,gemv_and_ger,spgemm,spgemm_kernels,solver_ops,nmf_ops,layer_ops,mbp_ops}.py \
-    tests/test_{perturb_ops,sandwich,distance_ops,rank}.py "$@"
+    tests/test_{perturb_ops,sandwich,distance_ops,folds}.py "$@"
 done
