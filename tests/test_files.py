@@ -151,10 +151,10 @@ def test_read(name, write, key, tmp_path):
         ("x.npy", lambda file: np.save(file, X), "b", "leave out the key"),
         ("x.npy", lambda file: np.save(file, np.array([{}])), None, "Object arrays"),
         ("x.npy", lambda file: file.write(b"1,2\n3,4\n"), None, "not an array of numbers"),
-        ("x.npy", lambda file: None, None, "damaged"),
+        ("x.npy", lambda file: None, None, "it is empty"),
         ("x.npy", lambda file: (np.save(file, X), file.truncate(300)), None, "damaged"),
         ("x.npz", lambda file: (np.savez(file, X), file.truncate(300)), None, "damaged"),
-        ("x.xlsx", lambda file: None, None, r"\.npy and \.npz"),
+        ("x.xlsx", lambda file: file.write(b"PK"), None, r"only \.npy, .*\.csv"),
     ],
 )
 def test_read_names_the_trouble(name, write, key, words, tmp_path):

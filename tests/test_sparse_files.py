@@ -82,7 +82,7 @@ def test_text_as_people_save_it(text, tmp_path):
         (gzip.compress(CLEAN.encode()), "is gzipped"),
         (CLEAN.replace("matrix", "vector"), "'vector'"),
         (CLEAN.encode("utf-16"), "first line"),
-        ("", "first line"),
+        ("", "it is empty"),
     ],
 )
 def test_bad_text_is_refused_with_its_cause(text, words, tmp_path):
