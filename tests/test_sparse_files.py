@@ -79,7 +79,7 @@ def test_text_as_people_save_it(text, tmp_path):
         (CLEAN.replace("general", "symmetric"), "not square"),
         (HEAD.replace("general", "symmetric") + "2 2 2\n1 2 3\n2 1 3\n", "both triangles"),
         (HEAD.replace("general", "skew-symmetric") + "2 2 1\n1 1 3\n", "diagonal"),
-        (gzip.compress(CLEAN.encode()), "is gzipped"),
+        (gzip.compress(CLEAN.encode(), mtime=0), "is gzipped"),
         (CLEAN.replace("matrix", "vector"), "'vector'"),
         (CLEAN.encode("utf-16"), "first line"),
         ("", "it is empty"),
@@ -90,7 +90,7 @@ def test_bad_text_is_refused_with_its_cause(text, words, tmp_path):
         read_text(text, tmp_path)
 
 
-@pytest.mark.parametrize("content", [CLEAN.encode(), gzip.compress(CLEAN.encode())[:-9]])
+@pytest.mark.parametrize("content", [CLEAN.encode(), gzip.compress(CLEAN.encode(), mtime=0)[:-9]])
 def test_damaged_gzip(content, tmp_path):
     (tmp_path / "x.mtx.gz").write_bytes(content)
     with pytest.raises(ValueError, match="cannot read"):
