@@ -119,7 +119,10 @@ def select_rank(
         rank, reason = recommended(table, by_stability=len(sizes) > 2, lowest=is_nmf)
         if not is_nmf:
             warn_if_degenerate(whole, fits[rank][0])
-        models = {r: as_model(x, whole, fits[r], settings, None, standard, ridge) for r in ranks}
+        models = {
+            r: as_model(x, (names, labels), whole, fits[r], settings, None, standard, ridge)
+            for r in ranks
+        }
     if tol and not models[rank].converged:
         options.warn_of_no_convergence(model.upper(), max_iter)
     if is_nmf:

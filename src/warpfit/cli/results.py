@@ -112,8 +112,8 @@ class Outputs:
             for name, table in finding.tables().items():
                 write_csv(self.export / name, table)
                 written.append(self.export / name)
-            others = tuple(sorted({*self.export.iterdir()} - {*written}))
-            if stale := [path.name for path in others if _EXPORTED.fullmatch(path.name)]:
+            earlier = sorted({*self.export.iterdir()} - {*written})
+            if stale := [path.name for path in earlier if _EXPORTED.fullmatch(path.name)]:
                 warnings.warn(f"{self.export} also holds {stale}, from another fit", stacklevel=1)
         if self.report:
             from warpfit.cli.report import write_report

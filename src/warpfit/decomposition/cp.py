@@ -108,7 +108,7 @@ def cp(
             require(needed, device, "Use init='random'", budget, held=operand.allocated)
         starts = _starts(operand, rank, given or init, settings, rng)
         fits = restarts.fit(starts, progress, callback)
-        model = as_model(x, operand, fits, settings, given, standard, ridge)
+        model = as_model(x, (mode_names, labels), operand, fits, settings, given, standard, ridge)
         warn_if_degenerate(operand, fits[0])
 
     if settings.tol > 0 and not (model.converged or restarts.interrupted):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from warpfit.data.arrays import like
-from warpfit.data.labels import labels_of
+from warpfit.data.labels import Labels, Names
 from warpfit.data.operand import Operand, times_power_of_two
 from warpfit.data.standard import Standard
 from warpfit.decomposition.congruence import recurrence
@@ -53,6 +53,7 @@ def _standard_form(
 
 def as_model(
     x: Any,
+    naming: tuple[Names, Labels],
     operand: Operand,
     fits: Sequence[State],
     settings: Settings,
@@ -60,9 +61,9 @@ def as_model(
     standard: Standard,
     ridge: float,
 ) -> CPModel:
-    """From the first of `fits`. `x` and `ridge` are the user's."""
+    """From the first of `fits`. `x` and `ridge` are the user's, and `naming` is that of `x`."""
     weights, factors = _standard_form(operand, fits[0], settings, given)
-    (trace,), (mode_names, labels) = fits[0].traces, labels_of(x, len(factors))
+    (trace,), (mode_names, labels) = fits[0].traces, naming
     return CPModel(
         weights=like(weights, x),
         factors=[like(factor, x) for factor in factors],

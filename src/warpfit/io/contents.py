@@ -4,16 +4,17 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import psutil
 import scipy.sparse
+import torch
 
-from warpfit.runtime.memory import format_bytes
+from warpfit.runtime.memory import format_bytes, room
 
 _MOST_LISTED = 12
 
 
 def require_memory(shape: Sequence[int], itemsize: int, remedy: str = "") -> None:
-    if (size := math.prod(shape) * itemsize) > (free := psutil.virtual_memory().available):
+    size = math.prod(shape) * itemsize
+    if (free := room(torch.device("cpu"), size)) < size:
         raise MemoryError(
             f"an array of shape {tuple(shape)} needs {format_bytes(size)}, but only "
             f"{format_bytes(free)} of memory is free{remedy}"

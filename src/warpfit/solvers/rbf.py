@@ -12,6 +12,7 @@ from warpfit.ops.distances import nearest, pairwise, prepare
 from warpfit.ops.distances.points import NOISE, Points
 from warpfit.runtime.memory import require
 from warpfit.runtime.precision import Precision
+from warpfit.runtime.slabs import slabs
 from warpfit.solvers.kernel_space import Kernel, KernelSpace
 from warpfit.solvers.kmeans.lloyd import lloyd, tolerance_for
 from warpfit.solvers.kmeans.start import in_batches
@@ -117,13 +118,11 @@ def ridge(
     level, roots = shares @ targets / total, shares.sqrt()[:, None]
     wanted = roots * torch.cat([targets - level, torch.ones_like(roots) / total], 1)
     normal, sums = targets.new_zeros(count, count), targets.new_zeros(count, wanted.shape[1])
-    step = max(_CELLS_AT_ONCE // count, 1)
-    for rows in (slice(first, first + step) for first in range(0, len(x), step)):
+    for (rows,) in slabs([len(x)], max(_CELLS_AT_ONCE // count, 1)):
         values = pairwise(x[rows], units.centres, units.function) * roots[rows]
         sums.addmm_(values.T, wanted[rows])
-        for first in range(0, count, _PANEL):  # only the lower triangle is needed
-            panel = slice(first, first + _PANEL)
-            normal[first:, panel].addmm_(values[:, first:].T, values[:, panel])
+        for (panel,) in slabs([count], _PANEL):  # only the lower triangle is needed
+            normal[panel.start :, panel].addmm_(values[:, panel.start :].T, values[:, panel])
     means = sums[:, -1]
     normal.addr_(means, -total * means).diagonal().add_(alpha)
     factor, failed = torch.linalg.cholesky_ex(normal)

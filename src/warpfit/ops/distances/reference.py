@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from warpfit.ops.distances.points import NOISE, OF_DISTANCE, Function, Points
+from warpfit.runtime.slabs import slabs
 
 _BLOCK_CELLS = 1 << 18
 _LEAST_ROWS = 128  # fewer would slow the product down
 
 
 def blocks(rows: int, columns: int) -> list[slice]:
-    step = max(_BLOCK_CELLS // columns, _LEAST_ROWS)
-    return [slice(first, first + step) for first in range(0, rows, step)]
+    return [part for (part,) in slabs([rows], max(_BLOCK_CELLS // columns, _LEAST_ROWS))]
 
 
 def _evaluate(x: Points, y: Points, function: Function, out: Tensor | None = None) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from warpfit.ops.smo.duals import FLAT, SHRINKAGE, STEPS_EACH, Duals
+from warpfit.runtime.slabs import slabs
 from warpfit.runtime.threads import share
 
 _COLUMNS_A_PIECE = 1 << 12
@@ -52,7 +53,7 @@ def _solve_each(arrays: Any, steps: Any, tol: float, most_steps: int) -> None:
 
 
 def _spans(count: int, step: int) -> list[slice]:
-    return [slice(first, first + max(step, 1)) for first in range(0, count, max(step, 1))]
+    return [span for (span,) in slabs([count], max(step, 1))]
 
 
 def solve_sets(duals: Duals, sets: Tensor, kernel: Tensor, tol: float, most_steps: int) -> Tensor:

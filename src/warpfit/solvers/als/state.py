@@ -33,7 +33,7 @@ class State:
                     loss = given
                 else:
                     weights[model] = 0
-            state.traces.append(Trace(loss, loss, number=model))
+            state.traces.append(Trace(loss, loss))
         return state
 
     @property
