@@ -60,16 +60,6 @@ def _in_words(score: dict[str, float]) -> str:
     return f"R² {score['r2']:.4f}, RMS error {score['rmse']:.4g}"
 
 
-def _held_out(y: Any, share: float, seed: int | None) -> Any:
-    """That share of each class, leaving at least one sample of it to learn from."""
-    import numpy as np
-
-    shuffled = y.iloc[np.random.default_rng(seed).permutation(len(y))]
-    groups = shuffled.groupby(shuffled if y.dtype.kind != "f" else np.zeros(len(y)))
-    sizes = groups.transform("size")
-    return (groups.cumcount() < np.minimum((share * sizes).round(), sizes - 1)).reindex(y.index)
-
-
 def train(
     table: TableFile,
     target: Annotated[str, Option(help="The column to predict.")],
@@ -94,10 +84,12 @@ def train(
     quiet: options.Quiet = False,
 ) -> None:
     """Learn to predict a column of TABLE. It scores on held-out rows, then learns from all."""
+    import numpy as np
     from sklearn.base import clone
 
     from warpfit.data.checks import one_of
     from warpfit.estimators.table import TableModel
+    from warpfit.estimators.targets import share_of_each
     from warpfit.io import table_columns
     from warpfit.io.arrays import reading_table
 
@@ -132,7 +124,8 @@ def train(
             )
         estimator = getattr(wf, kind)(random_state=seed, device=device, verbose=-quiet)
         estimator.set_params(**chosen)
-        began, held, score = perf_counter(), _held_out(y, test_size, seed), {}
+        began, strata = perf_counter(), np.zeros(len(y)) if is_numeric else y.factorize()[0]
+        held, score = share_of_each(strata, test_size, np.random.default_rng(seed)), {}
         if held.sum() > 1:
             trial = TableModel.fitted(clone(estimator), x[~held], y[~held])
             with warnings.catch_warnings(action="ignore"):  # of texts that only held-out rows have

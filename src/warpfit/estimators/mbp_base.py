@@ -15,6 +15,7 @@ from warpfit.data import checks
 from warpfit.estimators.base import legacy_generator
 from warpfit.estimators.dense import on_host, require_shapes
 from warpfit.estimators.network import Network, for_each_layer, widths_of
+from warpfit.estimators.targets import share_of_each
 from warpfit.nn import population
 from warpfit.nn.population import Candidate, Course, Trained
 from warpfit.nn.unsupervised import Scaling
@@ -32,11 +33,7 @@ def to_unit_range(x: Tensor) -> Scaling:
 
 
 def _held_out(strata: np.ndarray, share: float, generator: np.random.RandomState) -> np.ndarray:
-    """A mask with that share of each stratum. Each keeps a sample to train on."""
-    order, held = generator.permutation(len(strata)), np.zeros(len(strata), bool)
-    order = order[strata[order].argsort(kind="stable")]
-    for rows in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
-        held[rows[: min(round(share * len(rows)), len(rows) - 1)]] = True
+    held = share_of_each(strata, share, generator)
     if not held.any():
         raise ValueError(
             f"validation_fraction={share} of n_samples={len(strata)} leaves none to validate on. "

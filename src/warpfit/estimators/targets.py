@@ -88,6 +88,17 @@ def chosen_classes(scores: torch.Tensor) -> torch.Tensor:
     return scores.argmax(1) if scores.shape[1] > 1 else (scores[:, 0] > 0).long()
 
 
+def share_of_each(
+    strata: np.ndarray, share: float, generator: np.random.RandomState | np.random.Generator
+) -> np.ndarray:
+    """A mask with that share of each stratum. Each keeps a sample to train on."""
+    order, held = generator.permutation(len(strata)), np.zeros(len(strata), bool)
+    order = order[strata[order].argsort(kind="stable")]
+    for rows in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
+        held[rows[: min(round(share * len(rows)), len(rows) - 1)]] = True
+    return held
+
+
 def weights_of(sample_weight: Any, count: int) -> np.ndarray | None:
     if sample_weight is None:
         return None
