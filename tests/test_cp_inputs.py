@@ -108,7 +108,7 @@ FACTORS = [np.ones((size, 2)) for size in X.shape]
         ({"x": pd.DataFrame({"id": ["001", "002"], "a": 1})}, TypeError, "column 'id'"),
         ({"x": pd.DataFrame({"t": pd.to_datetime([1, 2]), "a": 1})}, TypeError, "column 't'"),
         ({"x": X * 1e-50, "dtype": "float32"}, ValueError, "too small for float32"),
-        ({"x": np.ones((60, 60, 60)), "rank": 1, "max_memory": "200kB"}, MemoryError, "needs"),
+        ({"x": np.ones((60, 60, 60)), "rank": 1, "max_memory": "50kB"}, MemoryError, "needs"),
         ({"x": np.full((9, 9, 9), 3e38, "f")}, ValueError, "weights are too large"),
         ({"rank": 0}, ValueError, "rank must be at least 1"),
         ({"rank": 2.5}, TypeError, "rank must be a whole number"),
@@ -139,8 +139,8 @@ def test_bad_argument(arguments, error, words):
 
 
 def test_job_too_large_fails_at_once(device):
-    with pytest.raises(MemoryError, match=r"needs at least 8\.0 TB"):
-        wf.cp(np.broadcast_to(1.0, (10_000,) * 3), 2, device=device)
+    with pytest.raises(MemoryError, match=r"needs at least .* TB"):  # even one slice at a time
+        wf.cp(np.broadcast_to(1.0, (10**6,) * 3), 2, device=device)
     with pytest.raises(MemoryError, match="Lower the rank"):
         wf.cp(X, 10**6, device=device)
     assert wf.cp(X, 3, device=device).converged

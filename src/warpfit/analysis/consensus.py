@@ -14,14 +14,14 @@ from torch import Tensor
 from warpfit.data import checks
 from warpfit.data.arrays import like
 from warpfit.data.labels import labels_of
-from warpfit.data.source import Source
 from warpfit.decomposition.options import warn_of_unseen_slices
-from warpfit.estimators.base import as_samples, legacy_generator
+from warpfit.estimators.base import legacy_generator
 from warpfit.estimators.nmf_options import (
     as_result,
     beta_of,
     operand_of,
     settings_of,
+    source_of,
     warn_of_no_convergence,
 )
 from warpfit.runtime.device import choose_device
@@ -29,7 +29,7 @@ from warpfit.runtime.memory import working_on
 from warpfit.runtime.precision import Precision
 from warpfit.solvers.nmf.encode import encode
 from warpfit.solvers.nmf.problem import Problem
-from warpfit.solvers.nmf.restarts import restarts
+from warpfit.solvers.nmf.restarts import Restarts
 from warpfit.solvers.subspace import eigenpairs, unit_rows
 
 _NEIGHBOUR_SHARE = 0.3  # of the restarts
@@ -109,6 +109,7 @@ def consensus_nmf(
     dtype: Any = None,
     precision: Precision = "highest",
     device: str | torch.device = "auto",
+    max_memory: int | str | None = None,
     random_state: Any = None,
     progress: bool | None = None,
 ) -> Consensus:
@@ -120,13 +121,19 @@ def consensus_nmf(
     rank = checks.at_least(n_components, "n_components", 1)
     n_init, rng = checks.at_least(n_init, "n_init", 2), legacy_generator(random_state)
     settings = settings_of("cd" if beta_of(beta_loss) == 2 else "mu", beta_loss, tol, max_iter)
-    source, names = Source(as_samples(x, "x"), None, signed=False), labels_of(x, 2)[1]
+    source, names = source_of(x, "x"), labels_of(x, 2)[1]
+    if source.shards.mode is not None:
+        raise ValueError("a consensus cannot take sharded data. Use one process, which streams it")
     chosen = choose_device(device, source.home)
     with working_on(chosen):
-        operand = operand_of(source, dtype, chosen, precision)
+        operand = operand_of(
+            source, rank, settings, chosen, dtype=dtype, precision=precision, max_memory=max_memory
+        )
         warn_of_unseen_slices(operand, names, [0, 1])
         found, converged = {}, 0
-        for fitted in restarts(Problem(operand, settings), rank, n_init, "random", rng, progress):
+        for fitted in Restarts(Problem(operand, settings), rank, n_init, "random", rng).each(
+            progress
+        ):
             found[fitted.number] = unit_rows(fitted.factors[1].double())[0]
             converged += fitted.converged
         if 2 * converged < n_init:

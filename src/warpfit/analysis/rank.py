@@ -80,6 +80,8 @@ def select_rank(
     """
     is_nmf = checks.one_of(model, "model", ["cp", "nmf"]) == "nmf"
     source, ranks = Source(x, mask, signed=not is_nmf), _checked_ranks(ranks)
+    if source.shards.mode is not None:
+        raise ValueError("ranks cannot be compared on sharded data. Give one rank, or use a sample")
     shape, n_init = source.shape, checks.at_least(n_init, "n_init", 2)
     if checks.at_least(n_folds, "n_folds", 2) > _MOST_FOLDS:
         raise ValueError(f"n_folds must be at most {_MOST_FOLDS}, not {n_folds}")

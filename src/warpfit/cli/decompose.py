@@ -14,6 +14,12 @@ if TYPE_CHECKING:
     from warpfit.cli.finding import Finding
     from warpfit.data.labels import Labelled
 
+_OUTPUTS = ("output", "export", "report", "as_json", "quiet", "checkpoint")
+_PASSED_ON = (
+    *("nonnegative", "center", "scale", "max_iter", "tol"),
+    *("dtype", "precision", "max_memory", "checkpoint"),
+)
+
 
 def _mode(text: str | None, data: "Labelled", option: str) -> int | None:
     from warpfit.data.labels import mode_of
@@ -69,48 +75,53 @@ def decomposed(
     return Finding(source, model, modes_of(model), facts, summary, components, noted, choice)
 
 
-def _run(method: str, given: dict[str, Any], **own: Any) -> None:
-    """`given` has the command's options, and `own` those arguments that only it has."""
+def _read(given: dict[str, Any], mask_file: Path | None) -> tuple["Labelled", Any]:
+    """The data and the mask."""
     import numpy as np
 
     from warpfit.io.arrays import read_labelled
 
-    file, mask, init = given["file"], given["mask"], given["init"]
-    outputs = Outputs(*(given[name] for name in ("output", "export", "report", "as_json", "quiet")))
-    mask_file = None if mask in (None, "stored") else Path(mask)
-    outputs.check(file, mask_file or file)
-    if init not in (None, "svd", "random") and not Path(init).exists():
-        raise ValueError(f"--init must be svd, random or a model file, not {init!r}")
-    with noting_warnings() as noted:
-        table = {name: given[name] for name in ("sep", "decimal")}
-        modes = given["modes"] and options.names_in([given["modes"]])
-        data = read_labelled(file, given["key"], modes, given["value"], **table)
-        if mask_file:
-            mask, _, labels = read_labelled(mask_file)
-            pairs = zip(labels, data.labels, strict=False)
-            if not all(a is None or b is None or np.array_equal(a, b) for a, b in pairs):
-                raise ValueError(f"{mask_file} must have the labels of {file}, in the same order")
-        shared = (
-            "nonnegative",
-            "center",
-            "scale",
-            "max_iter",
-            "tol",
-            "device",
-            "dtype",
-            "precision",
-            "max_memory",
-        )
+    file, modes = given["file"], given["modes"] and options.names_in([given["modes"]])
+    table = {name: given[name] for name in ("value", "sep", "decimal")}
+    data = read_labelled(file, given["key"], modes, **table, lazy=True)
+    if mask_file is None:
+        return data, given["mask"]
+    mask, _, labels = read_labelled(mask_file, lazy=True)
+    pairs = zip(labels, data.labels, strict=False)
+    if not all(a is None or b is None or np.array_equal(a, b) for a, b in pairs):
+        raise ValueError(f"{mask_file} must have the labels of {file}, in the same order")
+    return data, mask
+
+
+def _run(method: str, given: dict[str, Any], **own: Any) -> None:
+    """`given` has the command's options, and `own` those arguments that only it has."""
+    from warpfit.cli.launch import launched
+
+    file, init = given["file"], given["init"]
+    outputs = Outputs(*(given[name] for name in _OUTPUTS))
+    mask_file = None if given["mask"] in (None, "stored") else Path(given["mask"])
+    with launched(given["device"]) as launch, noting_warnings() as noted:
+        with launch.group.together():
+            if not launch.group.rank:
+                outputs.check(file, mask_file or file)
+            if init not in (None, "svd", "random"):
+                if not Path(init).exists():
+                    raise ValueError(f"--init must be svd, random or a model file, not {init!r}")
+                init = wf.load(init)
+            data, mask = _read(given, mask_file)
+            data = launch.own_part(data, given["max_memory"])
         arguments = options.given(
-            **{name: given[name] for name in shared},
+            **{name: given[name] for name in _PASSED_ON},
             **own,
             mask=mask,
-            init=init if init in (None, "svd", "random") else wf.load(init),
+            init=init,
+            device=launch.device,
             random_state=given["seed"],
             progress=False if outputs.quiet else None,
         )
         finding = decomposed(file.name, data, method, noted, **arguments)
-    outputs.publish(finding)
+    if not launch.group.rank:
+        outputs.publish(finding)
 
 
 def cp(
@@ -140,12 +151,15 @@ def cp(
     dtype: options.Dtype = None,
     precision: options.Precision = "highest",
     max_memory: options.MaxMemory = None,
+    checkpoint: options.Checkpoint = None,
     quiet: options.Quiet = False,
 ) -> None:
     """Fit a CP decomposition to the tensor in FILE."""
     is_range = isinstance(ranks := options.rank_or_range(rank), range)
     if is_range and init is not None:
         raise ValueError("a range of ranks starts at random, so leave out --init")
+    if is_range and checkpoint:
+        raise ValueError("--checkpoint is for one rank, not for a range")
     _run(
         "cp",
         locals(),
@@ -193,6 +207,7 @@ def tucker(
     dtype: options.Dtype = None,
     precision: options.Precision = "highest",
     max_memory: options.MaxMemory = None,
+    checkpoint: options.Checkpoint = None,
     quiet: options.Quiet = False,
 ) -> None:
     """Fit a Tucker decomposition to the tensor in FILE."""

@@ -116,24 +116,29 @@ def nmf(
     device: options.Device = "auto",
     dtype: options.Dtype = None,
     precision: options.Precision = "highest",
+    max_memory: options.MaxMemory = None,
+    checkpoint: options.Checkpoint = None,
     quiet: options.Quiet = False,
 ) -> None:
     """Factor the samples x features matrix in FILE as W @ H, with no negative value."""
     import numpy as np
 
+    from warpfit.cli.launch import launched
     from warpfit.data.files import check_destination, replacing
     from warpfit.estimators.nmf_options import INITS, beta_of
     from warpfit.io.arrays import read_labelled
 
-    ranks, outputs = options.rank_or_range(rank), Outputs(output, export, report, as_json, quiet)
-    others = (usages,) if usages else ()
-    outputs.check(file, others=others)
-    if usages:
-        check_destination(usages, file)
-        if usages.suffix.lower() != ".npy":
-            raise ValueError(f"--usages writes a NumPy file. Use {usages.with_suffix('.npy')}")
+    ranks, others = options.rank_or_range(rank), (usages,) if usages else ()
+    outputs = Outputs(output, export, report, as_json, quiet, checkpoint)
+    if usages and usages.suffix.lower() != ".npy":
+        raise ValueError(f"--usages writes a NumPy file. Use {usages.with_suffix('.npy')}")
     own = options.given(
-        solver=solver, init=init, alpha_W=alpha_w, alpha_H=alpha_h, l1_ratio=l1_ratio
+        solver=solver,
+        init=init,
+        alpha_W=alpha_w,
+        alpha_H=alpha_h,
+        l1_ratio=l1_ratio,
+        checkpoint=checkpoint,
     )
     if consensus and own:
         raise ValueError(f"--consensus takes no --{next(iter(own)).lower().replace('_', '-')}")
@@ -147,17 +152,23 @@ def nmf(
         "device": device,
         "dtype": dtype,
         "precision": precision,
+        "max_memory": max_memory,
     }
 
-    with noting_warnings() as noted:
-        data = read_labelled(
-            file, key, options.names_in([modes]) if modes else None, value, sep, decimal
-        )
-        if data.values.ndim != 2:
-            raise ValueError(
-                f"{file} must hold a matrix, but its array has shape {data.values.shape}"
-            )
-        data, choice = data.transposed() if transpose else data, None
+    with launched(device) as launch, noting_warnings() as noted:
+        with launch.group.together():
+            if not launch.group.rank:
+                outputs.check(file, others=others)
+                for other in others:
+                    check_destination(other, file)
+            columns = options.names_in([modes]) if modes else None
+            data = read_labelled(file, key, columns, value, sep, decimal, lazy=True)
+            if data.values.ndim != 2:
+                raise ValueError(
+                    f"{file} must hold a matrix, but its array has shape {data.values.shape}"
+                )
+            data = launch.own_part(data.transposed() if transpose else data, max_memory)
+        choice = None
         if isinstance(ranks, range):
             shown = False if quiet else None
             choice = wf.select_rank(
@@ -166,6 +177,8 @@ def nmf(
             ranks = choice.rank
         finding = _factored(file.name, data, ranks, consensus, noted, quiet, **own, **shared)
         finding.choice = choice
+    if launch.group.rank:
+        return
     if usages:
         with replacing(usages) as written:
             np.save(written, finding.modes[0].loadings)

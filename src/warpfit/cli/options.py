@@ -39,6 +39,9 @@ Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Dtype = Annotated[str | None, Option(help="float32 or float64.")]
 Precision = Annotated[str, Option(help="highest, high or fast.")]
 MaxMemory = Annotated[str | None, Option(help="The most to allocate, such as 4GB.")]
+Checkpoint = Annotated[
+    Path | None, Option(help="A file to save the fit in at intervals, and to resume it from.")
+]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only warnings and errors.")]
 
 

@@ -67,6 +67,7 @@ class Outputs:
     report: Path | None = None
     as_json: bool = False
     quiet: bool = False
+    checkpoint: Path | None = None
 
     def check(self, *inputs: Path, others: tuple[Path, ...] = ()) -> None:
         """Before the fit, so that no work is lost. `others` are further outputs."""
@@ -77,6 +78,9 @@ class Outputs:
             raise ValueError(
                 "say what to write: -o MODEL, --report FILE.html, --export DIR or --json"
             )
+        if self.checkpoint:
+            check_destination(self.checkpoint, *inputs)
+            files.append(self.checkpoint.resolve())
         if len({*files}) < len(files):
             raise ValueError("two outputs have the same name. Give each its own")
         if self.model:

@@ -65,7 +65,7 @@ def _table_values(table: Any, name: str) -> np.ndarray:
     return table.to_numpy(float, na_value=np.nan) if values.dtype == object else values
 
 
-def float_type(array: Array) -> torch.dtype | None:
+def float_type(array: Any) -> torch.dtype | None:
     """The floating or complex type of `array`, or None for integers and booleans."""
     if isinstance(array, Tensor):
         return array.dtype if array.is_floating_point() or array.is_complex() else None
@@ -73,17 +73,17 @@ def float_type(array: Array) -> torch.dtype | None:
     return _FLOATS.get(array.dtype.name, widest.get(array.dtype.kind))
 
 
-def home_of(array: Array) -> torch.device | None:
+def home_of(array: Any) -> torch.device | None:
     return array.device if isinstance(array, Tensor) else None
 
 
-def memory_order(array: Array) -> list[int]:
+def memory_order(array: Any) -> list[int]:
     """The axes from the slowest in memory to the fastest."""
     strides = array.stride() if isinstance(array, Tensor) else array.strides
     return sorted(range(array.ndim), key=lambda axis: -abs(strides[axis]))
 
 
-def transposed(array: Array, axes: list[int]) -> Array:
+def transposed(array: Any, axes: list[int]) -> Any:
     return array.permute(axes) if isinstance(array, Tensor) else array.transpose(axes)
 
 

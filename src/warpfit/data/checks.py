@@ -82,12 +82,12 @@ def as_tensor_of_order_2_or_more(x: Any, name: str = "x") -> Array:
     return array
 
 
-def refuse_complex(array: Array, name: str) -> None:
+def refuse_complex(array: Any, name: str) -> None:
     if (dtype := float_type(array)) is not None and dtype.is_complex:
         raise TypeError(f"{name} is complex, but must be real. Pass its real part or its modulus")
 
 
-def solver_dtype(array: Array, dtype: Any) -> torch.dtype:
+def solver_dtype(array: Any, dtype: Any) -> torch.dtype:
     """Resolve a solver's `dtype=`. None keeps float64 and makes all else float32."""
     if dtype is None:
         return torch.float64 if float_type(array) == torch.float64 else torch.float32

@@ -12,6 +12,7 @@ from warpfit import __version__
 from warpfit.data.files import replacing
 
 FORMAT_VERSION = 1
+CHECKPOINT = "checkpoint"  # the kind that is no model
 
 
 def write(path: Path, kind: str, arrays: dict[str, np.ndarray], details: dict[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """A complete dense tensor, held on one device."""
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -26,7 +25,7 @@ def _worth_contracting(ratios: dict[int, float]) -> list[int]:
     return [axis for axis, ratio in ratios.items() if ratio <= limit]
 
 
-class DenseOperand:
+class DenseOperand(Operand):
     """An `Operand` on a contiguous `x`, whose axes are the given `modes`.
 
     So a transposed array needs no copy. `peak` bounds the values, if that is known.
@@ -35,12 +34,10 @@ class DenseOperand:
     def __init__(
         self, x: Tensor, modes: list[int], precision: Precision, peak: float | None = None
     ) -> None:
-        self._x, self._modes, self._precision, self._peak = x, modes, precision, peak
+        self._x, self.modes, self.precision, self._peak = x, modes, precision, peak
         self.shape = tuple(x.shape[axis] for axis in self._axes(range(x.ndim)))
         self.dtype, self.device = x.dtype, x.device
         self._observed: Observed | None = None
-        self.exponent = self.allocated = 0
-        self.extremes = (-math.inf, math.inf)
         self.capturable = card_for(x) is not None
         self.noise = rounding_noise(precision if self.capturable else "highest", x.dtype)
 
@@ -56,14 +53,13 @@ class DenseOperand:
         """The same data, with the cells missing too where `kept`, which broadcasts, is False."""
         from warpfit.data.masked import MaskedOperand
 
-        mask = kept.permute(self._modes).expand_as(self._x).contiguous()
+        mask = kept.permute(self.modes).expand_as(self._x).contiguous()
         if self._observed is not None:
             mask = mask & self._observed.where(self._x, (slice(None),))
-        assert self._peak is not None
-        return MaskedOperand(self._x, self._modes, self._precision, self._peak, mask)
+        return MaskedOperand(self._x, self.modes, self.precision, self._peak, mask)
 
     def _axes(self, modes: Sequence[int]) -> tuple[int, ...]:
-        return tuple(map(self._modes.index, modes))
+        return tuple(map(self.modes.index, modes))
 
     def _mttkrps(
         self,
@@ -72,8 +68,8 @@ class DenseOperand:
         peak: float | None,
         observed: Observed | None,
     ) -> Iterator[Tensor]:
-        columns, axes = [factors[mode].flatten(0, 1) for mode in self._modes], self._axes(schedule)
-        for product in mttkrp.mttkrps(self._x, columns, axes, self._precision, peak, observed):
+        columns, axes = [factors[mode].flatten(0, 1) for mode in self.modes], self._axes(schedule)
+        for product in mttkrp.mttkrps(self._x, columns, axes, self.precision, peak, observed):
             yield product.contiguous().view(*factors[0].shape[:2], -1)
 
     def mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
@@ -87,14 +83,14 @@ class DenseOperand:
         # A partial result has no known bound, and no missing cells.
         peak, observed = (self._peak, self._observed) if x is self._x else (None, None)
         view = x.view(around(x.shape, axis, axis + 1))
-        product = ttm(view, matrix, self._precision, peak=peak, observed=observed)
+        product = ttm(view, matrix, self.precision, peak=peak, observed=observed)
         return product.view(*x.shape[:axis], len(matrix), *x.shape[axis + 1 :])
 
     def _descend(
         self, branch: list[tuple[int, Tensor]], matrices: Matrices, due: list[int]
     ) -> Tensor:
         """Extend a stack of (axis contracted, partial result), taking first what is due last."""
-        stored = {a: m for a, mode in enumerate(self._modes) if (m := matrices[mode]) is not None}
+        stored = {a: m for a, mode in enumerate(self.modes) if (m := matrices[mode]) is not None}
         for axis, _ in branch[1:]:
             del stored[axis]
         while stored:
@@ -125,34 +121,48 @@ class DenseOperand:
         return int(self._x.nbytes * largest * (1 + 2 * largest))
 
     def _gram(self, view: Tensor, basis: Tensor | None) -> Tensor:
-        projected = view if basis is None else ttm(view, basis, self._precision, peak=self._peak)
-        return gram(view, projected, self._precision).T.double()
+        projected = view if basis is None else ttm(view, basis, self.precision, peak=self._peak)
+        return gram(view, projected, self.precision).T.double()
+
+    def _around(self, stored: Tensor, mode: int) -> Tensor:
+        axis = self.modes.index(mode)
+        return stored.contiguous().view(around(stored.shape, axis, axis + 1))
 
     def gram(self, mode: int, basis: Tensor | None = None) -> Tensor:
-        axis = self._modes.index(mode)
-        return self._gram(self._x.view(around(self._x.shape, axis, axis + 1)), basis)
+        return self._gram(self._around(self._x, mode), basis)
+
+    def cross(self, mode: int, other: Tensor) -> Tensor:
+        """The unfolding of `other` times the transpose of the data's, in float64."""
+        view, theirs = (self._around(t, mode) for t in (self._x, other.permute(self.modes)))
+        if self._observed is None:
+            return gram(view, theirs, self.precision).T.double()
+        terms = (
+            gram(cells, theirs[before, :, after].contiguous(), self.precision).T.double()
+            for before, after, cells in self._observed.slabs(view)
+        )
+        return sum(terms, next(terms))
 
     def gram_workspace(self, mode: int, rows: int) -> int:
         return self._x.nbytes // self.shape[mode] * rows
 
     def truncated(self, mode: int, basis: Tensor) -> Operand:
-        smaller = self._along(self._x, self._modes.index(mode), basis)
-        return DenseOperand(smaller, self._modes, self._precision)
+        smaller = self._along(self._x, self.modes.index(mode), basis)
+        return DenseOperand(smaller, self.modes, self.precision)
 
     def squared_residual(self, weights: Tensor, factors: Sequence[Tensor]) -> float:
-        stored = [factors[mode] for mode in self._modes]
+        stored = [factors[mode] for mode in self.modes]
         return float(residual(self._x, weights, stored, self._observed))
 
     def tucker_residual(self, core: Tensor, factors: Matrices) -> float:
-        stored = [factors[mode] for mode in self._modes]
-        return float(tucker_residual(self._x, core.permute(self._modes), stored, self._observed))
+        stored = [factors[mode] for mode in self.modes]
+        return float(tucker_residual(self._x, core.permute(self.modes), stored, self._observed))
 
     def quotients(
         self, factors: Sequence[Tensor], mode: int, loss: Divergence
     ) -> tuple[Tensor, Tensor]:
-        stored, axis = [factors[m] for m in self._modes], self._modes.index(mode)
-        return quotient.quotients(self._x, stored, axis, loss, self._precision, self._observed)
+        stored, axis = [factors[m] for m in self.modes], self.modes.index(mode)
+        return quotient.quotients(self._x, stored, axis, loss, self.precision, self._observed)
 
     def divergence(self, factors: Sequence[Tensor], loss: Divergence) -> Tensor:
-        stored = [factors[mode] for mode in self._modes]
+        stored = [factors[mode] for mode in self.modes]
         return quotient.divergence(self._x, stored, loss, self._observed)

@@ -6,30 +6,29 @@ import torch
 from torch import Tensor
 
 from warpfit.data.dense import DenseOperand
-from warpfit.data.operand import Missing, Operand
+from warpfit.data.operand import Counting, Missing, Operand
 from warpfit.ops.multilinear import Matrices
 from warpfit.ops.observed import Observed, slab_cells
-from warpfit.ops.reconstruct import tucker_halves
-from warpfit.ops.tiling import around
+from warpfit.ops.reconstruct import fill_missing
 from warpfit.runtime.precision import Precision
-from warpfit.runtime.slabs import slabs
 
 
-class MaskedOperand(DenseOperand):
+class MaskedOperand(DenseOperand, Counting):
     """An `Operand`, and its own `Missing`. Cells are missing where `mask` is False, or else NaN."""
 
     _observed: Observed
 
     def __init__(
-        self, x: Tensor, modes: list[int], precision: Precision, peak: float, mask: Tensor | None
+        self,
+        x: Tensor,
+        modes: list[int],
+        precision: Precision,
+        peak: float | None,
+        mask: Tensor | None,
     ) -> None:
         super().__init__(x, modes, precision, peak)
         self._observed, self.capturable = Observed(mask), False
         self._whole: Tensor | None = None
-        ones = [torch.ones(1, 1, size, dtype=x.dtype, device=x.device) for size in self.shape]
-        counts = [count.flatten() for count in self.counted(ones, range(x.ndim))]
-        self.observed_share = float(counts[0].double().sum()) / x.numel()
-        self.seen = [count > 0 for count in counts]
 
     @property
     def missing(self) -> Missing:
@@ -55,9 +54,7 @@ class MaskedOperand(DenseOperand):
         return cells.permute(self._axes(range(cells.ndim)))
 
     def _slabs_along(self, mode: int) -> Iterator[Tensor]:
-        axis = self._modes.index(mode)
-        view = self._x.view(around(self._x.shape, axis, axis + 1))
-        return (cells for _, _, cells in self._observed.slabs(view))
+        return (cells for _, _, cells in self._observed.slabs(self._around(self._x, mode)))
 
     def gram(self, mode: int, basis: Tensor | None = None) -> Tensor:
         parts = (self._gram(cells, basis) for cells in self._slabs_along(mode))
@@ -69,13 +66,8 @@ class MaskedOperand(DenseOperand):
         return sum(parts, next(parts))
 
     def filled(self, core: Tensor, factors: Matrices) -> Operand:
-        x, stored = self._x, [factors[mode] for mode in self._modes]
         if self._whole is None:
-            self._whole = torch.empty_like(x)
-        for part, left, right in tucker_halves(core.permute(self._modes), stored, x.shape):
-            view, observed = (left.shape[1], right.shape[1]), self._observed.along(part)
-            cells, out = x[part].view(view), self._whole[part].view(view)
-            for i, j in slabs(view, slab_cells(x)):
-                model = (left[:, i].T @ right[:, j]).to(self.dtype)
-                torch.where(observed.where(cells, (i, j)), cells[i, j], model, out=out[i, j])
-        return DenseOperand(self._whole, self._modes, self._precision)
+            self._whole = torch.empty_like(self._x)
+        model = core.permute(self.modes), [factors[mode] for mode in self.modes]
+        cells = fill_missing(self._x, self._observed, *model, self._whole)
+        return DenseOperand(cells, self.modes, self.precision)

@@ -1,13 +1,17 @@
 """What a solver may ask of its data, however that is stored."""
 
+import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from warpfit.data.shards import UNSHARDED, Shards
 from warpfit.ops.divergence import Divergence
 from warpfit.ops.multilinear import Matrices
+from warpfit.runtime import memory
 
 
 class Operand(Protocol):
@@ -20,11 +24,28 @@ class Operand(Protocol):
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
-    exponent: int  # the operand holds the user's data divided by 2**exponent
-    extremes: tuple[float, float]  # its least value and its largest magnitude, or bounds on them
-    allocated: int  # the bytes that it took from the budget
+    exponent: int = 0  # the operand holds the user's data divided by 2**exponent
+    # Its least value and its largest magnitude, or bounds on them.
+    extremes: tuple[float, float] = (-math.inf, math.inf)
+    budget: int | None = None
+    allocated: int = 0  # the bytes that it took from the budget
     noise: float  # the relative rounding error of its products
     capturable: bool  # whether a CUDA graph can record `mttkrps`
+    shards: Shards = UNSHARDED
+
+    @property
+    def local(self) -> "Operand":
+        """The same, but a result for the sharded mode has only this process's slices."""
+        return self
+
+    def require(self, needed: int, remedy: str) -> None:
+        """Raise MemoryError unless a solver can have so many bytes."""
+        memory.require(needed, self.device, remedy, self.budget, self.allocated)
+
+    def make_room(self, needed: int) -> bool:
+        """Whether so many bytes can be had. What is kept only for speed gives way to them."""
+        spare = None if self.budget is None else self.budget - self.allocated
+        return memory.room(self.device, needed, spare) >= needed
 
     @property
     def squared_norm(self) -> float: ...
@@ -80,8 +101,12 @@ class Operand(Protocol):
 class Missing(Protocol):
     """What solvers need to know of an operand's missing cells."""
 
-    observed_share: float
-    seen: list[Tensor]  # for each mode, whether each slice has an observed cell
+    @property
+    def observed_share(self) -> float: ...
+
+    @property
+    def seen(self) -> list[Tensor]:
+        """For each mode, whether each slice has an observed cell."""
 
     def counted(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         """As `Operand.mttkrps`, for the tensor that is 1 where a cell is observed."""
@@ -91,6 +116,27 @@ class Missing(Protocol):
 
     def filled(self, core: Tensor, factors: Matrices) -> Operand:
         """The data with a float64 Tucker model in its missing cells, good until the next call."""
+
+
+class Counting(Missing):
+    """For an operand that is its own `Missing`, and learns of it from `counted`."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @cached_property
+    def _counts(self) -> list[Tensor]:
+        ones = [torch.ones(1, 1, size, dtype=self.dtype, device=self.device) for size in self.shape]
+        return [count.flatten() for count in self.counted(ones, range(len(ones)))]
+
+    @cached_property
+    def observed_share(self) -> float:
+        return float(self._counts[0].double().sum()) / math.prod(self.shape)
+
+    @cached_property
+    def seen(self) -> list[Tensor]:
+        return [count > 0 for count in self._counts]
 
 
 def row_grams(

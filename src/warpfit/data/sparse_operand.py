@@ -59,7 +59,7 @@ def _divergence(
     return (sizes + squared_norm * loss.scale**2) / 2 - overlaps, sizes
 
 
-class SparseOperand:
+class SparseOperand(Operand):
     """An `Operand` whose absent cells are zeros.
 
     `extra` entries add only to its chains and Gram matrices.
@@ -69,8 +69,6 @@ class SparseOperand:
         self._entries, self._extra = entries, extra
         self.shape, values = entries.shape, entries.values
         self.dtype, self.device = values.dtype, values.device
-        self.exponent = self.allocated = 0
-        self.extremes = (-math.inf, math.inf)
         self.capturable, self.noise = card_for(values) is not None, torch.finfo(self.dtype).eps
 
     @property

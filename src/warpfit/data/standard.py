@@ -1,7 +1,7 @@
 """Centring and scaling of each slice along a mode."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from warpfit.data.cells import Cells, Slab
 from warpfit.data.operand import times_power_of_two
+from warpfit.data.shards import Shards
 from warpfit.ops.observed import Observed, slab_cells
 from warpfit.runtime.slabs import slabs
 
@@ -23,17 +25,19 @@ def _part(values: Tensor, slab: tuple[slice, ...]) -> Tensor:
     ]
 
 
-def _mean(x: Tensor, mask: Tensor | None, axis: int, power: int, exponent: int) -> Tensor:
-    """Over each slice's observed cells, of (x / 2**exponent)**power. It is 0 if there are none."""
-    shape = [size if a == axis else 1 for a, size in enumerate(x.shape)]
-    sums, counts = x.new_zeros(2, *shape, dtype=torch.float64)
-    others = [a for a in range(x.ndim) if a != axis]
-    for slab in slabs(x.shape, slab_cells(x) // 4):
-        known = Observed(mask).where(x, slab)
-        cells = times_power_of_two(x[slab].where(known, 0).double(), -exponent)
-        _part(sums, slab).add_(cells.pow_(power).sum(others, keepdim=True))
-        _part(counts, slab).add_(known.sum(others, keepdim=True))
-    return sums / counts.clamp(min=1)
+def _sums(cells: Cells, axis: int, power: int, exponent: int) -> Tensor:
+    """Over each slice's observed cells: of (x / 2**exponent)**power, and of 1."""
+    shape = [size if a == axis else 1 for a, size in enumerate(cells.shape)]
+    both = torch.zeros(2, *shape, dtype=torch.float64, device=cells.device)
+    others = [a for a in range(len(shape)) if a != axis]
+    for window, x, mask in cells:
+        sums, counts = (_part(total, window) for total in both)
+        for piece in slabs(x.shape, slab_cells(x) // 4):
+            known = Observed(mask).where(x, piece)
+            terms = times_power_of_two(x[piece].where(known, 0).double(), -exponent)
+            _part(sums, piece).add_(terms.pow_(power).sum(others, keepdim=True))
+            _part(counts, piece).add_(known.sum(others, keepdim=True))
+    return both
 
 
 @dataclass
@@ -58,29 +62,42 @@ class Standard:
             standard.scale_mode, standard.scale = mode, None
         return standard
 
-    def apply(self, x: Tensor, mask: Tensor | None, modes: list[int], peak: float) -> None:
-        """In place. `modes` are those of the axes of `x`, and `peak` is its largest magnitude."""
-        exponent, axes, noise = math.frexp(peak)[1], np.argsort(modes), x.new_zeros(())
+    def apply(self, cells: Cells, modes: list[int], peak: float, shards: Shards) -> None:
+        """`modes` are those of the axes of `cells`, and `peak` is their largest magnitude."""
+        exponent, axes = math.frexp(peak)[1], np.argsort(modes)
+        noise: Tensor | float = 0
+
+        def means(mode: int, power: int) -> Tensor:
+            """They are 0 where a slice has no observed cell."""
+            both = _sums(cells, axis := modes.index(mode), power, exponent)
+            joined = mode == shards.mode
+            sums, counts = shards.whole(both, mode, 1 + axis) if joined else shards.total(both)
+            return sums / counts.clamp(min=1)
 
         def learnt(values: Tensor) -> np.ndarray:
             return np.ldexp(values.numpy(force=True), exponent).transpose(axes).copy()
 
-        def pieces(values: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
-            placed = torch.tensor(values, device=x.device).permute(modes)
-            return ((x[slab], _part(placed, slab)) for slab in slabs(x.shape, slab_cells(x) // 4))
+        def edit(operation: Callable[[Tensor, Tensor], object], values: np.ndarray) -> None:
+            placed = torch.tensor(values, device=cells.device)
+            if shards.mode is not None and values.shape[shards.mode] > 1:
+                placed = shards.own(placed, shards.mode, shards.mode)
+
+            def change(slab: Slab) -> None:
+                own = _part(placed.permute(modes), slab.window)
+                for piece in slabs(slab.x.shape, slab_cells(slab.x) // 4):
+                    operation(slab.x[piece], _part(own, piece))
+
+            cells.edit(change)
 
         if self.center is None and self.center_mode is not None:
-            means = _mean(x, mask, modes.index(self.center_mode), 1, exponent)
-            self.center = learnt(means)
+            self.center = learnt(centres := means(self.center_mode, 1))
             if self.center_mode == self.scale_mode:
-                noise = _ROUNDINGS * torch.finfo(x.dtype).eps * means.abs()
+                noise = _ROUNDINGS * torch.finfo(cells.dtype).eps * centres.abs()
         if self.center is not None:
-            for cells, center in pieces(self.center):
-                cells.sub_(center)
+            edit(Tensor.sub_, self.center)
         if self.scale is None and self.scale_mode is not None:
-            spreads = _mean(x, mask, modes.index(self.scale_mode), 2, exponent).sqrt_()
+            spreads = means(self.scale_mode, 2).sqrt_()
             # A constant slice takes the data's size as its scale, so its rounding stays small.
             self.scale = learnt(spreads.where(spreads > noise, 1))
         if self.scale is not None:
-            for cells, scale in pieces(self.scale):
-                cells.div_(scale)
+            edit(Tensor.div_, self.scale)

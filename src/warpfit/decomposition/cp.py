@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,15 @@ from warpfit.decomposition import options
 from warpfit.decomposition.cp_init import check_init, update_order
 from warpfit.decomposition.cp_model import CPModel
 from warpfit.decomposition.cp_result import as_model, warn_if_degenerate
+from warpfit.decomposition.job import checkpoint_for, shared_callback
 from warpfit.runtime.device import choose_device
-from warpfit.runtime.memory import parse_budget, require, working_on
+from warpfit.runtime.memory import parse_budget, working_on
 from warpfit.runtime.precision import Precision, check_precision
 from warpfit.solvers import subspace
 from warpfit.solvers.als.restarts import Restarts
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start, admissible, given_start, random_start, svd_start
+from warpfit.solvers.als.sweeps import bytes_needed
 from warpfit.solvers.als.warm_up import warmed_up
 
 
@@ -44,6 +47,7 @@ def cp(
     precision: Precision = "highest",
     device: str | torch.device = "auto",
     max_memory: int | str | None = None,
+    checkpoint: str | PathLike[str] | None = None,
     random_state: int | np.random.Generator | np.random.RandomState | None = None,
     progress: bool | None = None,
     callback: Callable[[int, float], bool | None] | None = None,
@@ -52,7 +56,8 @@ def cp(
 
     Args:
         x: NumPy, pandas, xarray, torch or CuPy, dense or sparse, with at least 2 modes. NaN and
-            the masked cells of `numpy.ma` are missing.
+            the masked cells of `numpy.ma` are missing. It may also be a memory map, an HDF5 data
+            set or a sharded DTensor: see docs/large.md.
         rank: the number of components.
         n_init: how many starts are fitted side by side. The best is returned.
         ridge: adds `ridge * sum(weights**2)` to the squared error. It has no unit.
@@ -70,20 +75,22 @@ def cp(
         precision: "highest", "high" or "fast", for float32 on a GPU.
         device: "cpu", "cuda" or "cuda:N". "auto" is where a torch or CuPy input lives; for
             other input, the GPU if there is one.
-        max_memory: the most to allocate, in bytes or as a string such as "4GB".
+        max_memory: the most to allocate, in bytes or as a string such as "4GB". Dense data that
+            does not fit is streamed. None is what the device has free.
+        checkpoint: a file to save the fit in at intervals. If it exists, the fit goes on from it.
         random_state: gives the same starts on every device.
         progress: whether to show a bar. None shows it for long fits at a terminal.
         callback: called as `callback(n_iter, rel_error)` every few sweeps, with the lowest
             error so far. Returning True stops the fit.
     """
     source = Source(x, mask)
-    shape = source.shape
+    shape, group = source.shape, source.shards.group
     rank, n_init = checks.at_least(rank, "rank", 1), checks.at_least(n_init, "n_init", 1)
     bounded = options.nonnegative_modes(nonnegative, len(shape))
     check_precision(precision)
-    options.check_callback(callback)
+    callback = shared_callback(callback, group)
     dtype, device = checks.solver_dtype(source.values, dtype), choose_device(device, source.home)
-    budget, rng = parse_budget(max_memory), checks.generator(random_state)
+    budget, rng = parse_budget(max_memory), group.of_first(checks.generator(random_state))
     mode_names, labels = labels_of(x, len(shape))
     standard = options.standard_for(center, scale, mode_names, bounded)
 
@@ -97,17 +104,42 @@ def cp(
             nonnegative=bounded,
             watched=callback is not None,
         )
-        operand = source.operand(dtype, device, precision, budget, standard)
+        saving = checkpoint_for(
+            checkpoint,
+            group,
+            random_state,
+            method="CP",
+            shape=shape,
+            rank=rank,
+            n_init=n_init,
+            ridge=settings.ridge,
+            fixed_modes=sorted({*range(len(shape))} - {*settings.modes}),
+            nonnegative=bounded,
+            center=standard.center_mode,
+            scale=standard.scale_mode,
+            init=given or init,
+            max_iter=settings.max_iter,
+            tol=settings.tol,
+            dtype=dtype,
+            precision=precision,
+        )
+
+        def to_start(operand: Operand) -> int:
+            solved = settings.modes[1:] if given is None and init == "svd" else []
+            return max((subspace.bytes_needed(operand, mode, rank) for mode in solved), default=0)
+
+        def needs(operand: Operand) -> int:
+            return max(bytes_needed(operand, rank, 1, settings), to_start(operand))
+
+        operand = source.operand(dtype, device, precision, budget, standard, needs)
         if operand.missing:
             options.warn_of_unseen_slices(operand, labels, sorted(settings.modes))
             # The squared error has fewer terms, so the penalty shrinks to keep its meaning.
             settings = replace(settings, ridge=settings.ridge * operand.missing.observed_share)
-        restarts = Restarts(operand, rank, n_init, settings, budget)
-        if given is None and init == "svd":
-            needed = max(subspace.bytes_needed(operand, mode, rank) for mode in settings.modes[1:])
-            require(needed, device, "Use init='random'", budget, held=operand.allocated)
+        restarts = Restarts(operand, rank, n_init, settings)
+        operand.require(to_start(operand), "Use init='random'")
         starts = _starts(operand, rank, given or init, settings, rng)
-        fits = restarts.fit(starts, progress, callback)
+        fits = restarts.fit(starts, False if group.rank else progress, callback, saving)
         model = as_model(x, (mode_names, labels), operand, fits, settings, given, standard, ridge)
         warn_if_degenerate(operand, fits[0])
 

@@ -22,6 +22,11 @@ from warpfit.runtime.device import choose_device
 from warpfit.runtime.memory import require, working_on
 
 
+def _needs(operand: Operand) -> int:
+    """A transform makes few passes, so streaming costs it little."""
+    return math.prod(operand.shape) * operand.dtype.itemsize // 4
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
 class Decomposition:
     """Factors, and the weights or the core that joins them. It unpacks as that pair."""
@@ -89,10 +94,11 @@ class Decomposition:
         chosen = choose_device(device, source.home)
         with working_on(chosen):
             standard = partial(Standard.for_new_slices, self.center, self.scale, mode)
-            operand = source.operand(dtype, chosen, "highest", None, standard())
+            placed = partial(source.operand, device=chosen, precision="highest", budget=None)
+            operand = placed(dtype, standard=standard(), needs=_needs)
             if operand.missing and dtype != torch.float64:  # each row's system may be near singular
                 del operand
-                operand = source.operand(torch.float64, chosen, "highest", None, standard())
+                operand = placed(torch.float64, standard=standard(), needs=_needs)
             warn_of_unseen_slices(operand, labels_of(new, len(self.shape))[1], [mode], "new")
             loadings = times_power_of_two(self._loadings(operand, mode), operand.exponent)
             return like(loadings.to(dtype).contiguous(), new)

@@ -17,11 +17,6 @@ from warpfit.data.standard import Standard
 _MOST_NAMED = 10
 
 
-def check_callback(callback: Any) -> None:
-    if not (callback is None or callable(callback)):
-        raise TypeError(f"callback must be a function of (n_iter, rel_error), not {callback!r}")
-
-
 def nonnegative_modes(nonnegative: Any, order: int) -> tuple[int, ...]:
     if isinstance(nonnegative, (bool, np.bool_)):
         return tuple(range(order * bool(nonnegative)))

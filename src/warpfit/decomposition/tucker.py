@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ from warpfit.data.operand import Operand, times_power_of_two
 from warpfit.data.source import Source
 from warpfit.data.sparse_operand import NO_TUCKER
 from warpfit.decomposition import options
-from warpfit.decomposition.tucker_init import begin, check_init, check_ranks
+from warpfit.decomposition.job import checkpoint_for, shared_callback
+from warpfit.decomposition.tucker_init import begin, check_init, check_ranks, resume
 from warpfit.decomposition.tucker_model import TuckerModel
 from warpfit.decomposition.tucker_result import standard_form, without_idle_slices
 from warpfit.ops.multilinear import converted, transposes
@@ -24,7 +26,7 @@ from warpfit.runtime.memory import parse_budget, require, working_on
 from warpfit.runtime.precision import Precision, check_precision
 from warpfit.runtime.progress import progress_bar
 from warpfit.solvers.history import error_history
-from warpfit.solvers.tucker.fit import Sweeper, bytes_needed, fit
+from warpfit.solvers.tucker.fit import Course, Sweeper, bytes_needed, fit
 from warpfit.solvers.tucker.hooi import Hooi
 from warpfit.solvers.tucker.ranks import bases_within
 from warpfit.solvers.tucker.start import Ranks
@@ -48,6 +50,7 @@ def tucker(
     precision: Precision = "highest",
     device: str | torch.device = "auto",
     max_memory: int | str | None = None,
+    checkpoint: str | PathLike[str] | None = None,
     random_state: int | np.random.Generator | np.random.RandomState | None = None,
     progress: bool | None = None,
     callback: Callable[[int, float], bool | None] | None = None,
@@ -64,7 +67,7 @@ def tucker(
     The other arguments are those of `cp`, except that `mask` cannot be "stored".
     """
     source = Source(x, mask)
-    shape, order = source.shape, len(source.shape)
+    shape, order, group = source.shape, len(source.shape), source.shards.group
     bounded = options.nonnegative_modes(nonnegative, order)
     if source.stored_only:
         raise ValueError(NO_TUCKER)
@@ -77,29 +80,64 @@ def tucker(
         rel_error = _check_bound(rel_error, bounded, init)
     max_iter, tol = checks.at_least(max_iter, "max_iter", 1), checks.non_negative(tol, "tol")
     check_precision(precision)
-    options.check_callback(callback)
+    callback = shared_callback(callback, group)
     dtype, device = checks.solver_dtype(source.values, dtype), choose_device(device, source.home)
-    budget, rng = parse_budget(max_memory), checks.generator(random_state)
+    budget, rng = parse_budget(max_memory), group.of_first(checks.generator(random_state))
     mode_names, labels = labels_of(x, order)
     standard = options.standard_for(center, scale, mode_names, bounded)
+    saving = checkpoint_for(
+        checkpoint,
+        group,
+        random_state,
+        method="Tucker",
+        shape=shape,
+        rank=None if rel_error else ranks,
+        rel_error=rel_error,
+        nonnegative=bounded,
+        center=standard.center_mode,
+        scale=standard.scale_mode,
+        init=init if rel_error else start,
+        max_iter=max_iter,
+        tol=tol,
+        dtype=dtype,
+        precision=precision,
+    )
 
-    with working_on(device), progress_bar("Tucker sweeps", max_iter, progress) as update:
+    def needs(operand: Operand) -> int:
+        """Ranks that are yet to be chosen are taken to be an eighth of the sizes."""
+        return bytes_needed(operand, [size // 8 + 1 for size in shape] if rel_error else ranks)
 
-        def observe(sweeps: int, error: float) -> bool:
-            update(sweeps, f"error {error:.6g}")
-            return callback is not None and bool(callback(sweeps, error))
+    def record() -> dict[str, Any]:
+        factors = source.shards.joined(sweeper.factors)
+        return {"course": vars(course), "core": sweeper.core, "factors": factors}
 
-        operand = source.operand(dtype, device, precision, budget, standard)
+    def observe() -> bool:
+        sweeps, error = len(course.falls), math.sqrt(course.loss)
+        update(sweeps, f"error {error:.6g}")
+        saving.offer(record)
+        if stopped := callback is not None and bool(callback(sweeps, error)):
+            saving.offer(record, now=True)
+        return stopped
+
+    shown = False if group.rank else progress
+    with working_on(device), progress_bar("Tucker sweeps", max_iter, shown) as update:
+        operand = source.operand(dtype, device, precision, budget, standard, needs)
         options.warn_of_unseen_slices(operand, labels, range(order))
-        sweeper: Sweeper
         if rel_error is None:
-            _require_room(operand, ranks, budget, source.home)
+            _require_room(operand, ranks, source.home)
+        sweeper: Sweeper
+        course = Course()
+        if saved := saving.resumed(operand):
+            course = Course(**saved["course"])
+            sweeper, first = resume(operand, saved["core"], saved["factors"], bounded)
+        elif rel_error is None:
             sweeper, first = begin(operand, ranks, start, bounded, rng)
         else:
-            sweeper, first = _begin_within(operand, rel_error, budget), operand
+            sweeper, first = _begin_within(operand, rel_error), operand
+        if rel_error is not None:
             ranks = [None if factor is None else len(factor) for factor in sweeper.factors]
-            _require_room(operand, ranks, budget, source.home)
-        course = fit(operand, first, sweeper, max_iter, tol, observe, callback is not None)
+            _require_room(operand, ranks, source.home)
+        fit(operand, first, sweeper, course, max_iter, tol, observe, callback is not None)
 
         core, factors = standard_form(operand, sweeper)
         if rel_error is not None:
@@ -147,25 +185,19 @@ def _check_bound(rel_error: Any, bounded: Sequence[int], init: Any) -> float:
     return bound
 
 
-def _begin_within(operand: Operand, rel_error: float, budget: int | None) -> Hooi:
+def _begin_within(operand: Operand, rel_error: float) -> Hooi:
     """Sweeps only lower the error from there."""
     if operand.missing:
         raise ValueError("rel_error cannot go with missing cells. Give a rank")
     if rel_error < (least := float(f"{_LEAST_ERROR * operand.noise:.1e}")):
         raise ValueError(f"rel_error must be at least {least:.1e} at this dtype and precision")
     allowed = (0.999 * rel_error - least / 2) ** 2 * operand.squared_norm
-    remedy = "Raise rel_error, or use dtype='float32'"
-    reserve = partial(
-        require, device=operand.device, remedy=remedy, budget=budget, held=operand.allocated
-    )
+    reserve = partial(operand.require, remedy="Raise rel_error, or use dtype='float32'")
     return Hooi(bases_within(operand, allowed, reserve), operand.squared_norm)
 
 
-def _require_room(
-    operand: Operand, ranks: Ranks, budget: int | None, home: torch.device | None
-) -> None:
-    remedy = "Lower the ranks, or use dtype='float32'"
-    require(bytes_needed(operand, ranks), operand.device, remedy, budget, operand.allocated)
+def _require_room(operand: Operand, ranks: Ranks, home: torch.device | None) -> None:
+    operand.require(bytes_needed(operand, ranks), "Lower the ranks, or use dtype='float32'")
     cells = sum(size**2 for size, rank in zip(operand.shape, ranks, strict=True) if rank is None)
     remedy = "A mode that is left alone gets an identity matrix: give long modes a rank"
     require(cells * operand.dtype.itemsize, home or torch.device("cpu"), remedy)

@@ -95,6 +95,17 @@ def begin(
     return Hooi(bases, operand.squared_norm), first
 
 
+def resume(
+    operand: Operand, core: Tensor, factors: Matrices, bounded: Sequence[int]
+) -> tuple[Sweeper, Operand]:
+    """The same, from where a sweep left the model."""
+    sweeper = (
+        Nonnegative(operand, factors, bounded) if bounded else Hooi(factors, operand.squared_norm)
+    )
+    sweeper.core = core
+    return sweeper, operand.missing.filled(core, factors) if operand.missing else operand
+
+
 def _from_svd(operand: Operand, ranks: Ranks, bounded: Sequence[int]) -> tuple[Sweeper, Operand]:
     first = start.filled_with_mean(operand)
     free = Hooi(start.hosvd(first, ranks, operand.squared_norm), operand.squared_norm)
@@ -106,7 +117,7 @@ def _from_svd(operand: Operand, ranks: Ranks, bounded: Sequence[int]) -> tuple[S
             first = operand.missing.filled(free.core, free.factors)
     factors = [
         start.nonnegative_basis(factor) if factor is not None and mode in bounded else factor
-        for mode, factor in enumerate(free.factors)
+        for mode, factor in enumerate(operand.shards.joined(free.factors))
     ]
     return _bounded(operand, first, None, factors, bounded), first
 
@@ -126,7 +137,9 @@ def _bounded(
     if core is not None and len(bounded) == len(factors):
         core = core.clamp(min=0)
     units = [f if f is None else unit_rows(f)[0] for f in _zeroed(units, operand)]
-    return Nonnegative(first, core, units, bounded, operand.squared_norm)
+    sweeper = Nonnegative(operand, units, bounded)
+    sweeper.start_core(first, core)
+    return sweeper
 
 
 def _zeroed(factors: Matrices, operand: Operand) -> Matrices:

@@ -1,5 +1,6 @@
 import warnings
 from dataclasses import replace
+from os import PathLike
 from typing import Any, Self
 
 import torch
@@ -8,17 +9,17 @@ from torch import Tensor
 from warpfit.data import checks
 from warpfit.data.arrays import like
 from warpfit.data.labels import labels_of
-from warpfit.data.source import Source
+from warpfit.decomposition.job import checkpoint_for
 from warpfit.decomposition.options import warn_of_unseen_slices
-from warpfit.estimators.base import as_samples, legacy_generator
+from warpfit.estimators.base import legacy_generator
 from warpfit.estimators.nmf_base import NMFBase
 from warpfit.estimators.nmf_options import (
     INITS,
     as_result,
     init_for,
     nonnegative_factor,
-    operand_of,
     settings_of,
+    source_of,
     warn_of_no_convergence,
 )
 from warpfit.runtime.device import choose_device
@@ -26,7 +27,7 @@ from warpfit.runtime.memory import working_on
 from warpfit.runtime.precision import Precision
 from warpfit.solvers.nmf.encode import polished
 from warpfit.solvers.nmf.problem import Problem, Settings
-from warpfit.solvers.nmf.restarts import best_of, restarts
+from warpfit.solvers.nmf.restarts import Restarts
 
 
 def _custom_start(W: Any, H: Any, rank: int | None, shape: tuple[int, ...]) -> list[Tensor]:
@@ -55,6 +56,8 @@ class NMF(NMFBase):
         dtype: "float32", "float64", or None to keep float64 and make all else float32.
         precision: "fast" gives up half of float32's digits on a GPU.
         device: "auto", "cpu", "cuda" or "cuda:N".
+        max_memory: The most to allocate, such as "4GB". Dense data that does not fit is streamed.
+        checkpoint: A file to save the fit in at intervals. If it exists, the fit goes on from it.
     """
 
     _fitted = ("components_", "n_components_", "n_features_in_", "n_iter_", "reconstruction_err_")
@@ -79,12 +82,15 @@ class NMF(NMFBase):
         dtype: Any = None,
         precision: Precision = "highest",
         device: str | torch.device = "auto",
+        max_memory: int | str | None = None,
+        checkpoint: str | PathLike[str] | None = None,
     ) -> None:
         self.n_components, self.init, self.n_init = n_components, init, n_init
         self.solver, self.beta_loss, self.step, self.shuffle = solver, beta_loss, step, shuffle
         self.tol, self.max_iter, self.random_state = tol, max_iter, random_state
         self.alpha_W, self.alpha_H, self.l1_ratio = alpha_W, alpha_H, l1_ratio
         self.dtype, self.precision, self.device, self.verbose = dtype, precision, device, verbose
+        self.max_memory, self.checkpoint = max_memory, checkpoint
 
     def _settings(self) -> Settings:
         alpha_W = checks.non_negative(self.alpha_W, "alpha_W")
@@ -130,18 +136,32 @@ class NMF(NMFBase):
 
     def _fit(self, X: Any, W: Any, H: Any) -> Tensor:
         settings, count = self._settings(), checks.at_least(self.n_init, "n_init", 1)
-        source = Source(samples := as_samples(X), None, "X", signed=False)
-        (rank, init), rng = self._start(W, H, source.shape), legacy_generator(self.random_state)
+        source = source_of(X)
+        (rank, init), group = self._start(W, H, source.shape), source.shards.group
+        rng = group.of_first(legacy_generator(self.random_state))
         device = choose_device(self.device, source.home)
+        saving = checkpoint_for(
+            self.checkpoint,
+            group,
+            self.random_state,
+            method="NMF",
+            shape=source.shape,
+            n_components=rank,
+            n_init=count,
+            init=init,
+            **vars(settings),
+            dtype=checks.solver_dtype(source.values, self.dtype),
+            precision=self.precision,
+        )
         with working_on(device):
-            operand = operand_of(source, self.dtype, device, self.precision)
+            operand = self._operand(source, rank, device)
             warn_of_unseen_slices(operand, labels_of(X, 2)[1], [0, 1], "X")
             problem = Problem(operand, settings, None if isinstance(init, str) else init[1])
-            best = best_of(problem, restarts(problem, rank, count, init, rng, self._progress))
+            best = Restarts(problem, rank, count, init, rng).best(self._progress, saving)
             (w, h), divergence = polished(problem, best, self._progress)
             w = as_result(problem.in_users_units(w, 0).T, operand.dtype)
             h = as_result(problem.in_users_units(h, 1), operand.dtype)
-        self._note_features(X, samples, reset=True)
+        self._note_features(X, source, reset=True)
         self.components_, self.n_components_ = h.numpy(force=True), rank
         self.n_iter_, self.reconstruction_err_ = best.n_iter, problem.error(divergence)
         if any(settings.alphas) and operand.squared_norm and not w.any():

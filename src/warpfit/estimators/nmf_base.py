@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+import torch
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from warpfit.data import checks
 from warpfit.data.arrays import as_array, like, to_tensor
 from warpfit.data.labels import labels_of
+from warpfit.data.operand import Operand
 from warpfit.data.source import Source
 from warpfit.decomposition.options import warn_of_unseen_slices
 from warpfit.estimators.base import Estimator
@@ -17,6 +19,7 @@ from warpfit.estimators.nmf_options import (
     as_result,
     nonnegative_factor,
     operand_of,
+    source_of,
     warn_of_no_convergence,
 )
 from warpfit.runtime.memory import require, working_on
@@ -31,9 +34,14 @@ class NMFBase(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     dtype: Any
     precision: Precision
     verbose: int
+    max_memory: int | str | None = None
 
     def _settings(self) -> Settings:
         raise NotImplementedError
+
+    def _operand(self, source: Source, rank: int, device: torch.device) -> Operand:
+        options = {name: getattr(self, name) for name in ("dtype", "precision", "max_memory")}
+        return operand_of(source, rank, self._settings(), device, **options)
 
     @property
     def _n_features_out(self) -> int:
@@ -45,13 +53,14 @@ class NMFBase(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
 
     def transform(self, X: Any) -> Any:
         """W for new samples, with the components fixed. NaN is left out."""
-        source = Source(self._new_samples(X), None, "X", signed=False)
+        check_is_fitted(self)
+        self._note_features(X, source := source_of(X), reset=False)
         device, settings = self._device_after_fit(source.home), self._settings()
         # Users also set the components themselves, to project onto known ones.
         shape = (len(self.components_), source.shape[1])
         h = nonnegative_factor(self.components_, "components_", shape)
         with working_on(device):
-            operand = operand_of(source, self.dtype, device, self.precision)
+            operand = self._operand(source, len(h), device)
             warn_of_unseen_slices(operand, labels_of(X, 2)[1], [0], "X")
             problem, fitted = encode(operand, settings, h.to(device), self._progress)
             if not fitted.converged:

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -10,11 +11,16 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from warpfit.data import checks
+from warpfit.data.disk import DiskArray, left_on_disk
 from warpfit.data.operand import Operand
+from warpfit.data.shards import is_sharded
 from warpfit.data.source import Source
 from warpfit.decomposition.options import init_array
+from warpfit.estimators.base import as_samples
+from warpfit.runtime.memory import parse_budget
 from warpfit.runtime.precision import Precision, check_precision
 from warpfit.solvers.nmf.problem import Settings
+from warpfit.solvers.nmf.steps import bytes_needed
 
 INITS = (None, "random", "nndsvd", "nndsvda", "nndsvdar")
 _BETAS = {"frobenius": 2.0, "kullback-leibler": 1.0, "itakura-saito": 0.0}
@@ -50,9 +56,29 @@ def init_for(init: str | None, rank: int, shape: tuple[int, ...]) -> str:
     return init
 
 
-def operand_of(source: Source, dtype: Any, device: torch.device, precision: Precision) -> Operand:
+def source_of(x: Any, name: str = "X") -> Source:
+    """As scikit-learn takes samples, but an HDF5 data set or a shard is left where it is."""
+    if not (is_sharded(x := left_on_disk(x)) or isinstance(x, DiskArray)):
+        x = as_samples(x, name)
+    elif x.ndim != 2:
+        raise ValueError(f"{name} must be samples x features, but has shape {tuple(x.shape)}")
+    return Source(x, None, name, signed=False)
+
+
+def operand_of(
+    source: Source,
+    rank: int,
+    settings: Settings,
+    device: torch.device,
+    *,
+    dtype: Any,
+    precision: Precision,
+    max_memory: int | str | None = None,
+) -> Operand:
     check_precision(precision)
-    return source.operand(checks.solver_dtype(source.values, dtype), device, precision, None)
+    dtype, budget = checks.solver_dtype(source.values, dtype), parse_budget(max_memory)
+    needs = partial(bytes_needed, rank=rank, models=1, settings=settings)
+    return source.operand(dtype, device, precision, budget, needs=needs)
 
 
 def warn_of_no_convergence(settings: Settings) -> None:

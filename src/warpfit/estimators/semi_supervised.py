@@ -16,7 +16,6 @@ from warpfit.estimators.nmf_base import NMFBase
 from warpfit.estimators.nmf_options import (
     INITS,
     init_for,
-    operand_of,
     settings_of,
     warn_of_no_convergence,
 )
@@ -25,7 +24,7 @@ from warpfit.runtime.memory import working_on
 from warpfit.runtime.precision import Precision
 from warpfit.runtime.progress import progress_bar
 from warpfit.solvers.nmf.problem import Problem, Settings
-from warpfit.solvers.nmf.restarts import best_of, restarts
+from warpfit.solvers.nmf.restarts import Restarts
 from warpfit.solvers.subspace import unit_rows
 
 
@@ -98,7 +97,7 @@ class SemiSupervisedNMF(NMFBase):
         device, bases, fits = choose_device(self.device, source.home), [], []
         with working_on(device):
             # Checked whole, so that an error gives a place in X.
-            whole = operand_of(source, self.dtype, device, self.precision)
+            whole = self._operand(source, rank, device)
             warn_of_unseen_slices(whole, labels_of(X, 2)[1], [1], "X")
             del whole
             classes = _classes(y, source.shape[0])
@@ -110,11 +109,9 @@ class SemiSupervisedNMF(NMFBase):
                 for done, (name, rows) in enumerate(classes.items()):
                     update(done, "")
                     part = Source(_rows(samples, rows), None, f"class {name} of X")
-                    problem = Problem(
-                        operand_of(part, self.dtype, device, self.precision), settings
-                    )
+                    problem = Problem(self._operand(part, rank, device), settings)
                     start = init_for(init, rank, part.shape)
-                    best = best_of(problem, restarts(problem, rank, count, start, rng, False))
+                    best = Restarts(problem, rank, count, start, rng).best(progress=False)
                     bases.append(unit_rows(best.factors[1])[0])
                     fits.append(best._replace(factors=[]))
         self._note_features(X, samples, reset=True)

@@ -67,7 +67,10 @@ def read_labelled(
     value: str | None = None,
     sep: str | None = None,
     decimal: str = ".",
+    *,
+    lazy: bool = False,
 ) -> Labelled:
+    """If `lazy`, a dense array in a .npy or HDF5 file is left on the disk."""
     extension, zipped = _format_of(path)
     if extension in _SEPARATORS and key is None:
         with reading_table(path, sep, decimal) as table:
@@ -79,9 +82,9 @@ def read_labelled(
             raise ValueError("modes, value, sep and decimal are only for .csv and .tsv files")
         if extension in (".npy", ".npz") and not zipped:
             with path.open("rb") as file:
-                return Labelled.plain(numpy_files.load(file, key))
+                return Labelled.plain(numpy_files.load(file, key, lazy))
         if extension in _BINARY_READERS and not zipped:
-            return import_module(f"warpfit.io.{_BINARY_READERS[extension]}").load(path, key)
+            return import_module(f"warpfit.io.{_BINARY_READERS[extension]}").load(path, key, lazy)
         if extension not in _TEXT_PARSERS | _SEPARATORS:
             raise ValueError(
                 "only .npy, .npz, .mat, .h5, .hdf5 and .h5ad files are supported, and .csv, .tsv, "

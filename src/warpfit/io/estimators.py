@@ -1,6 +1,7 @@
 """Estimators in a file: their parameters, and the attributes that a fit sets."""
 
 from collections.abc import Iterable, Mapping
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ def _parameter(name: str, value: Any) -> Any:
         return str(checks.solver_dtype(np.empty(0), value)).removeprefix("torch.")
     if isinstance(value, (np.random.RandomState, np.random.Generator)):
         return None
-    if isinstance(value, torch.device):
+    if isinstance(value, (torch.device, PathLike)):
         return str(value)
     if isinstance(value, Mapping):  # as pairs, since JSON would turn its keys into text
         value = value.items()

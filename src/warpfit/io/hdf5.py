@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 import scipy.sparse
 
+from warpfit.data.disk import left_on_disk
 from warpfit.data.labels import Labelled
 from warpfit.io.contents import checked_sparse, chosen_key, require_memory
 
@@ -30,6 +31,13 @@ def opened(path: Path) -> Iterator[h5py.File]:
 def whole(dataset: h5py.Dataset) -> np.ndarray:
     require_memory(dataset.shape, dataset.dtype.itemsize)
     return np.asarray(dataset[()])
+
+
+def numbers(dataset: h5py.Dataset, lazy: bool) -> Any:
+    if lazy and dataset.ndim > 1 and dataset.size:
+        # Opened anew, the file stays open for as long as the array is in use.
+        return left_on_disk(h5py.File(dataset.file.filename, "r")[dataset.name])
+    return whole(dataset)
 
 
 def attribute(node: Any, *names: str) -> Any:
@@ -60,7 +68,7 @@ def _shape(node: Any) -> tuple[int, ...] | None:
     )
 
 
-def _array(node: Any) -> Any:
+def _array(node: Any, lazy: bool) -> Any:
     if isinstance(node, h5py.Dataset):
         if codes := [name for name in _CONVENTIONS if name in node.attrs]:
             warnings.warn(
@@ -68,7 +76,7 @@ def _array(node: Any) -> Any:
             )
         if node.is_virtual:
             warnings.warn(f"{node.name} is virtual: an absent source reads as zeros", stacklevel=5)
-        return whole(node)
+        return numbers(node, lazy)
     parts = tuple(whole(node[name]) for name in ("data", "indices", "indptr"))
     return checked_sparse(
         getattr(scipy.sparse, f"{_sparse_format(node)}_array")(parts, _shape(node))
@@ -89,7 +97,7 @@ def _names(table: Any, count: int) -> np.ndarray | None:
     return np.array([name.decode() if isinstance(name, bytes) else name for name in names], str)
 
 
-def load(path: Path, key: str | None) -> Labelled:
+def load(path: Path, key: str | None, lazy: bool) -> Labelled:
     is_anndata = path.suffix.lower() == ".h5ad"
     with opened(path) as file:
         linked = {key.strip("/"): file[key]} if key and key in file else {}
@@ -99,7 +107,7 @@ def load(path: Path, key: str | None) -> Labelled:
             if (s := _shape(node)) is not None
         }
         key = chosen_key(shapes, key.strip("/") if key else "X" if is_anndata else None)
-        values = _array(file[key])
+        values = _array(file[key], lazy)
         tables = {"X": "var", "layers": "var", "raw": "raw/var", "raw.X": "raw.var"}
         genes = tables.get(key.partition("/")[0])
         if not (is_anndata and genes and values.ndim == 2):

@@ -68,7 +68,7 @@ def _shape(node: Any) -> tuple[int, ...]:
     return int(node.attrs["MATLAB_sparse"]), len(node["jc"]) - 1
 
 
-def _version_7_3(path: Path, key: str | None) -> Any:
+def _version_7_3(path: Path, key: str | None, lazy: bool) -> Any:
     with hdf5.opened(path) as file:
         numeric = {
             name.replace("/", "."): node
@@ -78,7 +78,7 @@ def _version_7_3(path: Path, key: str | None) -> Any:
         }
         node = numeric[chosen_key({name: _shape(node) for name, node in numeric.items()}, key)]
         if isinstance(node, h5py.Dataset):
-            return _numbers(node).T
+            return (_numbers(node) if node.dtype.names else hdf5.numbers(node, lazy)).T
         if "data" not in node:
             return scipy.sparse.csc_array(_shape(node))
         places = (hdf5.whole(node[name]).astype(np.int64) for name in ("ir", "jc"))
@@ -87,6 +87,6 @@ def _version_7_3(path: Path, key: str | None) -> Any:
         )
 
 
-def load(path: Path, key: str | None) -> Labelled:
+def load(path: Path, key: str | None, lazy: bool) -> Labelled:
     is_hdf5 = _from_scipy(scipy.io.matlab.matfile_version, path)[0] == 2
-    return Labelled.plain((_version_7_3 if is_hdf5 else _older)(path, key))
+    return Labelled.plain(_version_7_3(path, key, lazy) if is_hdf5 else _older(path, key))

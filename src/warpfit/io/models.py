@@ -48,6 +48,8 @@ def save(model: Any, path: str | PathLike[str]) -> None:
 def load(path: str | PathLike[str]) -> Any:
     """The model in a file that `save` wrote, with NumPy arrays. No code from the file runs."""
     kind, arrays, details = container.read(Path(path))
+    if kind == container.CHECKPOINT:
+        raise ValueError(f"{path} is a checkpoint, not a model. Give it to the fit that wrote it")
     if kind not in _KINDS:
         raise ValueError(f"{path} holds a {kind!r}, which this warpfit does not know. Upgrade it")
     try:

@@ -7,6 +7,7 @@ from zlib import error as ZlibError
 
 import numpy as np
 import scipy.sparse
+from numpy.lib.format import MAGIC_PREFIX
 from numpy.lib.npyio import NpzFile
 
 from warpfit.io.contents import checked_sparse
@@ -14,9 +15,11 @@ from warpfit.io.contents import checked_sparse
 _DAMAGED = (ValueError, EOFError, OSError, RuntimeError, BadZipFile, ZlibError, TokenError)
 
 
-def load(file: BinaryIO, key: str | None) -> Any:
+def load(file: BinaryIO, key: str | None, lazy: bool) -> Any:
+    mapped = lazy and file.read(len(MAGIC_PREFIX)) == MAGIC_PREFIX
+    file.seek(0)
     try:
-        content = np.load(file, allow_pickle=False)
+        content = np.load(file.name, "r") if mapped else np.load(file, allow_pickle=False)
         if not isinstance(content, NpzFile):
             if key is not None:
                 raise LookupError("it holds one unnamed array, so leave out the key")

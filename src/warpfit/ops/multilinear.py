@@ -49,9 +49,9 @@ def grams(matrices: Matrices) -> list[Tensor | None]:
     return [None if matrix is None else matrix @ matrix.T for matrix in matrices]
 
 
-def normal_matrix(core: Tensor, factors: Matrices, mode: int) -> Tensor:
-    """For solving for one factor of a Tucker model. `factors` are `(rank, size)`."""
-    return unfold(mode_products(core, grams(without(factors, mode))), mode) @ unfold(core, mode).T
+def normal_matrix(core: Tensor, others: Matrices, mode: int) -> Tensor:
+    """For solving for one factor of a Tucker model, from the other factors' Gram matrices."""
+    return unfold(mode_products(core, others), mode) @ unfold(core, mode).T
 
 
 def converted(matrices: Matrices, *how: object) -> list[Tensor | None]:

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from warpfit.ops.khatri_rao import khatri_rao
 from warpfit.ops.multilinear import Matrices, mode_products, transposes
+from warpfit.ops.observed import Observed, slab_cells
 from warpfit.ops.tiling import around
+from warpfit.runtime.slabs import slabs
 
 _MULTIPLIES_A_MOVE = 64
 
@@ -64,3 +66,16 @@ def tucker_halves(
             top = torch.eye(shape[0]).to(core)[:, part] if top is None else top
             left = kronecker([top, *factors[1:cut]], shape[:cut])
         yield part, left, right
+
+
+def fill_missing(
+    x: Tensor, observed: Observed, core: Tensor, factors: Matrices, out: Tensor
+) -> Tensor:
+    """Write to `out` the cells of `x`, with a float64 Tucker model in the missing ones."""
+    for part, left, right in tucker_halves(core, factors, x.shape):
+        view, known = (left.shape[1], right.shape[1]), observed.along(part)
+        cells, target = x[part].view(view), out[part].view(view)
+        for i, j in slabs(view, slab_cells(x)):
+            model = (left[:, i].T @ right[:, j]).to(x.dtype)
+            torch.where(known.where(cells, (i, j)), cells[i, j], model, out=target[i, j])
+    return out

@@ -62,13 +62,18 @@ def require(
     raise MemoryError(f"this job needs at least {format_bytes(held + needed)}, but {limit}")
 
 
+def halved(count: int, fits: Callable[[int], bool]) -> int:
+    """Halve `count` until it fits, or is 1."""
+    while count > 1 and not fits(count):
+        count = (count + 1) // 2
+    return count
+
+
 def most_at_once(
     count: int, needed: Callable[[int], int], device: torch.device, budget: int | None = None
 ) -> int:
-    """Halve `count` until that many jobs side by side have the bytes `needed`, or it is 1."""
-    while count > 1 and room(device, size := needed(count), budget) < size:
-        count = (count + 1) // 2
-    return count
+    """How many of `count` jobs side by side have the bytes `needed`, or 1."""
+    return halved(count, lambda count: room(device, size := needed(count), budget) >= size)
 
 
 def empty(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:

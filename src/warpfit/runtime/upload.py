@@ -1,6 +1,6 @@
 """Copy host arrays to a GPU at the speed of the bus."""
 
-from itertools import cycle
+from collections import deque
 
 import numpy as np
 import torch
@@ -12,27 +12,49 @@ _BUFFER_BYTES = 16 << 20
 _BUFFERS = 3
 
 
-def upload(host: Tensor | np.ndarray, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A contiguous copy of `host`. Prefer a tensor: NumPy converts on one thread only.
+def copy_into(target: Tensor, source: Tensor | np.ndarray) -> None:
+    """Prefer a tensor: NumPy converts on one thread only."""
+    if isinstance(source, Tensor):
+        target.copy_(source)
+    else:
+        with np.errstate(over="ignore"):  # callers that check values report the infinity
+            np.copyto(target.numpy(), source, casting="unsafe")
 
-    Pageable memory crosses the bus at a tenth of its speed. So slabs are converted into pinned
-    buffers in turn, each while the others are in flight.
+
+class Uploader:
+    """Pageable memory crosses the bus at a tenth of its speed.
+
+    So pieces are copied into pinned buffers in turn, each while the others are in flight.
     """
-    result = torch.empty(host.shape, dtype=dtype, device=device)
-    capacity = max(min(_BUFFER_BYTES // dtype.itemsize, result.numel()), 1)
-    pieces = list(slabs(host.shape, capacity))
-    ring = [
-        (torch.empty(capacity, dtype=dtype, device="cpu", pin_memory=True), torch.cuda.Event())
-        for _ in pieces[:_BUFFERS]
-    ]
-    for piece, (buffer, sent) in zip(pieces, cycle(ring)):
-        source, target = host[piece], result[piece]
-        staged = buffer[: target.numel()].view(target.shape)
-        sent.synchronize()
-        if isinstance(source, Tensor):
-            staged.copy_(source)
+
+    def __init__(self, most_bytes: int) -> None:
+        self._bytes = max(min(_BUFFER_BYTES, most_bytes), 16)
+        self._ring: deque[tuple[Tensor, torch.cuda.Event]] = deque()
+
+    def _next_buffer(self) -> tuple[Tensor, torch.cuda.Event]:
+        if len(self._ring) < _BUFFERS:
+            pinned = torch.empty(self._bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+            self._ring.append((pinned, torch.cuda.Event()))
         else:
-            np.copyto(staged.numpy(), source, casting="unsafe")
-        target.copy_(staged, non_blocking=True)
-        sent.record(torch.cuda.current_stream(device))
+            self._ring.rotate(-1)
+            self._ring[-1][1].synchronize()
+        return self._ring[-1]
+
+    def fill(self, target: Tensor, host: Tensor | np.ndarray) -> None:
+        """On the current stream. `target` is contiguous."""
+        # Narrow values cross as they are, and the card widens them.
+        narrow = isinstance(host, Tensor) and host.itemsize < target.itemsize
+        dtype = host.dtype if isinstance(host, Tensor) and narrow else target.dtype
+        for piece in slabs(host.shape, self._bytes // dtype.itemsize):
+            (buffer, sent), part = self._next_buffer(), target[piece]
+            staged = buffer[: part.numel() * dtype.itemsize].view(dtype).view(part.shape)
+            copy_into(staged, host[piece])
+            part.copy_(staged.to(part.device, non_blocking=True) if narrow else staged, True)
+            sent.record(torch.cuda.current_stream(part.device))
+
+
+def upload(host: Tensor | np.ndarray, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A contiguous copy of `host`."""
+    result = torch.empty(host.shape, dtype=dtype, device=device)
+    Uploader(result.nbytes).fill(result, host)
     return result

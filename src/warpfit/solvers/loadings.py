@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warpfit.data.operand import Operand, row_grams
-from warpfit.ops.multilinear import Matrices, converted, normal_matrix, unfold, without
+from warpfit.ops.multilinear import Matrices, converted, grams, normal_matrix, unfold, without
 from warpfit.ops.nnls import SETTLED
 from warpfit.ops.row_step import row_step
 
@@ -58,7 +58,7 @@ def tucker_loadings(
     """`factors` are float64 rows of length 1, and the core is of about the size of the data."""
     slices = unfold(core, mode)
     target = projections(operand, factors, mode) @ slices.T
-    normal = normal_matrix(core, factors, mode)[None]
+    normal = normal_matrix(core, grams(without(factors, mode)), mode)[None]
     if operand.missing is not None:
         # One slice of the core, put in the missing cells, shows what they take from its column.
         spread = [*factors[:mode], core.new_ones(1, len(target)), *factors[mode + 1 :]]

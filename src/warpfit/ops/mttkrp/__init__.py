@@ -27,23 +27,33 @@ def mttkrps(
     change, in place, the factor of the mode just served. The options are those of `ttm`.
     """
     for one_pass in config.plan(x.shape, len(factors[0]), tuple(schedule)):
-        first, stop = one_pass.first, one_pass.stop
-        kept = [mode for mode in range(x.ndim) if not first <= mode < stop]
-        view, matrix = x.view(around(x.shape, first, stop)), khatri_rao(factors[first:stop])
-        if observed is None and x.is_cuda and config.suits_cublas(x.shape, x.itemsize, first):
-            product = matrix @ (x.T if first else x)
-        else:
-            product = ttm(view, matrix, precision, columns_first=True, peak=peak, observed=observed)
-        branch = [(kept, product)]
-        del product
-        yield from _descend(branch, factors, one_pass.serves)
-        branch.clear()  # before the next pass allocates
+        partial = contract(x, factors, one_pass, precision, peak, observed)
+        products = serve(partial, factors, one_pass)
+        del partial  # so that it is freed before the next pass allocates
+        yield from products
 
 
-def _descend(
-    branch: list[tuple[list[int], Tensor]], factors: Sequence[Tensor], schedule: tuple[int, ...]
-) -> Iterator[Tensor]:
-    """Serve `schedule` from `branch`, a stack of partial results and the modes that each keeps."""
+def contract(
+    x: Tensor,
+    factors: Sequence[Tensor],
+    one_pass: config.Pass,
+    precision: Precision,
+    peak: float | None,
+    observed: Observed | None,
+) -> Tensor:
+    """The partial result of a pass: the columns, by the modes that it keeps."""
+    first, stop = one_pass.first, one_pass.stop
+    view, matrix = x.view(around(x.shape, first, stop)), khatri_rao(factors[first:stop])
+    if observed is None and x.is_cuda and config.suits_cublas(x.shape, x.itemsize, first):
+        return matrix @ (x.T if first else x)
+    return ttm(view, matrix, precision, columns_first=True, peak=peak, observed=observed)
+
+
+def serve(partial: Tensor, factors: Sequence[Tensor], one_pass: config.Pass) -> Iterator[Tensor]:
+    """Yield the MTTKRPs that a pass serves."""
+    schedule = one_pass.serves
+    # A stack of partial results, and the modes that each keeps.
+    branch = [(one_pass.kept(len(factors)), partial)]
     for position, mode in enumerate(schedule):
         # What was contracted with this mode's factor is about to go stale.
         while mode not in branch[-1][0]:

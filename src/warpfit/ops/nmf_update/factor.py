@@ -47,5 +47,9 @@ class Factor(NamedTuple):
         """After a change of `values`."""
         wide = self.values.double()
         torch.bmm(wide, wide.mT, out=self.gram)
+        self.normalise()
+
+    def normalise(self) -> None:
+        """After a change of `gram`."""
         inverse = self.lengths.reciprocal().nan_to_num_(posinf=0).to(self.values.dtype)
         torch.mul(self.values, inverse[..., None], out=self.units)

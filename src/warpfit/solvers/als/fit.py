@@ -7,7 +7,6 @@ from warpfit.data.operand import Operand
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.state import State
 from warpfit.solvers.als.sweeps import Sweeper
-from warpfit.solvers.als.trace import Trace
 
 CHECK_INTERVAL = 6
 
@@ -16,33 +15,38 @@ def fit(
     operand: Operand,
     state: State,
     settings: Settings,
-    observe: Callable[[list[Trace]], bool],
+    observe: Callable[[State], bool],
     sweeping: Callable[[State], Sweeper] | None = None,
 ) -> Iterator[State]:
     """Iterate, and yield each model as it finishes, with its loss taken from the cells.
 
-    `observe` sees the running models at each check, and stops them by returning True. `sweeping`
-    makes a sweeper whose models each see their own part of `operand`.
+    `observe` sees the models at each check, and stops them by returning True. A fit can go on from
+    the state that it sees. `sweeping` makes a sweeper whose models each see their own part of
+    `operand`.
     """
+    shards, stopped = operand.shards, False
+    state = state.with_factors(shards.owned(state.factors))
     while True:
         sweeper = sweeping(state) if sweeping else Sweeper(operand, state, settings)
         with closing(sweeper):
-            running = list(range(len(state.traces)))
-            # Dropping finished models costs a new graph, so it waits until they are half.
-            while 2 * len(running) > len(state.traces):
+            while True:
+                over = stopped or state.sweeps == settings.max_iter
+                for model, trace in enumerate(state.traces):
+                    if (over or trace.converged) and not trace.ended:
+                        if trace.measured_after < state.sweeps:
+                            own = sweeper.operands[model]
+                            trace.anchor(state.measure(own, model, settings.ridge))
+                        trace.ended, finished = True, state.select([model])
+                        yield finished.with_factors(shards.joined(finished.factors))
+                running = [model for model, trace in enumerate(state.traces) if not trace.ended]
+                # Dropping finished models costs a new graph, so it waits until they are half.
+                if 2 * len(running) <= len(state.traces):
+                    break
                 sweeps = min(CHECK_INTERVAL, settings.max_iter - state.sweeps)
                 sweeper.advance(sweeps)
                 for model in running:
                     _check(sweeper.operands[model], state, model, settings, sweeps)
-                stopped = observe([state.traces[model] for model in running])
-                for model in list(running):
-                    trace = state.traces[model]
-                    if trace.converged or stopped or state.sweeps == settings.max_iter:
-                        if trace.measured_after < state.sweeps:
-                            own = sweeper.operands[model]
-                            trace.anchor(state.measure(own, model, settings.ridge))
-                        running.remove(model)
-                        yield state.select([model])
+                stopped = observe(state)
         if not running:
             return
         state = state.select(running)

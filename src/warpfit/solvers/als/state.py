@@ -1,7 +1,8 @@
 """All that a fit needs to go on, for models side by side."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,11 +12,12 @@ from warpfit.solvers.als.start import Start
 from warpfit.solvers.als.trace import Trace
 
 
-@dataclass(frozen=True)
+@dataclass
 class State:
     weights: Tensor  # (models, rank), float64
     factors: list[Tensor]  # (models, rank, size); rows have length 1, or 0 with their weight
     traces: list[Trace]
+    grams: Tensor | None = None  # as in `Models`, once there have been sweeps
 
     @classmethod
     def begin(cls, operand: Operand, starts: Sequence[Start], ridge: float) -> "State":
@@ -47,6 +49,16 @@ class State:
         index = torch.tensor(models, dtype=torch.long, device=self.weights.device)
         factors = [factor[index] for factor in self.factors]
         return State(self.weights[index], factors, [self.traces[model].copy() for model in models])
+
+    def with_factors(self, factors: list[Tensor]) -> "State":
+        return replace(self, factors=factors)
+
+    def record(self) -> dict[str, Any]:
+        return vars(self) | {"traces": [vars(trace) for trace in self.traces]}
+
+    @classmethod
+    def of(cls, record: dict[str, Any]) -> "State":
+        return replace(cls(**record), traces=[Trace(**trace) for trace in record["traces"]])
 
     def on_host(self) -> "State":
         return State(self.weights.cpu(), [factor.cpu() for factor in self.factors], self.traces)

@@ -41,7 +41,7 @@ class Sweeper:
     """Updates the modes of `state` in turn, in place."""
 
     def __init__(self, operand: Operand, state: State, settings: Settings) -> None:
-        self.operands = [operand] * len(state.traces)  # one for each model
+        self.operands = [operand.local] * len(state.traces)  # one for each model
         self._by_rows = bool(operand.missing or settings.nonnegative)
         fused = not self._by_rows and is_fused(state.weights.shape[1], operand.device)
         self._set_up(state, settings, capture=operand.capturable and fused)
@@ -52,10 +52,13 @@ class Sweeper:
         self._length = run_length(modes)
         self._norms = np.array([operand.squared_norm or 1 for operand in self.operands])
         self._controls: list[tuple[float, float]] = []
+        self._shards = self.operands[0].shards
+        if state.grams is None:
+            state.grams = torch.stack([*map(self._gram, range(len(state.factors)))])
         self._models = Models(
             factors=state.factors,
             weights=state.weights,
-            grams=torch.stack([rows @ rows.mT for rows in map(torch.Tensor.double, state.factors)]),
+            grams=state.grams,
             controls=state.weights.new_empty(count, 2),
             ridge=settings.ridge,
         )
@@ -67,6 +70,18 @@ class Sweeper:
             capture=capture,
             workspace=bytes_needed(self.operands[0], rank, count, settings),
         )
+
+    def _gram(self, mode: int) -> Tensor:
+        rows = self._state.factors[mode].double()
+        return self._shards.total(rows @ rows.mT, mode)
+
+    def _join_update(self, mode: int, gain: Tensor) -> None:
+        """Each process has updated its own slices as if they were the whole factor."""
+        models = self._models
+        squares = self._shards.total(torch.cat([models.weights.square(), gain[:, None]], 1))
+        weights = squares[:, :-1].sqrt()
+        models.factors[mode].mul_((models.weights / weights).where(weights > 0, 1)[..., None])
+        models.weights[:], models.grams[mode], gain[:] = weights, self._gram(mode), squares[:, -1]
 
     def _updater(self, schedule: list[int]) -> Callable[[int, Tensor], None]:
         """A function that updates the next mode of `schedule`, and writes the gains."""
@@ -88,6 +103,8 @@ class Sweeper:
         for log in self._log[:sweeps]:
             for mode, gain in zip(self._modes, log, strict=False):
                 update(mode, gain)
+                if mode == self._shards.mode:
+                    self._join_update(mode, gain)
             if models.ridge:
                 torch.sum(models.ridge * models.weights.square(), 1, out=log[-1])
 
@@ -104,7 +121,9 @@ class Sweeper:
             else:
                 self._run(sweeps - done)
             logs.append(self._log.clone())
-        log = (torch.cat(logs).numpy(force=True)[:sweeps] / self._norms).T
+        log = (
+            self._shards.group.agreed(torch.cat(logs)).numpy(force=True)[:sweeps] / self._norms
+        ).T
         for trace, gains, penalties in zip(
             traces, log[:, :-1].sum(1).tolist(), log[:, -1].tolist(), strict=True
         ):

@@ -22,6 +22,7 @@ class Trace:
     measured_after: int = 0
     relaxation: float = FIRST_RELAXATION
     converged: bool = False
+    ended: bool = False
     number: int = 0  # for a caller that must know which model has ended
     gains: list[float] = field(default_factory=list)  # one entry a sweep
     penalties: list[float] = field(default_factory=list)

@@ -112,7 +112,7 @@ def fit_trials(
     whole, left = folds.whole, sorted(trials, key=lambda trial: -trial.rank)
     held = whole.allocated + folds.allocated
 
-    def observe(traces: list[Trace]) -> bool:
+    def observe(state: State) -> bool:
         report()
         return False
 

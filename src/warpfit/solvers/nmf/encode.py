@@ -9,7 +9,6 @@ from warpfit.data.operand import Operand, row_grams
 from warpfit.ops import nmf_update
 from warpfit.ops.nnls import SETTLED
 from warpfit.runtime.graph import Replay
-from warpfit.runtime.memory import require
 from warpfit.runtime.progress import progress_bar
 from warpfit.solvers.loadings import solve_rows
 from warpfit.solvers.nmf.fit import Fitted
@@ -50,9 +49,9 @@ def _multiplicative_start(problem: Problem, h: Tensor) -> Tensor:
 
 def _multiplicative(problem: Problem, h: Tensor, report: Callable[[int], None]) -> Fitted:
     """The plain rule crawls. With H fixed, momentum is safe, and spares most updates."""
-    operand, settings = problem.operand, problem.settings
+    operand, settings, shards = problem.operand.local, problem.settings, problem.operand.shards
     rule = multiplicative_rule(problem, 0)
-    w = _multiplicative_start(problem, h)[None]
+    w = shards.own(_multiplicative_start(problem, h), 0)[None]
     ahead = w.clone()
 
     def step() -> None:
@@ -71,7 +70,8 @@ def _multiplicative(problem: Problem, h: Tensor, report: Callable[[int], None]) 
                 report(done)
                 before, last = last, problem.errors([w, h[None]])[0]
                 converged = settings.tol > 0 and abs(before - last) <= settings.tol * first
-    return Fitted(0, [w[0].masked_fill(w[0] <= rule.least, 0), h], done, converged)
+    w = shards.whole(w[0], 0)
+    return Fitted(0, [w.masked_fill(w <= rule.least, 0), h], done, converged)
 
 
 def usages(problem: Problem, h: Tensor, progress: bool | None) -> Fitted:
@@ -79,7 +79,8 @@ def usages(problem: Problem, h: Tensor, progress: bool | None) -> Fitted:
     if settings.beta == 2 and not (problem.operand.missing and settings.solver != "cd"):
         settled = max((settings.tol / 100) ** 2, SETTLED)
         return Fitted(0, [_least_squares(problem, h, *problem.penalties(0), settled), h], 1, True)
-    with progress_bar("NMF usages", settings.max_iter, progress) as update:
+    shown = False if problem.operand.shards.group.rank else progress
+    with progress_bar("NMF usages", settings.max_iter, shown) as update:
         return _multiplicative(problem, h, lambda done: update(done, ""))
 
 
@@ -100,6 +101,6 @@ def encode(
 ) -> tuple[Problem, Fitted]:
     """A fit that keeps `h`, which is in the user's units, and the problem that has the fit's."""
     remedy = "Transform fewer samples at a time"
-    require(bytes_needed(operand, len(h), 1, settings), operand.device, remedy)
+    operand.require(bytes_needed(operand, len(h), 1, settings), remedy)
     problem = Problem(operand, settings, h)
     return problem, usages(problem, problem.in_own_units(h, 1), progress)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -24,48 +25,65 @@ class Fitted(NamedTuple):
     converged: bool
 
 
-def fit(
-    problem: Problem,
-    values: list[Tensor],
-    report: Callable[[int], None],
-    rng: np.random.RandomState,
-) -> Iterator[Fitted]:
-    """Yield each model of `values (models, rank, size)` as it ends. `rng` is for shuffling."""
-    operand, settings, (models, rank, _) = problem.operand, problem.settings, values[0].shape
-    steps = Steps(problem, values)
-    stopping, workspace = Stopping(problem, steps), bytes_needed(operand, rank, models, settings)
-    numbers, running, order = np.arange(models), np.ones(models, bool), torch.arange(rank)
-    capture = operand.capturable and rank <= LARGEST_RANK
-    done = min(_PLAIN, settings.max_iter)
-    for iteration in range(done):
-        steps.iterate(relaxed=False)
-        if iteration == 0:
-            stopping.after_first(steps)
-    steps = Steps(problem, balanced(problem, steps.values))
+@dataclass
+class Batch:
+    """All that a fit needs to go on."""
 
+    values: list[Tensor]  # (models, rank, size)
+    numbers: np.ndarray  # each model's place among the starts
+    running: np.ndarray
+    marks: np.ndarray  # of `Stopping`
+    order: np.ndarray  # where shuffling has left the components
+    done: int
+
+    @classmethod
+    def begin(cls, problem: Problem, values: list[Tensor], first: int) -> "Batch":
+        """After the first iterations. The models are numbered from `first`."""
+        (models, rank, _), done = values[0].shape, min(_PLAIN, problem.settings.max_iter)
+        steps, stopping = Steps(problem, problem.operand.shards.owned(values)), Stopping(problem)
+        marks = stopping.marks_before(steps)
+        for iteration in range(done):
+            steps.iterate(relaxed=False)
+            if iteration == 0:
+                stopping.after_first(steps, marks)
+        numbers, running = first + np.arange(models), np.ones(models, bool)
+        return cls(balanced(problem, steps.values), numbers, running, marks, np.arange(rank), done)
+
+    def drop_finished(self) -> None:
+        kept = np.flatnonzero(self.running)
+        self.values = [factor[kept] for factor in self.values]
+        self.numbers, self.running = self.numbers[kept], self.running[kept]
+        self.marks = self.marks[:, kept]
+
+
+def fit(
+    problem: Problem, batch: Batch, report: Callable[[Batch], None], rng: np.random.RandomState
+) -> Iterator[Fitted]:
+    """Yield each model as it ends. `rng` is for shuffling."""
+    operand, settings, (models, rank, _) = problem.operand, problem.settings, batch.values[0].shape
+    stopping, workspace = Stopping(problem), bytes_needed(operand, rank, models, settings)
+    capture = operand.capturable and rank <= LARGEST_RANK
+    batch.values = operand.shards.owned(batch.values)
     while True:
+        steps = Steps(problem, batch.values)
         iterate = Replay(steps.iterate, operand.device, capture=capture, workspace=workspace)
         with closing(iterate):
             # Finished models ride along until they are half of the batch.
-            while 2 * running.sum() > len(running):
-                due = min(done - done % CHECK_EVERY + CHECK_EVERY, settings.max_iter)
-                for _ in range(done, due):
+            while 2 * batch.running.sum() > len(batch.running):
+                due = min(batch.done - batch.done % CHECK_EVERY + CHECK_EVERY, settings.max_iter)
+                for _ in range(batch.done, due):
                     if settings.shuffle and settings.solver == "cd":
-                        shuffled = torch.from_numpy(rng.permutation(rank))
-                        steps.reorder(shuffled.to(operand.device))
-                        order = order[shuffled]
+                        shuffled = rng.permutation(rank)
+                        steps.reorder(torch.from_numpy(shuffled).to(operand.device))
+                        batch.order = batch.order[shuffled]
                     iterate()
-                met, done = stopping.met(steps, due), due
-                report(done)
-                for model in np.flatnonzero(running & (met | (done == settings.max_iter))):
-                    factors = [factor[model, order.argsort()] for factor in steps.values]
-                    running[model] = False
-                    yield Fitted(
-                        int(numbers[model]), tidied(problem, factors), done, bool(met[model])
-                    )
-        if not running.any():
+                met, batch.done = stopping.met(steps, batch.marks, due), due
+                for model in np.flatnonzero(batch.running & (met | (due == settings.max_iter))):
+                    factors = [factor[model, batch.order.argsort()] for factor in batch.values]
+                    factors = tidied(problem, operand.shards.joined(factors))
+                    batch.running[model] = False
+                    yield Fitted(int(batch.numbers[model]), factors, due, bool(met[model]))
+                report(batch)
+        if not batch.running.any():
             return
-        kept = np.flatnonzero(running)
-        steps = Steps(problem, [factor[kept] for factor in steps.values])
-        stopping.keep(kept)
-        numbers, running = numbers[kept], running[kept]
+        batch.drop_finished()

@@ -1,71 +1,124 @@
 """Fit many starts, as many at once as the memory allows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from copy import deepcopy
 from functools import partial
-from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.runtime.memory import most_at_once, require
+from warpfit.data.checkpoint import NO_CHECKPOINT, Checkpoint
+from warpfit.ops.tiling import ceil_div
+from warpfit.runtime.memory import halved
 from warpfit.runtime.progress import progress_bar
-from warpfit.solvers.nmf.fit import Fitted, fit
+from warpfit.solvers.nmf.fit import Batch, Fitted, fit
 from warpfit.solvers.nmf.problem import Problem
 from warpfit.solvers.nmf.start import nndsvd, random_start, random_starts
 from warpfit.solvers.nmf.steps import bytes_needed
 
 _MOST_AT_ONCE = 1024
+_REMEDY = "Lower n_components, or use dtype='float32'"
 
 
-def restarts(
-    problem: Problem,
-    rank: int,
-    count: int,
-    init: str | list[Tensor],
-    rng: np.random.RandomState,
-    progress: bool | None,
-) -> Iterator[Fitted]:
-    """Yield the fits as they end. The first starts from `init`, the rest at random."""
-    operand, max_iter = problem.operand, problem.settings.max_iter
-    needed = partial(bytes_needed, operand, rank, settings=problem.settings)
-    at_once = most_at_once(min(count, _MOST_AT_ONCE), needed, operand.device)
-    require(needed(at_once), operand.device, "Lower n_components, or use dtype='float32'")
-    if init == "random":
-        init = random_start(problem, rank, rng)
-    elif isinstance(init, str):
-        init = nndsvd(problem, rank, init, rng)
-    else:
-        init = [problem.in_own_units(factor, mode) for mode, factor in enumerate(init)]
-    seeds = rng.randint(2**31, size=count - 1).tolist()
+class Restarts:
+    """The first of `count` fits starts from `init`, and the rest at random."""
 
-    def report(done: int) -> None:
-        update(first // at_once * max_iter + done, "")
+    def __init__(
+        self,
+        problem: Problem,
+        rank: int,
+        count: int,
+        init: str | list[Tensor],
+        rng: np.random.RandomState,
+    ) -> None:
+        self._problem, self._rank, self._count = problem, rank, count
+        self._init, self._rng, operand = init, rng, problem.operand
+        self._needed = partial(bytes_needed, operand, rank, settings=problem.settings)
+        self._at_once = halved(
+            min(count, _MOST_AT_ONCE), lambda models: operand.make_room(self._needed(models))
+        )
+        operand.require(self._needed(self._at_once), _REMEDY)
+        self._begun = 0
+        self._seeds: list[int] = []
 
-    firsts = range(0, count, at_once)
-    with progress_bar("NMF iterations", len(firsts) * max_iter, progress) as update:
-        for first in firsts:
-            values = random_starts(problem, rank, seeds[max(first - 1, 0) : first + at_once - 1])
-            if first == 0:
-                values = [
-                    torch.cat([f[None].to(v), v]).contiguous()
-                    for f, v in zip(init, values, strict=True)
-                ]
-            for fitted in fit(problem, values, report, rng):
-                if not all(factor.isfinite().all() for factor in fitted.factors):
-                    raise ValueError(
-                        "the fit overflowed. Use dtype='float64', a beta_loss nearer to 1, or a "
-                        "start nearer to the data"
-                    )
-                yield fitted._replace(number=first + fitted.number)
+    def _first_start(self) -> list[Tensor]:
+        problem, init = self._problem, self._init
+        if init == "random":
+            return random_start(problem, self._rank, self._rng)
+        if isinstance(init, str):
+            return nndsvd(problem, self._rank, init, self._rng)
+        return [problem.in_own_units(factor, mode) for mode, factor in enumerate(init)]
 
+    def _next_batch(self) -> Batch:
+        if (first := self._begun) == 0:
+            init = self._first_start()
+            self._seeds = self._rng.randint(2**31, size=self._count - 1).tolist()
+        self._begun = min(first + self._at_once, self._count)
+        seeds = self._seeds[max(first - 1, 0) : self._begun - 1]
+        values = random_starts(self._problem, self._rank, seeds)
+        if first == 0:
+            pairs = zip(init, values, strict=True)
+            values = [torch.cat([f[None].to(v), v]).contiguous() for f, v in pairs]
+        return Batch.begin(self._problem, values, first)
 
-def best_of(problem: Problem, fits: Iterator[Fitted]) -> Fitted:
-    first, second = next(fits), next(fits, None)
-    if second is None:  # spare a pass over the data
-        return first
+    def each(
+        self,
+        progress: bool | None,
+        batch: Batch | None = None,
+        checked: Callable[[Batch], None] = lambda batch: None,
+    ) -> Iterator[Fitted]:
+        """Yield the fits as they end, those of a `batch` that is under way first."""
+        max_iter, group = self._problem.settings.max_iter, self._problem.operand.shards.group
 
-    def objective(fitted: Fitted) -> float:
-        return problem.objective(fitted.factors, problem.divergence(fitted.factors))
+        def report(batch: Batch) -> None:
+            update((self._begun - 1) // self._at_once * max_iter + batch.done, "")
+            checked(batch)
 
-    return min(chain([first, second], fits), key=objective)
+        total = ceil_div(self._count, self._at_once) * max_iter
+        with progress_bar("NMF iterations", total, False if group.rank else progress) as update:
+            while batch or self._begun < self._count:
+                for fitted in fit(self._problem, batch or self._next_batch(), report, self._rng):
+                    if not all(factor.isfinite().all() for factor in fitted.factors):
+                        raise ValueError(
+                            "the fit overflowed. Use dtype='float64', a beta_loss nearer to 1, or "
+                            "a start nearer to the data"
+                        )
+                    yield fitted
+                batch = None
+
+    def best(self, progress: bool | None, checkpoint: Checkpoint = NO_CHECKPOINT) -> Fitted:
+        problem, operand = self._problem, self._problem.operand
+        best, least, batch = None, np.inf, None
+        if saved := checkpoint.resumed(operand):
+            best, least = saved["best"] and Fitted(*saved["best"]), saved["least"]
+            batch, self._begun, self._seeds = (
+                Batch(**saved["batch"]),
+                saved["begun"],
+                saved["seeds"],
+            )
+            operand.require(self._needed(len(batch.running)), _REMEDY)
+            if problem.settings.shuffle:
+                self._rng = deepcopy(self._rng)  # it may be NumPy's global one
+                self._rng.set_state(saved["rng"])
+            del saved
+
+        def record(batch: Batch) -> dict[str, Any]:
+            return {
+                "batch": vars(batch) | {"values": operand.shards.joined(batch.values)},
+                "begun": self._begun,
+                "seeds": self._seeds,
+                "rng": self._rng.get_state(legacy=False),
+                "best": best,
+                "least": least,
+            }
+
+        for fitted in self.each(progress, batch, lambda b: checkpoint.offer(partial(record, b))):
+            objective = 0.0  # one fit alone is spared a pass over the data
+            if self._count > 1:
+                objective = problem.objective(fitted.factors, problem.divergence(fitted.factors))
+            if best is None or objective < least:
+                best, least = fitted, objective
+        assert best is not None
+        return best

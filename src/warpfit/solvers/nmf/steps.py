@@ -52,7 +52,7 @@ def balanced(problem: Problem, factors: list[Tensor]) -> list[Tensor]:
     """
     if problem.settings.solver != "cd" or any(problem.settings.alphas):
         return factors
-    w, h = (torch.linalg.vector_norm(factor, dim=-1, keepdim=True) for factor in factors)
+    w, h = map(problem.operand.shards.lengths, factors, range(2))
     shift = (h.sqrt() / w.sqrt()).where((w > 0) & (h > 0), 1)
     return [factors[0] * shift, factors[1] / shift]
 
@@ -66,7 +66,7 @@ def tidied(problem: Problem, factors: list[Tensor]) -> list[Tensor]:
 
 
 class Steps:
-    """Works in place on `values (models, rank, size)`."""
+    """Works in place on `values (models, rank, size)`: this process's slices, if sharded."""
 
     def __init__(self, problem: Problem, values: list[Tensor]) -> None:
         self._problem, self.values = problem, values
@@ -76,9 +76,19 @@ class Steps:
         complete = problem.operand.missing is None
         by_grams = self._descends or (problem.loss.beta == 2 and complete)
         self._factors = [*map(Factor.of, values)] if by_grams else []
+        self._operand = problem.operand.local
+        for mode in range(len(self._factors)):
+            self._join(mode)
+
+    def _join(self, mode: int) -> None:
+        """Each process has taken its own slices for the whole factor."""
+        shards, factor = self._operand.shards, self._factors[mode]
+        if mode == shards.mode:
+            factor.gram.copy_(shards.total(factor.gram))
+            factor.normalise()
 
     def iterate(self, *, relaxed: bool = True) -> None:
-        operand, loss, factors = self._problem.operand, self._problem.loss, self._factors
+        operand, loss, factors = self._operand, self._problem.loss, self._factors
         units, self.has_iterated = [factor.units for factor in factors], True
         for mode, rule in enumerate(self._rules):
             if not factors:
@@ -91,6 +101,7 @@ class Steps:
             grams = next(row_grams(operand.missing, units, [mode])) if operand.missing else None
             own, other = factors[mode], factors[1 - mode]
             nmf_update.least_squares(own, other, products, loss.scale, rule, grams)
+            self._join(mode)
 
     def reorder(self, order: Tensor) -> None:
         """Put the components in this order, which is the one that coordinate descent takes."""
@@ -101,5 +112,7 @@ class Steps:
 
     def slopes(self) -> np.ndarray:
         """Of the last descent: each model's free slopes, and what rounding alone would leave."""
-        sums = torch.add(*(factor.slopes for factor in self._factors)).numpy(force=True)
+        shards = self._operand.shards
+        both = (shards.total(factor.slopes, mode) for mode, factor in enumerate(self._factors))
+        sums = shards.group.agreed(torch.add(*both)).numpy(force=True)
         return sums.T * np.array([[1], [4 * self._problem.operand.noise]])

@@ -14,33 +14,35 @@ _STRICTER = 0.3
 
 class Stopping:
     """Descent ends when its free slopes are `tol` of the first. The other rules end when the error
-    falls between two checks by less than `tol` of the first error."""
+    falls between two checks by less than `tol` of the first error.
 
-    def __init__(self, problem: Problem, steps: Steps) -> None:
+    Its `marks (2, models)` are each model's first measure, and its last.
+    """
+
+    def __init__(self, problem: Problem) -> None:
         self._tol, self._descends = problem.settings.tol, problem.settings.solver == "cd"
         self._problem = problem
-        self._last_check = torch.cuda.Event() if steps.values[0].is_cuda else None
-        unknown = self._descends or not self._tol
-        self._first = self._last = (
-            np.zeros(len(steps.values[0])) if unknown else problem.errors(steps.values)
-        )
+        self._last_check = torch.cuda.Event() if problem.operand.device.type == "cuda" else None
 
-    def after_first(self, steps: Steps) -> None:
+    def marks_before(self, steps: Steps) -> np.ndarray:
+        if self._descends or not self._tol:
+            return np.zeros((2, len(steps.values[0])))
+        return np.stack([self._problem.errors(steps.values)] * 2)
+
+    def after_first(self, steps: Steps, marks: np.ndarray) -> None:
         if self._descends and self._tol:
-            self._first = _STRICTER * steps.slopes()[0]
+            marks[0] = _STRICTER * steps.slopes()[0]
 
-    def met(self, steps: Steps, done: int) -> np.ndarray:
+    def met(self, steps: Steps, marks: np.ndarray, done: int) -> np.ndarray:
+        first, last = marks
         if not self._tol:
             if self._last_check is not None:  # far ahead of the card, the host would miss Ctrl-C
                 self._last_check.synchronize()
                 self._last_check.record()
-            return np.zeros(len(self._first), bool)
+            return np.zeros(len(first), bool)
         if self._descends:
             slopes, floor = steps.slopes()
-            return (slopes <= np.maximum(self._tol * self._first, floor)) & steps.has_iterated
-        before, self._last = self._last, self._problem.errors(steps.values)
+            return (slopes <= np.maximum(self._tol * first, floor)) & steps.has_iterated
+        before, last[:] = last.copy(), self._problem.errors(steps.values)
         interval = (done - 1) % CHECK_EVERY + 1  # the last may be short
-        return abs(before - self._last) <= self._tol * self._first * interval / CHECK_EVERY
-
-    def keep(self, models: np.ndarray) -> None:
-        self._first, self._last = self._first[models], self._last[models]
+        return abs(before - last) <= self._tol * first * interval / CHECK_EVERY

@@ -23,6 +23,7 @@ class Course:
 
     falls: list[float] = field(default_factory=list)  # of the loss, in each sweep
     loss: float = 1  # the latest, which may be blurred
+    measured: float | None = None  # the same, if it was taken from the cells
     converged: bool = False
     interrupted: bool = False
 
@@ -50,30 +51,32 @@ def fit(
     operand: Operand,
     first: Operand,
     sweeper: Sweeper,
+    course: Course,
     max_iter: int,
     tol: float,
-    observe: Callable[[int, float], bool],
+    observe: Callable[[], bool],
     watched: bool,
-) -> Course:
-    """`observe(sweeps, rel_error)` may stop the fit. If `watched`, its errors must be right."""
-    course, whole, measured = Course(), operand.squared_norm or 1, None
+) -> None:
+    """Go on with `course`. `observe` may stop the fit. If `watched`, each loss must be right."""
+    whole, shards = operand.squared_norm or 1, operand.shards
     complete, tested = operand.missing is None, tol > 0 or watched
     sweeps = _sweeps(operand, first, sweeper)
     while len(course.falls) < max_iter and not (course.converged or course.interrupted):
         count = min(_QUIET_INTERVAL if complete and not tested else 1, max_iter - len(course.falls))
-        reports = [report.tolist() for report in [*islice(sweeps, count)]]
+        reports = [shards.group.agreed(report).tolist() for report in [*islice(sweeps, count)]]
         course.falls += [sum(after - before for before, after in report) for report in reports]
         loss = max(operand.squared_norm / whole - reports[-1][-1][1], 0)
         # That difference of norms is too blurred once the loss is small.
         if not complete or (tested and loss < max(100 * operand.noise, 1e-9)):
             loss = operand.tucker_residual(sweeper.core, sweeper.factors) / whole
-            if measured is not None:
+            if (measured := course.measured) is not None:
                 course.falls[-1] = measured - loss
             stalled = measured is not None and measured <= loss * (1 + tol) ** 2
             course.converged = tol > 0 and (stalled or loss <= (4 * operand.noise) ** 2)
-            measured = loss
+            course.measured = loss
         else:
             course.converged = tol > 0 and loss + course.falls[-1] <= loss * (1 + tol) ** 2
-            measured = None
-        course.loss, course.interrupted = loss, observe(len(course.falls), math.sqrt(loss))
-    return course
+            course.measured = None
+        course.loss = loss
+        course.interrupted = observe()
+    sweeper.factors = shards.joined(sweeper.factors)

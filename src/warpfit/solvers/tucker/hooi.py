@@ -1,15 +1,26 @@
 """Higher-order orthogonal iteration, with subspace iteration in place of its SVDs."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from warpfit.data.operand import Operand
+from warpfit.data.shards import Shards
 from warpfit.ops.multilinear import Matrices, converted, fold
-from warpfit.ops.subspace_steps import subspace_steps
+from warpfit.ops.orthonormalise import orthonormalise
+from warpfit.ops.subspace_steps import reference, subspace_steps
 
 _STEPS = 2  # of subspace iteration in an update; the next sweep goes on from there
+
+
+def _orthonormalise_across(shards: Shards, rows: Tensor) -> Tensor:
+    """Each process has some columns of `rows`. Only the triangles of their QR factors cross."""
+    count, size = rows.shape
+    own = orthonormalise(rows) if size > count else torch.eye(size).to(rows)
+    triangles = Shards(shards.group, 0, [min(size, count) for size in shards.sizes])
+    return triangles.own(orthonormalise(triangles.whole(rows @ own.T, 0)), 0) @ own
 
 
 class Hooi:
@@ -25,16 +36,25 @@ class Hooi:
         """Yield, for each sweep, the share of the squared norm that is fitted.
 
         It is `(updates, 2)`: before and after each, on the same products, so that their difference
-        has no rounding noise of the data's type.
+        has no rounding noise of the data's type. Of a sharded mode's factor, only this process's
+        slices are then left.
         """
+        shards = operand.shards
+        self.factors = shards.owned(self.factors)
+        across = partial(
+            reference.subspace_steps,
+            total=shards.total,
+            orthonormalise=partial(_orthonormalise_across, shards),
+        )
         bases = {mode: factor for mode, factor in enumerate(self.factors) if factor is not None}
         matrices = converted(self.factors, operand.dtype)
-        chains = operand.ttm_chains(matrices, [*bases] * count)
+        chains = operand.local.ttm_chains(matrices, [*bases] * count)
         for _ in range(count):
             shares = []
             for mode, basis in bases.items():
                 chain = next(chains)
-                found = subspace_steps(chain.movedim(mode, -1), basis, _STEPS, self._scale)
+                step = across if mode == shards.mode else subspace_steps
+                found = step(chain.movedim(mode, -1), basis, _STEPS, self._scale)
                 self.factors[mode] = bases[mode] = found.basis
                 matrices[mode] = found.narrow
                 shares.append(found.squares)

@@ -16,6 +16,7 @@ from warpfit.ops.multilinear import (
     mode_products,
     normal_matrix,
     unfold,
+    without,
 )
 from warpfit.ops.row_step import row_step
 
@@ -26,26 +27,27 @@ _RELAXATION = 1.5
 class Nonnegative:
     """Factors have rows of length 1. The core is non-negative if every one of the `modes` is."""
 
-    def __init__(
-        self,
-        operand: Operand,
-        core: Tensor | None,
-        factors: Matrices,
-        modes: Collection[int],
-        squared_norm: float,
-    ) -> None:
-        self._whole = squared_norm or 1
-        self.factors, self._bounded = [*factors], modes
+    core: Tensor
+
+    def __init__(self, operand: Operand, factors: Matrices, modes: Collection[int]) -> None:
+        self._whole, self._shards = operand.squared_norm or 1, operand.shards
+        self.factors, self._bounded = self._shards.owned(factors), modes
         self._modes = [mode for mode, factor in enumerate(factors) if factor is not None]
         self._damping = max(100 * operand.noise, 1e-12)
-        projection = operand.ttm_chain(converted(factors, operand.dtype)).double()
+
+    def start_core(self, operand: Operand, core: Tensor | None) -> None:
+        projection = operand.ttm_chain(converted(self.factors, operand.dtype)).double()
         self.core = torch.zeros_like(projection) if core is None else core
         self._update_core(projection)
+
+    def _grams(self, factors: Matrices) -> Matrices:
+        total = self._shards.total
+        return [gram if gram is None else total(gram, m) for m, gram in enumerate(grams(factors))]
 
     def sweeps(self, operand: Operand, count: int) -> Iterator[Tensor]:
         """As `Hooi.sweeps`."""
         matrices = converted(self.factors, operand.dtype)
-        chains = operand.ttm_chains(matrices, self._modes * count)
+        chains = operand.local.ttm_chains(matrices, self._modes * count)
         for _ in range(count):
             gains = []
             for mode in self._modes:
@@ -53,13 +55,14 @@ class Nonnegative:
                 factor, gain = self._update_factor(mode, y)
                 gains.append(gain)
                 matrices[mode] = factor.to(operand.dtype)
-            gain, explained = self._update_core(fold(factor @ y, chain.shape, mode))
+            projection = fold(self._shards.total(factor @ y, mode), chain.shape, mode)
+            gain, explained = self._update_core(projection)
             yield torch.stack([explained - sum(gains, gain), explained])[None] / self._whole
 
     def _update_factor(self, mode: int, y: Tensor) -> tuple[Tensor, Tensor]:
         old, slices = self.factors[mode], unfold(self.core, mode)
         assert old is not None
-        normal = normal_matrix(self.core, self.factors, mode)
+        normal = normal_matrix(self.core, self._grams(without(self.factors, mode)), mode)
         # Scaled to a unit diagonal, so that damping treats weak and strong slices alike.
         sizes = normal.diagonal().clamp(min=1e-290).sqrt()
         rows, gain = row_step(
@@ -71,14 +74,14 @@ class Nonnegative:
             damping=self._damping,
         )
         new = (rows[0] / sizes).T
-        lengths = new.norm(dim=1, keepdim=True)
+        lengths = self._shards.lengths(new, mode)
         # A row at zero keeps its direction, so that the core can bring it back.
         self.factors[mode] = factor = (new / lengths).where(lengths > 0, old).contiguous()
         self.core = mode_product(self.core, lengths[:, 0].diag(), mode)
-        return factor, gain[0]
+        return factor, self._shards.total(gain, mode)[0]
 
     def _update_core(self, projection: Tensor) -> tuple[Tensor, Tensor]:
-        normals = grams(self.factors)
+        normals = self._grams(self.factors)
         slope = projection - mode_products(self.core, normals)
         if len(self._bounded) == projection.ndim:
             step = self._bounded_step(slope, normals)

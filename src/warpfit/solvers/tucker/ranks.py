@@ -47,8 +47,8 @@ def _fine(operand: Operand, mode: int, share: float, reserve: Reserve) -> Spectr
     cells = math.prod(operand.shape)
     if cells > _SLAB_ELEMENTS and not isinstance(operand, DenseOperand):
         raise ValueError(
-            "rel_error is too small for a large sparse tensor of this dtype. It must be above "
-            "about 1e-2 in float32 and 1e-6 in float64"
+            "rel_error is too small for a large sparse, streamed or sharded tensor of this dtype. "
+            "It must be above about 1e-2 in float32 and 1e-6 in float64"
         )
     reserve(
         cells * operand.dtype.itemsize

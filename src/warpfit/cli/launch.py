@@ -1,0 +1,74 @@
+"""A fit's processes: one, or those of torchrun, each with its own slices of the data."""
+
+import math
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from warpfit.data.arrays import memory_order, transposed
+from warpfit.data.disk import DiskArray
+from warpfit.data.labels import Labelled
+from warpfit.data.shards import Shard
+from warpfit.data.stream import axis_to_cut, spare_memory
+from warpfit.runtime.device import choose_device
+from warpfit.runtime.group import Group
+from warpfit.runtime.memory import parse_budget
+
+
+@dataclass
+class Launch:
+    device: torch.device
+    group: Group
+    is_shared: bool
+
+    def own_part(self, data: Labelled, max_memory: str | None) -> Labelled:
+        values, group = data.values, self.group
+        if self.is_shared:
+            if not isinstance(values, (np.ndarray, DiskArray)):
+                raise ValueError("sparse data cannot be sharded. Run warpfit without torchrun")
+            if values.ndim < 2 or 0 in values.shape:  # which the fit refuses
+                return data
+            modes, cells = memory_order(values), math.prod(values.shape) // group.size
+            mode = modes[axis_to_cut(transposed(values, modes), cells)]
+            first, stop = (values.shape[mode] * (group.rank + n) // group.size for n in (0, 1))
+            values = values[*[slice(None)] * mode, slice(first, stop)]
+        if isinstance(values, DiskArray):  # decoding it once is quicker than in every pass
+            budget = parse_budget(max_memory) if self.device.type == "cpu" else None
+            if values.nbytes <= spare_memory(torch.device("cpu"), budget):
+                values = np.asarray(values)
+        if self.is_shared:
+            values = Shard(values, mode, data.values.shape, group)
+        return data._replace(values=values)
+
+
+def _own_device(requested: str) -> torch.device:
+    if (device := choose_device(requested)).type == "cpu" or ":" in requested:
+        return device
+    processes, cards = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
+    if processes > cards:
+        raise ValueError(
+            f"{processes} processes need a GPU each, but PyTorch sees {cards}. Start fewer, or "
+            "give --device cpu"
+        )
+    return choose_device(f"cuda:{os.environ['LOCAL_RANK']}")
+
+
+@contextmanager
+def launched(device: str) -> Iterator[Launch]:
+    """Only the first process shows warnings."""
+    if not (dist.is_available() and dist.is_torchelastic_launched()):
+        yield Launch(choose_device(device), Group(), is_shared=False)
+        return
+    if (own := _own_device(device)).type == "cuda":
+        torch.cuda.set_device(own)
+    dist.init_process_group("nccl" if own.type == "cuda" else "gloo")
+    if dist.get_rank():
+        warnings.simplefilter("ignore")
+    yield Launch(own, Group(dist.group.WORLD, own), is_shared=True)
+    dist.destroy_process_group()  # not after an error, when it could wait for the others

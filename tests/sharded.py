@@ -1,0 +1,165 @@
+"""Checks that every process of a torchrun job makes: `-m tests.sharded DEVICE BACKEND FOLDER`."""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+import warpfit as wf
+from tests.helpers import distance, low_rank
+from tests.large import FITS, MATRIX, SEEN, X, cp, difference, fitted, nmf, tucker
+from warpfit.data import dense_source, stream
+
+DEVICE, BACKEND, FOLDER = sys.argv[1:]
+dist.init_process_group(BACKEND)
+RANK, SIZE = dist.get_rank(), dist.get_world_size()
+if DEVICE == "cuda":
+    torch.cuda.set_device(RANK % torch.cuda.device_count())
+MESH = init_device_mesh(DEVICE, (SIZE,))
+IS_LAST = RANK == SIZE - 1
+
+
+def as_dtensor(own, mode, shape):
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(own.to(DEVICE), MESH, [Shard(mode)], shape=shape, stride=stride)
+
+
+def sharded(x, mode=0, cuts=None):
+    whole = torch.from_numpy(x)
+    own = whole.tensor_split(SIZE if cuts is None else cuts, mode)[RANK]
+    return as_dtensor(own, mode % x.ndim, whole.shape)
+
+
+def assert_same(name, held, **more):
+    found, expected = fitted(name, held, **more), fitted(name, device=DEVICE)
+    assert difference(found, expected) < 1e-7, name
+
+
+def check_fits_are_those_of_one_process():
+    for name in FITS:
+        for mode in (0, 1, -1)[: FITS[name][1].ndim]:
+            assert_same(name, lambda x, mode=mode: sharded(x, mode))
+    assert_same("cp with a mask", sharded, mask=sharded(SEEN))
+    for fit, x in ((cp, X), (tucker, X), (nmf, MATRIX)):
+        assert difference(fit(sharded(x), dtype="float32"), fit(x, dtype="float32")) < 1e-3
+
+
+def check_shards_may_be_empty_or_one_slice():
+    for name in FITS:
+        assert_same(name, lambda x: sharded(x, 0, [0, 1][: SIZE - 1]))
+
+
+def check_processes_may_differ_in_layout_and_memory():
+    def held(x):
+        own = sharded(x, 1).to_local()
+        return as_dtensor(own.mT.contiguous().mT if IS_LAST else own, 1, x.shape)
+
+    with (
+        patch.object(dense_source.DenseSource, "_can_be_held", lambda _: RANK > 0),
+        patch.object(stream, "_LARGEST_SLAB", 4000),
+    ):
+        for name in FITS:
+            assert_same(name, held)
+
+
+def check_each_process_gets_the_same_model_without_a_seed():
+    model = wf.cp(sharded(X), 3, init="random", max_iter=3, tol=0)
+    dist.all_gather_object(models := [None] * SIZE, model.to_dense().cpu())
+    assert type(model.weights) is torch.Tensor
+    assert distance(models[RANK], models[0]) < 1e-12
+    assert distance(model.transform(sharded(X, 1)), model.transform(X)) < 1e-9
+    replicated = DTensor.from_local(torch.tensor(X, device=DEVICE), MESH, [Replicate()])
+    assert_same("cp", lambda _: replicated)
+
+
+def check_a_sweep_sends_the_same_whatever_the_length():
+    def sent(fit, shape, sweeps, **options):
+        x = sharded(abs(low_rank(shape, 5, noise=0.3)))
+        with patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
+            fit(x, max_iter=sweeps, **options)
+        return sum(call.args[0].nbytes for call in spy.call_args_list)
+
+    for fit, rest, options in [
+        (cp, (9, 8), {}),
+        (cp, (9, 8), {"nonnegative": True, "callback": lambda *_: None}),
+        (tucker, (9, 8), {}),
+        (tucker, (9, 8), {"nonnegative": True}),
+        (nmf, (20,), {}),
+        (nmf, (20,), {"solver": "mu", "beta_loss": 1}),
+    ]:
+        short, long = (
+            sent(fit, (size, *rest), 24, **options) - sent(fit, (size, *rest), 12, **options)
+            for size in (30, 300)
+        )
+        assert short == long > 0
+
+
+def check_one_process_can_stop_all_and_they_resume():
+    for name in ("cp restarts", "tucker non-negative"):
+        path = Path(FOLDER, name)
+        stop = (lambda *_: True) if IS_LAST else None
+        assert len(fitted(name, sharded, checkpoint=path, callback=stop)[1]) <= 6
+        assert_same(name, lambda x: sharded(x, 1), checkpoint=path)
+    for _ in range(2):
+        assert_same("nmf restarts", sharded, checkpoint=Path(FOLDER, "nmf"))
+    with pytest.raises(ValueError, match="is of other data"):
+        fitted("nmf restarts", lambda x: sharded(2 * x), checkpoint=Path(FOLDER, "nmf"))
+
+
+def check_a_fault_in_one_process_is_an_error_in_all():
+    bad = MATRIX.copy()
+    bad[-1, 5] = -1
+    with pytest.raises(ValueError, match=r"has -1 at \[60, 5\]"):
+        nmf(sharded(bad))
+    bad[-1, 5] = np.inf
+    with pytest.raises(ValueError, match=r"infinity.* at \[60, 5\]"):
+        tucker(sharded(bad), 2)
+    own = sharded(X).to_local()
+    for spoilt, words in [(own[:, 1:], "does not fit"), (own[1:], "slices along mode 0")]:
+        with pytest.raises(ValueError, match=words):
+            cp(as_dtensor(spoilt if IS_LAST else own, 0, X.shape))
+    with pytest.raises(MemoryError, match="needs at least"):
+        cp(sharded(X), max_memory=100 if IS_LAST else None)
+    with pytest.raises(ValueError, match="mask must have the shape"):
+        cp(sharded(X), mask=SEEN[1:] if IS_LAST else SEEN)
+    if SIZE > 1:
+        with pytest.raises(ValueError, match="dtype of x must be the same"):
+            cp(as_dtensor(own.float() if IS_LAST else own, 0, X.shape))
+        with pytest.raises(ValueError, match="rank must be the same in every process"):
+            cp(sharded(X), 2 + IS_LAST)
+    assert_same("cp", sharded)
+
+
+def check_what_cannot_be_sharded_says_so():
+    with pytest.raises(ValueError, match="sharded along one mode only"):
+        cp(DTensor.from_local(torch.tensor(X, device=DEVICE), MESH, [Partial()]))
+    with pytest.raises(ValueError, match="sharded data"):
+        wf.select_rank(sharded(X), [1, 2])
+    with pytest.raises(ValueError, match="sharded data"):
+        wf.consensus_nmf(sharded(MATRIX), 2)
+    with pytest.raises(TypeError, match="only cp, tucker and NMF take"):
+        wf.KMeans(2).fit(sharded(MATRIX))
+
+
+def end_with_a_death():
+    """The process leaves with status 0, so that torchrun does not step in."""
+    with pytest.raises(ConnectionError, match="another process of this job has failed"):
+        cp(sharded(X), callback=lambda *_: IS_LAST and os._exit(0))
+
+
+warnings.simplefilter("error", UserWarning)
+for name, check in [*globals().items()]:
+    if name.startswith("check_"):
+        check()
+if SIZE > 1 and BACKEND == "gloo":
+    end_with_a_death()
+print(f"process {RANK} passed", flush=True)
+os._exit(0)
