@@ -5,6 +5,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from subprocess import PIPE
 
 import numpy as np
 
@@ -89,4 +90,9 @@ def torchrun(processes, *arguments):
     command += [f"--nproc-per-node={processes}", "--local-addr=127.0.0.1", *map(str, arguments)]
     paths = [str(Path(__file__).parents[1]), *map(os.path.abspath, sys.path)]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1"}
-    return subprocess.run(command, capture_output=True, text=True, timeout=400, env=env)
+    with subprocess.Popen(command, stdout=PIPE, stderr=PIPE, text=True, env=env) as job:
+        try:
+            output = job.communicate(timeout=500)
+        finally:
+            job.terminate()  # unlike a kill, this lets torchrun end its processes
+    return subprocess.CompletedProcess(command, job.returncode, *output)

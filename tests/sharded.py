@@ -3,6 +3,8 @@
 import os
 import sys
 import warnings
+from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
@@ -19,7 +21,7 @@ from tests.large import FITS, MATRIX, SEEN, X, cp, difference, fitted, nmf, tuck
 from warpfit.data import dense_source, stream
 
 DEVICE, BACKEND, FOLDER = sys.argv[1:]
-dist.init_process_group(BACKEND)
+dist.init_process_group(BACKEND, timeout=timedelta(seconds=120))
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
 if DEVICE == "cuda":
     torch.cuda.set_device(RANK % torch.cuda.device_count())
@@ -38,14 +40,19 @@ def sharded(x, mode=0, cuts=None):
     return as_dtensor(own, mode % x.ndim, whole.shape)
 
 
+@cache
+def alone(name):
+    return fitted(name, device=DEVICE)
+
+
 def assert_same(name, held, **more):
-    found, expected = fitted(name, held, **more), fitted(name, device=DEVICE)
-    assert difference(found, expected) < 1e-7, name
+    expected = alone(name)
+    assert difference(fitted(name, held, **more), expected) < 1e-7, name
 
 
 def check_fits_are_those_of_one_process():
     for name in FITS:
-        for mode in (0, 1, -1)[: FITS[name][1].ndim]:
+        for mode in (0, -1):  # the check of layouts takes mode 1
             assert_same(name, lambda x, mode=mode: sharded(x, mode))
     assert_same("cp with a mask", sharded, mask=sharded(SEEN))
     for fit, x in ((cp, X), (tucker, X), (nmf, MATRIX)):

@@ -54,16 +54,16 @@ class DenseSource:
         self._refuse_bad_values(cells, found)
         incomplete, exponent = hides or found.has_nan, self.rules.exponent(found.peak)
 
-        if isinstance(cells, Held):
-            copies = count * dtype.itemsize * bool((exponent or standard) and not cells.is_copy)
-            copies += count * (hides and found.has_nan)
-            with group.together():
+        with group.together():  # outside the test, since other processes may stream
+            if isinstance(cells, Held):
+                copies = count * dtype.itemsize * bool((exponent or standard) and not cells.is_copy)
+                copies += count * (hides and found.has_nan)
                 if needs is None:
                     require(copies, self.device, LESS, self.budget, self._allocated)
                 elif not self._has_room(copies + needs(self._operand(cells, 1, incomplete))):
                     del cells  # before the stream looks at what is free
                     cells = self._stream()
-            self._allocated += copies
+                self._allocated += copies
 
         if not hides:
             cells.drop_mask()

@@ -48,14 +48,8 @@ class Source:
             if np.ma.isMaskedArray(x):
                 x, hidden = x.data, x.mask if np.ma.is_masked(x) else None
             self.values = checks.as_tensor_of_order_2_or_more(x, name)
-        whole = (
-            shard
-            if isinstance(shard, Shard)
-            else self.values
-            if self._sparse is None
-            else self._sparse
-        )
-        self.shape: tuple[int, ...] = tuple(whole.shape)
+        own = self.values if self._sparse is None else self._sparse
+        self.shape: tuple[int, ...] = tuple((shard if isinstance(shard, Shard) else own).shape)
         checks.refuse_complex(self.values, name)
         if 0 in self.shape:
             raise ValueError(f"{name} is empty: its shape is {self.shape}")

@@ -78,10 +78,8 @@ class Stream:
         self._most_kept = 0
         self._buffers: list[dict[torch.dtype, Tensor]] = [{}, {}]
         if device.type == "cuda":
-            self._uploader, self._copier = (
-                Uploader(self._slab_bytes // 4),
-                torch.cuda.Stream(device),
-            )
+            self._uploader = Uploader(self._slab_bytes // 4)
+            self._copier = torch.cuda.Stream(device)
             self._last_turn = torch.cuda.current_stream(device).record_event()
 
     @property
