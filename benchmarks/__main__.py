@@ -17,6 +17,7 @@ from benchmarks import (
     dense,
     distances,
     incomplete,
+    large,
     layers,
     mbp,
     measure,
@@ -40,6 +41,7 @@ SUITES = (
     distances,
     dense,
     sparse,
+    large,
 )
 
 

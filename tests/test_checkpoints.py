@@ -83,7 +83,8 @@ def test_sparse_data_and_a_stop_by_the_callback(tmp_path, device):
 
 
 def test_a_process_that_is_killed_resumes(warpfit, tmp_path):
-    words = "cp x.npy -r 5 --tol 0 --max-iter 6000 --seed 0 --device cpu -q --ridge 1e-3".split()
+    command = "cp x.npy -r 5 --tol 0 --max-iter 6000 --seed 0 --device cpu -q --ridge 1e-3"
+    words = command.split()
     saving = [*words, "--checkpoint", "saved", "-o", "resumed"]
     with subprocess.Popen([sys.executable, "-m", "warpfit", *saving]) as process:
         while process.poll() is None and not (tmp_path / "saved").exists():

@@ -55,7 +55,8 @@ def test_an_online_step_pulls_the_neighbourhood(device):
 
 def test_a_map_unfolds_from_one_sample_and_keeps_its_order(device):
     square = np.random.default_rng(0).random((3000, 2))
-    model = wf.SOM((6, 6), final_sigma=0.6, device=device).partial_fit(square[:1])
+    model = wf.SOM((6, 6), final_sigma=0.6, device=device, random_state=0)
+    model.partial_fit(square[:1])
     for fit in (model.partial_fit, model.fit, model.partial_fit):
         assert fit(square).topographic_error(square) < 0.03
         assert model.quantization_error(square) < 0.08

@@ -104,7 +104,8 @@ def test_a_data_set_is_mapped_only_if_its_bytes_are_its_values(tmp_path):
         file.create_dataset("unwritten", (3, 4), "f4", fillvalue=7)
         assert isinstance(left_on_disk(file["plain"]), DiskArray)
     with h5py.File(tmp_path / "x.h5") as file:
-        assert isinstance(left_on_disk(plain := file["plain"]), np.memmap)
+        plain = file["plain"]
+        assert isinstance(left_on_disk(plain), np.memmap)
         for name in ("plain", "swapped", "unwritten"):
             assert np.array_equal(left_on_disk(file[name]), file[name][()])
         with pytest.raises(TypeError, match="must be an array of numbers"):
