@@ -15,7 +15,7 @@ import torch
 import warpfit as wf
 from benchmarks.cp import describe, planted, true_error
 from benchmarks.measure import Row, call_ms, checked, peak_bytes, sweep_ms, timed
-from warpfit.runtime.upload import Uploader
+from warpfit.data import stream
 
 SHORT, LONG = 2, 8
 
@@ -34,11 +34,12 @@ def pinned_bytes_per_ms():
 
 def streamed_sweep(fit, array, budget):
     """The figures of a sweep, and the error of the longer fit."""
-    sent, fill = [], Uploader.fill
+    sent, load = [], stream.Stream._load
 
-    def counted(uploader, target, host):
-        sent.append(target.nbytes)
-        fill(uploader, target, host)
+    def counted(*arguments):
+        slab = load(*arguments)
+        sent.append(slab.x.nbytes)
+        return slab
 
     def run(sweeps):
         sent.clear()
@@ -48,9 +49,9 @@ def streamed_sweep(fit, array, budget):
         ms, (peak, error) = timed(partial(peak_bytes, call))
         return ms, sum(sent), peak, torch.cuda.max_memory_reserved() - before, error
 
-    with patch.object(Uploader, "fill", counted):
+    with patch.object(stream.Stream, "_load", counted):
         run(SHORT)
-        pairs = [(run(SHORT), run(LONG)) for _ in range(3)]
+        pairs = [(run(SHORT), run(LONG)) for _ in range(2)]
     ms, size = (median(b[n] - a[n] for a, b in pairs) / (LONG - SHORT) for n in (0, 1))
     whole_ms, _, peak, reserved, error = pairs[-1][1]
     return {
@@ -82,7 +83,12 @@ def streamed_cp(shape, rank):
     def fit(data, **options):
         return wf.cp(data, rank, **fixed, **options).rel_error
 
-    fits = {"one start": fit, "8 restarts": partial(fit, n_init=8)}
+    def staged(data, **options):
+        """As for a file that is larger than the host's memory, without the disk's time."""
+        with patch.object(stream, "may_pin", return_value=False):
+            return fit(data, **options)
+
+    fits = {"one start": fit, "8 restarts": partial(fit, n_init=8), "one start, staged": staged}
     row = streamed(f"CP {describe(x, rank)}", x, fits)
     row.note = f"8 restarts take {row.cases['8 restarts']['sweep'] / row.ms:.2f}× one"
     return row

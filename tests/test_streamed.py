@@ -9,8 +9,10 @@ import warpfit as wf
 from tests.helpers import LAYOUTS, dense_model, distance, low_rank
 from tests.large import FITS, MATRIX, SEEN, X, cp, difference, fitted, nmf
 from warpfit.data import dense_source, stream
+from warpfit.data.arrays import shared
 from warpfit.data.disk import DiskArray, left_on_disk
 from warpfit.ops.mttkrp import config
+from warpfit.runtime import pinning
 
 LARGE = low_rank((160, 60, 50), noise=0.05)  # 3.8 MB
 
@@ -140,6 +142,17 @@ def test_restarts_share_each_pass(force, device):
             assert passes_a_sweep(loads, cp, x, rank=2, n_init=n_init, device=device) == 1.5
 
 
+def test_restarts_share_the_passes_that_measure_them(force, device):
+    loads, counts = force(spare=10**8), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stream.Stream, "_give_way", lambda _: None)
+        for n_init in (2, 5):
+            loads.clear()
+            cp(MATRIX, n_init=n_init, init="random", callback=lambda *_: None, device=device)
+            counts.append(sum(loads))
+    assert counts[0] == counts[1]
+
+
 def test_more_memory_keeps_more_slabs(loads, device):
     x = LARGE.astype(">f8")  # which even a CPU must copy
     passes = [
@@ -197,10 +210,10 @@ def test_the_command_streams_a_file(command, name, warpfit, loads, device):
     np.save("large.npy", x)
     with h5py.File("large.h5", "w") as file:
         file.create_dataset("x", data=x, chunks=True)
-    shared = [*command.split(), name, "--max-iter", 10, "--tol", 0, "--device", device]
-    assert warpfit(*shared, "-o", "held")[0] == 0
+    words = [*command.split(), name, "--max-iter", 10, "--tol", 0, "--device", device]
+    assert warpfit(*words, "-o", "held")[0] == 0
     assert not loads
-    assert warpfit(*shared, "-o", "streamed", "--max-memory", "3MB")[0] == 0
+    assert warpfit(*words, "-o", "streamed", "--max-memory", "3MB")[0] == 0
     found, expected = (
         getattr(model, "components_", None) if "nmf" in command else dense_model(model)
         for model in map(wf.load, ["streamed", "held"])
@@ -218,6 +231,37 @@ def test_a_data_set_is_never_read_whole(tmp_path):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert peak < 1e6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["f4", "f8", "u2", "map", "pinned"])
+@pytest.mark.parametrize("shape", [(320, 256, 256), (2, 4096, 4096)])
+def test_large_arrays_are_read_in_place_and_released(kind, shape, tmp_path):
+    x = np.random.default_rng(0).integers(1000, size=shape).astype(kind if len(kind) == 2 else "f4")
+    if kind == "map":
+        np.save(tmp_path / "x.npy", x)
+        x = np.load(tmp_path / "x.npy", mmap_mode="r")
+    elif kind == "pinned":
+        x = torch.from_numpy(x).pin_memory().numpy()
+    seen, options = [], {"max_iter": 2, "tol": 0, "random_state": 0, "dtype": "float32"}
+    expected = wf.cp(x, 2, **options)
+    options["callback"] = lambda *_: seen.append(shared(x).is_pinned())
+    found = wf.cp(x, 2, max_memory=2 * x.size, **options)
+    assert found.rel_error == pytest.approx(expected.rel_error, rel=1e-6)
+    assert distance(found.weights, expected.weights) < 1e-2
+    assert seen == [True]
+    assert shared(x).is_pinned() == (kind == "pinned")
+
+
+@pytest.mark.gpu
+def test_an_array_that_cannot_be_pinned_is_staged():
+    x = np.random.default_rng(0).random((320, 256, 256), np.float32)
+    options, owner = {"max_iter": 2, "tol": 0, "random_state": 0}, torch.empty(0)
+    expected = wf.cp(x, 2, **options).rel_error
+    assert pinning.pinned(shared(x[100:200]), torch.device("cuda"), owner)
+    for first in (0, 150):
+        found = wf.cp(x[first:], 2, max_memory="30MB", **options).rel_error
+        assert found == pytest.approx(expected, rel=1e-5 if first == 0 else 1e-2)
 
 
 @pytest.mark.gpu
@@ -244,4 +288,4 @@ def test_the_device_peak_stays_inside_the_budget(method, gaps, dtype):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     assert fit(max_memory=budget) == pytest.approx(expected, rel=1e-3)
-    assert budget / 2 < torch.cuda.max_memory_allocated() - before <= budget
+    assert 0.5 < (torch.cuda.max_memory_allocated() - before) / budget <= 1

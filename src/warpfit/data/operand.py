@@ -84,6 +84,9 @@ class Operand(Protocol):
     def squared_residual(self, weights: Tensor, factors: Sequence[Tensor]) -> float:
         """‖data − model‖² for one CP model, from the cells themselves."""
 
+    def squared_residuals(self, models: Sequence[tuple[Tensor, Sequence[Tensor]]]) -> list[float]:
+        return [self.squared_residual(*model) for model in models]
+
     def tucker_residual(self, core: Tensor, factors: Matrices) -> float:
         """The same for a Tucker model in float64."""
 

@@ -58,11 +58,10 @@ class PartedOperand(Operand, Counting):
         """For results whose last axis is `mode`."""
         return self._over_parts(work, -1 if mode == self._cut else None)
 
-    def _number(self, work: Callable[[Part], float]) -> float:
-        def wide(part: Part) -> Tensor:
-            return torch.tensor([work(part)], dtype=torch.float64, device="cpu")
-
-        return float(self._over_parts(wide))
+    def _numbers(self, work: Callable[[Part], list[float]]) -> list[float]:
+        return self._over_parts(
+            lambda part: torch.tensor(work(part), dtype=torch.float64, device="cpu")
+        ).tolist()
 
     @property
     def missing(self) -> Missing | None:
@@ -70,7 +69,7 @@ class PartedOperand(Operand, Counting):
 
     @cached_property
     def squared_norm(self) -> float:
-        return self._number(lambda part: part.operand.squared_norm)
+        return self._numbers(lambda part: [part.operand.squared_norm])[0]
 
     def _stored_chain(self, matrices: Matrices) -> Tensor:
         return self._over_parts(
@@ -123,10 +122,15 @@ class PartedOperand(Operand, Counting):
         return self._for_mode(work, mode)
 
     def squared_residual(self, weights: Tensor, factors: Sequence[Tensor]) -> float:
-        return self._number(lambda p: p.operand.squared_residual(weights, p.factors(factors)))
+        return self.squared_residuals([(weights, factors)])[0]
+
+    def squared_residuals(self, models: Sequence[tuple[Tensor, Sequence[Tensor]]]) -> list[float]:
+        return self._numbers(
+            lambda part: part.operand.squared_residuals([(w, part.factors(f)) for w, f in models])
+        )
 
     def tucker_residual(self, core: Tensor, factors: Matrices) -> float:
-        return self._number(lambda part: part.operand.tucker_residual(*part.model(core, factors)))
+        return self._numbers(lambda p: [p.operand.tucker_residual(*p.model(core, factors))])[0]
 
     def quotients(
         self, factors: Sequence[Tensor], mode: int, loss: Divergence

@@ -10,15 +10,17 @@ from torch import Tensor
 
 from warpfit.data.arrays import shared
 from warpfit.data.cells import Slab, Stored, bytes_to_place, in_memory
-from warpfit.data.disk import DiskArray
+from warpfit.data.disk import DiskArray, is_on_disk
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.memory import room
+from warpfit.runtime.pinning import may_pin, pinned
 from warpfit.runtime.upload import Uploader, copy_into
 
 _SLABS_IN_ROOM = 16
 _LARGEST_SLAB = 1 << 30
 _AMPLE_SLICES = 16  # in a slab; a product along the cut writes more than it reads with fewer
 _AMPLE_RUN = 1 << 18  # cells in a row, which a disk reads at full speed
+_LEAST_RUN = 1 << 17  # that is worth a copy of its own across the bus
 
 
 def axis_to_cut(array: Stored, cells: int) -> int:
@@ -80,6 +82,7 @@ class Stream:
         if device.type == "cuda":
             self._uploader = Uploader(self._slab_bytes // 4)
             self._copier = torch.cuda.Stream(device)
+            self._pinned: dict[int, bool] = {}  # by an array's id, once it has been tried
             self._last_turn = torch.cuda.current_stream(device).record_event()
 
     @property
@@ -104,9 +107,10 @@ class Stream:
         return needed <= self.lendable
 
     def _give_way(self) -> None:
-        # PyTorch rounds a large block up to 2 MB.
-        block = self._slab_bytes + min(self._slab_bytes // 4, 4 << 20) * (self.device.type != "cpu")
-        self._most_kept = max(self.lendable - self._lent, 0) // block if self._reserved else 0
+        block, free = self._slab_bytes, self.lendable - self._lent
+        if self.device.type == "cuda":  # PyTorch rounds blocks up, and holds on to some freed ones
+            block, free = block + min(block // 4, 4 << 20), free - block
+        self._most_kept = max(free, 0) // block if self._reserved else 0
         if len(self._kept) > self._most_kept:
             del self._kept[self._most_kept :]
             if self.device.type == "cuda":  # or the blocks would stay ours, too small to be used
@@ -149,8 +153,13 @@ class Stream:
                 buffers[dtype] = torch.empty(self._slab_cells, dtype=dtype, device=self.device)
             target = buffers[dtype][: math.prod(source.shape)].view(source.shape)
             if target.is_cuda and not (isinstance(source, Tensor) and source.is_cuda):
+                run = math.prod(source.shape[self.axis :])
+                direct = (run >= _LEAST_RUN or not self.axis) and self._is_pinned(array)
                 with self._copying(is_new):
-                    self._uploader.fill(target, source)
+                    if direct and isinstance(source, Tensor):
+                        self._uploader.fill_from_pinned(target, source, run)
+                    else:
+                        self._uploader.fill(target, source)
             else:
                 copy_into(target, source)
             return target
@@ -167,6 +176,14 @@ class Stream:
         for change in self._edits:
             change(slab)
         return slab
+
+    def _is_pinned(self, array: Stored) -> bool:
+        """Pin it as soon as that is safe, which for a map is after a pass over it."""
+        if id(array) not in self._pinned and not isinstance(array, DiskArray):
+            whole = shared(array)
+            if isinstance(whole, Tensor) and may_pin(whole, mapped=is_on_disk(array)):
+                self._pinned[id(array)] = pinned(whole, self.device, self)
+        return self._pinned.get(id(array), False)
 
     @contextmanager
     def _copying(self, is_new: bool) -> Iterator[None]:

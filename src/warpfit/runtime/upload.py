@@ -21,6 +21,12 @@ def copy_into(target: Tensor, source: Tensor | np.ndarray) -> None:
             np.copyto(target.numpy(), source, casting="unsafe")
 
 
+def _send(target: Tensor, pinned: Tensor) -> None:
+    """The card converts, since PyTorch would do so on the host."""
+    same = pinned.dtype == target.dtype
+    target.copy_(pinned if same else pinned.to(target.device, non_blocking=True), True)
+
+
 class Uploader:
     """Pageable memory crosses the bus at a tenth of its speed.
 
@@ -49,8 +55,13 @@ class Uploader:
             (buffer, sent), part = self._next_buffer(), target[piece]
             staged = buffer[: part.numel() * dtype.itemsize].view(dtype).view(part.shape)
             copy_into(staged, host[piece])
-            part.copy_(staged.to(part.device, non_blocking=True) if narrow else staged, True)
+            _send(part, staged)
             sent.record(torch.cuda.current_stream(part.device))
+
+    def fill_from_pinned(self, target: Tensor, host: Tensor, run: int) -> None:
+        """As `fill`, with no copy on the host. `host` is contiguous in runs of so many cells."""
+        for piece in slabs(host.shape, min(run, self._bytes // host.itemsize)):
+            _send(target[piece], host[piece])
 
 
 def upload(host: Tensor | np.ndarray, dtype: torch.dtype, device: torch.device) -> Tensor:

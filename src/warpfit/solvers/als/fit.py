@@ -31,30 +31,41 @@ def fit(
         with closing(sweeper):
             while True:
                 over = stopped or state.sweeps == settings.max_iter
-                for model, trace in enumerate(state.traces):
-                    if (over or trace.converged) and not trace.ended:
-                        if trace.measured_after < state.sweeps:
-                            own = sweeper.operands[model]
-                            trace.anchor(state.measure(own, model, settings.ridge))
-                        trace.ended, finished = True, state.select([model])
-                        yield finished.with_factors(shards.joined(finished.factors))
+                for finished in _ending(sweeper.operands, state, settings, over=over):
+                    yield finished.with_factors(shards.joined(finished.factors))
                 running = [model for model, trace in enumerate(state.traces) if not trace.ended]
                 # Dropping finished models costs a new graph, so it waits until they are half.
                 if 2 * len(running) <= len(state.traces):
                     break
                 sweeps = min(CHECK_INTERVAL, settings.max_iter - state.sweeps)
                 sweeper.advance(sweeps)
-                for model in running:
-                    _check(sweeper.operands[model], state, model, settings, sweeps)
+                _check(sweeper.operands, state, settings, sweeps)
                 stopped = observe(state)
         if not running:
             return
         state = state.select(running)
 
 
-def _check(operand: Operand, state: State, model: int, settings: Settings, sweeps: int) -> None:
-    trace, measured = state.traces[model], None
-    if (settings.tol > 0 or settings.watched) and trace.is_uncertain(sweeps, operand.noise):
-        measured = state.measure(operand, model, settings.ridge)
-    trace.check(sweeps, settings.tol, operand.noise, measured)
-    trace.adapt(operand.noise)
+def _ending(
+    operands: list[Operand], state: State, settings: Settings, *, over: bool
+) -> Iterator[State]:
+    """The models that end now, one by one."""
+    due = {m: t for m, t in enumerate(state.traces) if (over or t.converged) and not t.ended}
+    stale = [model for model, trace in due.items() if trace.measured_after < state.sweeps]
+    for model, loss in state.measure(operands, stale, settings.ridge).items():
+        due[model].anchor(loss)
+    for model, trace in due.items():
+        trace.ended = True
+        yield state.select([model])
+
+
+def _check(operands: list[Operand], state: State, settings: Settings, sweeps: int) -> None:
+    running = {model: trace for model, trace in enumerate(state.traces) if not trace.ended}
+    matters = settings.tol > 0 or settings.watched
+    unsure = [
+        m for m, t in running.items() if matters and t.is_uncertain(sweeps, operands[m].noise)
+    ]
+    measured = state.measure(operands, unsure, settings.ridge)
+    for model, trace in running.items():
+        trace.check(sweeps, settings.tol, operands[model].noise, measured.get(model))
+        trace.adapt(operands[model].noise)

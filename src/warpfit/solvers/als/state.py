@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -25,14 +26,15 @@ class State:
         by_mode = zip(*(start.factors for start in starts), strict=True)
         factors = [torch.stack(rows).to(operand.device, operand.dtype) for rows in by_mode]
         state = cls(weights, factors, [])
-        for model, start in enumerate(starts):
+        weighted = [model for model, start in enumerate(starts) if start.weights.any()]
+        given = state.measure([operand] * len(starts), weighted, ridge)
+        for model in range(len(starts)):
             loss = float(operand.squared_norm > 0)
-            if start.weights.any():
-                given = state.measure(operand, model, ridge)
+            if model in given:
                 # A start that is worse than nothing has the wrong scale, which would drown the
                 # gains. The first update finds the weights anyway.
-                if given < loss:
-                    loss = given
+                if given[model] < loss:
+                    loss = given[model]
                 else:
                     weights[model] = 0
             state.traces.append(Trace(loss, loss))
@@ -63,10 +65,15 @@ class State:
     def on_host(self) -> "State":
         return State(self.weights.cpu(), [factor.cpu() for factor in self.factors], self.traces)
 
-    def measure(self, operand: Operand, model: int, ridge: float) -> float:
-        """The loss of one model, from the cells."""
-        weights = self.weights[model]
-        loss = operand.squared_residual(weights, [factor[model] for factor in self.factors])
-        if ridge:
-            loss += ridge * float(weights.square().sum())
-        return loss / (operand.squared_norm or 1)
+    def measure(self, operands: list[Operand], models: list[int], ridge: float) -> dict[int, float]:
+        """The losses of some models, from the cells. Those of one operand share a pass over it."""
+        losses = {}
+        for operand, sharing in groupby(models, operands.__getitem__):
+            parts = {m: (self.weights[m], [factor[m] for factor in self.factors]) for m in sharing}
+            for model, loss in zip(
+                parts, operand.squared_residuals([*parts.values()]), strict=True
+            ):
+                if ridge:
+                    loss += ridge * float(self.weights[model].square().sum())
+                losses[model] = loss / (operand.squared_norm or 1)
+        return losses
