@@ -43,8 +43,9 @@ def streamed_sweep(fit, array, budget):
 
     def run(sweeps):
         sent.clear()
+        torch._C._cuda_clearCublasWorkspaces()  # which may hold on to a large block
         torch.cuda.empty_cache()
-        before = torch.cuda.memory_reserved()
+        before = torch.cuda.memory_allocated()
         call = partial(fit, array, max_iter=sweeps, max_memory=budget)
         ms, (peak, error) = timed(partial(peak_bytes, call))
         return ms, sum(sent), peak, torch.cuda.max_memory_reserved() - before, error

@@ -35,6 +35,7 @@ CLAIMS = {
     "distances": accurate,
     "files": lambda n: n["model"].rel_error < 1e-6,
     "genes": lambda n: modules_of(n) == [[*range(10)], [*range(10, 20)]],
+    "large": lambda n: n["model"].rel_error < 1e-6 and Path("fit.checkpoint").exists(),
     "layers": lambda n: 3 <= n["table"]["size"].sum() / n["table"]["new_size"].sum() < 3.1,
     "matrices": lambda n: distance(n["k"], n["b"].mT @ n["d"] @ n["b"]) < 1e-12,
     "mbp": accurate,
