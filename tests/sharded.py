@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import warpfit as wf
 from tests.helpers import distance, low_rank
-from tests.large import FITS, MATRIX, SEEN, X, cp, difference, fitted, nmf, tucker
+from tests.large import FITS, MATRIX, SEEN, START, X, cp, difference, fitted, nmf, tucker
 from warpfit.data import dense_source, stream
 
 DEVICE, BACKEND, FOLDER = sys.argv[1:]
@@ -83,6 +83,8 @@ def check_each_process_gets_the_same_model_without_a_seed():
     assert type(model.weights) is torch.Tensor
     assert distance(models[RANK], models[0]) < 1e-12
     assert distance(model.transform(sharded(X, 1)), model.transform(X)) < 1e-9
+    estimator = wf.NMF(3, tol=0.01).fit(sharded(MATRIX))
+    assert distance(estimator.transform(sharded(MATRIX, 1)), estimator.transform(MATRIX)) < 1e-7
     replicated = DTensor.from_local(torch.tensor(X, device=DEVICE), MESH, [Replicate()])
     assert_same("cp", lambda _: replicated)
 
@@ -142,6 +144,12 @@ def check_a_fault_in_one_process_is_an_error_in_all():
             cp(as_dtensor(own.float() if IS_LAST else own, 0, X.shape))
         with pytest.raises(ValueError, match="rank must be the same in every process"):
             cp(sharded(X), 2 + IS_LAST)
+        with pytest.raises(ValueError, match="model must be the same"):
+            wf.cp(X, 2, max_iter=1 + IS_LAST, tol=0).transform(sharded(X, 1))
+        with pytest.raises(ValueError, match="components_ must be the same"):
+            wf.NMF(2, max_iter=1 + IS_LAST, tol=0).fit(MATRIX).transform(sharded(MATRIX, 1))
+    with pytest.raises(ZeroDivisionError if IS_LAST else RuntimeError, match="division by zero"):
+        cp(sharded(X), callback=lambda *_: IS_LAST and 1 / 0)
     assert_same("cp", sharded)
 
 
@@ -154,6 +162,8 @@ def check_what_cannot_be_sharded_says_so():
         wf.consensus_nmf(sharded(MATRIX), 2)
     with pytest.raises(TypeError, match="only cp, tucker and NMF take"):
         wf.KMeans(2).fit(sharded(MATRIX))
+    with pytest.raises(TypeError, match="full_tensor"):
+        cp(sharded(X), init=[*map(sharded, START)])
 
 
 def end_with_a_death():

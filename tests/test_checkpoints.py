@@ -72,6 +72,36 @@ def test_restarts_resume_in_any_wave(kill_at, tmp_path, device):
     assert difference(found, fit()) < 1e-9
 
 
+def test_shuffled_restarts_resume_with_other_memory(kill_at, tmp_path, device):
+    def fit(seed, **more):
+        return nmf(MATRIX, n_init=9, shuffle=True, random_state=seed, device=device, **more)
+
+    for seed in range(3):
+        saving = {"checkpoint": tmp_path / str(seed)}
+        kill_at(2)
+        with pytest.raises(Killed):
+            fit(seed, max_memory="150kB", **saving)
+        assert difference(fit(seed, **saving), fit(seed)) < 1e-7
+
+
+def test_normalised_data_resumes_whatever_the_last_bit_of_its_norm(tmp_path):
+    x = np.random.default_rng(0).random((40, 16))
+    x /= np.linalg.norm(x, axis=1, keepdims=True)  # so its root mean square is a power of two
+    expected = nmf(x * (1 + 1e-14), checkpoint=tmp_path / "saved")
+    assert difference(nmf(x * (1 - 1e-14), checkpoint=tmp_path / "saved"), expected) < 1e-9
+
+
+@pytest.mark.parametrize("generator", [np.random.default_rng, np.random.RandomState])
+@pytest.mark.parametrize("fit", [cp, tucker, nmf])
+def test_a_generator_is_known_by_its_state(fit, generator, tmp_path):
+    options = {"init": "random", "checkpoint": tmp_path / "saved"}
+    x = MATRIX if fit is nmf else X
+    first, again = (fit(x, random_state=generator(0), **options) for _ in range(2))
+    assert difference(again, first) < 1e-9
+    with pytest.raises(ValueError, match="its random_state"):
+        fit(x, random_state=generator(1), **options)
+
+
 def test_sparse_data_and_a_stop_by_the_callback(tmp_path, device):
     x, options = scipy.sparse.coo_array(X * SEEN), {"device": device, "max_iter": 30}
     for fit in (cp, tucker):

@@ -11,6 +11,7 @@ from tests.large import FITS, MATRIX, SEEN, X, cp, difference, fitted, nmf
 from warpfit.data import dense_source, stream
 from warpfit.data.arrays import shared
 from warpfit.data.disk import DiskArray, left_on_disk
+from warpfit.io.arrays import read_labelled
 from warpfit.ops.mttkrp import config
 from warpfit.runtime import pinning
 
@@ -114,6 +115,14 @@ def test_a_data_set_is_mapped_only_if_its_bytes_are_its_values(tmp_path):
             wf.cp(file["text"], 1)
     with pytest.raises(ValueError, match="file is closed"):
         wf.cp(plain, 1)
+
+
+def test_links_lead_to_the_same_data_when_it_is_left_on_the_disk(tmp_path):
+    with h5py.File(tmp_path / "target.h5", "w") as file:
+        file["raw"], file["x"] = X, 7 * X
+    with h5py.File(tmp_path / "links.h5", "w") as file:
+        file["far"], file["x"] = h5py.ExternalLink("target.h5", "raw"), h5py.SoftLink("/far")
+    assert np.array_equal(read_labelled(tmp_path / "links.h5", "x", lazy=True).values, X)
 
 
 def test_a_damaged_chunk_is_named(tmp_path):

@@ -48,9 +48,14 @@ class Launch:
 
 
 def _own_device(requested: str) -> torch.device:
-    if (device := choose_device(requested)).type == "cpu" or ":" in requested:
-        return device
     processes, cards = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
+    if (device := choose_device(requested)).type == "cpu" or processes == 1:
+        return device
+    if ":" in requested:
+        raise ValueError(
+            f"{processes} processes cannot share {requested}. Leave out --device, and choose their "
+            "cards with CUDA_VISIBLE_DEVICES"
+        )
     if processes > cards:
         raise ValueError(
             f"{processes} processes need a GPU each, but PyTorch sees {cards}. Start fewer, or "

@@ -33,6 +33,11 @@ def as_array(x: Any, name: str) -> Array:
         # DLPack cannot hand PyTorch a negative stride.
         x = torch.from_dlpack(x.copy() if min(x.strides, default=0) < 0 else x)
     if isinstance(x, Tensor):
+        if is_instance(x, "torch.distributed.tensor", "DTensor"):
+            raise TypeError(
+                f"{name} is a DTensor, which only cp, tucker and NMF take, as their data. Pass "
+                f"{name}.full_tensor()"
+            )
         if x.layout != torch.strided:
             raise TypeError(f"{name} is sparse, but must be dense. Pass {name}.to_dense()")
         return x

@@ -39,13 +39,6 @@ def is_sharded(x: Any) -> bool:
     return isinstance(x, Shard) or is_instance(x, "torch.distributed.tensor", "DTensor")
 
 
-def refuse_sharded(x: Any, name: str) -> None:
-    if is_sharded(x):
-        raise TypeError(
-            f"{name} is a DTensor, which only cp, tucker and NMF take. Pass {name}.full_tensor()"
-        )
-
-
 def local_part(x: Any, name: str) -> Any:
     """A `Shard` for a sharded DTensor, and a tensor for a replicated one. All else is left."""
     if isinstance(x, Shard) or not is_sharded(x):

@@ -167,9 +167,7 @@ class Stream:
         x = placed(self._values, self.dtype, own=bool(self._edits))
         mask = None if self._mask is None else placed(self._mask, torch.bool, own=self._hides_nan)
         if self.device.type == "cuda":
-            working = torch.cuda.current_stream(self.device)
-            working.record_event(self._last_turn)
-            working.wait_stream(self._copier)
+            torch.cuda.current_stream(self.device).record_event(self._last_turn)
         if mask is not None and self._hides_nan:
             mask &= x == x
         slab = Slab(tuple(window), x, mask)
@@ -193,6 +191,5 @@ class Stream:
         try:
             with torch.cuda.stream(self._copier):
                 yield
-        except BaseException:
-            self._copier.synchronize()  # before the buffer is freed
-            raise
+        finally:  # after an error too, since the buffer will be freed
+            working.wait_stream(self._copier)

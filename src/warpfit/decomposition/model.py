@@ -16,6 +16,7 @@ from warpfit.data.labels import Labels, Names, labels_of
 from warpfit.data.operand import Operand, times_power_of_two
 from warpfit.data.source import Source
 from warpfit.data.standard import Standard
+from warpfit.decomposition.job import require_same
 from warpfit.decomposition.options import warn_of_unseen_slices
 from warpfit.kernels.inputs import common_device, common_dtype
 from warpfit.runtime.device import choose_device
@@ -92,6 +93,8 @@ class Decomposition:
             raise ValueError(f"new must have shape ({wanted}) for n slices, not {source.shape}")
         dtype = checks.solver_dtype(as_array(self._scales, "the model"), None)
         chosen = choose_device(device, source.home)
+        parts = [as_array(part, "the model") for part in (self._scales, *self.factors)]
+        require_same(source.shards.group, mode=mode, model=[*parts, self.center, self.scale])
         with working_on(chosen):
             standard = partial(Standard.for_new_slices, self.center, self.scale, mode)
             placed = partial(source.operand, device=chosen, precision="highest", budget=None)

@@ -200,4 +200,5 @@ def _require_room(operand: Operand, ranks: Ranks, home: torch.device | None) -> 
     operand.require(bytes_needed(operand, ranks), "Lower the ranks, or use dtype='float32'")
     cells = sum(size**2 for size, rank in zip(operand.shape, ranks, strict=True) if rank is None)
     remedy = "A mode that is left alone gets an identity matrix: give long modes a rank"
-    require(cells * operand.dtype.itemsize, home or torch.device("cpu"), remedy)
+    with operand.shards.group.together():
+        require(cells * operand.dtype.itemsize, home or torch.device("cpu"), remedy)

@@ -11,18 +11,18 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from warpfit.data import checks
 from warpfit.data.arrays import as_array, is_instance
-from warpfit.data.shards import refuse_sharded
 from warpfit.data.sparse import is_sparse
 from warpfit.runtime.device import choose_device
 
 
 def as_samples(x: Any, name: str = "X") -> Any:
     """A matrix of samples × features, uncopied where it can be. Hidden cells become NaN."""
-    refuse_sharded(x, name)
     if np.ma.isMaskedArray(x) and np.ma.is_masked(x):
         x = np.ma.filled(x.astype(np.result_type(x, np.float32)), np.nan)
     if is_instance(x, "pandas", "DataFrame") and not all(t.kind == "O" for t in x.dtypes):
         x = as_array(x, name)  # whose error names a column of text
+    if isinstance(x, torch.Tensor) and not is_sparse(x):
+        x = as_array(x, name)  # which refuses a DTensor
     if not (is_sparse(x) or isinstance(x, torch.Tensor) or is_instance(x, "cupy", "ndarray")):
         x = check_array(x, ensure_all_finite=False, input_name=name)
     if len(x.shape) != 2:

@@ -13,6 +13,7 @@ from warpfit.data.arrays import as_array, like, to_tensor
 from warpfit.data.labels import labels_of
 from warpfit.data.operand import Operand
 from warpfit.data.source import Source
+from warpfit.decomposition.job import require_same
 from warpfit.decomposition.options import warn_of_unseen_slices
 from warpfit.estimators.base import Estimator
 from warpfit.estimators.nmf_options import (
@@ -59,6 +60,7 @@ class NMFBase(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         # Users also set the components themselves, to project onto known ones.
         shape = (len(self.components_), source.shape[1])
         h = nonnegative_factor(self.components_, "components_", shape)
+        require_same(source.shards.group, components_=h, dtype=self.dtype, **vars(settings))
         with working_on(device):
             operand = self._operand(source, len(h), device)
             warn_of_unseen_slices(operand, labels_of(X, 2)[1], [0], "X")

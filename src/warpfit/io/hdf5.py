@@ -35,8 +35,9 @@ def whole(dataset: h5py.Dataset) -> np.ndarray:
 
 def numbers(dataset: h5py.Dataset, lazy: bool) -> Any:
     if lazy and dataset.ndim > 1 and dataset.size:
-        # Opened anew, the file stays open for as long as the array is in use.
-        return left_on_disk(h5py.File(dataset.file.filename, "r")[dataset.name])
+        # Opened anew, the file stays open for as long as the array is in use. After a link to
+        # another file, the name may be that of something else there.
+        return left_on_disk(h5py.File(dataset.file.filename, "r")[dataset.ref])
     return whole(dataset)
 
 

@@ -69,8 +69,8 @@ class Group:
         """An error in the block is raised in every process. The block must exchange nothing."""
         try:
             yield
-        except _TOLD as error:
-            kind = next(kind for kind in _TOLD if isinstance(error, kind))
+        except Exception as error:
+            kind = next((kind for kind in _TOLD if isinstance(error, kind)), RuntimeError)
             self.gathered(kind(f"{error} (in process {self.rank})"))
             raise
         if told := next(filter(None, self.gathered(None)), None):

@@ -24,17 +24,21 @@ def pinned(array: Tensor, device: torch.device, owner: object) -> bool:
     # Not through PyTorch, which would report a refusal as the error of its next kernel.
     from warpfit.runtime.nvrtc import driver
 
+    success = driver.CUresult.CUDA_SUCCESS
+
     def unpin() -> None:
         with torch.cuda.device(device):
             torch.cuda.synchronize()  # which also gives this thread a context
             driver.cuMemHostUnregister(array.data_ptr())
 
-    if array.is_pinned():
-        return array.view(-1)[-1:].is_pinned()
+    kind = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+    ends = (array.data_ptr(), array.data_ptr() + array.nbytes - 1)
+    if all(driver.cuPointerGetAttribute(kind, end)[0] == success for end in ends):
+        return True
     # Read-only, so that a map's pages are neither copied nor written back.
     flags = driver.CU_MEMHOSTREGISTER_READ_ONLY | driver.CU_MEMHOSTREGISTER_PORTABLE
     (status,) = driver.cuMemHostRegister(array.data_ptr(), array.nbytes, flags)
-    if status != driver.CUresult.CUDA_SUCCESS:
+    if status != success:
         return False
     weakref.finalize(owner, unpin).atexit = False
     return True

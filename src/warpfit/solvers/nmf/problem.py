@@ -47,7 +47,8 @@ class Problem:
             )
         self.observed_share = operand.missing.observed_share if operand.missing else 1.0
         self._cells = math.prod(operand.shape) * self.observed_share
-        own = math.frexp(math.sqrt(operand.squared_norm / self._cells))[1]
+        # Normalised data may be at a power of two, where the order of a sum would pick the unit.
+        own = math.frexp(1.0001 * math.sqrt(operand.squared_norm / self._cells))[1]
         own += (operand.exponent + own) % 2  # so that W and H can have the same unit
         self.loss = Divergence(settings.beta, 2.0**-own)
         self.exponent = operand.exponent + own

@@ -42,6 +42,7 @@ class Restarts:
         operand.require(self._needed(self._at_once), _REMEDY)
         self._begun = 0
         self._seeds: list[int] = []
+        self._first_shuffle: Any = None  # the generator's state
 
     def _first_start(self) -> list[Tensor]:
         problem, init = self._problem, self._init
@@ -55,6 +56,9 @@ class Restarts:
         if (first := self._begun) == 0:
             init = self._first_start()
             self._seeds = self._rng.randint(2**31, size=self._count - 1).tolist()
+            self._first_shuffle = self._rng.get_state(legacy=False)
+        elif self._problem.settings.shuffle:  # so that a start's course is the same in any batch
+            self._rng.set_state(self._first_shuffle)
         self._begun = min(first + self._at_once, self._count)
         seeds = self._seeds[max(first - 1, 0) : self._begun - 1]
         values = random_starts(self._problem, self._rank, seeds)
@@ -93,11 +97,8 @@ class Restarts:
         best, least, batch = None, np.inf, None
         if saved := checkpoint.resumed(operand):
             best, least = saved["best"] and Fitted(*saved["best"]), saved["least"]
-            batch, self._begun, self._seeds = (
-                Batch(**saved["batch"]),
-                saved["begun"],
-                saved["seeds"],
-            )
+            batch, self._begun = Batch(**saved["batch"]), saved["begun"]
+            self._seeds, self._first_shuffle = saved["seeds"], saved["first_shuffle"]
             operand.require(self._needed(len(batch.running)), _REMEDY)
             if problem.settings.shuffle:
                 self._rng = deepcopy(self._rng)  # it may be NumPy's global one
@@ -109,6 +110,7 @@ class Restarts:
                 "batch": vars(batch) | {"values": operand.shards.joined(batch.values)},
                 "begun": self._begun,
                 "seeds": self._seeds,
+                "first_shuffle": self._first_shuffle,
                 "rng": self._rng.get_state(legacy=False),
                 "best": best,
                 "least": least,
