@@ -113,7 +113,7 @@ def test_sparse_data_and_a_stop_by_the_callback(tmp_path, device):
 
 
 def test_a_process_that_is_killed_resumes(warpfit, tmp_path):
-    command = "cp x.npy -r 5 --tol 0 --max-iter 6000 --seed 0 --device cpu -q --ridge 1e-3"
+    command = "cp x.npy -r 5 --tol 0 --max-iter 6000 --seed 0 --device cpu --ridge 1e-3"
     words = command.split()
     saving = [*words, "--checkpoint", "saved", "-o", "resumed"]
     with subprocess.Popen([sys.executable, "-m", "warpfit", *saving]) as process:
@@ -121,7 +121,8 @@ def test_a_process_that_is_killed_resumes(warpfit, tmp_path):
             time.sleep(0.005)
         process.kill()
     assert process.returncode == -signal.SIGKILL
-    assert warpfit(*saving)[0] == warpfit(*words, "-o", "whole")[0] == 0
+    assert "resumed from saved" in warpfit(*saving)[1]
+    assert "resumed from" not in warpfit(*words, "-o", "whole")[1]
     assert np.array_equal(wf.load("resumed").to_dense(), wf.load("whole").to_dense())
 
 

@@ -125,6 +125,15 @@ def test_links_lead_to_the_same_data_when_it_is_left_on_the_disk(tmp_path):
     assert np.array_equal(read_labelled(tmp_path / "links.h5", "x", lazy=True).values, X)
 
 
+def test_slabs_follow_the_chunks_or_a_warning_says_why_not(loads, tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        series = file.create_dataset("series", data=LARGE, chunks=(160, 5, 10))
+        assert difference(cp(series, max_memory="2MB", max_iter=2), cp(LARGE, max_iter=2)) < 1e-9
+        assert {*loads} == {160 * 5 * 50}
+        with pytest.warns(UserWarning, match="each chunk of /one is read 13 times"):
+            cp(file.create_dataset("one", data=LARGE, chunks=LARGE.shape), max_memory="2MB")
+
+
 def test_a_damaged_chunk_is_named(tmp_path):
     with h5py.File(tmp_path / "x.h5", "w") as file:
         dataset = file.create_dataset("x", data=X, chunks=(4, 19, 17), compression="gzip")

@@ -95,7 +95,7 @@ def _read(given: dict[str, Any], mask_file: Path | None) -> tuple["Labelled", An
 
 def _run(method: str, given: dict[str, Any], **own: Any) -> None:
     """`given` has the command's options, and `own` those arguments that only it has."""
-    from warpfit.cli.launch import launched
+    from warpfit.cli.launch import launched, resumption
 
     file, init = given["file"], given["init"]
     outputs = Outputs(*(given[name] for name in _OUTPUTS))
@@ -119,7 +119,9 @@ def _run(method: str, given: dict[str, Any], **own: Any) -> None:
             random_state=given["seed"],
             progress=False if outputs.quiet else None,
         )
+        resumed = resumption(given["checkpoint"])
         finding = decomposed(file.name, data, method, noted, **arguments)
+        finding.summary.extend(resumed)
     if not launch.group.rank:
         outputs.publish(finding)
 

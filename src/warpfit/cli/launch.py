@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -75,5 +76,16 @@ def launched(device: str) -> Iterator[Launch]:
     dist.init_process_group("nccl" if own.type == "cuda" else "gloo")
     if dist.get_rank():
         warnings.simplefilter("ignore")
-    yield Launch(own, Group(dist.group.WORLD, own), is_shared=True)
-    dist.destroy_process_group()  # not after an error, when it could wait for the others
+    group = Group(dist.group.WORLD, own)
+    try:
+        yield Launch(own, group, is_shared=True)
+    except BaseException:
+        if own.type == "cpu":  # NCCL could wait for the others
+            group.close()
+        raise
+    group.close()
+
+
+def resumption(checkpoint: Path | None) -> list[str]:
+    """A line for the summary of a fit that is about to start, if it will resume."""
+    return [f"resumed from {checkpoint}"] if checkpoint and checkpoint.exists() else []

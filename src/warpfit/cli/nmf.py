@@ -123,7 +123,7 @@ def nmf(
     """Factor the samples x features matrix in FILE as W @ H, with no negative value."""
     import numpy as np
 
-    from warpfit.cli.launch import launched
+    from warpfit.cli.launch import launched, resumption
     from warpfit.data.files import check_destination, replacing
     from warpfit.estimators.nmf_options import INITS, beta_of
     from warpfit.io.arrays import read_labelled
@@ -175,8 +175,10 @@ def nmf(
                 data.values, ranks, model="nmf", n_folds=n_folds, progress=shown, **shared
             )
             ranks = choice.rank
+        resumed = resumption(checkpoint)
         finding = _factored(file.name, data, ranks, consensus, noted, quiet, **own, **shared)
         finding.choice = choice
+        finding.summary.extend(resumed)
     if launch.group.rank:
         return
     if usages:

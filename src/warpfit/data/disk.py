@@ -2,12 +2,15 @@
 
 import math
 import mmap
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from warpfit.data.arrays import is_instance
+
+_MOST_READS = 4  # of one chunk in a pass, without a warning
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,20 @@ class DiskArray:
     def chunks(self) -> tuple[int, ...]:
         """The shape of the blocks that can only be read whole."""
         return tuple((self.dataset.chunks or [1] * self.ndim)[axis] for axis in self.axes)
+
+    def slices_to_read(self, axis: int, wanted: int, most: int) -> int:
+        """At a time: whole chunks, or else as large a part of one as is allowed."""
+        chunk = min(self.chunks[axis], self.shape[axis])
+        if wanted >= chunk:
+            return wanted - wanted % chunk
+        reads = math.ceil(chunk / max(most, wanted))
+        if reads > _MOST_READS:
+            warnings.warn(
+                f"each chunk of {self.dataset.name} is read {reads} times in a pass, which is "
+                f"slow. Raise max_memory, or save it in chunks smaller than {self.dataset.chunks}",
+                stacklevel=2,
+            )
+        return math.ceil(chunk / reads)
 
     def transpose(self, axes: list[int]) -> Self:
         return replace(self, axes=tuple(self.axes[axis] for axis in axes))

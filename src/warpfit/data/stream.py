@@ -16,7 +16,7 @@ from warpfit.runtime.memory import room
 from warpfit.runtime.pinning import may_pin, pinned
 from warpfit.runtime.upload import Uploader, copy_into
 
-_SLABS_IN_ROOM = 16
+_SLABS_IN_ROOM, _CHUNKED_SLABS_IN_ROOM = 16, 6
 _LARGEST_SLAB = 1 << 30
 _AMPLE_SLICES = 16  # in a slab; a product along the cut writes more than it reads with fewer
 _AMPLE_RUN = 1 << 18  # cells in a row, which a disk reads at full speed
@@ -27,13 +27,14 @@ def axis_to_cut(array: Stored, cells: int) -> int:
     """For slabs of about that many `cells`: the slowest axis, unless it is too short."""
     shape = array.shape
     chunks = array.chunks if isinstance(array, DiskArray) else [1] * len(shape)
+    is_chunked = max(chunks) > 1  # then there are no runs, and a chunk costs the same in part
 
     def merit(axis: int) -> tuple[float, int]:
         slices = cells * shape[axis] / math.prod(shape)
         if slices < 1:
             return 0, shape[axis]
-        run = cells / math.prod(shape[:axis]) / _AMPLE_RUN if axis else 1
-        return min(slices / max(_AMPLE_SLICES, chunks[axis]), run, 1), -axis
+        run = cells / math.prod(shape[:axis]) / _AMPLE_RUN if axis and not is_chunked else 1
+        return min(slices / _AMPLE_SLICES, run, 1) * min(slices / chunks[axis], 1), -axis
 
     return max(range(len(shape)), key=merit)
 
@@ -67,8 +68,9 @@ class Stream:
         self.axis = axis_to_cut(values, cells)
         size = self.shape[self.axis]
         self.step = min(max(cells * size // math.prod(self.shape), 1), size)
-        if isinstance(values, DiskArray) and self.step > (chunk := values.chunks[self.axis]):
-            self.step -= self.step % chunk
+        if isinstance(values, DiskArray):
+            most = memory // _CHUNKED_SLABS_IN_ROOM // cell_bytes * size // math.prod(self.shape)
+            self.step = values.slices_to_read(self.axis, self.step, most)
         self._slab_cells = math.prod(self.shape) // size * self.step
         self._slab_bytes = self._slab_cells * cell_bytes
         # Beside the buffers, a slab's worth is for what is made from a slab.

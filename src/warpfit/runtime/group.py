@@ -1,5 +1,6 @@
 """The processes that share a job. All must make the same calls in the same order."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -23,13 +24,19 @@ class Group:
         self.rank: int = 0 if processes is None else processes.rank()
         self.size: int = 1 if processes is None else processes.size()
 
+    def close(self) -> None:
+        """Gloo's threads end with the last reference. If they outlive Python, they abort it."""
+        dist.destroy_process_group(self._processes)
+        self._processes = None
+
     @contextmanager
     def _exchanging(self) -> Iterator[None]:
         try:
             with working_on(self._wire):
                 yield
         except RuntimeError as error:
-            cause = str(error).partition("\n")[0]
+            # Gloo puts a source file's name before its first sentence.
+            cause = re.split(r"\. |\n", re.sub(r"^\[.*?\] ", "", str(error)))[0]
             raise ConnectionError(f"another process of this job has failed ({cause})") from error
 
     def total(self, values: Tensor) -> Tensor:

@@ -30,9 +30,9 @@ def parse_budget(max_memory: float | str | None) -> int | None:
     raise ValueError(f"max_memory must be bytes or a size such as '4GB', not {max_memory!r}")
 
 
-def format_bytes(count: float) -> str:
+def format_bytes(count: float, rounded: Callable[[float], int] = round) -> str:
     power = min((len(str(int(count))) - 1) // 3, len(_PREFIXES) - 1)
-    return f"{count / 1000**power:,.1f} {_PREFIXES[power].upper()}B"
+    return f"{rounded(10 * count / 1000**power) / 10:,.1f} {_PREFIXES[power].upper()}B"
 
 
 def room(device: torch.device, wanted: int, budget: int | None = None) -> int:
@@ -59,7 +59,8 @@ def require(
         limit = f"'{device}' has room for {format_bytes(held + available)}. {remedy}"
     else:
         return
-    raise MemoryError(f"this job needs at least {format_bytes(held + needed)}, but {limit}")
+    least = format_bytes(held + needed, math.ceil)  # so that asking for as much is enough
+    raise MemoryError(f"this job needs at least {least}, but {limit}")
 
 
 def halved(count: int, fits: Callable[[int], bool]) -> int:
