@@ -52,7 +52,7 @@ def assert_same(name, held, **more):
 
 def check_fits_are_those_of_one_process():
     for name in FITS:
-        for mode in (0, -1):  # the check of layouts takes mode 1
+        for mode in (0, -1) if SIZE < 3 else (-1,):  # later checks take modes 0 and 1
             assert_same(name, lambda x, mode=mode: sharded(x, mode))
     assert_same("cp with a mask", sharded, mask=sharded(SEEN))
     for fit, x in ((cp, X), (tucker, X), (nmf, MATRIX)):
