@@ -1,3 +1,4 @@
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Annotated
@@ -51,9 +52,10 @@ def _time_large_tensor(device: "torch.device") -> None:
     from warpfit.ops.reconstruct import reconstruct
     from warpfit.runtime.memory import format_bytes, working_on
 
+    normal = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device)
     with working_on(device):
-        x = reconstruct(list(torch.randn(3, _LARGE_RANK, _LARGE_SIZE, device=device)))
-        x.add_(torch.randn_like(x), alpha=_LARGE_NOISE * float(x.std()))
+        x = reconstruct(list(normal((3, _LARGE_RANK, _LARGE_SIZE))))
+        x.add_(normal(x.shape), alpha=_LARGE_NOISE * float(x.std()))
     print(
         f"A made-up {_LARGE_SIZE} x {_LARGE_SIZE} x {_LARGE_SIZE} tensor "
         f"({format_bytes(x.nbytes)}) of rank {_LARGE_RANK} plus {_LARGE_NOISE:.0%} noise"
