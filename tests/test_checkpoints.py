@@ -121,8 +121,10 @@ def test_a_process_that_is_killed_resumes(warpfit, tmp_path):
             time.sleep(0.005)
         process.kill()
     assert process.returncode == -signal.SIGKILL
-    assert "resumed from saved" in warpfit(*saving)[1]
-    assert "resumed from" not in warpfit(*words, "-o", "whole")[1]
+    resumed, whole = warpfit(*saving), warpfit(*words, "-o", "whole")
+    assert resumed[0] == whole[0] == 0
+    assert "resumed from saved" in resumed[1]
+    assert "resumed from" not in whole[1]
     assert np.array_equal(wf.load("resumed").to_dense(), wf.load("whole").to_dense())
 
 

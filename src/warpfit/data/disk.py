@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from warpfit.data.arrays import is_instance
+from warpfit.ops.tiling import ceil_div
 
 _MOST_READS = 4  # of one chunk in a pass, without a warning
 
@@ -52,14 +53,14 @@ class DiskArray:
         chunk = min(self.chunks[axis], self.shape[axis])
         if wanted >= chunk:
             return wanted - wanted % chunk
-        reads = math.ceil(chunk / max(most, wanted))
+        reads = ceil_div(chunk, max(most, wanted))
         if reads > _MOST_READS:
             warnings.warn(
                 f"each chunk of {self.dataset.name} is read {reads} times in a pass, which is "
                 f"slow. Raise max_memory, or save it in chunks smaller than {self.dataset.chunks}",
                 stacklevel=2,
             )
-        return math.ceil(chunk / reads)
+        return ceil_div(chunk, reads)
 
     def transpose(self, axes: list[int]) -> Self:
         return replace(self, axes=tuple(self.axes[axis] for axis in axes))

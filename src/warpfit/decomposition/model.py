@@ -66,7 +66,7 @@ class Decomposition:
 
         It is in the data's own units, and has the model's values in missing cells too.
         """
-        arrays = [as_array(part, "the model") for part in (self._scales, *self.factors)]
+        arrays = self._arrays()
         dtype, device = common_dtype(arrays), common_device(arrays)
         require(math.prod(self.shape) * dtype.itemsize, device, "Work with the factors instead")
         with working_on(device):
@@ -91,10 +91,9 @@ class Decomposition:
         if len(source.shape) != len(self.shape) or others[0] != others[1]:
             wanted = ", ".join("n" if m == mode else str(size) for m, size in enumerate(self.shape))
             raise ValueError(f"new must have shape ({wanted}) for n slices, not {source.shape}")
-        dtype = checks.solver_dtype(as_array(self._scales, "the model"), None)
-        chosen = choose_device(device, source.home)
-        parts = [as_array(part, "the model") for part in (self._scales, *self.factors)]
-        require_same(source.shards.group, mode=mode, model=[*parts, self.center, self.scale])
+        arrays = self._arrays()
+        dtype, chosen = checks.solver_dtype(arrays[0], None), choose_device(device, source.home)
+        require_same(source.shards.group, mode=mode, model=[*arrays, self.center, self.scale])
         with working_on(chosen):
             standard = partial(Standard.for_new_slices, self.center, self.scale, mode)
             placed = partial(source.operand, device=chosen, precision="highest", budget=None)
@@ -105,6 +104,9 @@ class Decomposition:
             warn_of_unseen_slices(operand, labels_of(new, len(self.shape))[1], [mode], "new")
             loadings = times_power_of_two(self._loadings(operand, mode), operand.exponent)
             return like(loadings.to(dtype).contiguous(), new)
+
+    def _arrays(self) -> list[Any]:
+        return [as_array(part, "the model") for part in (self._scales, *self.factors)]
 
     def _wide(self, part: Any, device: torch.device) -> Tensor:
         return to_tensor(as_array(part, "the model"), torch.float64, device).detach()
