@@ -13,6 +13,20 @@ from warpfit.runtime import device as devices
 DATA = Path(os.environ["WARPFIT_DATA"]).resolve() if "WARPFIT_DATA" in os.environ else None
 
 
+def pytest_configure(config):
+    """Numba notices a change in a loop's own file, but not in a loop that it calls."""
+    package = Path(devices.__file__).parents[1]
+    called = [
+        *package.glob("runtime/lanes.py"),
+        *package.glob("ops/*/c*.py"),
+        *package.glob("ops/small_fits/*.py"),
+    ]
+    changed = max(path.stat().st_mtime for path in called)
+    for index in package.glob("ops/*/__pycache__/*.nbi"):
+        if index.stat().st_mtime < changed:
+            index.unlink(missing_ok=True)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not devices.card_of(devices.choose_device("auto")):
         pytest.skip("needs a GPU")

@@ -14,5 +14,5 @@ for tool in ${TOOLS:-memcheck racecheck}; do
     --kernel-name-exclude kns=native "${PYTHON:-.venv/bin/python}" \
     -m pytest -q -m gpu -k "$chosen" \
     tests/test_{ops,als_update,batched_gemm,gemv_and_ger,spgemm,spgemm_kernels,solver_ops,nmf_ops,layer_ops,mbp_ops}.py \
-    tests/test_{perturb_ops,sandwich,distance_ops,folds}.py "$@"
+    tests/test_{perturb_ops,sandwich,distance_ops,folds,by_rows}.py "$@"
 done

@@ -8,9 +8,12 @@ import warpfit as wf
 from tests.helpers import DTYPES, distance, low_rank
 from warpfit.data.source import Source
 from warpfit.ops import fold_update
+from warpfit.runtime.graph import Replay
+from warpfit.solvers.als import compiled, sweeps
 from warpfit.solvers.als.folds import Folds
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.trials import Trial, fit_trials
+from warpfit.solvers.als.updates import updates_for
 
 X = low_rank((14, 9, 12), 3, noise=0.1, draw="standard_normal")
 
@@ -46,9 +49,12 @@ def test_blocks_take_the_steps_of_a_normal_matrix_for_each_row(
     shape, ranks, count, nonnegative, dtype, device, monkeypatch
 ):
     # No graph, which compute-sanitizer's uncached memory would not allow.
-    monkeypatch.setattr("warpfit.solvers.als.trials.card_of", lambda device: None)
+    monkeypatch.setattr(
+        sweeps, "Replay", lambda step, place, **_: Replay(step, place, capture=False)
+    )
+    monkeypatch.setattr(compiled, "applies", lambda *_: False)
     x = low_rank(shape, 3, noise=0.2)
-    settings = Settings(range(len(shape)), 6, 0, 0.01, nonnegative)
+    settings = Settings(range(len(shape)), 6, 0, 0.01, updates_for(len(shape), nonnegative))
 
     def fitted(chosen, dtype, device):
         trials = [Trial(fold, rank, 7) for fold in chosen for rank in ranks]
@@ -69,7 +75,10 @@ def test_blocks_take_the_steps_of_a_normal_matrix_for_each_row(
 
 
 def test_a_fold_is_fitted_in_a_graph_as_cp_fits_it_with_a_mask(device):
-    folds, settings = folds_of(X, 3, device=device), Settings(range(3), 500, 1e-10, 0)
+    folds, settings = (
+        folds_of(X, 3, device=device),
+        Settings(range(3), 500, 1e-10, 0, updates_for(3)),
+    )
     trials = [Trial(fold, 3, seed) for fold in range(3) for seed in range(4)]
     fits = dict(fit_trials(folds, trials, settings, None, lambda: 0))
     for fold, part in enumerate(folds.training):

@@ -19,7 +19,7 @@ from tests.helpers import (
 from warpfit.ops import mttkrp
 from warpfit.ops.gram import gram
 from warpfit.ops.observed import Observed
-from warpfit.ops.residual import residual
+from warpfit.ops.residual import residual, tucker_residual
 from warpfit.ops.survey import survey
 from warpfit.ops.ttm import config as ttm_config
 from warpfit.ops.ttm import ttm
@@ -167,6 +167,19 @@ def test_residual_leaves_out_missing_cells(by_nan, dtype, device):
     x[~mask] = torch.nan if by_nan else torch.inf
     found = residual(x, weights, factors, Observed(None if by_nan else mask.to(device)))
     assert float(found) == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("by_nan", [False, True])
+def test_a_tucker_residual_fills_the_missing_cells(by_nan, dtype, device):
+    x, mask = normal(3, 70, 131, dtype=dtype, device=device), normal(3, 70, 131, seed=1) > 0
+    core, factors = normal(2, 2, 2, device=device), [normal(2, n, device=device) for n in x.shape]
+    model = np.einsum("abc,ai,bj,ck->ijk", *map(wide, [core, *factors]))
+    expected, filled = np.where(mask, wide(x), model), x.new_empty(x.shape)
+    x[~mask] = torch.nan if by_nan else torch.inf
+    found = tucker_residual(x, core, factors, Observed(None if by_nan else mask.to(device)), filled)
+    assert float(found) == pytest.approx(((expected - model) ** 2).sum(), rel=1e-12)
+    assert distance(filled, expected) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -5,7 +5,7 @@ import pytest
 import scipy.optimize
 import torch
 
-from tests.helpers import DTYPES, distance, normal, wide
+from tests.helpers import DTYPES, TOLERANCE, distance, normal, wide
 from warpfit.ops import nnls, sparse_mttkrp
 from warpfit.ops.multilinear import mode_products, transposes
 from warpfit.ops.observed import Observed
@@ -140,16 +140,17 @@ def test_tucker_residual(shape, ranks, dtype, device):
     ("shape", "offset"),
     [((200, 72, 1), 0), ((3, 70, 132), 0), ((131, 37, 1), 0), ((2, 33, 66), 0), ((5, 8, 4), 1)],
 )
-def test_ttm_of_observed_cells(shape, offset, by_nan, ones, device):
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_ttm_of_observed_cells(shape, offset, by_nan, ones, dtype, device):
     x, matrix = (
-        normal(*shape, dtype=torch.float32, device=device),
-        normal(9, shape[1], device=device).float() / 9,
+        normal(*shape, dtype=dtype, device=device),
+        normal(9, shape[1], dtype=dtype, device=device) / 9,
     )
     mask = (normal(x.numel() + offset, device=device) > -0.5)[offset:].view(shape)
     expected = np.einsum("bda,cd->bca", wide(mask * (1 if ones else x)), wide(matrix))
     x[~mask] = torch.nan if by_nan else torch.inf
     found = ttm(x, matrix, "highest", peak=6.0, observed=Observed(None if by_nan else mask, ones))
-    assert distance(found, expected) < 1e-6
+    assert distance(found, expected) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

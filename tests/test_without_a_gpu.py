@@ -13,6 +13,7 @@ import torch
 from tests.helpers import A100, B200, DTYPES, H100, RTX_3060
 from warpfit.ops import (
     als_update,
+    core_step,
     distances,
     fold_update,
     gemv,
@@ -22,6 +23,8 @@ from warpfit.ops import (
     orthonormalise,
     perturb,
     quotient,
+    row_grams,
+    row_step,
     sandwich,
     small_gemm,
     smo,
@@ -36,7 +39,8 @@ from warpfit.ops.nmf_update.factor import Factor, Rule
 from warpfit.ops.observed import Observed
 from warpfit.ops.online_map import online_map
 from warpfit.ops.perturb.noise import Noise
-from warpfit.ops.residual import residual
+from warpfit.ops.residual import residual, tucker_residual
+from warpfit.ops.row_grams.marks import marks_of
 from warpfit.ops.sparse_mttkrp import sparse_mttkrp
 from warpfit.ops.spgemm.config import Refinements
 from warpfit.ops.spgemm.kernels import kernels_for
@@ -112,10 +116,17 @@ def launch_masked(dtype):
     x, model = torch.ones(4, 4, dtype=dtype), (torch.ones(1).double(), [torch.ones(1, 4)] * 2)
     for mask in (None, x > 0):
         residual(x, *model, Observed(mask))
+        tucker_residual(x, x.double(), [None, None], Observed(mask), x.clone())
         survey_kernel.survey(x, mask, H100)
         for ones in (False, True):
             matrix = torch.ones(128 if ones else 16, 4, dtype=dtype)
-            ttm(x[..., None], matrix, "highest", peak=1.0, observed=Observed(mask, ones))
+            ttm(
+                x[None] if ones else x[..., None],
+                matrix,
+                "highest",
+                peak=1.0,
+                observed=Observed(mask, ones),
+            )
 
 
 def launch_small_solves(dtype):
@@ -138,6 +149,23 @@ def launch_als_update(dtype):
     for rank in (16, 128):
         models = make_models(1, rank, 4, dtype, "cpu")
         als_update.als_update(models, 0, models.factors[0], models.weights.new_empty(1))
+
+
+def launch_by_rows(dtype):
+    for rank in (7, 64):
+        models = make_models(1, rank, 4, dtype, "cpu")
+        own, (rows, *_), gain = Factor.of(models.factors[0]), models.factors, models.weights[:, 0]
+        als_update.by_rows(models, 0, rows, gain, None, True)
+        nmf_update.least_squares(own, own, rows, 1.0, Rule(0, 0, 1, 2), models.grams)
+        row_step.row_step(models.grams, rows.mT, rows.mT, nonnegative=True, relaxation=1, damping=0)
+    core_step.core_step(rows, rows, [None] * 3)
+
+
+def launch_row_grams(dtype):
+    for rank, shape in [(7, (4, 4, 4)), (20, (4, 4)), (64, (4, 4, 4))]:
+        marks = marks_of(torch.ones(shape), Observed(None), 0, [])
+        factors = [torch.ones(1, rank, 4, dtype=dtype)] * len(shape)
+        row_grams.row_grams(marks, factors, torch.ones(3, 1, rank, rank).double(), 0)
 
 
 def launch_fold_update(dtype):
@@ -235,11 +263,15 @@ def launch_distances(dtype):
     [
         (launch_coarse_ttm, torch.float32),
         (launch_bounded_ttm, torch.float32),
-        (launch_masked, torch.float32),
         (launch_layers, torch.float32),
         *[
             (launch, dtype)
             for launch in (launch_mbp, launch_sandwich, launch_perturb, launch_distances)
+            for dtype in DTYPES
+        ],
+        *[
+            (launch, dtype)
+            for launch in (launch_masked, launch_by_rows, launch_row_grams)
             for dtype in DTYPES
         ],
         (launch_small_solves, torch.float64),
@@ -262,7 +294,10 @@ def test_kernels_compile_without_spills(launch, dtype, card, monkeypatch, tmp_pa
     for module in (
         devices,
         als_update,
+        core_step,
         fold_update,
+        row_grams,
+        row_step.config,
         small_gemm,
         gemv,
         ger,

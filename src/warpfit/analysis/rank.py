@@ -23,6 +23,7 @@ from warpfit.runtime.memory import parse_budget, working_on
 from warpfit.runtime.precision import Precision, check_precision
 from warpfit.solvers.als.folds import Folds
 from warpfit.solvers.als.settings import Settings
+from warpfit.solvers.als.updates import updates_for
 
 _MOST_FOLDS = 100
 _MOST_RANKS = 1000
@@ -102,7 +103,7 @@ def select_rank(
         max_iter=checks.at_least(max_iter, "max_iter", 1),
         tol=checks.non_negative(tol, "tol"),
         ridge=checks.non_negative(ridge, "ridge"),
-        nonnegative=bounded,
+        updates=updates_for(len(shape), bounded),
     )
     check_precision(precision)
     kind, chosen = checks.solver_dtype(source.values, dtype), choose_device(device, source.home)

@@ -10,16 +10,15 @@ import pandas as pd
 from scipy.optimize import linear_sum_assignment
 
 from warpfit.analysis.core_consistency import core_consistency
-from warpfit.data.dense import DenseOperand
 from warpfit.decomposition.congruence import congruences
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.progress import progress_bar
 from warpfit.solvers.als.folds import Folds
+from warpfit.solvers.als.runaway import noise_ridge
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.state import State
 from warpfit.solvers.als.trials import Trial, fit_trials
 
-_NOISE_RIDGE = 4
 _HASTE = 5  # an error settles long before the components do, so folds stop this much sooner
 
 
@@ -44,15 +43,6 @@ def _held_out_errors(folds: Folds, fits: Iterator[tuple[Trial, State]]) -> dict[
         everywhere, seen = (d.squared_residual(*model) for d in (folds.whole, folds.training[fold]))
         errors[rank][fold] = max(everywhere - seen, 0)
     return errors
-
-
-def _noise_ridge(whole: DenseOperand, fits: dict[int, list[State]]) -> float:
-    """A few times the variance of the noise over that of a loading in the longest mode.
-
-    It leaves well-determined loadings alone, and stops the rest from growing in held-out cells.
-    """
-    noise = min(rank * states[0].traces[0].rel_error ** 2 for rank, states in fits.items())
-    return _NOISE_RIDGE * noise * max(whole.shape) / math.prod(whole.shape)
 
 
 def compared(
@@ -80,7 +70,8 @@ def compared(
         by_rank: dict[int, list[State]] = {rank: [] for rank in ranks}
         for trial, state in sorted(fits([-1], settings), key=lambda found: _loss(found[1])):
             by_rank[trial.rank].append(state)
-        ridge = max(settings.ridge * (1 - 1 / count), _noise_ridge(whole, by_rank))
+        noise = (noise_ridge(whole.shape, r, s[0].traces[0].rel_error) for r, s in by_rank.items())
+        ridge = max(settings.ridge * (1 - 1 / count), min(noise))
         hasty = replace(
             settings,
             max_iter=ceil_div(settings.max_iter, _HASTE),

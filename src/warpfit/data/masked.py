@@ -1,6 +1,8 @@
 """A dense tensor with missing cells. It is never copied whole, except to be filled."""
 
+import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -9,8 +11,17 @@ from warpfit.data.dense import DenseOperand
 from warpfit.data.operand import Counting, Missing, Operand
 from warpfit.ops.multilinear import Matrices
 from warpfit.ops.observed import Observed, slab_cells
-from warpfit.ops.reconstruct import fill_missing
+from warpfit.ops.residual import tucker_residual
+from warpfit.ops.row_grams import config, row_grams
+from warpfit.ops.row_grams.marks import Marks, constant_axes, marks_of
+from warpfit.runtime.device import card_of
 from warpfit.runtime.precision import Precision
+
+_CELLS_A_MARK = 16  # on a CPU, BLAS multiplies so many in the time that a marked cell takes
+
+
+def _gram(factor: Tensor) -> Tensor:
+    return (wide := factor.double()) @ wide.mT
 
 
 class MaskedOperand(DenseOperand, Counting):
@@ -27,7 +38,7 @@ class MaskedOperand(DenseOperand, Counting):
         mask: Tensor | None,
     ) -> None:
         super().__init__(x, modes, precision, peak)
-        self._observed, self.capturable = Observed(mask), False
+        self._observed = Observed(mask)
         self._whole: Tensor | None = None
 
     @property
@@ -36,6 +47,38 @@ class MaskedOperand(DenseOperand, Counting):
 
     def counted(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         return self._mttkrps(factors, schedule, 1.0, self._observed._replace(ones=True))
+
+    @cached_property
+    def _constant_axes(self) -> list[int]:
+        return constant_axes(self._x, self._observed)
+
+    @cached_property
+    def marks(self) -> list[Marks]:
+        """For each mode."""
+        axes = self._axes(range(len(self.shape)))
+        found = (marks_of(self._x, self._observed, axis, self._constant_axes) for axis in axes)
+        return [marks._replace(modes=[self.modes[a] for a in marks.modes]) for marks in found]
+
+    def _goes_by_marks(self, rank: int) -> bool:
+        if self.device.type != "cpu":
+            return card_of(self.device) is not None and rank <= config.LARGEST_RANK
+        repeats = math.prod(self._x.shape[axis] for axis in self._constant_axes)
+        return _CELLS_A_MARK * min(self.observed_share, 1 - self.observed_share) <= repeats
+
+    def row_grams(
+        self, factors: Sequence[Tensor], schedule: Sequence[int], grams: Tensor | None = None
+    ) -> Iterator[Tensor]:
+        if not self._goes_by_marks(factors[0].shape[1]):
+            yield from super().row_grams(factors, schedule)
+            return
+        for mode in schedule:
+            known = torch.stack([*map(_gram, factors)]) if grams is None else grams
+            yield row_grams(self.marks[mode], factors, known, mode)
+
+    def row_grams_workspace(self, models: int, rank: int, schedule: Sequence[int]) -> int:
+        if (card := card_of(self.device)) is not None and self._goes_by_marks(rank):
+            return config.workspace(self.shape, models, rank, card)
+        return super().row_grams_workspace(models, rank, schedule)
 
     @property
     def _slab_bytes(self) -> int:
@@ -50,8 +93,11 @@ class MaskedOperand(DenseOperand, Counting):
     def ttm_chain(self, matrices: Matrices) -> Tensor:
         if any(matrix is not None for matrix in matrices):
             return super().ttm_chain(matrices)
-        cells = self._x.where(self._observed.where(self._x, (slice(None),)), 0)
-        return cells.permute(self._axes(range(cells.ndim)))
+        return super().ttm_chain(matrices).where(self.observed_cells(), 0)
+
+    def observed_cells(self) -> Tensor:
+        known = self._observed.where(self._x, (slice(None),))
+        return known.permute(self._axes(range(known.ndim)))
 
     def _slabs_along(self, mode: int) -> Iterator[Tensor]:
         return (cells for _, _, cells in self._observed.slabs(self._around(self._x, mode)))
@@ -65,9 +111,13 @@ class MaskedOperand(DenseOperand, Counting):
         parts = (norm.double().square() for norm in norms)
         return sum(parts, next(parts))
 
-    def filled(self, core: Tensor, factors: Matrices) -> Operand:
+    def refilled(self, core: Tensor, factors: Matrices) -> tuple[Operand, Tensor]:
+        """`filled`, which always uses the same memory, and `tucker_residual` from the same pass."""
         if self._whole is None:
             self._whole = torch.empty_like(self._x)
         model = core.permute(self.modes), [factors[mode] for mode in self.modes]
-        cells = fill_missing(self._x, self._observed, *model, self._whole)
-        return DenseOperand(cells, self.modes, self.precision)
+        residual = tucker_residual(self._x, *model, self._observed, self._whole)
+        return DenseOperand(self._whole, self.modes, self.precision), residual
+
+    def filled(self, core: Tensor, factors: Matrices) -> Operand:
+        return self.refilled(core, factors)[0]

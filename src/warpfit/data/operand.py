@@ -63,6 +63,32 @@ class Operand(Protocol):
     def workspace(self, columns: int, schedule: Sequence[int]) -> int:
         """The bytes that `mttkrps` needs when models × rank is `columns`."""
 
+    def row_grams(
+        self, factors: Sequence[Tensor], schedule: Sequence[int], grams: Tensor | None = None
+    ) -> Iterator[Tensor]:
+        """Where cells are missing, yield each mode's normal matrices, as `mttkrps` does products.
+
+        They are `(models, size, rank, rank)` in float64, with a size of 1 if the slices share one.
+        A solver that keeps the factors' `grams (modes, models, rank, rank)` may pass them.
+
+        Entry (r, s) is an MTTKRP of the observed cells, on the products of components r and s.
+        """
+        assert self.missing is not None
+        rank = factors[0].shape[1]
+        first, second = torch.triu_indices(rank, rank, device=self.device)
+        pair_of = torch.empty(rank, rank, dtype=torch.long, device=self.device)
+        pair_of[first, second] = pair_of[second, first] = torch.arange(
+            len(first), device=self.device
+        )
+        pairs = [factor[:, first] * factor[:, second] for factor in factors]
+        for mode, sums in zip(schedule, self.missing.counted(pairs, schedule), strict=True):
+            yield sums.mT.double()[..., pair_of].contiguous()
+            torch.mul(factors[mode][:, first], factors[mode][:, second], out=pairs[mode])
+
+    def row_grams_workspace(self, models: int, rank: int, schedule: Sequence[int]) -> int:
+        pairs = models * rank * (rank + 1) // 2
+        return self.workspace(pairs, schedule) + 16 * pairs * (sum(self.shape) + max(self.shape))
+
     def ttm_chain(self, matrices: Matrices) -> Tensor:
         """The data multiplied along each mode that has a matrix. Do not write to it."""
 
@@ -140,23 +166,6 @@ class Counting(Missing):
     @cached_property
     def seen(self) -> list[Tensor]:
         return [count > 0 for count in self._counts]
-
-
-def row_grams(
-    missing: Missing, factors: Sequence[Tensor], schedule: Sequence[int]
-) -> Iterator[Tensor]:
-    """Yield each mode's normal matrices `(models, size, rank, rank)` in float64, as for `mttkrps`.
-
-    Entry (r, s) is an MTTKRP of the observed cells, on the products of components r and s.
-    """
-    rank, device = factors[0].shape[1], factors[0].device
-    first, second = torch.triu_indices(rank, rank, device=device)
-    pair_of = torch.empty(rank, rank, dtype=torch.long, device=device)
-    pair_of[first, second] = pair_of[second, first] = torch.arange(len(first), device=device)
-    pairs = [factor[:, first] * factor[:, second] for factor in factors]
-    for mode, sums in zip(schedule, missing.counted(pairs, schedule), strict=True):
-        yield sums.mT.double()[..., pair_of]
-        torch.mul(factors[mode][:, first], factors[mode][:, second], out=pairs[mode])
 
 
 def times_power_of_two(values: Tensor, exponent: int) -> Tensor:

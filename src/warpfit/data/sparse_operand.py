@@ -66,7 +66,7 @@ class SparseOperand(Operand):
     """
 
     def __init__(self, entries: Entries, extra: Entries | None = None) -> None:
-        self._entries, self._extra = entries, extra
+        self.entries, self._extra = entries, extra
         self.shape, values = entries.shape, entries.values
         self.dtype, self.device = values.dtype, values.device
         self.capturable, self.noise = card_for(values) is not None, torch.finfo(self.dtype).eps
@@ -77,21 +77,21 @@ class SparseOperand(Operand):
 
     @cached_property
     def squared_norm(self) -> float:
-        return _squares(piece.double() for piece in self._entries.values.split(1 << 22))
+        return _squares(piece.double() for piece in self.entries.values.split(1 << 22))
 
     def mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         if len(self.shape) > 2 or factors[0].shape[1] * self.dtype.itemsize > LONGEST_ROW:
-            return _mttkrps(self._entries, factors, schedule)
-        matrix = self._entries.matrix
+            return _mttkrps(self.entries, factors, schedule)
+        matrix = self.entries.matrix
         return (spmm(matrix(m), factors[m], factors[1 - m], "plain") for m in schedule)
 
     def workspace(self, columns: int, schedule: Sequence[int]) -> int:
         run = LEAST_RUN if len(self.shape) == 2 and self.device.type == "cuda" else 100
-        rows = 2 * sum(self.shape) + 2 * max(self.shape) + len(self._entries.values) // run
+        rows = 2 * sum(self.shape) + 2 * max(self.shape) + len(self.entries.values) // run
         return (columns + 4) * rows * self.dtype.itemsize
 
     def ttm_chain(self, matrices: Matrices) -> Tensor:
-        chain = self._entries.ttm_chain(matrices)
+        chain = self.entries.ttm_chain(matrices)
         return chain if self._extra is None else chain.add_(self._extra.ttm_chain(matrices))
 
     def ttm_chains(self, matrices: Matrices, schedule: Sequence[int]) -> Iterator[Tensor]:
@@ -103,10 +103,10 @@ class SparseOperand(Operand):
     @cached_property
     def _all_entries(self) -> Entries:
         if (extra := self._extra) is None:
-            return self._entries
-        indices = torch.cat([self._entries.indices, extra.indices], 1)
+            return self.entries
+        indices = torch.cat([self.entries.indices, extra.indices], 1)
         return Entries(
-            *coalesced(indices, torch.cat([self._entries.values, extra.values])), self.shape
+            *coalesced(indices, torch.cat([self.entries.values, extra.values])), self.shape
         )
 
     def gram(self, mode: int, basis: Tensor | None = None) -> Tensor:
@@ -115,14 +115,14 @@ class SparseOperand(Operand):
         return self._all_entries.gram(mode, basis).double()
 
     def slice_squares(self, mode: int) -> Tensor:
-        return self._entries.slice_squares(mode)
+        return self.entries.slice_squares(mode)
 
     def gram_workspace(self, mode: int, rows: int) -> int:
-        return len(self._entries.values) * (GRAM_COLUMNS * self.dtype.itemsize + 32)
+        return len(self.entries.values) * (GRAM_COLUMNS * self.dtype.itemsize + 32)
 
     def truncated(self, mode: int, basis: Tensor) -> Operand:
         cells = math.prod(self.shape) // self.shape[mode] * len(basis)
-        if cells > max(len(self._entries.values), _FEW_CELLS):
+        if cells > max(len(self.entries.values), _FEW_CELLS):
             return self
         modes = [*range(len(self.shape))]
         smaller = self.ttm_chain([basis if m == mode else None for m in modes])
@@ -133,11 +133,11 @@ class SparseOperand(Operand):
 
     def squared_residual(self, weights: Tensor, factors: Sequence[Tensor]) -> float:
         wide = [factor.double() for factor in factors]
-        overlap = float((self._entries.mttkrp(wide, 0) * wide[0].T).sum(0) @ weights)
+        overlap = float((self.entries.mttkrp(wide, 0) * wide[0].T).sum(0) @ weights)
         return max(self.squared_norm - 2 * overlap + _cp_squared_norm(weights, wide), 0)
 
     def tucker_residual(self, core: Tensor, factors: Matrices) -> float:
-        slope = mode_products(core, grams(factors)) - 2 * self._entries.ttm_chain(factors)
+        slope = mode_products(core, grams(factors)) - 2 * self.entries.ttm_chain(factors)
         return max(self.squared_norm + float((core * slope).sum()), 0)
 
     # Only the squared error and Kullback-Leibler sum over absent cells in closed form. Other
@@ -152,7 +152,7 @@ class SparseOperand(Operand):
             left = factors[0][..., first : first + step].contiguous()
             rows = left.new_zeros(left.shape[2], self.shape[1])
             self._mark_missing(first, rows)
-            self._entries.matrix(0).write_rows(first, rows)
+            self.entries.matrix(0).write_rows(first, rows)
             yield rows, [left, factors[1]]
 
     def quotients(
@@ -160,7 +160,7 @@ class SparseOperand(Operand):
     ) -> tuple[Tensor, Tensor]:
         observed, other = Observed(None) if self.missing else None, factors[1 - mode]
         if loss.beta == 1 and not observed:
-            above = spmm(self._entries.matrix(mode), factors[mode], other, "quotient", loss.scale)
+            above = spmm(self.entries.matrix(mode), factors[mode], other, "quotient", loss.scale)
             return above[None], other[None].sum(3, keepdim=True)
 
         def sums_of(rows: Tensor, pair: list[Tensor]) -> Tensor:
@@ -176,7 +176,7 @@ class SparseOperand(Operand):
         if observed or loss.beta not in (1, 2):
             parts = (quotient.divergence(*p, loss, observed) for p in self._dense_rows(factors))
             return reduce(Tensor.add_, parts)
-        matrix = self._entries.matrix(0)
+        matrix = self.entries.matrix(0)
         losses, sizes = _divergence(matrix, left, right, loss, self.squared_norm)
         if self.dtype == torch.float32 and (losses < _RESOLVED * sizes).any():
             wide = (matrix.double(), left.double(), right.double())
@@ -190,7 +190,7 @@ class StoredOperand(SparseOperand):
     def __init__(self, entries: Entries) -> None:
         super().__init__(entries)
         self._ones = Entries(entries.indices, torch.ones_like(entries.values), self.shape)
-        self.capturable, self.observed_share = False, len(entries.values) / math.prod(self.shape)
+        self.observed_share = len(entries.values) / math.prod(self.shape)
         self.seen = [count > 0 for count in _slice_counts(entries)]
 
     @property
@@ -207,7 +207,7 @@ class StoredOperand(SparseOperand):
         rows.fill_(math.nan)
 
     def squared_residual(self, weights: Tensor, factors: Sequence[Tensor]) -> float:
-        return _squares(self._entries.cp_at(weights, factors), self._entries.values)
+        return _squares(self.entries.cp_at(weights, factors), self.entries.values)
 
 
 class HoledOperand(SparseOperand):
@@ -217,7 +217,7 @@ class HoledOperand(SparseOperand):
         super().__init__(entries)
         self._holes = Entries(holes, entries.values.new_ones(holes.shape[1]), self.shape)
         cells = math.prod(self.shape)
-        self.capturable, self.observed_share = False, 1 - holes.shape[1] / cells
+        self.observed_share = 1 - holes.shape[1] / cells
         self.seen = [count < float(cells // len(count)) for count in _slice_counts(self._holes)]
 
     @property
@@ -232,7 +232,7 @@ class HoledOperand(SparseOperand):
 
     def filled(self, core: Tensor, factors: Matrices) -> Operand:
         values = torch.cat([*self._holes.tucker_at(core, factors)]).to(self.dtype)
-        return SparseOperand(self._entries, Entries(self._holes.indices, values, self.shape))
+        return SparseOperand(self.entries, Entries(self._holes.indices, values, self.shape))
 
     def _mark_missing(self, first: int, rows: Tensor) -> None:
         self._holes.matrix(0).write_rows(first, rows)

@@ -17,7 +17,7 @@ from warpfit.ops import mttkrp
 from warpfit.ops.mttkrp import config
 from warpfit.ops.multilinear import Matrices, without
 from warpfit.ops.observed import Observed
-from warpfit.ops.reconstruct import fill_missing
+from warpfit.ops.residual import tucker_residual
 from warpfit.ops.tiling import around
 from warpfit.runtime.precision import Precision
 
@@ -57,9 +57,8 @@ class StreamedOperand(PartedOperand):
                 core, factors = self._part(slab).model(*self._filling)
                 stored = core.permute(self.modes), [factors[mode] for mode in self.modes]
                 cells = torch.empty_like(slab.x)
-                slab = Slab(
-                    slab.window, fill_missing(slab.x, Observed(slab.mask), *stored, cells), None
-                )
+                tucker_residual(slab.x, *stored, Observed(slab.mask), cells)
+                slab = Slab(slab.window, cells, None)
             yield slab
 
     def _over_parts(self, work: Callable[[Part], Tensor], axis: int | None = None) -> Tensor:

@@ -1,8 +1,7 @@
 """`cp`: check the arguments, fit the restarts, return the best."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -21,12 +20,10 @@ from warpfit.decomposition.job import checkpoint_for, shared_callback
 from warpfit.runtime.device import choose_device
 from warpfit.runtime.memory import parse_budget, working_on
 from warpfit.runtime.precision import Precision, check_precision
-from warpfit.solvers import subspace
-from warpfit.solvers.als.restarts import Restarts
+from warpfit.solvers.als.search import bytes_to_start, search
 from warpfit.solvers.als.settings import Settings
-from warpfit.solvers.als.start import Start, admissible, given_start, random_start, svd_start
 from warpfit.solvers.als.sweeps import bytes_needed
-from warpfit.solvers.als.warm_up import warmed_up
+from warpfit.solvers.als.updates import updates_for
 
 
 def cp(
@@ -60,7 +57,8 @@ def cp(
             set or a sharded DTensor: see docs/large.md.
         rank: the number of components.
         n_init: how many starts are fitted side by side. The best is returned.
-        ridge: adds `ridge * sum(weights**2)` to the squared error. It has no unit.
+        ridge: adds `ridge * sum(weights**2)` to the squared error. It has no unit. With 0, a model
+            that runs away in missing cells is fitted again under a ridge, which it then reports.
         fixed_modes: modes whose factors stay as `init` has them.
         mask: False where a cell is missing; or "stored" if a sparse tensor's absent cells are.
         nonnegative: True, or the modes whose factors must not be negative.
@@ -101,7 +99,7 @@ def cp(
             max_iter=checks.at_least(max_iter, "max_iter", 1),
             tol=checks.non_negative(tol, "tol"),
             ridge=checks.non_negative(ridge, "ridge"),
-            nonnegative=bounded,
+            updates=updates_for(len(shape), bounded),
             watched=callback is not None,
         )
         saving = checkpoint_for(
@@ -124,44 +122,21 @@ def cp(
             precision=precision,
         )
 
-        def to_start(operand: Operand) -> int:
-            solved = settings.modes[1:] if given is None and init == "svd" else []
-            return max((subspace.bytes_needed(operand, mode, rank) for mode in solved), default=0)
-
         def needs(operand: Operand) -> int:
-            return max(bytes_needed(operand, rank, 1, settings), to_start(operand))
+            to_start = bytes_to_start(operand, rank, given or init, settings)
+            return max(bytes_needed(operand, rank, 1, settings), to_start)
 
         operand = source.operand(dtype, device, precision, budget, standard, needs)
-        if operand.missing:
-            options.warn_of_unseen_slices(operand, labels, sorted(settings.modes))
-            # The squared error has fewer terms, so the penalty shrinks to keep its meaning.
-            settings = replace(settings, ridge=settings.ridge * operand.missing.observed_share)
-        restarts = Restarts(operand, rank, n_init, settings)
-        operand.require(to_start(operand), "Use init='random'")
-        starts = _starts(operand, rank, given or init, settings, rng)
-        fits = restarts.fit(starts, False if group.rank else progress, callback, saving)
+        share = operand.missing.observed_share if operand.missing else 1
+        options.warn_of_unseen_slices(operand, labels, sorted(settings.modes))
+        # With missing cells the squared error has fewer terms, so the penalty shrinks with it.
+        settings = replace(settings, ridge=settings.ridge * share)
+        shown = False if group.rank else progress
+        found = search(operand, rank, n_init, given or init, settings, rng, shown, callback, saving)
+        fits, ridge = found.fits, ridge or found.ridge / share
         model = as_model(x, (mode_names, labels), operand, fits, settings, given, standard, ridge)
         warn_if_degenerate(operand, fits[0])
 
-    if settings.tol > 0 and not (model.converged or restarts.interrupted):
+    if settings.tol > 0 and not (model.converged or found.interrupted):
         options.warn_of_no_convergence("CP", max_iter)
     return model
-
-
-def _starts(
-    operand: Operand, rank: int, init: Start | str, settings: Settings, rng: np.random.Generator
-) -> Iterator[Start]:
-    """The start that `init` asks for, then random ones without end. They share its fixed modes."""
-    modes = settings.modes
-    admit = partial(admissible, operand, free=modes, nonnegative=settings.nonnegative)
-    if isinstance(init, Start):
-        first = admit(given_start(operand, init, rng))
-    elif init == "svd":
-        first = warmed_up(operand, admit(svd_start(operand, rank, modes, rng)), settings)
-    else:
-        first = admit(random_start(operand.shape, rank, rng))
-    yield first
-    while True:
-        weights, factors = random_start(operand.shape, rank, rng)
-        factors = [f if m in modes else first.factors[m] for m, f in enumerate(factors)]
-        yield admit(Start(weights, factors))

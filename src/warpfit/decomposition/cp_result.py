@@ -14,6 +14,7 @@ from warpfit.data.operand import Operand, times_power_of_two
 from warpfit.data.standard import Standard
 from warpfit.decomposition.congruence import recurrence
 from warpfit.decomposition.cp_model import CPModel
+from warpfit.solvers.als.runaway import growth
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start
 from warpfit.solvers.als.state import State
@@ -85,13 +86,9 @@ def warn_if_degenerate(operand: Operand, best: State) -> None:
     """Warn of components that grow in missing cells, or while they cancel each other."""
     if operand.squared_norm == 0:
         return
-    observed = operand.missing.observed_share if operand.missing else 1
-    shares = best.weights[0].cpu() * math.sqrt(observed / operand.squared_norm)
-    rows = [factor[0].double() for factor in best.factors]
-    cosines = torch.stack([r @ r.T for r in rows]).cpu().prod(0)
-    if operand.missing and (growth := abs(float(shares @ cosines @ shares)) ** 0.5) > _MOST_GROWTH:
+    if operand.missing and (grown := growth(operand, best)) > _MOST_GROWTH:
         warnings.warn(
-            f"the CP model is over {growth:.2g} times as large in the missing cells as the data, "
+            f"the CP model is over {grown:.2g} times as large in the missing cells as the data, "
             "so do not trust its values there. Use several starts (n_init=8), set ridge, or lower "
             "the rank",
             stacklevel=3,
@@ -99,8 +96,10 @@ def warn_if_degenerate(operand: Operand, best: State) -> None:
         return
     if sum(size > 1 for size in operand.shape) < 3:
         return
+    observed = operand.missing.observed_share if operand.missing else 1
+    shares = best.weights[0].cpu() * math.sqrt(observed / operand.squared_norm)
     large = torch.minimum(shares[:, None], shares) > 0.1
-    if (large & (cosines < -0.85)).any() or shares.square().sum() > 20:
+    if (large & (best.cosines() < -0.85)).any() or shares.square().sum() > 20:
         warnings.warn(
             "the CP model is degenerate: some components are large and cancel each other, so do "
             "not interpret them one by one. Set ridge (1e-3 is a good start) or nonnegative, or "

@@ -26,10 +26,11 @@ from warpfit.runtime.memory import parse_budget, require, working_on
 from warpfit.runtime.precision import Precision, check_precision
 from warpfit.runtime.progress import progress_bar
 from warpfit.solvers.history import error_history
-from warpfit.solvers.tucker.fit import Course, Sweeper, bytes_needed, fit
+from warpfit.solvers.tucker.fit import Course, fit
 from warpfit.solvers.tucker.hooi import Hooi
 from warpfit.solvers.tucker.ranks import bases_within
 from warpfit.solvers.tucker.start import Ranks
+from warpfit.solvers.tucker.sweeps import Sweeper, bytes_needed
 
 _LEAST_ERROR = 20  # times the rounding error of the products
 

@@ -13,10 +13,10 @@ from warpfit.ops.multilinear import Matrices, converted, mode_product
 from warpfit.ops.orthonormalise import orthonormalise
 from warpfit.solvers.subspace import positive_parts, unit_rows
 from warpfit.solvers.tucker import start
-from warpfit.solvers.tucker.fit import Sweeper
 from warpfit.solvers.tucker.hooi import Hooi
 from warpfit.solvers.tucker.nonnegative import Nonnegative
 from warpfit.solvers.tucker.start import Ranks
+from warpfit.solvers.tucker.sweeps import Sweeper
 
 _FILLING_SWEEPS = 10
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from warpfit.data.operand import Operand
 from warpfit.ops.multilinear import Matrices
-from warpfit.solvers.tucker.fit import Sweeper
 from warpfit.solvers.tucker.hooi import Hooi
+from warpfit.solvers.tucker.sweeps import Sweeper
 
 # With so few numbers the calls are the cost, and NumPy's are much cheaper.
 _SMALL_MODEL = 1 << 13

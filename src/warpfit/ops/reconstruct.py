@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from warpfit.ops.khatri_rao import khatri_rao
 from warpfit.ops.multilinear import Matrices, mode_products, transposes
-from warpfit.ops.observed import Observed, slab_cells
 from warpfit.ops.tiling import around
-from warpfit.runtime.slabs import slabs
 
 _MULTIPLIES_A_MOVE = 64
 
@@ -30,6 +29,7 @@ def tucker_halves(
     `factors` are `(rank, size)`. The cut between the halves is where they cost least.
     """
     expand, ranks, cells = transposes(factors), core.shape, math.prod(shape)
+    identity = partial(torch.eye, dtype=core.dtype, device=core.device)
 
     def cost(split: tuple[int, bool, int]) -> float:
         cut, _, inner = split
@@ -44,7 +44,7 @@ def tucker_halves(
 
     def kronecker(matrices: Matrices, sizes: Sequence[int]) -> Tensor:
         pairs = zip(matrices, sizes, strict=True)
-        first, *others = (torch.eye(size).to(core) if m is None else m for m, size in pairs)
+        first, *others = (identity(size) if m is None else m for m, size in pairs)
         for factor in others:
             first = (first[:, None, :, None] * factor[:, None]).flatten(2).flatten(0, 1)
         return first
@@ -63,19 +63,6 @@ def tucker_halves(
             slices = (core[part] if top is None else core).flatten(cut).movedim(-1, 0)
             left = mode_products(slices, steps).reshape(inner, -1)
         else:
-            top = torch.eye(shape[0]).to(core)[:, part] if top is None else top
+            top = identity(shape[0])[:, part] if top is None else top
             left = kronecker([top, *factors[1:cut]], shape[:cut])
         yield part, left, right
-
-
-def fill_missing(
-    x: Tensor, observed: Observed, core: Tensor, factors: Matrices, out: Tensor
-) -> Tensor:
-    """Write to `out` the cells of `x`, with a float64 Tucker model in the missing ones."""
-    for part, left, right in tucker_halves(core, factors, x.shape):
-        view, known = (left.shape[1], right.shape[1]), observed.along(part)
-        cells, target = x[part].view(view), out[part].view(view)
-        for i, j in slabs(view, slab_cells(x)):
-            model = (left[:, i].T @ right[:, j]).to(x.dtype)
-            torch.where(known.where(cells, (i, j)), cells[i, j], model, out=target[i, j])
-    return out

@@ -6,7 +6,7 @@ from functools import partial, reduce
 import torch
 from torch import Tensor
 
-from warpfit.data.operand import Operand, row_grams
+from warpfit.data.operand import Operand
 from warpfit.ops.multilinear import Matrices, converted, grams, normal_matrix, unfold, without
 from warpfit.ops.nnls import SETTLED
 from warpfit.ops.row_step import row_step
@@ -39,7 +39,7 @@ def cp_loadings(
     if operand.missing is None:
         normal = reduce(Tensor.mul, (f @ f.T for m, f in enumerate(factors) if m != mode))[None]
     else:
-        normal = next(row_grams(operand.missing, models, [mode]))[0]
+        normal = next(operand.row_grams(models, [mode]))[0]
         ridge *= operand.missing.observed_share
     normal.diagonal(0, 1, 2).add_(ridge)
     return solve_rows(normal, target, nonnegative, operand.noise)

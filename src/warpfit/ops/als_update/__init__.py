@@ -14,6 +14,7 @@ from torch import Tensor
 
 from warpfit.ops.als_update import config, reference
 from warpfit.ops.als_update.models import Models
+from warpfit.ops.row_step import config as rows
 from warpfit.runtime.device import Card, card_of
 
 
@@ -42,3 +43,32 @@ def als_update(models: Models, mode: int, product: Tensor, gain: Tensor) -> None
     from warpfit.ops.als_update import gpu
 
     return gpu.als_update(models, mode, product, gain, config.plan(count, rank, size, card))
+
+
+def workspace_by_rows(count: int, rank: int, size: int, masked: bool, device: torch.device) -> int:
+    if rows.plan_for(rank, device) is None:
+        return 8 * count * rank * size * (10 + 4 * rank * masked)
+    return workspace(count, rank, size, device) + 8 * count * size
+
+
+def by_rows(
+    models: Models,
+    mode: int,
+    product: Tensor,
+    gain: Tensor,
+    row_grams: Tensor | None,
+    nonnegative: bool,
+) -> None:
+    """The update by `row_step`, for missing cells or a bound.
+
+    Contiguous `row_grams (models, 1 or size, rank, rank)` replace the product of the other modes'
+    Gram matrices.
+    """
+    count, rank, size = product.shape
+    teams, card = rows.plan_for(rank, product.device), card_of(product.device)
+    if teams is None or card is None:
+        return reference.by_rows(models, mode, product, gain, row_grams, nonnegative)
+    from warpfit.ops.als_update import gpu
+
+    plans = teams, config.plan(count, rank, size, card)
+    return gpu.by_rows(models, mode, product, gain, row_grams, nonnegative, plans)

@@ -1,7 +1,9 @@
 // One factor's ALS update in two launches, step and normalise. See __init__.py for the
-// equations. Macros: REAL (the data's type), SIDE (a block is SIDE x SIDE threads), PADDED (the
-// rank, rounded up to a multiple of SIDE), VANISHED, and SPILL (whether the normal matrix is too
-// large for shared memory).
+// equations. After a step by another kernel, they are gather and normalise.
+//
+// Macros: REAL (the data's type), SIDE (a block is SIDE x SIDE threads), PADDED (the rank, rounded
+// up to a multiple of SIDE), VANISHED, TRACE, and SPILL (whether the normal matrix is too large
+// for shared memory).
 //
 // Of a PADDED x PADDED matrix, thread (y, x) holds the entries (y + SIDE a, x + SIDE b).
 
@@ -9,6 +11,7 @@ using Index = long long;
 
 constexpr int THREADS = SIDE * SIDE;
 constexpr int SPAN = PADDED / SIDE;
+constexpr int RESIDENT = SPAN == 1 ? 4 : SPAN == 2 ? 3 : SPAN == 4 ? 2 : 1;  // blocks of `step`
 static_assert(PADDED % SIDE == 0 && THREADS % PADDED == 0, "threads must tile the matrix");
 
 #define UNROLLED(name) _Pragma("unroll") for (int name = 0; name < SPAN; ++name)
@@ -100,19 +103,44 @@ __device__ void multiply(const double (&symmetric)[PADDED][PADDED], const Tile& 
   __syncthreads();
 }
 
+// A block's share of the new Gram matrix and of the gain.
+struct Share {
+  double gram[SPAN][SPAN] = {}, gain = 0;
+
+  // Between barriers.
+  __device__ void add(const Tile& values) {
+    const int x = threadIdx.x, y = threadIdx.y;
+    __syncthreads();
+#pragma unroll(SPAN <= 2 ? SIDE : 1)
+    for (int i = 0; i < SIDE; ++i)
+      UNROLLED(a) UNROLLED(b) gram[a][b] += values[y + SIDE * a][i] * values[x + SIDE * b][i];
+    __syncthreads();
+  }
+
+  __device__ void write(double* gram_parts, double* gain_parts, Index rank) const {
+    const Index part = Index(blockIdx.x) * gridDim.y + blockIdx.y;
+    UNROLLED(a) UNROLLED(b) {
+      const int r = threadIdx.y + SIDE * a, s = threadIdx.x + SIDE * b;
+      if (r < rank && s < rank) gram_parts[(part * rank + r) * rank + s] = gram[a][b];
+    }
+    const double total = block_sum(gain);
+    if (threadIdx.x == 0 && threadIdx.y == 0) gain_parts[part] = total;
+  }
+};
+
 // Grid (models, blocks). Each block inverts for itself, which is quicker than another launch.
-// It then moves SIDE rows at a time, and keeps its share of the new Gram matrix and of the gain.
-extern "C" __global__ void __launch_bounds__(THREADS)
+// It then moves SIDE rows at a time.
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 step(const REAL* __restrict__ product, const REAL* __restrict__ factor,
      const double* __restrict__ weights, const double* __restrict__ grams,
      const Controls* __restrict__ controls, Matrices* spill, double* __restrict__ scaled,
      double* __restrict__ gram_parts, double* __restrict__ gain_parts, Index modes, Index mode,
      Index rank, Index size, double ridge) {
   const int x = threadIdx.x, y = threadIdx.y;
-  const Index model = blockIdx.x, part = model * gridDim.y + blockIdx.y;
+  const Index model = blockIdx.x;
   const auto [relaxation, damping] = controls[model];
 #if SPILL
-  Matrices& matrices = spill[part];
+  Matrices& matrices = spill[model * gridDim.y + blockIdx.y];
 #else
   __shared__ Matrices matrices;
 #endif
@@ -120,7 +148,7 @@ step(const REAL* __restrict__ product, const REAL* __restrict__ factor,
          matrices);
 
   __shared__ Tile values, slopes;
-  double gram[SPAN][SPAN] = {}, gain = 0;
+  Share share;
   for (Index first = Index(blockIdx.y) * SIDE; first < size; first += Index(gridDim.y) * SIDE) {
     const Index row = first + x;
     double value[SPAN], slope[SPAN];
@@ -142,28 +170,37 @@ step(const REAL* __restrict__ product, const REAL* __restrict__ factor,
     UNROLLED(a) {
       const int r = y + SIDE * a;
       const double move = relaxation * values[r][x];
-      gain += move * (slope[a] * (2 - relaxation) + move * damping);
+      share.gain += move * (slope[a] * (2 - relaxation) + move * damping);
       values[r][x] = value[a] += move;
       if (r < rank && row < size) scaled[(model * rank + r) * size + row] = value[a];
     }
-    __syncthreads();
-
-#pragma unroll(SPAN <= 2 ? SIDE : 1)
-    for (int i = 0; i < SIDE; ++i)
-      UNROLLED(a) UNROLLED(b) gram[a][b] += values[y + SIDE * a][i] * values[x + SIDE * b][i];
-    __syncthreads();
+    share.add(values);
   }
+  share.write(gram_parts, gain_parts, rank);
+}
 
-  UNROLLED(a) UNROLLED(b) {
-    const int r = y + SIDE * a, s = x + SIDE * b;
-    if (r < rank && s < rank) gram_parts[(part * rank + r) * rank + s] = gram[a][b];
+// Grid (models, blocks). The parts of `step`, from rows that have moved and each one's gain.
+extern "C" __global__ void __launch_bounds__(THREADS)
+gather(const double* __restrict__ scaled, const double* __restrict__ row_gains,
+       double* __restrict__ gram_parts, double* __restrict__ gain_parts, Index rank, Index size) {
+  const int x = threadIdx.x, y = threadIdx.y;
+  const Index model = blockIdx.x;
+  __shared__ Tile values;
+  Share share;
+  for (Index first = Index(blockIdx.y) * SIDE; first < size; first += Index(gridDim.y) * SIDE) {
+    const Index row = first + x;
+    UNROLLED(a) {
+      const int r = y + SIDE * a;
+      values[r][x] = r < rank && row < size ? scaled[(model * rank + r) * size + row] : 0;
+    }
+    if (row_gains && y == 0 && row < size) share.gain += row_gains[model * size + row];
+    share.add(values);
   }
-  gain = block_sum(gain);
-  if (x == 0 && y == 0) gain_parts[part] = gain;
+  share.write(gram_parts, gain_parts, rank);
 }
 
 // Grid (models x rank, chunks). Adds up one component's row of the Gram matrix, and moves its
-// length into its weight.
+// length into its weight. A TRACE of its old direction counts only where nothing else is left.
 extern "C" __global__ void __launch_bounds__(THREADS)
 normalise(const double* __restrict__ scaled, const double* __restrict__ gram_parts,
           const double* __restrict__ gain_parts, REAL* __restrict__ factor,
@@ -198,12 +235,15 @@ normalise(const double* __restrict__ scaled, const double* __restrict__ gram_par
   __syncthreads();
 
   const double shrink = shrinks[r];
-  for (Index row = Index(blockIdx.y) * THREADS + thread; row < size; row += gridDim.y * THREADS)
-    factor[component * size + row] = scaled[component * size + row] * shrink;
+  const bool alive = shrink < 0.1 / TRACE;
+  for (Index row = Index(blockIdx.y) * THREADS + thread; row < size; row += gridDim.y * THREADS) {
+    const double value = scaled[component * size + row];
+    factor[component * size + row] = alive && abs(value) < 2 * TRACE ? 0 : value * shrink;
+  }
   if (blockIdx.y > 0) return;
   if (thread < rank) grams[component * rank + s] = cross * shrink * shrinks[s];
-  if (thread == r) weights[component] = square * shrink;
-  if (r > 0) return;
+  if (thread == r) weights[component] = alive ? square * shrink : 0;
+  if (r > 0 || !gains) return;
   double gain = 0;
   for (int part = thread; part < parts; part += THREADS) gain += gain_parts[model * parts + part];
   gain = block_sum(gain);

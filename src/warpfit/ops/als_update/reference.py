@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from warpfit.ops.als_update.models import VANISHED, Models
+from warpfit.ops.row_step.reference import row_step
 
 # With fewer multiplications than this, the calls are the cost, and NumPy's are much cheaper.
 _SMALL = 1 << 17
@@ -36,3 +37,33 @@ def _update(library: Any, mode: int, ridge: float, *arrays: Any) -> None:
     weights[...] = squares * shrink
     factor[...] = scaled * shrink[..., None]
     grams[mode] = gram * shrink[..., None] * shrink[:, None]
+
+
+def by_rows(
+    models: Models,
+    mode: int,
+    product: Tensor,
+    gain: Tensor,
+    row_grams: Tensor | None,
+    nonnegative: bool,
+) -> None:
+    factor, weights, grams = models.factors[mode], models.weights, models.grams
+    grams[mode] = 1
+    normal = grams.prod(0)[:, None] if row_grams is None else row_grams
+    if models.ridge:
+        normal.diagonal(0, 2, 3).add_(models.ridge)
+    rows, gain[:] = row_step(
+        normal,
+        product.mT.double(),
+        factor.mT * weights[:, None],
+        nonnegative=nonnegative,
+        relaxation=models.controls[:, :1, None],
+        damping=models.controls[:, 1:, None],
+    )
+    torch.linalg.vector_norm(rows, dim=1, out=weights)
+    alive = weights > VANISHED**0.5
+    # A component at zero keeps its direction, so that the next mode's update can bring it back.
+    unit = (rows.mT / weights[..., None]).where(alive[..., None], factor)
+    weights *= alive
+    factor.copy_(unit)
+    torch.matmul(unit, unit.mT, out=grams[mode])

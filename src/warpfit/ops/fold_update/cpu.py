@@ -10,7 +10,7 @@ from torch import Tensor
 
 from warpfit.ops.als_update.models import VANISHED, Models
 from warpfit.ops.fold_update.layout import Blocks
-from warpfit.ops.row_step import PASSES, TINY
+from warpfit.ops.row_step.config import PASSES, TINY
 from warpfit.runtime.threads import share
 
 _WORK_A_PIECE = 1 << 20

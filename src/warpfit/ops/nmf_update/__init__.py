@@ -4,6 +4,7 @@ from torch import Tensor
 
 from warpfit.ops.nmf_update import config, reference
 from warpfit.ops.nmf_update.factor import Factor, Rule
+from warpfit.ops.row_step.config import plan_for
 from warpfit.ops.tiling import add_splits
 from warpfit.runtime.device import card_for
 
@@ -29,14 +30,17 @@ def least_squares(
     """The update under the squared error of the data times `scale`.
 
     `products` are of the data and `other.units`. Where cells are missing, coordinate descent takes
-    `row_grams (models, size, rank, rank)`: each slice's Gram matrix of those units, in float64.
+    `row_grams (models, 1 or size, rank, rank)`: each slice's Gram matrix of those units.
     """
-    card = card_for(products) if row_grams is None else None
-    if card is not None and (plan := config.plan(products.shape, products.itemsize, card)):
+    if (card := card_for(products)) is not None:
         from warpfit.ops.nmf_update import gpu
 
-        gpu.least_squares(own, other, products, scale, rule, plan, card)
-        return
+        if row_grams is None and (plan := config.plan(products.shape, products.itemsize, card)):
+            gpu.least_squares(own, other, products, scale, rule, plan, card)
+            return
+        if row_grams is not None and (teams := plan_for(products.shape[1], products.device)):
+            gpu.by_rows(own, other, products, scale, rule, row_grams, teams, card)
+            return
     lengths = other.lengths[..., None]
     targets = products * (lengths * scale).to(products.dtype)
     if row_grams is not None:

@@ -1,105 +1,129 @@
-"""Coordinate descent on a tile of rows at once, so that the inner loops are vector arithmetic."""
+"""Coordinate descent on a tile of rows at once, with a row in each lane."""
 
 from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from warpfit.ops.nmf_update.factor import DEAD, Factor, Rule
+from warpfit.runtime.jit import compiled, inner
+from warpfit.runtime.lanes import WIDTH, if_greater, larger, load, store, total, zeros
 from warpfit.runtime.threads import share
 
-_TILE = 64
+_TILE = 4 * WIDTH
 _WORK_A_PIECE = 1 << 23
-_compiled = numba.njit(nogil=True, cache=True, fastmath={"contract", "nsz"}, error_model="numpy")
+_VALUES, _TARGETS, _OLD, _FIRST, _LAST = range(5)  # the planes of `work (5, rank, tile)`
 
 
-@_compiled
-def _slope(out: Any, target: Any, weights: Any, rows: Any) -> None:
-    """target − weights @ rows. Four terms at a time spare loads and stores of `out`."""
-    for i in range(_TILE):
-        out[i] = target[i]
-    for j in range(0, len(rows), 4):
-        a, b, c, d = weights[j], weights[j + 1], weights[j + 2], weights[j + 3]
-        for i in range(_TILE):
-            out[i] -= a * rows[j, i] + b * rows[j + 1, i] + c * rows[j + 2, i] + d * rows[j + 3, i]
+@inner()
+def _slope(work: Any, normal: Any, k: int, plane: int) -> None:
+    """Of component k. Four sums side by side hide the latency of each."""
+    a, b = load(work, (_TARGETS, k, 0)), load(work, (_TARGETS, k, WIDTH))
+    c, d = load(work, (_TARGETS, k, 2 * WIDTH)), load(work, (_TARGETS, k, 3 * WIDTH))
+    for j in range(len(normal)):
+        weight = normal[k, j]
+        a -= weight * load(work, (_VALUES, j, 0))
+        b -= weight * load(work, (_VALUES, j, WIDTH))
+        c -= weight * load(work, (_VALUES, j, 2 * WIDTH))
+        d -= weight * load(work, (_VALUES, j, 3 * WIDTH))
+    store(work, (plane, k, 0), a)
+    store(work, (plane, k, WIDTH), b)
+    store(work, (plane, k, 2 * WIDTH), c)
+    store(work, (plane, k, 3 * WIDTH), d)
 
 
-@_compiled
-def _descend_tile(work: Any, normal: Any, alive: Any, passes: int, stretch: Any) -> float:
-    """Move `work[0]` towards the targets in `work[1]`, and return the size of the free slopes."""
-    values, targets, old, firsts = work[0], work[1], work[2], work[3]
-    slope, free, margin, length = work[4, 0], work[4, 1], work[4, 2], work[4, 3]
-    zero = stretch - stretch
-    old[:], work[4, :4] = values, 0
-    for k in alive:
-        _slope(firsts[k], targets[k], normal[k], values)
-        for i in range(_TILE):
-            free[i] += abs(firsts[k, i]) if values[k, i] > 0 else max(firsts[k, i], zero)
-
-    for _ in range(passes):
-        for k in alive:
-            _slope(slope, targets[k], normal[k], values)
-            inverse = np.reciprocal(normal[k, k])
-            for i in range(_TILE):
-                values[k, i] = max(values[k, i] + slope[i] * inverse, zero)
-
-    # Each row keeps its stretched step by the rule of least_squares.cu.
+@inner()
+def _stretch(work: Any, roots: Any, i: int, stretch: float) -> None:
+    """Each row keeps its stretched step by the rule of least_squares.cu."""
+    margin = length = zeros(work)
     needed = stretch - stretch * stretch / 2
-    for k in alive:
-        _slope(slope, targets[k], normal[k], values)
-        root = np.sqrt(normal[k, k])
-        for i in range(_TILE):
-            step, first = values[k, i] - old[k, i], firsts[k, i]
-            far, there = old[k, i] + stretch * step, first + stretch * (slope[i] - first)
-            clip = max(-far, zero)
-            margin[i] += step * (stretch * (first + there) - needed * (first + slope[i]))
-            margin[i] += (clip + clip) * there
-            length[i] += root * clip
-            old[k, i] = far + clip
-    for k in alive:
-        for i in range(_TILE):
-            value = old[k, i] if margin[i] >= length[i] * length[i] else values[k, i]
-            values[k, i] = value if targets[k, i] > 0 else zero
-    return free.sum()
+    for k in range(len(roots)):
+        if roots[k]:
+            old, first, last = (
+                load(work, (_OLD, k, i)),
+                load(work, (_FIRST, k, i)),
+                load(work, (_LAST, k, i)),
+            )
+            step = load(work, (_VALUES, k, i)) - old
+            far, there = old + stretch * step, first + stretch * (last - first)
+            clip = larger(0 - far, 0)
+            margin += (
+                step * (stretch * (first + there) - needed * (first + last)) + 2 * clip * there
+            )
+            length += roots[k] * clip
+            store(work, (_OLD, k, i), far + clip)
+    for k in range(len(roots)):
+        if roots[k]:
+            plain, far = load(work, (_VALUES, k, i)), load(work, (_OLD, k, i))
+            value = if_greater(length * length, margin, plain, far)
+            store(work, (_VALUES, k, i), if_greater(load(work, (_TARGETS, k, i)), 0, value, 0))
 
 
-@_compiled
-def _descend(arrays: Any, passes: int, l1: Any, stretch: Any, first: int, stop: int) -> float:
-    factor, targets, normal = arrays
-    work = np.zeros((5, normal.shape[1], _TILE), factor.dtype)
-    alive, violation = np.flatnonzero(np.diag(normal) > DEAD), 0.0
+@compiled()
+def descend_rows(factor: Any, targets: Any, gram: Any, rule: Any, first: int, stop: int) -> Any:
+    """Move some rows of `factor (rank, size)`, and return their sums of `Factor.slopes`."""
+    (passes, l1, l2, stretch), rank = rule, len(factor)
+    work, normal = np.empty((5, rank, _TILE), factor.dtype), np.empty((rank, rank), factor.dtype)
+    roots, free, whole = np.empty(rank), 0.0, 0.0  # a dead component's root is zero
+    for k in range(rank):
+        for j in range(rank):
+            normal[k, j] = gram[k, j] + (l2 if j == k else 0)
+        roots[k] = np.sqrt(normal[k, k]) if normal[k, k] > DEAD else 0
     for start in range(first, stop, _TILE):
-        count = min(stop - start, _TILE)
-        work[:2, :, count:] = 0
-        for k in range(len(factor)):
+        count, slopes, sums = min(stop - start, _TILE), zeros(work), zeros(work)
+        for k in range(rank):
+            for i in range(0, _TILE, WIDTH):
+                if i + WIDTH <= count:
+                    value, target = load(factor, (k, start + i)), load(targets, (k, start + i))
+                else:
+                    for j in range(i, i + WIDTH):
+                        work[_VALUES, k, j] = factor[k, start + j] if j < count else 0
+                        work[_TARGETS, k, j] = targets[k, start + j] if j < count else 0
+                    value, target = load(work, (_VALUES, k, i)), load(work, (_TARGETS, k, i))
+                store(work, (_VALUES, k, i), value)
+                store(work, (_OLD, k, i), value)
+                store(work, (_TARGETS, k, i), target - l1)
+                sums += target
+
+        for turn in range(passes + 2):  # the first and the last only take slopes
+            for k in range(rank):
+                if not roots[k]:
+                    continue
+                _slope(work, normal, k, _LAST if turn else _FIRST)
+                inverse = 1 / normal[k, k]
+                for i in range(0, _TILE if turn <= passes else 0, WIDTH):
+                    value = load(work, (_VALUES, k, i))
+                    if turn:
+                        moved = value + load(work, (_LAST, k, i)) * inverse
+                        store(work, (_VALUES, k, i), larger(moved, 0))
+                    else:
+                        slope = load(work, (_FIRST, k, i))
+                        slopes += larger(slope, if_greater(value, 0, 0 - slope, 0))
+        for i in range(0, count, WIDTH):
+            _stretch(work, roots, i, stretch)
+        for k in range(rank):
+            row = factor[k, start:]
             for i in range(count):
-                work[0, k, i], work[1, k, i] = factor[k, start + i], targets[k, start + i] - l1
-        violation += _descend_tile(work, normal, alive, passes, stretch)
-        for k in range(len(factor)):
-            for i in range(count):
-                factor[k, start + i] = work[0, k, i]
-    return violation
+                row[i] = work[_VALUES, k, i]
+        free, whole = free + total(slopes), whole + total(sums)
+    return free, whole
 
 
 def descend(own: Factor, gram: Tensor, targets: Tensor, rule: Rule) -> None:
     models, rank, size = targets.shape
-    values, wanted = own.values.numpy(), targets.numpy()
-    normals = np.zeros((models, rank, rank + -rank % 4), values.dtype)
-    normals[..., :rank] = gram.numpy() + rule.l2 * np.eye(rank)
-    setting = (rule.passes, *np.array([rule.l1, rule.step], values.dtype))
+    arrays = own.values.numpy(), targets.contiguous().numpy(), gram.numpy()
     work_a_row = (rule.passes + 2) * rank * rank
     each = max(_WORK_A_PIECE // work_a_row // _TILE, 1) * _TILE
-    violations = np.zeros((models, len(range(0, size, each))))
+    sums = np.zeros((models, len(range(0, size, each)), 2))
 
     def work(pieces: Iterator[tuple[int, int]]) -> None:
         for m, first in pieces:
-            arrays, stop = (values[m], wanted[m], normals[m]), min(first + each, size)
-            violations[m, first // each] = _descend(arrays, *setting, first, stop)
+            span = first, min(first + each, size)
+            sums[m, first // each] = descend_rows(*(a[m] for a in arrays), rule.of_descent, *span)
 
     threads = min(torch.get_num_threads(), models * size * work_a_row // _WORK_A_PIECE)
     share(work, product(range(models), range(0, size, each)), threads)
-    own.slopes.numpy()[:] = np.stack([violations.sum(1), wanted.sum((1, 2))], 1)
+    own.slopes.numpy()[:] = sums.sum(1)

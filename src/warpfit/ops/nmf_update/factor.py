@@ -19,6 +19,11 @@ class Rule(NamedTuple):
     power: float = 1.0  # of a multiplicative update's ratio
     least: float = 0.0  # that a multiplicative update leaves of an entry that it does not zero
 
+    @property
+    def of_descent(self) -> tuple[int, float, float, float]:
+        """As compiled loops take it."""
+        return self.passes, float(self.l1), float(self.l2), float(self.step)
+
 
 class Factor(NamedTuple):
     """One factor of models side by side, and what least squares needs of it. All contiguous."""
@@ -42,6 +47,12 @@ class Factor(NamedTuple):
     def lengths(self) -> Tensor:
         squares = self.gram.diagonal(0, 1, 2)
         return squares.sqrt().where(squares > DEAD, 0)
+
+    @property
+    def cosines(self) -> Tensor:
+        """The Gram matrix of the units."""
+        inverse = self.gram.diagonal(0, 1, 2).clamp(min=DEAD).rsqrt_()
+        return self.gram * inverse[..., None] * inverse[:, None]
 
     def refresh(self) -> None:
         """After a change of `values`."""

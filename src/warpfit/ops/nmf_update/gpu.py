@@ -1,10 +1,14 @@
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from warpfit.ops import sums
+from warpfit.ops.als_update import config as als_config
+from warpfit.ops.als_update.gpu import normalise
 from warpfit.ops.nmf_update.config import MOST_THREADS, Plan
 from warpfit.ops.nmf_update.factor import DEAD, SHRINK, Factor, Rule
+from warpfit.ops.row_step import config as rows
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime import nvrtc
 from warpfit.runtime.device import Card
@@ -67,3 +71,31 @@ def least_squares(
         *(own.values, gram_parts, slope_parts, own.units, own.gram, own.slopes),
         *(rank, size, plan.blocks, plan.threads // 32),
     )
+
+
+def by_rows(
+    own: Factor,
+    other: Factor,
+    products: Tensor,
+    scale: float,
+    rule: Rule,
+    row_grams: Tensor,
+    teams: rows.Plan,
+    card: Card,
+) -> None:
+    models, rank, size = own.values.shape
+    source, real = Path(__file__).with_name("by_rows.cu"), nvrtc.C_TYPES[products.dtype]
+    wide, slopes = own.gram.new_empty(models, rank, size), own.gram.new_empty(models, 2, size)
+    nvrtc.module(source, card.capability, REAL=real, DEAD=DEAD, **teams.macros).launch(
+        "by_rows",
+        (teams.blocks(models * size),),
+        (teams.threads,),
+        *(own.values, products, other.gram, row_grams, wide, slopes),
+        *(models, size, rank, row_grams.shape[1], rule.passes),
+        *map(float, (scale, rule.l1, rule.l2, rule.step)),
+        shared=teams.shared_memory(rank),
+    )
+    torch.sum(slopes, 2, out=own.slopes)
+    lengths = own.gram.new_empty(models, rank, 1)
+    normalise(wide, (own.units, lengths, own.gram), als_config.plan(models, rank, size, card))
+    own.gram.mul_(lengths * lengths.mT)

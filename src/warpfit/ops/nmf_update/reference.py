@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from warpfit.ops.nmf_update.factor import DEAD, SHRINK, Factor, Rule
-from warpfit.ops.row_step import row_step, times
+from warpfit.ops.row_step.reference import row_step, times
 
 
 def rescale(values: Tensor, above: Tensor, below: Tensor, rule: Rule) -> None:

@@ -28,24 +28,37 @@ def residual(
 
 
 def tucker_residual(
-    x: Tensor, core: Tensor, factors: Matrices, observed: Observed | None = None
+    x: Tensor,
+    core: Tensor,
+    factors: Matrices,
+    observed: Observed | None = None,
+    filled: Tensor | None = None,
 ) -> Tensor:
-    """For a float64 `core` and `factors (rank, size)`."""
+    """For a float64 `core` and `factors (rank, size)`.
+
+    `filled`, which is like `x`, takes its cells with the model in the missing ones.
+    """
     parts = []
     for part, left, right in tucker_halves(core, factors, x.shape):
         groups = [left.new_ones(len(left), 1), left, right]
         view = (1, left.shape[1], right.shape[1])
-        parts.append(_of_three(x[part], groups, view, observed and observed.along(part)))
+        out = None if filled is None else filled[part].view(view)
+        parts.append(_of_three(x[part], groups, view, observed and observed.along(part), out))
     return sum(parts[1:], parts[0])
 
 
 def _of_three(
-    x: Tensor, factors: list[Tensor], view: Sequence[int], observed: Observed | None
+    x: Tensor,
+    factors: list[Tensor],
+    view: Sequence[int],
+    observed: Observed | None,
+    filled: Tensor | None = None,
 ) -> Tensor:
     outer, middle, inner = (factor.contiguous() for factor in factors)
     x = x.view(view)
     if card_for(x) is None:
-        return reference.residual(x, outer, middle, inner, observed)
+        return reference.residual(x, outer, middle, inner, observed, filled)
     from warpfit.ops.residual import gpu
 
-    return gpu.residual(x, outer, middle, inner, observed, config.plan(x.shape, x.itemsize))
+    plan = config.plan(x.shape, x.itemsize, observed is not None, filled is not None)
+    return gpu.residual(x, outer, middle, inner, observed, filled, plan)

@@ -27,5 +27,6 @@ def three_groups(shape: tuple[int, ...]) -> tuple[int, int]:
     return min(combinations(range(len(shape)), 2), key=cost)
 
 
-def plan(shape: tuple[int, ...], itemsize: int) -> Plan:
-    return Plan(vector=vector_width(shape[2], itemsize))
+def plan(shape: tuple[int, ...], itemsize: int, masked: bool, fills: bool) -> Plan:
+    narrow = fills or (masked and itemsize == 8)  # or a tile would not fit the registers
+    return Plan(vector_width(shape[2], itemsize), columns=Plan.columns // (2 if narrow else 1))

@@ -12,6 +12,7 @@ from warpfit.ops.tiling import ceil_div
 def _squared_error(
     x: tl.tensor,
     mask: tl.tensor,
+    filled: tl.tensor,
     outer: tl.tensor,
     middle: tl.tensor,
     inner: tl.tensor,
@@ -43,11 +44,14 @@ def _squared_error(
     place = (index * rows + row[:, None]) * columns + column
     inside = (row < rows)[:, None] & (column < columns)
     cells = tl.load(x + place, inside, 0.0)
-    error = cells.to(tl.float64) - model
+    wide = cells.to(tl.float64)
     if mask is not None:
-        error = tl.where(tl.load(mask + place, inside, 0) != 0, error, 0.0)
+        wide = tl.where(tl.load(mask + place, inside, 0) != 0, wide, model)
     elif SKIP_NAN:
-        error = tl.where(cells == cells, error, 0.0)
+        wide = tl.where(cells == cells, wide, model)
+    if filled is not None:
+        tl.store(filled + place, wide.to(cells.dtype), inside)
+    error = wide - model
     tl.store(out + tl.program_id(0), tl.sum(error * error))
 
 
@@ -57,12 +61,13 @@ def residual(
     middle: Tensor,
     inner: Tensor,
     observed: Observed | None,
+    filled: Tensor | None,
     plan: Plan,
 ) -> Tensor:
     slices, rows, columns = x.shape
     out = outer.new_empty(slices * ceil_div(rows, plan.rows) * ceil_div(columns, plan.columns))
     _squared_error[(len(out),)](
-        *(x, observed and observed.mask, outer, middle, inner, out),
+        *(x, observed and observed.mask, filled, outer, middle, inner, out),
         *(len(outer), slices, rows, columns),
         SKIP_NAN=observed is not None,
         ROWS=plan.rows,

@@ -1,4 +1,3 @@
-import torch
 from torch import Tensor
 
 from warpfit.ops.khatri_rao import khatri_rao
@@ -9,13 +8,21 @@ _SLAB_ELEMENTS = 1 << 19
 
 
 def residual(
-    x: Tensor, outer: Tensor, middle: Tensor, inner: Tensor, observed: Observed | None
+    x: Tensor,
+    outer: Tensor,
+    middle: Tensor,
+    inner: Tensor,
+    observed: Observed | None,
+    filled: Tensor | None,
 ) -> Tensor:
     total = outer.new_zeros(())
     for i, j, k in slabs(x.shape, _SLAB_ELEMENTS):
-        error = x[i, j, k].flatten(0, 1).to(torch.float64, copy=True)
-        error.addmm_(khatri_rao([outer[:, i], middle[:, j]]).T, inner[:, k], alpha=-1)
+        cells = x[i, j, k]
+        model = (khatri_rao([outer[:, i], middle[:, j]]).T @ inner[:, k]).view(cells.shape)
         if observed is not None:
-            error.masked_fill_(~observed.where(x, (i, j, k)).flatten(0, 1), 0)
+            cells = cells.where(observed.where(x, (i, j, k)), model)
+        if filled is not None:
+            filled[i, j, k] = cells
+        error = model.sub_(cells)
         total += error.view(-1).dot(error.view(-1))
     return total

@@ -26,7 +26,7 @@ def ttm(
     With `observed`, x is read as that says.
     """
     card = card_for(x)
-    if observed is not None and (card is None or x.dtype != torch.float32):
+    if observed is not None and card is None:
         return _in_slabs(x, matrix, precision, columns_first, observed)
     if card is None or x.numel() == 0 or matrix.numel() == 0:
         return reference.ttm(x, matrix, columns_first)
@@ -48,7 +48,7 @@ def ttm(
         from warpfit.ops.ttm import float64
 
         wide_plan = config.plan_float64(x.shape, columns, card)
-        float64.ttm(x, matrix, splits := parts(wide_plan), wide_plan)
+        float64.ttm(x, matrix, splits := parts(wide_plan), wide_plan, observed)
         out = add_splits(splits)
     return out.view(columns, before, after) if columns_first else out
 

@@ -3,6 +3,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
+from warpfit.ops.observed import Observed
 from warpfit.ops.tiles import aligned, fibre_starts, tile_count, tile_indices
 from warpfit.ops.tiling import ceil_div
 from warpfit.ops.ttm.config import Float64Plan
@@ -11,6 +12,7 @@ from warpfit.ops.ttm.config import Float64Plan
 @triton.jit(do_not_specialize=["rows", "columns", "depth", "after", "out_after", "steps"])
 def _contract(
     x: tl.tensor,
+    mask: tl.tensor,
     matrix: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
@@ -19,6 +21,8 @@ def _contract(
     after: tl.tensor,
     out_after: tl.tensor,
     steps: tl.tensor,
+    MISSING: tl.constexpr,
+    ONES: tl.constexpr,
     DEPTH_LAST: tl.constexpr,
     COLUMNS_LAST: tl.constexpr,
     ROWS: tl.constexpr,
@@ -36,21 +40,36 @@ def _contract(
     # A tile of x is loaded with its contiguous axis last. The matrix is padded to whole tiles.
     if DEPTH_LAST:
         depth = aligned(depth, VECTOR)
-        x += row[:, None] * depth + k[None, :]
+        place = row[:, None] * depth + k[None, :]
     else:
         rows, after = aligned(rows, VECTOR), aligned(after, VECTOR)
-        x += k[:, None] * after + fibre_starts(row, depth, after)[None, :]
+        place = k[:, None] * after + fibre_starts(row, depth, after)[None, :]
+    x += place
+    if mask is not None:
+        mask += place
     matrix += column[:, None] * all_steps * DEPTH + k[None, :]
 
     total = tl.zeros((COLUMNS, ROWS), tl.float64)
     for step in range(first_step, tl.minimum(first_step + steps, all_steps)):
         in_depth = tile_indices(step, DEPTH) < depth
         if DEPTH_LAST:
-            tile = tl.load(x, (row < rows)[:, None] & in_depth[None, :], 0.0).T
-            x += DEPTH
+            inside, stride = (row < rows)[:, None] & in_depth[None, :], DEPTH
         else:
-            tile = tl.load(x, in_depth[:, None] & (row < rows)[None, :], 0.0)
-            x += tl.cast(after, tl.int64) * DEPTH
+            inside = in_depth[:, None] & (row < rows)[None, :]
+            stride = tl.cast(after, tl.int64) * DEPTH
+        tile = tl.load(x, inside, 0.0)
+        x += stride
+        if MISSING:
+            if mask is not None:
+                # Triton cannot compile a float64 dot that it can trace back to a load of bytes.
+                # A reduction over an axis of length 1 hides that.
+                observed = tl.max(tl.load(mask, inside, 0).to(tl.int32)[:, :, None], 2) != 0
+                mask += stride
+            else:
+                observed = tile == tile
+            tile = observed.to(tl.float64) if ONES else tl.where(observed, tile, 0.0)
+        if DEPTH_LAST:
+            tile = tile.T
         total = tl.dot(tl.load(matrix), tile, total, "ieee", out_dtype=tl.float64)
         matrix += DEPTH
 
@@ -63,13 +82,17 @@ def _contract(
         tl.store(out, total, (column < columns)[:, None] & (row < rows)[None, :])
 
 
-def ttm(x: Tensor, matrix: Tensor, out: Tensor, plan: Float64Plan) -> None:
+def ttm(
+    x: Tensor, matrix: Tensor, out: Tensor, plan: Float64Plan, observed: Observed | None
+) -> None:
     before, depth, after = x.shape
     splits, _, columns, out_after = out.shape
     padded = pad(matrix, (0, -depth % plan.depth, 0, -columns % plan.columns)).contiguous()
     _contract[ceil_div(before * after, plan.rows) * ceil_div(columns, plan.columns), splits](
-        *(x, padded, out),
+        *(x, observed and observed.mask, padded, out),
         *(before * after, columns, depth, after, out_after, plan.steps),
+        MISSING=observed is not None,
+        ONES=observed is not None and observed.ones,
         DEPTH_LAST=after == 1,
         COLUMNS_LAST=out_after == 1,
         ROWS=plan.rows,

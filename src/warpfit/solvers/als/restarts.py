@@ -55,14 +55,16 @@ class Restarts:
         progress: bool | None,
         callback: Callable[[int, float], bool | None] | None,
         checkpoint: Checkpoint,
+        saved: Any,
     ) -> list[State]:
-        """The best comes first. The others may be on the host."""
+        """The best comes first, and the others may be on the host. It goes on from any `saved`."""
         operand, settings = self._operand, self._settings
 
         def record(wave: State) -> dict[str, Any]:
             ended = [state.record() for state in self._ended]
             wave = wave.with_factors(operand.shards.joined(wave.factors))
-            return {"begun": self._begun, "ended": ended, "wave": wave.record()}
+            begun, ridge = self._begun, settings.ridge
+            return {"begun": begun, "ended": ended, "wave": wave.record(), "ridge": ridge}
 
         def observe(wave: State) -> bool:
             traces = [trace for trace in wave.traces if not trace.ended]
@@ -79,7 +81,7 @@ class Restarts:
 
         total = ceil_div(self._count, self._at_once) * settings.max_iter
         with progress_bar("CP sweeps", total, progress) as update:
-            for wave in self._waves(starts, checkpoint.resumed(operand)):
+            for wave in self._waves(starts, saved):
                 for finished in fit(operand, wave, settings, observe):
                     self._rank(finished)
         return self._ended

@@ -1,5 +1,7 @@
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from warpfit.solvers.als.updates import Update
 
 
 @dataclass(frozen=True)
@@ -8,5 +10,9 @@ class Settings:
     max_iter: int
     tol: float
     ridge: float
-    nonnegative: Collection[int] = ()
+    updates: Sequence[Update]  # for each mode, also a fixed one
     watched: bool = False  # whether the error must be right at every check, even with tol=0
+
+    @property
+    def nonnegative(self) -> tuple[int, ...]:
+        return tuple(mode for mode, update in enumerate(self.updates) if update.nonnegative)

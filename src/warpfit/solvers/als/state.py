@@ -52,6 +52,15 @@ class State:
         factors = [factor[index] for factor in self.factors]
         return State(self.weights[index], factors, [self.traces[model].copy() for model in models])
 
+    def as_start(self) -> Start:
+        """Of the first model."""
+        return Start(self.weights[0].cpu(), [rows[0].cpu().double() for rows in self.factors])
+
+    def cosines(self) -> Tensor:
+        """Between the first model's components, on the host."""
+        rows = [factor[0].double() for factor in self.factors]
+        return torch.stack([r @ r.T for r in rows]).cpu().prod(0)
+
     def with_factors(self, factors: list[Tensor]) -> "State":
         return replace(self, factors=factors)
 

@@ -1,22 +1,31 @@
-"""The device's side of ALS: runs of sweeps, replayed as a graph."""
+"""Runs of sweeps on operands of any kind. On a GPU they are replayed as a graph."""
 
-import math
-from collections.abc import Callable, Sequence
-from itertools import repeat
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby, repeat
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.operand import Operand, row_grams
-from warpfit.ops.als_update import als_update, by_rows, is_fused, workspace
+from warpfit.data.operand import Operand
 from warpfit.ops.als_update.models import Models
 from warpfit.runtime.graph import Replay
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.state import State
-from warpfit.solvers.als.trace import Trace
+from warpfit.solvers.als.updates import Equations
 
-_MOST_DAMPING = 1e-2
+
+class Sweeper(Protocol):
+    """Updates the modes of a state in turn, in place."""
+
+    def run(self, controls: np.ndarray) -> np.ndarray:
+        """From `(sweeps, models, 2)` relaxations and dampings, to as many gains and penalties.
+
+        The controls may change only after a whole `run_length`.
+        """
+
+    def close(self) -> None: ...
 
 
 def run_length(modes: Sequence[int]) -> int:
@@ -26,33 +35,24 @@ def run_length(modes: Sequence[int]) -> int:
 
 def bytes_needed(operand: Operand, rank: int, models: int, settings: Settings) -> int:
     """An upper estimate of what a state and its sweeps allocate."""
-    schedule, longest = list(settings.modes) * run_length(settings.modes), max(operand.shape)
+    schedule, masked = list(settings.modes) * run_length(settings.modes), bool(operand.missing)
     state = 8 * models * rank * (2 * sum(operand.shape) + 2 * len(operand.shape) * rank)
     products = operand.workspace(models * rank, schedule)
-    if operand.missing:
-        pairs = models * rank * (rank + 1) // 2
-        products += operand.workspace(pairs, schedule) + 16 * pairs * sum(operand.shape)
-    if operand.missing or settings.nonnegative:
-        return state + products + by_rows.workspace(models, rank, longest, bool(operand.missing))
-    return state + products + workspace(models, rank, longest, operand.device)
+    if masked:
+        products += operand.row_grams_workspace(models, rank, schedule)
+    sizes = zip(settings.updates, operand.shape, strict=True)
+    updates = (update.workspace(models, rank, n, masked, operand.device) for update, n in sizes)
+    return state + products + max(updates)
 
 
-class Sweeper:
-    """Updates the modes of `state` in turn, in place."""
+class OperandSweeper(Sweeper):
+    """Each model has its operand. Neighbours with the same one share its passes over the data."""
 
-    def __init__(self, operand: Operand, state: State, settings: Settings) -> None:
-        self.operands = [operand.local] * len(state.traces)  # one for each model
-        self._by_rows = bool(operand.missing or settings.nonnegative)
-        fused = not self._by_rows and is_fused(state.weights.shape[1], operand.device)
-        self._set_up(state, settings, capture=operand.capturable and fused)
-
-    def _set_up(self, state: State, settings: Settings, *, capture: bool) -> None:
-        (count, rank), modes = state.weights.shape, settings.modes
-        self._state, self._modes, self._nonnegative = state, list(modes), settings.nonnegative
-        self._length = run_length(modes)
-        self._norms = np.array([operand.squared_norm or 1 for operand in self.operands])
-        self._controls: list[tuple[float, float]] = []
-        self._shards = self.operands[0].shards
+    def __init__(self, operands: list[Operand], state: State, settings: Settings) -> None:
+        (count, rank), modes, first = state.weights.shape, settings.modes, operands[0]
+        self._operands, self._modes, self._updates = operands, list(modes), settings.updates
+        self._length, self._shards, self._controls = run_length(modes), first.shards, np.empty(0)
+        self._factors = state.factors
         if state.grams is None:
             state.grams = torch.stack([*map(self._gram, range(len(state.factors)))])
         self._models = Models(
@@ -64,15 +64,18 @@ class Sweeper:
         )
         # For each sweep of a run and each model: every update's gain, then the penalty.
         self._log = state.weights.new_zeros(self._length, len(modes) + 1, count)
+        masked, updates = bool(first.missing), [settings.updates[mode] for mode in modes]
+        self._by_rows = masked and any(update.needs_row_grams for update in updates)
         self._replay = Replay(
-            lambda: self._run(self._length),
-            state.weights.device,
-            capture=capture,
-            workspace=bytes_needed(self.operands[0], rank, count, settings),
+            lambda: self._sweep(self._length),
+            first.device,
+            capture=first.capturable
+            and all(update.capturable(rank, masked, first.device) for update in updates),
+            workspace=bytes_needed(first, rank, count, settings),
         )
 
     def _gram(self, mode: int) -> Tensor:
-        rows = self._state.factors[mode].double()
+        rows = self._factors[mode].double()
         return self._shards.total(rows @ rows.mT, mode)
 
     def _join_update(self, mode: int, gain: Tensor) -> None:
@@ -83,71 +86,51 @@ class Sweeper:
         models.factors[mode].mul_((models.weights / weights).where(weights > 0, 1)[..., None])
         models.weights[:], models.grams[mode], gain[:] = weights, self._gram(mode), squares[:, -1]
 
-    def _updater(self, schedule: list[int]) -> Callable[[int, Tensor], None]:
-        """A function that updates the next mode of `schedule`, and writes the gains."""
-        models, operand = self._models, self.operands[0]
-        products, missing = operand.mttkrps(models.factors, schedule), operand.missing
-        normals = row_grams(missing, models.factors, schedule) if missing else repeat(None)
+    def _from_each(
+        self, serve: Callable[[Operand, list[Tensor], Tensor], Iterator[Tensor]]
+    ) -> Iterator[Tensor]:
+        """What `serve` yields for each operand's factors and Gram matrices, side by side."""
+        streams, first = [], 0
+        for operand, sharing in groupby(self._operands):
+            own = slice(first, first := first + len([*sharing]))
+            factors = [factor[own] for factor in self._factors]
+            streams.append(serve(operand, factors, self._models.grams[:, own]))
+        return streams[0] if len(streams) == 1 else map(_side_by_side, zip(*streams, strict=True))
 
-        def update(mode: int, gain: Tensor) -> None:
-            if self._by_rows:
-                bounded = mode in self._nonnegative
-                by_rows.als_update(models, mode, next(products), gain, next(normals), bounded)
-            else:
-                als_update(models, mode, next(products), gain)
-
-        return update
-
-    def _run(self, sweeps: int) -> None:
-        models, update = self._models, self._updater(self._modes * sweeps)
+    def _sweep(self, sweeps: int) -> None:
+        models, schedule = self._models, self._modes * sweeps
+        products = self._from_each(lambda data, factors, _: data.mttkrps(factors, schedule))
+        row_grams: Iterator[Tensor | None] = repeat(None)
+        if self._by_rows:
+            row_grams = self._from_each(lambda data, f, grams: data.row_grams(f, schedule, grams))
         for log in self._log[:sweeps]:
             for mode, gain in zip(self._modes, log, strict=False):
-                update(mode, gain)
+                self._updates[mode](models, Equations(mode, next(products), next(row_grams)), gain)
                 if mode == self._shards.mode:
                     self._join_update(mode, gain)
             if models.ridge:
                 torch.sum(models.ridge * models.weights.square(), 1, out=log[-1])
 
-    def advance(self, sweeps: int) -> None:
-        """Run `sweeps` more sweeps, wait for them, and extend the traces."""
-        traces, logs = self._state.traces, []
-        controls = [(trace.relaxation, self._damping(trace)) for trace in traces]
+    def run(self, controls: np.ndarray) -> np.ndarray:
+        sweeps, logs = len(controls), []
         for done in range(0, sweeps, self._length):
-            # A start has no direction worth extrapolating: the first run is plain ALS.
-            plain = self._state.sweeps + done == 0
-            self._set_controls([(1, damping) for _, damping in controls] if plain else controls)
+            if not np.array_equal(controls[done], self._controls):
+                self._controls = controls[done]
+                self._models.controls.copy_(torch.from_numpy(self._controls), non_blocking=True)
             if sweeps - done >= self._length:
                 self._replay()
             else:
-                self._run(sweeps - done)
+                self._sweep(sweeps - done)
             logs.append(self._log.clone())
-        log = (
-            self._shards.group.agreed(torch.cat(logs)).numpy(force=True)[:sweeps] / self._norms
-        ).T
-        for trace, gains, penalties in zip(
-            traces, log[:, :-1].sum(1).tolist(), log[:, -1].tolist(), strict=True
-        ):
-            trace.advance(gains, penalties)
-
-    def _damping(self, trace: Trace) -> float:
-        """Enough that a singular solve cannot blow rounding errors up.
-
-        Those of the products add up to noise² / damping to the loss, which must stay well under
-        the loss itself. Those of the inverse grow with the rank.
-        """
-        noise, rank = self.operands[0].noise, self._state.weights.shape[1]
-        if not trace.gains:  # the first sweeps may take the loss anywhere
-            return math.sqrt(noise)
-        wanted = min(30 * noise**2 / max(trace.loss, noise**2), _MOST_DAMPING)
-        # With missing cells the normal matrices are products too, and have their noise.
-        return max(wanted, 4 * noise * (rank if self.operands[0].missing else 1), 1e-12 * rank)
-
-    def _set_controls(self, controls: list[tuple[float, float]]) -> None:
-        if controls != self._controls:
-            self._controls = controls
-            host = torch.tensor(controls, dtype=torch.float64, device="cpu")
-            self._models.controls.copy_(host, non_blocking=True)
+        log = self._shards.group.agreed(torch.cat(logs)).numpy(force=True)[:sweeps]
+        return np.stack([log[:, :-1].sum(1), log[:, -1]], 2)
 
     def close(self) -> None:
         self._replay.close()
         del self._replay  # it refers back to us, and the cycle would keep the data alive
+
+
+def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
+    """The slices of one operand may share a Gram matrix where those of another do not."""
+    size = max(part.shape[1] for part in parts)
+    return torch.cat([part.expand(-1, size, *part.shape[2:]) for part in parts])

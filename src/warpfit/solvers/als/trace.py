@@ -13,6 +13,7 @@ from warpfit.solvers.history import error_history
 
 FIRST_RELAXATION = 1.5
 _MOST_RELAXATION = 1.95
+_MOST_DAMPING = 1e-2
 
 
 @dataclass
@@ -75,6 +76,16 @@ class Trace:
             plain_rate = min((rate + omega - 1) ** 2 / (rate * omega**2), 1)
             best = 2 / (1 + math.sqrt(1 - plain_rate))
             self.relaxation = min(best, (omega + 2) / 2, _MOST_RELAXATION)
+
+    def damping(self, noise: float, least: float) -> float:
+        """Enough that a singular solve cannot blow rounding errors up.
+
+        Those of the products add up to noise² / damping to the loss, which must stay well under
+        the loss itself. Those of the inverse grow with the rank, and set the `least`.
+        """
+        if not self.gains:  # the first sweeps may take the loss anywhere
+            return math.sqrt(noise)
+        return max(min(30 * noise**2 / max(self.loss, noise**2), _MOST_DAMPING), least)
 
     def history(self) -> np.ndarray:
         return error_history(self.loss, self.gains, self.penalties)

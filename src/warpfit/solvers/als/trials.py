@@ -1,9 +1,8 @@
 """Ranks, restarts and folds side by side. A lower rank is padded with components at zero."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -11,17 +10,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from warpfit.data.operand import Operand, row_grams
+from warpfit.data.operand import Operand
 from warpfit.ops import fold_update
-from warpfit.ops.als_update import by_rows
-from warpfit.runtime.device import card_of
+from warpfit.ops.als_update.models import Models
+from warpfit.ops.fold_update.layout import Blocks
 from warpfit.runtime.memory import most_at_once, require
+from warpfit.solvers.als import compiled
 from warpfit.solvers.als.fit import fit
 from warpfit.solvers.als.folds import Folds
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.state import State
-from warpfit.solvers.als.sweeps import Sweeper, bytes_needed
+from warpfit.solvers.als.sweeps import bytes_needed
 from warpfit.solvers.als.trace import Trace
+from warpfit.solvers.als.updates import Equations, Update
 
 _MOST_AT_ONCE = 2048
 
@@ -41,44 +42,33 @@ def _in_blocks(folds: Folds, rank: int) -> bool:
     return whole.missing is None and fold_update.applies(rank, folds.classes, whole.device)
 
 
-class _FoldSweeper(Sweeper):
-    """The models of a fold are neighbours, and share its passes over the data."""
+@dataclass
+class _AroundBlocks(Update):
+    """For complete data, where the only missing cells are those that a fold holds out."""
 
-    def __init__(self, folds: Folds, trials: list[Trial], settings: Settings, state: State) -> None:
-        trials = [trials[trace.number] for trace in state.traces]
-        self.operands, self._blocks = [_data(folds, trial) for trial in trials], None
-        if _in_blocks(folds, state.weights.shape[1]):
-            chosen, ranks, _ = map(list, zip(*trials, strict=True))
-            self._blocks = folds.blocks(chosen, ranks, state.factors)
-        capture = self._blocks is not None and card_of(folds.whole.device) is not None
-        self._set_up(state, settings, capture=capture)
+    blocks: Blocks
+    nonnegative: bool
+    needs_row_grams = False
 
-    def _joined(
-        self, serve: Callable[[Operand, list[Tensor]], Iterator[Tensor]]
-    ) -> Iterator[Tensor]:
-        streams, first = [], 0
-        for operand, run in groupby(self.operands):
-            stop = first + len([*run])
-            streams.append(serve(operand, [factor[first:stop] for factor in self._models.factors]))
-            first = stop
-        return (torch.cat(parts) for parts in zip(*streams, strict=True))
+    def __call__(self, models: Models, equations: Equations, gain: Tensor) -> None:
+        mode, product, _ = equations
+        fold_update.fold_update(models, self.blocks, mode, product, gain, self.nonnegative)
 
-    def _updater(self, schedule: list[int]) -> Callable[[int, Tensor], None]:
-        def normals_of(operand: Operand, factors: list[Tensor]) -> Iterator[Tensor]:
-            assert operand.missing
-            return row_grams(operand.missing, factors, schedule)
+    def capturable(self, rank: int, masked: bool, device: torch.device) -> bool:
+        return True
 
-        products = self._joined(lambda operand, factors: operand.mttkrps(factors, schedule))
-        normals = self._joined(normals_of) if self.operands[0].missing else repeat(None)
 
-        def update(mode: int, gain: Tensor) -> None:
-            product, bounded = next(products), mode in self._nonnegative
-            if self._blocks is None:
-                by_rows.als_update(self._models, mode, product, gain, next(normals), bounded)
-            else:
-                fold_update.fold_update(self._models, self._blocks, mode, product, gain, bounded)
-
-        return update
+def _assign(
+    folds: Folds, trials: list[Trial], settings: Settings, state: State
+) -> tuple[list[Operand], Settings]:
+    trials, rank = [trials[trace.number] for trace in state.traces], state.weights.shape[1]
+    operands = [_data(folds, trial) for trial in trials]
+    if compiled.applies(operands, rank, settings) or not _in_blocks(folds, rank):
+        return operands, settings
+    chosen, ranks, _ = map(list, zip(*trials, strict=True))
+    blocks = folds.blocks(chosen, ranks, state.factors)
+    updates = [_AroundBlocks(blocks, update.nonnegative) for update in settings.updates]
+    return operands, replace(settings, updates=updates)
 
 
 def _begin(folds: Folds, trials: list[Trial], settings: Settings) -> State:
@@ -124,8 +114,8 @@ def fit_trials(
         count = most_at_once(min(len(left), _MOST_AT_ONCE), needed, whole.device, spare)
         require(needed(count), whole.device, "Lower the ranks", budget, held)
         wave, left = sorted(left[:count]), left[count:]
-        sweeping = partial(_FoldSweeper, folds, wave, settings)
-        for state in fit(whole, _begin(folds, wave, settings), settings, observe, sweeping):
+        assign = partial(_assign, folds, wave, settings)
+        for state in fit(whole, _begin(folds, wave, settings), settings, observe, assign):
             trial = wave[state.traces[0].number]
             factors = [factor[:, : trial.rank] for factor in state.factors]
             yield trial, replace(state, weights=state.weights[:, : trial.rank], factors=factors)

@@ -1,35 +1,61 @@
-"""A safer start where few cells are observed."""
+"""Safer starts where cells are missing."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from warpfit.data.operand import Operand
 from warpfit.solvers.als.fit import fit
 from warpfit.solvers.als.settings import Settings
-from warpfit.solvers.als.start import Start
+from warpfit.solvers.als.start import Start, admissible
 from warpfit.solvers.als.state import State
+from warpfit.solvers.als.updates import updates_for
 
 _AMPLE_CELLS = 50  # observed for each loading
 _RIDGES = (1, 0.3, 0.1, 0.03, 0.01, 0.003)
 _SWEEPS = 12
+_NOISE_BELOW_ZERO = 0.05  # of the peak: data that goes no lower counts as non-negative
+_BOUNDED_SWEEPS, _BOUNDED_TOL = 30, 1e-4
+
+
+def _ends(operand: Operand, starts: Sequence[Start], stage: Settings) -> list[State]:
+    begun = State.begin(operand, starts, stage.ridge)
+    return [*fit(operand, begun, replace(stage, watched=False), lambda _: False)]
+
+
+def under_ridge(
+    operand: Operand, starts: Sequence[Start], settings: Settings, ridge: float
+) -> list[State]:
+    """Each start after a few sweeps."""
+    return _ends(operand, starts, replace(settings, max_iter=_SWEEPS, tol=0, ridge=ridge))
+
+
+def bounded_if_possible(operand: Operand, settings: Settings) -> Settings:
+    """With a bound on every mode, if the data is non-negative.
+
+    That keeps components from growing while they cancel each other, which is slow to undo.
+    """
+    (least, peak), order = operand.extremes, len(operand.shape)
+    if order > 2 and -least < _NOISE_BELOW_ZERO * peak:
+        return replace(settings, updates=updates_for(order, range(order)))
+    return settings
 
 
 def warmed_up(operand: Operand, start: Start, settings: Settings) -> Start:
-    """After sweeps under a falling ridge.
+    """After sweeps under a falling ridge if few cells are observed, and under a bound.
 
-    Without it, a component can move into the missing cells and grow there without bound.
+    Without the ridge, a component can move into the missing cells and grow there.
     """
-    missing, loadings = operand.missing, len(start.weights) * sum(operand.shape)
-    if (
-        missing is None
-        or missing.observed_share * math.prod(operand.shape) > _AMPLE_CELLS * loadings
-    ):
+    if (missing := operand.missing) is None:
         return start
-    for ridge in (missing.observed_share * share for share in _RIDGES):
-        if ridge > settings.ridge:
-            stage = replace(settings, max_iter=_SWEEPS, tol=0, ridge=ridge, watched=False)
-            (state,) = fit(operand, State.begin(operand, [start], ridge), stage, lambda _: False)
-            start = Start(
-                state.weights[0].cpu(), [rows[0].cpu().double() for rows in state.factors]
-            )
+    stage = bounded_if_possible(operand, settings)
+    start = admissible(operand, start, stage.modes, stage.nonnegative)
+    loadings = len(start.weights) * sum(operand.shape)
+    if missing.observed_share * math.prod(operand.shape) <= _AMPLE_CELLS * loadings:
+        for ridge in (missing.observed_share * share for share in _RIDGES):
+            if ridge > settings.ridge:
+                start = under_ridge(operand, [start], stage, ridge)[0].as_start()
+    elif stage.nonnegative != settings.nonnegative:
+        stage = replace(stage, max_iter=_BOUNDED_SWEEPS, tol=_BOUNDED_TOL)
+        start = _ends(operand, [start], stage)[0].as_start()
     return start

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from torch import Tensor
 
-from warpfit.data.operand import Operand, row_grams
+from warpfit.data.operand import Operand
 from warpfit.ops import nmf_update
 from warpfit.ops.nnls import SETTLED
 from warpfit.runtime.graph import Replay
@@ -31,7 +31,7 @@ def _least_squares(problem: Problem, h: Tensor, l1: float, l2: float, settled: f
         normal = (units @ units.T)[None]
     else:
         factors = [h.new_zeros(1, len(h), len(targets)), units[None].to(h.dtype)]
-        normal = next(row_grams(operand.missing, factors, [0]))[0]
+        normal = next(operand.row_grams(factors, [0]))[0]
     normal *= lengths * lengths[:, None]
     normal.diagonal(0, 1, 2).add_(l2)
     rows = solve_rows(normal, targets, True, max(operand.noise, _LEAST_NOISE), settled)

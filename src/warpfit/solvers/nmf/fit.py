@@ -9,13 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.ops.nnls import LARGEST_RANK
-from warpfit.runtime.graph import Replay
+from warpfit.solvers.nmf import compiled
 from warpfit.solvers.nmf.problem import Problem
-from warpfit.solvers.nmf.steps import Steps, balanced, bytes_needed, tidied
+from warpfit.solvers.nmf.steps import OperandSteps, Steps, balanced, tidied
 from warpfit.solvers.nmf.stopping import CHECK_EVERY, Stopping
 
 _PLAIN = 3  # iterations before descent is over-relaxed
+
+
+def _steps(problem: Problem, values: list[Tensor]) -> closing[Steps]:
+    small = compiled.applies(problem, values[0].shape[1])
+    return closing((compiled.CompiledSteps if small else OperandSteps)(problem, values))
 
 
 class Fitted(NamedTuple):
@@ -40,12 +44,12 @@ class Batch:
     def begin(cls, problem: Problem, values: list[Tensor], first: int) -> "Batch":
         """After the first iterations. The models are numbered from `first`."""
         (models, rank, _), done = values[0].shape, min(_PLAIN, problem.settings.max_iter)
-        steps, stopping = Steps(problem, problem.operand.shards.owned(values)), Stopping(problem)
-        marks = stopping.marks_before(steps)
-        for iteration in range(done):
-            steps.iterate(relaxed=False)
-            if iteration == 0:
-                stopping.after_first(steps, marks)
+        stopping = Stopping(problem)
+        with _steps(problem, problem.operand.shards.owned(values)) as steps:
+            marks = stopping.marks_before(steps)
+            steps.run(1, relaxed=False)
+            stopping.after_first(steps, marks)
+            steps.run(done - 1, relaxed=False)
         numbers, running = first + np.arange(models), np.ones(models, bool)
         return cls(balanced(problem, steps.values), numbers, running, marks, np.arange(rank), done)
 
@@ -60,23 +64,21 @@ def fit(
     problem: Problem, batch: Batch, report: Callable[[Batch], None], rng: np.random.RandomState
 ) -> Iterator[Fitted]:
     """Yield each model as it ends. `rng` is for shuffling."""
-    operand, settings, (models, rank, _) = problem.operand, problem.settings, batch.values[0].shape
-    stopping, workspace = Stopping(problem), bytes_needed(operand, rank, models, settings)
-    capture = operand.capturable and rank <= LARGEST_RANK
-    batch.values = operand.shards.owned(batch.values)
+    operand, settings, rank = problem.operand, problem.settings, batch.values[0].shape[1]
+    stopping, batch.values = Stopping(problem), operand.shards.owned(batch.values)
     while True:
-        steps = Steps(problem, batch.values)
-        iterate = Replay(steps.iterate, operand.device, capture=capture, workspace=workspace)
-        with closing(iterate):
+        with _steps(problem, batch.values) as steps:
             # Finished models ride along until they are half of the batch.
             while 2 * batch.running.sum() > len(batch.running):
                 due = min(batch.done - batch.done % CHECK_EVERY + CHECK_EVERY, settings.max_iter)
-                for _ in range(batch.done, due):
-                    if settings.shuffle and settings.solver == "cd":
+                if settings.shuffle and settings.solver == "cd":
+                    for _ in range(batch.done, due):
                         shuffled = rng.permutation(rank)
                         steps.reorder(torch.from_numpy(shuffled).to(operand.device))
                         batch.order = batch.order[shuffled]
-                    iterate()
+                        steps.run(1)
+                else:
+                    steps.run(due - batch.done)
                 met, batch.done = stopping.met(steps, batch.marks, due), due
                 for model in np.flatnonzero(batch.running & (met | (due == settings.max_iter))):
                     factors = [factor[model, batch.order.argsort()] for factor in batch.values]

@@ -1,13 +1,19 @@
 """Iterations on models side by side."""
 
+from functools import partial
+from typing import Protocol
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.operand import Operand, row_grams
+from warpfit.data.operand import Operand
 from warpfit.ops import nmf_update
+from warpfit.ops.als_update import workspace_by_rows
 from warpfit.ops.nmf_update.factor import Factor, Rule
+from warpfit.ops.nnls import LARGEST_RANK
 from warpfit.ops.tiling import ceil_div
+from warpfit.runtime.graph import Replay
 from warpfit.solvers.nmf.problem import Problem, Settings
 
 _RELAXATION = 1.8
@@ -20,8 +26,8 @@ def bytes_needed(operand: Operand, rank: int, models: int, settings: Settings) -
     columns = models * rank
     needed = 8 * columns * (sum(operand.shape) * operand.dtype.itemsize + 8 * rank)
     if operand.missing and settings.solver == "cd":
-        needed += 24 * columns * (rank + 4) * max(operand.shape)
-        columns *= (rank + 1) // 2
+        needed += workspace_by_rows(models, rank, max(operand.shape), True, operand.device)
+        needed += operand.row_grams_workspace(models, rank, [0, 1])
     elif operand.device.type == "cuda" and settings.solver != "cd":
         needed += 128 * ceil_div(rank, 8) * models * max(operand.shape)  # the quotient op's copy
     return needed + operand.workspace(columns, [0, 1])
@@ -34,7 +40,7 @@ def multiplicative_rule(problem: Problem, mode: int) -> Rule:
     return Rule(*problem.penalties(mode), 1.0, power=power, least=_LEAST)
 
 
-def _rule(problem: Problem, rank: int, mode: int) -> Rule:
+def rule_for(problem: Problem, rank: int, mode: int) -> Rule:
     settings = problem.settings
     if settings.solver == "cd":
         # More passes spare iterations. They are cheap where slices are long beside the rank.
@@ -65,12 +71,30 @@ def tidied(problem: Problem, factors: list[Tensor]) -> list[Tensor]:
     return balanced(problem, [factor * alive for factor in factors])
 
 
-class Steps:
+class Steps(Protocol):
     """Works in place on `values (models, rank, size)`: this process's slices, if sharded."""
+
+    values: list[Tensor]
+    has_iterated: bool
+
+    def run(self, count: int, *, relaxed: bool = True) -> None:
+        """So many iterations."""
+
+    def reorder(self, order: Tensor) -> None:
+        """Put the components in this order, which is the one that coordinate descent takes."""
+
+    def slopes(self) -> np.ndarray:
+        """`(2, models)`: the sums of both factors' `Factor.slopes`, from the last descent."""
+
+    def close(self) -> None: ...
+
+
+class OperandSteps(Steps):
+    """For any operand and rule. On a GPU, relaxed iterations are replayed as a graph."""
 
     def __init__(self, problem: Problem, values: list[Tensor]) -> None:
         self._problem, self.values = problem, values
-        self._rules = [_rule(problem, values[0].shape[1], mode) for mode in range(2)]
+        self._rules = [rule_for(problem, values[0].shape[1], mode) for mode in range(2)]
         self.has_iterated = False
         self._descends = problem.settings.solver == "cd"
         complete = problem.operand.missing is None
@@ -79,6 +103,21 @@ class Steps:
         self._operand = problem.operand.local
         for mode in range(len(self._factors)):
             self._join(mode)
+        operand, (models, rank, _) = problem.operand, values[0].shape
+        self._replay = Replay(
+            partial(self._iterate, relaxed=True),
+            operand.device,
+            capture=operand.capturable and rank <= LARGEST_RANK,
+            workspace=bytes_needed(operand, rank, models, problem.settings),
+        )
+
+    def run(self, count: int, *, relaxed: bool = True) -> None:
+        for _ in range(count):
+            self._replay() if relaxed else self._iterate(relaxed=False)
+
+    def close(self) -> None:
+        self._replay.close()
+        del self._replay  # it refers back to us, and the cycle would keep the data alive
 
     def _join(self, mode: int) -> None:
         """Each process has taken its own slices for the whole factor."""
@@ -87,7 +126,7 @@ class Steps:
             factor.gram.copy_(shards.total(factor.gram))
             factor.normalise()
 
-    def iterate(self, *, relaxed: bool = True) -> None:
+    def _iterate(self, *, relaxed: bool) -> None:
         operand, loss, factors = self._operand, self._problem.loss, self._factors
         units, self.has_iterated = [factor.units for factor in factors], True
         for mode, rule in enumerate(self._rules):
@@ -98,21 +137,20 @@ class Steps:
             if self._descends and not relaxed:
                 rule = rule._replace(step=1.0)
             products = next(operand.mttkrps(units, [mode]))
-            grams = next(row_grams(operand.missing, units, [mode])) if operand.missing else None
-            own, other = factors[mode], factors[1 - mode]
+            own, other, grams = factors[mode], factors[1 - mode], None
+            if operand.missing:  # a mode's own Gram matrix is not read
+                cosines = other.cosines.expand(2, -1, -1, -1)
+                grams = next(operand.row_grams(units, [mode], cosines))
             nmf_update.least_squares(own, other, products, loss.scale, rule, grams)
             self._join(mode)
 
     def reorder(self, order: Tensor) -> None:
-        """Put the components in this order, which is the one that coordinate descent takes."""
         for factor in self._factors:
             factor.values.copy_(factor.values[:, order])
             factor.units.copy_(factor.units[:, order])
             factor.gram.copy_(factor.gram[:, order][:, :, order])
 
     def slopes(self) -> np.ndarray:
-        """Of the last descent: each model's free slopes, and what rounding alone would leave."""
         shards = self._operand.shards
         both = (shards.total(factor.slopes, mode) for mode, factor in enumerate(self._factors))
-        sums = shards.group.agreed(torch.add(*both)).numpy(force=True)
-        return sums.T * np.array([[1], [4 * self._problem.operand.noise]])
+        return shards.group.agreed(torch.add(*both)).numpy(force=True).T

@@ -41,7 +41,8 @@ class Stopping:
                 self._last_check.record()
             return np.zeros(len(first), bool)
         if self._descends:
-            slopes, floor = steps.slopes()
+            slopes, products = steps.slopes()
+            floor = 4 * self._problem.operand.noise * products  # what rounding alone would leave
             return (slopes <= np.maximum(self._tol * first, floor)) & steps.has_iterated
         before, last[:] = last.copy(), self._problem.errors(steps.values)
         interval = (done - 1) % CHECK_EVERY + 1  # the last may be short

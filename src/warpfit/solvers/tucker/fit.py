@@ -1,19 +1,13 @@
-"""The host's side of a Tucker fit: filling missing cells, and when to stop."""
+"""The host's side of a Tucker fit: when to stop."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice
 
-from torch import Tensor
-
 from warpfit.data.operand import Operand
-from warpfit.solvers.tucker.hooi import Hooi
-from warpfit.solvers.tucker.nonnegative import Nonnegative
+from warpfit.solvers.tucker.sweeps import Report, Sweeper, sweeps
 
-Sweeper = Hooi | Nonnegative
-
-_RUN = 60  # sweeps that share their passes over the data
 _QUIET_INTERVAL = 6  # sweeps between waits for the device, where there is no stopping test
 
 
@@ -28,23 +22,32 @@ class Course:
     interrupted: bool = False
 
 
-def bytes_needed(operand: Operand, ranks: Sequence[int | None]) -> int:
-    """An upper estimate."""
-    sizes = [rank or size for rank, size in zip(ranks, operand.shape, strict=True)]
-    core = math.prod(sizes)
-    pairs = [(rank, size) for rank, size in zip(ranks, operand.shape, strict=True) if rank]
-    chain = max(core // rank * size for rank, size in pairs)
-    small = 8 * (8 * core + 8 * sum(rank * size for rank, size in pairs))
-    return operand.chain_workspace(ranks) + (16 + operand.dtype.itemsize) * chain + small
-
-
-def _sweeps(operand: Operand, first: Operand, sweeper: Sweeper) -> Iterator[Tensor]:
-    """`first` is the operand, with something in any missing cells."""
-    while operand.missing is None:
-        yield from sweeper.sweeps(operand, _RUN)
-    while True:
-        yield from sweeper.sweeps(first, 1)
-        first = operand.missing.filled(sweeper.core, sweeper.factors)
+def _advance(
+    operand: Operand,
+    sweeper: Sweeper,
+    course: Course,
+    reports: list[Report],
+    tol: float,
+    tested: bool,
+) -> None:
+    whole, residual = operand.squared_norm or 1, reports[-1].residual
+    shares = [operand.shards.group.agreed(report.shares).tolist() for report in reports]
+    course.falls += [sum(after - before for before, after in updates) for updates in shares]
+    loss = max(operand.squared_norm / whole - shares[-1][-1][1], 0)
+    # That difference of norms is too blurred once the loss is small.
+    if operand.missing or (tested and loss < max(100 * operand.noise, 1e-9)):
+        if residual is None:
+            residual = operand.tucker_residual(sweeper.core, sweeper.factors)
+        loss = float(residual) / whole
+        if (measured := course.measured) is not None:
+            course.falls[-1] = measured - loss
+        stalled = measured is not None and measured <= loss * (1 + tol) ** 2
+        course.converged = tol > 0 and (stalled or loss <= (4 * operand.noise) ** 2)
+        course.measured = loss
+    else:
+        course.converged = tol > 0 and loss + course.falls[-1] <= loss * (1 + tol) ** 2
+        course.measured = None
+    course.loss = loss
 
 
 def fit(
@@ -58,25 +61,11 @@ def fit(
     watched: bool,
 ) -> None:
     """Go on with `course`. `observe` may stop the fit. If `watched`, each loss must be right."""
-    whole, shards = operand.squared_norm or 1, operand.shards
-    complete, tested = operand.missing is None, tol > 0 or watched
-    sweeps = _sweeps(operand, first, sweeper)
-    while len(course.falls) < max_iter and not (course.converged or course.interrupted):
-        count = min(_QUIET_INTERVAL if complete and not tested else 1, max_iter - len(course.falls))
-        reports = [shards.group.agreed(report).tolist() for report in [*islice(sweeps, count)]]
-        course.falls += [sum(after - before for before, after in report) for report in reports]
-        loss = max(operand.squared_norm / whole - reports[-1][-1][1], 0)
-        # That difference of norms is too blurred once the loss is small.
-        if not complete or (tested and loss < max(100 * operand.noise, 1e-9)):
-            loss = operand.tucker_residual(sweeper.core, sweeper.factors) / whole
-            if (measured := course.measured) is not None:
-                course.falls[-1] = measured - loss
-            stalled = measured is not None and measured <= loss * (1 + tol) ** 2
-            course.converged = tol > 0 and (stalled or loss <= (4 * operand.noise) ** 2)
-            course.measured = loss
-        else:
-            course.converged = tol > 0 and loss + course.falls[-1] <= loss * (1 + tol) ** 2
-            course.measured = None
-        course.loss = loss
-        course.interrupted = observe()
-    sweeper.factors = shards.joined(sweeper.factors)
+    tested = tol > 0 or watched
+    interval = 1 if tested or operand.missing else _QUIET_INTERVAL
+    with closing(sweeps(operand, first, sweeper)) as run:
+        while len(course.falls) < max_iter and not (course.converged or course.interrupted):
+            reports = [*islice(run, min(interval, max_iter - len(course.falls)))]
+            _advance(operand, sweeper, course, reports, tol, tested)
+            course.interrupted = observe()
+    sweeper.factors = operand.shards.joined(sweeper.factors)

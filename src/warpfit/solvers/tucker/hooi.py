@@ -12,7 +12,7 @@ from warpfit.ops.multilinear import Matrices, converted, fold
 from warpfit.ops.orthonormalise import orthonormalise
 from warpfit.ops.subspace_steps import reference, subspace_steps
 
-_STEPS = 2  # of subspace iteration in an update; the next sweep goes on from there
+STEPS = 2  # of subspace iteration in an update; the next sweep goes on from there
 
 
 def _orthonormalise_across(shards: Shards, rows: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ class Hooi:
             for mode, basis in bases.items():
                 chain = next(chains)
                 step = across if mode == shards.mode else subspace_steps
-                found = step(chain.movedim(mode, -1), basis, _STEPS, self._scale)
+                found = step(chain.movedim(mode, -1), basis, STEPS, self._scale)
                 self.factors[mode] = bases[mode] = found.basis
                 matrices[mode] = found.narrow
                 shares.append(found.squares)

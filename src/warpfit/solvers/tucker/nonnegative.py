@@ -1,12 +1,13 @@
 """Tucker with bounds: HALS for the factors, and accelerated projected gradient for the core."""
 
-import math
 from collections.abc import Collection, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from warpfit.data.operand import Operand
+from warpfit.ops.core_step import core_step
 from warpfit.ops.multilinear import (
     Matrices,
     converted,
@@ -20,8 +21,7 @@ from warpfit.ops.multilinear import (
 )
 from warpfit.ops.row_step import row_step
 
-_CORE_STEPS = 25
-_RELAXATION = 1.5
+RELAXATION = 1.5
 
 
 class Nonnegative:
@@ -31,9 +31,9 @@ class Nonnegative:
 
     def __init__(self, operand: Operand, factors: Matrices, modes: Collection[int]) -> None:
         self._whole, self._shards = operand.squared_norm or 1, operand.shards
-        self.factors, self._bounded = self._shards.owned(factors), modes
+        self.factors, self.bounded = self._shards.owned(factors), modes
         self._modes = [mode for mode, factor in enumerate(factors) if factor is not None]
-        self._damping = max(100 * operand.noise, 1e-12)
+        self.damping = max(100 * operand.noise, 1e-12)
 
     def start_core(self, operand: Operand, core: Tensor | None) -> None:
         projection = operand.ttm_chain(converted(self.factors, operand.dtype)).double()
@@ -69,9 +69,9 @@ class Nonnegative:
             (normal / sizes / sizes[:, None])[None, None],
             (y @ slices.T / sizes)[None],
             (old.T * sizes)[None],
-            nonnegative=mode in self._bounded,
-            relaxation=_RELAXATION,
-            damping=self._damping,
+            nonnegative=mode in self.bounded,
+            relaxation=RELAXATION,
+            damping=self.damping,
         )
         new = (rows[0] / sizes).T
         lengths = self._shards.lengths(new, mode)
@@ -83,26 +83,19 @@ class Nonnegative:
     def _update_core(self, projection: Tensor) -> tuple[Tensor, Tensor]:
         normals = self._grams(self.factors)
         slope = projection - mode_products(self.core, normals)
-        if len(self._bounded) == projection.ndim:
-            step = self._bounded_step(slope, normals)
+        if len(self.bounded) == projection.ndim:
+            step = core_step(self.core, slope, normals)
         else:
-            inverses = [
-                n if n is None else torch.linalg.pinv(n, rtol=self._damping, hermitian=True)
-                for n in normals
-            ]
-            step = mode_products(slope, inverses)
+            step = mode_products(slope, [n if n is None else self._inverse(n) for n in normals])
         gain = (step * (2 * slope - mode_products(step, normals))).sum()
         explained = (self.core * (projection + slope)).sum() + gain.clamp(min=0)
         self.core = (self.core + step).where(gain > 0, self.core)  # momentum may overshoot
         return gain.clamp(min=0), explained
 
-    def _bounded_step(self, slope: Tensor, normals: Matrices) -> Tensor:
-        # A row sum bounds the largest eigenvalue, and closely for non-negative factors.
-        scaled = [n if n is None else n / n.sum(1).max() for n in normals]
-        pull = slope / math.prod(n.sum(1).max() for n in normals if n is not None)
-        step = ahead = torch.zeros_like(slope)
-        least = -self.core
-        for turn in range(_CORE_STEPS):
-            latest = torch.maximum(ahead + pull - mode_products(ahead, scaled), least)
-            step, ahead = latest, latest.lerp(step, -turn / (turn + 3))
-        return step
+    def _inverse(self, normal: Tensor) -> Tensor:
+        """N (N + damping)⁻², which like a pseudo-inverse leaves out what N does not determine."""
+        inverse, zeros = normal[None], torch.zeros_like(normal)[None]
+        rule = partial(row_step, nonnegative=False, relaxation=1.0, damping=self.damping)
+        for _ in range(2):
+            inverse, _ = rule(normal[None, None], inverse, zeros)
+        return inverse[0]

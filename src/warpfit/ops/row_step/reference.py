@@ -1,12 +1,8 @@
-"""A least-squares step for each row of a factor, with its own normal matrix or a bound."""
-
 import torch
 from torch import Tensor
 
 from warpfit.ops.nnls import SETTLED, nnls
-
-PASSES = 8  # cheap beside a pass over the data, and enough to nearly solve most rows
-TINY = 1e-290
+from warpfit.ops.row_step.config import PASSES, TINY
 
 
 def times(normal: Tensor, rows: Tensor) -> Tensor:
@@ -18,19 +14,13 @@ def row_step(
     normal: Tensor,
     target: Tensor,
     current: Tensor,
-    *,
     nonnegative: bool,
     relaxation: Tensor | float,
     damping: Tensor | float,
     passes: int = PASSES,
     settled: float = SETTLED,
 ) -> tuple[Tensor, Tensor]:
-    """The new rows, and each model's fall of a·normal·a − 2 target·a. All is float64.
-
-    `target` and `current` are `(models, rows, rank)`, and `normal` is
-    `(models, 1 or rows, rank, rank)`. `relaxation`, from 1 to 2, stretches the step, and `damping`
-    is relative to a normal matrix's mean diagonal. Either may be `(models, 1, 1)`.
-    """
+    """Here `relaxation` and `damping` may also be `(models, 1, 1)`."""
     shared = normal.shape[1] == 1
 
     def gain_of(step: Tensor) -> Tensor:

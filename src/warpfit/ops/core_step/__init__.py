@@ -1,0 +1,19 @@
+"""A step of a non-negative Tucker core, by accelerated projected gradient."""
+
+from torch import Tensor
+
+from warpfit.ops.core_step import config, reference
+from warpfit.ops.multilinear import Matrices
+from warpfit.runtime.device import card_of
+
+
+def core_step(core: Tensor, slope: Tensor, normals: Matrices) -> Tensor:
+    """A step d ≥ −core that raises 2 slope·d − d·(d times `normals`). All is float64.
+
+    The normal matrices have no negative entry.
+    """
+    if (card := card_of(core.device)) is None or not config.suits_one_block(core.shape):
+        return reference.core_step(core, slope, normals)
+    from warpfit.ops.core_step import gpu
+
+    return gpu.core_step(core, slope, normals, card)

@@ -1,0 +1,35 @@
+"""Each slice's Gram matrix over its observed cells: Σ z zᵀ, with z a cell's Khatri-Rao row.
+
+It takes a term only for each marked cell. Where those are the missing ones, their sum is taken
+off the sum over all cells, which is the product of the modes' Gram matrices. A mode that the
+marks leave out multiplies the result by its own.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from warpfit.ops.khatri_rao import khatri_rao
+from warpfit.ops.row_grams import config
+from warpfit.ops.row_grams.marks import Marks
+from warpfit.runtime.device import card_of
+
+
+def row_grams(marks: Marks, factors: Sequence[Tensor], grams: Tensor, mode: int) -> Tensor:
+    """`(models, slices, rank, rank)` in float64. On a GPU the rank is `LARGEST_RANK` at most.
+
+    `factors` are `(models, rank, size)`, and `grams (modes, models, rank, rank)` are theirs. Those
+    of `mode` are not read.
+    """
+    *slow, inner = (factors[m] for m in marks.modes)
+    outer = khatri_rao(slow) if slow else None
+    constant = [m for m in range(len(factors)) if m != mode and m not in marks.modes]
+    guard = config.guard_for(inner.dtype)
+    if (card := card_of(inner.device)) is None:
+        from warpfit.ops.row_grams import cpu
+
+        return cpu.row_grams(marks, outer, inner, grams, constant, guard)
+    from warpfit.ops.row_grams import gpu
+
+    plan = config.plan(marks.words.shape, *inner.shape[:2], card)
+    return gpu.row_grams(marks, outer, inner, grams, constant, guard, plan)

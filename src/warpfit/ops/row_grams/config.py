@@ -1,0 +1,54 @@
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+
+from warpfit.ops.tiling import ceil_div, smallest_tile
+from warpfit.runtime.device import Card
+
+LARGEST_RANK = 64  # a slice's sums must fit a warp's registers
+WARPS = 4  # of a block
+_LONGEST_RUN = 4096  # words whose terms one float32 may add up
+
+
+def guard_for(dtype: torch.dtype) -> float:
+    """A sum that is taken off has rounding errors. So much less of its diagonal keeps the rest
+    positive definite.
+    """
+    return 2 * torch.finfo(dtype).eps
+
+
+@dataclass(frozen=True)
+class Plan:
+    capability: int
+    bands: int  # of eight components
+    run: int  # words of a slice for each warp
+    splits: int
+
+    @property
+    def slots(self) -> int:
+        """A lane's share of a table's row, as wide as a vector load."""
+        return smallest_tile(self.bands, (1, 2, 4, 8))
+
+
+@lru_cache(maxsize=1024)
+def plan(words: tuple[int, ...], models: int, rank: int, card: Card) -> Plan:
+    bands, length = ceil_div(rank, 8), words[1] * words[2]
+    # Several waves of warps even out the last. But each split writes a matrix for every slice.
+    wanted = card.multiprocessors * (96 if bands <= 4 else 32)
+    run = min(ceil_div(length, max(wanted // (models * words[0]), 1)), _LONGEST_RUN)
+    run = 32 * ceil_div(run, 32)
+    return Plan(card.capability, bands, run, ceil_div(length, run))
+
+
+def workspace(shape: tuple[int, ...], models: int, rank: int, card: Card) -> int:
+    """An upper estimate of the bytes that the marks and a call take."""
+    cells, needed = math.prod(shape), 0
+    for mode, size in enumerate(shape):
+        length = max(shape[:mode] + shape[mode + 1 :])
+        words = (size, cells // size // length, ceil_div(length, 32))
+        found = plan(words, models, rank, card)
+        tables = 8 * models * (words[1] + length) * (8 * found.slots + 2 * rank)
+        needed = max(needed, tables + 8 * models * size * rank**2 * (found.splits + 1))
+    return needed + len(shape) * cells // 6

@@ -1,0 +1,87 @@
+"""Sums along each fibre first, so that a marked cell costs one addition for each pair."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+from numba.cpython.unsafe.numbers import trailing_zeros
+from torch import Tensor
+
+from warpfit.ops.row_grams.marks import WORD, Marks
+from warpfit.ops.tiling import ceil_div
+from warpfit.runtime.jit import compiled, inner
+from warpfit.runtime.lanes import WIDTH, load, store, zeros
+from warpfit.runtime.threads import share
+
+
+@inner()
+def _pairs(rows: Any) -> Any:
+    """`(size, pairs)`: the products of each two of `rows (rank, size)`, padded to whole lanes."""
+    rank, size = rows.shape
+    pairs = np.empty((size, (rank * (rank + 1) // 2 + WIDTH - 1) // WIDTH * WIDTH))
+    for i in range(size):
+        store(pairs, (i, pairs.shape[1] - WIDTH), 0)
+        pair = 0
+        for r in range(rank):
+            for s in range(r + 1):
+                pairs[i, pair] = rows[r, i] * rows[s, i]
+                pair += 1
+    return pairs
+
+
+@compiled()
+def slice_grams(
+    words: Any, of_missing: Any, outer: Any, inner: Any, products: Any, guard: float, out: Any
+) -> None:
+    """`products` are those of the Gram matrices of the marked modes, and of the constant ones."""
+    across, along = _pairs(outer), _pairs(inner)
+    rank, width = len(inner), along.shape[1]
+    totals, cells = np.empty((1, width)), np.empty(WORD * words.shape[2], np.uint32)
+    for i in range(len(words)):
+        for pair in range(0, width, WIDTH):
+            store(totals, (0, pair), 0)
+        for fibre in range(words.shape[1]):
+            count = np.uint64(0)
+            for place in range(words.shape[2]):
+                word = np.uint64(words[i, fibre, place])
+                while word:
+                    cells[count] = np.uint64(WORD * place) + trailing_zeros(word)
+                    count, word = count + np.uint64(1), word & (word - np.uint64(1))
+            for pair in range(0, width if count else 0, WIDTH):
+                sums = zeros(totals)
+                for cell in range(count):
+                    sums += load(along, (cells[cell], pair))
+                sums = load(totals, (0, pair)) + sums * load(across, (fibre, pair))
+                store(totals, (0, pair), sums)
+        for r in range(rank):
+            for s in range(r + 1):
+                total = totals[0, r * (r + 1) // 2 + s]
+                if of_missing[i]:
+                    total = products[0, r, s] - total * (1 - guard if r == s else 1)
+                out[i, r, s] = out[i, s, r] = total * products[1, r, s]
+
+
+def row_grams(
+    marks: Marks,
+    outer: Tensor | None,
+    inner: Tensor,
+    grams: Tensor,
+    constant: Sequence[int],
+    guard: float,
+) -> Tensor:
+    (models, rank, _), slices, threads = inner.shape, len(marks.words), torch.get_num_threads()
+    outer = inner.new_ones(models, rank, 1) if outer is None else outer
+    products = torch.stack([grams[[*modes]].prod(0) for modes in (marks.modes, constant)], 1)
+    arrays = [part.double().contiguous().numpy() for part in (outer, inner, products)]
+    words, of_missing = marks.words.numpy().view(np.uint32), marks.of_missing.numpy()
+    out, each = grams.new_empty(models, slices, rank, rank), ceil_div(slices * models, threads)
+
+    def work(pieces: Iterator[tuple[int, int]]) -> None:
+        for model, first in pieces:
+            part, own = slice(first, first + each), (array[model] for array in arrays)
+            slice_grams(words[part], of_missing[part], *own, guard, out[model, part].numpy())
+
+    share(work, product(range(models), range(0, slices, each)), threads)
+    return out

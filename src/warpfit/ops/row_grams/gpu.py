@@ -1,0 +1,56 @@
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from warpfit.ops.row_grams.config import WARPS, Plan
+from warpfit.ops.row_grams.marks import Marks
+from warpfit.ops.sums import add_parts
+from warpfit.ops.tiling import ceil_div
+from warpfit.runtime import nvrtc
+
+_SOURCE = Path(__file__).with_name("row_grams.cu")
+
+
+def row_grams(
+    marks: Marks,
+    outer: Tensor | None,
+    inner: Tensor,
+    grams: Tensor,
+    constant: Sequence[int],
+    guard: float,
+    plan: Plan,
+) -> Tensor:
+    (models, rank, length), (slices, fibres, words) = inner.shape, marks.words.shape
+    module = nvrtc.module(
+        _SOURCE,
+        plan.capability,
+        REAL=nvrtc.C_TYPES[inner.dtype],
+        WIDE=int(inner.dtype == torch.float64),
+        COARSE=0,
+        BANDS=plan.bands,
+        SLOTS=plan.slots,
+        WARPS=WARPS,
+        OUTER=int(outer is not None),
+    )
+    rows = length + 1 + fibres
+    table = inner.new_empty(models, rows, 8, plan.slots)
+    module.launch(
+        "tabulate",
+        (ceil_div(models * rows * 8, 32 * WARPS),),
+        (32 * WARPS,),
+        *(inner.contiguous(), 0 if outer is None else outer.contiguous(), table),
+        *(models, rank, length, fibres),
+    )
+    parts = grams.new_empty(plan.splits, models, slices, rank, rank)
+    module.launch(
+        "row_grams",
+        (ceil_div(plan.splits * models * slices, WARPS),),
+        (32 * WARPS,),
+        *(marks.words, marks.of_missing, table, grams, parts),
+        *(plan.splits, models, slices, fibres, words, length, rank, plan.run, grams.stride(0)),
+        *(sum(1 << mode for mode in modes) for modes in (marks.modes, constant)),
+        guard,
+    )
+    return add_parts(parts, plan.capability)

@@ -1,0 +1,43 @@
+from dataclasses import dataclass
+
+import torch
+
+from warpfit.ops.tiling import ceil_div, smallest_tile
+from warpfit.runtime.device import card_of
+
+PASSES = 8  # cheap beside a pass over the data, and enough to nearly solve most rows
+TINY = 1e-290
+LARGEST_RANK = 64  # a row's normal matrix must fit in shared memory
+
+
+@dataclass(frozen=True)
+class Plan:
+    """For the kernels that include row_step.cuh."""
+
+    capability: int
+    lanes: int  # that share a row
+    span: int  # components for each lane
+    threads: int
+
+    @property
+    def macros(self) -> dict[str, float]:
+        return {"LANES": self.lanes, "SPAN": self.span, "THREADS": self.threads, "TINY": TINY}
+
+    def blocks(self, rows: int) -> int:
+        return ceil_div(rows * self.lanes, self.threads)
+
+    def shared_memory(self, rank: int) -> int:
+        return 8 * rank * self.span * self.threads
+
+
+def plan_for(rank: int, device: torch.device) -> Plan | None:
+    if rank > LARGEST_RANK or (card := card_of(device)) is None:
+        return None
+    lanes = smallest_tile(rank, (8, 16, 32))
+    span = ceil_div(rank, lanes)
+    return Plan(card.capability, lanes, span, threads=64 // span)
+
+
+def is_long(shape: tuple[int, ...]) -> bool:
+    """Whether solving each of `(models, rows, rank)` takes longer than a library call does."""
+    return shape[0] * shape[1] * shape[2] ** 3 > 1 << 30

@@ -1,0 +1,178 @@
+// One row's least-squares step, in float64, by a team of LANES neighbouring lanes. It follows
+// reference.py. Each lane owns SPAN components, and their columns of the normal matrix, which lies
+// in dynamic shared memory. Every lane of a warp must make every call.
+//
+// Macros: LANES, SPAN, THREADS, TINY.
+
+using Index = long long;
+using Vector = double[SPAN];
+
+constexpr int PITCH = LANES * SPAN;
+
+// Over this lane's components, and over all of them: the k-th is the b-th of lane `owner`.
+#define OWNED(a, r) _Pragma("unroll") for (int a = 0, r = lane(); a < SPAN; ++a, r += LANES)
+#define COMPONENTS(b, owner, k)                    \
+  _Pragma("unroll") for (int b = 0; b < SPAN; ++b) \
+    for (int owner = 0, k = b * LANES; owner < LANES && k < rank; ++owner, ++k)
+
+__device__ int lane() { return threadIdx.x % LANES; }
+__device__ double from_lane(int owner, double value) {
+  return __shfl_sync(~0u, value, owner, LANES);
+}
+
+__device__ double team_sum(double value) {
+  for (int reach = LANES / 2; reach > 0; reach /= 2) value += __shfl_xor_sync(~0u, value, reach);
+  return value;
+}
+
+// A team past the last row repeats that row, and must write nothing.
+struct Place {
+  Index model, row;
+  bool inside;
+};
+
+__device__ Place place_among(Index models, Index rows) {
+  const Index team = (Index(blockIdx.x) * THREADS + threadIdx.x) / LANES;
+  const Index number = min(team, models * rows - 1);
+  return {number / rows, number % rows, team == number};
+}
+
+struct Rule {
+  bool bounded;
+  double relaxation, damping;
+  int passes;
+  double settled;
+};
+
+class Row {
+  const int rank;
+  double* normal;
+  Vector diagonal;
+
+ public:
+  // The caller sets these two, with zeros beyond the rank. `step` moves the values.
+  Vector target, values;
+  Vector slope;  // from before the step
+
+  // `entry(s, r)` gives the normal matrix.
+  template <typename Entry>
+  __device__ Row(int rank, Entry entry) : rank(rank) {
+    extern __shared__ double normals[];
+    normal = normals + threadIdx.x / LANES * rank * PITCH;
+    OWNED(a, r) {
+#pragma unroll 4
+      for (int s = 0; s < rank; ++s) {
+        const double value = entry(s, min(r, rank - 1));  // loads with no branch overlap
+        normal[s * PITCH + r] = r < rank ? value : 0;
+      }
+      diagonal[a] = r < rank ? abs(normal[r * PITCH + r]) : 0;
+    }
+  }
+
+  // Returns the gain.
+  __device__ double step(const Rule& rule) {
+    double trace = 0;
+    OWNED(a, r) slope[a] = target[a], trace += diagonal[a];
+    subtract_product(slope, values);
+    const double shift = rule.damping * team_sum(trace) / rank + TINY;
+    return rule.bounded ? descend(rule, shift) : solve(rule.relaxation, shift);
+  }
+
+ private:
+  __device__ void subtract_product(Vector& sums, const Vector& vector) const {
+    COMPONENTS(b, owner, k) {
+      const double entry = from_lane(owner, vector[b]);
+      OWNED(a, r) sums[a] -= normal[k * PITCH + r] * entry;
+    }
+  }
+
+  // Gaussian elimination in place. A positive definite matrix needs no pivoting.
+  __device__ double solve(double relaxation, double shift) {
+    Vector side, inverse = {};
+    OWNED(a, r) {
+      side[a] = slope[a];
+      if (r < rank) normal[r * PITCH + r] = diagonal[a] + shift;
+    }
+    COMPONENTS(b, owner, k) {
+      __syncwarp();  // the pivot's column is final
+      const double reciprocal = __drcp_rn(normal[k * PITCH + k]), known = from_lane(owner, side[b]);
+      if (lane() == owner) inverse[b] = reciprocal;
+      OWNED(a, r) if (r > k && r < rank) {
+        const double factor = normal[k * PITCH + r] * reciprocal;
+        side[a] -= factor * known;
+        // Four at a time, since the compiler may not move a load above a store.
+        for (int first = k + 1; first < rank; first += 4) {
+          double entries[4];
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            const double* const line = normal + min(first + i, rank - 1) * PITCH;
+            entries[i] = line[r] - factor * line[k];
+          }
+#pragma unroll
+          for (int i = 0; i < 4; ++i)
+            if (first + i < rank) normal[(first + i) * PITCH + r] = entries[i];
+        }
+      }
+    }
+#pragma unroll
+    for (int b = SPAN - 1; b >= 0; --b) {
+      for (int k = min(rank, (b + 1) * LANES) - 1; k >= b * LANES; --k) {
+        const double solved = from_lane(k % LANES, side[b] * inverse[b]);
+        OWNED(a, r) if (r < k) side[a] -= normal[k * PITCH + r] * solved;
+      }
+    }
+    double gain = 0;
+    OWNED(a, r) {
+      const double move = relaxation * side[a] * inverse[a];
+      gain += move * (slope[a] * (2 - relaxation) + move * shift);
+      values[a] += move;
+    }
+    return team_sum(gain);
+  }
+
+  // Coordinate descent, stretched if the bound does not spoil that.
+  __device__ double descend(const Rule& rule, double shift) {
+    Vector move, rest, inverse;
+    double size = 0;
+    OWNED(a, r) size += abs(target[a]);
+    const bool empty = team_sum(size) == 0;  // a slice of zeros, whose row is exactly zero
+    OWNED(a, r) {
+      move[a] = empty ? -values[a] : 0;
+      rest[a] = empty ? 0 : slope[a];
+      inverse[a] = __drcp_rn(diagonal[a] + shift);
+    }
+    for (int pass = 1; pass <= rule.passes; ++pass) {
+      double latest = 0, whole = 0;
+      COMPONENTS(b, owner, k) {
+        const double wanted = move[b] + rest[b] * inverse[b];
+        const double moved = wanted > -values[b] ? wanted : -values[b];
+        const double change = from_lane(owner, moved - move[b]);
+        if (lane() == owner) move[b] = moved;
+        latest += change * change;
+        OWNED(a, r) rest[a] -= normal[k * PITCH + r] * change;
+      }
+      if (pass % 8 == 0) {  // seldom, since the test costs as much as a short pass
+        OWNED(a, r) whole += move[a] * move[a];
+        if (__all_sync(~0u, latest <= rule.settled * team_sum(whole))) break;
+      }
+    }
+
+    Vector stretched, beyond;
+    OWNED(a, r) stretched[a] = max(rule.relaxation * move[a], -values[a]), beyond[a] = slope[a];
+    subtract_product(beyond, stretched);
+    double plain = 0, other = 0;
+    OWNED(a, r) {
+      plain += move[a] * (slope[a] + rest[a]);
+      other += stretched[a] * (slope[a] + beyond[a]);
+    }
+    plain = team_sum(plain), other = team_sum(other);
+    const bool better = 2 * other >= rule.relaxation * (2 - rule.relaxation) * plain;
+    OWNED(a, r) values[a] += better ? stretched[a] : move[a];
+    return better ? other : plain;
+  }
+};
+
+// One row's matrix in `normals (models, count, rank, rank)`, where `count` is 1 if rows share it.
+__device__ const double* normal_of(const double* normals, Index count, int rank, Place place) {
+  return normals + (place.model * count + min(place.row, count - 1)) * rank * rank;
+}

@@ -1,0 +1,75 @@
+"""Iterations of coordinate descent on one model of NMF, in float64."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from warpfit.ops.nmf_update.cpu import descend_rows
+from warpfit.ops.nmf_update.factor import DEAD
+from warpfit.ops.row_grams.config import guard_for
+from warpfit.ops.row_grams.cpu import slice_grams
+from warpfit.ops.row_step.cpu import step_rows
+from warpfit.ops.small_fits.products import dots, multiply, transposed
+from warpfit.ops.spmm.cpu import PLAIN, add_rows
+from warpfit.runtime.jit import compiled, inner
+from warpfit.runtime.lanes import WIDTH
+
+_GUARD = guard_for(torch.float64)
+
+
+@inner()
+def _sparse_products(matrix: Any, own: Any, other: Any) -> Any:
+    rows, out = transposed(other, -len(other) % WIDTH), np.empty(own.shape)
+    add_rows(matrix, rows, rows, out, np.int64(PLAIN), (1.0, 0.0), np.int64(0), own.shape[1])
+    return out
+
+
+@inner()
+def _descend_by_rows(own: Any, targets: Any, gram: Any, other: Any, marks: Any, rule: Any) -> Any:
+    """As `descend` in nmf_update/reference.py. It returns the sums of `Factor.slopes`."""
+    (words, of_missing), (passes, l1, l2, stretch), (rank, size) = marks, rule, own.shape
+    products, normals = np.ones((2, rank, rank)), np.empty((len(words), rank, rank))
+    for r in range(rank):
+        for s in range(rank):
+            products[0, r, s] = gram[r, s]
+    slice_grams(words, of_missing, np.ones((rank, 1)), other, products, _GUARD, normals)
+    rows, free, whole = own.copy(), 0.0, 0.0
+    for i in range(size):
+        normal = normals[min(i, len(normals) - 1)]
+        for r in range(rank):
+            whole, targets[r, i] = whole + targets[r, i], targets[r, i] - l1
+            slope = targets[r, i] - l2 * own[r, i]
+            for s in range(rank):
+                slope -= normal[r, s] * own[s, i]
+            if gram[r, r] + l2 > DEAD:
+                free += abs(slope) if own[r, i] > 0 else max(slope, 0.0)
+    step_rows(normals, targets, rows, (True, l2, stretch, 0.0), passes)
+    for r in range(rank):
+        for i in range(size if gram[r, r] + l2 > DEAD else 0):
+            own[r, i] = rows[r, i] if targets[r, i] > 0 else 0
+    return free, whole
+
+
+@compiled()
+def iterate(
+    dense: Any, sparse: Any, marks: Any, factors: Any, rules: Any, count: int, slopes: Any
+) -> None:
+    """Each argument before `count` is a pair, with one for each mode. The branch of one that is
+    None is not compiled. `slopes` takes the last iteration's sums, as in `Factor`.
+    """
+    for _ in range(count):
+        slopes[0] = slopes[1] = 0
+        for mode in range(2):
+            own, other = factors[mode], factors[1 - mode]
+            if dense is not None:
+                targets = multiply(other, dense[mode])
+            if sparse is not None:
+                targets = _sparse_products(sparse[mode], own, other)
+            gram, rule = dots(other, other), rules[mode]
+            if marks is None:
+                sums = descend_rows(own, targets, gram, rule, np.int64(0), own.shape[1])
+            else:
+                sums = _descend_by_rows(own, targets, gram, other, marks[mode], rule)
+            slopes[0] += sums[0]
+            slopes[1] += sums[1]

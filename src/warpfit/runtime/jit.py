@@ -1,0 +1,33 @@
+"""Loops for the CPU, which Numba compiles once and keeps on disk."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from numba.core import event
+
+from warpfit.runtime.notice import compiling
+
+
+class _Announcer(event.Listener):
+    def on_start(self, started: Any) -> None:
+        if started.data["dispatcher"].py_func.__module__.startswith("warpfit."):
+            compiling()
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Announcer())
+
+
+def compiled(*liberties: str) -> Callable[[Any], Any]:
+    """A decorator for a loop that threads may share. `liberties` are LLVM's fast-math flags."""
+    return numba.njit(nogil=True, cache=True, fastmath={*liberties}, error_model="numpy")
+
+
+def inner(*liberties: str) -> Callable[[Any], Any]:
+    """The same for a loop that only other loops call, which spares compiling a way in."""
+    return numba.njit(
+        fastmath={*liberties}, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
+    )

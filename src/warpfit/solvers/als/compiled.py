@@ -1,0 +1,130 @@
+"""Sweeps of a small fit on a CPU: one compiled call for each model, on threads."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from warpfit.data.dense import DenseOperand
+from warpfit.data.masked import MaskedOperand
+from warpfit.data.operand import Operand
+from warpfit.data.sparse_operand import SparseOperand, StoredOperand
+from warpfit.ops.tiling import around
+from warpfit.runtime.threads import share
+from warpfit.solvers.als.settings import Settings
+from warpfit.solvers.als.state import State
+from warpfit.solvers.als.sweeps import Sweeper
+from warpfit.solvers.als.updates import LeastSquares, Nonnegative
+
+# Multiplications in a model's sweep. Above them, BLAS on several threads repays PyTorch's calls.
+_MOST_WORK = 1 << 24
+_MOST_CELLS = 1 << 21
+_WORK_A_THREAD = 1 << 21  # that repays waking one
+
+
+def _cells(operand: Operand) -> int:
+    sparse = isinstance(operand, SparseOperand)
+    return len(operand.entries.values) if sparse else math.prod(operand.shape)  # type: ignore[attr-defined]
+
+
+def _work(operand: Operand, rank: int) -> int:
+    """A sparse tensor's entry takes as long as a few dozen cells."""
+    passes = 12 * len(operand.shape) if isinstance(operand, SparseOperand) else 2
+    return passes * rank * _cells(operand) + sum(operand.shape) * rank**2 * (rank // 4 + 8)
+
+
+def applies(operands: list[Operand], rank: int, settings: Settings) -> bool:
+    first = operands[0]
+    return (
+        first.device.type == "cpu"
+        and type(first) in (DenseOperand, MaskedOperand, SparseOperand, StoredOperand)
+        and all(type(update) in (LeastSquares, Nonnegative) for update in settings.updates)
+        and _cells(first) <= _MOST_CELLS
+        # With missing cells, the other way is several times slower too.
+        and _work(first, rank) <= _MOST_WORK * (4 if first.missing else 1)
+        and first.make_room(8 * (len(first.shape) + 1) * _cells(first) * len({*operands}))
+    )
+
+
+def _dense(operand: Operand, order: list[int], cut: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """The cells, with zeros where they are missing, as a matrix whose rows are the modes before
+    the cut; and its transpose.
+    """
+    if isinstance(operand, SparseOperand):
+        return None
+    cells = operand.ttm_chain([None] * len(order)).numpy().transpose(order)
+    matrix = np.array(cells, np.float64, order="C").reshape(math.prod(cells.shape[:cut]), -1)
+    return matrix, matrix.T.copy()
+
+
+def _sparse(operand: Operand, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool] | None:
+    """Each entry's columns among the factors, its value, and whether absent cells are missing."""
+    if not isinstance(operand, SparseOperand):
+        return None
+    places = (operand.entries.indices.numpy().T + starts[:-1]).astype(np.uint32, order="C")
+    return places, operand.entries.values.numpy().astype(np.float64), bool(operand.missing)
+
+
+def _marks(operand: Operand, others: list[list[int]]) -> tuple[np.ndarray, ...] | None:
+    """All modes' `Marks`: the words, and `of_missing`, end to end; the `others`, with the marked
+    ones first; and where each mode's words and slices begin, the words' shape, and how many modes
+    are marked.
+    """
+    if not isinstance(operand, MaskedOperand):
+        return None
+    words: list[np.ndarray] = []
+    of_missing: list[np.ndarray] = []
+    ordered, extents = [], []
+    for marks, modes in zip(operand.marks, others, strict=True):
+        firsts = sum(map(len, words)), sum(map(len, of_missing))
+        extents.append((*firsts, *marks.words.shape, len(marks.modes)))
+        words.append(marks.words.numpy().view(np.uint32).ravel())
+        of_missing.append(marks.of_missing.numpy())
+        ordered.append([*marks.modes, *(mode for mode in modes if mode not in marks.modes)])
+    return np.concatenate(words), np.concatenate(of_missing), np.array(ordered), np.array(extents)
+
+
+class CompiledSweeper(Sweeper):
+    def __init__(self, operands: list[Operand], state: State, settings: Settings) -> None:
+        from warpfit.ops.small_fits.cp import sweeps
+
+        shape, modes = operands[0].shape, settings.modes
+        order = [*modes, *(mode for mode in range(len(shape)) if mode not in modes)]
+        sizes, starts = [shape[mode] for mode in order], np.cumsum([0, *shape])
+        cut = min(range(1, len(order)), key=lambda cut: sum(around(sizes, cut, cut)))
+        others = [[other for other in order if other != mode] for mode in range(len(order))]
+        bounded = np.array([settings.updates[mode].nonnegative for mode in modes])
+        self._sweeps, self._plan = sweeps, (starts, np.array(order), np.array(others), bounded, cut)
+        self._state, self._ridge = state, float(settings.ridge)
+        prepared = {
+            data: (_dense(data, order, cut), _sparse(data, starts), _marks(data, others))
+            for data in {*operands}
+        }
+        self._cells = [prepared[operand] for operand in operands]
+        self._factors = [factor.numpy() for factor in state.factors]
+        self._work = _work(operands[0], state.weights.shape[1])
+        # Components that only pad a model to the others' rank are left out.
+        used = np.any([factor.any(2) for factor in self._factors], 0)
+        self._ranks = [1 + int(np.flatnonzero(row).max(initial=0)) for row in used]
+        state.grams = None
+
+    def run(self, controls: np.ndarray) -> np.ndarray:
+        factors, weights = np.concatenate(self._factors, 2, dtype=np.float64), self._state.weights
+        controls, all_weights = np.ascontiguousarray(controls.swapaxes(0, 1)), weights.numpy()
+        log = np.zeros_like(controls)
+
+        def work(models: Iterator[int]) -> None:
+            for m in models:
+                model = factors[m, : self._ranks[m]], all_weights[m, : self._ranks[m]]
+                self._sweeps(*self._cells[m], self._plan, model, controls[m], self._ridge, log[m])
+
+        running = [m for m, trace in enumerate(self._state.traces) if not trace.ended]
+        worth = self._work * controls.shape[1] * len(running) // _WORK_A_THREAD
+        share(work, running, min(torch.get_num_threads(), worth))
+        for factor, first in zip(self._factors, self._plan[0], strict=False):
+            factor[:] = factors[..., first : first + factor.shape[2]]
+        return log.swapaxes(0, 1)
+
+    def close(self) -> None:
+        pass

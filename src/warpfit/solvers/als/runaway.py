@@ -1,0 +1,57 @@
+"""Models that grow in the missing cells, where no data holds them, and the ridge that does."""
+
+import math
+
+import numpy as np
+
+from warpfit.data.operand import Operand
+from warpfit.runtime.memory import halved
+from warpfit.solvers.als.settings import Settings
+from warpfit.solvers.als.start import Start, admissible, random_start
+from warpfit.solvers.als.state import State
+from warpfit.solvers.als.sweeps import bytes_needed
+from warpfit.solvers.als.warm_up import bounded_if_possible, under_ridge
+
+_NOISE_RIDGE = 4
+_SUSPECT = 1.1  # a growth. A least-squares model is no larger than the data that it fits
+_STARTS = 4
+_FALL = 3  # of the ridge from one stage to the next
+_MOST_STAGES = 20
+
+
+def growth(operand: Operand, state: State) -> float:
+    """The root mean square of one model over all cells, over that of the observed data."""
+    observed = operand.missing.observed_share if operand.missing else 1
+    shares = state.weights[0].cpu() * math.sqrt(observed / (operand.squared_norm or 1))
+    return abs(float(shares @ state.cosines() @ shares)) ** 0.5
+
+
+def noise_ridge(shape: tuple[int, ...], rank: int, rel_error: float) -> float:
+    """A few times the variance of the noise over that of a loading in the longest mode.
+
+    It leaves well-determined loadings alone, and stops the rest from growing in missing cells.
+    """
+    return _NOISE_RIDGE * rank * rel_error**2 * max(shape) / math.prod(shape)
+
+
+def held_back(operand: Operand, best: State, settings: Settings) -> tuple[Start, float] | None:
+    """If `best` has run away, a start and a ridge for a fit that does not.
+
+    Some starts sweep under a falling ridge until it meets the `noise_ridge`. A model that is as
+    large under that ridge has not run away: the missing cells are the large ones.
+    """
+    if operand.missing is None or (grown := growth(operand, best)) <= _SUSPECT:
+        return None
+    rank, rng = best.weights.shape[1], np.random.default_rng(0)
+    stage, ridge = bounded_if_possible(operand, settings), operand.missing.observed_share
+    count = halved(_STARTS, lambda n: operand.make_room(bytes_needed(operand, rank, n, stage)))
+    drawn = (random_start(operand.shape, rank, rng) for _ in range(count))
+    starts = [admissible(operand, start, stage.modes, stage.nonnegative) for start in drawn]
+    for _ in range(_MOST_STAGES):
+        ends = under_ridge(operand, starts, stage, ridge)
+        leader = min(ends, key=lambda state: state.traces[0].loss)
+        wanted = noise_ridge(operand.shape, rank, leader.traces[0].rel_error)
+        if 1.5 * wanted > ridge:
+            break
+        starts, ridge = [state.as_start() for state in ends], max(ridge / _FALL, wanted)
+    return (leader.as_start(), ridge) if grown > _SUSPECT * growth(operand, leader) else None

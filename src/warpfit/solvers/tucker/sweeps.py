@@ -1,0 +1,99 @@
+"""An endless run of sweeps. After the first few it goes into a graph, or a compiled loop."""
+
+import math
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from itertools import islice
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from warpfit.data.dense import DenseOperand
+from warpfit.data.masked import MaskedOperand
+from warpfit.data.operand import Operand
+from warpfit.ops.row_step.config import LARGEST_RANK
+from warpfit.runtime.graph import Replay
+from warpfit.solvers.tucker import compiled
+from warpfit.solvers.tucker.hooi import Hooi
+from warpfit.solvers.tucker.nonnegative import Nonnegative
+
+Sweeper = Hooi | Nonnegative
+
+_RUN = 60  # sweeps that share their passes over the data
+_SHORT_FIT = 4  # sweeps that HOOI often needs for complete data, too few to repay setting up
+_MOST_CELLS_REPLAYED = 1 << 25  # above which sharing passes saves more than a graph does
+
+
+class Report(NamedTuple):
+    shares: Tensor  # as `Hooi.sweeps` yields them
+    residual: Tensor | float | None  # the squared error of the observed cells, if it came for free
+
+
+def bytes_needed(operand: Operand, ranks: Sequence[int | None]) -> int:
+    """An upper estimate."""
+    sizes = [rank or size for rank, size in zip(ranks, operand.shape, strict=True)]
+    core = math.prod(sizes)
+    pairs = [(rank, size) for rank, size in zip(ranks, operand.shape, strict=True) if rank]
+    chain = max(core // rank * size for rank, size in pairs)
+    small = 8 * (8 * core + 8 * sum(rank * size for rank, size in pairs))
+    return operand.chain_workspace(ranks) + (16 + operand.dtype.itemsize) * chain + small
+
+
+def _plain(operand: Operand, filled: Operand, sweeper: Sweeper) -> Iterator[Report]:
+    while operand.missing is None:
+        yield from (Report(shares, None) for shares in sweeper.sweeps(operand, _RUN))
+    while True:
+        (shares,) = sweeper.sweeps(filled, 1)
+        if isinstance(operand, MaskedOperand):
+            filled, residual = operand.refilled(sweeper.core, sweeper.factors)
+            yield Report(shares, residual)
+        else:
+            yield Report(shares, None)
+            filled = operand.missing.filled(sweeper.core, sweeper.factors)
+
+
+def _replayed(operand: DenseOperand, sweeper: Sweeper, workspace: int) -> Iterator[Report]:
+    """The model stays in the tensors that it has now, and so do the filled cells."""
+    core = sweeper.core.clone(memory_format=torch.contiguous_format)
+    factors = [factor if factor is None else factor.clone() for factor in sweeper.factors]
+    masked = operand if isinstance(operand, MaskedOperand) else None
+    filled = operand if masked is None else masked.filled(core, factors)
+    shares, residual = core.new_empty(len(factors), 2), core.new_empty(())
+
+    def step() -> None:
+        sweeper.core, sweeper.factors = core, [*factors]
+        (found,) = sweeper.sweeps(filled, 1)
+        shares.zero_()[-len(found) :] = found
+        for kept, new in zip([core, *factors], [sweeper.core, *sweeper.factors], strict=True):
+            if kept is not None and new is not None:
+                kept.copy_(new)
+        sweeper.core, sweeper.factors = core, [*factors]
+        if masked is not None:
+            residual.copy_(masked.refilled(core, factors)[1])
+
+    with closing(Replay(step, operand.device, capture=True, workspace=workspace)) as replay:
+        while True:
+            replay()
+            yield Report(shares.clone(), None if masked is None else residual)
+
+
+def sweeps(operand: Operand, filled: Operand, sweeper: Sweeper) -> Generator[Report, None, None]:
+    """`filled` is the operand, with something in any missing cells. Close the result."""
+    ranks = [factor if factor is None else len(factor) for factor in sweeper.factors]
+    plain, cells = _plain(operand, filled, sweeper), math.prod(operand.shape)
+    is_short = isinstance(sweeper, Hooi) and operand.missing is None
+    yield from islice(plain, _SHORT_FIT if is_short else 1)
+    if not isinstance(operand, DenseOperand):
+        yield from plain
+    elif compiled.applies(operand, sweeper):
+        yield from (Report(*report) for report in compiled.sweeps(operand, sweeper))
+    elif (
+        operand.capturable
+        and max(rank or 0 for rank in ranks) <= LARGEST_RANK
+        and (operand.missing or cells <= _MOST_CELLS_REPLAYED)
+    ):
+        del plain
+        yield from _replayed(operand, sweeper, bytes_needed(operand, ranks))
+    else:
+        yield from plain
