@@ -44,8 +44,9 @@ def outcome(name, **more):
 @pytest.mark.parametrize("name", FITS | MORE)
 def test_compiled_sweeps_follow_the_general_ones(name, monkeypatch):
     found = outcome(name, device="cpu")
-    for module in (compiled_cp, compiled_nmf, compiled_tucker):
+    for module in (compiled_cp, compiled_tucker):
         monkeypatch.setattr(module, "applies", lambda *_: False)
+    monkeypatch.setattr(compiled_nmf, "steps_for", lambda *_: None)
     assert difference(found, outcome(name, device="cpu")) < 1e-7
 
 
@@ -71,7 +72,7 @@ def test_missing_cells_and_bounds_are_fitted_in_a_graph(name, monkeypatch):
 
 
 def test_the_number_of_threads_changes_nothing(monkeypatch):
-    monkeypatch.setattr(compiled_cp, "_WORK_A_THREAD", 1)
+    monkeypatch.setattr("warpfit.runtime.threads._WORK_A_THREAD", 1)
     models = []
     for threads in (1, 3):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)

@@ -11,13 +11,20 @@ from contextlib import suppress
 from functools import cache
 from typing import TypeVar
 
+import torch
+
 Piece = TypeVar("Piece")
+_WORK_A_THREAD = 1 << 21  # multiplications that repay waking one
 
 
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """One for each process, since threads do not survive a fork."""
     return ThreadPoolExecutor(os.cpu_count())
+
+
+def threads_for(multiplications: int) -> int:
+    return min(torch.get_num_threads(), multiplications // _WORK_A_THREAD)
 
 
 def share(work: Callable[[Iterator[Piece]], None], pieces: Iterable[Piece], threads: int) -> None:

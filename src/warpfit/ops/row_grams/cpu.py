@@ -75,7 +75,7 @@ def row_grams(
     outer = inner.new_ones(models, rank, 1) if outer is None else outer
     products = torch.stack([grams[[*modes]].prod(0) for modes in (marks.modes, constant)], 1)
     arrays = [part.double().contiguous().numpy() for part in (outer, inner, products)]
-    words, of_missing = marks.words.numpy().view(np.uint32), marks.of_missing.numpy()
+    words, of_missing = marks.arrays
     out, each = grams.new_empty(models, slices, rank, rank), ceil_div(slices * models, threads)
 
     def work(pieces: Iterator[tuple[int, int]]) -> None:

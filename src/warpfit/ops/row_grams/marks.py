@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -27,6 +28,11 @@ class Marks(NamedTuple):
     words: Tensor  # (slices, fibres, words of a fibre), int32
     of_missing: Tensor  # (slices,), bool
     modes: list[int]  # that number the fibres, slowest first, and last the one along them
+
+    @property
+    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        """The first two, as compiled loops take them."""
+        return self.words.numpy().view(np.uint32), self.of_missing.numpy()
 
 
 def constant_axes(x: Tensor, observed: Observed) -> list[int]:

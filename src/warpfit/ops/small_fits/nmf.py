@@ -1,4 +1,4 @@
-"""Iterations of coordinate descent on one model of NMF, in float64."""
+"""Coordinate descent on one model of NMF."""
 
 from typing import Any
 
@@ -10,19 +10,11 @@ from warpfit.ops.nmf_update.factor import DEAD
 from warpfit.ops.row_grams.config import guard_for
 from warpfit.ops.row_grams.cpu import slice_grams
 from warpfit.ops.row_step.cpu import step_rows
-from warpfit.ops.small_fits.products import dots, multiply, transposed
+from warpfit.ops.small_fits.products import gram_of, multiply
 from warpfit.ops.spmm.cpu import PLAIN, add_rows
 from warpfit.runtime.jit import compiled, inner
-from warpfit.runtime.lanes import WIDTH
 
 _GUARD = guard_for(torch.float64)
-
-
-@inner()
-def _sparse_products(matrix: Any, own: Any, other: Any) -> Any:
-    rows, out = transposed(other, -len(other) % WIDTH), np.empty(own.shape)
-    add_rows(matrix, rows, rows, out, np.int64(PLAIN), (1.0, 0.0), np.int64(0), own.shape[1])
-    return out
 
 
 @inner()
@@ -52,24 +44,42 @@ def _descend_by_rows(own: Any, targets: Any, gram: Any, other: Any, marks: Any, 
 
 
 @compiled()
-def iterate(
-    dense: Any, sparse: Any, marks: Any, factors: Any, rules: Any, count: int, slopes: Any
-) -> None:
-    """Each argument before `count` is a pair, with one for each mode. The branch of one that is
-    None is not compiled. `slopes` takes the last iteration's sums, as in `Factor`.
+def iterate(cells: Any, marks: Any, factors: Any, rules: Any, count: int, slopes: Any) -> None:
+    """Each argument before `count` is a pair, with one for each mode. `marks` may be None instead.
+
+    `slopes` takes the last iteration's sums, as in `Factor`.
     """
     for _ in range(count):
         slopes[0] = slopes[1] = 0
         for mode in range(2):
             own, other = factors[mode], factors[1 - mode]
-            if dense is not None:
-                targets = multiply(other, dense[mode])
-            if sparse is not None:
-                targets = _sparse_products(sparse[mode], own, other)
-            gram, rule = dots(other, other), rules[mode]
+            targets, gram, rule = multiply(other, cells[mode]), gram_of(other), rules[mode]
             if marks is None:
-                sums = descend_rows(own, targets, gram, rule, np.int64(0), own.shape[1])
+                sums = descend_rows(own, targets, gram, rule, np.int64(0))
             else:
                 sums = _descend_by_rows(own, targets, gram, other, marks[mode], rule)
             slopes[0] += sums[0]
             slopes[1] += sums[1]
+
+
+@compiled()
+def update_sparse_rows(
+    matrix: Any, own: Any, other: Any, scale: float, rule: Any, first: int, stop: int, sums: Any
+) -> None:
+    """All that an update does to some rows, while they are in the cache.
+
+    `own` is a factor, and its copy with a row for each slice. `other` is that copy of the other
+    factor, and its Gram matrix. `sums` takes these rows' Gram matrix, then their `Factor.slopes`.
+    """
+    (factor, by_slices), (other_slices, gram) = own, other
+    rank, part = len(factor), np.empty((len(factor), stop - first), factor.dtype)
+    add_rows(matrix, by_slices, other_slices, part, np.int64(PLAIN), (scale, 0.0), first, stop)
+    sums[-2], sums[-1] = descend_rows(factor, part, gram, rule, first)
+    for r in range(rank):
+        row = factor[r, first:]
+        for i in range(stop - first):
+            part[r, i] = by_slices[np.uint64(first + i), r] = row[i]
+    gram = gram_of(part)
+    for r in range(rank):
+        for s in range(rank):
+            sums[r * rank + s] = gram[r, s]

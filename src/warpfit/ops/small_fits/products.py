@@ -47,9 +47,19 @@ def dots(left: Any, right: Any) -> Any:
 
 
 @_inner
-def transposed(matrix: Any, padding: int) -> Any:
-    """With so many zeros after each row."""
-    out = np.zeros((matrix.shape[1], len(matrix) + padding))
+def gram_of(rows: Any) -> Any:
+    """`dots(rows, rows)`, from half the work."""
+    out = np.empty((len(rows), len(rows)))
+    for r in range(len(rows)):
+        earlier = dots(rows[r : r + 1], rows[: r + 1])
+        for s in range(r + 1):
+            out[r, s] = out[s, r] = earlier[0, s]
+    return out
+
+
+@_inner
+def transposed(matrix: Any) -> Any:
+    out = np.empty((matrix.shape[1], len(matrix)))
     for i in range(len(out)):
         for r in range(len(matrix)):
             out[i, r] = matrix[r, i]

@@ -217,7 +217,7 @@ def refill(cells: Any, observed: Any, factors: Any, core: Any, ranks: Any) -> fl
     shape, squares = ranks.copy(), 0.0
     for mode in range(len(shape) - 1, -1, -1):  # so that the largest product has long rows
         if len(factors[mode]):
-            core = _mode_product(core, shape, mode, transposed(factors[mode], 0))
+            core = _mode_product(core, shape, mode, transposed(factors[mode]))
     for i in range(len(cells)):
         cells[i] = cells[i] if observed[i] else core[i]
         squares += (cells[i] - core[i]) ** 2

@@ -14,7 +14,7 @@ from warpfit.runtime.jit import compiled
 from warpfit.runtime.lanes import WIDTH, load, store, total, zeros
 from warpfit.runtime.threads import share
 
-_WORK_A_PIECE = 1 << 22
+_WORK_A_PIECE, _RESULTS_A_PIECE = 1 << 22, 1 << 15
 _RUN = 64  # entries that are added up before they join a total in float64
 PLAIN, _QUOTIENT, _LOSS = range(3)
 
@@ -23,15 +23,16 @@ PLAIN, _QUOTIENT, _LOSS = range(3)
 def add_rows(
     matrix: Any, own: Any, other: Any, out: Any, term: int, scalars: Any, first: int, stop: int
 ) -> None:
-    """Into `out (rank, rows)`. `own` and `other` have a row for each slice, of whole lanes."""
+    """Into `out (rank, stop − first)`. `own` and `other` are as `by_slices` makes them."""
     (starts, stops, columns, values), (scale, floor), width = matrix, scalars, other.shape[1]
-    weights, sums = np.empty(_RUN, other.dtype), np.empty(width, other.dtype)
-    totals = np.zeros(width)
+    weights, places = np.empty(_RUN, other.dtype), np.zeros(_RUN, np.uint64)
+    sums, totals = np.zeros(width, other.dtype), np.zeros(width)
     for row in range(first, stop):
         for start in range(starts[row], stops[row], _RUN):
-            count, places, entries = min(stops[row] - start, _RUN), columns[start:], values[start:]
-            for i in range(count):
-                weights[i] = entries[i] * scale
+            count = min(stops[row] - start, _RUN)
+            for i in range((count + 3) // 4 * 4):
+                entry = np.uint64(start + min(i, count - 1))
+                weights[i], places[i] = values[entry] * scale if i < count else 0, columns[entry]
             for i in range(0 if term == PLAIN else count):
                 model = zeros(other)
                 for k in range(0, width, WIDTH):
@@ -40,32 +41,38 @@ def add_rows(
                 if term == _LOSS and ratio > 0:
                     totals[0] += weights[i] * (math.log(ratio) - 1)
                 weights[i] = ratio
-            if term == _LOSS:
-                continue
-            for k in range(0, width, WIDTH):
-                even = odd = zeros(other)  # two sums hide the latency of each
-                for pair in range(count // 2):
-                    even += weights[2 * pair] * load(other, (places[2 * pair], k))
-                    odd += weights[2 * pair + 1] * load(other, (places[2 * pair + 1], k))
-                if count % 2:
-                    even += weights[count - 1] * load(other, (places[count - 1], k))
-                store(sums, (k,), even + odd)
-            for k in range(width):
-                totals[k] += sums[k]
+            for four in range(0 if term == _LOSS else (count + 3) // 4):
+                i = 4 * four
+                a, b, c, d = weights[i], weights[i + 1], weights[i + 2], weights[i + 3]
+                p, q, r, s = places[i], places[i + 1], places[i + 2], places[i + 3]
+                for k in range(0, width, WIDTH):
+                    terms = a * load(other, (p, k)) + b * load(other, (q, k))
+                    terms += c * load(other, (r, k)) + d * load(other, (s, k))
+                    store(sums, (k,), load(sums, (k,)) + terms)
+            for k in range(width if start + _RUN < stops[row] else 0):
+                totals[k], sums[k] = totals[k] + sums[k], 0
         for k in range(len(out)):
-            out[k, row], totals[k] = totals[k], 0
+            out[k, row - first], totals[k], sums[k] = totals[k] + sums[k], 0, 0
 
 
 def arrays_of(x: SparseMatrix) -> tuple[np.ndarray, ...]:
     return (*x.starts(x.shape[1]).numpy(), x.columns.numpy(), x.values.numpy())
 
 
+def by_slices(factor: Tensor) -> np.ndarray:
+    """A copy of `factor (models, rank, size)` as `add_rows` takes it."""
+    return pad(factor.mT, (0, -factor.shape[1] % WIDTH)).contiguous().numpy()
+
+
+def pieces_of(x: SparseMatrix, rank: int) -> list[tuple[int, int]]:
+    """Runs of rows for threads to take, each with a result that stays in the cache."""
+    by_entries = x.rows[:: max(_WORK_A_PIECE // rank, 1)].tolist()
+    by_rows = range(0, x.shape[0], max(_RESULTS_A_PIECE // rank, 1))
+    return [*pairwise(sorted({*by_entries, *by_rows, x.shape[0]}))]
+
+
 def spmm(x: SparseMatrix, own: Tensor, other: Tensor, term: Term, scale: float) -> Tensor:
     rows, (models, rank, _), matrix = x.shape[0], other.shape, arrays_of(x)
-
-    def by_slices(factor: Tensor) -> np.ndarray:
-        return pad(factor.mT, (0, -rank % WIDTH)).contiguous().numpy()
-
     others = by_slices(other)
     owns = others if term == "plain" else by_slices(own)
     out = other.new_empty(models, 1 if term == "loss" else rank, rows)
@@ -74,8 +81,9 @@ def spmm(x: SparseMatrix, own: Tensor, other: Tensor, term: Term, scale: float) 
 
     def work(pieces: Iterator[tuple[int, tuple[int, int]]]) -> None:
         for m, (first, stop) in pieces:
-            add_rows(matrix, owns[m], others[m], out[m].numpy(), code, scalars, first, stop)
+            part = np.empty((out.shape[1], stop - first), others.dtype)
+            add_rows(matrix, owns[m], others[m], part, code, scalars, first, stop)
+            out.numpy()[m, :, first:stop] = part
 
-    cuts = sorted({0, *x.rows[:: max(_WORK_A_PIECE // rank, 1)].tolist(), rows})
-    share(work, product(range(models), pairwise(cuts)), torch.get_num_threads())
+    share(work, product(range(models), pieces_of(x, rank)), torch.get_num_threads())
     return out.sum((1, 2), dtype=torch.float64) if term == "loss" else out

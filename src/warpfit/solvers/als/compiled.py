@@ -4,14 +4,13 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 
 from warpfit.data.dense import DenseOperand
 from warpfit.data.masked import MaskedOperand
 from warpfit.data.operand import Operand
 from warpfit.data.sparse_operand import SparseOperand, StoredOperand
 from warpfit.ops.tiling import around
-from warpfit.runtime.threads import share
+from warpfit.runtime.threads import share, threads_for
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.state import State
 from warpfit.solvers.als.sweeps import Sweeper
@@ -20,7 +19,6 @@ from warpfit.solvers.als.updates import LeastSquares, Nonnegative
 # Multiplications in a model's sweep. Above them, BLAS on several threads repays PyTorch's calls.
 _MOST_WORK = 1 << 24
 _MOST_CELLS = 1 << 21
-_WORK_A_THREAD = 1 << 21  # that repays waking one
 
 
 def _cells(operand: Operand) -> int:
@@ -79,8 +77,8 @@ def _marks(operand: Operand, others: list[list[int]]) -> tuple[np.ndarray, ...] 
     for marks, modes in zip(operand.marks, others, strict=True):
         firsts = sum(map(len, words)), sum(map(len, of_missing))
         extents.append((*firsts, *marks.words.shape, len(marks.modes)))
-        words.append(marks.words.numpy().view(np.uint32).ravel())
-        of_missing.append(marks.of_missing.numpy())
+        words.append(marks.arrays[0].ravel())
+        of_missing.append(marks.arrays[1])
         ordered.append([*marks.modes, *(mode for mode in modes if mode not in marks.modes)])
     return np.concatenate(words), np.concatenate(of_missing), np.array(ordered), np.array(extents)
 
@@ -120,8 +118,7 @@ class CompiledSweeper(Sweeper):
                 self._sweeps(*self._cells[m], self._plan, model, controls[m], self._ridge, log[m])
 
         running = [m for m, trace in enumerate(self._state.traces) if not trace.ended]
-        worth = self._work * controls.shape[1] * len(running) // _WORK_A_THREAD
-        share(work, running, min(torch.get_num_threads(), worth))
+        share(work, running, threads_for(self._work * controls.shape[1] * len(running)))
         for factor, first in zip(self._factors, self._plan[0], strict=False):
             factor[:] = factors[..., first : first + factor.shape[2]]
         return log.swapaxes(0, 1)

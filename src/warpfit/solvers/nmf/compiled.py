@@ -1,85 +1,43 @@
-"""Coordinate descent for a small fit on a CPU: one compiled call for each model, on threads."""
+"""Coordinate descent on a CPU in compiled loops: for small dense data, and all sparse data."""
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from itertools import product
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from warpfit.data.dense import DenseOperand
 from warpfit.data.masked import MaskedOperand
 from warpfit.data.sparse_operand import SparseOperand
-from warpfit.runtime.threads import share
+from warpfit.runtime.threads import share, threads_for
 from warpfit.solvers.nmf.problem import Problem
 from warpfit.solvers.nmf.steps import Steps, rule_for
 
-# Multiplications in a model's iteration. Above them, threads within it repay PyTorch's calls.
+# Multiplications in an iteration on dense data. Above them, BLAS repays PyTorch's calls.
 _MOST_WORK = 1 << 24
 _MOST_CELLS = 1 << 21
-_WORK_A_THREAD = 1 << 21  # that repays waking one
+_MOST_SPARSE_RANK = 128  # above which the pieces' Gram matrices would outgrow the factors
+Rules = tuple[tuple[int, float, float, float], ...]  # each mode's `Rule.of_descent`
 
 
-def _cells(problem: Problem) -> int:
-    operand = problem.operand
-    sparse = isinstance(operand, SparseOperand)
-    return len(operand.entries.values) if sparse else math.prod(operand.shape)  # type: ignore[attr-defined]
+def _work(cells: int, shape: tuple[int, ...], rank: int) -> int:
+    return 2 * rank * cells + 6 * rank**2 * sum(shape)
 
 
-def _work(problem: Problem, rank: int) -> int:
-    return 2 * rank * _cells(problem) + 6 * rank**2 * sum(problem.operand.shape)
-
-
-def applies(problem: Problem, rank: int) -> bool:
-    operand = problem.operand
-    return (
-        operand.device.type == "cpu"
-        and problem.settings.solver == "cd"
-        and type(operand) in (DenseOperand, MaskedOperand, SparseOperand)
-        and _cells(problem) <= _MOST_CELLS
-        and _work(problem, rank) <= _MOST_WORK
-        and operand.make_room(24 * _cells(problem))
-    )
-
-
-class CompiledSteps(Steps):
+class _CompiledSteps(Steps):
     def __init__(self, problem: Problem, values: list[Tensor]) -> None:
-        from warpfit.ops.small_fits.nmf import iterate
-        from warpfit.ops.spmm.cpu import arrays_of
+        self.values, self.has_iterated = values, False
+        self._rules = [rule_for(problem, values[0].shape[1], mode) for mode in range(2)]
+        self._slopes = np.zeros((len(values[0]), 2))
 
-        operand, scale, (models, rank, _) = problem.operand, problem.loss.scale, values[0].shape
-        self._iterate, self.values, self.has_iterated = iterate, values, False
-        self._rules = [rule_for(problem, rank, mode) for mode in range(2)]
-        self._slopes, self._work = np.zeros((models, 2)), _work(problem, rank)
-        dense: Any = None
-        sparse: Any = None
-        marks: Any = None
-        if isinstance(operand, SparseOperand):
-            parts = (arrays_of(operand.entries.matrix(mode)) for mode in range(2))
-            sparse = tuple((*places, entries.astype(float) * scale) for *places, entries in parts)
-        else:
-            cells = operand.ttm_chain([None, None]).numpy().astype(float) * scale
-            dense = cells.T.copy(), np.ascontiguousarray(cells)
-        if isinstance(operand, MaskedOperand):
-            marks = tuple(
-                (m.words.numpy().view(np.uint32), m.of_missing.numpy()) for m in operand.marks
-            )
-        self._data = dense, sparse, marks
+    def _run(self, count: int, rules: Rules) -> None:
+        raise NotImplementedError
 
     def run(self, count: int, *, relaxed: bool = True) -> None:
-        rules = tuple((r if relaxed else r._replace(step=1.0)).of_descent for r in self._rules)
-        w, h = (factor.numpy() for factor in self.values)
-
-        def work(models: Iterator[int]) -> None:
-            for m in models:
-                wide = w[m].astype(float), h[m].astype(float)
-                self._iterate(*self._data, wide, rules, count, self._slopes[m])
-                w[m], h[m] = wide
-
         if count:
-            worth = self._work * count * len(w) // _WORK_A_THREAD
-            share(work, range(len(w)), min(torch.get_num_threads(), worth))
+            rules = (rule if relaxed else rule._replace(step=1.0) for rule in self._rules)
+            self._run(count, tuple(rule.of_descent for rule in rules))
             self.has_iterated = True
 
     def reorder(self, order: Tensor) -> None:
@@ -91,3 +49,89 @@ class CompiledSteps(Steps):
 
     def close(self) -> None:
         pass
+
+
+class _DenseSteps(_CompiledSteps):
+    """In float64. A thread takes a whole model."""
+
+    def __init__(self, problem: Problem, values: list[Tensor]) -> None:
+        super().__init__(problem, values)
+        operand = problem.operand
+        cells = operand.ttm_chain([None, None]).numpy().astype(float) * problem.loss.scale
+        self._cells, self._marks = (cells.T.copy(), np.ascontiguousarray(cells)), None
+        if isinstance(operand, MaskedOperand):
+            self._marks = tuple(marks.arrays for marks in operand.marks)
+
+    def _run(self, count: int, rules: Rules) -> None:
+        from warpfit.ops.small_fits.nmf import iterate
+
+        w, h = (factor.numpy() for factor in self.values)
+
+        def work(models: Iterator[int]) -> None:
+            for m in models:
+                wide = w[m].astype(float), h[m].astype(float)
+                iterate(self._cells, self._marks, wide, rules, count, self._slopes[m])
+                w[m], h[m] = wide
+
+        each = _work(self._cells[0].size, self._cells[0].shape, w.shape[1])
+        share(work, range(len(w)), threads_for(each * count * len(w)))
+
+
+class _SparseSteps(_CompiledSteps):
+    """A thread takes some rows of one model."""
+
+    def __init__(self, problem: Problem, values: list[Tensor]) -> None:
+        from warpfit.ops.spmm.cpu import arrays_of, pieces_of
+
+        super().__init__(problem, values)
+        operand, (models, rank, _) = problem.operand, values[0].shape
+        assert isinstance(operand, SparseOperand)
+        matrices = [operand.entries.matrix(mode) for mode in range(2)]
+        self._matrices, self._scale = [*map(arrays_of, matrices)], problem.loss.scale
+        self._pieces = [pieces_of(matrix, rank) for matrix in matrices]
+        each = _work(4 * len(operand.entries.values), operand.shape, rank)
+        self._threads = threads_for(each * models // 2)
+        self._copy_factors()
+
+    def _copy_factors(self) -> None:
+        from warpfit.ops.spmm.cpu import by_slices
+
+        self._by_slices = [*map(by_slices, self.values)]
+        self._gram = ((h := self.values[1].double()) @ h.mT).numpy()
+
+    def reorder(self, order: Tensor) -> None:
+        super().reorder(order)
+        self._copy_factors()
+
+    def _update(self, mode: int, rule: tuple[int, float, float, float]) -> np.ndarray:
+        from warpfit.ops.small_fits.nmf import update_sparse_rows
+
+        factor, matrix, pieces = self.values[mode].numpy(), self._matrices[mode], self._pieces[mode]
+        sums = np.empty((len(factor), len(pieces), self._gram[0].size + 2))
+
+        def work(parts: Iterator[tuple[int, int]]) -> None:
+            for m, piece in parts:
+                own = factor[m], self._by_slices[mode][m]
+                other = self._by_slices[1 - mode][m], self._gram[m]
+                update_sparse_rows(
+                    matrix, own, other, self._scale, rule, *pieces[piece], sums[m, piece]
+                )
+
+        share(work, product(range(len(factor)), range(len(pieces))), self._threads)
+        self._gram = sums[..., :-2].sum(1).reshape(self._gram.shape)
+        return sums[..., -2:].sum(1)
+
+    def _run(self, count: int, rules: Rules) -> None:
+        for _ in range(count):
+            self._slopes = self._update(0, rules[0]) + self._update(1, rules[1])
+
+
+def steps_for(problem: Problem, rank: int) -> type[_CompiledSteps] | None:
+    operand, cells = problem.operand, math.prod(problem.operand.shape)
+    if operand.device.type != "cpu" or problem.settings.solver != "cd":
+        return None
+    if type(operand) is SparseOperand:
+        return _SparseSteps if rank <= _MOST_SPARSE_RANK else None
+    small = cells <= _MOST_CELLS and _work(cells, operand.shape, rank) <= _MOST_WORK
+    dense = isinstance(operand, DenseOperand)
+    return _DenseSteps if dense and small and operand.make_room(24 * cells) else None

@@ -18,8 +18,9 @@ _PLAIN = 3  # iterations before descent is over-relaxed
 
 
 def _steps(problem: Problem, values: list[Tensor]) -> closing[Steps]:
-    small = compiled.applies(problem, values[0].shape[1])
-    return closing((compiled.CompiledSteps if small else OperandSteps)(problem, values))
+    return closing(
+        (compiled.steps_for(problem, values[0].shape[1]) or OperandSteps)(problem, values)
+    )
 
 
 class Fitted(NamedTuple):

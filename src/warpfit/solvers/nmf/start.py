@@ -14,7 +14,8 @@ from warpfit.solvers.nmf.problem import Problem
 from warpfit.solvers.subspace import eigenpairs, scramble, unit_rows
 
 _OVERSAMPLING = 10
-_ITERATIONS = 4
+_ITERATIONS = (4, 3)  # the second lot only where the singular values fall slowly
+_SLOW_FALL = 0.75
 _NEGLIGIBLE = 1e-6
 
 
@@ -27,11 +28,15 @@ def _singular_triplets(problem: Problem, rank: int) -> tuple[Tensor, list[Tensor
         return orthonormalise(unit_rows(problem.product(rows, mode))[0])
 
     basis = scramble(min(rank + _OVERSAMPLING, shape[short]), shape[short], 0)
-    for _ in range(_ITERATIONS):
-        basis = across(across(basis, 1 - short), short)
-    basis = across(basis, 1 - short)
-    image = problem.product(basis, short)
-    turn = eigenpairs((image @ image.T).cpu())[1][:rank].to(image.device)
+    image = problem.product(across(basis, 1 - short), short)
+    for iterations in _ITERATIONS:
+        for _ in range(iterations):
+            basis = across(orthonormalise(unit_rows(image)[0]), 1 - short)
+            image = problem.product(basis, short)
+        squares, turn = eigenpairs((image @ image.T).cpu())
+        if len(basis) == shape[short] or squares[-1] <= _SLOW_FALL**2 * squares[rank - 1]:
+            break
+    turn = turn[:rank].to(image.device)
     vectors, values = unit_rows(turn @ image)
     # The start takes their roots, which would enlarge rounding noise.
     values = values.where(values > 8 * problem.operand.noise * values[0], 0)
