@@ -24,11 +24,13 @@ from benchmarks import (
     nes,
     networks,
     nmf,
+    real,
     sparse,
     tucker,
 )
 
 SUITES = (
+    real,
     cp,
     tucker,
     incomplete,
@@ -78,10 +80,17 @@ def main():
             suite.GPU_WORKLOADS if torch.cuda.is_available() else {}
         ) | suite.CPU_WORKLOADS
     parser = argparse.ArgumentParser("python -m benchmarks")
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of: {', '.join(workloads)}")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help=f"of: {', '.join(workloads)}; or real, for all of that group",
+    )
     parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results"))
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(workloads):
+    group = [name for name in workloads if name.startswith("real-")] or ["real"]
+    names = [name for word in arguments.names for name in (group if word == "real" else [word])]
+    if unknown := set(names) - set(workloads):
         parser.error(f"this machine cannot run {sorted(unknown)}; it can run {list(workloads)}")
     warnings.filterwarnings("ignore", "the CP model is degenerate")
 
@@ -94,12 +103,12 @@ def main():
     print(about)
     print("| workload | ours, ms | peers, ms | best peer / ours | floor, ms | error | note |")
     print("|---" * 7 + "|")
-    for name in arguments.names or workloads:
+    for name in names or workloads:
         row = workloads[name]()
         print(line(row), flush=True)
         for case, figures in row.cases.items():
             shown = (
-                f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in figures.items()
+                f"{k} {v:.5g}" if isinstance(v, float) else f"{k} {v}" for k, v in figures.items()
             )
             print(f"| {case} |{' |' * 5} {', '.join(shown)} |")
         results[name] = asdict(row) | {"machine": about}

@@ -71,6 +71,47 @@ def nonnegative(shape, rank):
     return Row(name, sweep_ms(fit, 12, 72, 3), {}, 2 * read_ms(x), error, note)
 
 
+def by_rows(shape, rank, dtypes, kinds, lengths):
+    """Sweeps beside the plain one. Cells are missing as NaN, at random or in whole fibres."""
+    cases = {}
+    for dtype in dtypes:
+        x, times = planted(shape, rank, dtype).abs_(), []
+        shares = {"10 % missing": 0.1, "both": 0.1, "0.5 % missing": 0.005, "fibres": 0.1}
+        for kind in ("plain", *kinds):
+            draws = torch.rand_like(x[:, :1] if kind == "fibres" else x)
+            data = x.masked_fill(draws < shares.get(kind, 0), torch.nan)
+            options = {"init": "random", "tol": 0, "random_state": 1}
+            fit = partial(
+                wf.cp, data, rank, nonnegative=kind in ("non-negative", "both"), **options
+            )
+            first = observed_error(x, data.isfinite(), fit(max_iter=1))
+            error = checked(abs(fit(max_iter=12).history[0] - first), 1e-5)
+            ms = sweep_ms(lambda sweeps, fit=fit: fit(max_iter=sweeps), *lengths, 3)
+            times.append(ms)
+            cases[f"{describe(x, rank)}, {kind}"] = {
+                "ms": ms,
+                "of plain": ms / times[0],
+                "error": error,
+            }
+    slowest = max(case["ms"] for case in cases.values())
+    return Row(f"the slowest kind of sweep, {shape}, rank {rank}", slowest, cases=cases)
+
+
+def tucker_by_rows(shape, rank, device):
+    x = planted(shape, rank, torch.float64, device).abs_()
+    holed, cases = x.masked_fill(torch.rand_like(x) < 0.1, torch.nan), {}
+    for kind, data, bounded in [
+        ("10 % missing", holed, False),
+        ("non-negative", x, True),
+        ("both", holed, True),
+    ]:
+        fit = partial(wf.tucker, data, rank, nonnegative=bounded, tol=0)
+        cases[kind] = {"ms": sweep_ms(lambda sweeps, fit=fit: fit(max_iter=sweeps), 10, 60, 3)}
+    return Row(
+        f"Tucker sweep, {describe(x, rank)}, both, {device}", cases["both"]["ms"], cases=cases
+    )
+
+
 def sparse_mttkrp(shape, entries, rank):
     """The mean over the modes. An index is its size times u³, for uniform u, then shuffled."""
     torch.manual_seed(0)
@@ -115,9 +156,16 @@ def sparse_mttkrp(shape, entries, rank):
     return Row(name, ours, {"PyTorch": theirs}, None, error, note, cases=cases)
 
 
+KINDS = ("non-negative", "10 % missing", "both", "0.5 % missing", "fibres")
 GPU_WORKLOADS = {
+    "cp-rows-small": partial(
+        by_rows, (131, 77, 90), 7, [torch.float32, torch.float64], KINDS, (60, 660)
+    ),
+    "cp-rows-r16": partial(by_rows, (600,) * 3, 16, [torch.float32], KINDS[1:], (12, 72)),
+    "cp-rows-r64": partial(by_rows, (600,) * 3, 64, [torch.float32], KINDS[1:2], (12, 42)),
+    "tucker-rows": partial(tucker_by_rows, (131, 77, 90), 7, "cuda"),
     "cp-masked": partial(masked, (500,) * 3, 16, 0.3),
     "cp-nonnegative": partial(nonnegative, (1000,) * 3, 32),
     "mttkrp-sparse": partial(sparse_mttkrp, (200_000, 100_000, 30_000), 50_000_000, 32),
 }
-CPU_WORKLOADS = {}
+CPU_WORKLOADS = {"tucker-rows-cpu": partial(tucker_by_rows, (52, 27, 7), 3, "cpu")}

@@ -24,7 +24,6 @@ from warpfit.estimators.nmf_options import (
     source_of,
     warn_of_no_convergence,
 )
-from warpfit.runtime.device import choose_device
 from warpfit.runtime.memory import working_on
 from warpfit.runtime.precision import Precision
 from warpfit.solvers.nmf.encode import encode
@@ -124,7 +123,7 @@ def consensus_nmf(
     source, names = source_of(x, "x"), labels_of(x, 2)[1]
     if source.shards.mode is not None:
         raise ValueError("a consensus cannot take sharded data. Use one process, which streams it")
-    chosen = choose_device(device, source.home)
+    chosen = source.device_for(device, rank, n_init * settings.likely_sweeps)
     with working_on(chosen):
         operand = operand_of(
             source, rank, settings, chosen, dtype=dtype, precision=precision, max_memory=max_memory

@@ -14,11 +14,11 @@ from warpfit.data import checks
 from warpfit.data.dense import DenseOperand
 from warpfit.data.labels import labels_of
 from warpfit.data.source import Source
+from warpfit.data.work import likely_sweeps
 from warpfit.decomposition import options
 from warpfit.decomposition.cp_init import update_order
 from warpfit.decomposition.cp_model import CPModel
 from warpfit.decomposition.cp_result import as_model, warn_if_degenerate
-from warpfit.runtime.device import choose_device
 from warpfit.runtime.memory import parse_budget, working_on
 from warpfit.runtime.precision import Precision, check_precision
 from warpfit.solvers.als.folds import Folds
@@ -106,7 +106,9 @@ def select_rank(
         updates=updates_for(len(shape), bounded),
     )
     check_precision(precision)
-    kind, chosen = checks.solver_dtype(source.values, dtype), choose_device(device, source.home)
+    kind, count = checks.solver_dtype(source.values, dtype), len(ranks) * n_init * (n_folds + 1)
+    sweeps = count * likely_sweeps(settings.max_iter, settings.tol)
+    chosen = source.device_for(device, sum(ranks) // len(ranks), sweeps)
     budget, rng = parse_budget(max_memory), checks.generator(random_state)
 
     with working_on(chosen):

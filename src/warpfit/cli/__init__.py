@@ -1,5 +1,7 @@
 """The `warpfit` command. Commands import what they need when they run, to keep `--help` quick."""
 
+import atexit
+import gc
 import sys
 import warnings
 from typing import Annotated, NoReturn
@@ -24,6 +26,7 @@ app = typer.Typer(
 for command in (cp, tucker, nmf, train, predict, spgemm, info, demo):
     app.command()(command)
 
+_NEW_OBJECTS = 200_000  # between two searches for garbage
 # Typer's usage errors come from Click or from its own copy of it, depending on its version.
 _UsageError = typer.BadParameter.__mro__[1]
 
@@ -48,6 +51,10 @@ def _fail(message: object, status: int) -> NoReturn:
 
 
 def main() -> None:
+    # Imports make a million objects that all stay. Searching them for garbage again and again, and
+    # once more at the end, takes longer than a small fit.
+    gc.set_threshold(_NEW_OBJECTS)
+    atexit.register(gc.freeze)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         try:

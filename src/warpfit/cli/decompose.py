@@ -35,10 +35,10 @@ def decomposed(
 ) -> "Finding":
     """`method` is "cp" or "tucker". A range as CP's rank is a choice to make."""
     from warpfit.analysis.modes import modes_of
-    from warpfit.cli.finding import Finding, components_table
-    from warpfit.runtime.device import choose_device
+    from warpfit.cli.finding import Finding
+    from warpfit.runtime.device import noting_devices
 
-    device, choice = choose_device(arguments.pop("device")), None
+    choice = None
     for name in arguments.keys() & {"center", "scale"}:
         arguments[name] = _mode(arguments[name], data, f"--{name}")
     fit = (
@@ -47,8 +47,9 @@ def decomposed(
         else getattr(wf, method)
     )
     x, began = data.as_array(), perf_counter()
-    model: Any = fit(x, rank, device=device, **arguments)
-    seconds = perf_counter() - began
+    with noting_devices() as devices:
+        model: Any = fit(x, rank, **arguments)
+    seconds, device = perf_counter() - began, devices[0]
     if isinstance(rank, range):
         choice, model = model, model.models[model.rank]
     model.mode_names, model.labels = data.names, data.labels  # a sparse array carries none
@@ -69,9 +70,13 @@ def decomposed(
         f"{'converged' if model.converged else 'stopped'} after {model.n_iter} sweeps; "
         f"{seconds:.2f} s in all",
     ]
-    components = components_table(
-        weight=getattr(model, "weights", None), recurrence=getattr(model, "recurrence", None)
-    )
+    if getattr(model, "ridge", 0) and not arguments.get("ridge"):
+        facts["ridge"] = model.ridge
+        summary.append(f"a ridge of {model.ridge:.2g} keeps it from growing in the missing cells")
+    components = {
+        "weight": getattr(model, "weights", None),
+        "recurrence": getattr(model, "recurrence", None),
+    }
     return Finding(source, model, modes_of(model), facts, summary, components, noted, choice)
 
 

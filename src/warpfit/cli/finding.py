@@ -2,13 +2,16 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 
 from warpfit.analysis.modes import Mode
 from warpfit.data.arrays import to_numpy
+
+if TYPE_CHECKING:
+    import pandas as pd  # slow to import, and a plain fit has no table to show
 
 _LONGEST_NAME = 40
 
@@ -20,14 +23,21 @@ class Finding:
     modes: list[Mode]
     facts: dict[str, Any]
     summary: list[str]
-    components: pd.DataFrame  # a row for each, if there is anything to say of them
+    columns: dict[str, Any]  # a value for each component, or None
     warnings: list[str]
     choice: Any = None  # from `select_rank`
+
+    @cached_property
+    def components(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        known = {name: values for name, values in self.columns.items() if values is not None}
+        return pd.DataFrame(known).rename_axis("component").reset_index()
 
     def as_text(self) -> str:
         lines = [repr(self.choice)] if self.choice else []
         lines += self.summary
-        if self.components.shape[1] > 2:
+        if sum(values is not None for values in self.columns.values()) > 1:
             lines.append(self.components.to_string(index=False, float_format="{:.4g}".format))
         return "\n".join(lines)
 
@@ -38,8 +48,10 @@ class Finding:
             found |= {"ranks": ranks, "reason": self.choice.reason}
         return found | {"warnings": self.warnings}
 
-    def tables(self) -> dict[str, pd.DataFrame]:
+    def tables(self) -> dict[str, "pd.DataFrame"]:
         """By file name."""
+        import pandas as pd
+
         found = {}
         for mode in self.modes:
             table = pd.DataFrame(mode.loadings).add_prefix("component_")
@@ -55,8 +67,3 @@ class Finding:
         if self.choice:
             found["ranks.csv"] = self.choice.table.reset_index()
         return found
-
-
-def components_table(**columns: Any) -> pd.DataFrame:
-    known = {name: values for name, values in columns.items() if values is not None}
-    return pd.DataFrame(known).rename_axis("component").reset_index()

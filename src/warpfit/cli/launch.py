@@ -24,7 +24,7 @@ from warpfit.runtime.memory import parse_budget
 
 @dataclass
 class Launch:
-    device: torch.device
+    device: str | torch.device
     group: Group
     is_shared: bool
 
@@ -40,7 +40,8 @@ class Launch:
             first, stop = (values.shape[mode] * (group.rank + n) // group.size for n in (0, 1))
             values = values[*[slice(None)] * mode, slice(first, stop)]
         if isinstance(values, DiskArray):  # decoding it once is quicker than in every pass
-            budget = parse_budget(max_memory) if self.device.type == "cpu" else None
+            on_host = max_memory and choose_device(self.device).type == "cpu"
+            budget = parse_budget(max_memory) if on_host else None
             if values.nbytes <= spare_memory(torch.device("cpu"), budget):
                 values = np.asarray(values)
         if self.is_shared:
@@ -69,7 +70,9 @@ def _own_device(requested: str) -> torch.device:
 def launched(device: str) -> Iterator[Launch]:
     """Only the first process shows warnings."""
     if not (dist.is_available() and dist.is_torchelastic_launched()):
-        yield Launch(choose_device(device), Group(), is_shared=False)
+        yield Launch(
+            device if device == "auto" else choose_device(device), Group(), is_shared=False
+        )
         return
     if (own := _own_device(device)).type == "cuda":
         torch.cuda.set_device(own)

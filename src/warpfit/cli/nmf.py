@@ -32,22 +32,22 @@ def _factored(
     import numpy as np
 
     from warpfit.analysis.modes import Mode
-    from warpfit.cli.finding import Finding, components_table
-    from warpfit.runtime.device import choose_device
+    from warpfit.cli.finding import Finding
+    from warpfit.runtime.device import noting_devices
 
-    x, device, began = data.values, choose_device(given["device"]), perf_counter()
+    x, began = data.values, perf_counter()
     model: Any
+    with noting_devices() as devices:
+        if consensus:
+            model = wf.consensus_nmf(x, rank, progress=False if quiet else None, **given)
+            w, h = model.usages, model.components
+        else:
+            model = wf.NMF(rank, verbose=-quiet, **given)
+            w, h, model.verbose = model.fit_transform(x), model.components_, 0
     if consensus:
-        model = wf.consensus_nmf(x, rank, progress=False if quiet else None, **given)
-        w, h, (model.sample_names, model.feature_names) = (
-            model.usages,
-            model.components,
-            data.labels,
-        )
+        model.sample_names, model.feature_names = data.labels
         facts, outcome = {"rel_error": model.rel_error}, f"relative error {model.rel_error:.6g}"
     else:
-        model = wf.NMF(rank, verbose=-quiet, **given)
-        w, h, model.verbose = model.fit_transform(x), model.components_, 0
         if data.labels[1] is not None:
             model.feature_names_in_ = data.labels[1].astype(object)
         facts = {"reconstruction_error": model.reconstruction_err_, "n_iter": model.n_iter_}
@@ -56,17 +56,17 @@ def _factored(
         )
     seconds, kind = perf_counter() - began, "consensus NMF" if consensus else "NMF"
     facts = {"kind": kind, "rank": rank, "shape": x.shape, "modes": data.names} | facts
-    facts |= {"dtype": str(w.dtype), "device": str(device), "seconds": seconds}
+    facts |= {"dtype": str(w.dtype), "device": str(devices[0]), "seconds": seconds}
     summary = [
         f"{kind} of rank {rank} of {x.shape[0]} samples x {x.shape[1]} features, {w.dtype} on "
-        f"{device}, in {seconds:.2f} s",
+        f"{devices[0]}, in {seconds:.2f} s",
         outcome,
     ]
-    components = components_table(
-        weight=np.linalg.norm(w.astype(float), axis=0) * np.linalg.norm(h.astype(float), axis=1),
-        stability=model.stability if consensus else None,
-        samples=(model.labels[:, None] == np.arange(rank)).sum(0) if consensus else None,
-    )
+    components = {
+        "weight": np.linalg.norm(w.astype(float), axis=0) * np.linalg.norm(h.astype(float), axis=1),
+        "stability": model.stability if consensus else None,
+        "samples": (model.labels[:, None] == np.arange(rank)).sum(0) if consensus else None,
+    }
     modes = [
         Mode(
             m,

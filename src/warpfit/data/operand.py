@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from warpfit.data.shards import UNSHARDED, Shards
+from warpfit.data.work import sweep_work
 from warpfit.ops.divergence import Divergence
 from warpfit.ops.multilinear import Matrices
 from warpfit.runtime import memory
@@ -37,6 +38,9 @@ class Operand(Protocol):
     def local(self) -> "Operand":
         """The same, but a result for the sharded mode has only this process's slices."""
         return self
+
+    def sweep_work(self, rank: int) -> int:
+        return sweep_work(self.shape, None, rank)
 
     def require(self, needed: int, remedy: str) -> None:
         """Raise MemoryError unless a solver can have so many bytes."""

@@ -19,6 +19,8 @@ from warpfit.data.shards import UNSHARDED, Shard, local_part, shards_of
 from warpfit.data.sparse_source import sparse_operand
 from warpfit.data.standard import Standard
 from warpfit.data.values import Rules
+from warpfit.data.work import sweep_work
+from warpfit.runtime.device import choose_device
 from warpfit.runtime.memory import require
 from warpfit.runtime.precision import Precision
 
@@ -64,6 +66,11 @@ class Source:
         if hidden is not None:
             given = self._mask.numpy(force=True) if isinstance(self._mask, Tensor) else self._mask
             self._mask = ~hidden if given is None else ~hidden & given
+
+    def device_for(self, requested: str | torch.device, rank: int, sweeps: float) -> torch.device:
+        """For a job of about so many sweeps, over all its starts."""
+        work = sweep_work(self.shape, None if self._sparse is None else self.values.shape[0], rank)
+        return choose_device(requested, self.home, sweeps * work)
 
     def _checked_mask(self, mask: Any) -> Stored:
         """This process's part of it."""

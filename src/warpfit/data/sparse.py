@@ -9,7 +9,7 @@ import warnings
 from functools import cache
 from typing import Any, NamedTuple
 
-import scipy.sparse
+import scipy
 import torch
 from torch import Tensor
 
@@ -42,14 +42,14 @@ class Stored(NamedTuple):
         return csr.index_type(max(self.shape), torch.int32 if narrow else torch.int64)
 
 
-def _is_cupy(x: Any) -> bool:
-    return _CUPY in sys.modules and sys.modules[_CUPY].issparse(x)
+def _is_of(library: str, x: Any) -> bool:
+    return library in sys.modules and sys.modules[library].issparse(x)
 
 
 def is_sparse(x: Any) -> bool:
     if isinstance(x, Tensor):
         return x.layout in _TORCH_FORMATS
-    return scipy.sparse.issparse(x) or _is_cupy(x)
+    return _is_of("scipy.sparse", x) or _is_of(_CUPY, x)
 
 
 def as_sparse(x: Any, name: str) -> Stored:
@@ -140,7 +140,7 @@ def sparse_like(c: Csr, template: Any) -> Any:
         return torch.sparse_csr_tensor(
             c.pointers, c.columns, c.values, c.shape, device=template.device, check_invariants=False
         )
-    library = sys.modules[_CUPY] if _is_cupy(template) else scipy.sparse
+    library = sys.modules[_CUPY] if _is_of(_CUPY, template) else scipy.sparse
     is_matrix = isinstance(template, library.spmatrix)
     arrays = tuple(like(part, template) for part in (c.values, c.columns, c.pointers))
     result = (library.csr_matrix if is_matrix else library.csr_array)(arrays, shape=c.shape)

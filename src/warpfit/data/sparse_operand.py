@@ -11,6 +11,7 @@ from torch import Tensor
 from warpfit.data.dense import DenseOperand
 from warpfit.data.entries import CHAIN_COLUMNS, GRAM_COLUMNS, Entries, coalesced
 from warpfit.data.operand import Missing, Operand
+from warpfit.data.work import sweep_work
 from warpfit.ops import quotient
 from warpfit.ops.divergence import Divergence
 from warpfit.ops.multilinear import Matrices, grams, mode_products, without
@@ -78,6 +79,9 @@ class SparseOperand(Operand):
     @cached_property
     def squared_norm(self) -> float:
         return _squares(piece.double() for piece in self.entries.values.split(1 << 22))
+
+    def sweep_work(self, rank: int) -> int:
+        return sweep_work(self.shape, len(self.entries.values), rank)
 
     def mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         if len(self.shape) > 2 or factors[0].shape[1] * self.dtype.itemsize > LONGEST_ROW:

@@ -12,12 +12,12 @@ from warpfit.data import checks
 from warpfit.data.labels import labels_of
 from warpfit.data.operand import Operand
 from warpfit.data.source import Source
+from warpfit.data.work import likely_sweeps
 from warpfit.decomposition import options
 from warpfit.decomposition.cp_init import check_init, update_order
 from warpfit.decomposition.cp_model import CPModel
 from warpfit.decomposition.cp_result import as_model, warn_if_degenerate
 from warpfit.decomposition.job import checkpoint_for, shared_callback
-from warpfit.runtime.device import choose_device
 from warpfit.runtime.memory import parse_budget, working_on
 from warpfit.runtime.precision import Precision, check_precision
 from warpfit.solvers.als.search import bytes_to_start, search
@@ -72,7 +72,7 @@ def cp(
         dtype: "float32" or "float64". None keeps float64 and makes all else float32.
         precision: "highest", "high" or "fast", for float32 on a GPU.
         device: "cpu", "cuda" or "cuda:N". "auto" is where a torch or CuPy input lives; for
-            other input, the GPU if there is one.
+            other input, the GPU if there is one, unless the job is too small to repay waking it.
         max_memory: the most to allocate, in bytes or as a string such as "4GB". Dense data that
             does not fit is streamed. None is what the device has free.
         checkpoint: a file to save the fit in at intervals. If it exists, the fit goes on from it.
@@ -87,7 +87,9 @@ def cp(
     bounded = options.nonnegative_modes(nonnegative, len(shape))
     check_precision(precision)
     callback = shared_callback(callback, group)
-    dtype, device = checks.solver_dtype(source.values, dtype), choose_device(device, source.home)
+    max_iter, tol = checks.at_least(max_iter, "max_iter", 1), checks.non_negative(tol, "tol")
+    dtype = checks.solver_dtype(source.values, dtype)
+    device = source.device_for(device, rank, n_init * likely_sweeps(max_iter, tol))
     budget, rng = parse_budget(max_memory), group.of_first(checks.generator(random_state))
     mode_names, labels = labels_of(x, len(shape))
     standard = options.standard_for(center, scale, mode_names, bounded)
@@ -96,8 +98,8 @@ def cp(
         given = check_init(init, shape, rank)
         settings = Settings(
             modes=update_order(shape, fixed_modes, given),
-            max_iter=checks.at_least(max_iter, "max_iter", 1),
-            tol=checks.non_negative(tol, "tol"),
+            max_iter=max_iter,
+            tol=tol,
             ridge=checks.non_negative(ridge, "ridge"),
             updates=updates_for(len(shape), bounded),
             watched=callback is not None,

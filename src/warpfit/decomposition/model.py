@@ -19,7 +19,6 @@ from warpfit.data.standard import Standard
 from warpfit.decomposition.job import require_same
 from warpfit.decomposition.options import warn_of_unseen_slices
 from warpfit.kernels.inputs import common_device, common_dtype
-from warpfit.runtime.device import choose_device
 from warpfit.runtime.memory import require, working_on
 
 
@@ -92,7 +91,8 @@ class Decomposition:
             wanted = ", ".join("n" if m == mode else str(size) for m, size in enumerate(self.shape))
             raise ValueError(f"new must have shape ({wanted}) for n slices, not {source.shape}")
         arrays = self._arrays()
-        dtype, chosen = checks.solver_dtype(arrays[0], None), choose_device(device, source.home)
+        dtype, rank = checks.solver_dtype(arrays[0], None), max(arrays[0].shape)
+        chosen = source.device_for(device, rank, sweeps=rank)  # as if cells were missing
         require_same(source.shards.group, mode=mode, model=[*arrays, self.center, self.scale])
         with working_on(chosen):
             standard = partial(Standard.for_new_slices, self.center, self.scale, mode)

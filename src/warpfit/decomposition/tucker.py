@@ -15,13 +15,13 @@ from warpfit.data.labels import labels_of
 from warpfit.data.operand import Operand, times_power_of_two
 from warpfit.data.source import Source
 from warpfit.data.sparse_operand import NO_TUCKER
+from warpfit.data.work import likely_sweeps
 from warpfit.decomposition import options
 from warpfit.decomposition.job import checkpoint_for, shared_callback
 from warpfit.decomposition.tucker_init import begin, check_init, check_ranks, resume
 from warpfit.decomposition.tucker_model import TuckerModel
 from warpfit.decomposition.tucker_result import standard_form, without_idle_slices
 from warpfit.ops.multilinear import converted, transposes
-from warpfit.runtime.device import choose_device
 from warpfit.runtime.memory import parse_budget, require, working_on
 from warpfit.runtime.precision import Precision, check_precision
 from warpfit.runtime.progress import progress_bar
@@ -33,6 +33,7 @@ from warpfit.solvers.tucker.start import Ranks
 from warpfit.solvers.tucker.sweeps import Sweeper, bytes_needed
 
 _LEAST_ERROR = 20  # times the rounding error of the products
+_USUAL_SWEEPS = {False: 20, True: 200}  # by whether there is a bound or a mask
 
 
 def tucker(
@@ -82,7 +83,11 @@ def tucker(
     max_iter, tol = checks.at_least(max_iter, "max_iter", 1), checks.non_negative(tol, "tol")
     check_precision(precision)
     callback = shared_callback(callback, group)
-    dtype, device = checks.solver_dtype(source.values, dtype), choose_device(device, source.home)
+    dtype = checks.solver_dtype(source.values, dtype)
+    # Ranks that are yet to be chosen are taken to be an eighth of the sizes.
+    guess = [size // 8 + 1 for size in shape] if rel_error else ranks
+    sweeps = likely_sweeps(max_iter, tol, _USUAL_SWEEPS[bool(bounded) or mask is not None])
+    device = source.device_for(device, max(rank or 0 for rank in guess), sweeps)
     budget, rng = parse_budget(max_memory), group.of_first(checks.generator(random_state))
     mode_names, labels = labels_of(x, order)
     standard = options.standard_for(center, scale, mode_names, bounded)
@@ -104,10 +109,6 @@ def tucker(
         precision=precision,
     )
 
-    def needs(operand: Operand) -> int:
-        """Ranks that are yet to be chosen are taken to be an eighth of the sizes."""
-        return bytes_needed(operand, [size // 8 + 1 for size in shape] if rel_error else ranks)
-
     def record() -> dict[str, Any]:
         factors = source.shards.joined(sweeper.factors)
         return {"course": vars(course), "core": sweeper.core, "factors": factors}
@@ -122,7 +123,9 @@ def tucker(
 
     shown = False if group.rank else progress
     with working_on(device), progress_bar("Tucker sweeps", max_iter, shown) as update:
-        operand = source.operand(dtype, device, precision, budget, standard, needs)
+        operand = source.operand(
+            dtype, device, precision, budget, standard, partial(bytes_needed, ranks=guess)
+        )
         options.warn_of_unseen_slices(operand, labels, range(order))
         if rel_error is None:
             _require_room(operand, ranks, source.home)

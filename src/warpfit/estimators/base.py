@@ -12,7 +12,6 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from warpfit.data import checks
 from warpfit.data.arrays import as_array, is_instance
 from warpfit.data.sparse import is_sparse
-from warpfit.runtime.device import choose_device
 
 
 def as_samples(x: Any, name: str = "X") -> Any:
@@ -68,8 +67,9 @@ class Estimator(BaseEstimator):
         self._note_features(X, samples, reset=False)
         return samples
 
-    def _device_after_fit(self, home: torch.device | None) -> torch.device:
+    @property
+    def _device_after_fit(self) -> str | torch.device:
         """A fitted model also works on a machine that lacks its GPU."""
         kind, _, index = str(self.device).partition(":")
         absent = kind == "cuda" and int(index or 0) >= torch.cuda.device_count()
-        return choose_device("auto" if absent else self.device, home)
+        return "auto" if absent else self.device

@@ -86,8 +86,7 @@ class Dense(Estimator):
             self._note_features(X, given, reset=fresh)
             dtype = samples.dtype_for(self.dtype) if fresh else self._fitted_dtype
             self._check_size(samples.shape, dtype)
-            home = samples.home
-            device = choose_device(self.device, home) if fresh else self._device_after_fit(home)
+            device = choose_device(self.device if fresh else self._device_after_fit, samples.home)
             with working_on(device):
                 yield samples.place(dtype, device)
         except BaseException:
@@ -97,7 +96,8 @@ class Dense(Estimator):
     def _mapped(self, X: Any, prepare: Prepare, dtype: torch.dtype | None = None) -> Tensor:
         """On the device where `X` is."""
         samples = Samples(self._new_samples(X), allow_nan=self._allows_nan)
-        dtype, device = dtype or self._fitted_dtype, self._device_after_fit(samples.home)
+        dtype = dtype or self._fitted_dtype
+        device = choose_device(self._device_after_fit, samples.home)
         wide = working_type(dtype, device)
         with working_on(device):
             function, parts = prepare(torch.empty(0, dtype=wide, device=device)), []

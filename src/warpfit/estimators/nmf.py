@@ -22,7 +22,6 @@ from warpfit.estimators.nmf_options import (
     source_of,
     warn_of_no_convergence,
 )
-from warpfit.runtime.device import choose_device
 from warpfit.runtime.memory import working_on
 from warpfit.runtime.precision import Precision
 from warpfit.solvers.nmf.encode import polished
@@ -139,7 +138,7 @@ class NMF(NMFBase):
         source = source_of(X)
         (rank, init), group = self._start(W, H, source.shape), source.shards.group
         rng = group.of_first(legacy_generator(self.random_state))
-        device = choose_device(self.device, source.home)
+        device = source.device_for(self.device, rank, count * settings.likely_sweeps)
         saving = checkpoint_for(
             self.checkpoint,
             group,

@@ -56,9 +56,11 @@ class NMFBase(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         """W for new samples, with the components fixed. NaN is left out."""
         check_is_fitted(self)
         self._note_features(X, source := source_of(X), reset=False)
-        device, settings = self._device_after_fit(source.home), self._settings()
+        settings, rank = self._settings(), len(self.components_)
+        sweeps = rank if settings.solver == "cd" else settings.likely_sweeps
+        device = source.device_for(self._device_after_fit, rank, sweeps)
         # Users also set the components themselves, to project onto known ones.
-        shape = (len(self.components_), source.shape[1])
+        shape = (rank, source.shape[1])
         h = nonnegative_factor(self.components_, "components_", shape)
         require_same(source.shards.group, components_=h, dtype=self.dtype, **vars(settings))
         with working_on(device):

@@ -17,6 +17,7 @@ from warpfit.nn.boltzmann import Machine
 from warpfit.nn.health import require_room
 from warpfit.nn.layer import Layer, propagate
 from warpfit.nn.steps import Optimiser
+from warpfit.runtime.device import choose_device
 from warpfit.runtime.memory import require, working_on
 from warpfit.runtime.precision import Precision
 
@@ -226,7 +227,7 @@ class DBN(Encoder):
         count = checks.at_least(n_samples, "n_samples", 1)
         steps = checks.at_least(n_steps, "n_steps", 1)
         host = legacy_generator(self.random_state if random_state is None else random_state)
-        device, dtype = self._device_after_fit(None), self._fitted_dtype
+        device, dtype = choose_device(self._device_after_fit), self._fitted_dtype
         widest = max(max(weights.shape) for weights in self.coefs_)
         require(4 * count * widest * dtype.itemsize, device, "Draw fewer samples at once")
         with working_on(device):

@@ -19,7 +19,6 @@ from warpfit.estimators.nmf_options import (
     settings_of,
     warn_of_no_convergence,
 )
-from warpfit.runtime.device import choose_device
 from warpfit.runtime.memory import working_on
 from warpfit.runtime.precision import Precision
 from warpfit.runtime.progress import progress_bar
@@ -94,7 +93,8 @@ class SemiSupervisedNMF(NMFBase):
         rank = checks.at_least(self.n_components_per_class, "n_components_per_class", 1)
         init, rng = checks.one_of(self.init, "init", INITS), legacy_generator(self.random_state)
         source = Source(samples := as_samples(X), None, "X", signed=False)
-        device, bases, fits = choose_device(self.device, source.home), [], []
+        device = source.device_for(self.device, rank, settings.likely_sweeps)
+        bases, fits = [], []
         with working_on(device):
             # Checked whole, so that an error gives a place in X.
             whole = self._operand(source, rank, device)

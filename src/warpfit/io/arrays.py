@@ -9,14 +9,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import scipy.io
-import scipy.sparse
+import scipy  # which loads each submodule when it is first used
 
 from warpfit.data.labels import Labelled
-from warpfit.io import frostt, matrix_market, numpy_files, table_arrays
+from warpfit.io import numpy_files
 from warpfit.io.table import Table
 
-_TEXT_PARSERS = {".mtx": matrix_market.parse, ".tns": frostt.parse}
+_TEXT_PARSERS = {".mtx": "matrix_market", ".tns": "frostt"}
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _BINARY_READERS = {".mat": "matlab", ".h5": "hdf5", ".hdf5": "hdf5", ".h5ad": "hdf5"}
 
@@ -73,6 +72,8 @@ def read_labelled(
     """If `lazy`, a dense array in a .npy or HDF5 file is left on the disk."""
     extension, zipped = _format_of(path)
     if extension in _SEPARATORS and key is None:
+        from warpfit.io import table_arrays  # pandas is slow to import
+
         with reading_table(path, sep, decimal) as table:
             if modes is None and value is None:
                 return table_arrays.matrix(table)
@@ -93,7 +94,8 @@ def read_labelled(
         if key is not None:
             raise ValueError("it holds one unnamed array, so leave out the key")
         with _opened(path, errors="replace") as text:
-            return Labelled.plain(_TEXT_PARSERS[extension](text))
+            parser = import_module(f"warpfit.io.{_TEXT_PARSERS[extension]}")
+            return Labelled.plain(parser.parse(text))
 
 
 def read(

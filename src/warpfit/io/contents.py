@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import scipy.sparse
+import scipy
 import torch
 
 from warpfit.runtime.memory import format_bytes, room

@@ -6,7 +6,7 @@ from zipfile import BadZipFile
 from zlib import error as ZlibError
 
 import numpy as np
-import scipy.sparse
+import scipy
 from numpy.lib.format import MAGIC_PREFIX
 from numpy.lib.npyio import NpzFile
 

@@ -5,8 +5,24 @@ fact that matters for speed, how wide its loads may be, through `aligned`. Sizes
 `tl.tensor`: with `int`, Triton would cut them to 32 bits.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
+
+from warpfit.runtime.notice import compiling
+
+_others_listener = triton.knobs.compilation.listener
+
+
+def _announce(*, src: Any, cache_hit: bool, **details: Any) -> None:
+    if not cache_hit and getattr(src, "fn", src).__module__.startswith("warpfit."):
+        compiling()
+    if _others_listener:
+        _others_listener(src=src, cache_hit=cache_hit, **details)
+
+
+triton.knobs.compilation.listener = _announce
 
 
 @triton.jit

@@ -1,5 +1,9 @@
 """Which device runs a job, and what the launch planners may know about it."""
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -7,6 +11,11 @@ from importlib.util import find_spec
 import torch
 
 KERNEL_DTYPES = (torch.float32, torch.float64)
+# The multiplications that one core makes in the two seconds that it takes to wake a GPU and load
+# its kernels. It is a constant, so that a job goes to the same device every time.
+WAKING = 2e10
+
+_chosen: ContextVar[list[torch.device]] = ContextVar("chosen")
 
 
 @dataclass(frozen=True)
@@ -39,13 +48,34 @@ def card_for(x: torch.Tensor) -> Card | None:
     return card_of(x.device) if x.dtype in KERNEL_DTYPES else None
 
 
-def choose_device(requested: str | torch.device, home: torch.device | None = None) -> torch.device:
-    """Resolve a solver's `device=`. `home` is where the input lives, if it is torch or CuPy."""
+@contextmanager
+def noting_devices() -> Iterator[list[torch.device]]:
+    """List what `choose_device` returns meanwhile."""
+    chosen: list[torch.device] = []
+    token = _chosen.set(chosen)
+    try:
+        yield chosen
+    finally:
+        _chosen.reset(token)
+
+
+def choose_device(
+    requested: str | torch.device, home: torch.device | None = None, work: float = math.inf
+) -> torch.device:
+    """Resolve a solver's `device=`. `home` is where the input lives, if it is torch or CuPy.
+
+    `work` estimates the job's multiplications.
+    """
     if requested == "auto":
         if home is None:
-            requested = "cuda" if torch.cuda.is_available() else "cpu"
+            requested = "cuda" if work > WAKING and torch.cuda.is_available() else "cpu"
         else:  # solvers need float64, which Apple GPUs lack
             requested = home if home.type == "cuda" else "cpu"
+    _chosen.get([]).append(device := _checked(requested))
+    return device
+
+
+def _checked(requested: str | torch.device) -> torch.device:
     unknown = f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {requested!r}"
     try:
         device = torch.device(requested)

@@ -19,6 +19,8 @@ from cuda.bindings import driver
 from cuda.core import Device, Kernel, ObjectCode, Program, ProgramOptions
 from cuda.core.utils import FileStreamProgramCache
 
+from warpfit.runtime.notice import compiling
+
 C_TYPES = {
     torch.float32: "float",
     torch.float64: "double",
@@ -71,6 +73,12 @@ def _text(source: Path) -> str:
     )
 
 
+class _AnnouncingCache(FileStreamProgramCache):  # type: ignore[misc]
+    def __setitem__(self, key: Any, value: Any) -> None:
+        compiling()  # the first of a job's several kernels takes under a second
+        super().__setitem__(key, value)
+
+
 @cache
 def compile_module(module: Module) -> ObjectCode:
     options = ProgramOptions(
@@ -80,7 +88,7 @@ def compile_module(module: Module) -> ObjectCode:
         define_macro=[(name, str(value)) for name, value in module.macros.items()],
     )
     program = Program(_text(module.source), "c++", options)
-    return program.compile("cubin", cache=FileStreamProgramCache())
+    return program.compile("cubin", cache=_AnnouncingCache())
 
 
 def checked(result: tuple[Any, ...], action: str) -> Any:

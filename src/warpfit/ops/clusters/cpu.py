@@ -1,19 +1,19 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from warpfit.ops.tiling import ceil_div
+from warpfit.runtime.jit import compiled
 from warpfit.runtime.threads import share
 
 _CELLS_A_PIECE = 1 << 20
 _ROWS_A_CLUSTER = 32  # in a piece, at least: each piece has sums of its own
 
 
-@numba.njit(nogil=True, cache=True, fastmath={"contract"})
+@compiled("contract")
 def _add(x: Any, labels: Any, weights: Any, sums: Any) -> None:
     for i in range(len(x)):
         row, total, weight = x[i], sums[labels[i]], np.float64(weights[i])

@@ -1,15 +1,15 @@
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from warpfit.ops.distances.points import Points
 from warpfit.ops.distances.reference import blocks
+from warpfit.runtime.jit import compiled
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled()
 def _search(products: Any, norms: Any, excluded: Any, labels: Any) -> None:
     """The inner loop runs across the samples, where it vectorises."""
     least, best = np.full(len(labels), np.inf, norms.dtype), np.zeros(len(labels), np.int32)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,12 +10,11 @@ from torch import Tensor
 from warpfit.ops.als_update.models import VANISHED, Models
 from warpfit.ops.fold_update.layout import Blocks
 from warpfit.ops.row_step.config import PASSES, TINY
+from warpfit.runtime.jit import compiled
 from warpfit.runtime.threads import share
 
 _WORK_A_PIECE = 1 << 20
-_compiled = numba.njit(
-    nogil=True, cache=True, fastmath={"contract", "reassoc"}, error_model="numpy"
-)
+_compiled = compiled("contract", "reassoc")
 
 
 @_compiled

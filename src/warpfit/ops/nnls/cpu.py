@@ -1,16 +1,16 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numba
 import torch
 from torch import Tensor
 
+from warpfit.runtime.jit import compiled
 from warpfit.runtime.threads import share
 
 _WORK_A_PIECE = 1 << 21
 
 
-@numba.njit(nogil=True, cache=True, fastmath={"contract"})
+@compiled("contract")
 def _descend(arrays: Any, step: Any, passes: int, settled: float, first: int, stop: int) -> None:
     normals, slopes, current, inverses = arrays
     for row in range(first, stop):

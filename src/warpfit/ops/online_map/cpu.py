@@ -1,12 +1,13 @@
 from typing import Any
 
-import numba
 import numpy as np
+
+from warpfit.runtime.jit import compiled
 
 _NO_PULL = 1e-20
 
 
-@numba.njit(nogil=True, cache=True, fastmath={"contract", "reassoc"})
+@compiled("contract", "reassoc")
 def online_map(units: Any, places: Any, x: Any, schedule: Any) -> None:
     for i, sample in enumerate(x):
         best, least = 0, np.inf

@@ -13,6 +13,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from warpfit.ops.layout import Layout, lines_of
+from warpfit.runtime.jit import compiled
 from warpfit.runtime.threads import share
 
 _ELEMENTS_PER_PART = 1 << 20  # enough to repay waking a thread
@@ -110,7 +111,7 @@ def _loop(m: int, a_row: int, c_row: int, recipe: str, real: str) -> Callable[..
 
     # The name picks the cache file. Processes that compile into one file can mix up their code.
     loop.__qualname__ = "_".join(["loop", real, *map(str, (m, a_row, c_row)), *recipe.split()])
-    return numba.njit(loop, nogil=True, cache=True)
+    return compiled()(loop)
 
 
 def gemm(

@@ -2,12 +2,12 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from warpfit.ops.smo.duals import FLAT, SHRINKAGE, STEPS_EACH, Duals
+from warpfit.runtime.jit import compiled
 from warpfit.runtime.slabs import slabs
 from warpfit.runtime.threads import share
 
@@ -15,7 +15,7 @@ _COLUMNS_A_PIECE = 1 << 12
 _CELLS_A_PIECE = 1 << 16
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy")
+@compiled()
 def _solve(kernel: Any, beta: Any, slope: Any, low: Any, high: Any, tol: float, most: int) -> int:
     diagonal, size = np.diag(kernel).astype(np.float64), len(beta)
     for step in range(most):
@@ -44,7 +44,7 @@ def _solve(kernel: Any, beta: Any, slope: Any, low: Any, high: Any, tol: float, 
     return most
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled()
 def _solve_each(arrays: Any, steps: Any, tol: float, most_steps: int) -> None:
     kernel, beta, slope, low, high = arrays
     for p in range(len(steps)):
@@ -69,7 +69,7 @@ def solve_sets(duals: Duals, sets: Tensor, kernel: Tensor, tol: float, most_step
     return parts[0] - before
 
 
-@numba.njit(nogil=True, cache=True, fastmath={"contract"})
+@compiled("contract")
 def _subtract_run(run: Any, rows: Any, first: int, slots: Any, changes: Any) -> None:
     """Four rows at a time, which hides the memory's latency."""
     whole = len(slots) // 4 * 4
@@ -85,7 +85,7 @@ def _subtract_run(run: Any, rows: Any, first: int, slots: Any, changes: Any) -> 
             run[k] -= p * a[k]
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled()
 def _subtract(arrays: Any, rows: Any, start: int, stop: int) -> None:
     """Members come in a few runs of neighbouring samples, which vectorise."""
     slopes, members, slots, changes = arrays

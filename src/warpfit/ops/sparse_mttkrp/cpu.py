@@ -2,17 +2,17 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from warpfit.runtime.jit import compiled
 from warpfit.runtime.threads import share
 
 _WORK_A_PIECE = 1 << 21
 
 
-@numba.njit(nogil=True, cache=True, fastmath={"contract"})
+@compiled("contract")
 def _add(
     rows: Any, indices: Any, values: Any, factors: Any, out: Any, first: int, stop: int
 ) -> None:

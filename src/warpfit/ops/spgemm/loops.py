@@ -6,7 +6,9 @@ import numba
 import numpy as np
 from numba.extending import intrinsic
 
-_compiled = numba.njit(nogil=True, cache=True)
+from warpfit.runtime.jit import compiled
+
+_compiled = compiled()
 _FEW = 12  # words that are quickest to sort by insertion
 Unsigned = np.uint64
 

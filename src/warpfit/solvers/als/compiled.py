@@ -9,6 +9,7 @@ from warpfit.data.dense import DenseOperand
 from warpfit.data.masked import MaskedOperand
 from warpfit.data.operand import Operand
 from warpfit.data.sparse_operand import SparseOperand, StoredOperand
+from warpfit.data.work import is_small
 from warpfit.ops.tiling import around
 from warpfit.runtime.threads import share, threads_for
 from warpfit.solvers.als.settings import Settings
@@ -16,32 +17,23 @@ from warpfit.solvers.als.state import State
 from warpfit.solvers.als.sweeps import Sweeper
 from warpfit.solvers.als.updates import LeastSquares, Nonnegative
 
-# Multiplications in a model's sweep. Above them, BLAS on several threads repays PyTorch's calls.
-_MOST_WORK = 1 << 24
-_MOST_CELLS = 1 << 21
-
-
-def _cells(operand: Operand) -> int:
-    sparse = isinstance(operand, SparseOperand)
-    return len(operand.entries.values) if sparse else math.prod(operand.shape)  # type: ignore[attr-defined]
-
-
-def _work(operand: Operand, rank: int) -> int:
-    """A sparse tensor's entry takes as long as a few dozen cells."""
-    passes = 12 * len(operand.shape) if isinstance(operand, SparseOperand) else 2
-    return passes * rank * _cells(operand) + sum(operand.shape) * rank**2 * (rank // 4 + 8)
+_KINDS = (DenseOperand, MaskedOperand, SparseOperand, StoredOperand)
+_MOST_RANK = 32  # it solves a system for each row even where the rows could share one
 
 
 def applies(operands: list[Operand], rank: int, settings: Settings) -> bool:
     first = operands[0]
+    if not (first.device.type == "cpu" and type(first) in _KINDS and rank <= _MOST_RANK):
+        return False
+    numbers = (
+        first.entries.indices.numel()
+        if isinstance(first, SparseOperand)
+        else math.prod(first.shape)
+    )
     return (
-        first.device.type == "cpu"
-        and type(first) in (DenseOperand, MaskedOperand, SparseOperand, StoredOperand)
-        and all(type(update) in (LeastSquares, Nonnegative) for update in settings.updates)
-        and _cells(first) <= _MOST_CELLS
-        # With missing cells, the other way is several times slower too.
-        and _work(first, rank) <= _MOST_WORK * (4 if first.missing else 1)
-        and first.make_room(8 * (len(first.shape) + 1) * _cells(first) * len({*operands}))
+        all(type(update) in (LeastSquares, Nonnegative) for update in settings.updates)
+        and is_small(first.sweep_work(rank), incomplete=bool(first.missing))
+        and first.make_room(24 * numbers * len({*operands}))
     )
 
 
@@ -101,7 +93,7 @@ class CompiledSweeper(Sweeper):
         }
         self._cells = [prepared[operand] for operand in operands]
         self._factors = [factor.numpy() for factor in state.factors]
-        self._work = _work(operands[0], state.weights.shape[1])
+        self._work = operands[0].sweep_work(state.weights.shape[1])
         # Components that only pad a model to the others' rank are left out.
         used = np.any([factor.any(2) for factor in self._factors], 0)
         self._ranks = [1 + int(np.flatnonzero(row).max(initial=0)) for row in used]

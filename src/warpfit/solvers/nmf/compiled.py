@@ -10,19 +10,13 @@ from torch import Tensor
 from warpfit.data.dense import DenseOperand
 from warpfit.data.masked import MaskedOperand
 from warpfit.data.sparse_operand import SparseOperand
+from warpfit.data.work import is_small
 from warpfit.runtime.threads import share, threads_for
 from warpfit.solvers.nmf.problem import Problem
 from warpfit.solvers.nmf.steps import Steps, rule_for
 
-# Multiplications in an iteration on dense data. Above them, BLAS repays PyTorch's calls.
-_MOST_WORK = 1 << 24
-_MOST_CELLS = 1 << 21
 _MOST_SPARSE_RANK = 128  # above which the pieces' Gram matrices would outgrow the factors
 Rules = tuple[tuple[int, float, float, float], ...]  # each mode's `Rule.of_descent`
-
-
-def _work(cells: int, shape: tuple[int, ...], rank: int) -> int:
-    return 2 * rank * cells + 6 * rank**2 * sum(shape)
 
 
 class _CompiledSteps(Steps):
@@ -30,6 +24,7 @@ class _CompiledSteps(Steps):
         self.values, self.has_iterated = values, False
         self._rules = [rule_for(problem, values[0].shape[1], mode) for mode in range(2)]
         self._slopes = np.zeros((len(values[0]), 2))
+        self._work = len(values[0]) * problem.operand.sweep_work(values[0].shape[1])
 
     def _run(self, count: int, rules: Rules) -> None:
         raise NotImplementedError
@@ -73,8 +68,7 @@ class _DenseSteps(_CompiledSteps):
                 iterate(self._cells, self._marks, wide, rules, count, self._slopes[m])
                 w[m], h[m] = wide
 
-        each = _work(self._cells[0].size, self._cells[0].shape, w.shape[1])
-        share(work, range(len(w)), threads_for(each * count * len(w)))
+        share(work, range(len(w)), threads_for(count * self._work))
 
 
 class _SparseSteps(_CompiledSteps):
@@ -84,13 +78,11 @@ class _SparseSteps(_CompiledSteps):
         from warpfit.ops.spmm.cpu import arrays_of, pieces_of
 
         super().__init__(problem, values)
-        operand, (models, rank, _) = problem.operand, values[0].shape
+        operand, rank = problem.operand, values[0].shape[1]
         assert isinstance(operand, SparseOperand)
         matrices = [operand.entries.matrix(mode) for mode in range(2)]
         self._matrices, self._scale = [*map(arrays_of, matrices)], problem.loss.scale
         self._pieces = [pieces_of(matrix, rank) for matrix in matrices]
-        each = _work(4 * len(operand.entries.values), operand.shape, rank)
-        self._threads = threads_for(each * models // 2)
         self._copy_factors()
 
     def _copy_factors(self) -> None:
@@ -117,7 +109,7 @@ class _SparseSteps(_CompiledSteps):
                     matrix, own, other, self._scale, rule, *pieces[piece], sums[m, piece]
                 )
 
-        share(work, product(range(len(factor)), range(len(pieces))), self._threads)
+        share(work, product(range(len(factor)), range(len(pieces))), threads_for(self._work // 2))
         self._gram = sums[..., :-2].sum(1).reshape(self._gram.shape)
         return sums[..., -2:].sum(1)
 
@@ -132,6 +124,6 @@ def steps_for(problem: Problem, rank: int) -> type[_CompiledSteps] | None:
         return None
     if type(operand) is SparseOperand:
         return _SparseSteps if rank <= _MOST_SPARSE_RANK else None
-    small = cells <= _MOST_CELLS and _work(cells, operand.shape, rank) <= _MOST_WORK
+    small = is_small(operand.sweep_work(rank), incomplete=bool(operand.missing))
     dense = isinstance(operand, DenseOperand)
     return _DenseSteps if dense and small and operand.make_room(24 * cells) else None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from warpfit.data.operand import Operand, times_power_of_two
+from warpfit.data.work import likely_sweeps
 from warpfit.ops.divergence import Divergence
 
 _MOST_PENALTY = 1e20  # in these units it leaves nothing, and is still far from overflow
@@ -26,6 +27,11 @@ class Settings:
     alphas: tuple[float, float] = (0.0, 0.0)
     l1_ratio: float = 0.0
     shuffle: bool = False
+
+    @property
+    def likely_sweeps(self) -> int:
+        """In the time of a sweep of least squares. Other losses rebuild the model as they go."""
+        return likely_sweeps(self.max_iter, self.tol) * (1 if self.beta == 2 else 4)
 
 
 def _power_of_two(exponent: float) -> float:

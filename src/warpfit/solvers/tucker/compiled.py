@@ -9,15 +9,13 @@ from torch import Tensor
 
 from warpfit.data.dense import DenseOperand
 from warpfit.data.masked import MaskedOperand
+from warpfit.data.work import is_small
 from warpfit.solvers.tucker import hooi, nonnegative
-
-# Above these, BLAS on several threads repays PyTorch's calls.
-_MOST_CELLS, _MOST_WORK = 1 << 20, 1 << 23
 
 
 def applies(operand: DenseOperand, sweeper: hooi.Hooi | nonnegative.Nonnegative) -> bool:
     cells, rank = math.prod(operand.shape), max(len(f) for f in sweeper.factors if f is not None)
-    small = cells <= _MOST_CELLS and cells * rank <= _MOST_WORK
+    small = is_small(operand.sweep_work(rank), incomplete=bool(operand.missing))
     return operand.device.type == "cpu" and small and operand.make_room(33 * cells)
 
 
