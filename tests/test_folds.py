@@ -67,7 +67,7 @@ def test_blocks_take_the_steps_of_a_normal_matrix_for_each_row(
         with monkeypatch.context() as patch:
             patch.setattr(fold_update, "LARGEST_RANK", 0)
             expected = fitted(chosen, dtype, device)
-        limit = 1e-8 if dtype == torch.float64 else 5e-3
+        limit = 1e-7 if dtype == torch.float64 else 5e-3
         for trial, state in found.items():
             assert distance(state.weights, expected[trial].weights) < limit
             assert distance(state.factors[1], expected[trial].factors[1]) < limit

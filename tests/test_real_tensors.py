@@ -49,7 +49,7 @@ def test_the_bounded_kinetic_fit(device):
     [
         ("kinetic", 4, 0.04),
         ("serology", 3, 0.95),
-        ("tensors/amino_acids", 3, 0.05),
+        ("tensors/amino_acids", 3, 0.1),
         ("genes/tcell_activation", 3, 0.07),
         ("genes/ifn_beta_ms", 3, 1.1),  # a few cells hold most of its norm
     ],

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-import scipy.sparse
+import scipy
 import torch
 from torch import Tensor
 
