@@ -120,13 +120,8 @@ def launch_masked(dtype):
         survey_kernel.survey(x, mask, H100)
         for ones in (False, True):
             matrix = torch.ones(128 if ones else 16, 4, dtype=dtype)
-            ttm(
-                x[None] if ones else x[..., None],
-                matrix,
-                "highest",
-                peak=1.0,
-                observed=Observed(mask, ones),
-            )
+            for view in (x[None], x[..., None]):
+                ttm(view, matrix, "highest", peak=1.0, observed=Observed(mask, ones))
 
 
 def launch_small_solves(dtype):

@@ -8,6 +8,8 @@ from warpfit.ops.tiling import ceil_div, smallest_tile
 from warpfit.runtime.device import Card
 
 LARGEST_RANK = 64  # a slice's sums must fit a warp's registers
+WANTED = 96
+EXTRA = {"SWIZZLE": 1, "UNROLL": 4}
 WARPS = 4  # of a block
 _LONGEST_RUN = 4096  # words whose terms one float32 may add up
 
@@ -26,17 +28,16 @@ class Plan:
     run: int  # words of a slice for each warp
     splits: int
 
-    @property
-    def slots(self) -> int:
-        """A lane's share of a table's row, as wide as a vector load."""
-        return smallest_tile(self.bands, (1, 2, 4, 8))
+    def slots(self, itemsize: int) -> int:
+        """A lane's values in one load from the table."""
+        return min(smallest_tile(self.bands, (1, 2, 4)), 16 // itemsize)
 
 
 @lru_cache(maxsize=1024)
 def plan(words: tuple[int, ...], models: int, rank: int, card: Card) -> Plan:
     bands, length = ceil_div(rank, 8), words[1] * words[2]
     # Several waves of warps even out the last. But each split writes a matrix for every slice.
-    wanted = card.multiprocessors * (96 if bands <= 4 else 32)
+    wanted = card.multiprocessors * (WANTED if bands <= 4 else 32)
     run = min(ceil_div(length, max(wanted // (models * words[0]), 1)), _LONGEST_RUN)
     run = 32 * ceil_div(run, 32)
     return Plan(card.capability, bands, run, ceil_div(length, run))
@@ -49,6 +50,6 @@ def workspace(shape: tuple[int, ...], models: int, rank: int, card: Card) -> int
         length = max(shape[:mode] + shape[mode + 1 :])
         words = (size, cells // size // length, ceil_div(length, 32))
         found = plan(words, models, rank, card)
-        tables = 8 * models * (words[1] + length) * (8 * found.slots + 2 * rank)
+        tables = 8 * models * (words[1] + length) * (3 * rank + 32)
         needed = max(needed, tables + 8 * models * size * rank**2 * (found.splits + 1))
     return needed + len(shape) * cells // 6

@@ -4,7 +4,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from warpfit.ops.row_grams.config import WARPS, Plan
+from warpfit.ops.row_grams.config import EXTRA, WARPS, Plan
 from warpfit.ops.row_grams.marks import Marks
 from warpfit.ops.sums import add_parts
 from warpfit.ops.tiling import ceil_div
@@ -30,12 +30,13 @@ def row_grams(
         WIDE=int(inner.dtype == torch.float64),
         COARSE=0,
         BANDS=plan.bands,
-        SLOTS=plan.slots,
+        SLOTS=(slots := plan.slots(inner.itemsize)),
+        **EXTRA,
         WARPS=WARPS,
         OUTER=int(outer is not None),
     )
     rows = length + 1 + fibres
-    table = inner.new_empty(models, rows, 8, plan.slots)
+    table = inner.new_empty(models, rows, ceil_div(plan.bands, slots), 8, slots)
     module.launch(
         "tabulate",
         (ceil_div(models * rows * 8, 32 * WARPS),),

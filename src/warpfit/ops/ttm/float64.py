@@ -49,25 +49,26 @@ def _contract(
         mask += place
     matrix += column[:, None] * all_steps * DEPTH + k[None, :]
 
+    if DEPTH_LAST:
+        wanted, k, stride = (row < rows)[:, None], k[None, :], DEPTH
+    else:
+        wanted, k, stride = (row < rows)[None, :], k[:, None], tl.cast(after, tl.int64) * DEPTH
+    # The mask is read a step ahead. That also hides its bytes from the compiler, which fails on a
+    # float64 dot that it can trace back to them.
+    if mask is not None:
+        observed = tl.load(mask, wanted & (k < depth), 0) != 0
+
     total = tl.zeros((COLUMNS, ROWS), tl.float64)
-    for step in range(first_step, tl.minimum(first_step + steps, all_steps)):
-        in_depth = tile_indices(step, DEPTH) < depth
-        if DEPTH_LAST:
-            inside, stride = (row < rows)[:, None] & in_depth[None, :], DEPTH
-        else:
-            inside = in_depth[:, None] & (row < rows)[None, :]
-            stride = tl.cast(after, tl.int64) * DEPTH
-        tile = tl.load(x, inside, 0.0)
+    for step in range(tl.minimum(steps, all_steps - first_step)):
+        left = depth - tl.cast(step, tl.int64) * DEPTH
+        tile = tl.load(x, wanted & (k < left), 0.0)
         x += stride
         if MISSING:
-            if mask is not None:
-                # Triton cannot compile a float64 dot that it can trace back to a load of bytes.
-                # A reduction over an axis of length 1 hides that.
-                observed = tl.max(tl.load(mask, inside, 0).to(tl.int32)[:, :, None], 2) != 0
-                mask += stride
-            else:
-                observed = tile == tile
-            tile = observed.to(tl.float64) if ONES else tl.where(observed, tile, 0.0)
+            known = tile == tile if mask is None else observed
+            tile = known.to(tl.float64) if ONES else tl.where(known, tile, 0.0)
+        if mask is not None:
+            mask += stride
+            observed = tl.load(mask, wanted & (k < left - DEPTH), 0) != 0
         if DEPTH_LAST:
             tile = tile.T
         total = tl.dot(tl.load(matrix), tile, total, "ieee", out_dtype=tl.float64)
