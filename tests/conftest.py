@@ -45,6 +45,13 @@ def device(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _any_job_wakes_the_gpu(request, monkeypatch):
+    """In a test of the GPU, "auto" means the GPU however small the data."""
+    if request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(devices, "WAKING", -1)
+
+
+@pytest.fixture(autouse=True)
 def _poisoned_outputs(monkeypatch):
     """Kernels get their outputs from `new_empty`, so a cell that they skip stays NaN, or -1."""
 

@@ -157,7 +157,13 @@ def launch_by_rows(dtype):
 
 
 def launch_row_grams(dtype):
-    for rank, shape in [(7, (4, 4, 4)), (20, (4, 4)), (64, (4, 4, 4))]:
+    for rank, shape in [
+        (7, (4, 4, 4)),
+        (16, (4, 4, 4)),
+        (24, (4, 4, 4)),
+        (20, (4, 4)),
+        (64, (4, 4, 4)),
+    ]:
         marks = marks_of(torch.ones(shape), Observed(None), 0, [])
         factors = [torch.ones(1, rank, 4, dtype=dtype)] * len(shape)
         row_grams.row_grams(marks, factors, torch.ones(3, 1, rank, rank).double(), 0)

@@ -61,7 +61,7 @@ class MaskedOperand(DenseOperand, Counting):
 
     def _goes_by_marks(self, rank: int) -> bool:
         if self.device.type != "cpu":
-            return card_of(self.device) is not None and rank <= config.LARGEST_RANK
+            return card_of(self.device) is not None and config.applies(self.shape, rank)
         repeats = math.prod(self._x.shape[axis] for axis in self._constant_axes)
         return _CELLS_A_MARK * min(self.observed_share, 1 - self.observed_share) <= repeats
 

@@ -16,9 +16,9 @@ from warpfit.runtime.device import card_of
 
 
 def row_grams(marks: Marks, factors: Sequence[Tensor], grams: Tensor, mode: int) -> Tensor:
-    """`(models, slices, rank, rank)` in float64. On a GPU the rank is `LARGEST_RANK` at most.
+    """`(models, slices, rank, rank)` in float64. On a GPU, `config.applies` must hold.
 
-    `factors` are `(models, rank, size)`, and `grams (modes, models, rank, rank)` are theirs. Those
+    `factors (models, rank, size)` have rows of length at most 1, and `grams (modes, models, rank, rank)` are theirs. Those
     of `mode` are not read.
     """
     *slow, inner = (factors[m] for m in marks.modes)

@@ -8,8 +8,7 @@ from warpfit.ops.tiling import ceil_div, smallest_tile
 from warpfit.runtime.device import Card
 
 LARGEST_RANK = 64  # a slice's sums must fit a warp's registers
-WANTED = 96
-EXTRA = {"SWIZZLE": 1, "UNROLL": 4}
+_SECTOR = 32  # bytes
 WARPS = 4  # of a block
 _LONGEST_RUN = 4096  # words whose terms one float32 may add up
 
@@ -28,16 +27,26 @@ class Plan:
     run: int  # words of a slice for each warp
     splits: int
 
-    def slots(self, itemsize: int) -> int:
-        """A lane's values in one load from the table."""
-        return min(smallest_tile(self.bands, (1, 2, 4)), 16 // itemsize)
+    def table_row(self, itemsize: int) -> tuple[int, int]:
+        """Its shares, and the values in each, which a lane loads at once.
+
+        Lanes read four rows at a time. Rows of an odd number of sectors spread over the banks.
+        """
+        slots = min(smallest_tile(self.bands, (1, 2, 4)), 16 // itemsize)
+        sectors = ceil_div(self.bands, slots) * 8 * slots * itemsize // _SECTOR
+        return (sectors | 1) * _SECTOR // (slots * itemsize), slots
+
+
+def applies(shape: tuple[int, ...], rank: int) -> bool:
+    """The kernel numbers a slice's cells, and has a bit for each mode, in 32 bits."""
+    return rank <= LARGEST_RANK and len(shape) <= 32 and math.prod(shape) // min(shape) <= 1 << 30
 
 
 @lru_cache(maxsize=1024)
 def plan(words: tuple[int, ...], models: int, rank: int, card: Card) -> Plan:
     bands, length = ceil_div(rank, 8), words[1] * words[2]
     # Several waves of warps even out the last. But each split writes a matrix for every slice.
-    wanted = card.multiprocessors * (WANTED if bands <= 4 else 32)
+    wanted = card.multiprocessors * (96 if bands <= 4 else 32)
     run = min(ceil_div(length, max(wanted // (models * words[0]), 1)), _LONGEST_RUN)
     run = 32 * ceil_div(run, 32)
     return Plan(card.capability, bands, run, ceil_div(length, run))

@@ -4,7 +4,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from warpfit.ops.row_grams.config import EXTRA, WARPS, Plan
+from warpfit.ops.row_grams.config import WARPS, Plan
 from warpfit.ops.row_grams.marks import Marks
 from warpfit.ops.sums import add_parts
 from warpfit.ops.tiling import ceil_div
@@ -23,6 +23,7 @@ def row_grams(
     plan: Plan,
 ) -> Tensor:
     (models, rank, length), (slices, fibres, words) = inner.shape, marks.words.shape
+    shares, slots = plan.table_row(inner.itemsize)
     module = nvrtc.module(
         _SOURCE,
         plan.capability,
@@ -30,13 +31,13 @@ def row_grams(
         WIDE=int(inner.dtype == torch.float64),
         COARSE=0,
         BANDS=plan.bands,
-        SLOTS=(slots := plan.slots(inner.itemsize)),
-        **EXTRA,
+        SHARES=shares,
+        SLOTS=slots,
         WARPS=WARPS,
         OUTER=int(outer is not None),
     )
     rows = length + 1 + fibres
-    table = inner.new_empty(models, rows, ceil_div(plan.bands, slots), 8, slots)
+    table = inner.new_empty(models, rows, shares, slots)
     module.launch(
         "tabulate",
         (ceil_div(models * rows * 8, 32 * WARPS),),

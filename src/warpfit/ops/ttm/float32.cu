@@ -14,6 +14,7 @@
 
 #include "../async_copy.cuh"
 #include "../early_launch.cuh"
+#include "../half_parts.cuh"
 
 using Index = long long;
 enum Format { f16, bf16, tf32 };
@@ -43,10 +44,6 @@ struct Stage {
 
 // ---- Arithmetic ----
 
-struct Parts {
-  unsigned high, low;
-};
-
 // The parts of the `word`-th one or two of four values.
 __device__ Parts split(const float (&values)[4], int word) {
   Parts parts;
@@ -59,12 +56,7 @@ __device__ Parts split(const float (&values)[4], int word) {
     asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(parts.low)
         : "f"(a - __uint_as_float(parts.high << 16)), "f"(b - __uint_as_float(parts.high & ~0xffff)));
   } else {
-    asm("{ .reg .f16 a16, b16; .reg .f32 a32, b32;\n"
-        "  cvt.rn.f16x2.f32 %0, %3, %2;  mov.b32 {a16, b16}, %0;\n"
-        "  cvt.f32.f16 a32, a16;  sub.f32 a32, %2, a32;\n"
-        "  cvt.f32.f16 b32, b16;  sub.f32 b32, %3, b32;\n"
-        "  cvt.rn.f16x2.f32 %1, b32, a32; }"
-        : "=&r"(parts.high), "=r"(parts.low) : "f"(values[2 * word]), "f"(values[2 * word + 1]));
+    parts = half_parts(values[2 * word], values[2 * word + 1]);
   }
   return parts;
 }
