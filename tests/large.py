@@ -38,7 +38,7 @@ def tucker(x, rank=(3, 4, 3), **options):
 
 
 def nmf(x, **options):
-    model = wf.NMF(4, **{"max_iter": 25, "tol": 0, "random_state": 0} | options)
+    model = wf.NMF(**{"n_components": 4, "max_iter": 25, "tol": 0, "random_state": 0} | options)
     return [model.fit_transform(x), model.components_, model.reconstruction_err_, model.n_iter_]
 
 

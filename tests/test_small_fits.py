@@ -72,6 +72,20 @@ def test_missing_cells_and_bounds_are_fitted_in_a_graph(name, monkeypatch):
     assert graphs
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.coo_array])
+def test_missing_cells_above_the_kernels_rank_and_in_sparse_data(form):
+    x = form(with_gaps(low_rank((70, 68), 4, noise=0.05).clip(0.01)))
+    for fit, options in [
+        (cp, {"rank": 65, "nonnegative": True, "ridge": 0.1}),
+        (cp, {"rank": 65, "ridge": 0.1}),
+        (nmf, {"n_components": 65, "init": "random", "max_iter": 8}),
+        (nmf, {"solver": "mu"}),
+        (nmf, {}),
+    ]:
+        assert difference(*(fit(x, device=place, **options) for place in ("cuda", "cpu"))) < 1e-4
+
+
 def test_the_number_of_threads_changes_nothing(monkeypatch):
     monkeypatch.setattr("warpfit.runtime.threads._WORK_A_THREAD", 1)
     models = []

@@ -18,8 +18,8 @@ from warpfit.runtime.device import card_of
 def row_grams(marks: Marks, factors: Sequence[Tensor], grams: Tensor, mode: int) -> Tensor:
     """`(models, slices, rank, rank)` in float64. On a GPU, `config.applies` must hold.
 
-    `factors (models, rank, size)` have rows of length at most 1, and `grams (modes, models, rank, rank)` are theirs. Those
-    of `mode` are not read.
+    `factors (models, rank, size)` have rows of length at most 1, and their Gram matrices are
+    `grams (modes, models, rank, rank)`. Those of `mode` are not read.
     """
     *slow, inner = (factors[m] for m in marks.modes)
     outer = khatri_rao(slow) if slow else None

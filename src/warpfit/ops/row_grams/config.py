@@ -54,11 +54,12 @@ def plan(words: tuple[int, ...], models: int, rank: int, card: Card) -> Plan:
 
 def workspace(shape: tuple[int, ...], models: int, rank: int, card: Card) -> int:
     """An upper estimate of the bytes that the marks and a call take."""
-    cells, needed = math.prod(shape), 0
+    cells, marks, needed = math.prod(shape), 0, 0
     for mode, size in enumerate(shape):
         length = max(shape[:mode] + shape[mode + 1 :])
         words = (size, cells // size // length, ceil_div(length, 32))
+        marks += 4 * math.prod(words) + 9 * size
         found = plan(words, models, rank, card)
         tables = 8 * models * (words[1] + length) * (3 * rank + 32)
         needed = max(needed, tables + 8 * models * size * rank**2 * (found.splits + 1))
-    return needed + len(shape) * cells // 6
+    return marks + needed

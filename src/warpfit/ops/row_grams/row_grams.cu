@@ -22,7 +22,7 @@ constexpr int DEPTH = WIDE ? 2 : 4;        // a lane's cells in one product
 constexpr REAL SCALE = WIDE ? 1 : 0x1p15;  // of z, which is at most 1, into the top of float16
 // Where the tiles cover the whole matrix, low x high stands for its transpose too, until the end.
 constexpr bool LOPSIDED = !WIDE && PAIRS == 1;
-constexpr int RESIDENT = BANDS <= (WIDE ? 1 : 3) ? 6 : 1;  // blocks
+constexpr int RESIDENT = BANDS <= (WIDE ? 1 : 3 - OUTER) ? 6 : 1;  // blocks
 
 // Lane 4g + t needs component g of each band, and finds them in share g of each plane.
 struct alignas(SLOTS * sizeof(REAL)) Share {
