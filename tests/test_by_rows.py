@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import warpfit as wf
 from tests.helpers import DTYPES, TOLERANCE, distance, normal, wide
 from tests.test_als_update import make_models
 from warpfit.data import masked
@@ -65,6 +66,32 @@ def test_row_grams_are_sums_over_the_observed_cells(shape, kind, rank, dtype, de
             expected = summed_over_cells(mask, factors, mode)
             assert abs(wide(found) - expected).max() < 2 * TOLERANCE[dtype]
             assert not wide(found.expand(expected.shape))[expected == 0].any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("shape", "rank"), [((6, 45), 2), ((6, 70, 64), 2), ((6, 150, 133), 20)])
+def test_row_grams_are_accurate_where_a_component_lies_in_missing_cells(
+    shape, rank, dtype, device, monkeypatch
+):
+    monkeypatch.setattr(masked, "_CELLS_A_MARK", 0)
+    mask, factors = mask_of(shape, 0.1), [normal(2, rank, n, device=device) for n in shape]
+    mask[:3, 0], factors[1][1, -1, 0] = False, 3e4 if dtype == torch.float32 else 1e9
+    factors = [torch.nn.functional.normalize(f, dim=2).to(dtype) for f in factors]
+    operand = Source(np.ones(shape), mask).operand(dtype, torch.device(device), "highest", None)
+    found, expected = (
+        wide(next(operand.row_grams(factors, [0]))),
+        summed_over_cells(mask, factors, 0),
+    )
+    sizes = np.sqrt(expected.diagonal(0, 2, 3))[..., None]
+    assert abs((found - expected) / sizes / sizes.mT).max() < 10 * TOLERANCE[dtype]
+
+
+def test_a_feature_far_larger_than_the_rest_may_be_missing(device):
+    rng = np.random.default_rng(0)
+    x = ((rng.random((200, 1)) + 0.1) * (rng.random(20) + 0.1) * [1e4, *[1] * 19]).astype("f4")
+    holed, model = x.copy(), wf.NMF(1, device=device).fit(x)
+    holed[:20, 0] = np.nan
+    assert distance(model.transform(holed), model.transform(x)) < 1e-5
 
 
 def test_a_mask_of_whole_fibres_is_marked_once_for_them_all(device):

@@ -81,6 +81,11 @@ def test_missing_cells_that_are_the_large_ones_bring_no_ridge():
     assert held_out_error(x, mask, model) < 0.02
 
 
+def test_an_exact_model_may_be_large_in_a_missing_cell():
+    model = wf.cp(np.array([[1, 2], [3, np.nan]]), 1)
+    assert (model.to_dense()[1, 1], model.ridge) == (pytest.approx(6), 0)
+
+
 def test_a_fit_that_is_held_back_resumes(kill_at, tmp_path):  # noqa: F811
     x = SEROLOGY[:60]
 

@@ -1,3 +1,4 @@
+import sys
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -27,11 +28,13 @@ def demo(
 
     from warpfit.data.labels import Labelled
     from warpfit.runtime.device import choose_device
+    from warpfit.runtime.notice import shown_on
 
     chosen = choose_device(device)
     output.mkdir(parents=True, exist_ok=True)
     if chosen.type == "cuda":
-        _time_large_tensor(chosen)
+        with shown_on(sys.stdout):
+            _time_large_tensor(chosen)
     source = "Handwritten digits from scikit-learn (E. Alpaydin and C. Kaynak, UCI)"
     print(source)
     digits = load_digits()
@@ -39,7 +42,7 @@ def demo(
     labels = np.array([f"{digits.target[i]} (no. {i})" for i in order]), None, None
     data = Labelled(digits.images[order], ("image", "pixel row", "pixel column"), labels)
     settings = {"rank": 6, "n_init": 8, "nonnegative": True, "random_state": 0}
-    with noting_warnings() as noted:
+    with shown_on(sys.stdout), noting_warnings() as noted:
         finding = decomposed(source, data, "cp", noted, device=device, **settings)
     wf.plot.factors(finding.model).savefig(figure := output / "digits.png", dpi=120)
     outputs = Outputs(output / "digits.safetensors", report=output / "report.html")

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from warpfit.runtime.notice import logger
+
 File = Annotated[
     Path,
     Argument(help="A .npy, .npz, .mat, .h5, .h5ad, .csv, .tsv, .mtx or .tns file.", metavar="FILE"),
@@ -42,7 +44,16 @@ MaxMemory = Annotated[str | None, Option(help="The most to allocate, such as 4GB
 Checkpoint = Annotated[
     Path | None, Option(help="A file to save the fit in at intervals, and to resume it from.")
 ]
-Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only warnings and errors.")]
+
+
+def _hushed(quiet: bool) -> bool:
+    logger.disabled = quiet
+    return quiet
+
+
+Quiet = Annotated[
+    bool, Option("--quiet", "-q", help="Print only warnings and errors.", callback=_hushed)
+]
 
 
 def names_in(lists: list[str] | None) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import warpfit as wf
+from warpfit.cli import options
 
 
 def _matrix(path: Path) -> Any:
@@ -30,7 +31,7 @@ def spgemm(
     b: Annotated[Path | None, Argument(help="The same; A if left out.", metavar="[B]")] = None,
     device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     max_memory: Annotated[str | None, Option(help="The most workspace, such as 1GB.")] = None,
-    quiet: Annotated[bool, Option("--quiet", "-q", help="Print only warnings and errors.")] = False,
+    quiet: options.Quiet = False,
 ) -> None:
     """Multiply the sparse matrices in A and B, or square A."""
     from warpfit.data.files import check_destination, replacing

@@ -1,8 +1,9 @@
 """Each slice's Gram matrix over its observed cells: Σ z zᵀ, with z a cell's Khatri-Rao row.
 
 It takes a term only for each marked cell. Where those are the missing ones, their sum is taken
-off the sum over all cells, which is the product of the modes' Gram matrices. A mode that the
-marks leave out multiplies the result by its own.
+off the sum over all cells, which is the product of the modes' Gram matrices. If that leaves too
+little to be accurate, the slice is summed again over its observed cells. A mode that the marks
+leave out multiplies the result by its own Gram matrix.
 """
 
 from collections.abc import Sequence
@@ -24,12 +25,12 @@ def row_grams(marks: Marks, factors: Sequence[Tensor], grams: Tensor, mode: int)
     *slow, inner = (factors[m] for m in marks.modes)
     outer = khatri_rao(slow) if slow else None
     constant = [m for m in range(len(factors)) if m != mode and m not in marks.modes]
-    guard = config.guard_for(inner.dtype)
+    rounding = config.rounding_for(inner.dtype)
     if (card := card_of(inner.device)) is None:
         from warpfit.ops.row_grams import cpu
 
-        return cpu.row_grams(marks, outer, inner, grams, constant, guard)
+        return cpu.row_grams(marks, outer, inner, grams, constant, rounding)
     from warpfit.ops.row_grams import gpu
 
-    plan = config.plan(marks.words.shape, *inner.shape[:2], card)
-    return gpu.row_grams(marks, outer, inner, grams, constant, guard, plan)
+    plan = config.plan(marks.words.shape, marks.most, *inner.shape[:2], card)
+    return gpu.row_grams(marks, outer, inner, grams, constant, rounding, plan)

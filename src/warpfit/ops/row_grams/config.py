@@ -11,13 +11,16 @@ LARGEST_RANK = 64  # a slice's sums must fit a warp's registers
 _SECTOR = 32  # bytes
 WARPS = 4  # of a block
 _LONGEST_RUN = 4096  # words whose terms one float32 may add up
+_LEAST_WORK = 1024  # words and marks, that repay adding up the splits
 
 
-def guard_for(dtype: torch.dtype) -> float:
-    """A sum that is taken off has rounding errors. So much less of its diagonal keeps the rest
-    positive definite.
+def rounding_for(dtype: torch.dtype) -> tuple[float, float]:
+    """Two shares for a sum that is taken off the whole, since it has rounding errors.
+
+    Its diagonal is smaller by the first, which keeps the rest positive definite. If less than the
+    second is left of an entry of the diagonal, the slice is summed over its observed cells instead.
     """
-    return 2 * torch.finfo(dtype).eps
+    return 2 * torch.finfo(dtype).eps, 1e-4 if dtype == torch.float64 else 1 / 32
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,13 @@ def applies(shape: tuple[int, ...], rank: int) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def plan(words: tuple[int, ...], models: int, rank: int, card: Card) -> Plan:
+def plan(words: tuple[int, ...], most: int, models: int, rank: int, card: Card) -> Plan:
+    """A slice has at `most` so many marks."""
     bands, length = ceil_div(rank, 8), words[1] * words[2]
     # Several waves of warps even out the last. But each split writes a matrix for every slice.
     wanted = card.multiprocessors * (96 if bands <= 4 else 32)
-    run = min(ceil_div(length, max(wanted // (models * words[0]), 1)), _LONGEST_RUN)
+    splits = min(max(wanted // (models * words[0]), 1), ceil_div(length + most, _LEAST_WORK))
+    run = min(ceil_div(length, splits), _LONGEST_RUN)
     run = 32 * ceil_div(run, 32)
     return Plan(card.capability, bands, run, ceil_div(length, run))
 
@@ -59,7 +64,7 @@ def workspace(shape: tuple[int, ...], models: int, rank: int, card: Card) -> int
         length = max(shape[:mode] + shape[mode + 1 :])
         words = (size, cells // size // length, ceil_div(length, 32))
         marks += 4 * math.prod(words) + 9 * size
-        found = plan(words, models, rank, card)
+        found = plan(words, cells // size, models, rank, card)
         tables = 8 * models * (words[1] + length) * (3 * rank + 32)
-        needed = max(needed, tables + 8 * models * size * rank**2 * (found.splits + 1))
+        needed = max(needed, tables + 8 * models * size * rank**2 * (found.splits + 2))
     return marks + needed

@@ -31,36 +31,50 @@ def _pairs(rows: Any) -> Any:
     return pairs
 
 
+@inner()
+def _sum_marked(
+    words: Any, flipped: bool, across: Any, along: Any, cells: Any, totals: Any
+) -> None:
+    """Over one slice's marked cells, or if `flipped`, over the others. `cells` is for a list."""
+    one = np.uint64(1)
+    for pair in range(0, len(totals), WIDTH):
+        store(totals, (pair,), 0)
+    for fibre in range(len(words)):
+        count = np.uint64(0)
+        for place in range(words.shape[1]):
+            word = np.uint64(words[fibre, place])
+            if flipped:
+                word ^= (one << np.uint64(min(len(along) - WORD * place, WORD))) - one
+            while word:
+                cells[count] = np.uint64(WORD * place) + trailing_zeros(word)
+                count, word = count + one, word & (word - one)
+        for pair in range(0, len(totals) if count else 0, WIDTH):
+            sums = zeros(totals)
+            for cell in range(count):
+                sums += load(along, (cells[cell], pair))
+            store(totals, (pair,), load(totals, (pair,)) + sums * load(across, (fibre, pair)))
+
+
 @compiled()
 def slice_grams(
-    words: Any, of_missing: Any, outer: Any, inner: Any, products: Any, guard: float, out: Any
+    words: Any, of_missing: Any, outer: Any, inner: Any, products: Any, rounding: Any, out: Any
 ) -> None:
     """`products` are those of the Gram matrices of the marked modes, and of the constant ones."""
-    across, along = _pairs(outer), _pairs(inner)
-    rank, width = len(inner), along.shape[1]
-    totals, cells = np.empty((1, width)), np.empty(WORD * words.shape[2], np.uint32)
+    across, along, (guard, least_left) = _pairs(outer), _pairs(inner), rounding
+    totals, cells = np.empty(along.shape[1]), np.empty(len(along), np.uint32)
     for i in range(len(words)):
-        for pair in range(0, width, WIDTH):
-            store(totals, (0, pair), 0)
-        for fibre in range(words.shape[1]):
-            count = np.uint64(0)
-            for place in range(words.shape[2]):
-                word = np.uint64(words[i, fibre, place])
-                while word:
-                    cells[count] = np.uint64(WORD * place) + trailing_zeros(word)
-                    count, word = count + np.uint64(1), word & (word - np.uint64(1))
-            for pair in range(0, width if count else 0, WIDTH):
-                sums = zeros(totals)
-                for cell in range(count):
-                    sums += load(along, (cells[cell], pair))
-                sums = load(totals, (0, pair)) + sums * load(across, (fibre, pair))
-                store(totals, (0, pair), sums)
-        for r in range(rank):
-            for s in range(r + 1):
-                total = totals[0, r * (r + 1) // 2 + s]
-                if of_missing[i]:
-                    total = products[0, r, s] - total * (1 - guard if r == s else 1)
-                out[i, r, s] = out[i, s, r] = total * products[1, r, s]
+        for attempt in range(2):
+            _sum_marked(words[i], attempt == 1, across, along, cells, totals)
+            spoilt = False
+            for r in range(len(inner)):
+                for s in range(r + 1):
+                    total = totals[r * (r + 1) // 2 + s]
+                    if of_missing[i] and attempt == 0:
+                        total = products[0, r, s] - total * (1 - guard if r == s else 1)
+                        spoilt |= r == s and total < least_left * products[0, r, r]
+                    out[i, r, s] = out[i, s, r] = total * products[1, r, s]
+            if not spoilt:
+                break
 
 
 def row_grams(
@@ -69,7 +83,7 @@ def row_grams(
     inner: Tensor,
     grams: Tensor,
     constant: Sequence[int],
-    guard: float,
+    rounding: tuple[float, float],
 ) -> Tensor:
     (models, rank, _), slices, threads = inner.shape, len(marks.words), torch.get_num_threads()
     outer = inner.new_ones(models, rank, 1) if outer is None else outer
@@ -81,7 +95,7 @@ def row_grams(
     def work(pieces: Iterator[tuple[int, int]]) -> None:
         for model, first in pieces:
             part, own = slice(first, first + each), (array[model] for array in arrays)
-            slice_grams(words[part], of_missing[part], *own, guard, out[model, part].numpy())
+            slice_grams(words[part], of_missing[part], *own, rounding, out[model, part].numpy())
 
     share(work, product(range(models), range(0, slices, each)), threads)
     return out

@@ -19,7 +19,7 @@ def row_grams(
     inner: Tensor,
     grams: Tensor,
     constant: Sequence[int],
-    guard: float,
+    rounding: tuple[float, float],
     plan: Plan,
 ) -> Tensor:
     (models, rank, length), (slices, fibres, words) = inner.shape, marks.words.shape
@@ -46,13 +46,17 @@ def row_grams(
         *(models, rank, length, fibres),
     )
     parts = grams.new_empty(plan.splits, models, slices, rank, rank)
-    module.launch(
-        "row_grams",
-        (ceil_div(plan.splits * models * slices, WARPS),),
-        (32 * WARPS,),
-        *(marks.words, marks.of_missing, table, grams, parts),
-        *(plan.splits, models, slices, fibres, words, length, rank, plan.run, grams.stride(0)),
-        *(sum(1 << mode for mode in modes) for modes in (marks.modes, constant)),
-        guard,
-    )
-    return add_parts(parts, plan.capability)
+
+    def summed(earlier: Tensor | int) -> Tensor:
+        module.launch(
+            "row_grams",
+            (ceil_div(plan.splits * models * slices, WARPS),),
+            (32 * WARPS,),
+            *(marks.words, marks.of_missing, table, grams, earlier, parts),
+            *(plan.splits, models, slices, fibres, words, length, rank, plan.run, grams.stride(0)),
+            *(sum(1 << mode for mode in modes) for modes in (marks.modes, constant)),
+            *rounding,
+        )
+        return add_parts(parts, plan.capability)
+
+    return summed(summed(0))

@@ -28,6 +28,7 @@ class Marks(NamedTuple):
     words: Tensor  # (slices, fibres, words of a fibre), int32
     of_missing: Tensor  # (slices,), bool
     modes: list[int]  # that number the fibres, slowest first, and last the one along them
+    most: int  # marks of one slice
 
     @property
     def arrays(self) -> tuple[np.ndarray, np.ndarray]:
@@ -77,4 +78,5 @@ def marks_of(x: Tensor, observed: Observed, axis: int, constant: Collection[int]
     words ^= -of_missing.int()[:, None, None]
     if length % WORD:
         words[..., -1] &= (1 << length % WORD) - 1
-    return Marks(words, of_missing, modes)
+    most = int(torch.minimum(counts, cells[0].numel() - counts).max())
+    return Marks(words, of_missing, modes, most)

@@ -150,15 +150,32 @@ __device__ double over_modes(const double* entry, Index stride, unsigned chosen)
 
 // `parts` is (splits, models, slices, rank, rank), with a warp for each matrix. Neighbouring warps
 // thus read the same rows of the table, and find them in the cache.
+//
+// A second launch gets the first one's result as `earlier`, which may be `parts` itself. It takes
+// only the slices that cancellation has spoilt.
 extern "C" __global__ void __launch_bounds__(WARP * WARPS, RESIDENT)
 row_grams(const unsigned* __restrict__ words, const bool* __restrict__ of_missing, const Row* rows,
-          const double* __restrict__ grams, double* __restrict__ parts, Index splits, Index models,
-          Index slices, Index fibres, Index fibre_words, Index length, Index rank, Index run,
-          Index gram_stride, Index marked_modes, Index constant_modes, double guard) {
+          const double* __restrict__ grams, const double* earlier, double* parts, Index splits,
+          Index models, Index slices, Index fibres, Index fibre_words, Index length, Index rank,
+          Index run, Index gram_stride, Index marked_modes, Index constant_modes, double guard,
+          double least_left) {
   const int lane = threadIdx.x % WARP;
   const Index part = Index(blockIdx.x) * WARPS + threadIdx.x / WARP;
   const Index slice = part % slices, model = part / slices % models, split = part / slices / models;
   if (split >= splits) return;
+  const int width = rank;
+  grams += model * width * width;
+  if (earlier) {
+    earlier += (model * slices + slice) * width * width;
+    bool spoilt = false;
+    for (int r = lane; r < width && of_missing[slice]; r += WARP) {
+      const int entry = r * width + r;
+      const double whole = over_modes(grams + entry, gram_stride, marked_modes | constant_modes);
+      spoilt |= earlier[entry] < least_left * whole;
+    }
+    if (!__any_sync(~0u, spoilt)) return;
+  }
+
   __shared__ alignas(16) unsigned lists[WARPS][LIST];
   unsigned* const list = lists[threadIdx.x / WARP];
   words += slice * fibres * fibre_words;
@@ -178,6 +195,7 @@ row_grams(const unsigned* __restrict__ words, const bool* __restrict__ of_missin
   int listed = 0;
   for (unsigned place = begin + lane; place - lane < end; place += WARP) {
     unsigned word = next;
+    if (earlier && place < end) word ^= along + 1 < across ? ~0u : ~0u >> (-int(length) & WARP - 1);
     next = place + WARP < end ? words[place + WARP] : 0;
 
     // Where this lane's cells go in the list.
@@ -206,9 +224,8 @@ row_grams(const unsigned* __restrict__ words, const bool* __restrict__ of_missin
   if (listed + lane < LIST) list[listed + lane] = length;
   add_cells(list, listed, table, totals);
 
-  const int width = rank;
-  const bool subtract = of_missing[slice];
-  grams += model * width * width, parts += part * width * width;
+  const bool subtract = of_missing[slice] && !earlier;
+  parts += part * width * width;
   TILES(pair, band) UNROLLED(i, 4) {
     const int r = 16 * pair + i / 2 * 8 + lane / 4, s = 8 * band + lane % 4 * 2 + i % 2;
     const REAL total = LOPSIDED ? symmetric(totals, band, i) : totals[pair][band][i];

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from warpfit.ops.als_update.models import VANISHED
-from warpfit.ops.row_grams.config import guard_for
+from warpfit.ops.row_grams.config import rounding_for
 from warpfit.ops.row_grams.cpu import slice_grams
 from warpfit.ops.row_step.config import PASSES
 from warpfit.ops.row_step.cpu import step_rows
@@ -19,7 +19,7 @@ from warpfit.runtime.jit import compiled, inner
 
 _LIBERTIES = ("contract", "reassoc", "nsz")
 _inner = inner(*_LIBERTIES)
-_GUARD = guard_for(torch.float64)
+_ROUNDING = rounding_for(torch.float64)
 
 
 @_inner
@@ -87,7 +87,7 @@ def _marked_normals(marks: Any, mode: int, factors: Any, starts: Any, grams: Any
         _khatri_rao(factors, starts, modes[: count - 1]),
         _khatri_rao(factors, starts, modes[count - 1 : count]),
         products,
-        _GUARD,
+        _ROUNDING,
         normals,
     )
     return normals

@@ -7,14 +7,14 @@ import torch
 
 from warpfit.ops.nmf_update.cpu import descend_rows
 from warpfit.ops.nmf_update.factor import DEAD
-from warpfit.ops.row_grams.config import guard_for
+from warpfit.ops.row_grams.config import rounding_for
 from warpfit.ops.row_grams.cpu import slice_grams
 from warpfit.ops.row_step.cpu import step_rows
 from warpfit.ops.small_fits.products import gram_of, multiply
 from warpfit.ops.spmm.cpu import PLAIN, add_rows
 from warpfit.runtime.jit import compiled, inner
 
-_GUARD = guard_for(torch.float64)
+_ROUNDING = rounding_for(torch.float64)
 
 
 @inner()
@@ -25,7 +25,7 @@ def _descend_by_rows(own: Any, targets: Any, gram: Any, other: Any, marks: Any, 
     for r in range(rank):
         for s in range(rank):
             products[0, r, s] = gram[r, s]
-    slice_grams(words, of_missing, np.ones((rank, 1)), other, products, _GUARD, normals)
+    slice_grams(words, of_missing, np.ones((rank, 1)), other, products, _ROUNDING, normals)
     rows, free, whole = own.copy(), 0.0, 0.0
     for i in range(size):
         normal = normals[min(i, len(normals) - 1)]

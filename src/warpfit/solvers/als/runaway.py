@@ -14,6 +14,7 @@ from warpfit.solvers.als.warm_up import bounded_if_possible, under_ridge
 
 _NOISE_RIDGE = 4
 _SUSPECT = 1.1  # a growth. A least-squares model is no larger than the data that it fits
+_LOOSE = 1.3  # a model that a ridge at its own noise shrinks by more was not held by the data
 _STARTS = 4
 _FALL = 3  # of the ridge from one stage to the next
 _MOST_STAGES = 20
@@ -37,12 +38,17 @@ def noise_ridge(shape: tuple[int, ...], rank: int, rel_error: float) -> float:
 def held_back(operand: Operand, best: State, settings: Settings) -> tuple[Start, float] | None:
     """If `best` has run away, a start and a ridge for a fit that does not.
 
-    Some starts sweep under a falling ridge until it meets the `noise_ridge`. A model that is as
-    large under that ridge has not run away: the missing cells are the large ones.
+    A large model has not run away if the data holds it there: the missing cells may be the large
+    ones. Otherwise some starts sweep under a falling ridge until it meets the `noise_ridge`.
     """
     if operand.missing is None or (grown := growth(operand, best)) <= _SUSPECT:
         return None
     rank, rng = best.weights.shape[1], np.random.default_rng(0)
+    gentle = noise_ridge(operand.shape, rank, best.traces[0].rel_error)
+    if grown <= _LOOSE * growth(
+        operand, *under_ridge(operand, [best.as_start()], settings, gentle)
+    ):
+        return None
     stage, ridge = bounded_if_possible(operand, settings), operand.missing.observed_share
     count = halved(_STARTS, lambda n: operand.make_room(bytes_needed(operand, rank, n, stage)))
     drawn = (random_start(operand.shape, rank, rng) for _ in range(count))
@@ -54,4 +60,4 @@ def held_back(operand: Operand, best: State, settings: Settings) -> tuple[Start,
         if 1.5 * wanted > ridge:
             break
         starts, ridge = [state.as_start() for state in ends], max(ridge / _FALL, wanted)
-    return (leader.as_start(), ridge) if grown > _SUSPECT * growth(operand, leader) else None
+    return leader.as_start(), ridge

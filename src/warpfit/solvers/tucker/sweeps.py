@@ -12,7 +12,7 @@ from torch import Tensor
 from warpfit.data.dense import DenseOperand
 from warpfit.data.masked import MaskedOperand
 from warpfit.data.operand import Operand
-from warpfit.ops.row_step.config import LARGEST_RANK
+from warpfit.ops.row_step.config import LARGEST_RANK, is_long
 from warpfit.runtime.graph import Replay
 from warpfit.solvers.tucker import compiled
 from warpfit.solvers.tucker.hooi import Hooi
@@ -78,6 +78,11 @@ def _replayed(operand: DenseOperand, sweeper: Sweeper, workspace: int) -> Iterat
             yield Report(shares.clone(), None if masked is None else residual)
 
 
+def _has_kernels(size: int, rank: int | None) -> bool:
+    """For a mode's QR and solves. A graph cannot record PyTorch's."""
+    return rank is None or (rank <= LARGEST_RANK and not is_long((1, size, rank)))
+
+
 def sweeps(operand: Operand, filled: Operand, sweeper: Sweeper) -> Generator[Report, None, None]:
     """`filled` is the operand, with something in any missing cells. Close the result."""
     ranks = [factor if factor is None else len(factor) for factor in sweeper.factors]
@@ -90,7 +95,7 @@ def sweeps(operand: Operand, filled: Operand, sweeper: Sweeper) -> Generator[Rep
         yield from (Report(*report) for report in compiled.sweeps(operand, sweeper))
     elif (
         operand.capturable
-        and max(rank or 0 for rank in ranks) <= LARGEST_RANK
+        and all(map(_has_kernels, operand.shape, ranks))
         and (operand.missing or cells <= _MOST_CELLS_REPLAYED)
     ):
         del plain
