@@ -123,7 +123,7 @@ import time, numpy
 from warpfit import cp
 x = numpy.random.default_rng(0).random((30, 40, 50), dtype="float32")
 began = time.perf_counter()
-cp(x, 3, max_iter=60, tol=0)
+cp(x, 3, max_iter=60, tol=0, device="cuda")
 print(1000 * (time.perf_counter() - began))
 """
 

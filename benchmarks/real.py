@@ -70,25 +70,34 @@ def bounded_methods(x):
     return ["non_negative_parafac", *["non_negative_parafac_hals"] * (not np.isnan(x).any())]
 
 
+def peer_calls(x, method, nonnegative):
+    """TensorLy's functions of the kind, each with its options."""
+    if method == "tucker":
+        return [("non_negative_tucker_hals" if nonnegative else "tucker", {})]
+    if not nonnegative:
+        return [("parafac", {})]
+    # With a mask, its multiplicative updates diverge from their default start.
+    return [(name, {"init": "random"} if np.isnan(x).any() else {}) for name in bounded_methods(x)]
+
+
 def call(name, nonnegative, device, method="cp", rank=None):
-    """The peer is the fastest of TensorLy's methods of the kind, and of its back ends."""
+    """The peer is the fastest of TensorLy's functions that end near the best of them."""
     x, rank = TENSORS[name][0](), rank or TENSORS[name][1]
     fit = partial(getattr(wf, method), x, rank, nonnegative=nonnegative, device=device)
-    methods = bounded_methods(x) if nonnegative else ["parafac"]
-    if method == "tucker":
-        methods = ["non_negative_tucker" if nonnegative else "tucker"]
-    runs = []
-    for theirs in methods:
-        for place in {"cpu", device}:
-            peer = partial(by_tensorly, theirs, x, rank, place, random_state=0)
-            peer(n_iter_max=2, init="random")
-            times = [timed(peer) for _ in range(3)]
-            runs.append((median(ms for ms, _ in times), error_of(x, times[0][1]())))
-    peer_ms, peer_error = min(runs)
     ms, model = call_ms(partial(fit, random_state=0)), fit(random_state=0)
     checked(abs(model.rel_error - error_of(x, model.to_dense())), 1e-9)
-    found = {"ours": ms, "TensorLy": peer_ms, "ratio": peer_ms / ms, "sweeps": model.n_iter}
-    return found | {"error": round(model.rel_error, 6), "their error": round(peer_error, 6)}
+    found = {"ours": ms, "sweeps": model.n_iter, "error": model.rel_error}
+    for peer, place in {"TensorLy": "cpu", "on PyTorch": "cuda"}.items():
+        if place in ("cpu", device):
+            runs = []
+            for theirs, options in peer_calls(x, method, nonnegative):
+                run = partial(by_tensorly, theirs, x, rank, place, random_state=0, **options)
+                run(n_iter_max=2, init="random")
+                times = [timed(run) for _ in range(3)]
+                runs.append((median(ms for ms, _ in times), error_of(x, times[0][1]())))
+            least = min(error for _, error in runs)
+            found[peer], found[f"{peer} error"] = min(r for r in runs if r[1] <= 1.05 * least)
+    return found | {"ratio": found["TensorLy"] / ms}
 
 
 def summary(title, cases, peer):
@@ -97,17 +106,17 @@ def summary(title, cases, peer):
 
 
 def calls(device):
-    jobs = [("kinetic", False), ("kinetic", True)]
-    if device == "cpu":  # where `device="auto"` puts all of these
-        jobs += [("amino acids", False), ("amino acids", True), ("masked amino", True)]
-        jobs += [("COVID-19", False), ("T cells", False)]
     with quietly():
-        cases = {name + ", non-negative" * b: call(name, b, device) for name, b in jobs}
-        cases["kinetic, Tucker"] = call("kinetic", False, device, "tucker", [4] * 4)
-        cases["amino acids, non-negative Tucker"] = call(
-            "amino acids", True, device, "tucker", [3] * 3
-        )
-    checked(cases["kinetic"]["error"], min(0.0290, cases["kinetic"]["their error"]))
+        cases = {"kinetic": call("kinetic", False, device)}
+        if device == "cpu":  # where `device="auto"` puts all of these
+            for name in ("amino acids", "COVID-19", "T cells"):
+                cases[name] = call(name, False, device)
+            for name in ("kinetic", "amino acids", "masked amino"):
+                cases[f"{name}, non-negative"] = call(name, True, device)
+            cases["kinetic, Tucker"] = call("kinetic", False, device, "tucker", [4] * 4)
+            bounded = call("amino acids", True, device, "tucker", [3] * 3)
+            cases["amino acids, non-negative Tucker"] = bounded
+    checked(cases["kinetic"]["error"], min(0.0290, cases["kinetic"]["TensorLy error"]))
     return summary(f"default calls on real tensors, {device}", cases, "TensorLy")
 
 

@@ -53,8 +53,7 @@ def test_compiled_sweeps_follow_the_general_ones(name, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [name for name in FITS | MORE if name != "cp of a matrix"])
 def test_a_gpu_ends_where_a_cpu_does(name):
-    limit = 1e-4 if name in ("nmf until it stops", "nmf kl") else 1e-6  # a hundredth of their tol
-    assert difference(outcome(name, device="cuda"), outcome(name, device="cpu")) < limit
+    assert difference(outcome(name, device="cuda"), outcome(name, device="cpu")) < 1e-6
 
 
 @pytest.mark.gpu

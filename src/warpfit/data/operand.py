@@ -86,12 +86,14 @@ class Operand(Protocol):
         )
         pairs = [factor[:, first] * factor[:, second] for factor in factors]
         for mode, sums in zip(schedule, self.missing.counted(pairs, schedule), strict=True):
-            yield sums.mT.double()[..., pair_of].contiguous()
+            yield sums.mT.double().index_select(2, pair_of.flatten()).unflatten(2, (rank, rank))
             torch.mul(factors[mode][:, first], factors[mode][:, second], out=pairs[mode])
 
     def row_grams_workspace(self, models: int, rank: int, schedule: Sequence[int]) -> int:
         pairs = models * rank * (rank + 1) // 2
-        return self.workspace(pairs, schedule) + 16 * pairs * (sum(self.shape) + max(self.shape))
+        return self.workspace(pairs, schedule) + 16 * pairs * (
+            sum(self.shape) + 2 * max(self.shape)
+        )
 
     def ttm_chain(self, matrices: Matrices) -> Tensor:
         """The data multiplied along each mode that has a matrix. Do not write to it."""

@@ -63,12 +63,12 @@ def _stretch(work: Any, roots: Any, i: int, stretch: float) -> None:
 
 
 @compiled()
-def descend_rows(factor: Any, targets: Any, gram: Any, rule: Any, first: int) -> Any:
-    """Move the rows of `factor (rank, size)` from `first` on that there are `targets` for.
+def descend_rows(factor: Any, targets: Any, gram: Any, rule: Any, span: Any) -> Any:
+    """Move some rows of `factor (rank, size)`, and return their sums of `Factor.slopes`.
 
-    It returns their sums of `Factor.slopes`.
+    `span` has the first row, the stop, and the row that `targets` begin with.
     """
-    (passes, l1, l2, stretch), rank, stop = rule, len(factor), first + targets.shape[1]
+    (passes, l1, l2, stretch), (first, stop, origin), rank = rule, span, len(factor)
     work, normal = np.empty((5, rank, _TILE), factor.dtype), np.empty((rank, rank), factor.dtype)
     roots, free, whole = np.empty(rank), 0.0, 0.0  # a dead component's root is zero
     for k in range(rank):
@@ -82,12 +82,12 @@ def descend_rows(factor: Any, targets: Any, gram: Any, rule: Any, first: int) ->
                 if i + WIDTH <= count:
                     value, target = (
                         load(factor, (k, start + i)),
-                        load(targets, (k, start - first + i)),
+                        load(targets, (k, start - origin + i)),
                     )
                 else:
                     for j in range(i, i + WIDTH):
                         work[_VALUES, k, j] = factor[k, start + j] if j < count else 0
-                        work[_TARGETS, k, j] = targets[k, start - first + j] if j < count else 0
+                        work[_TARGETS, k, j] = targets[k, start - origin + j] if j < count else 0
                     value, target = load(work, (_VALUES, k, i)), load(work, (_TARGETS, k, i))
                 store(work, (_VALUES, k, i), value)
                 store(work, (_OLD, k, i), value)
@@ -120,15 +120,17 @@ def descend_rows(factor: Any, targets: Any, gram: Any, rule: Any, first: int) ->
 
 def descend(own: Factor, gram: Tensor, targets: Tensor, rule: Rule) -> None:
     models, rank, size = targets.shape
-    values, wanted, grams = own.values.numpy(), targets.numpy(), gram.numpy()
+    values, wanted, grams = own.values.numpy(), targets.contiguous().numpy(), gram.numpy()
     work_a_row = (rule.passes + 2) * rank * rank
     each = max(_WORK_A_PIECE // work_a_row // _TILE, 1) * _TILE
     sums = np.zeros((models, len(range(0, size, each)), 2))
 
     def work(pieces: Iterator[tuple[int, int]]) -> None:
         for m, first in pieces:
-            part = np.ascontiguousarray(wanted[m, :, first : first + each])
-            sums[m, first // each] = descend_rows(values[m], part, grams[m], rule.of_descent, first)
+            span = first, min(first + each, size), 0
+            sums[m, first // each] = descend_rows(
+                values[m], wanted[m], grams[m], rule.of_descent, span
+            )
 
     threads = min(torch.get_num_threads(), models * size * work_a_row // _WORK_A_PIECE)
     share(work, product(range(models), range(0, size, each)), threads)

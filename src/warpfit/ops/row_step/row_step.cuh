@@ -141,7 +141,7 @@ class Row {
       rest[a] = empty ? 0 : slope[a];
       inverse[a] = __drcp_rn(diagonal[a] + shift);
     }
-    for (int pass = 1; pass <= rule.passes; ++pass) {
+    for (int pass = 0; pass < rule.passes; ++pass) {
       double latest = 0, whole = 0;
       COMPONENTS(b, owner, k) {
         const double wanted = move[b] + rest[b] * inverse[b];
@@ -151,9 +151,12 @@ class Row {
         latest += change * change;
         OWNED(a, r) rest[a] -= normal[k * PITCH + r] * change;
       }
-      if (pass % 8 == 0) {  // seldom, since the test costs as much as a short pass
+      if (rule.settled > 0) {
         OWNED(a, r) whole += move[a] * move[a];
-        if (__all_sync(~0u, latest <= rule.settled * team_sum(whole))) break;
+        // A row that has settled stands still, so that its neighbours do not change its result.
+        const bool settled = latest <= rule.settled * team_sum(whole);
+        OWNED(a, r) if (settled) inverse[a] = 0;
+        if (__all_sync(~0u, settled)) break;
       }
     }
 

@@ -55,7 +55,9 @@ def iterate(cells: Any, marks: Any, factors: Any, rules: Any, count: int, slopes
             own, other = factors[mode], factors[1 - mode]
             targets, gram, rule = multiply(other, cells[mode]), gram_of(other), rules[mode]
             if marks is None:
-                sums = descend_rows(own, targets, gram, rule, np.int64(0))
+                sums = descend_rows(
+                    own, targets, gram, rule, (np.int64(0), own.shape[1], np.int64(0))
+                )
             else:
                 sums = _descend_by_rows(own, targets, gram, other, marks[mode], rule)
             slopes[0] += sums[0]
@@ -74,7 +76,7 @@ def update_sparse_rows(
     (factor, by_slices), (other_slices, gram) = own, other
     rank, part = len(factor), np.empty((len(factor), stop - first), factor.dtype)
     add_rows(matrix, by_slices, other_slices, part, np.int64(PLAIN), (scale, 0.0), first, stop)
-    sums[-2], sums[-1] = descend_rows(factor, part, gram, rule, first)
+    sums[-2], sums[-1] = descend_rows(factor, part, gram, rule, (first, stop, first))
     for r in range(rank):
         row = factor[r, first:]
         for i in range(stop - first):

@@ -16,20 +16,19 @@ def multiply(rows: Any, x: Any) -> Any:
     for r in range(len(rows)):
         for j in range(width):
             out[r, j] = 0
-    for eight in range(depth // 8):
-        k = 8 * eight
+    weights, last = np.empty(8, x.dtype), depth - 1
+    for k in range(0, depth, 8):
+        k1, k2, k3, k4 = min(k + 1, last), min(k + 2, last), min(k + 3, last), min(k + 4, last)
+        k5, k6, k7 = min(k + 5, last), min(k + 6, last), min(k + 7, last)
         for r in range(len(rows)):
-            a, b, c, d = rows[r, k], rows[r, k + 1], rows[r, k + 2], rows[r, k + 3]
-            e, f, g, h = rows[r, k + 4], rows[r, k + 5], rows[r, k + 6], rows[r, k + 7]
+            for i in range(8):  # past the end, the last row of `x` counts for nothing
+                weights[i] = rows[r, k + i] if k + i < depth else 0
+            a, b, c, d = weights[0], weights[1], weights[2], weights[3]
+            e, f, g, h = weights[4], weights[5], weights[6], weights[7]
             for j in range(width):
-                low = a * x[k, j] + b * x[k + 1, j] + c * x[k + 2, j] + d * x[k + 3, j]
-                high = e * x[k + 4, j] + f * x[k + 5, j] + g * x[k + 6, j] + h * x[k + 7, j]
+                low = a * x[k, j] + b * x[k1, j] + c * x[k2, j] + d * x[k3, j]
+                high = e * x[k4, j] + f * x[k5, j] + g * x[k6, j] + h * x[k7, j]
                 out[r, j] += low + high
-    for k in range(depth // 8 * 8, depth):
-        for r in range(len(rows)):
-            a = rows[r, k]
-            for j in range(width):
-                out[r, j] += a * x[k, j]
     return out
 
 

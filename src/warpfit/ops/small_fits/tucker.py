@@ -34,6 +34,8 @@ def _mode_product(x: Any, shape: Any, mode: int, matrix: Any) -> Any:
     view, shape[mode] = _around(x, shape, mode), len(matrix)
     if view.shape[2] == 1:
         return dots(view.reshape(len(view), -1), matrix).reshape(-1)
+    if len(view) == 1:
+        return multiply(matrix, view[0]).reshape(-1)
     out = np.empty((len(view), len(matrix) * view.shape[2]))
     for b in range(len(view)):
         part = multiply(matrix, view[b]).reshape(-1)
