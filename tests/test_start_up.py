@@ -66,6 +66,8 @@ def test_a_small_job_never_asks_for_a_gpu(job, monkeypatch):
         (np.broadcast_to(1.0, (64, 12, 10, 60)), 200, "cpu"),
         (np.broadcast_to(1.0, (64, 12, 10, 60)), 50 * 200, "cuda"),
         (np.broadcast_to(1.0, (300, 300, 300)), 200, "cuda"),
+        (np.broadcast_to(1.0, (200, 100, 100)), 200, "cpu"),
+        (np.broadcast_to(np.nan, (200, 100, 100)), 200, "cuda"),
         (scipy.sparse.eye_array(10**4), 200, "cpu"),
         (torch.ones(1).expand(300, 300, 300), 200, "cpu"),  # it stays where it lives
     ],

@@ -91,9 +91,7 @@ class Operand(Protocol):
 
     def row_grams_workspace(self, models: int, rank: int, schedule: Sequence[int]) -> int:
         pairs = models * rank * (rank + 1) // 2
-        return self.workspace(pairs, schedule) + 16 * pairs * (
-            sum(self.shape) + 2 * max(self.shape)
-        )
+        return self.workspace(pairs, schedule) + 16 * pairs * sum(self.shape)
 
     def ttm_chain(self, matrices: Matrices) -> Tensor:
         """The data multiplied along each mode that has a matrix. Do not write to it."""

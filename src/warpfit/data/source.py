@@ -20,7 +20,7 @@ from warpfit.data.sparse_source import sparse_operand
 from warpfit.data.standard import Standard
 from warpfit.data.values import Rules
 from warpfit.data.work import sweep_work
-from warpfit.runtime.device import choose_device
+from warpfit.runtime.device import WAKING, choose_device
 from warpfit.runtime.memory import require
 from warpfit.runtime.precision import Precision
 
@@ -67,10 +67,20 @@ class Source:
             given = self._mask.numpy(force=True) if isinstance(self._mask, Tensor) else self._mask
             self._mask = ~hidden if given is None else ~hidden & given
 
-    def device_for(self, requested: str | torch.device, rank: int, sweeps: float) -> torch.device:
-        """For a job of about so many sweeps, over all its starts."""
-        work = sweep_work(self.shape, None if self._sparse is None else self.values.shape[0], rank)
-        return choose_device(requested, self.home, sweeps * work)
+    def device_for(
+        self, requested: str | torch.device, rank: int, sweeps: float, if_incomplete: float = 3
+    ) -> torch.device:
+        """`sweeps` are those of all starts. Missing cells make the job `if_incomplete` as long."""
+        entries = None if self._sparse is None else self.values.shape[0]
+        work = sweeps * sweep_work(self.shape, entries, rank)
+        # Looking for NaN takes a pass, so it is done only where the answer decides.
+        if requested == "auto" and work <= WAKING < work * if_incomplete and self._is_incomplete():
+            work *= if_incomplete
+        return choose_device(requested, self.home, work)
+
+    def _is_incomplete(self) -> bool:
+        has_nan = isinstance(self.values, np.ndarray) and bool(np.isnan(self.values.min(initial=0)))
+        return has_nan or self.stored_only or self._mask is not None
 
     def _checked_mask(self, mask: Any) -> Stored:
         """This process's part of it."""

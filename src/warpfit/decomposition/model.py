@@ -92,7 +92,7 @@ class Decomposition:
             raise ValueError(f"new must have shape ({wanted}) for n slices, not {source.shape}")
         arrays = self._arrays()
         dtype, rank = checks.solver_dtype(arrays[0], None), max(arrays[0].shape)
-        chosen = source.device_for(device, rank, sweeps=rank)  # as if cells were missing
+        chosen = source.device_for(device, rank, sweeps=1, if_incomplete=rank)
         require_same(source.shards.group, mode=mode, model=[*arrays, self.center, self.scale])
         with working_on(chosen):
             standard = partial(Standard.for_new_slices, self.center, self.scale, mode)

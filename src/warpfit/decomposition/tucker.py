@@ -33,7 +33,7 @@ from warpfit.solvers.tucker.start import Ranks
 from warpfit.solvers.tucker.sweeps import Sweeper, bytes_needed
 
 _LEAST_ERROR = 20  # times the rounding error of the products
-_USUAL_SWEEPS = {False: 20, True: 200}  # by whether there is a bound or a mask
+_USUAL_SWEEPS, _SLOWER = 20, 10  # a bound, or missing cells, take so many times as long
 
 
 def tucker(
@@ -86,8 +86,8 @@ def tucker(
     dtype = checks.solver_dtype(source.values, dtype)
     # Ranks that are yet to be chosen are taken to be an eighth of the sizes.
     guess = [size // 8 + 1 for size in shape] if rel_error else ranks
-    sweeps = likely_sweeps(max_iter, tol, _USUAL_SWEEPS[bool(bounded) or mask is not None])
-    device = source.device_for(device, max(rank or 0 for rank in guess), sweeps)
+    sweeps = likely_sweeps(max_iter, tol, _USUAL_SWEEPS * (_SLOWER if bounded else 1))
+    device = source.device_for(device, max(rank or 0 for rank in guess), sweeps, _SLOWER)
     budget, rng = parse_budget(max_memory), group.of_first(checks.generator(random_state))
     mode_names, labels = labels_of(x, order)
     standard = options.standard_for(center, scale, mode_names, bounded)

@@ -48,7 +48,7 @@ def als_update(models: Models, mode: int, product: Tensor, gain: Tensor) -> None
 def workspace_by_rows(count: int, rank: int, size: int, masked: bool, device: torch.device) -> int:
     if rows.plan_for(rank, device) is None:
         return 8 * count * rank * size * (10 + 4 * rank * masked)
-    return workspace(count, rank, size, device) + 8 * count * size
+    return workspace(count, rank, size, device) + 8 * count * size * (1 + rank**2 * masked)
 
 
 def by_rows(

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from warpfit.data.operand import Operand
 from warpfit.ops import nmf_update
-from warpfit.ops.als_update import workspace_by_rows
 from warpfit.ops.nmf_update.factor import Factor, Rule
 from warpfit.ops.nnls import LARGEST_RANK
 from warpfit.ops.tiling import ceil_div
@@ -24,13 +23,14 @@ _LEAST = 1e-16  # a multiplicative rule cannot leave zero, and a CPU is slow nea
 def bytes_needed(operand: Operand, rank: int, models: int, settings: Settings) -> int:
     """An estimate: factors, units, products, their parts and the results."""
     columns = models * rank
+    products = operand.workspace(columns, [0, 1])
     needed = 8 * columns * (sum(operand.shape) * operand.dtype.itemsize + 8 * rank)
     if operand.missing and settings.solver == "cd":
-        needed += workspace_by_rows(models, rank, max(operand.shape), True, operand.device)
-        needed += operand.row_grams_workspace(models, rank, [0, 1])
+        needed += 8 * columns * (rank + 4) * max(operand.shape)
+        products = max(products, operand.row_grams_workspace(models, rank, [0, 1]))  # in turn
     elif operand.device.type == "cuda" and settings.solver != "cd":
         needed += 128 * ceil_div(rank, 8) * models * max(operand.shape)  # the quotient op's copy
-    return needed + operand.workspace(columns, [0, 1])
+    return needed + products
 
 
 def multiplicative_rule(problem: Problem, mode: int) -> Rule:
