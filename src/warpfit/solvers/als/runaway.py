@@ -45,9 +45,8 @@ def held_back(operand: Operand, best: State, settings: Settings) -> tuple[Start,
         return None
     rank, rng = best.weights.shape[1], np.random.default_rng(0)
     gentle = noise_ridge(operand.shape, rank, best.traces[0].rel_error)
-    if grown <= _LOOSE * growth(
-        operand, *under_ridge(operand, [best.as_start()], settings, gentle)
-    ):
+    (shrunk,) = under_ridge(operand, [best.as_start()], settings, gentle)
+    if grown <= _LOOSE * growth(operand, shrunk):
         return None
     stage, ridge = bounded_if_possible(operand, settings), operand.missing.observed_share
     count = halved(_STARTS, lambda n: operand.make_room(bytes_needed(operand, rank, n, stage)))
