@@ -130,7 +130,7 @@ def test_an_update_by_rows_follows_its_reference(
     count, rank, size, grams, nonnegative, dtype, device
 ):
     found = make_models(count, rank, size, dtype, device, ridge=0.25)
-    found.factors[0].abs_()
+    found.factors[0].abs_().mul_(0.75)  # shorter than 1, as in a shard
     product = normal(count, rank, size, dtype=dtype, device=device, seed=9)
     product[0, -1] = -99 if nonnegative else 1  # under the bound, this component falls to zero
     grams = normal_matrices(count, 1 if grams == 1 else size, rank, device) if grams else None

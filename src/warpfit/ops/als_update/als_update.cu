@@ -2,7 +2,7 @@
 // equations. After a step by another kernel, they are gather and normalise.
 //
 // Macros: REAL (the data's type), SIDE (a block is SIDE x SIDE threads), PADDED (the rank, rounded
-// up to a multiple of SIDE), VANISHED, TRACE, and SPILL (whether the normal matrix is too large
+// up to a multiple of SIDE), TRACE, and SPILL (whether the normal matrix is too large
 // for shared memory).
 //
 // Of a PADDED x PADDED matrix, thread (y, x) holds the entries (y + SIDE a, x + SIDE b).
@@ -200,7 +200,8 @@ gather(const double* __restrict__ scaled, const double* __restrict__ row_gains,
 }
 
 // Grid (models x rank, chunks). Adds up one component's row of the Gram matrix, and moves its
-// length into its weight. A TRACE of its old direction counts only where nothing else is left.
+// length into its weight. Where only a TRACE of its old direction is left, that comes back as it
+// was: a shard has only a part of the direction, and must not give that length 1.
 extern "C" __global__ void __launch_bounds__(THREADS)
 normalise(const double* __restrict__ scaled, const double* __restrict__ gram_parts,
           const double* __restrict__ gain_parts, REAL* __restrict__ factor,
@@ -230,12 +231,12 @@ normalise(const double* __restrict__ scaled, const double* __restrict__ gram_par
       cross += crosses[other][s];
       square += squares[other][s];
     }
-    shrinks[s] = square > VANISHED ? rsqrt(square) : 0;
+    shrinks[s] = square > 1.001 * TRACE * TRACE ? rsqrt(square) : 1 / TRACE;
   }
   __syncthreads();
 
   const double shrink = shrinks[r];
-  const bool alive = shrink < 0.1 / TRACE;
+  const bool alive = shrink < 1 / TRACE;
   for (Index row = Index(blockIdx.y) * THREADS + thread; row < size; row += gridDim.y * THREADS) {
     const double value = scaled[component * size + row];
     factor[component * size + row] = alive && abs(value) < 2 * TRACE ? 0 : value * shrink;

@@ -3,7 +3,7 @@ from pathlib import Path
 from torch import Tensor
 
 from warpfit.ops.als_update.config import SIDE, Plan
-from warpfit.ops.als_update.models import TRACE, VANISHED, Models
+from warpfit.ops.als_update.models import TRACE, Models
 from warpfit.ops.row_step import config as rows
 from warpfit.runtime import nvrtc
 
@@ -18,7 +18,6 @@ def _module(factor: Tensor, plan: Plan) -> nvrtc.Module:
         REAL=nvrtc.C_TYPES[factor.dtype],
         SIDE=SIDE,
         PADDED=plan.padded_rank,
-        VANISHED=VANISHED,
         TRACE=TRACE,
         SPILL=int(plan.spill),
     )

@@ -4,7 +4,7 @@ from torch import Tensor
 
 # A component whose squared weight is below this is zero: its direction cannot be normalised.
 VANISHED = 1e-290
-# So much of a component's old direction is too little to matter, but can still be normalised.
+# So much of a component's old direction is too little to matter, but its square is still in range.
 TRACE = 1e-140
 
 
