@@ -97,7 +97,7 @@ def by_rows(shape, rank, dtypes, kinds, lengths):
     return Row(f"the slowest kind of sweep, {shape}, rank {rank}", slowest, cases=cases)
 
 
-def tucker_by_rows(shape, rank, device):
+def tucker_by_rows(shape, rank, device, long):
     x = planted(shape, rank, torch.float64, device).abs_()
     holed, cases = x.masked_fill(torch.rand_like(x) < 0.1, torch.nan), {}
     for kind, data, bounded in [
@@ -106,7 +106,7 @@ def tucker_by_rows(shape, rank, device):
         ("both", holed, True),
     ]:
         fit = partial(wf.tucker, data, rank, nonnegative=bounded, tol=0)
-        cases[kind] = {"ms": sweep_ms(lambda sweeps, fit=fit: fit(max_iter=sweeps), 10, 60, 3)}
+        cases[kind] = {"ms": sweep_ms(lambda sweeps, fit=fit: fit(max_iter=sweeps), 10, long, 3)}
     return Row(
         f"Tucker sweep, {describe(x, rank)}, both, {device}", cases["both"]["ms"], cases=cases
     )
@@ -163,9 +163,9 @@ GPU_WORKLOADS = {
     ),
     "cp-rows-r16": partial(by_rows, (600,) * 3, 16, [torch.float32], KINDS[1:], (12, 72)),
     "cp-rows-r64": partial(by_rows, (600,) * 3, 64, [torch.float32], KINDS[1:2], (12, 42)),
-    "tucker-rows": partial(tucker_by_rows, (131, 77, 90), 7, "cuda"),
+    "tucker-rows": partial(tucker_by_rows, (131, 77, 90), 7, "cuda", 60),
     "cp-masked": partial(masked, (500,) * 3, 16, 0.3),
     "cp-nonnegative": partial(nonnegative, (1000,) * 3, 32),
     "mttkrp-sparse": partial(sparse_mttkrp, (200_000, 100_000, 30_000), 50_000_000, 32),
 }
-CPU_WORKLOADS = {"tucker-rows-cpu": partial(tucker_by_rows, (52, 27, 7), 3, "cpu")}
+CPU_WORKLOADS = {"tucker-rows-cpu": partial(tucker_by_rows, (52, 27, 7), 3, "cpu", 1010)}

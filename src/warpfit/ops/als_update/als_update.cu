@@ -2,8 +2,8 @@
 // equations. After a step by another kernel, they are gather and normalise.
 //
 // Macros: REAL (the data's type), SIDE (a block is SIDE x SIDE threads), PADDED (the rank, rounded
-// up to a multiple of SIDE), TRACE, and SPILL (whether the normal matrix is too large
-// for shared memory).
+// up to a multiple of SIDE), TRACE, and SPILL (whether the normal matrix is too large for shared
+// memory).
 //
 // Of a PADDED x PADDED matrix, thread (y, x) holds the entries (y + SIDE a, x + SIDE b).
 
