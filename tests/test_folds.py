@@ -1,5 +1,7 @@
 """Held-out cells, and the update that works around them."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ import torch
 import warpfit as wf
 from tests.helpers import DTYPES, distance, low_rank
 from warpfit.data.source import Source
-from warpfit.ops import fold_update
+from warpfit.ops import als_update, fold_update
 from warpfit.runtime.graph import Replay
 from warpfit.solvers.als import compiled, sweeps
 from warpfit.solvers.als.folds import Folds
@@ -66,8 +68,11 @@ def test_blocks_take_the_steps_of_a_normal_matrix_for_each_row(
         found = fitted(chosen, dtype, device)
         with monkeypatch.context() as patch:
             patch.setattr(fold_update, "LARGEST_RANK", 0)
+            # With no cell held out, a sweep would not go by rows, and would damp differently.
+            by_rows = partial(als_update.by_rows, row_grams=None, nonnegative=False)
+            patch.setattr(als_update, "als_update", by_rows)
             expected = fitted(chosen, dtype, device)
-        limit = 1e-7 if dtype == torch.float64 else 5e-3
+        limit = 1e-8 if dtype == torch.float64 else 5e-3
         for trial, state in found.items():
             assert distance(state.weights, expected[trial].weights) < limit
             assert distance(state.factors[1], expected[trial].factors[1]) < limit

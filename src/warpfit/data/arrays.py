@@ -27,6 +27,11 @@ def is_instance(x: Any, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(x, getattr(sys.modules[module], name))
 
 
+def is_sparse_of(x: Any, module: str) -> bool:
+    """The `issparse` of SciPy or CuPy, which likewise imports nothing."""
+    return module in sys.modules and sys.modules[module].issparse(x)
+
+
 def as_array(x: Any, name: str) -> Array:
     """A dense numeric view of `x`. `name` is the argument's, for errors."""
     if is_instance(x, "cupy", "ndarray"):
@@ -41,7 +46,7 @@ def as_array(x: Any, name: str) -> Array:
         if x.layout != torch.strided:
             raise TypeError(f"{name} is sparse, but must be dense. Pass {name}.to_dense()")
         return x
-    if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(x):
+    if is_sparse_of(x, "scipy.sparse"):
         raise TypeError(f"{name} is sparse, but must be dense. Pass {name}.toarray()")
     if is_instance(x, "pandas", "DataFrame"):
         x = _table_values(x, name)

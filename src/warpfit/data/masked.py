@@ -91,9 +91,10 @@ class MaskedOperand(DenseOperand, Counting):
         return super().chain_workspace(ranks) + self._x.nbytes + 3 * self._slab_bytes
 
     def ttm_chain(self, matrices: Matrices) -> Tensor:
+        chain = super().ttm_chain(matrices)
         if any(matrix is not None for matrix in matrices):
-            return super().ttm_chain(matrices)
-        return super().ttm_chain(matrices).where(self.observed_cells(), 0)
+            return chain
+        return chain.where(self.observed_cells(), 0)
 
     def observed_cells(self) -> Tensor:
         known = self._observed.where(self._x, (slice(None),))

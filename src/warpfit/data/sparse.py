@@ -13,7 +13,7 @@ import scipy
 import torch
 from torch import Tensor
 
-from warpfit.data.arrays import Array, as_array, like, to_tensor
+from warpfit.data.arrays import Array, as_array, is_sparse_of, like, to_tensor
 from warpfit.ops import csr
 from warpfit.ops.csr import Csr
 
@@ -42,14 +42,10 @@ class Stored(NamedTuple):
         return csr.index_type(max(self.shape), torch.int32 if narrow else torch.int64)
 
 
-def _is_of(library: str, x: Any) -> bool:
-    return library in sys.modules and sys.modules[library].issparse(x)
-
-
 def is_sparse(x: Any) -> bool:
     if isinstance(x, Tensor):
         return x.layout in _TORCH_FORMATS
-    return _is_of("scipy.sparse", x) or _is_of(_CUPY, x)
+    return is_sparse_of(x, "scipy.sparse") or is_sparse_of(x, _CUPY)
 
 
 def as_sparse(x: Any, name: str) -> Stored:
@@ -140,7 +136,7 @@ def sparse_like(c: Csr, template: Any) -> Any:
         return torch.sparse_csr_tensor(
             c.pointers, c.columns, c.values, c.shape, device=template.device, check_invariants=False
         )
-    library = sys.modules[_CUPY] if _is_of(_CUPY, template) else scipy.sparse
+    library = sys.modules[_CUPY] if is_sparse_of(template, _CUPY) else scipy.sparse
     is_matrix = isinstance(template, library.spmatrix)
     arrays = tuple(like(part, template) for part in (c.values, c.columns, c.pointers))
     result = (library.csr_matrix if is_matrix else library.csr_array)(arrays, shape=c.shape)

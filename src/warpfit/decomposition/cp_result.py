@@ -1,6 +1,5 @@
 """Turn the solver's best model into the user's: order, signs, units and warnings."""
 
-import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from warpfit.data.operand import Operand, times_power_of_two
 from warpfit.data.standard import Standard
 from warpfit.decomposition.congruence import recurrence
 from warpfit.decomposition.cp_model import CPModel
-from warpfit.solvers.als.runaway import growth
+from warpfit.solvers.als.runaway import growth, relative_weights
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start
 from warpfit.solvers.als.state import State
@@ -96,8 +95,7 @@ def warn_if_degenerate(operand: Operand, best: State) -> None:
         return
     if sum(size > 1 for size in operand.shape) < 3:
         return
-    observed = operand.missing.observed_share if operand.missing else 1
-    shares = best.weights[0].cpu() * math.sqrt(observed / operand.squared_norm)
+    shares = relative_weights(operand, best)
     large = torch.minimum(shares[:, None], shares) > 0.1
     if (large & (best.cosines() < -0.85)).any() or shares.square().sum() > 20:
         warnings.warn(

@@ -11,7 +11,7 @@ import numpy as np
 from warpfit.ops.core_step.config import STEPS
 from warpfit.ops.row_step.config import PASSES
 from warpfit.ops.row_step.cpu import step_rows
-from warpfit.ops.small_fits.products import dots, multiply, transposed
+from warpfit.ops.small_fits.products import dots, gram_of, multiply, transposed
 from warpfit.runtime.jit import compiled, inner
 
 _LIBERTIES = ("contract", "reassoc", "nsz")
@@ -195,7 +195,7 @@ def nonnegative(
             own_gain, lengths = _step_factor(chain, slices, normal, factor, rule)
             gain += own_gain
             _assign(core, _mode_product(core, ranks, mode, lengths))
-            _assign(grams[mode], dots(factor, factor))
+            _assign(grams[mode], gram_of(factor))
             cells = _mode_product(cells, shape, mode, factor)
 
     fitted, slope = _mode_products(core, ranks, grams, first, none), np.empty(len(core))

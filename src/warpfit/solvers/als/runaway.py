@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from torch import Tensor
 
 from warpfit.data.operand import Operand
 from warpfit.runtime.memory import halved
@@ -20,10 +21,15 @@ _FALL = 3  # of the ridge from one stage to the next
 _MOST_STAGES = 20
 
 
+def relative_weights(operand: Operand, state: State) -> Tensor:
+    """Each component's root mean square over all cells, over that of the observed data."""
+    observed = operand.missing.observed_share if operand.missing else 1
+    return state.weights[0].cpu() * math.sqrt(observed / (operand.squared_norm or 1))
+
+
 def growth(operand: Operand, state: State) -> float:
     """The root mean square of one model over all cells, over that of the observed data."""
-    observed = operand.missing.observed_share if operand.missing else 1
-    shares = state.weights[0].cpu() * math.sqrt(observed / (operand.squared_norm or 1))
+    shares = relative_weights(operand, state)
     return abs(float(shares @ state.cosines() @ shares)) ** 0.5
 
 

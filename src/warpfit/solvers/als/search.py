@@ -27,7 +27,7 @@ class Found(NamedTuple):
 
 
 def bytes_to_start(operand: Operand, rank: int, init: Start | str, settings: Settings) -> int:
-    solved = settings.modes[1:] if isinstance(init, str) and init == "svd" else []
+    solved = settings.modes[1:] if init == "svd" else []
     return max((subspace.bytes_needed(operand, mode, rank) for mode in solved), default=0)
 
 
