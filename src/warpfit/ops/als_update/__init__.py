@@ -46,7 +46,7 @@ def als_update(models: Models, mode: int, product: Tensor, gain: Tensor) -> None
 
 
 def workspace_by_rows(count: int, rank: int, size: int, masked: bool, device: torch.device) -> int:
-    if rows.plan_for(rank, device) is None:
+    if rows.card_for(rank, device) is None:
         return 8 * count * rank * size * (10 + 4 * rank * masked)
     return workspace(count, rank, size, device) + 8 * count * size * (1 + rank**2 * masked)
 
@@ -65,10 +65,9 @@ def by_rows(
     Gram matrices.
     """
     count, rank, size = product.shape
-    teams, card = rows.plan_for(rank, product.device), card_of(product.device)
-    if teams is None or card is None:
+    if (card := rows.card_for(rank, product.device)) is None:
         return reference.by_rows(models, mode, product, gain, row_grams, nonnegative)
     from warpfit.ops.als_update import gpu
 
-    plans = teams, config.plan(count, rank, size, card)
+    plans = rows.plan(rank, card), config.plan(count, rank, size, card)
     return gpu.by_rows(models, mode, product, gain, row_grams, nonnegative, plans)

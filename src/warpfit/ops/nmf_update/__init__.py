@@ -4,7 +4,7 @@ from torch import Tensor
 
 from warpfit.ops.nmf_update import config, reference
 from warpfit.ops.nmf_update.factor import Factor, Rule
-from warpfit.ops.row_step.config import plan_for
+from warpfit.ops.row_step import config as rows
 from warpfit.ops.tiling import add_splits
 from warpfit.runtime.device import card_for
 
@@ -38,7 +38,8 @@ def least_squares(
         if row_grams is None and (plan := config.plan(products.shape, products.itemsize, card)):
             gpu.least_squares(own, other, products, scale, rule, plan, card)
             return
-        if row_grams is not None and (teams := plan_for(products.shape[1], products.device)):
+        if row_grams is not None and products.shape[1] <= rows.LARGEST_RANK:
+            teams = rows.plan(products.shape[1], card)
             gpu.by_rows(own, other, products, scale, rule, row_grams, teams, card)
             return
     lengths = other.lengths[..., None]

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import torch
 
-from warpfit.ops.tiling import ceil_div, smallest_tile
+from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.device import Card
 
 LARGEST_RANK = 64  # a slice's sums must fit a warp's registers
@@ -33,10 +33,11 @@ class Plan:
     def table_row(self, itemsize: int) -> tuple[int, int]:
         """Its shares, and the values in each, which a lane loads at once.
 
-        Lanes read four rows at a time. Rows of an odd number of sectors spread over the banks.
+        The cache's bandwidth limits the kernel, so no slot is left empty. Lanes read four rows at a
+        time. Rows of an odd number of sectors spread over the banks.
         """
-        slots = min(smallest_tile(self.bands, (1, 2, 4)), 16 // itemsize)
-        sectors = ceil_div(self.bands, slots) * 8 * slots * itemsize // _SECTOR
+        slots = math.gcd(self.bands, 16 // itemsize)
+        sectors = 8 * self.bands * itemsize // _SECTOR
         return (sectors | 1) * _SECTOR // (slots * itemsize), slots
 
 

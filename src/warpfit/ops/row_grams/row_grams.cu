@@ -17,7 +17,7 @@ using Index = long long;
 constexpr int WARP = 32;
 constexpr int LIST = 128;  // cells. The tensor cores' truncation would show in a longer sum
 constexpr int PAIRS = (BANDS + 1) / 2;  // of bands: the 16 rows of a tile
-constexpr int PLANES = (BANDS + SLOTS - 1) / SLOTS;
+constexpr int PLANES = BANDS / SLOTS;
 constexpr int DEPTH = WIDE ? 2 : 4;        // a lane's cells in one product
 constexpr REAL SCALE = WIDE ? 1 : 0x1p15;  // of z, which is at most 1, into the top of float16
 // Where the tiles cover the whole matrix, low x high stands for its transpose too, until the end.
@@ -32,6 +32,15 @@ struct Row {
   Share shares[SHARES];
 };
 
+// With no factor for the fibre, z is a row of the table, which can then hold its float16 parts.
+constexpr bool PRESPLIT = !WIDE && !OUTER;
+
+__device__ REAL tabulated(REAL value) {
+  if constexpr (!PRESPLIT) return value;
+  const Parts parts = half_parts(value, 0);
+  return __uint_as_float(parts.high | parts.low << 16);
+}
+
 // A model's table has the rows of `inner`, a row of zeros, and the rows of `outer`.
 extern "C" __global__ void
 tabulate(const REAL* __restrict__ inner, const REAL* __restrict__ outer, Row* __restrict__ table,
@@ -43,7 +52,8 @@ tabulate(const REAL* __restrict__ inner, const REAL* __restrict__ outer, Row* __
     Share share = {};
     UNROLLED(slot, SLOTS) {
       const Index r = 8 * (plane * SLOTS + slot) + g, component = model * rank + r;
-      if (r < rank && row < length) share.at[slot] = SCALE * inner[component * length + row];
+      if (r < rank && row < length)
+        share.at[slot] = tabulated(SCALE * inner[component * length + row]);
       if (OUTER && r < rank && row > length)
         share.at[slot] = outer[component * fibres + row - length - 1];
     }
@@ -77,10 +87,16 @@ __device__ __forceinline__ void add_product(Sums& sums, const Halves& a, const H
   }
 }
 
+__device__ __forceinline__ Parts parts_of(float a, float b) {
+  if constexpr (!PRESPLIT) return half_parts(a, b);
+  const unsigned first = __float_as_uint(a), second = __float_as_uint(b);
+  return {__byte_perm(first, second, 0x5410), __byte_perm(first, second, 0x7632)};
+}
+
 __device__ __forceinline__ void add_squares(Sums& sums, Sums& twice, const Values& z) {
   Halves high = {}, low = {};
   UNROLLED(band, BANDS) UNROLLED(i, 2) {
-    const Parts parts = half_parts(z[2 * i][band], z[2 * i + 1][band]);
+    const Parts parts = parts_of(z[2 * i][band], z[2 * i + 1][band]);
     high[band][i] = parts.high, low[band][i] = parts.low;
   }
   add_product(LOPSIDED ? twice : sums, low, high);
@@ -98,8 +114,7 @@ struct Table {
   __device__ static void load(const Row& row, REAL (&values)[2 * PAIRS]) {
     UNROLLED(plane, PLANES) {
       const Share share = row.shares[8 * plane];
-      UNROLLED(slot, SLOTS) if (plane * SLOTS + slot < BANDS)
-        values[plane * SLOTS + slot] = share.at[slot];
+      UNROLLED(slot, SLOTS) values[plane * SLOTS + slot] = share.at[slot];
     }
   }
 };
@@ -201,8 +216,8 @@ row_grams(const unsigned* __restrict__ words, const bool* __restrict__ of_missin
     // Where this lane's cells go in the list.
     int slot = __popc(word);
     UNROLLED(level, 5) {
-      const int earlier = __shfl_up_sync(~0u, slot, 1 << level);
-      if (lane >= 1 << level) slot += earlier;
+      const int below = __shfl_up_sync(~0u, slot, 1 << level);
+      if (lane >= 1 << level) slot += below;
     }
     const int count = __shfl_sync(~0u, slot, WARP - 1);
     slot += listed - __popc(word);
