@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# anndata may hold pandas back, so tables are read with the newest pandas too.
+NEWEST := .venv/newest
 
 .PHONY: test demo
 
@@ -9,6 +11,7 @@ test: .venv/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 PYTHONPATH=$(NEWEST) $(BIN)/pytest tests/test_tables.py tests/test_meaning.py
 
 demo: .venv/.installed
 	$(BIN)/warpfit demo
@@ -16,4 +19,5 @@ demo: .venv/.installed
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[test]'
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(NEWEST) pandas
 	touch $@

@@ -16,6 +16,7 @@ from benchmarks import (
     cp,
     dense,
     distances,
+    files,
     incomplete,
     large,
     layers,
@@ -44,6 +45,7 @@ SUITES = (
     dense,
     sparse,
     large,
+    files,
 )
 
 

@@ -154,7 +154,8 @@ def test_read(name, write, key, tmp_path):
         ("x.npy", lambda file: None, None, "it is empty"),
         ("x.npy", lambda file: (np.save(file, X), file.truncate(300)), None, "damaged"),
         ("x.npz", lambda file: (np.savez(file, X), file.truncate(300)), None, "damaged"),
-        ("x.xlsx", lambda file: file.write(b"PK"), None, r"only \.npy, .*\.csv"),
+        ("x.xlsx", lambda file: file.write(b"PK"), None, "not an Excel workbook"),
+        ("x.docx", lambda file: file.write(b"PK"), None, r"only \.npy, .*\.csv"),
     ],
 )
 def test_read_names_the_trouble(name, write, key, words, tmp_path):

@@ -1,21 +1,21 @@
-"""Tables, MATLAB, HDF5 and AnnData files."""
+"""MATLAB, HDF5 and AnnData files."""
 
-import gzip
+import struct
 from pathlib import Path
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.io
 import scipy.sparse as sp
+from scipy.io.matlab import MatlabObject
 
 import warpfit as wf
 from warpfit.io.arrays import read_labelled
+from warpfit.io.paths import Options
 
 X = np.arange(24.0).reshape(2, 3, 4)
-MATRIX = "gene,007,NA,1.50\nSEPT2,1.5,,-3e2\nNone,4,5,6\n"
-LONG = "note,gene,time,expr\nx,NA,0.50,1.5\ny,NA,10,NA\nz,007,10,3\n"
-COLUMNS = {"modes": ["gene", "time"], "value": "expr"}
 
 
 @pytest.fixture(autouse=True)
@@ -23,97 +23,17 @@ def _folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def read_text(text, name="t.csv", **options):
-    content = text if isinstance(text, bytes) else text.encode()
-    Path(name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
-    return wf.read(name, **options)
-
-
-@pytest.mark.parametrize(
-    ("text", "name", "options"),
-    [
-        (MATRIX, "t.csv", {}),
-        ("\ufeff" + MATRIX.replace("\n", "\r\n"), "T.CSV.gz", {}),
-        ("\n,,,\n" + MATRIX.replace("\n", "\n \n,,,\n"), "t.csv", {}),
-        (MATRIX.replace("\n", ",,\n"), "t.csv", {}),
-        (MATRIX.replace(",,", ", #N/A ,").replace("SEPT2", '"SEPT2"')[:-1], "t.csv", {}),
-        (MATRIX.removeprefix("gene,").replace(",", "\t"), "t.tsv", {}),
-        (MATRIX.replace(",", ";").replace("1.5;", "1,5;"), "t.csv", {"sep": ";", "decimal": ","}),
-    ],
-    ids=["clean", "windows", "empty rows", "empty columns", "quotes", "R", "european"],
-)
-def test_a_matrix_keeps_its_labels_as_typed(text, name, options):
-    found = read_text(text, name, **options)
-    np.testing.assert_equal(found.values, [[1.5, np.nan, -300], [4, 5, 6]])
-    labels = [found[dim].values.tolist() for dim in found.dims]
-    assert labels == [["SEPT2", "None"], ["007", "NA", "1.50"]]
-
-
-def test_absent_rows_of_a_long_table_are_missing_cells():
-    found = read_text(LONG, **COLUMNS)
-    np.testing.assert_equal(found.values, [[1.5, np.nan], [np.nan, 3]])
-    assert {dim: found[dim].values.tolist() for dim in found.dims} == {
-        "gene": ["NA", "007"],
-        "time": ["0.50", "10"],
-    }
-
-
-@pytest.mark.parametrize(
-    ("text", "options", "cause"),
-    [
-        ("", {}, "it is empty"),
-        ("\n,,\n", {}, "it is empty"),
-        ("gene,a\n", {}, "no rows"),
-        (MATRIX.replace(",", ";"), {}, "semicolons.*--sep"),
-        (MATRIX.replace(",", "\t"), {}, "tabs"),
-        (MATRIX.replace("1.5,", '"1,5",'), {}, "line 2 has '1,5' in column '007'.*decimal commas"),
-        (MATRIX.replace("1.5,", "1,5,"), {}, "line 2 has 5 fields.*decimal comma"),
-        (MATRIX, {"decimal": ","}, "must have no point"),
-        ("Results\n" + MATRIX, {}, "line 1 is a title"),
-        ("Results,,,\n" + MATRIX, {}, "is a title"),
-        ("Results, 2024\n" + LONG, COLUMNS, "is a title"),
-        (MATRIX[:-4], {}, "line 3 has 3 fields.*cut short"),
-        (MATRIX + '"A,1', {}, "quotes"),
-        (MATRIX.encode("utf-16"), {}, "not UTF-8"),
-        (MATRIX.replace("None", "µ").encode("cp1252"), {}, "not UTF-8"),
-        ("Plate 1, OD600\nwell,0,30\nA1,1,2\n", {}, "is a title"),
-        ("gene,a\nx,1,5\ny,3,25\n", {}, "decimal commas"),
-        ("1,2\n3,4\n", {}, "seems to have no labels"),
-        (MATRIX, {"key": "x"}, "leave out the key"),
-        (LONG.replace("007", "CD4"), {}, "long table.*--modes"),
-        (LONG, {"modes": ["gene", "time"]}, "needs two or more modes and a value"),
-        (LONG, COLUMNS | {"value": "Expr"}, "no column 'Expr'"),
-        (LONG, COLUMNS | {"value": "time"}, "different columns"),
-        (LONG.replace("note", "gene"), COLUMNS, "2 columns named 'gene'"),
-        (LONG + "w,NA,10,7\n", COLUMNS, "lines 3 and 5 both have gene 'NA', time '10'"),
-        (LONG + "w,,10,7\n", COLUMNS, "line 5 has no label in column 'gene'"),
-        (LONG + "w,A,10,<0.1\n", COLUMNS, "line 5 has '<0.1'"),
-    ],
-)
-def test_an_unclear_table_is_refused_with_the_cause(text, options, cause):
-    with pytest.raises(ValueError, match=f"cannot read t.csv: .*{cause}"):
-        read_text(text, **options)
-
-
-def test_doubtful_labels_give_a_warning():
-    with pytest.warns(UserWarning, match="'a' holds numbers, but is taken as the rows' labels"):
-        read_text("a,b\n1.5,2\n3.5,4\n")
-    with pytest.warns(UserWarning, match="taken as the columns' labels"):
-        read_text("x,1.5,2.5,0.1\ny,3,4,5\n")
-    with pytest.warns(UserWarning, match="differ only by spaces"):
-        read_text(LONG + "w,007 ,10,7\n", **COLUMNS)
-
-
-def test_a_long_table_whose_modes_are_identifiers_is_refused():
-    text = "a,b,c,d,v\n" + "".join(f"{i},{i},{i},{i},1\n" for i in range(3000))
-    with pytest.raises(MemoryError, match="column of labels"):
-        read_text(text, modes=[*"abcd"], value="v")
-
-
 def save_7_3(path, **variables):
     """As MATLAB does: after a header of 512 bytes, with the axes reversed."""
     with h5py.File(path, "w", userblock_size=512) as file:
         for name, value in variables.items():
+            if isinstance(value, MatlabObject):
+                node = file.create_group(name)
+                for field in value.dtype.names:
+                    node[field] = np.atleast_2d(value[field].item()).T
+                    node[field].attrs["MATLAB_class"] = np.bytes_("double")
+                node.attrs["MATLAB_class"] = np.bytes_(value.classname)
+                continue
             if sp.issparse(value):
                 node, value = file.create_group(name), value.tocsc()
                 node.update(
@@ -164,7 +84,7 @@ def test_cut_empty_and_foreign_files_are_refused(name, save):
     whole = Path(name).read_bytes()
     for content in [
         b"",
-        MATRIX.encode() * 9,
+        b"gene,a,b\nx,1,2\n" * 30,
         *(whole[:n] for n in (5, 128, 140, 600, len(whole) - 9)),
     ]:
         Path(name).write_bytes(content)
@@ -178,6 +98,59 @@ def test_an_array_within_a_structure_is_found():
     np.testing.assert_equal(wf.read("m.mat", key="data.raw.X"), X)
     save_5("m.mat", data=np.array([X, "hello"], object), wavelengths=np.arange(5.0))
     with pytest.raises(ValueError, match="no matrix or tensor by itself"):
+        wf.read("m.mat")
+
+
+def matlab_object(kind, **fields):
+    record = np.empty((1, 1), [(name, object) for name in fields])
+    record[0, 0] = tuple(np.asarray(value, float) for value in fields.values())
+    return MatlabObject(record, kind)
+
+
+@pytest.mark.parametrize("save", [save_5, save_7_3])
+def test_the_tensor_toolboxs_objects_are_tensors(save):
+    save("m.mat", X=(dense := matlab_object("tensor", data=X, size=X.shape)))
+    np.testing.assert_equal(wf.read("m.mat"), X)
+    save("m.mat", X=dense, a=X[0])
+    with pytest.raises(ValueError, match=r"several arrays.*X \(2, 3, 4\), a \(3, 4\)|a .*X "):
+        wf.read("m.mat")
+    fields = {"subs": [[1, 2, 3], [2, 1, 1]], "vals": [[7.5], [1]], "size": [2, 3, 4]}
+    save("m.mat", X=matlab_object("sptensor", **fields))
+    found = wf.read("m.mat")
+    assert (found.shape, found.nnz, found.toarray()[0, 1, 2]) == ((2, 3, 4), 2, 7.5)
+
+
+def element(kind, content):
+    return struct.pack("<II", kind, len(content)) + content + bytes(-len(content) % 8)
+
+
+def variable(kind, *parts):
+    return element(14, element(6, struct.pack("<II", kind, 0)) + b"".join(parts))
+
+
+def opaque(name):
+    """As MATLAB saves a string, a table or a datetime: a reference to an object."""
+    sizes = element(5, struct.pack("<2i", 6, 1))
+    reference = variable(13, sizes, element(1, b""), element(6, bytes(24)))
+    return variable(17, *(element(1, text) for text in (name, b"MCOS", b"string")), reference)
+
+
+def test_strings_and_tables_beside_an_array_are_passed_over():
+    scipy.io.savemat("m.mat", {"X": X})
+    header, x = (whole := Path("m.mat").read_bytes())[:128], whole[128:]
+    one, names = element(5, struct.pack("<2i", 1, 1)), element(1, b"note\0\0\0\0X".ljust(16, b"\0"))
+    length = struct.pack("<HHi", 5, 4, 8)
+    inside = variable(2, one, element(1, b"data"), length, names, opaque(b""), x)
+    for content in (opaque(b"note") + x + opaque(b"when"), inside):
+        Path("m.mat").write_bytes(header + content)
+        np.testing.assert_equal(wf.read("m.mat"), X)
+
+
+def test_a_file_that_crashes_scipy_gives_an_error():
+    scipy.io.savemat("m.mat", {"X": X})
+    whole = Path("m.mat").read_bytes()
+    Path("m.mat").write_bytes(whole.replace(struct.pack("<II", 9, 192), struct.pack("<II", 0, 192)))
+    with pytest.raises(ValueError, match=r"cannot read m.mat: it is damaged"):
         wf.read("m.mat")
 
 
@@ -213,8 +186,19 @@ def test_anndata_gives_its_matrix_and_names():
     np.testing.assert_equal(found.values, X[1])
     assert (found["obs"].values.tolist(), found["var"].values.tolist()) == ([*"abµ"], [*"wxyz"])
     np.testing.assert_equal(wf.read("m.h5ad", key="layers/counts").toarray(), X[0])
-    assert read_labelled(Path("m.h5ad"), "layers/counts").labels[1].tolist() == [*"wxyz"]
+    assert read_labelled([Path("m.h5ad")], Options("layers/counts")).labels[1].tolist() == [*"wxyz"]
     with h5py.File("m.h5ad", "r+") as file:
         file["layers/counts/indices"][0] = 99
     with pytest.raises(ValueError, match="indices"):
         wf.read("m.h5ad", key="layers/counts")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_categorical_index_reads_as_in_anndata():
+    anndata = pytest.importorskip("anndata")
+    cells = anndata.AnnData(X[0])
+    cells.var.index = pd.CategoricalIndex(["b", "a", "b", "c"], name="symbol")
+    cells.write_h5ad("m.h5ad")
+    with h5py.File("m.h5ad") as file:
+        assert "codes" in file["var/symbol"]
+    assert wf.read("m.h5ad")["var"].values.tolist() == [*anndata.read_h5ad("m.h5ad").var_names]

@@ -81,7 +81,8 @@ def test_text_as_people_save_it(text, tmp_path):
         (HEAD.replace("general", "skew-symmetric") + "2 2 1\n1 1 3\n", "diagonal"),
         (gzip.compress(CLEAN.encode(), mtime=0), "is gzipped"),
         (CLEAN.replace("matrix", "vector"), "'vector'"),
-        (CLEAN.encode("utf-16"), "first line"),
+        (CLEAN.encode("utf-16"), "not UTF-8.*utf-16"),
+        (HEAD + "2000000000 2000000000 1\n1 1 1\n", "limit is 268,435,456 more rows"),
         ("", "it is empty"),
     ],
 )
@@ -137,7 +138,11 @@ def test_frostt(name, tmp_path):
         ("1 1 1 2\n\n1 2 3\n", "line 3 is '1 2 3'"),
         ("1 1 1 2,5\n", "line 1.*like 1.5e3"),
         ("1,1,1,2\n", "between spaces"),
-        ("3\n2 2 2\n1 1 1 5\n", "Remove any header"),
+        ("i j k v\n1 1 1 5\n", "line 1 is 'i j k v'"),
+        ("title\n1 1 1 5\n", "Remove any header"),
+        ("3\n2 2 2\n1 3 1 5\n", "entry 1 lies outside"),
+        ("sptensor\n3\n2 2 2\n2\n1 1 1 5\n", "promises 2 entries, but it has 1"),
+        ("tensor\n2\n2\n1\n2\n", "line 3 is '2', but its header must give 2 sizes"),
         ("0 1 1 2\n", "count from 1"),
         ("1 1 1 2\n1 1.5 1 2\n", "entry 2 has the index 1.5"),
         ("# nothing\n", "no entries"),
@@ -147,3 +152,37 @@ def test_bad_frostt(text, words, tmp_path):
     (tmp_path / "x.tns").write_text(text)
     with pytest.raises(ValueError, match=words):
         wf.read(tmp_path / "x.tns")
+
+
+@pytest.mark.parametrize(
+    ("name", "header"),
+    [
+        ("x.tns", "sptensor\n3\n2 3 4\n2\n"),
+        ("x.sptensor", "sptensor\n3 \n2 3 4 \n2 \n"),
+        ("x.txt", "sptensor\r\n3\r\n2 3 4\r\n2\r\n"),
+        ("x.tns", "3\n2 3 4\n"),
+        ("x.tns", "3 2\n2 3 4\n"),
+    ],
+)
+def test_a_header_gives_a_tensors_shape(name, header, tmp_path):
+    (tmp_path / name).write_text(header + "1 2 3 7.5\n2 1 1 1\n")
+    found = wf.read(tmp_path / name)
+    assert (found.shape, found.nnz, found.toarray()[0, 1, 2]) == ((2, 3, 4), 2, 7.5)
+
+
+def test_a_first_line_of_sizes_is_no_entry(tmp_path):
+    (path := tmp_path / "x.tns").write_text("2 3 4 2\n1 1 1 5\n2 3 4 0.5\n")
+    assert wf.read(path).data.tolist() == [5, 0.5]
+    path.write_text("2 3 4 2\n1 1 1 5\n1 2 3 0.5\n")
+    with pytest.warns(UserWarning, match="line 1 is taken as the sizes"):
+        found = wf.read(path)
+    assert (found.shape, found.data.tolist()) == ((2, 3, 4), [5, 0.5])
+
+
+@pytest.mark.parametrize(("name", "text"), [("x.tns", "1 1 1.5\n2 3 -20\n"), ("x.mtx", CLEAN)])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be"])
+def test_an_encoding_is_named_and_never_guessed(name, text, encoding, tmp_path):
+    (path := tmp_path / name).write_text(text.replace("real", "float"), encoding)
+    with pytest.raises(ValueError, match=r"not UTF-8 text.*--encoding"):
+        wf.read(path)
+    assert wf.read(path, encoding=encoding).toarray().tolist() == [[1.5, 0, 0], [0, 0, -20]]

@@ -12,6 +12,7 @@ from warpfit.data import dense_source, stream
 from warpfit.data.arrays import shared
 from warpfit.data.disk import DiskArray, left_on_disk
 from warpfit.io.arrays import read_labelled
+from warpfit.io.paths import Options
 from warpfit.ops.mttkrp import config
 from warpfit.runtime import pinning
 
@@ -122,7 +123,7 @@ def test_links_lead_to_the_same_data_when_it_is_left_on_the_disk(tmp_path):
         file["raw"], file["x"] = X, 7 * X
     with h5py.File(tmp_path / "links.h5", "w") as file:
         file["far"], file["x"] = h5py.ExternalLink("target.h5", "raw"), h5py.SoftLink("/far")
-    assert np.array_equal(read_labelled(tmp_path / "links.h5", "x", lazy=True).values, X)
+    assert np.array_equal(read_labelled([tmp_path / "links.h5"], Options("x"), lazy=True)[0], X)
 
 
 def test_slabs_follow_the_chunks_or_a_warning_says_why_not(loads, tmp_path):

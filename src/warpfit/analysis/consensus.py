@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.cluster import KMeans
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import euclidean_distances, silhouette_samples
 from torch import Tensor
 
 from warpfit.data import checks
 from warpfit.data.arrays import like
-from warpfit.data.labels import labels_of
 from warpfit.decomposition.options import warn_of_unseen_slices
 from warpfit.estimators.base import legacy_generator
 from warpfit.estimators.nmf_options import (
@@ -24,8 +22,9 @@ from warpfit.estimators.nmf_options import (
     source_of,
     warn_of_no_convergence,
 )
-from warpfit.runtime.memory import working_on
+from warpfit.runtime.memory import require, working_on
 from warpfit.runtime.precision import Precision
+from warpfit.runtime.warning import keeping_filters
 from warpfit.solvers.nmf.encode import encode
 from warpfit.solvers.nmf.problem import Problem
 from warpfit.solvers.nmf.restarts import Restarts
@@ -84,9 +83,7 @@ def _clustered(
     points = _coordinates(pooled)
     distances = euclidean_distances(points)
     kept = _recurring(distances, rank, n_init)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)  # fewer distinct points than clusters
-        kmeans = KMeans(min(rank, len(kept) - 1), n_init=10, random_state=rng).fit(points[kept])
+    kmeans = KMeans(min(rank, len(kept) - 1), n_init=10, random_state=rng).fit(points[kept])
     clusters, scores = np.unique(kmeans.labels_), np.ones(len(kept))
     if len(clusters) > 1:
         scores = silhouette_samples(distances[kept][:, kept], kmeans.labels_, metric="precomputed")
@@ -118,11 +115,13 @@ def consensus_nmf(
     the usages are fitted to those. The options are those of `NMF`. See docs/nmf.md.
     """
     rank = checks.at_least(n_components, "n_components", 1)
-    n_init, rng = checks.at_least(n_init, "n_init", 2), legacy_generator(random_state)
+    n_init, rng = checks.starts(n_init, 2), legacy_generator(random_state)
     settings = settings_of("cd" if beta_of(beta_loss) == 2 else "mu", beta_loss, tol, max_iter)
-    source, names = source_of(x, "x"), labels_of(x, 2)[1]
+    source = source_of(x, "x")
+    names, pooled_count = source.labels, rank * n_init
     if source.shards.mode is not None:
         raise ValueError("a consensus cannot take sharded data. Use one process, which streams it")
+    require(24 * pooled_count**2, torch.device("cpu"), "Lower n_init or n_components")  # distances
     chosen = source.device_for(device, rank, n_init * settings.likely_sweeps)
     with working_on(chosen):
         operand = operand_of(
@@ -138,7 +137,8 @@ def consensus_nmf(
         if 2 * converged < n_init:
             warn_of_no_convergence(settings)
         pooled = torch.cat([found.pop(number) for number in range(n_init)])
-        components, stability = _clustered(pooled, rank, n_init, rng)
+        with keeping_filters("Number of distinct clusters"):
+            components, stability = _clustered(pooled, rank, n_init, rng)
 
         problem, fitted = encode(operand, settings, components, progress)
         rel_error = problem.rel_error(fitted.factors)

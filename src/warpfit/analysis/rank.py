@@ -12,7 +12,6 @@ from warpfit.analysis.rank_rule import recommended
 from warpfit.analysis.rank_table import compared
 from warpfit.data import checks
 from warpfit.data.dense import DenseOperand
-from warpfit.data.labels import labels_of
 from warpfit.data.source import Source
 from warpfit.data.work import likely_sweeps
 from warpfit.decomposition import options
@@ -57,7 +56,7 @@ def select_rank(
     n_init: int = 10,
     n_folds: int = 3,
     mask: Any = None,
-    nonnegative: bool | Sequence[int] = False,
+    nonnegative: bool | Sequence[int | str] = False,
     center: int | str | None = None,
     scale: int | str | None = None,
     ridge: float = 0,
@@ -83,15 +82,15 @@ def select_rank(
     source, ranks = Source(x, mask, signed=not is_nmf), _checked_ranks(ranks)
     if source.shards.mode is not None:
         raise ValueError("ranks cannot be compared on sharded data. Give one rank, or use a sample")
-    shape, n_init = source.shape, checks.at_least(n_init, "n_init", 2)
+    shape, n_init = source.shape, checks.starts(n_init, 2)
     if checks.at_least(n_folds, "n_folds", 2) > _MOST_FOLDS:
         raise ValueError(f"n_folds must be at most {_MOST_FOLDS}, not {n_folds}")
     if len(sizes := [size for size in shape if size > 1]) < 2:
         raise ValueError(f"x must have at least two modes longer than 1, but has shape {shape}")
     if len(sizes) == 2:  # a higher rank adds nothing to a matrix
         ranks = [rank for rank in ranks if rank <= min(sizes)] or ranks[:1]
-    names, labels = labels_of(x, len(shape))
-    bounded = options.nonnegative_modes(is_nmf or nonnegative, len(shape))
+    names, labels = source.names, source.labels
+    bounded = options.nonnegative_modes(is_nmf or nonnegative, names)
     standard = options.standard_for(center, scale, names, bounded)
     if is_nmf and (len(shape) != 2 or standard or ridge or mask is not None):
         raise ValueError(
@@ -106,7 +105,7 @@ def select_rank(
         updates=updates_for(len(shape), bounded),
     )
     check_precision(precision)
-    kind, count = checks.solver_dtype(source.values, dtype), len(ranks) * n_init * (n_folds + 1)
+    kind, count = source.dtype_for(dtype), len(ranks) * n_init * (n_folds + 1)
     sweeps = count * likely_sweeps(settings.max_iter, settings.tol)
     chosen = source.device_for(device, sum(ranks) // len(ranks), sweeps)
     budget, rng = parse_budget(max_memory), checks.generator(random_state)

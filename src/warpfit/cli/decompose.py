@@ -12,7 +12,7 @@ from warpfit.cli.results import Outputs, noting_warnings
 
 if TYPE_CHECKING:
     from warpfit.cli.finding import Finding
-    from warpfit.data.labels import Labelled
+    from warpfit.data.wrappers import Labelled
 
 _OUTPUTS = ("output", "export", "report", "as_json", "quiet", "checkpoint")
 _PASSED_ON = (
@@ -46,13 +46,12 @@ def decomposed(
         if isinstance(rank := arguments.pop("rank", None), range)
         else getattr(wf, method)
     )
-    x, began = data.as_array(), perf_counter()
+    began = perf_counter()
     with noting_devices() as devices:
-        model: Any = fit(x, rank, **arguments)
+        model: Any = fit(data, rank, **arguments)
     seconds, device = perf_counter() - began, devices[0]
     if isinstance(rank, range):
         choice, model = model, model.models[model.rank]
-    model.mode_names, model.labels = data.names, data.labels  # a sparse array carries none
 
     kind, dtype = type(model).__name__.removesuffix("Model"), model[0].dtype
     facts = {"kind": kind, "rank": model.rank, "shape": model.shape, "modes": data.names}
@@ -80,40 +79,26 @@ def decomposed(
     return Finding(source, model, modes_of(model), facts, summary, components, noted, choice)
 
 
-def _read(given: dict[str, Any], mask_file: Path | None) -> tuple["Labelled", Any]:
-    """The data and the mask."""
-    import numpy as np
-
-    from warpfit.io.arrays import read_labelled
-
-    file, modes = given["file"], given["modes"] and options.names_in([given["modes"]])
-    table = {name: given[name] for name in ("value", "sep", "decimal")}
-    data = read_labelled(file, given["key"], modes, **table, lazy=True)
-    if mask_file is None:
-        return data, given["mask"]
-    mask, _, labels = read_labelled(mask_file, lazy=True)
-    pairs = zip(labels, data.labels, strict=False)
-    if not all(a is None or b is None or np.array_equal(a, b) for a, b in pairs):
-        raise ValueError(f"{mask_file} must have the labels of {file}, in the same order")
-    return data, mask
-
-
 def _run(method: str, given: dict[str, Any], **own: Any) -> None:
     """`given` has the command's options, and `own` those arguments that only it has."""
+    from warpfit.cli.inputs import read_mask, reading_options, source_name
     from warpfit.cli.launch import launched, resumption
+    from warpfit.io.arrays import read_labelled
 
-    file, init = given["file"], given["init"]
+    files, init, reading = given["files"], given["init"], reading_options(given)
     outputs = Outputs(*(given[name] for name in _OUTPUTS))
     mask_file = None if given["mask"] in (None, "stored") else Path(given["mask"])
     with launched(given["device"]) as launch, noting_warnings() as noted:
         with launch.group.together():
             if not launch.group.rank:
-                outputs.check(file, mask_file or file)
+                outputs.check(*files, *filter(None, [mask_file]))
             if init not in (None, "svd", "random"):
                 if not Path(init).exists():
                     raise ValueError(f"--init must be svd, random or a model file, not {init!r}")
                 init = wf.load(init)
-            data, mask = _read(given, mask_file)
+            data = read_labelled(files, reading, lazy=True)
+            mask = given["mask"] if mask_file is None else read_mask(mask_file, reading)
+            outputs.check_labels(data.labels)
             data = launch.own_part(data, given["max_memory"])
         arguments = options.given(
             **{name: given[name] for name in _PASSED_ON},
@@ -125,14 +110,14 @@ def _run(method: str, given: dict[str, Any], **own: Any) -> None:
             progress=False if outputs.quiet else None,
         )
         resumed = resumption(given["checkpoint"])
-        finding = decomposed(file.name, data, method, noted, **arguments)
+        finding = decomposed(source_name(files), data, method, noted, **arguments)
         finding.summary.extend(resumed)
     if not launch.group.rank:
         outputs.publish(finding)
 
 
 def cp(
-    file: options.File,
+    files: options.Files,
     rank: options.Rank,
     output: options.Output = None,
     report: options.Report = None,
@@ -142,7 +127,8 @@ def cp(
     modes: options.Modes = None,
     value: options.Value = None,
     sep: options.Sep = None,
-    decimal: options.Decimal = ".",
+    decimal: options.Decimal = None,
+    encoding: options.Encoding = "utf-8",
     center: options.Center = None,
     scale: options.Scale = None,
     mask: options.Mask = None,
@@ -188,7 +174,7 @@ def _ranks(text: str) -> int | list[int | None]:
 
 
 def tucker(
-    file: options.File,
+    files: options.Files,
     rank: Annotated[
         str | None, Option("--rank", "-r", help="One rank, or one for each mode: 20,20,none.")
     ] = None,
@@ -201,7 +187,8 @@ def tucker(
     modes: options.Modes = None,
     value: options.Value = None,
     sep: options.Sep = None,
-    decimal: options.Decimal = ".",
+    decimal: options.Decimal = None,
+    encoding: options.Encoding = "utf-8",
     center: options.Center = None,
     scale: options.Scale = None,
     mask: options.Mask = None,

@@ -26,12 +26,14 @@ def demo(
     import numpy as np
     from sklearn.datasets import load_digits
 
-    from warpfit.data.labels import Labelled
+    from warpfit.data.wrappers import Labelled
     from warpfit.runtime.device import choose_device
     from warpfit.runtime.notice import shown_on
 
     chosen = choose_device(device)
     output.mkdir(parents=True, exist_ok=True)
+    outputs = Outputs(output / "digits.safetensors", report=output / "report.html")
+    outputs.check(others=(figure := output / "digits.png",))
     if chosen.type == "cuda":
         with shown_on(sys.stdout):
             _time_large_tensor(chosen)
@@ -44,8 +46,7 @@ def demo(
     settings = {"rank": 6, "n_init": 8, "nonnegative": True, "random_state": 0}
     with shown_on(sys.stdout), noting_warnings() as noted:
         finding = decomposed(source, data, "cp", noted, device=device, **settings)
-    wf.plot.factors(finding.model).savefig(figure := output / "digits.png", dpi=120)
-    outputs = Outputs(output / "digits.safetensors", report=output / "report.html")
+    wf.plot.factors(finding.model).savefig(figure, dpi=120)
     outputs.publish(finding, others=(figure,))
 
 
@@ -53,7 +54,8 @@ def _time_large_tensor(device: "torch.device") -> None:
     import torch
 
     from warpfit.ops.reconstruct import reconstruct
-    from warpfit.runtime.memory import format_bytes, working_on
+    from warpfit.runtime.host import format_bytes
+    from warpfit.runtime.memory import working_on
 
     normal = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device)
     with working_on(device):

@@ -20,7 +20,7 @@ def info() -> None:
 
     from warpfit.ops import CPU_PATHS, GPU_PATHS
     from warpfit.runtime.device import card_of, choose_device
-    from warpfit.runtime.memory import format_bytes
+    from warpfit.runtime.host import format_bytes
 
     device = choose_device("auto")
     if device.type == "cuda":

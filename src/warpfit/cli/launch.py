@@ -14,9 +14,9 @@ import torch.distributed as dist
 
 from warpfit.data.arrays import memory_order, transposed
 from warpfit.data.disk import DiskArray
-from warpfit.data.labels import Labelled
 from warpfit.data.shards import Shard
 from warpfit.data.stream import axis_to_cut, spare_memory
+from warpfit.data.wrappers import Labelled
 from warpfit.runtime.device import choose_device
 from warpfit.runtime.group import Group
 from warpfit.runtime.memory import parse_budget

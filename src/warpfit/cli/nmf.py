@@ -10,7 +10,7 @@ from warpfit.cli.results import Outputs, noting_warnings
 
 if TYPE_CHECKING:
     from warpfit.cli.finding import Finding
-    from warpfit.data.labels import Labelled
+    from warpfit.data.wrappers import Labelled
 
 
 def _beta_loss(text: str) -> str | float:
@@ -18,6 +18,23 @@ def _beta_loss(text: str) -> str | float:
         return float(text)
     except ValueError:
         return text
+
+
+def _rehearse(data: "Labelled", consensus: bool, **given: Any) -> None:
+    """Raise now what the fit would raise after the choice of its rank."""
+    from warpfit.data import checks
+    from warpfit.estimators.nmf_options import source_of
+    from warpfit.runtime.warning import keeping_filters
+
+    checks.starts(given.get("n_init", 2), 1 + consensus)
+    if consensus:
+        given["solver"] = "mu"  # which takes every loss
+    model, source = wf.NMF(1, verbose=-1, **given), source_of(data)
+    dtype = source.dtype_for(model.dtype)
+    model._checkpoint(source, dtype).dtype_for(dtype, model.dtype is None)
+    if model._settings().beta <= 0:  # which some data does not suit
+        with keeping_filters(""):
+            model.set_params(max_iter=1, n_init=1, checkpoint=None).fit(data)
 
 
 def _factored(
@@ -35,30 +52,27 @@ def _factored(
     from warpfit.cli.finding import Finding
     from warpfit.runtime.device import noting_devices
 
-    x, began = data.values, perf_counter()
+    shape, began = data.values.shape, perf_counter()
     model: Any
     with noting_devices() as devices:
         if consensus:
-            model = wf.consensus_nmf(x, rank, progress=False if quiet else None, **given)
+            model = wf.consensus_nmf(data, rank, progress=False if quiet else None, **given)
             w, h = model.usages, model.components
         else:
             model = wf.NMF(rank, verbose=-quiet, **given)
-            w, h, model.verbose = model.fit_transform(x), model.components_, 0
+            w, h, model.verbose = model.fit_transform(data), model.components_, 0
     if consensus:
-        model.sample_names, model.feature_names = data.labels
         facts, outcome = {"rel_error": model.rel_error}, f"relative error {model.rel_error:.6g}"
     else:
-        if data.labels[1] is not None:
-            model.feature_names_in_ = data.labels[1].astype(object)
         facts = {"reconstruction_error": model.reconstruction_err_, "n_iter": model.n_iter_}
         outcome = (
             f"reconstruction error {model.reconstruction_err_:.6g} after {model.n_iter_} iterations"
         )
     seconds, kind = perf_counter() - began, "consensus NMF" if consensus else "NMF"
-    facts = {"kind": kind, "rank": rank, "shape": x.shape, "modes": data.names} | facts
+    facts = {"kind": kind, "rank": rank, "shape": shape, "modes": data.names} | facts
     facts |= {"dtype": str(w.dtype), "device": str(devices[0]), "seconds": seconds}
     summary = [
-        f"{kind} of rank {rank} of {x.shape[0]} samples x {x.shape[1]} features, {w.dtype} on "
+        f"{kind} of rank {rank} of {shape[0]} samples x {shape[1]} features, {w.dtype} on "
         f"{devices[0]}, in {seconds:.2f} s",
         outcome,
     ]
@@ -90,7 +104,8 @@ def nmf(
     modes: options.Modes = None,
     value: options.Value = None,
     sep: options.Sep = None,
-    decimal: options.Decimal = ".",
+    decimal: options.Decimal = None,
+    encoding: options.Encoding = "utf-8",
     transpose: Annotated[
         bool, Option("--transpose", help="FILE is features x samples, as gene files are.")
     ] = False,
@@ -123,11 +138,13 @@ def nmf(
     """Factor the samples x features matrix in FILE as W @ H, with no negative value."""
     import numpy as np
 
+    from warpfit.cli.inputs import reading_options
     from warpfit.cli.launch import launched, resumption
-    from warpfit.data.files import check_destination, replacing
+    from warpfit.data.files import replacing
     from warpfit.estimators.nmf_options import INITS, beta_of
     from warpfit.io.arrays import read_labelled
 
+    reading = reading_options(locals())
     ranks, others = options.rank_or_range(rank), (usages,) if usages else ()
     outputs = Outputs(output, export, report, as_json, quiet, checkpoint)
     if usages and usages.suffix.lower() != ".npy":
@@ -159,20 +176,19 @@ def nmf(
         with launch.group.together():
             if not launch.group.rank:
                 outputs.check(file, others=others)
-                for other in others:
-                    check_destination(other, file)
-            columns = options.names_in([modes]) if modes else None
-            data = read_labelled(file, key, columns, value, sep, decimal, lazy=True)
+            data = read_labelled([file], reading, lazy=True)
             if data.values.ndim != 2:
                 raise ValueError(
                     f"{file} must hold a matrix, but its array has shape {data.values.shape}"
                 )
             data = launch.own_part(data.transposed() if transpose else data, max_memory)
+            outputs.check_labels(data.labels if consensus else data.labels[1:])
         choice = None
         if isinstance(ranks, range):
+            _rehearse(data, consensus, **own, **shared)
             shown = False if quiet else None
             choice = wf.select_rank(
-                data.values, ranks, model="nmf", n_folds=n_folds, progress=shown, **shared
+                data, ranks, model="nmf", n_folds=n_folds, progress=shown, **shared
             )
             ranks = choice.rank
         resumed = resumption(checkpoint)

@@ -8,18 +8,20 @@ from typer import Argument, Option
 
 from warpfit.runtime.notice import logger
 
-File = Annotated[
-    Path,
-    Argument(help="A .npy, .npz, .mat, .h5, .h5ad, .csv, .tsv, .mtx or .tns file.", metavar="FILE"),
+_KINDS = "An array or a table: .npy, .csv, .xlsx, .mat, .h5, .h5ad, .nc, .mtx, .tns and more"
+File = Annotated[Path, Argument(help=f"{_KINDS}, or a folder from 10x.", metavar="FILE")]
+Files = Annotated[
+    list[Path], Argument(help=f"{_KINDS}. Several of one shape are stacked.", metavar="FILE...")
 ]
 Rank = Annotated[
     str, Option("--rank", "-r", help="The number of components, or a range to choose from: 1:8.")
 ]
-Key = Annotated[str | None, Option(help="Which array of the file.")]
+Key = Annotated[str | None, Option(help="Which array or sheet of the file.")]
 Modes = Annotated[str | None, Option(help="A long table's columns of labels: gene,donor,time.")]
 Value = Annotated[str | None, Option(help="A long table's column of numbers.")]
-Sep = Annotated[str | None, Option(help="A table's separator, such as ';' or tab.")]
-Decimal = Annotated[str, Option(help="A table's decimal mark.")]
+Sep = Annotated[str | None, Option(help="A table's separator, if in doubt: ';' or tab.")]
+Decimal = Annotated[str | None, Option(help="A table's decimal mark, if in doubt.")]
+Encoding = Annotated[str, Option(help="A text file's encoding, such as utf-16 or cp1252.")]
 
 Output = Annotated[Path | None, Option("--output", "-o", help="The model file to write.")]
 Export = Annotated[Path | None, Option(help="A folder to write the factors in, as CSV.")]

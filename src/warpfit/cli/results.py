@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import warnings
 from collections.abc import Iterator
@@ -14,8 +15,11 @@ import warpfit as wf
 
 if TYPE_CHECKING:
     from warpfit.cli.finding import Finding
+    from warpfit.data.wrappers import Labels
 
 _EXPORTED = re.compile(r"(factor-\d+.*|components|core|ranks)\.csv")
+_NO_MODELS = dict.fromkeys([".npy", ".npz"], "a NumPy file")
+_NO_MODELS |= dict.fromkeys([".csv", ".tsv", ".xlsx"], "a table, as --export writes")
 
 
 @contextmanager
@@ -51,13 +55,32 @@ def print_json(facts: dict[str, Any]) -> None:
 
 
 def check_model_destination(output: Path, *inputs: Path) -> None:
-    from warpfit.data.files import check_destination
+    from warpfit.data.container import is_ours
+    from warpfit.data.files import try_destination
 
-    check_destination(output, *inputs)
-    if output.suffix.lower() in (".npy", ".npz"):
-        raise ValueError(
-            f"a model is not a NumPy file. Use -o {output.with_suffix('.safetensors')}"
-        )
+    try_destination(output, *inputs)
+    if kind := _NO_MODELS.get(output.suffix.lower()):
+        raise ValueError(f"a model is not {kind}. Use -o {output.with_suffix('.safetensors')}")
+    if output.exists() and output.stat().st_size and not is_ours(output):
+        raise ValueError(f"-o would replace {output}, which is no model. Give another name")
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # `resolve` raises for a loop of links
+
+
+def _check_export(folder: Path, in_use: list[Path]) -> None:
+    from warpfit.data.files import check_destination, try_destination
+
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"--export needs a folder, but {folder} is a file")
+    try_destination(folder / "components.csv" if folder.exists() else folder)
+    for path in in_use:
+        if path.parent == _real(folder) and _EXPORTED.fullmatch(path.name):
+            raise ValueError(f"--export could write over {path}. Give another folder")
+    for path in folder.glob("*.csv"):
+        if _EXPORTED.fullmatch(path.name):
+            check_destination(path)
 
 
 @dataclass
@@ -71,37 +94,33 @@ class Outputs:
 
     def check(self, *inputs: Path, others: tuple[Path, ...] = ()) -> None:
         """Before the fit, so that no work is lost. `others` are further outputs."""
-        from warpfit.data.files import check_destination
+        from warpfit.data.files import try_destination
 
-        files = [path.resolve() for path in (self.model, self.report, self.export, *others) if path]
+        files = [_real(path) for path in (self.model, self.report, self.export, *others) if path]
         if not (files or self.as_json):
             raise ValueError(
                 "say what to write: -o MODEL, --report FILE.html, --export DIR or --json"
             )
         if self.checkpoint:
-            check_destination(self.checkpoint, *inputs)
-            files.append(self.checkpoint.resolve())
+            files.append(_real(self.checkpoint))
         if len({*files}) < len(files):
             raise ValueError("two outputs have the same name. Give each its own")
+        for path in filter(None, (self.checkpoint, self.report, *others)):
+            try_destination(path, *inputs)
         if self.model:
             check_model_destination(self.model, *inputs)
-        if self.report:
-            check_destination(self.report, *inputs)
-            if self.report.suffix.lower() not in (".html", ".htm"):
-                raise ValueError(
-                    f"--report writes a web page. Use {self.report.with_suffix('.html')}"
-                )
+        if self.report and self.report.suffix.lower() not in (".html", ".htm"):
+            raise ValueError(f"--report writes a web page. Use {self.report.with_suffix('.html')}")
         if self.export:
-            if self.export.exists() and not self.export.is_dir():
-                raise ValueError(f"--export needs a folder, but {self.export} is a file")
-            check_destination(
-                self.export / "components.csv" if self.export.exists() else self.export
-            )
-            for path in (*inputs, *files):
-                if path.resolve().parent == self.export.resolve() and _EXPORTED.fullmatch(
-                    path.name
-                ):
-                    raise ValueError(f"--export could write over {path}. Give another folder")
+            _check_export(self.export, [*map(_real, inputs), *files])
+
+    def check_labels(self, labels: "Labels") -> None:
+        """Those that the model will hold."""
+        from warpfit.data.container import check_room
+        from warpfit.io.labels import encode
+
+        if self.model:
+            check_room(self.model, json.dumps([*map(encode, labels)]))
 
     def publish(self, finding: "Finding", others: tuple[Path, ...] = ()) -> None:
         written = []
@@ -112,7 +131,7 @@ class Outputs:
         if self.export:
             from warpfit.io.export import write_csv
 
-            self.export.mkdir(exist_ok=True)
+            _real(self.export).mkdir(exist_ok=True)
             for name, table in finding.tables().items():
                 write_csv(self.export / name, table)
                 written.append(self.export / name)

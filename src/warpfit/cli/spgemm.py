@@ -8,13 +8,15 @@ import warpfit as wf
 from warpfit.cli import options
 
 
-def _matrix(path: Path) -> Any:
+def _matrix(path: Path, encoding: str) -> Any:
     import numpy as np
     import scipy.sparse
 
     from warpfit.data.checks import as_matrix
+    from warpfit.io.arrays import read_labelled
+    from warpfit.io.paths import Options
 
-    found = wf.read(path)
+    found = read_labelled([path], Options(encoding=encoding)).values
     if scipy.sparse.issparse(found):
         return found
     dense = np.asarray(as_matrix(found, str(path)))
@@ -31,17 +33,18 @@ def spgemm(
     b: Annotated[Path | None, Argument(help="The same; A if left out.", metavar="[B]")] = None,
     device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     max_memory: Annotated[str | None, Option(help="The most workspace, such as 1GB.")] = None,
+    encoding: options.Encoding = "utf-8",
     quiet: options.Quiet = False,
 ) -> None:
     """Multiply the sparse matrices in A and B, or square A."""
-    from warpfit.data.files import check_destination, replacing
+    from warpfit.data.files import replacing, try_destination
     from warpfit.io.arrays import sparse_writer
     from warpfit.runtime.device import choose_device
 
-    check_destination(output, a, b or a)  # before the product, so that no work is lost
+    try_destination(output, a, b or a)  # before the product, so that no work is lost
     write, chosen, multiply = sparse_writer(output), choose_device(device), wf.spgemm
-    left = _matrix(a)
-    right = left if b is None else _matrix(b)
+    left = _matrix(a, encoding)
+    right = left if b is None else _matrix(b, encoding)
     began = perf_counter()
     product = multiply(left, right, device=chosen, max_memory=max_memory)
     seconds = perf_counter() - began

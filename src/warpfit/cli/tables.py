@@ -22,7 +22,14 @@ _MODELS = {
 }
 _TASKS = {"auto": None, "classify": True, "regress": False}
 _LEAST_ROWS = 10
-TableFile = Annotated[Path, Argument(help="A .csv or .tsv file with a header.", metavar="TABLE")]
+_NOT_CSV = (".xlsx", ".parquet", ".npy", ".npz", ".safetensors", ".gz")
+TableFile = Annotated[
+    Path,
+    Argument(
+        help="A table with a header: .csv, .tsv, .txt, .xlsx or .parquet; or libsvm's text.",
+        metavar="TABLE",
+    ),
+]
 
 
 def _parameters(settings: list[str]) -> dict[str, Any]:
@@ -37,20 +44,16 @@ def _parameters(settings: list[str]) -> dict[str, Any]:
     return found
 
 
-def _score(y: Any, predicted: Any) -> dict[str, float]:
-    import pandas as pd
+def _score(y: Any, predicted: Any, fitted: Any) -> dict[str, float]:
+    import numpy as np
     from sklearn.metrics import r2_score, root_mean_squared_error
 
+    from warpfit.data.spelling import places_among
+
     if y.dtype.kind != "f":
-        as_numbers = [
-            pd.to_numeric(part, errors="coerce")
-            for part in (y.to_numpy(object), predicted.astype(object))
-        ]
-        return {
-            "accuracy": float(
-                ((y.to_numpy(str) == predicted) | (as_numbers[0] == as_numbers[1])).mean()
-            )
-        }
+        (codes, texts), classes = y.factorize(), fitted.estimator.classes_
+        places = np.array(places_among(texts, classes.tolist(), are_codes=True))[codes]
+        return {"accuracy": float(((places >= 0) & (classes[places] == predicted)).mean())}
     return {"r2": r2_score(y, predicted), "rmse": root_mean_squared_error(y, predicted)}
 
 
@@ -69,6 +72,9 @@ def train(
     as_text: Annotated[
         list[str] | None, Option("--text", help="Columns of codes, not quantities.")
     ] = None,
+    keep: Annotated[
+        list[str] | None, Option(help="Columns of quantities that look like row numbers or codes.")
+    ] = None,
     task: Annotated[str, Option(help="auto, classify or regress.")] = "auto",
     test_size: Annotated[
         float, Option(min=0, max=0.9, help="The share of rows to score on.")
@@ -76,8 +82,10 @@ def train(
     settings: Annotated[
         list[str] | None, Option("--set", help="A parameter of the estimator, such as C=10.")
     ] = None,
+    key: options.Key = None,
     sep: options.Sep = None,
-    decimal: options.Decimal = ".",
+    decimal: options.Decimal = None,
+    encoding: options.Encoding = "utf-8",
     seed: options.Seed = None,
     device: options.Device = "auto",
     as_json: options.Json = False,
@@ -87,21 +95,22 @@ def train(
     import numpy as np
     from sklearn.base import clone
 
+    from warpfit.cli.inputs import reading_options
     from warpfit.data.checks import one_of
     from warpfit.estimators.table import TableModel
     from warpfit.estimators.targets import share_of_each
-    from warpfit.io import table_columns
     from warpfit.io.arrays import reading_table
+    from warpfit.io.tables import columns
 
+    reading = reading_options(locals())
     kinds = _MODELS[one_of(model, "--model", [*_MODELS])]
     classify, chosen = _TASKS[one_of(task, "--task", [*_TASKS])], _parameters(settings or [])
     check_model_destination(output, table)
     with noting_warnings() as noted:
-        with reading_table(table, sep, decimal) as text:
-            y = table_columns.target(text, target, classify)
-            x = table_columns.features(
-                text, [target, *options.names_in(drop)], options.names_in(as_text)
-            )
+        with reading_table(table, reading) as text:
+            y = columns.target(text, target, classify)
+            left_out, coded, kept = map(options.names_in, (drop, as_text, keep))
+            x = columns.features(text, [target, *left_out], coded, kept)
         if y.isna().any():
             warnings.warn(
                 f"{y.isna().sum()} rows are left out: their {target} is empty, NA or the like",
@@ -129,7 +138,7 @@ def train(
         if held.sum() > 1:
             trial = TableModel.fitted(clone(estimator), x[~held], y[~held])
             with warnings.catch_warnings(action="ignore"):  # of texts that only held-out rows have
-                score = _score(y[held], trial.predict(x[held]))
+                score = _score(y[held], trial.predict(x[held]), trial)
         fitted = TableModel.fitted(estimator, x, y)
         estimator.verbose, seconds = 0, perf_counter() - began
     wf.save(fitted, output)
@@ -165,8 +174,10 @@ def predict(
     keep: Annotated[
         list[str] | None, Option(help="Columns to copy to the output: id,date.")
     ] = None,
+    key: options.Key = None,
     sep: options.Sep = None,
-    decimal: options.Decimal = ".",
+    decimal: options.Decimal = None,
+    encoding: options.Encoding = "utf-8",
     device: options.Device = "auto",
     as_json: options.Json = False,
     quiet: options.Quiet = False,
@@ -175,29 +186,37 @@ def predict(
     import pandas as pd
     from sklearn.base import is_classifier
 
-    from warpfit.data.files import check_destination
+    from warpfit.cli.inputs import reading_options
+    from warpfit.data.files import try_destination
     from warpfit.estimators.table import TableModel
-    from warpfit.io import export, table_columns
+    from warpfit.io import export
     from warpfit.io.arrays import reading_table
+    from warpfit.io.tables import columns
     from warpfit.runtime.device import choose_device
 
+    reading = reading_options(locals())
     if output is not None:
-        check_destination(output, model, table)
+        try_destination(output, model, table)
+        if output.suffix.lower() in _NOT_CSV:
+            raise ValueError(f"predictions are written as CSV. Use -o {output.with_suffix('.csv')}")
     if not isinstance(fitted := wf.load(model), TableModel):
         raise ValueError(f"{model} holds a {type(fitted).__name__}, not a model from warpfit train")
     fitted.estimator.device = choose_device(device)
     with noting_warnings() as noted:
-        with reading_table(table, sep, decimal) as text:
-            x, y = table_columns.frame(text, fitted.numeric, [*fitted.categories]), None
+        with reading_table(table, reading, fitted.numeric) as text:
+            x, y = columns.frame(text, fitted.numeric, [*fitted.categories]), None
             places = text.places(options.names_in(keep))
-            result = pd.DataFrame(text.cells[:, places], columns=[text.header[i] for i in places])
-            if fitted.target in map(str.strip, text.header):
+            result = pd.DataFrame(dict(enumerate(map(text.texts, places))), range(len(text)))
+            result.columns = [text.header[i] for i in places]
+            if text.has(fitted.target):
                 try:
-                    y = table_columns.target(text, fitted.target, is_classifier(fitted.estimator))
+                    y = columns.target(text, fitted.target, is_classifier(fitted.estimator))
                 except ValueError as error:
                     warnings.warn(f"there is no score, since {error}", stacklevel=1)
         predicted = fitted.predict(x)
-    score = _score(y.dropna(), predicted[y.notna()]) if y is not None and y.count() > 1 else {}
+    score = (
+        _score(y.dropna(), predicted[y.notna()], fitted) if y is not None and y.count() > 1 else {}
+    )
     result.insert(len(places), "prediction", predicted, allow_duplicates=True)
     if output is not None:
         export.write_csv(output, result)

@@ -1,13 +1,14 @@
 """Turn users' arrays into tensors, and results back into the kind that came in."""
 
 import sys
-import warnings
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from warpfit.data.wrappers import is_instance, unwrapped
 from warpfit.runtime.upload import upload
 
 # An input that has been checked but not copied. Host data stays NumPy until it is placed.
@@ -22,11 +23,6 @@ _FLOATS = {
 }
 
 
-def is_instance(x: Any, module: str, name: str) -> bool:
-    """`isinstance` that imports nothing: a library that is not loaded made no objects."""
-    return module in sys.modules and isinstance(x, getattr(sys.modules[module], name))
-
-
 def is_sparse_of(x: Any, module: str) -> bool:
     """The `issparse` of SciPy or CuPy, which likewise imports nothing."""
     return module in sys.modules and sys.modules[module].issparse(x)
@@ -34,7 +30,7 @@ def is_sparse_of(x: Any, module: str) -> bool:
 
 def as_array(x: Any, name: str) -> Array:
     """A dense numeric view of `x`. `name` is the argument's, for errors."""
-    if is_instance(x, "cupy", "ndarray"):
+    if is_instance(x := unwrapped(x, name), "cupy", "ndarray"):
         # DLPack cannot hand PyTorch a negative stride.
         x = torch.from_dlpack(x.copy() if min(x.strides, default=0) < 0 else x)
     if isinstance(x, Tensor):
@@ -101,12 +97,14 @@ def shared(array: Array) -> Array:
     """`array` as a tensor on the same memory, unless PyTorch cannot describe it."""
     if isinstance(array, Tensor):
         return array
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        try:
-            return torch.from_numpy(array) if array.flags.aligned else array
-        except (TypeError, ValueError):  # negative strides, another byte order, long doubles
-            return array
+    view = array
+    if not array.flags.writeable:  # PyTorch would warn, though nothing writes to it
+        layout = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+        view = np.asarray(SimpleNamespace(__array_interface__=layout, base=array))
+    try:
+        return torch.from_numpy(view) if array.flags.aligned else array
+    except (TypeError, ValueError):  # negative strides, another byte order, long doubles
+        return array
 
 
 def needs_copy(array: Array, dtype: torch.dtype, device: torch.device) -> bool:

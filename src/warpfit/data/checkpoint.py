@@ -1,7 +1,10 @@
 """A fit's state in a file: saved at intervals, and resumed for the same data and settings."""
 
+import json
 import math
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -11,7 +14,7 @@ import torch
 from torch import Tensor
 
 from warpfit.data import container
-from warpfit.data.files import check_destination
+from warpfit.data.files import try_destination
 from warpfit.data.operand import Operand
 from warpfit.runtime.group import Group
 
@@ -46,6 +49,15 @@ def _assembled(state: Any, arrays: dict[str, np.ndarray], device: torch.device) 
     return state
 
 
+def _checksum(arrays: dict[str, np.ndarray], details: dict[str, Any]) -> int:
+    rest = {name: part for name, part in details.items() if name != "checksum"}
+    total = zlib.crc32(json.dumps(rest).encode())
+    for name in sorted(arrays):
+        array = np.ascontiguousarray(arrays[name])
+        total = zlib.crc32(array.data, zlib.crc32(f"{array.dtype}{array.shape}".encode(), total))
+    return total
+
+
 def _fingerprint(operand: Operand) -> list[float]:
     """The norm, and the distance to a fixed random tensor, which depends on every cell's place."""
     rng = np.random.RandomState(0)  # whose numbers NumPy never changes
@@ -62,7 +74,7 @@ class Checkpoint:
 
     def __init__(self, path: Path | None, settings: dict[str, Any], group: Group) -> None:
         self._path, self._settings, self._group = path, settings, group
-        self._content, self._data = None, [0.0]
+        self._content, self._data, self._is_unproven = None, [0.0], False
         self._began = self._due = monotonic()
         if path is not None:
             with group.together():
@@ -75,7 +87,7 @@ class Checkpoint:
         )
 
     def _read(self, path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]] | None:
-        check_destination(path)
+        try_destination(path)
         if not path.exists():
             return None
         try:
@@ -84,12 +96,38 @@ class Checkpoint:
             kind = None
         if kind != container.CHECKPOINT:
             raise ValueError(f"{path} is not a checkpoint, or is damaged. Give another path")
+        is_whole = isinstance(details, dict) and isinstance(details.get("settings"), dict)
+        if not (is_whole and details.keys() >= {"layout", "state", "data"}):
+            raise self._refusal("is damaged")
         if details["layout"] != _LAYOUT:
             raise self._refusal("is from another release of warpfit")
-        for name, value in self._settings.items():
-            if (saved := details["settings"].get(name)) != value:
-                raise self._refusal(f"has other settings: its {name} is {saved}, not {value}")
+        if "checksum" in details and details["checksum"] != _checksum(arrays, details):
+            raise self._refusal("is damaged")
+        self._require_same(details, self._settings.keys() - {"dtype"})
         return arrays, details
+
+    def _require_same(self, details: dict[str, Any], names: Collection[str]) -> None:
+        for name, value in self._settings.items():
+            if name in names and (saved := details["settings"].get(name)) != value:
+                raise self._refusal(f"has other settings: its {name} is {saved}, not {value}")
+
+    def dtype_for(self, dtype: torch.dtype, is_default: bool) -> torch.dtype:
+        """The type to fit in. A fit that began in float32 by default goes on in it."""
+        if self._content is not None:
+            if is_default and self._content[1]["settings"].get("dtype") == "float32":
+                dtype, self._settings["dtype"] = torch.float32, "float32"
+            self._require_same(self._content[1], ["dtype"])
+        return dtype
+
+    @contextmanager
+    def resuming(self) -> Iterator[None]:
+        """Around the fit. Without a checksum, damage shows only once the solver uses the state."""
+        try:
+            yield
+        except (LookupError, TypeError, AttributeError, RuntimeError) as error:
+            if not self._is_unproven or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise self._refusal(f"is damaged ({error!r})") from error
 
     def resumed(self, operand: Operand) -> Any:
         """The state that was saved, if any, with its tensors on the operand's device."""
@@ -99,6 +137,7 @@ class Checkpoint:
         if content is None:
             return None
         arrays, details = content
+        self._is_unproven = "checksum" not in details
         if not np.allclose(details["data"], self._data, _SAME_DATA, 0):
             raise self._refusal("is of other data")
         return _assembled(details["state"], arrays, operand.device)
@@ -110,6 +149,7 @@ class Checkpoint:
         arrays: dict[str, np.ndarray] = {}
         before, details = monotonic(), {"state": _taken_apart(state(), arrays)}
         details |= {"layout": _LAYOUT, "settings": self._settings, "data": self._data}
+        details["checksum"] = _checksum(arrays, details)
         with self._group.together():
             if not self._group.rank:
                 container.write(self._path, container.CHECKPOINT, arrays, details)

@@ -1,7 +1,7 @@
 """Checks of arguments that the public functions share."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -9,6 +9,8 @@ import numpy as np
 import torch
 
 from warpfit.data.arrays import Array, as_array, float_type
+
+_MOST_STARTS = 1_000_000
 
 
 def _whole(value: Any, name: str) -> int:
@@ -20,6 +22,12 @@ def _whole(value: Any, name: str) -> int:
 def at_least(value: Any, name: str, least: int) -> int:
     if _whole(value, name) < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def starts(value: Any, least: int = 1) -> int:
+    if at_least(value, "n_init", least) > _MOST_STARTS:
+        raise ValueError(f"n_init must be at most {_MOST_STARTS:,}, not {value:,}")
     return int(value)
 
 
@@ -60,12 +68,6 @@ def mode_index(mode: Any, order: int, name: str = "mode") -> int:
     if not -order <= _whole(mode, name) < order:
         raise ValueError(f"{name} must be from 0 to {order - 1} for {order} modes, not {mode}")
     return int(mode) % order
-
-
-def mode_set(modes: Any, order: int, name: str) -> set[int]:
-    if not isinstance(modes, Iterable) or isinstance(modes, str):
-        raise TypeError(f"{name} must be a list of modes, such as [0], not {modes!r}")
-    return {mode_index(mode, order, f"each mode in {name}") for mode in modes}
 
 
 def as_matrix(x: Any, name: str) -> Array:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from warpfit.data.arrays import Array, as_array, to_tensor
 from warpfit.data.sparse import Stored, as_sparse, is_sparse, to_csr
+from warpfit.data.wrappers import unwrapped
 from warpfit.ops import csr
 
 
@@ -38,7 +39,7 @@ class Coordinates(NamedTuple):
 
 def as_coordinates(x: Any, name: str) -> Coordinates | None:
     """None if `x` is not sparse."""
-    if not is_sparse(x):
+    if not is_sparse(x := unwrapped(x, name)):
         return None
     shape = tuple(map(int, x.shape))
     if len(shape) < 2:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from warpfit.data.arrays import is_instance
+from warpfit.data.wrappers import is_instance
 from warpfit.ops.tiling import ceil_div
 
 _MOST_READS = 4  # of one chunk in a pass, without a warning

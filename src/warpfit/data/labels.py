@@ -1,41 +1,13 @@
 """The names of a tensor's modes, and the labels along them."""
 
 import sys
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from warpfit.data import checks
-from warpfit.data.arrays import is_instance
-
-Names = tuple[str | None, ...]
-Labels = tuple[np.ndarray | None, ...]
-
-
-class Labelled(NamedTuple):
-    """What a file holds. Unlike xarray, it may be sparse."""
-
-    values: Any
-    names: Names
-    labels: Labels
-
-    @classmethod
-    def plain(cls, values: Any) -> "Labelled":
-        return cls(values, (None,) * values.ndim, (None,) * values.ndim)
-
-    def transposed(self) -> "Labelled":
-        return Labelled(self.values.T, self.names[::-1], self.labels[::-1])
-
-    def as_array(self) -> Any:
-        """An xarray if it is dense and has labels."""
-        if not isinstance(self.values, np.ndarray) or all(part is None for part in self.labels):
-            return self.values
-        from xarray import DataArray
-
-        known = zip(self.names, self.labels, strict=True)
-        return DataArray(
-            self.values, {n: part for n, part in known if part is not None}, self.names
-        )
+from warpfit.data.wrappers import Labelled, Labels, Names, is_instance
 
 
 def _plain(index: Any) -> np.ndarray:
@@ -50,6 +22,10 @@ def _plain(index: Any) -> np.ndarray:
 
 def labels_of(x: Any, order: int) -> tuple[Names, Labels]:
     """For each mode, its name and its labels, or None."""
+    if isinstance(x, Labelled):
+        return x.names, x.labels
+    if is_instance(x, "anndata", "AnnData"):
+        return ("obs", "var"), (_plain(x.obs_names), _plain(x.var_names))
     if is_instance(x, "xarray", "DataArray"):
         labels = [_plain(x.coords[dim]) if dim in x.coords else None for dim in x.dims]
         return tuple(map(str, x.dims)), tuple(labels)
@@ -69,6 +45,16 @@ def mode_of(mode: Any, names: Names, argument: str) -> int:
             f"{argument} must be {known}a mode from 0 to {len(names) - 1}, not {mode!r}"
         )
     return names.index(mode)
+
+
+def mode_set(modes: Any, names: Names, argument: str) -> set[int]:
+    if not isinstance(modes, Iterable) or isinstance(modes, str):
+        raise TypeError(f"{argument} must be a list of modes, such as [0], not {modes!r}")
+    return {mode_of(mode, names, f"each mode in {argument}") for mode in modes}
+
+
+def mode_title(mode: int, names: Names) -> str:
+    return repr(names[mode]) if names[mode] else f"mode {mode}"
 
 
 def labelled_like(result: Any, template: Any, axes: list[int | str | None]) -> Any:

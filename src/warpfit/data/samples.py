@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from warpfit.data import checks
-from warpfit.data.arrays import as_array, float_type, home_of, needs_copy, to_numpy, to_tensor
+from warpfit.data.arrays import as_array, home_of, needs_copy, to_tensor
 from warpfit.data.coordinates import as_coordinates
+from warpfit.data.integers import has_integers_beyond
 from warpfit.runtime.memory import require
 
 _CELLS_AT_ONCE = 1 << 26
@@ -30,18 +31,11 @@ class Samples:
         if 0 in self.shape:
             raise ValueError(f"{name} is empty: its shape is {self.shape}")
 
-    def dtype_for(self, requested: Any) -> torch.dtype:
-        """Resolve `dtype=`. None keeps integers that float32 would round, such as timestamps."""
-        values = self.values
-        if requested is None and float_type(values) is None and values.itemsize > 2:
-            array = (
-                values
-                if isinstance(values, Tensor) and values.dtype.is_signed
-                else to_numpy(values)
-            )
-            if math.prod(array.shape) and max(int(array.max()), -int(array.min())) > 1 << 24:
-                return torch.float64
-        return checks.solver_dtype(values, requested)
+    def dtype_for(self, requested: Any, limit: int) -> torch.dtype:
+        """Resolve `dtype=`. None takes float64 for integers beyond `limit`."""
+        if requested is None and has_integers_beyond(limit, self.values):
+            return torch.float64
+        return checks.solver_dtype(self.values, requested)
 
     def place(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         """It may share the input's memory. Do not write to it."""

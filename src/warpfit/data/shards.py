@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.arrays import is_instance
+from warpfit.data.wrappers import is_instance
 from warpfit.runtime.group import Group
 
 Factor = TypeVar("Factor", Tensor, Tensor | None)

@@ -8,18 +8,22 @@ import torch
 from torch import Tensor
 
 from warpfit.data import checks
+from warpfit.data.alignment import aligned
 from warpfit.data.arrays import as_array, float_type, home_of
 from warpfit.data.cells import Stored, in_memory
 from warpfit.data.coordinates import as_coordinates
 from warpfit.data.dense_source import DenseSource, Needs
 from warpfit.data.disk import DiskArray, left_on_disk
 from warpfit.data.entries import coalesced
+from warpfit.data.integers import IN_SUMS, has_integers_beyond
+from warpfit.data.labels import labels_of
 from warpfit.data.operand import Operand
 from warpfit.data.shards import UNSHARDED, Shard, local_part, shards_of
 from warpfit.data.sparse_source import sparse_operand
 from warpfit.data.standard import Standard
 from warpfit.data.values import Rules
 from warpfit.data.work import sweep_work
+from warpfit.data.wrappers import unwrapped
 from warpfit.runtime.device import WAKING, choose_device
 from warpfit.runtime.memory import require
 from warpfit.runtime.precision import Precision
@@ -33,7 +37,8 @@ class Source:
 
     def __init__(self, x: Any, mask: Any, name: str = "x", *, signed: bool = True) -> None:
         self._name, self._signed, self.shards = name, signed, UNSHARDED
-        shard = x = local_part(x, name)
+        given = x
+        shard = x = local_part(unwrapped(x, name), name)
         if isinstance(shard, Shard):
             self.shards = shards_of(shard, name)
             x = shard.stand_in() if self.shards.idle else shard.values
@@ -56,6 +61,7 @@ class Source:
         if 0 in self.shape:
             raise ValueError(f"{name} is empty: its shape is {self.shape}")
         self.home = home_of(self.values)
+        self.names, self.labels = labels_of(given, len(self.shape))
         self.stored_only = isinstance(mask, str)
         if self.stored_only and mask != "stored":
             raise ValueError(f"mask must be an array of booleans or 'stored', not {mask!r}")
@@ -78,12 +84,21 @@ class Source:
             work *= if_incomplete
         return choose_device(requested, self.home, work)
 
+    def dtype_for(self, requested: Any) -> torch.dtype:
+        """Resolve `dtype=`. None takes float64 for integers that a fit in float32 would blur."""
+        if requested is None and float_type(self.values) is None:
+            mask = self._mask if self._sparse is None else None
+            if self.shards.group.any(has_integers_beyond(IN_SUMS, self.values, mask)):
+                return torch.float64
+        return checks.solver_dtype(self.values, requested)
+
     def _is_incomplete(self) -> bool:
         has_nan = isinstance(self.values, np.ndarray) and bool(np.isnan(self.values.min(initial=0)))
         return has_nan or self.stored_only or self._mask is not None
 
     def _checked_mask(self, mask: Any) -> Stored:
         """This process's part of it."""
+        mask = unwrapped(aligned(mask, (self.names, self.labels), "mask"), "mask")
         mask, shards = local_part(mask, "mask"), self.shards
         values = left_on_disk(mask.values if isinstance(mask, Shard) else mask)
         array = values if isinstance(values, DiskArray) else as_array(values, "mask")

@@ -5,7 +5,6 @@ in a narrow type, or reorder the user's arrays.
 """
 
 import sys
-import warnings
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -14,8 +13,10 @@ import torch
 from torch import Tensor
 
 from warpfit.data.arrays import Array, as_array, is_sparse_of, like, to_tensor
+from warpfit.data.wrappers import unwrapped
 from warpfit.ops import csr
 from warpfit.ops.csr import Csr
+from warpfit.runtime.warning import keeping_filters
 
 _CUPY = "cupyx.scipy.sparse"
 _TORCH_FORMATS = {
@@ -49,7 +50,7 @@ def is_sparse(x: Any) -> bool:
 
 
 def as_sparse(x: Any, name: str) -> Stored:
-    if not is_sparse(x):
+    if not is_sparse(x := unwrapped(x, name)):
         remedy = f"{name}.to_sparse_csr()" if isinstance(x, Tensor) else f"csr_array({name})"
         raise TypeError(
             f"{name} must be a SciPy, torch or CuPy sparse matrix, not {type(x).__name__}. "
@@ -125,7 +126,7 @@ def to_csr(
 @cache
 def _spend_warnings() -> None:
     """PyTorch warns at its first CSR tensor, of things that our caller has not done."""
-    with warnings.catch_warnings(action="ignore"):
+    with keeping_filters("Sparse "):
         torch.sparse_csr_tensor([0, 1], [0], [1.0], (1, 1), device="cpu")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from warpfit.data import checks
-from warpfit.data.labels import labels_of
+from warpfit.data.labels import mode_set
 from warpfit.data.operand import Operand
 from warpfit.data.source import Source
 from warpfit.data.work import likely_sweeps
@@ -32,9 +32,9 @@ def cp(
     *,
     n_init: int = 1,
     ridge: float = 0,
-    fixed_modes: Sequence[int] = (),
+    fixed_modes: Sequence[int | str] = (),
     mask: Any = None,
-    nonnegative: bool | Sequence[int] = False,
+    nonnegative: bool | Sequence[int | str] = False,
     center: int | str | None = None,
     scale: int | str | None = None,
     init: Any = "svd",
@@ -52,15 +52,16 @@ def cp(
     """Decompose the tensor `x` into `rank` weighted outer products.
 
     Args:
-        x: NumPy, pandas, xarray, torch or CuPy, dense or sparse, with at least 2 modes. NaN and
-            the masked cells of `numpy.ma` are missing. It may also be a memory map, an HDF5 data
-            set or a sharded DTensor: see docs/large.md.
+        x: NumPy, pandas, xarray, AnnData, pyttb, torch or CuPy, dense or sparse, with at least 2
+            modes. NaN and the masked cells of `numpy.ma` are missing. It may also be a memory map,
+            an HDF5 data set or a sharded DTensor: see docs/large.md.
         rank: the number of components.
         n_init: how many starts are fitted side by side. The best is returned.
         ridge: adds `ridge * sum(weights**2)` to the squared error. It has no unit. With 0, a model
             that runs away in missing cells is fitted again under a ridge, which it then reports.
-        fixed_modes: modes whose factors stay as `init` has them.
-        mask: False where a cell is missing; or "stored" if a sparse tensor's absent cells are.
+        fixed_modes: modes, by number or name, whose factors stay as `init` has them.
+        mask: False where a cell is missing; or "stored" if a sparse tensor's absent cells are. A
+            mask or an `init` with labels is put in the order of the labels of `x`.
         nonnegative: True, or the modes whose factors must not be negative.
         center, scale: a mode's number or name. Each slice along it, such as a gene, has its mean
             taken off, or is divided by its root mean square.
@@ -69,7 +70,8 @@ def cp(
         max_iter: the most sweeps. Reaching it gives scikit-learn's `ConvergenceWarning`.
         tol: stop when the error falls by less than `tol` times itself a sweep. With 0, exactly
             `max_iter` sweeps run.
-        dtype: "float32" or "float64". None keeps float64 and makes all else float32.
+        dtype: "float32" or "float64". None keeps float64, takes it for integers beyond 65,536, and
+            makes all else float32.
         precision: "highest", "high" or "fast", for float32 on a GPU.
         device: "cpu", "cuda" or "cuda:N". "auto" is where a torch or CuPy input lives; for
             other input, the GPU if there is one, unless the job is too small to repay waking it.
@@ -83,21 +85,22 @@ def cp(
     """
     source = Source(x, mask)
     shape, group = source.shape, source.shards.group
-    rank, n_init = checks.at_least(rank, "rank", 1), checks.at_least(n_init, "n_init", 1)
-    bounded = options.nonnegative_modes(nonnegative, len(shape))
+    rank, n_init = checks.at_least(rank, "rank", 1), checks.starts(n_init)
+    mode_names, labels = source.names, source.labels
+    bounded = options.nonnegative_modes(nonnegative, mode_names)
+    fixed = mode_set(fixed_modes, mode_names, "fixed_modes")
     check_precision(precision)
     callback = shared_callback(callback, group)
     max_iter, tol = checks.at_least(max_iter, "max_iter", 1), checks.non_negative(tol, "tol")
-    dtype = checks.solver_dtype(source.values, dtype)
+    is_default, dtype = dtype is None, source.dtype_for(dtype)
     device = source.device_for(device, rank, n_init * likely_sweeps(max_iter, tol))
     budget, rng = parse_budget(max_memory), group.of_first(checks.generator(random_state))
-    mode_names, labels = labels_of(x, len(shape))
     standard = options.standard_for(center, scale, mode_names, bounded)
 
     with working_on(device):
-        given = check_init(init, shape, rank)
+        given = check_init(init, source, rank, fixed)
         settings = Settings(
-            modes=update_order(shape, fixed_modes, given),
+            modes=update_order(shape, fixed, given),
             max_iter=max_iter,
             tol=tol,
             ridge=checks.non_negative(ridge, "ridge"),
@@ -113,7 +116,7 @@ def cp(
             rank=rank,
             n_init=n_init,
             ridge=settings.ridge,
-            fixed_modes=sorted({*range(len(shape))} - {*settings.modes}),
+            fixed_modes=sorted(fixed),
             nonnegative=bounded,
             center=standard.center_mode,
             scale=standard.scale_mode,
@@ -123,6 +126,7 @@ def cp(
             dtype=dtype,
             precision=precision,
         )
+        dtype = saving.dtype_for(dtype, is_default)
 
         def needs(operand: Operand) -> int:
             to_start = bytes_to_start(operand, rank, given or init, settings)
@@ -134,7 +138,9 @@ def cp(
         # With missing cells the squared error has fewer terms, so the penalty shrinks with it.
         settings = replace(settings, ridge=settings.ridge * share)
         shown = False if group.rank else progress
-        found = search(operand, rank, n_init, given or init, settings, rng, shown, callback, saving)
+        with saving.resuming():
+            start = given or init
+            found = search(operand, rank, n_init, start, settings, rng, shown, callback, saving)
         fits, ridge = found.fits, ridge or found.ridge / share
         model = as_model(x, (mode_names, labels), operand, fits, settings, given, standard, ridge)
         warn_if_degenerate(operand, fits[0])

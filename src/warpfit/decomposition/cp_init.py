@@ -1,35 +1,33 @@
 """Check the `init` and `fixed_modes` of `cp`."""
 
+from collections.abc import Collection
 from typing import Any
 
-from warpfit.data import checks
 from warpfit.data.arrays import as_array
-from warpfit.decomposition.options import init_array, init_parts
+from warpfit.data.source import Source
+from warpfit.decomposition.options import init_arrangement, init_array, init_factor, init_parts
 from warpfit.solvers.als.start import Start
 
 
-def check_init(init: Any, shape: tuple[int, ...], rank: int) -> Start | None:
+def check_init(init: Any, source: Source, rank: int, fixed: Collection[int]) -> Start | None:
     """The model that the user gave, or None for the name of a method."""
     if (factors := init_parts(init, "weights")) is None:
         return None
-    weights = None
+    weights, shape = None, source.shape
     if len(factors) == 2 and (factors[0] is None or as_array(factors[0], "init").ndim == 1):
         weights, factors = factors
     if len(factors) != len(shape):
         raise ValueError(f"init has {len(factors)} factors, but x has {len(shape)} modes")
+    arrangement = init_arrangement(init, source, fixed)
     return Start(
         init_array([1] * rank if weights is None else weights, "init's weights", (rank,)),
-        [
-            init_array(factors[m], f"init's factor {m}", (size, rank)).T
-            for m, size in enumerate(shape)
-        ],
+        [init_factor(factors, arrangement, source, mode, rank) for mode in range(len(shape))],
     )
 
 
-def update_order(shape: tuple[int, ...], fixed_modes: Any, given: Start | None) -> list[int]:
+def update_order(shape: tuple[int, ...], fixed: Collection[int], given: Start | None) -> list[int]:
     """The modes that a sweep updates, in order."""
     order = len(shape)
-    fixed = checks.mode_set(fixed_modes, order, "fixed_modes")
     if given is None:
         if fixed:
             raise ValueError("fixed_modes needs the factors to keep: pass a model as init")

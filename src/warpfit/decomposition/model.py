@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from warpfit.data import checks
-from warpfit.data.arrays import as_array, like, to_tensor
-from warpfit.data.labels import Labels, Names, labels_of
+from warpfit.data.alignment import aligned
+from warpfit.data.arrays import as_array, float_type, like, to_tensor
+from warpfit.data.labels import labels_of, mode_of
 from warpfit.data.operand import Operand, times_power_of_two
 from warpfit.data.source import Source
 from warpfit.data.standard import Standard
+from warpfit.data.wrappers import Labelled, Labels, Names, unwrapped
 from warpfit.decomposition.job import require_same
 from warpfit.decomposition.options import warn_of_unseen_slices
 from warpfit.kernels.inputs import common_device, common_dtype
@@ -78,14 +80,21 @@ class Decomposition:
             return like(dense, self._scales)
 
     def transform(
-        self, new: Any, mode: int = 0, *, mask: Any = None, device: str | torch.device = "auto"
+        self,
+        new: Any,
+        mode: int | str = 0,
+        *,
+        mask: Any = None,
+        device: str | torch.device = "auto",
     ) -> Any:
         """The rows that new slices along `mode` would add to its factor, by least squares.
 
-        `new` has the model's shape in the other modes. It, `mask` and `device` are as in a fit.
+        `mode` is a number or a name. `new` has the model's shape in the other modes. If it has
+        mode names or labels, they may come in any order. It, `mask` and `device` are as in a fit.
         It is centred and scaled as the data was. The model is not changed.
         """
-        source, mode = Source(new, mask, "new"), checks.mode_index(mode, len(self.factors))
+        mode = mode_of(mode, self.mode_names, "mode")
+        source = self._new_slices(new, mask, mode)
         others = [shape[:mode] + shape[mode + 1 :] for shape in (source.shape, self.shape)]
         if len(source.shape) != len(self.shape) or others[0] != others[1]:
             wanted = ", ".join("n" if m == mode else str(size) for m, size in enumerate(self.shape))
@@ -97,13 +106,23 @@ class Decomposition:
         with working_on(chosen):
             standard = partial(Standard.for_new_slices, self.center, self.scale, mode)
             placed = partial(source.operand, device=chosen, precision="highest", budget=None)
-            operand = placed(dtype, standard=standard(), needs=_needs)
-            if operand.missing and dtype != torch.float64:  # each row's system may be near singular
+            wide = float_type(source.values) is None and source.dtype_for(None) == torch.float64
+            operand = placed(torch.float64 if wide else dtype, standard=standard(), needs=_needs)
+            if operand.missing and operand.dtype != torch.float64:  # a row may be near singular
                 del operand
                 operand = placed(torch.float64, standard=standard(), needs=_needs)
-            warn_of_unseen_slices(operand, labels_of(new, len(self.shape))[1], [mode], "new")
+            warn_of_unseen_slices(operand, source.labels, [mode], "new")
             loadings = times_power_of_two(self._loadings(operand, mode), operand.exponent)
             return like(loadings.to(dtype).contiguous(), new)
+
+    def _new_slices(self, new: Any, mask: Any, mode: int) -> Source:
+        own, wanted = labels_of(new, len(self.shape)), (self.mode_names, self.labels)
+        ordered = aligned(new, wanted, "new", free=mode)
+        if ordered is not new and not (mask is None or isinstance(mask, str)):
+            mask = unwrapped(aligned(mask, own, "mask"), "mask")
+            if np.shape(mask) == unwrapped(new, "new").shape:  # else the source refuses it
+                mask = Labelled(mask, *own)
+        return Source(ordered, aligned(mask, wanted, "mask", free=mode), "new")
 
     def _arrays(self) -> list[Any]:
         return [as_array(part, "the model") for part in (self._scales, *self.factors)]

@@ -1,7 +1,7 @@
 """The arguments that `cp` and `tucker` share."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,18 +9,21 @@ import torch
 from torch import Tensor
 
 from warpfit.data import checks
+from warpfit.data.alignment import Arrangement, aligned_factor, arrangement_of
 from warpfit.data.arrays import as_array, to_tensor
-from warpfit.data.labels import Labels, Names, mode_of
+from warpfit.data.labels import mode_of, mode_set
 from warpfit.data.operand import Operand
+from warpfit.data.source import Source
 from warpfit.data.standard import Standard
+from warpfit.data.wrappers import Labels, Names
 
 _MOST_NAMED = 10
 
 
-def nonnegative_modes(nonnegative: Any, order: int) -> tuple[int, ...]:
+def nonnegative_modes(nonnegative: Any, names: Names) -> tuple[int, ...]:
     if isinstance(nonnegative, (bool, np.bool_)):
-        return tuple(range(order * bool(nonnegative)))
-    return tuple(sorted(checks.mode_set(nonnegative, order, "nonnegative")))
+        return tuple(range(len(names) * bool(nonnegative)))
+    return tuple(sorted(mode_set(nonnegative, names, "nonnegative")))
 
 
 def standard_for(center: Any, scale: Any, names: Names, nonnegative: Sequence[int]) -> Standard:
@@ -50,6 +53,26 @@ def init_parts(init: Any, scales: str) -> list[Any] | None:
     if not isinstance(init, Iterable):
         raise TypeError(f"{choices}, not {type(init).__name__}")
     return list(init)
+
+
+def init_arrangement(init: Any, source: Source, fixed: Collection[int] = ()) -> Arrangement:
+    """Of a model's modes and labels. It may be of other samples, in a mode that is not fixed."""
+    modes = range(len(source.shape))
+    if len(getattr(init, "mode_names", ())) != len(modes):
+        return Arrangement([*modes], [None] * len(modes))
+    own, wanted = (init.mode_names, init.labels), (source.names, source.labels)
+    return arrangement_of(own, wanted, "init", may_be_new={*modes} - {*fixed})
+
+
+def init_factor(
+    factors: Sequence[Any], arrangement: Arrangement, source: Source, mode: int, rank: int
+) -> Tensor:
+    """`(rank, size)`, in the order of the data."""
+    own, order = arrangement.modes[mode], arrangement.orders[mode]
+    name = f"init's factor {own}"
+    factor = aligned_factor(factors[own], source.labels[mode], 0, name)
+    rows = init_array(factor, name, (source.shape[mode], rank))
+    return (rows if order is None else rows[order]).T
 
 
 def init_array(part: Any, name: str, wanted: tuple[int, ...]) -> Tensor:

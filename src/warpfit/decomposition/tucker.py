@@ -11,7 +11,6 @@ import torch
 
 from warpfit.data import checks
 from warpfit.data.arrays import like
-from warpfit.data.labels import labels_of
 from warpfit.data.operand import Operand, times_power_of_two
 from warpfit.data.source import Source
 from warpfit.data.sparse_operand import NO_TUCKER
@@ -42,7 +41,7 @@ def tucker(
     *,
     rel_error: float | None = None,
     mask: Any = None,
-    nonnegative: bool | Sequence[int] = False,
+    nonnegative: bool | Sequence[int | str] = False,
     center: int | str | None = None,
     scale: int | str | None = None,
     init: Any = "svd",
@@ -70,26 +69,26 @@ def tucker(
     """
     source = Source(x, mask)
     shape, order, group = source.shape, len(source.shape), source.shards.group
-    bounded = options.nonnegative_modes(nonnegative, order)
+    mode_names, labels = source.names, source.labels
+    bounded = options.nonnegative_modes(nonnegative, mode_names)
     if source.stored_only:
         raise ValueError(NO_TUCKER)
     if (rank is None) == (rel_error is None):
         raise ValueError("give either rank or rel_error, and not both")
     if rel_error is None:
         ranks = check_ranks(rank, shape)
-        start = check_init(init, shape, ranks) or init
+        start = check_init(init, source, ranks) or init
     else:
         rel_error = _check_bound(rel_error, bounded, init)
     max_iter, tol = checks.at_least(max_iter, "max_iter", 1), checks.non_negative(tol, "tol")
     check_precision(precision)
     callback = shared_callback(callback, group)
-    dtype = checks.solver_dtype(source.values, dtype)
+    is_default, dtype = dtype is None, source.dtype_for(dtype)
     # Ranks that are yet to be chosen are taken to be an eighth of the sizes.
     guess = [size // 8 + 1 for size in shape] if rel_error else ranks
     sweeps = likely_sweeps(max_iter, tol, _USUAL_SWEEPS * (_SLOWER if bounded else 1))
     device = source.device_for(device, max(rank or 0 for rank in guess), sweeps, _SLOWER)
     budget, rng = parse_budget(max_memory), group.of_first(checks.generator(random_state))
-    mode_names, labels = labels_of(x, order)
     standard = options.standard_for(center, scale, mode_names, bounded)
     saving = checkpoint_for(
         checkpoint,
@@ -108,6 +107,7 @@ def tucker(
         dtype=dtype,
         precision=precision,
     )
+    dtype = saving.dtype_for(dtype, is_default)
 
     def record() -> dict[str, Any]:
         factors = source.shards.joined(sweeper.factors)
@@ -122,7 +122,8 @@ def tucker(
         return stopped
 
     shown = False if group.rank else progress
-    with working_on(device), progress_bar("Tucker sweeps", max_iter, shown) as update:
+    bar = progress_bar("Tucker sweeps", max_iter, shown)
+    with working_on(device), bar as update, saving.resuming():
         operand = source.operand(
             dtype, device, precision, budget, standard, partial(bytes_needed, ranks=guess)
         )

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from warpfit.data import checks
 from warpfit.data.operand import Operand, times_power_of_two
-from warpfit.decomposition.options import init_array, init_parts
+from warpfit.data.source import Source
+from warpfit.decomposition.options import init_arrangement, init_array, init_factor, init_parts
 from warpfit.ops.multilinear import Matrices, converted, mode_product
 from warpfit.ops.orthonormalise import orthonormalise
 from warpfit.solvers.subspace import positive_parts, unit_rows
@@ -44,7 +46,7 @@ def check_ranks(rank: Any, shape: tuple[int, ...]) -> Ranks:
     return ranks
 
 
-def check_init(init: Any, shape: tuple[int, ...], ranks: Ranks) -> Given | None:
+def check_init(init: Any, source: Source, ranks: Ranks) -> Given | None:
     if (parts := init_parts(init, "core")) is None:
         return None
     # A list of matrices in second place makes a pair; a matrix written as lists does not.
@@ -53,16 +55,21 @@ def check_init(init: Any, shape: tuple[int, ...], ranks: Ranks) -> Given | None:
     core, factors = parts if is_pair else (None, parts)
     if getattr(core, "ndim", None) == 1:
         raise ValueError("init is a CP model. Pass a Tucker model, or only the factors")
-    if len(factors) != len(shape):
+    if len(factors) != len(shape := source.shape):
         raise ValueError(f"init has {len(factors)} factors, but x has {len(shape)} modes")
     sizes = tuple(rank or size for rank, size in zip(ranks, shape, strict=True))
+    modes, orders = arrangement = init_arrangement(init, source)
+    if core is not None:
+        own_sizes = tuple(sizes[modes.index(own)] for own in range(len(modes)))
+        core = init_array(core, "init's core", own_sizes).permute(modes)
+        for mode, order in enumerate(orders):
+            if order is not None and modes[mode] in getattr(init, "whole_modes", ()):
+                core, orders[mode] = core.index_select(mode, torch.from_numpy(order)), None
     return Given(
-        None if core is None else init_array(core, "init's core", sizes),
+        core if core is None else core.contiguous(),
         [
-            None
-            if rank is None
-            else init_array(factors[m], f"init's factor {m}", (shape[m], rank)).T
-            for m, rank in enumerate(ranks)
+            None if rank is None else init_factor(factors, arrangement, source, mode, rank)
+            for mode, rank in enumerate(ranks)
         ],
     )
 

@@ -1,29 +1,36 @@
 """What every estimator does with its input and its device."""
 
+from contextlib import suppress
 from numbers import Integral
 from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from warpfit.data import checks
-from warpfit.data.arrays import as_array, is_instance
+from warpfit.data.alignment import order_of
+from warpfit.data.arrays import as_array
+from warpfit.data.labels import labels_of
 from warpfit.data.sparse import is_sparse
+from warpfit.data.wrappers import is_instance, unwrapped
+from warpfit.runtime.warning import keeping_filters
 
 
 def as_samples(x: Any, name: str = "X") -> Any:
     """A matrix of samples × features, uncopied where it can be. Hidden cells become NaN."""
-    if np.ma.isMaskedArray(x) and np.ma.is_masked(x):
+    if np.ma.isMaskedArray(x := unwrapped(x, name)) and np.ma.is_masked(x):
         x = np.ma.filled(x.astype(np.result_type(x, np.float32)), np.nan)
     if is_instance(x, "pandas", "DataFrame") and not all(t.kind == "O" for t in x.dtypes):
         x = as_array(x, name)  # whose error names a column of text
     if isinstance(x, torch.Tensor) and not is_sparse(x):
         x = as_array(x, name)  # which refuses a DTensor
     if not (is_sparse(x) or isinstance(x, torch.Tensor) or is_instance(x, "cupy", "ndarray")):
-        x = check_array(x, ensure_all_finite=False, input_name=name)
+        with keeping_filters():
+            x = check_array(x, ensure_all_finite=False, input_name=name)
     if len(x.shape) != 2:
         raise ValueError(f"{name} must be samples x features, but has shape {tuple(x.shape)}")
     return x
@@ -43,6 +50,8 @@ class Estimator(BaseEstimator):
     verbose: int
     # What a fit always sets, and a saved file must hold.
     _fitted: ClassVar[tuple[str, ...]]
+    # Those of the features, if scikit-learn ignores them, as it does numbers and dates.
+    _feature_labels: np.ndarray | None = None
 
     @property
     def _progress(self) -> bool | None:
@@ -56,10 +65,28 @@ class Estimator(BaseEstimator):
 
     def _note_features(self, X: Any, samples: Any, *, reset: bool) -> None:
         """Record the number and names of the features, or compare them with those of the fit."""
-        if is_instance(X, "xarray", "DataArray"):
-            X = X.to_pandas()
-        named = X if hasattr(X, "columns") else np.empty((0, samples.shape[1]))
-        validate_data(self, named, reset=reset, skip_check_array=True)
+        named, labels = X, labels_of(X, 2)[1][1]
+        if not hasattr(X, "columns"):
+            named = np.empty((0, samples.shape[1]))
+            if labels is not None:
+                named = pd.DataFrame(named, columns=labels)
+        with keeping_filters():
+            validate_data(self, named, reset=reset, skip_check_array=True)
+        if reset:
+            self._feature_labels = None if hasattr(self, "feature_names_in_") else labels
+        else:
+            self._refuse_another_order(X, "X")
+
+    def _refuse_another_order(self, x: Any, name: str) -> None:
+        order, labels = None, labels_of(x, 2)[1][-1]
+        with suppress(ValueError):  # other labels go by position, as in scikit-learn
+            order = order_of(labels, getattr(self, "feature_names_in_", self._feature_labels), name)
+        if labels is not None and order is not None:
+            first = np.argmax(order != np.arange(len(order)))
+            raise ValueError(
+                f"{name} has the fit's columns in another order: {labels[first]} stands where "
+                f"{labels[order[first]]} did. Put them in the order of the fit"
+            )
 
     def _new_samples(self, X: Any) -> Any:
         check_is_fitted(self)

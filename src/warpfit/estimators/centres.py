@@ -62,6 +62,7 @@ class Centres(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Dense):
         return len(self.cluster_centers_)
 
     def _given_start(self, init: Any, count: int, x: Tensor) -> Tensor:
+        self._refuse_another_order(init, "init")
         start = Samples(as_samples(init, "init"), "init").place(x.dtype, x.device)
         if start.shape != (count, x.shape[1]):
             raise ValueError(

@@ -10,6 +10,7 @@ from sklearn.utils import Tags
 from torch import Tensor
 
 from warpfit.data import checks
+from warpfit.data.integers import IN_SQUARES
 from warpfit.data.samples import Samples
 from warpfit.estimators.base import Estimator, as_samples
 from warpfit.runtime.device import choose_device
@@ -50,6 +51,7 @@ class Dense(Estimator):
     precision: Precision
     random_state: Any
     _allows_nan = False
+    _integer_limit = IN_SQUARES  # beyond it, `dtype=None` is float64
 
     def _keep_parameters(self, arguments: dict[str, Any]) -> None:
         """From the `locals()` of a constructor."""
@@ -84,7 +86,9 @@ class Dense(Estimator):
             check_precision(self.precision)
             samples = Samples(given := as_samples(X), allow_nan=self._allows_nan)
             self._note_features(X, given, reset=fresh)
-            dtype = samples.dtype_for(self.dtype) if fresh else self._fitted_dtype
+            dtype = (
+                samples.dtype_for(self.dtype, self._integer_limit) if fresh else self._fitted_dtype
+            )
             self._check_size(samples.shape, dtype)
             device = choose_device(self.device if fresh else self._device_after_fit, samples.home)
             with working_on(device):

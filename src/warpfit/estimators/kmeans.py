@@ -22,6 +22,7 @@ from warpfit.solvers.kmeans.lloyd import lloyd, tolerance_for
 
 # Each with its number of runs for n_init="auto".
 _STARTS = {"k-means++": (start.plus_plus, 1), "random": (start.at_random, 10)}
+_ROUNDINGS = 10
 
 
 def _labels_and_errors(x: Points, centres: Points, scale: float) -> Tensor:
@@ -35,6 +36,26 @@ def _inertia(errors: Tensor, weights: np.ndarray | None) -> float:
     return float(squares.sum() if weights is None else squares @ squares.new_tensor(weights))
 
 
+def _is_blurred(centres: Tensor, origin: Tensor, labels: Tensor, errors: Tensor) -> bool:
+    """Whether rounding may have hidden a better clustering.
+
+    A cluster must be as tight as the rounding error of its squared distances. Then either another
+    centre is as near, or one could be spared for less than what such clusters hold.
+    """
+    sizes = labels.bincount(minlength=len(centres))
+    inertias = errors.new_zeros(len(centres)).index_add_(0, labels, errors.square())
+    noise = (
+        _ROUNDINGS * torch.finfo(centres.dtype).eps * (centres - origin).double().square().sum(1)
+    )
+    if not (tight := (inertias > 0) & (inertias < sizes * noise)).any():
+        return False
+    from sklearn.neighbors import NearestNeighbors
+
+    search = NearestNeighbors(n_neighbors=1).fit(on_host(centres.double() - origin))
+    gaps = noise.new_tensor(search.kneighbors()[0][:, 0]).square()
+    return bool((gaps < noise)[tight].any() or (sizes * gaps).min() < inertias[tight].sum())
+
+
 class KMeans(ClusterMixin, Centres):
     """k-means on a GPU or a CPU, with scikit-learn's parameters and attributes.
 
@@ -45,7 +66,8 @@ class KMeans(ClusterMixin, Centres):
         n_init: Starts, of which the best is kept. "auto" is 10 for "random" and otherwise 1.
         tol: It stops once the centres' squared shift is this much of the features' mean variance.
         copy_x, algorithm: As they would not change the result, they are ignored.
-        dtype: "float32" or "float64". None keeps float64, and makes all else float32.
+        dtype: "float32" or "float64". None keeps float64, takes it for integers beyond 4,096, and
+            makes all else float32.
         verbose, precision, device: As for `NMF`.
     """
 
@@ -73,9 +95,9 @@ class KMeans(ClusterMixin, Centres):
     ) -> None:
         self._keep_parameters(locals())
 
-    def _find_centres(self, x: Tensor, weights: np.ndarray | None) -> None:
+    def _find_centres(self, x: Tensor, weights: np.ndarray | None) -> Frame:
         count = checks.at_least(self.n_clusters, "n_clusters", 1)
-        runs = auto_or(checks.at_least, self.n_init, "n_init", 1)
+        runs = auto_or(lambda count, _: checks.starts(count), self.n_init, "n_init")
         max_iter = checks.at_least(self.max_iter, "max_iter", 1)
         tol, rng = checks.non_negative(self.tol, "tol"), legacy_generator(self.random_state)
         if len(x) < count:
@@ -97,18 +119,27 @@ class KMeans(ClusterMixin, Centres):
             progress=self._progress,
         )
         self.cluster_centers_ = on_host(frame.leave(centres))
+        return frame
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Cluster `X (samples, features)`. `y` is ignored."""
         with self._fitting(X, fresh=True) as x:
             weights = weights_of(sample_weight, len(x))
-            self._find_centres(x, weights)
+            origin = self._find_centres(x, weights).origin
             labels, errors = self._measured(x, _labels_and_errors).T
             self.labels_, self.inertia_ = on_host(labels.int()), _inertia(errors, weights)
             found = int(labels.int().bincount().count_nonzero())
+            is_blurred = (
+                x.dtype == torch.float32
+                and found > 1
+                and _is_blurred(x.new_tensor(self.cluster_centers_), origin, labels.long(), errors)
+            )
         if found < self.n_clusters:
             message = f"only {found} of the {self.n_clusters} clusters have samples"
             warnings.warn(f"{message}. X may have too few distinct rows", ConvergenceWarning, 2)
+        elif is_blurred:
+            message = "some clusters are too tight, beside the spread of X, for float32"
+            warnings.warn(f"{message}. Use dtype='float64'", stacklevel=2)
         return self
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:

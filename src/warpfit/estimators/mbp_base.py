@@ -97,7 +97,7 @@ class Selective(Network):
         return shape, Course(training, held_out, stopping, epochs, self.precision)
 
     def _fit(self, x: Tensor, targets: Tensor, strata: np.ndarray) -> None:
-        count = checks.at_least(self.n_init, "n_init", 1)
+        count = checks.starts(self.n_init)
         generator = legacy_generator(self.random_state)
         shape, course = self._course(x, targets, strata, generator)
         seeds = generator.randint(2**31, size=count).tolist()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from warpfit.data import checks
+from warpfit.data.integers import EXACT
 from warpfit.estimators.dense import Dense, on_host, require_shapes
 from warpfit.nn.layer import Layer
 from warpfit.nn.steps import Optimiser
@@ -50,6 +51,7 @@ def restore_moments(optimiser: Optimiser, moments: list[np.ndarray], steps: int,
 class Network(Dense):
     coefs_: list[np.ndarray]
     intercepts_: list[np.ndarray]
+    _integer_limit = EXACT
 
     def _stack(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Each layer's weights and biases."""

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from warpfit.data import checks
+from warpfit.data.alignment import aligned_factor
 from warpfit.data.arrays import like
-from warpfit.data.labels import labels_of
+from warpfit.data.checkpoint import Checkpoint
+from warpfit.data.source import Source
 from warpfit.decomposition.job import checkpoint_for
 from warpfit.decomposition.options import warn_of_unseen_slices
 from warpfit.estimators.base import legacy_generator
@@ -19,7 +21,6 @@ from warpfit.estimators.nmf_options import (
     init_for,
     nonnegative_factor,
     settings_of,
-    source_of,
     warn_of_no_convergence,
 )
 from warpfit.runtime.memory import working_on
@@ -29,10 +30,11 @@ from warpfit.solvers.nmf.problem import Problem, Settings
 from warpfit.solvers.nmf.restarts import Restarts
 
 
-def _custom_start(W: Any, H: Any, rank: int | None, shape: tuple[int, ...]) -> list[Tensor]:
+def _custom_start(W: Any, H: Any, rank: int | None, source: Source) -> list[Tensor]:
     if W is None or H is None:
         raise ValueError("init='custom' needs both W and H, as in fit_transform(X, W=W, H=H)")
-    rank = rank or len(checks.as_matrix(H, "H"))
+    rank, shape = rank or len(checks.as_matrix(H, "H")), source.shape
+    W, H = aligned_factor(W, source.labels[0], 0, "W"), aligned_factor(H, source.labels[1], 1, "H")
     w, h = (
         nonnegative_factor(W, "W", (shape[0], rank)),
         nonnegative_factor(H, "H", (rank, shape[1])),
@@ -52,7 +54,8 @@ class NMF(NMFBase):
         solver: "cd" (HALS), "mu" (multiplicative) or "additive".
         step: The length of an additive update, from 0 to 2. At 1 it is the multiplicative one.
         n_init: Starts to fit side by side. The first follows `init`, and the best is kept.
-        dtype: "float32", "float64", or None to keep float64 and make all else float32.
+        dtype: "float32" or "float64". None keeps float64, takes it for integers beyond 65,536,
+            and makes all else float32.
         precision: "fast" gives up half of float32's digits on a GPU.
         device: "auto", "cpu", "cuda" or "cuda:N".
         max_memory: The most to allocate, such as "4GB". Dense data that does not fit is streamed.
@@ -106,13 +109,14 @@ class NMF(NMFBase):
             shuffle=checks.flag(self.shuffle, "shuffle"),
         )
 
-    def _start(self, W: Any, H: Any, shape: tuple[int, ...]) -> tuple[int, str | list[Tensor]]:
+    def _start(self, W: Any, H: Any, source: Source) -> tuple[int, str | list[Tensor]]:
         """The rank, and a method or the user's factors."""
+        shape = source.shape
         rank = None if self.n_components == "auto" else shape[1]
         if self.n_components not in ("auto", None):
             rank = checks.at_least(self.n_components, "n_components", 1)
         if checks.one_of(self.init, "init", [*INITS, "custom"]) == "custom":
-            start = _custom_start(W, H, rank, shape)
+            start = _custom_start(W, H, rank, source)
             return len(start[1]), start
         if W is not None or H is not None:
             warnings.warn("W and H are ignored unless init='custom'", RuntimeWarning, stacklevel=4)
@@ -133,28 +137,30 @@ class NMF(NMFBase):
         """The same, and return W: torch or CuPy for such input, and otherwise NumPy."""
         return like(self._fit(X, W, H), X)
 
-    def _fit(self, X: Any, W: Any, H: Any) -> Tensor:
-        settings, count = self._settings(), checks.at_least(self.n_init, "n_init", 1)
-        source = source_of(X)
-        (rank, init), group = self._start(W, H, source.shape), source.shards.group
-        rng = group.of_first(legacy_generator(self.random_state))
-        device = source.device_for(self.device, rank, count * settings.likely_sweeps)
-        saving = checkpoint_for(
+    def _checkpoint(self, source: Source, dtype: torch.dtype, **start: Any) -> Checkpoint:
+        return checkpoint_for(
             self.checkpoint,
-            group,
+            source.shards.group,
             self.random_state,
             method="NMF",
             shape=source.shape,
-            n_components=rank,
-            n_init=count,
-            init=init,
-            **vars(settings),
-            dtype=checks.solver_dtype(source.values, self.dtype),
+            **start,
+            n_init=checks.starts(self.n_init),
+            **vars(self._settings()),
+            dtype=dtype,
             precision=self.precision,
         )
-        with working_on(device):
-            operand = self._operand(source, rank, device)
-            warn_of_unseen_slices(operand, labels_of(X, 2)[1], [0, 1], "X")
+
+    def _fit(self, X: Any, W: Any, H: Any) -> Tensor:
+        settings, count, source = self._settings(), checks.starts(self.n_init), self._source(X)
+        (rank, init), dtype = self._start(W, H, source), source.dtype_for(self.dtype)
+        rng = source.shards.group.of_first(legacy_generator(self.random_state))
+        device = source.device_for(self.device, rank, count * settings.likely_sweeps)
+        saving = self._checkpoint(source, dtype, n_components=rank, init=init)
+        dtype = saving.dtype_for(dtype, self.dtype is None)
+        with working_on(device), saving.resuming():
+            operand = self._operand(source, rank, device, dtype)
+            warn_of_unseen_slices(operand, source.labels, [0, 1], "X")
             problem = Problem(operand, settings, None if isinstance(init, str) else init[1])
             best = Restarts(problem, rank, count, init, rng).best(self._progress, saving)
             (w, h), divergence = polished(problem, best, self._progress)

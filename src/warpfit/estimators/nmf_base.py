@@ -1,5 +1,6 @@
 """The use of fitted components, which both NMF estimators share."""
 
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,6 @@ from sklearn.utils.validation import check_is_fitted
 
 from warpfit.data import checks
 from warpfit.data.arrays import as_array, like, to_tensor
-from warpfit.data.labels import labels_of
 from warpfit.data.operand import Operand
 from warpfit.data.source import Source
 from warpfit.decomposition.job import require_same
@@ -40,9 +40,15 @@ class NMFBase(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     def _settings(self) -> Settings:
         raise NotImplementedError
 
-    def _operand(self, source: Source, rank: int, device: torch.device) -> Operand:
-        options = {name: getattr(self, name) for name in ("dtype", "precision", "max_memory")}
+    def _operand(self, source: Source, rank: int, device: torch.device, dtype: Any) -> Operand:
+        options = {"dtype": dtype, "precision": self.precision, "max_memory": self.max_memory}
         return operand_of(source, rank, self._settings(), device, **options)
+
+    def _source(self, X: Any) -> Source:
+        """Of a fit, which records the features only once it has succeeded."""
+        source = source_of(X)
+        copy(self)._note_features(X, source, reset=True)
+        return source
 
     @property
     def _n_features_out(self) -> int:
@@ -64,8 +70,8 @@ class NMFBase(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         h = nonnegative_factor(self.components_, "components_", shape)
         require_same(source.shards.group, components_=h, dtype=self.dtype, **vars(settings))
         with working_on(device):
-            operand = self._operand(source, len(h), device)
-            warn_of_unseen_slices(operand, labels_of(X, 2)[1], [0], "X")
+            operand = self._operand(source, len(h), device, self.dtype)
+            warn_of_unseen_slices(operand, source.labels, [0], "X")
             problem, fitted = encode(operand, settings, h.to(device), self._progress)
             if not fitted.converged:
                 warn_of_no_convergence(settings)

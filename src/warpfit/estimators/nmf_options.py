@@ -12,9 +12,11 @@ from torch import Tensor
 
 from warpfit.data import checks
 from warpfit.data.disk import DiskArray, left_on_disk
+from warpfit.data.labels import labels_of
 from warpfit.data.operand import Operand
 from warpfit.data.shards import is_sharded
 from warpfit.data.source import Source
+from warpfit.data.wrappers import Labelled, unwrapped
 from warpfit.decomposition.options import init_array
 from warpfit.estimators.base import as_samples
 from warpfit.runtime.memory import parse_budget
@@ -58,11 +60,12 @@ def init_for(init: str | None, rank: int, shape: tuple[int, ...]) -> str:
 
 def source_of(x: Any, name: str = "X") -> Source:
     """As scikit-learn takes samples, but an HDF5 data set or a shard is left where it is."""
-    if not (is_sharded(x := left_on_disk(x)) or isinstance(x, DiskArray)):
+    named = labels_of(x, 2)
+    if not (is_sharded(x := left_on_disk(unwrapped(x, name))) or isinstance(x, DiskArray)):
         x = as_samples(x, name)
     elif x.ndim != 2:
         raise ValueError(f"{name} must be samples x features, but has shape {tuple(x.shape)}")
-    return Source(x, None, name, signed=False)
+    return Source(Labelled(x, *named), None, name, signed=False)
 
 
 def operand_of(
@@ -76,7 +79,7 @@ def operand_of(
     max_memory: int | str | None = None,
 ) -> Operand:
     check_precision(precision)
-    dtype, budget = checks.solver_dtype(source.values, dtype), parse_budget(max_memory)
+    dtype, budget = source.dtype_for(dtype), parse_budget(max_memory)
     needs = partial(bytes_needed, rank=rank, models=1, settings=settings)
     return source.operand(dtype, device, precision, budget, needs=needs)
 

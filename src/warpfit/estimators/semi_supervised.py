@@ -6,10 +6,10 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d
 
 from warpfit.data import checks
-from warpfit.data.arrays import is_instance, to_numpy
-from warpfit.data.labels import labels_of
+from warpfit.data.arrays import to_numpy
 from warpfit.data.source import Source
 from warpfit.data.sparse import is_sparse
+from warpfit.data.wrappers import is_instance
 from warpfit.decomposition.options import warn_of_unseen_slices
 from warpfit.estimators.base import as_samples, legacy_generator
 from warpfit.estimators.nmf_base import NMFBase
@@ -89,18 +89,18 @@ class SemiSupervisedNMF(NMFBase):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Learn components for each class of `y` in `X (samples, features)`."""
-        settings, count = self._settings(), checks.at_least(self.n_init, "n_init", 1)
+        settings, count = self._settings(), checks.starts(self.n_init)
         rank = checks.at_least(self.n_components_per_class, "n_components_per_class", 1)
         init, rng = checks.one_of(self.init, "init", INITS), legacy_generator(self.random_state)
-        source = Source(samples := as_samples(X), None, "X", signed=False)
+        source, samples = self._source(X), as_samples(X)
+        classes, dtype = _classes(y, source.shape[0]), source.dtype_for(self.dtype)
         device = source.device_for(self.device, rank, settings.likely_sweeps)
         bases, fits = [], []
         with working_on(device):
             # Checked whole, so that an error gives a place in X.
-            whole = self._operand(source, rank, device)
-            warn_of_unseen_slices(whole, labels_of(X, 2)[1], [1], "X")
+            whole = self._operand(source, rank, device, dtype)
+            warn_of_unseen_slices(whole, source.labels, [1], "X")
             del whole
-            classes = _classes(y, source.shape[0])
             if is_sparse(samples):
                 samples = (
                     samples.to_sparse_coo() if isinstance(X, torch.Tensor) else samples.tocsr()
@@ -109,7 +109,7 @@ class SemiSupervisedNMF(NMFBase):
                 for done, (name, rows) in enumerate(classes.items()):
                     update(done, "")
                     part = Source(_rows(samples, rows), None, f"class {name} of X")
-                    problem = Problem(self._operand(part, rank, device), settings)
+                    problem = Problem(self._operand(part, rank, device, dtype), settings)
                     start = init_for(init, rank, part.shape)
                     best = Restarts(problem, rank, count, start, rng).best(progress=False)
                     bases.append(unit_rows(best.factors[1])[0])

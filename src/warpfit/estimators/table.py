@@ -1,6 +1,5 @@
 """What `warpfit train` saves: an estimator, and how a table's columns become its input."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,6 +7,31 @@ import numpy as np
 import pandas as pd
 from sklearn.base import is_classifier
 from sklearn.utils import get_tags
+
+from warpfit.data.spelling import places_among, tidy, twins
+from warpfit.runtime.warning import keeping_filters, warn
+
+# pandas.read_csv turns these into NaN, unless it is told not to.
+_LOST = {"None", "NA", "N/A", "n/a", "NULL", "null", "NaN", "nan", "#N/A", "#NA", "<NA>"}
+
+
+def _one_hot(column: pd.Series, name: str, known: list[str]) -> np.ndarray:
+    """An empty text is missing. True is found as TRUE, and 7.0 as 007."""
+    codes, values = pd.factorize(column)
+    texts = [tidy(str(value)) for value in values]
+    were_text = column.dtype.kind not in "iuf"
+    places = np.array([*places_among(texts, known, are_codes=were_text), -1])
+    if not were_text and (alike := twins(known)):
+        warn(f"column {name!r} holds numbers, so {alike[0]} are alike. Read it with dtype=str")
+    if new := [text for text, place in zip(texts, places, strict=False) if text and place < 0]:
+        message = f"column {name!r} has {new[0]!r}, which training did not see"
+        warn(f"{message}. It counts as missing")
+    if (codes < 0).any() and (lost := sorted(_LOST & {*known})):
+        warn(
+            f"column {name!r} has NaN, which counts as missing, but {lost[0]!r} was one of its "
+            "values in training. Read the table with keep_default_na=False"
+        )
+    return places[codes][:, None] == np.arange(len(known))
 
 
 @dataclass(eq=False)
@@ -28,10 +52,10 @@ class TableModel:
     def fitted(cls, estimator: Any, table: pd.DataFrame, y: pd.Series) -> Self:
         numeric = table.select_dtypes("number")
         categories = {
-            name: sorted(table[name].dropna().unique()) for name in table if name not in numeric
+            name: sorted({*table[name].dropna()} - {""}) for name in table if name not in numeric
         }
         values = numeric.to_numpy(float) if is_classifier(estimator) else np.c_[numeric, y]
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # an empty column
+        with keeping_filters("Mean of empty slice", "Degrees of freedom"):  # an empty column
             means, spreads = np.nan_to_num([np.nanmean(values, 0), np.nanstd(values, 0)])
         scales = np.where(spreads > 1e-14 * abs(means), spreads, np.maximum(abs(means), 1))
         model = cls(estimator, str(y.name), [*numeric], categories, means, scales)
@@ -42,8 +66,13 @@ class TableModel:
         return model
 
     def _inputs(self, table: pd.DataFrame) -> np.ndarray:
-        if absent := [name for name in (*self.numeric, *self.categories) if name not in table]:
+        names = [*self.numeric, *self.categories]
+        places = places_among(names, [tidy(str(name)) for name in table.columns])
+        if absent := [name for name, place in zip(names, places, strict=True) if place < 0]:
             raise ValueError(f"the table lacks the columns {absent[:10]}")
+        if repeated := {*table.columns[places]} & {*table.columns[table.columns.duplicated()]}:
+            raise ValueError(f"the table has several columns named {min(repeated)!r}")
+        table = table.iloc[:, places].set_axis(names, axis=1)
         count = len(self.numeric)
         values = (table[self.numeric].to_numpy(float) - self.means[:count]) / self.scales[:count]
         parts = [
@@ -52,11 +81,7 @@ class TableModel:
             else np.where(np.isnan(values), 0, values)
         ]
         for name, known in self.categories.items():
-            text = table[name].astype("string")
-            parts.append(pd.Index(known).get_indexer(text)[:, None] == np.arange(len(known)))
-            if len(new := text[text.notna() & ~text.isin(known)]):
-                message = f"column {name!r} has {new.iloc[0]!r}, which training did not see"
-                warnings.warn(f"{message}. It counts as missing", stacklevel=3)
+            parts.append(_one_hot(table[name], name, known))
         return np.hstack(parts)
 
     def predict(self, table: pd.DataFrame) -> np.ndarray:

@@ -9,7 +9,8 @@ import torch
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
-from warpfit.data.arrays import is_instance, to_numpy
+from warpfit.data.arrays import to_numpy
+from warpfit.data.wrappers import is_instance
 
 
 def _on_host(values: Any) -> Any:

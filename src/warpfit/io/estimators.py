@@ -14,7 +14,7 @@ from warpfit.data.arrays import to_numpy
 from warpfit.estimators.base import Estimator
 from warpfit.io import labels
 
-_LABELS = ("classes_", "feature_names_in_")
+_LABELS = ("classes_", "feature_names_in_", "_feature_labels")
 _INNER_KINDS = {"MBPSearch": "MBPClassifier"}  # of an attribute that is an estimator
 
 
@@ -44,7 +44,9 @@ def taken_apart(kind: str, model: Estimator) -> tuple[dict[str, np.ndarray], dic
         "parameters": {name: _parameter(name, value) for name, value in parameters.items()},
         "tuples": [name for name, value in parameters.items() if isinstance(value, tuple)],
         "dicts": [name for name, value in parameters.items() if isinstance(value, Mapping)],
-        "labels": {n: labels.encode(getattr(model, n)) for n in _LABELS if hasattr(model, n)},
+        "labels": {
+            n: labels.encode(v) for n in _LABELS if (v := getattr(model, n, None)) is not None
+        },
         "attributes": {},
         "lists": {},
         "models": {},
@@ -82,5 +84,6 @@ def assembled(kind: str, arrays: dict[str, Any], details: dict[str, Any]) -> Est
         setattr(model, name, found[name])
     if "feature_names_in_" in found:
         model.feature_names_in_ = found["feature_names_in_"].astype(object)
+    model._feature_labels = found.get("_feature_labels")
     model._check_fitted_shapes()
     return model

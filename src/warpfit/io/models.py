@@ -54,5 +54,5 @@ def load(path: str | PathLike[str]) -> Any:
         raise ValueError(f"{path} holds a {kind!r}, which this warpfit does not know. Upgrade it")
     try:
         return _module(kind).assembled(kind, arrays, details)
-    except (LookupError, TypeError, ValueError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise ValueError(f"{path} is damaged ({error!r})") from None

@@ -9,16 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.arrays import (
-    Array,
-    as_array,
-    float_type,
-    home_of,
-    is_instance,
-    like,
-    shared,
-    to_tensor,
-)
+from warpfit.data.arrays import Array, as_array, float_type, home_of, like, shared, to_tensor
+from warpfit.data.wrappers import is_instance
 from warpfit.runtime.memory import working_on
 
 PRODUCT_DTYPES = {

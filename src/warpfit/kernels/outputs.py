@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from warpfit.ops.layout import Layout
-from warpfit.runtime.memory import empty, format_bytes
+from warpfit.runtime.host import format_bytes
+from warpfit.runtime.memory import empty
 
 
 def allocate(shape: tuple[int, ...], like: Tensor) -> Tensor:

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from warpfit.data import checks
+from warpfit.data.alignment import aligned_factor
 from warpfit.data.arrays import Array, like, memory_order, to_tensor, transposed
 from warpfit.data.coordinates import Coordinates, as_coordinates
-from warpfit.data.labels import labelled_like
+from warpfit.data.labels import labelled_like, labels_of, mode_of
 from warpfit.kernels.gradients import MTTKRP, TTM
 from warpfit.kernels.inputs import common_device, common_dtype
 from warpfit.ops import khatri_rao as khatri_rao_op
@@ -21,15 +23,30 @@ from warpfit.runtime.precision import Precision, check_precision
 _SMALLER = "Compute the result in parts"
 
 
-def ttm(x: Any, matrix: Any, mode: int, *, precision: Precision = "highest") -> Any:
+def _mode_of(mode: int | str, x: Any, order: int) -> int:
+    return mode_of(
+        mode, labels_of(x, order)[0] if isinstance(mode, str) else (None,) * order, "mode"
+    )
+
+
+def _in_order(matrix: Any, axis: int, x: Any, mode: int) -> Any:
+    """If it has the labels of `x` in another order. Any other labels are ignored."""
+    if any(labels is not None for labels in labels_of(matrix, 2)[1]):
+        with suppress(ValueError):
+            return aligned_factor(matrix, labels_of(x, mode + 1)[1][mode], axis, "matrix")
+    return matrix
+
+
+def ttm(x: Any, matrix: Any, mode: int | str, *, precision: Precision = "highest") -> Any:
     """Multiply the tensor `x` along `mode` by `matrix`, of shape `(new size, x.shape[mode])`.
 
     Runs where its inputs are, and returns the kind of array that `x` is. `precision` is
     "highest", "high" or "fast", and matters only for float32 on a GPU.
     """
     check_precision(precision)
-    array, matrix = checks.as_tensor_of_order_2_or_more(x), checks.as_matrix(matrix, "matrix")
-    mode = checks.mode_index(mode, array.ndim)
+    array = checks.as_tensor_of_order_2_or_more(x)
+    mode = _mode_of(mode, x, array.ndim)
+    matrix = checks.as_matrix(_in_order(matrix, 1, x, mode), "matrix")
     if matrix.shape[1] != array.shape[mode]:
         raise ValueError(
             f"matrix must have shape (new size, {array.shape[mode]}) to match mode {mode} of x, "
@@ -48,7 +65,9 @@ def ttm(x: Any, matrix: Any, mode: int, *, precision: Precision = "highest") -> 
     return labelled_like(like(result, x), x, [None if m == mode else m for m in range(array.ndim)])
 
 
-def mttkrp(x: Any, factors: Sequence[Any], mode: int, *, precision: Precision = "highest") -> Any:
+def mttkrp(
+    x: Any, factors: Sequence[Any], mode: int | str, *, precision: Precision = "highest"
+) -> Any:
     """The unfolding of `x` along `mode` times the Khatri-Rao product of the other factors.
 
     `factors` has a matrix `(x.shape[m], rank)` for each mode m; that of `mode` is ignored and
@@ -57,14 +76,16 @@ def mttkrp(x: Any, factors: Sequence[Any], mode: int, *, precision: Precision = 
     """
     check_precision(precision)
     array = as_coordinates(x, "x") or checks.as_tensor_of_order_2_or_more(x)
-    mode = checks.mode_index(mode, len(array.shape))
+    mode = _mode_of(mode, x, len(array.shape))
     factors = _as_list(factors, "factors")
     if len(factors) != len(array.shape):
         raise ValueError(
             f"factors must be a list with one matrix for each of {len(array.shape)} modes, "
             f"not {len(factors)} entries"
         )
-    others = _same_width({m: f for m, f in enumerate(factors) if m != mode}, "factors")
+    others = _same_width(
+        {m: _in_order(f, 0, x, m) for m, f in enumerate(factors) if m != mode}, "factors"
+    )
     for m, factor in others.items():
         if len(factor) != array.shape[m]:
             raise ValueError(

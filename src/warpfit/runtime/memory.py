@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from numbers import Real
 
 import numpy as np
-import psutil
 import torch
 
-_PREFIXES = ["", "k", "m", "g", "t"]
+from warpfit.runtime.host import PREFIXES, format_bytes, free_memory
 
 # Asking the system how much is free costs more than a job this small.
 _ALWAYS_FITS = 64 << 20
 _HUGE_PAGES_FROM = 4 << 20
+_REFUSED = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
 
 
 def parse_budget(max_memory: float | str | None) -> int | None:
@@ -24,15 +24,10 @@ def parse_budget(max_memory: float | str | None) -> int | None:
         found = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", max_memory.lower())
         if found:
             base = 1024 if found[3] else 1000
-            return int(float(found[1]) * base ** _PREFIXES.index(found[2] or ""))
+            return int(float(found[1]) * base ** PREFIXES.index(found[2] or ""))
     elif isinstance(max_memory, Real) and 0 < max_memory < float("inf"):
         return int(max_memory)
     raise ValueError(f"max_memory must be bytes or a size such as '4GB', not {max_memory!r}")
-
-
-def format_bytes(count: float, rounded: Callable[[float], int] = round) -> str:
-    power = min((len(str(int(count))) - 1) // 3, len(_PREFIXES) - 1)
-    return f"{rounded(10 * count / 1000**power) / 10:,.1f} {_PREFIXES[power].upper()}B"
 
 
 def room(device: torch.device, wanted: int, budget: int | None = None) -> int:
@@ -42,7 +37,7 @@ def room(device: torch.device, wanted: int, budget: int | None = None) -> int:
     if wanted <= _ALWAYS_FITS:
         return wanted
     if device.type != "cuda":
-        return min(wanted, psutil.virtual_memory().available)
+        return min(wanted, free_memory())
     free = torch.cuda.mem_get_info(device)[0]
     if free < wanted:
         free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -100,3 +95,6 @@ class working_on:
         torch.cuda._maybe_exchange_device(self._previous)
         if isinstance(error, torch.OutOfMemoryError):
             raise MemoryError(". ".join(str(error).split(". ")[:3])) from None
+        if isinstance(error, RuntimeError) and (asked := _REFUSED.search(str(error))):
+            size = format_bytes(int(asked[1]))
+            raise MemoryError(f"the memory is full: {size} more could not be allocated") from None

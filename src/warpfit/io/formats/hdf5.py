@@ -1,6 +1,5 @@
 """HDF5 files, and the matrix and names in AnnData's."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,8 +10,10 @@ import numpy as np
 import scipy.sparse
 
 from warpfit.data.disk import left_on_disk
-from warpfit.data.labels import Labelled
-from warpfit.io.contents import checked_sparse, chosen_key, require_memory
+from warpfit.data.wrappers import Labelled
+from warpfit.io.formats.contents import checked_sparse, chosen_key, require_memory
+from warpfit.io.paths import Options
+from warpfit.runtime.warning import warn
 
 _CONVENTIONS = ("_FillValue", "missing_value", "scale_factor", "add_offset")
 
@@ -22,7 +23,7 @@ def opened(path: Path) -> Iterator[h5py.File]:
     try:
         with h5py.File(path, "r") as file:
             yield file
-    except (OSError, KeyError, RuntimeError, TypeError) as error:
+    except (OSError, LookupError, RuntimeError, TypeError, AttributeError) as error:
         raise ValueError(
             f"it is damaged, is not HDF5, or needs a filter that h5py lacks ({error})"
         ) from None
@@ -31,6 +32,14 @@ def opened(path: Path) -> Iterator[h5py.File]:
 def whole(dataset: h5py.Dataset) -> np.ndarray:
     require_memory(dataset.shape, dataset.dtype.itemsize)
     return np.asarray(dataset[()])
+
+
+def texts(dataset: h5py.Dataset) -> list[str]:
+    return _decoded(whole(dataset))
+
+
+def _decoded(names: np.ndarray) -> list[str]:
+    return [name.decode() if isinstance(name, bytes) else str(name) for name in names]
 
 
 def numbers(dataset: h5py.Dataset, lazy: bool) -> Any:
@@ -72,16 +81,27 @@ def _shape(node: Any) -> tuple[int, ...] | None:
 def _array(node: Any, lazy: bool) -> Any:
     if isinstance(node, h5py.Dataset):
         if codes := [name for name in _CONVENTIONS if name in node.attrs]:
-            warnings.warn(
-                f"{node.name} has the attributes {codes}, which are not applied", stacklevel=5
-            )
+            warn(f"{node.name} has the attributes {codes}, which are not applied")
         if node.is_virtual:
-            warnings.warn(f"{node.name} is virtual: an absent source reads as zeros", stacklevel=5)
+            warn(f"{node.name} is virtual: an absent source reads as zeros")
         return numbers(node, lazy)
     parts = tuple(whole(node[name]) for name in ("data", "indices", "indptr"))
     return checked_sparse(
         getattr(scipy.sparse, f"{_sparse_format(node)}_array")(parts, _shape(node))
     )
+
+
+def _column(node: Any) -> np.ndarray:
+    """Of one of AnnData's tables."""
+    if isinstance(node, h5py.Dataset):
+        if "categories" not in node.attrs:
+            return whole(node)
+        categories, codes = node.file[node.attrs["categories"]], node  # as version 0.7 has them
+    elif "values" in node:
+        return whole(node["values"])
+    else:
+        categories, codes = node["categories"], node["codes"]
+    return np.append(_column(categories).astype(object), "nan")[whole(codes)]  # -1 is missing
 
 
 def _names(table: Any, count: int) -> np.ndarray | None:
@@ -91,15 +111,14 @@ def _names(table: Any, count: int) -> np.ndarray | None:
     if isinstance(table, h5py.Dataset):  # before version 0.7, an array of records
         names = whole(table)["index"]
     else:
-        index = table[attribute(table, "_index")]
-        names = whole(index if isinstance(index, h5py.Dataset) else index["values"])
+        names = _column(table[attribute(table, "_index")])
     if len(names) != count:
         raise ValueError(f"{table.name} has {len(names)} names, but the matrix has {count}")
-    return np.array([name.decode() if isinstance(name, bytes) else name for name in names], str)
+    return np.array(_decoded(names), str)
 
 
-def load(path: Path, key: str | None, lazy: bool) -> Labelled:
-    is_anndata = path.suffix.lower() == ".h5ad"
+def load(path: Path, options: Options, lazy: bool) -> Labelled:
+    key, is_anndata = options.key, path.suffix.lower() == ".h5ad"
     with opened(path) as file:
         linked = {key.strip("/"): file[key]} if key and key in file else {}
         shapes = {

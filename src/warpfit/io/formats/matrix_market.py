@@ -4,18 +4,20 @@ NumPy reads the numbers. SciPy's reader takes "1,5" for 1 and "1.5D+02" for 1.5,
 last line that ends in a space.
 """
 
-from collections.abc import Iterator
-from typing import Any, TextIO
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import scipy.sparse
 
-from warpfit.io.text_table import Columns, read_table
-
-Lines = Iterator[tuple[int, str]]
+from warpfit.data.wrappers import Labelled
+from warpfit.io.formats.contents import require_memory
+from warpfit.io.formats.lines import Columns, Lines, next_filled, read_records
+from warpfit.io.paths import Options, as_text
 
 _FIELDS: dict[str, Columns] = {
     "real": [("value", np.float64)],
+    "float": [("value", np.float64)],
     "double": [("value", np.float64)],
     "complex": [("value", np.float64), ("imaginary", np.float64)],
     "integer": [("value", np.int64)],
@@ -23,6 +25,7 @@ _FIELDS: dict[str, Columns] = {
     "pattern": [],
 }
 _MIRRORS = {"symmetric": np.positive, "skew-symmetric": np.negative, "hermitian": np.conj}
+_MOST_SPARE_ROWS = 1 << 28  # each takes a pointer, so a slip in the size line would take the memory
 
 
 def _header(lines: Lines) -> tuple[bool, str, str, list[int]]:
@@ -36,7 +39,7 @@ def _header(lines: Lines) -> tuple[bool, str, str, list[int]]:
         if word not in known:
             raise ValueError(f"its first line has {word!r} in place of {' or '.join(known)}")
     is_sparse, field, symmetry = banner[2] == "coordinate", banner[3], banner[4]
-    sizes = next((words for _, line in lines if (words := line.partition("%")[0].split())), [])
+    sizes = next_filled(lines, "%")[1].partition("%")[0].split()
     if len(sizes) != 2 + is_sparse or not all(w.isdecimal() and int(w) < 2**63 for w in sizes):
         expected = "rows, columns and entries" if is_sparse else "rows and columns"
         raise ValueError(f"its size line must give the {expected}, but is {' '.join(sizes)[:80]!r}")
@@ -48,7 +51,7 @@ def _header(lines: Lines) -> tuple[bool, str, str, list[int]]:
 
 
 def _entries(lines: Lines, columns: Columns, count: int) -> np.ndarray:
-    entries = read_table(lines, columns, "%")
+    entries = read_records(lines, columns, "%")
     if len(entries) != count:
         raise ValueError(f"its size line promises {count} entries, but it has {len(entries)}")
     return entries
@@ -77,6 +80,12 @@ def _dense(lines: Lines, field: str, symmetry: str, height: int, width: int) -> 
 
 
 def _sparse(lines: Lines, field: str, symmetry: str, height: int, width: int, count: int) -> Any:
+    if height > count + _MOST_SPARE_ROWS:
+        raise ValueError(
+            f"its size line has {height:,} rows for {count:,} entries, but the limit is "
+            f"{_MOST_SPARE_ROWS:,} more rows than entries. Number the rows without gaps"
+        )
+    require_memory([height], 8)
     entries = _entries(lines, [("row", np.int64), ("column", np.int64), *_FIELDS[field]], count)
     rows, columns, values = entries["row"] - 1, entries["column"] - 1, _values(entries, field)
     outside = (rows < 0) | (rows >= height) | (columns < 0) | (columns >= width)
@@ -101,7 +110,9 @@ def _sparse(lines: Lines, field: str, symmetry: str, height: int, width: int, co
     return scipy.sparse.csr_array((values, places), (height, width))
 
 
-def parse(file: TextIO) -> Any:
+def load(path: Path, options: Options, lazy: bool) -> Labelled:
     """A CSR array for coordinates, or an ndarray."""
-    is_sparse, field, symmetry, sizes = _header(lines := enumerate(file, 1))
-    return (_sparse if is_sparse else _dense)(lines, field, symmetry, *sizes)
+    options.refuse_key()
+    with as_text(path, options.encoding, "replace") as text:
+        is_sparse, field, symmetry, sizes = _header(lines := enumerate(text, 1))
+        return Labelled.plain((_sparse if is_sparse else _dense)(lines, field, symmetry, *sizes))

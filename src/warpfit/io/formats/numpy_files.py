@@ -1,5 +1,6 @@
 """The .npy and .npz files of NumPy and SciPy."""
 
+from pathlib import Path
 from tokenize import TokenError
 from typing import Any, BinaryIO
 from zipfile import BadZipFile
@@ -10,14 +11,30 @@ import scipy
 from numpy.lib.format import MAGIC_PREFIX
 from numpy.lib.npyio import NpzFile
 
-from warpfit.io.contents import checked_sparse
+from warpfit.data.wrappers import Labelled
+from warpfit.io.formats.contents import checked_sparse, require_memory
+from warpfit.io.paths import Options
 
 _DAMAGED = (ValueError, EOFError, OSError, RuntimeError, BadZipFile, ZlibError, TokenError)
 
 
-def load(file: BinaryIO, key: str | None, lazy: bool) -> Any:
-    mapped = lazy and file.read(len(MAGIC_PREFIX)) == MAGIC_PREFIX
-    file.seek(0)
+def load(path: Path, options: Options, lazy: bool) -> Labelled:
+    with path.open("rb") as file:
+        is_plain = file.read(len(MAGIC_PREFIX)) == MAGIC_PREFIX
+        file.seek(0)
+        if is_plain and not lazy:
+            require_memory([path.stat().st_size], 1, ". Map it with numpy.load(path, 'r')")
+        return Labelled.plain(_array(file, options.key, is_plain and lazy))
+
+
+def _member(archive: NpzFile, name: str) -> Any:
+    assert archive.zip is not None
+    sizes = {entry.filename: entry.file_size for entry in archive.zip.infolist()}
+    require_memory([sizes.get(f"{name}.npy", 0)], 1)
+    return archive[name]
+
+
+def _array(file: BinaryIO, key: str | None, mapped: bool) -> Any:
     try:
         content = np.load(file.name, "r") if mapped else np.load(file, allow_pickle=False)
         if not isinstance(content, NpzFile):
@@ -53,9 +70,9 @@ def _choose(archive: NpzFile, key: str | None) -> np.ndarray:
     if key is not None:
         if key not in archive.files:
             raise LookupError(f"it has no array {key!r}. Its keys are {archive.files}")
-        return archive[key]
+        return _member(archive, key)
     if len(archive.files) == 1:
-        return archive[archive.files[0]]
+        return _member(archive, archive.files[0])
     tensors = [array for name in archive.files if (array := _tensor(archive, name)) is not None]
     if len(tensors) != 1:
         raise LookupError(
@@ -67,7 +84,7 @@ def _choose(archive: NpzFile, key: str | None) -> np.ndarray:
 
 def _tensor(archive: NpzFile, name: str) -> np.ndarray | None:
     try:
-        array = np.asarray(archive[name])
+        array = np.asarray(_member(archive, name))
     except ValueError:  # pickled objects, such as labels saved from pandas
         return None
     return array if array.ndim >= 2 and array.dtype.kind in "biufc" else None

@@ -1,23 +1,24 @@
-"""What the readers of binary files check before they trust them."""
+"""What the readers of files check before they trust them."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import scipy
-import torch
 
-from warpfit.runtime.memory import format_bytes, room
+from warpfit.runtime.host import format_bytes, free_memory
 
 _MOST_LISTED = 12
 
 
 def require_memory(shape: Sequence[int], itemsize: int, remedy: str = "") -> None:
     size = math.prod(shape) * itemsize
-    if (free := room(torch.device("cpu"), size)) < size:
+    if (free := free_memory()) < size:
+        subject = f"an array of shape {tuple(shape)}" if shape[1:] else "it"
         raise MemoryError(
-            f"an array of shape {tuple(shape)} needs {format_bytes(size)}, but only "
-            f"{format_bytes(free)} of memory is free{remedy}"
+            f"{subject} needs {format_bytes(size)}, but only {format_bytes(free)} of memory is "
+            f"free{remedy}"
         )
 
 
@@ -30,6 +31,23 @@ def checked_sparse(matrix: Any) -> Any:
         if (matrix.indptr[1:] < matrix.indptr[:-1]).any():
             raise ValueError("indptr must be a non-decreasing sequence")
     return getattr(scipy.sparse, f"{matrix.format}_array")(matrix)
+
+
+def sparse_tensor(indices: np.ndarray, values: np.ndarray, shape: Any) -> Any:
+    """An n-D COO array, from `indices (entries, order)` that count from 1."""
+    if len(shape) < 2:
+        raise ValueError("its tensor must have at least 2 modes")
+    for column, size in zip(indices.T, shape, strict=True):
+        if (wrong := ~((column >= 1) & (column < 2**53) & (column == column.round()))).any():
+            raise ValueError(
+                f"entry {wrong.argmax() + 1} has the index {column[wrong.argmax()]:g}, but indices "
+                "are whole numbers that count from 1"
+            )
+        if (wrong := column > size).any():
+            raise ValueError(f"entry {wrong.argmax() + 1} lies outside its sizes, {shape}")
+    index = scipy.sparse.get_index_dtype(maxval=int(max(shape)))
+    places = tuple((column - 1).astype(index) for column in indices.T)
+    return scipy.sparse.coo_array((values, places), tuple(map(int, shape)))
 
 
 def chosen_key(shapes: Mapping[str, Sequence[int]], key: str | None) -> str:

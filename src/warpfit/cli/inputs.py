@@ -1,0 +1,43 @@
+"""A command's data and its mask."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from warpfit.cli.options import names_in
+from warpfit.data.wrappers import Labelled
+from warpfit.io.arrays import is_table, read_labelled, reading_table
+from warpfit.io.paths import Options
+
+
+def reading_options(given: dict[str, Any]) -> Options:
+    """From those of a command."""
+    modes = names_in([given["modes"]]) if given.get("modes") else None
+    own = {name: given.get(name) for name in ("key", "value", "sep", "decimal")}
+    return Options(**own, modes=modes, encoding=given["encoding"])
+
+
+def source_name(files: list[Path]) -> str:
+    return files[0].name + f" and {len(files) - 1} more" * (len(files) > 1)
+
+
+def read_mask(path: Path, of_data: Options) -> Labelled:
+    """A table is read as the data's was, but may have its own separator and column of values."""
+    options = Options(encoding=of_data.encoding)
+    if not is_table(path, options):
+        return read_labelled([path], options, lazy=True)
+    from warpfit.io.tables.delimited import SEPARATORS
+
+    if of_data.sep is not None and of_data.sep not in SEPARATORS:
+        options = replace(options, sep=of_data.sep)
+    if of_data.modes and of_data.value:
+        with reading_table(path, options) as table:
+            if all(map(table.has, of_data.modes)):
+                modes = table.places(of_data.modes)
+                others = [name for i, name in enumerate(table.header) if name and i not in modes]
+                value = others[0] if len(others) == 1 else of_data.value
+                options = replace(options, modes=of_data.modes, value=value)
+    mask = read_labelled([path], options)
+    return mask._replace(values=np.nan_to_num(mask.values)) if options.modes else mask

@@ -1,0 +1,50 @@
+"""libsvm's text, through scikit-learn: each line has a target, and then index:value pairs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+from sklearn.datasets import load_svmlight_file
+
+from warpfit.data.wrappers import Labelled
+from warpfit.io.formats.contents import require_memory
+from warpfit.io.paths import Options, by_a_library, opened
+from warpfit.io.tables.table import Table
+
+TARGET = "y"
+
+
+def _parse(path: Path) -> tuple[Any, np.ndarray, np.ndarray]:
+    """The matrix, each column's index in the file, and the targets."""
+    with opened(path) as file, by_a_library("libsvm's text"):
+        x, y = load_svmlight_file(file, zero_based=True)
+    if not len(y):
+        raise ValueError("it has no entries")
+    require_memory(x.shape[1:], 8, ". Check its largest index")
+    first = int(x.nnz > 0 and x.indices.min() > 0)
+    return scipy.sparse.csr_array(x[:, first:]), np.arange(first, x.shape[1]), y
+
+
+def load(path: Path, options: Options, lazy: bool) -> Labelled:
+    """Samples × features, or with the key "y" their targets."""
+    if options.key not in (None, "X", TARGET):
+        raise ValueError(f"it has no array {options.key!r}. Its keys are 'X' and {TARGET!r}")
+    x, indices, y = _parse(path)
+    if options.key == TARGET:
+        return Labelled.plain(y)
+    return Labelled(x, ("sample", "feature"), (None, indices))
+
+
+def table(path: Path, options: Options, expected: Sequence[str]) -> Table:
+    """Its columns are the target and the indices. Those `expected` and absent hold zeros."""
+    options.refuse_key()
+    x, indices, y = _parse(path)
+    require_memory(x.shape, 24, ". A table is held dense")
+    names = [*dict.fromkeys([*map(str, indices), *filter(str.isdecimal, expected)])]
+    x.resize(len(y), len(names))
+    cells = pd.DataFrame(x.toarray())
+    cells.insert(0, TARGET, [repr(value).removesuffix(".0") for value in y.tolist()])
+    return Table([TARGET, *names], cells, lambda index: index + 1)

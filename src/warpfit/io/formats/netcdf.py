@@ -1,0 +1,44 @@
+"""NetCDF, through xarray, which applies its fill values, scales and calendars."""
+
+from pathlib import Path
+
+import xarray as xr
+
+from warpfit.data.labels import labels_of
+from warpfit.data.wrappers import Labelled
+from warpfit.io.formats.contents import chosen_key, require_memory
+from warpfit.io.paths import Options, by_a_library
+
+
+def _with_times(found: xr.DataArray) -> xr.DataArray:
+    """Times stay numbers where their calendar is not the usual one."""
+    for dim in found.dims:
+        if dim in found.coords:
+            try:
+                axis = xr.Dataset(coords={dim: found[dim].variable})
+                found = found.assign_coords(xr.decode_cf(axis, decode_timedelta=False).coords)
+            except (ValueError, OverflowError):
+                continue
+    return found
+
+
+def load(path: Path, options: Options, lazy: bool) -> Labelled:
+    group, _, key = (options.key or "").strip("/").rpartition("/")
+    with path.open("rb") as file:
+        is_classic = file.read(3) == b"CDF"
+        file.seek(0)
+        with by_a_library("NetCDF"):
+            data = xr.open_dataset(
+                file,
+                engine="scipy" if is_classic else "h5netcdf",
+                group=group or None,
+                decode_times=False,
+                decode_timedelta=False,
+                decode_coords="all",  # so that the bounds of a grid are no data
+            )
+        with data:
+            shapes = {str(n): v.shape for n, v in data.data_vars.items() if v.dtype.kind in "biufc"}
+            found = data[chosen_key(shapes, key or None)]
+            require_memory(found.shape, found.dtype.itemsize)
+            with by_a_library("NetCDF"):
+                return Labelled(found.to_numpy(), *labels_of(_with_times(found), found.ndim))

@@ -1,0 +1,128 @@
+"""10x Genomics' counts from Cell Ranger, as genes × cells: a folder of three files, or HDF5."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from warpfit.data.wrappers import Labelled
+from warpfit.io.formats import hdf5, matrix_market
+from warpfit.io.formats.contents import checked_sparse
+from warpfit.io.paths import Options, as_text, optional, reading, uncompressed
+from warpfit.runtime.warning import warn
+
+_MATRIX = "matrix.mtx"
+
+
+class Counts(NamedTuple):
+    values: Any  # cells × genes
+    barcodes: list[str]
+    symbols: list[str]
+    about_genes: dict[str, list[str]]  # named as in scanpy
+
+    def labelled(self) -> Labelled:
+        """A repeated symbol gets -1, -2 and so on."""
+        sizes = len(self.barcodes), *map(len, (self.symbols, *self.about_genes.values()))
+        if sizes[0] != self.values.shape[0] or {*sizes[1:]} != {self.values.shape[1]}:
+            raise ValueError(
+                f"it has {sizes[0]} barcodes and {sizes[1]} features, but its matrix has "
+                f"{self.values.shape[0]} and {self.values.shape[1]}"
+            )
+        if len(kinds := Counter(self.about_genes.get("feature_types", ()))) > 1:
+            warn(f"its features are of several types, which are all kept: {dict(kinds)}")
+        names, taken, repeats = [], {*self.symbols}, Counter[str]()
+        for symbol in self.symbols:
+            name = symbol
+            while repeats[symbol] and (name := f"{symbol}-{repeats[symbol]}") in taken:
+                repeats[symbol] += 1
+            repeats[symbol] += 1
+            names.append(name)
+            taken.add(name)
+        return Labelled(self.values, ("obs", "var"), (np.array(self.barcodes), np.array(names)))
+
+    def as_anndata(self) -> Any:
+        anndata = optional("anndata", "anndata", "an AnnData")
+        values, _, (cells, genes) = self.labelled()
+        obs, var = {"obs_names": cells}, {"var_names": genes} | self.about_genes
+        return anndata.AnnData(scipy.sparse.csr_matrix(values), obs, var)
+
+
+def _beside(matrix: Path, *names: str) -> Path | None:
+    """Archives such as GEO put a sample's name before each of the three."""
+    prefix = uncompressed(matrix).name.removesuffix(_MATRIX)
+    paths = (matrix.with_name(prefix + name + end) for name in names for end in ("", ".gz"))
+    return next(filter(Path.is_file, paths), None)
+
+
+def _columns(path: Path, options: Options) -> list[list[str]]:
+    with reading(path), as_text(path, options.encoding) as text:
+        rows = [line.rstrip("\n").split("\t") for line in text if line.strip()]
+    return [[*column] for column in zip(*rows, strict=False)] or [[]]
+
+
+def _in_folder(folder: Path, options: Options) -> Counts:
+    """The key is what stands before the files' names."""
+    paths = sorted(folder.glob(f"*{_MATRIX}*"), reverse=True)
+    found = {
+        n.removesuffix(_MATRIX): p for p in paths if (n := uncompressed(p).name).endswith(".mtx")
+    }
+    if not found:
+        raise ValueError(
+            f"it is a folder, but has no {_MATRIX} as one from 10x does. To stack the files in it, "
+            "name them all"
+        )
+    if (matrix := found.get(options.key or (min(found) if len(found) == 1 else "/"))) is None:
+        raise ValueError(f"choose one of its samples with --key or key=: {sorted(found)}")
+    cells, genes = _beside(matrix, "barcodes.tsv"), _beside(matrix, "features.tsv", "genes.tsv")
+    if cells is None or genes is None:
+        raise ValueError(
+            f"beside {matrix.name} it needs barcodes.tsv, and features.tsv or genes.tsv"
+        )
+    ids, *more = _columns(genes, options)
+    about = dict(zip(("gene_ids", "feature_types"), [ids, *more[1:]], strict=False))
+    with reading(matrix):
+        values = matrix_market.load(matrix, Options(encoding=options.encoding), False).values
+    barcodes = _columns(cells, options)[0]
+    return Counts(scipy.sparse.csr_array(values.T), barcodes, more[0] if more else ids, about)
+
+
+def _in_hdf5(path: Path, key: str | None) -> Counts | None:
+    """Version 2 has a group for each genome, which the key names. Version 3 has one group."""
+    with hdf5.opened(path) as file:
+        parts = {"barcodes", "data", "indices", "indptr", "shape"}
+        groups = [n for n in file if hasattr(node := file.get(n), "keys") and parts <= {*node}]
+        if not groups or (key is not None and key not in groups):
+            return None
+        if key is None and groups[1:]:
+            raise ValueError(f"it holds several genomes. Choose with --key or key=: {groups}")
+        group = file[key or groups[0]]
+        symbols, about = "gene_names", {"gene_ids": "genes"}
+        if "features" in group:
+            symbols, about = "features/name", {"gene_ids": "features/id"}
+            about |= {"feature_types": "features/feature_type", "genome": "features/genome"}
+        arrays = tuple(hdf5.whole(group[name]) for name in ("data", "indices", "indptr"))
+        return Counts(
+            checked_sparse(scipy.sparse.csr_array(arrays, tuple(hdf5.whole(group["shape"])[::-1]))),
+            hdf5.texts(group["barcodes"]),
+            hdf5.texts(group[symbols]),
+            {column: hdf5.texts(group[name]) for column, name in about.items() if name in group},
+        )
+
+
+def counts_in(path: Path, options: Options) -> Counts | None:
+    """None for HDF5 of another kind."""
+    return _in_folder(path, options) if path.is_dir() else _in_hdf5(path, options.key)
+
+
+def with_names(matrix: Path, data: Labelled, options: Options) -> Labelled:
+    """One of a folder's files that is read alone stays genes × cells."""
+    cells, genes = _beside(matrix, "barcodes.tsv"), _beside(matrix, "features.tsv", "genes.tsv")
+    if cells is None or genes is None or not scipy.sparse.issparse(data.values):
+        return data
+    barcodes, symbols = _columns(cells, options)[0], _columns(genes, options)[:2][-1]
+    if data.values.shape != (len(symbols), len(barcodes)):
+        return data
+    named = Counts(data.values.T, barcodes, symbols, {}).labelled().transposed()
+    return named._replace(values=data.values)

@@ -1,0 +1,197 @@
+"""Text with separators. Its first lines give its form, and pandas reads the rows."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+import pandas as pd
+
+from warpfit.io.paths import Options, as_text, extension_of
+from warpfit.io.tables.header import Header, Record, has_text, header_of, usual_width
+from warpfit.io.tables.numbers import decimals_for, is_missing, value_of
+from warpfit.io.tables.table import Numeric, Table
+from warpfit.runtime.warning import warn
+
+SEPARATORS = "\t;,|"
+_SEP_LINE = re.compile(r'"?sep=(.)"?\s*', re.I)  # Excel's
+_FIRST_LINES, _FIRST_BYTES, _LEAST_LINES = 500, 1 << 17, 12
+_BLOCK = 1 << 20
+# From 3.1, pandas rounds every number correctly, and warns of this option.
+_ROUNDS_WELL = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
+_EXACTLY = {} if _ROUNDS_WELL else {"float_precision": "round_trip"}
+
+
+def _reader(lines: Iterable[str], sep: str, strict: bool = False) -> Any:
+    lines = (" ".join(line.split()) for line in lines) if sep == " " else lines
+    return csv.reader(lines, delimiter=sep, skipinitialspace=True, strict=strict)
+
+
+def _records(lines: list[str], sep: str) -> dict[int, Record]:
+    """By the line that they end on, without the empty ones."""
+    found, reader = {}, _reader(lines, sep)
+    with suppress(csv.Error):  # with a wrong separator, a field may be too long
+        for record in filter(has_text, reader):
+            found[reader.line_num] = record
+    return found
+
+
+def _separator(lines: list[str], extension: str) -> str:
+    """The one that gives most lines the same number of fields.
+
+    `csv.Sniffer` fails below a title, and takes a decimal comma in every row for the separator.
+    """
+    candidates = SEPARATORS + " " * (extension not in (".csv", ".tsv"))
+    shapes = {sep: usual_width(_records(lines, sep).values()) for sep in candidates}
+    scores = {
+        sep: (count, sep != " ", width) for sep, (width, count) in shapes.items() if width > 1
+    }
+    if not scores or "\t" in scores:  # text seldom holds a tab by chance
+        return "\t" if scores or extension == ".tsv" else ","
+    best = [sep for sep, score in scores.items() if score == max(scores.values())]
+    if best[1:]:
+        raise ValueError(
+            f"either {best[0]!r} or {best[1]!r} could separate its columns. Say which with --sep "
+            "or sep="
+        )
+    return best[0]
+
+
+def _first_lines(text: IO[str]) -> list[str]:
+    lines = [*islice(text, _LEAST_LINES)]
+    return lines + text.readlines(_FIRST_BYTES)[:_FIRST_LINES]
+
+
+@dataclass
+class _Body:
+    """The records below the header."""
+
+    path: Path
+    encoding: str
+    sep: str
+    header: Header
+
+    @contextmanager
+    def text(self) -> Iterator[IO[str]]:
+        with as_text(self.path, self.encoding) as text:
+            for _ in range(self.header.line):
+                text.readline()
+            yield text
+
+    def records(self) -> Iterator[tuple[int, Record]]:
+        """With their lines, the empty ones too."""
+        with self.text() as text:
+            reader = _reader(text, self.sep, strict=True)
+            try:
+                for record in reader:
+                    yield self.header.line + reader.line_num, record
+            except csv.Error as error:
+                raise ValueError(
+                    f"line {self.header.line + reader.line_num} is not CSV ({error}). Check its "
+                    "quotes, and the separator"
+                ) from None
+
+    def line_of(self, index: int) -> int:
+        return next(islice(self.records(), index, None))[0]
+
+    def is_regular(self) -> bool:
+        """A quick test that every line has just its separators, and none within quotes."""
+        others, block = bytes({*range(256)} - {*f'{self.sep}"\n\0'.encode()}), ""
+        with self.text() as text:
+            blocks = iter(partial(text.read, _BLOCK), "")
+            marks = b"".join((block := b).encode().translate(None, others) for b in blocks)
+        if b"\0" in marks:
+            line = self.header.line + 1 + marks.count(b"\n", 0, marks.index(b"\0"))
+            raise ValueError(f"line {line} has a NUL character. The file may be damaged")
+        marks = marks.replace(b'""', b"") + b"\n" * (not block.endswith("\n"))
+        each = (self.sep * (len(self.header.names) - 1) + "\n").encode()
+        return self.sep != " " and marks == each * marks.count(b"\n")
+
+    def count(self) -> int:
+        """Of the records above any notes. pandas would fill up a short one in silence."""
+        width, after_gap, records, count = len(self.header.names), False, self.records(), 0
+        for index, (line, record) in enumerate(records):
+            if len(record) != width and has_text(record):
+                rest = [len(later) for _, later in records if has_text(later)]
+                if not (after_gap and count) or width in rest:
+                    raise self._wrong_width(line, len(record), is_last=width not in rest)
+                warn(f"the notes from line {line} on are left out")
+                break
+            after_gap = not has_text(record)
+            count = count if after_gap else index + 1
+        return count
+
+    def _wrong_width(self, line: int, width: int, is_last: bool) -> ValueError:
+        if width > len(self.header.names):
+            cause = "A value with a decimal comma, or a label with a separator, needs quotes"
+        elif is_last:
+            cause = "The file may be cut short. If it ends in notes, put an empty line above them"
+        else:
+            cause = "Give it a field for each column, even if that is empty"
+        return ValueError(
+            f"line {line} has {width} fields, but the header has {len(self.header.names)}. {cause}"
+        )
+
+    def cells(self, count: int | None, **options: Any) -> pd.DataFrame:
+        with self.text() as text:
+            columns = range(len(self.header.names))
+            return pd.read_csv(
+                text,
+                sep=r"\s+" if self.sep == " " else self.sep,
+                names=columns,
+                usecols=columns,
+                index_col=False,
+                nrows=count,
+                skip_blank_lines=False,
+                skipinitialspace=True,
+                **options,
+            )
+
+
+def _with_numbers(
+    body: _Body, count: int | None, rows: list[Record], numeric: Numeric, decimal: str | None
+) -> tuple[pd.DataFrame, str | None]:
+    """The cells, with pandas's numbers where the first `rows` have plain ones; and their mark."""
+    names, columns = body.header.names, [*zip(*rows, strict=True)]
+    first = next((i for i, cells in enumerate(columns) if has_text((names[i], *cells))), 0)
+    places = [
+        i
+        for i, cells in enumerate(columns)
+        if numeric(i - first, names[i]) and (is_missing(cells[0]) or value_of(cells[0]) is not None)
+    ]
+    seen = {cell for i in places for cell in columns[i]}
+    if places and len(marks := [decimal] if decimal else decimals_for(seen)) == 1:
+        missing = ["", "NA", "NaN", "nan", *filter(is_missing, seen)]
+        with suppress(ValueError):  # a cell further down is not so plain
+            return body.cells(
+                count,
+                dtype=dict.fromkeys(range(len(names)), str) | dict.fromkeys(places, float),
+                na_values=dict.fromkeys(places, missing),
+                keep_default_na=False,
+                decimal=marks[0],
+                **_EXACTLY,
+            ), decimal or ("," if marks == [","] else None)
+    return body.cells(count, dtype=object, na_filter=False), decimal
+
+
+def load(path: Path, options: Options, numeric: Numeric, titles: int = 0) -> Table:
+    """The first lines may be known to be `titles`."""
+    options.refuse_key()
+    with as_text(path, options.encoding) as text:
+        lines, sep = _first_lines(text), options.sep
+    if lines and (declared := _SEP_LINE.fullmatch(lines[0])):
+        titles, sep = max(titles, 1), sep or declared[1]
+    lines[:titles] = ["\n"] * titles
+    records = _records(lines, sep := sep or _separator(lines, extension_of(path)))
+    body = _Body(path, options.encoding, sep, header_of(records, like_r=sep in "\t "))
+    line, names = body.header
+    if (count := None if body.is_regular() else body.count()) == 0:
+        raise ValueError("it has a header, but no rows")
+    rows = [row for later, row in records.items() if later > line and len(row) == len(names)]
+    cells, decimal = _with_numbers(body, count, rows, numeric, options.decimal)
+    return Table(names, cells, body.line_of, decimal, "," if sep == ";" else None)
