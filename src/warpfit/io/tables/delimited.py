@@ -170,7 +170,7 @@ def _with_numbers(
         with suppress(ValueError):  # a cell further down is not so plain
             return body.cells(
                 count,
-                dtype=dict.fromkeys(range(len(names)), str) | dict.fromkeys(places, float),
+                dtype=dict.fromkeys(range(len(names)), object) | dict.fromkeys(places, float),
                 na_values=dict.fromkeys(places, missing),
                 keep_default_na=False,
                 decimal=marks[0],

@@ -27,11 +27,19 @@ def text_of(cell: Any) -> str:
     return cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
 
 
+def _factorised(cells: Any) -> tuple[np.ndarray, list[str]]:
+    """A code for each cell, and the codes' texts. Some of those may be equal."""
+    codes, distinct = pd.factorize(cells)
+    if len(codes) and codes.min() < 0:  # the option is slow, so it waits for a missing cell
+        codes, distinct = pd.factorize(cells, use_na_sentinel=False)
+    return codes, [*map(text_of, np.asarray(distinct))]
+
+
 def _is_empty(column: pd.Series) -> np.ndarray:
     if column.dtype.kind in "biuf":
         return column.isna().to_numpy()
-    codes, cells = pd.factorize(column, use_na_sentinel=False)
-    return np.array([not text_of(cell) for cell in cells], bool)[codes]
+    codes, texts = _factorised(column)
+    return np.array([not text for text in texts], bool)[codes]
 
 
 class Table:
@@ -53,7 +61,7 @@ class Table:
         if len(cells) > 1 and all(text_of(cell) in ("", "-") for cell in cells.iloc[0]):
             cells = cells.iloc[1:]  # a row of units where there are none
         empty = cells
-        for place in range(len(names)):
+        for place in np.argsort([kind.kind != "f" for kind in cells.dtypes]):  # the quickest first
             if len(empty := empty[_is_empty(empty.iloc[:, place])]) == 0:
                 break
         if len(empty) == len(cells):
@@ -106,8 +114,8 @@ class Table:
 
     def labels(self, place: int) -> tuple[np.ndarray, list[str]]:
         """Each row's code, and the distinct texts in their order of first appearance."""
-        codes, cells = pd.factorize(self._cells.iloc[:, place], use_na_sentinel=False)
-        joined, texts = pd.factorize(np.array([*map(text_of, np.asarray(cells))], object))
+        codes, cells = _factorised(self._cells.iloc[:, place])
+        joined, texts = pd.factorize(np.array(cells, object))
         return joined[codes] if len(texts) < len(cells) else codes, texts.tolist()
 
     def texts(self, place: int) -> np.ndarray:
@@ -139,8 +147,7 @@ class Table:
         if self._decimal != ",":
             with suppress(ValueError, TypeError):
                 return cells.astype(float)
-        codes, distinct = pd.factorize(cells.ravel(), use_na_sentinel=False)
-        texts = [*map(text_of, distinct)]
+        codes, texts = _factorised(cells.ravel())
 
         def fault(code: Any, cause: str) -> ValueError:
             row, column = divmod(int(np.argmax(codes == code)), len(places))
