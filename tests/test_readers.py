@@ -202,3 +202,15 @@ def test_a_categorical_index_reads_as_in_anndata():
     with h5py.File("m.h5ad") as file:
         assert "codes" in file["var/symbol"]
     assert wf.read("m.h5ad")["var"].values.tolist() == [*anndata.read_h5ad("m.h5ad").var_names]
+
+
+def test_texts_on_which_hdf5_never_ends_give_an_error():
+    with h5py.File("m.h5", "w") as file:
+        file["x"] = X
+        file["x"].attrs["encoding-type"] = "array"
+    whole = bytearray(Path("m.h5").read_bytes())
+    heap = whole.index(b"GCOL")
+    whole[heap + 16 : heap + 32] = bytes(16)  # an object of no size, which it never gets past
+    Path("m.h5").write_bytes(whole)
+    with pytest.raises(ValueError, match="it is damaged"):
+        wf.read("m.h5")

@@ -113,6 +113,8 @@ def _contents(path: Path, options: Options, lazy: bool, finish: Callable[[Any], 
             return finish(_from_table(path, kind, options))
         if options.modes or options.value:
             raise ValueError("modes and value are only for .csv and other tables")
+        if kind in ("hdf5", "matlab", "netcdf"):
+            import_module("warpfit.io.formats.hdf5_trial").refuse_if_fatal(path)
         if kind == "tenx" or (kind == "hdf5" and extension_of(path) != ".h5ad"):
             from warpfit.io.formats import tenx
 

@@ -64,6 +64,6 @@ def load(path: Path, options: Options, lazy: bool) -> Labelled:
     if is_hdf5:
         return Labelled.plain(_version_7_3(path, options.key, lazy))
     try:
-        return Labelled.plain(called_apart(matlab_5.load, path, options.key))
+        return Labelled.plain(called_apart(matlab_5.load, path.absolute(), options.key))
     except ChildProcessError as error:
         raise ValueError(f"it is damaged: SciPy's reader {error}") from None

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import h5py
 import xarray as xr
 
 from warpfit.data.labels import labels_of
@@ -28,6 +29,9 @@ def load(path: Path, options: Options, lazy: bool) -> Labelled:
         is_classic = file.read(3) == b"CDF"
         file.seek(0)
         with by_a_library("NetCDF"):
+            if not is_classic:  # h5netcdf prints a traceback if it fails on these
+                with h5py.File(path) as root:
+                    dict(root.attrs)
             data = xr.open_dataset(
                 file,
                 engine="scipy" if is_classic else "h5netcdf",

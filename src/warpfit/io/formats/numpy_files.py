@@ -15,7 +15,8 @@ from warpfit.data.wrappers import Labelled
 from warpfit.io.formats.contents import checked_sparse, require_memory
 from warpfit.io.paths import Options
 
-_DAMAGED = (ValueError, EOFError, OSError, RuntimeError, BadZipFile, ZlibError, TokenError)
+_DAMAGED = (ValueError, EOFError, OSError, RuntimeError, BadZipFile, ZlibError)
+_BAD_HEADER = (TokenError, SyntaxError, TypeError)
 
 
 def load(path: Path, options: Options, lazy: bool) -> Labelled:
@@ -47,7 +48,7 @@ def _array(file: BinaryIO, key: str | None, mapped: bool) -> Any:
             return array
     except LookupError as error:
         raise ValueError(error) from None
-    except _DAMAGED as error:
+    except (*_DAMAGED, *_BAD_HEADER) as error:
         # NumPy takes any file that it does not know for a pickle, and suggests loading it.
         cause = str(error).partition(". ")[0]
         raise ValueError(
@@ -62,7 +63,7 @@ def _sparse(file: BinaryIO) -> Any:
     try:
         matrix = scipy.sparse.load_npz(file)
         return checked_sparse(matrix)
-    except (*_DAMAGED, KeyError, TypeError, AttributeError) as error:
+    except (*_DAMAGED, *_BAD_HEADER, KeyError, AttributeError) as error:
         raise ValueError(f"its sparse matrix is damaged ({error})") from None
 
 
