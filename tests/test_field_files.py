@@ -130,6 +130,13 @@ def test_netcdf_keeps_its_labels_and_applies_its_codes(engine, warpfit):
     np.testing.assert_equal(wf.read("x.nc", key="b").values, x.values)
 
 
+def test_netcdfs_groups_and_unwritten_cells():
+    pytest.importorskip("h5netcdf")
+    x = xr.DataArray(np.where(X > 0.9, 9.969209968386869e36, X).astype("f4"), name="heat")
+    x.to_netcdf("x.nc", group="run", engine="h5netcdf", encoding={"heat": {"_FillValue": None}})
+    np.testing.assert_equal(wf.read("x.nc").values, np.where(X > 0.9, np.nan, X).astype("f4"))
+
+
 @pytest.mark.parametrize("name", ["x.libsvm", "heart_scale", "x.txt"])
 def test_libsvm(name, warpfit):
     x, y = blobs(60, 4, 2, spread=0.1)
@@ -152,6 +159,9 @@ def test_the_tensor_toolboxs_text_and_tensors(device):
         found = wf.read("x.tns")
         np.testing.assert_equal(found.toarray() if sp.issparse(found) else found, x)
         assert distance(dense_model(wf.cp(tensor, 2, device=device)), expected) < 1e-6
+    weights, factors = wf.cp(x, 2)
+    found = wf.cp(x, 2, init=pyttb.ktensor(factors, weights), max_iter=1, tol=0)
+    assert distance(dense_model(found), expected) < 1e-3
 
 
 def test_pydatas_sparse_tensors():

@@ -54,7 +54,8 @@ def test_rounding_and_default_labels_are_no_difference():
     model = wf.cp(X, 2, **QUICK)
     for new in (
         X.assign_coords(dose=X.dose.astype("float32") * (1 + 1e-7)),
-        X.assign_coords(dose=range(4)),
+        X.assign_coords(day=range(6)),
+        X.assign_coords(day=[*"012345"]),
         xr.DataArray(X.values),
     ):
         assert np.array_equal(model.transform(new), model.transform(X))
@@ -107,6 +108,29 @@ def test_fixed_factors_follow_their_labels_and_may_serve_other_samples():
         assert distance(dense_model(found), shuffled(X.copy(data=start.to_dense())).values) < 1e-4
     with pytest.raises(ValueError, match="along 'sample', init has the unknown labels 's0'"):
         wf.cp(new, 2, init=start, fixed_modes=["sample"])
+    with pytest.raises(ValueError, match="factor 1 has the unknown labels 's0'"):
+        wf.cp(new, 2, init=frames, fixed_modes=["sample"])
+
+
+def test_numbers_from_zero_are_labels_unless_pandas_made_them_up():
+    x = X.assign_coords(dose=[2, 0, 3, 1])
+    model = wf.cp(x, 2, **QUICK)
+    new = x.sortby("dose").transpose(..., "dose").drop_vars("day").rename(dose="DOSE")
+    assert np.array_equal(model.transform(new), model.transform(x))
+    with pytest.raises(ValueError, match="unknown labels '4'"):
+        wf.cp(x.sortby("dose"), 2, **QUICK).transform(x.assign_coords(dose=[1, 2, 3, 4]))
+    table, seen = pd.DataFrame(X.values[0], [2, 0, 3, 1]), SEEN.values[0]
+    with pytest.warns(UserWarning, match="default index, so it goes by position"):
+        found = wf.cp(table, 1, mask=pd.DataFrame(seen))
+    assert found.rel_error == wf.cp(table, 1, mask=seen).rel_error
+
+
+def test_feature_names_may_repeat():
+    x = xr.DataArray(abs(X.values[0]), {"gene": [*"AABCDE"]}, ["cell", "gene"])
+    model = wf.NMF(1).fit(x)
+    assert (model.feature_names_in_.tolist(), model.transform(x).shape) == ([*"AABCDE"], (4, 1))
+    with pytest.raises(ValueError, match="another order"):
+        model.transform(x[:, ::-1])
 
 
 def test_modes_are_taken_by_name():
@@ -137,8 +161,12 @@ def test_estimators_refuse_numbered_columns_in_another_order(make, tmp_path):
     wf.save(make().fit(x), tmp_path / "m")
     model = wf.load(tmp_path / "m")
     assert np.array_equal(model.transform(x.values), model.transform(x))
-    for new in (x[[410, 400, 420]], xr.DataArray(x)[:, [1, 0, 2]]):
-        with pytest.raises(ValueError, match="another order: 410 stands where 400 did"):
+    for new in (
+        x[[410, 400, 420]],
+        x.set_axis([410, 400, 7], axis=1),
+        xr.DataArray(x)[:, [1, 0, 2]],
+    ):
+        with pytest.raises(ValueError, match="another order: 410 stands before 400"):
             model.transform(new)
     with pytest.raises(ValueError, match="init has the fit's columns in another order"):
         wf.KMeans(2, init=x.iloc[:2, ::-1]).fit(x)

@@ -110,6 +110,13 @@ def test_a_frame_from_pandas_predicts_as_the_command_does(values, train):
     assert (wf.load("m").predict(table) == table["Y"]).all()
 
 
+def test_a_target_has_the_decimal_mark_of_the_features(warpfit):
+    Path("t.csv").write_text("y;x\n" + "".join(f"5.{300 + i};0,{i}\n" for i in range(30)))
+    assert warpfit("train", "t.csv", "--target", "y", "--model", "rbf", "-o", "m")[0] == 0
+    frame = pd.DataFrame({"x": ["0.15", ""]})  # as with keep_default_na=False
+    assert wf.load("m").predict(frame) == pytest.approx([5315] * 2, abs=30)
+
+
 def test_what_pandas_has_lost_is_named(train, warpfit):
     train("--text", "code", c=["None", "Low"] * 10, code=["1.1", "1.10"] * 10, y=[*"ab"] * 10)
     with pytest.warns(UserWarning, match="keep_default_na=False|dtype=str") as seen:

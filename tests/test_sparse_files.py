@@ -171,9 +171,7 @@ def test_a_header_gives_a_tensors_shape(name, header, tmp_path):
 
 
 def test_a_first_line_of_sizes_is_no_entry(tmp_path):
-    (path := tmp_path / "x.tns").write_text("2 3 4 2\n1 1 1 5\n2 3 4 0.5\n")
-    assert wf.read(path).data.tolist() == [5, 0.5]
-    path.write_text("2 3 4 2\n1 1 1 5\n1 2 3 0.5\n")
+    (path := tmp_path / "x.tns").write_text("2 3 4 2\n1 1 1 5\n1 2 3 0.5\n")
     with pytest.warns(UserWarning, match="line 1 is taken as the sizes"):
         found = wf.read(path)
     assert (found.shape, found.data.tolist()) == ((2, 3, 4), [5, 0.5])

@@ -64,6 +64,15 @@ FORMS = {
     "title": ("Results\n" + MATRIX,),
     "padded title": ("Results, March;;;\n;;;\n" + EUROPEAN,),
     "comments": ("# from a, b\n# 2024\n" + MATRIX,),
+    "R with commas": ('"007","NA","1.50"\n"SEPT2",1.5,NA,-300\n"None",4,1205.25,6\n',),
+    "commas and tabs": (MATRIX.replace(",", ",\t"),),
+    "an index": (",gene,007,NA,1.50\n7,SEPT2,1.5,,-3e2\n3,None,4,1205.25,6\n",),
+    "GEO": (
+        "!Series_title\tx\n\n!Sample_title\ta\tb\tc\n!series_matrix_table_begin\n"
+        + MATRIX.replace(",", "\t")
+        + "!series_matrix_table_end\n",
+        "t.txt",
+    ),
     "no units": (MATRIX.replace("\n", "\n,-,-,-\n", 1),),
 }
 
@@ -128,7 +137,7 @@ MANY = "g,a,b\n" + "".join(f"g{i},1,{i}\n" for i in range(30_000))
         ("\n,,\n", {}, "it is empty"),
         ("gene,a\n", {}, "no rows"),
         ("g;dose, mg\nx;1,5\n", {}, "';' or ',' could separate.*--sep"),
-        ('g,a\nx,"1,234"\n', {}, "line 2 has '1,234'.*decimal comma or a comma between thousands"),
+        ('g,a\nx,"1,234"\n', {}, "line 2 has '1,234'.*decimal mark or a mark between thousands"),
         (MATRIX.replace("1.5,", '"1,5",'), {}, "line 2 has '1,5' in column '007'.*the same"),
         (MATRIX.replace("1.5,", "1,5,"), {}, "line 2 has 5 fields.*decimal comma"),
         (MATRIX, {"decimal": ","}, "'1.5'.*decimal mark is not ','"),
@@ -146,7 +155,12 @@ MANY = "g,a,b\n" + "".join(f"g{i},1,{i}\n" for i in range(30_000))
         ("Plate 1, OD600\nwell,0,30\nA1,1,2\n", {}, "is a title"),
         ("gene,a\nx,1,5\ny,3,25\n", {}, "decimal commas"),
         ("gene,,b\nx,1,5\ny,3,25\n", {}, "no name for column 2"),
-        ("1,2\n3,4\n", {}, "seems to have no labels"),
+        ("0,250,260\n300,0.5,0.2\n", {}, "seems to have no labels"),
+        ("g\ta\tb\nx\t1.234\t1,5\n", {}, "'1.234'.*between thousands"),
+        ("g,a,,c,d\nx,1,3,7,12\ny,4,2,1,1\n", {}, "line 1 has no name for column 3"),
+        ("g,a,,c,d\nx,NA,NA,NA,NA\ny,4,2,1,1\nz,1,2,1,1\n", {}, "line 1 has no name for column 3"),
+        ("a,b,c,d\nx,1,3,7,12\ny,4,2,1,1\n", {}, "line 1 has 4 fields, but the rows have 5"),
+        (",250,,270\n1,1,2,3\n2,4,1,2\n", {}, "no name for column 3"),
         ("a,,b,\nnm,counts,nm,counts\n250,1,250,2\n260,3,260,4\n", {}, "pair of columns.*2 scans"),
         (MATRIX, {"key": "x"}, "leave out the key"),
         (LONG.replace("007", "CD4"), {}, "long table.*--modes"),
@@ -176,6 +190,16 @@ def test_an_unclear_table_is_refused_with_the_cause(text, options, cause):
         (WIDE + "Summe,8,14,13,12\n", "row 'Summe' seems to sum up", (5, 4)),
         ("id,a,b,Mean\nx,1,2,1.5\ny,4,8,6\n", "column 'Mean' seems to sum up", (2, 3)),
         (WIDE + "\nOperator,AB\nSlit 5 nm\n,,,,,,\n", "notes from line 7 on", (4, 4)),
+        (WIDE + ",,,,\nTemperature,25.1,,,\n", "notes from line 7 on", (4, 4)),
+        (WIDE.replace("\n", ",\n").replace("1,1,", "1,1,check"), "column 6 has no name", (4, 4)),
+        (",a,a,b,b\n,1,2,1,2\ng,3,1,4,1\n", "a row has no label", (2, 4)),
+        (
+            "Scan,of,sample,A\nem,250,260,270\nx,1,2,4\ny,4,1,2\n",
+            "row 'em' is taken as data",
+            (3, 3),
+        ),
+        ("g;a\nx;4.500\ny;12.250\n", "point in 4.500 is taken as a decimal mark", (2, 1)),
+        ("nan,0.3,0.1\n0.5,0.2,0.7\n0.1,0.9,0.4\n0.7,0.1,0.2\n", "numbers alone", (4, 3)),
         (WIDE.replace("\n", ",ok\n"), r"columns of text \['ok'\] are left out", (4, 4)),
     ],
 )
@@ -211,11 +235,29 @@ def test_labels_that_only_look_alike_give_no_warning():
     assert labels(found)[1] == texts
 
 
-def test_numbers_alone_are_a_matrix_without_labels():
-    x = np.random.default_rng(0).standard_normal((9, 8))
-    for name, separator in [("t.txt", " "), ("t.csv", ",")]:
-        np.savetxt(name, x, delimiter=separator, header="from a run")
+@pytest.mark.parametrize("shape", [(9, 8), (20, 2), (20, 3), (3, 40)])
+def test_numbers_alone_are_a_matrix_without_labels(shape):
+    x = np.random.default_rng(0).standard_normal(shape)
+    for name, separator, title in [("t.txt", " ", "of a"), ("t.csv", ",", "a run")]:
+        np.savetxt(name, x, delimiter=separator, header=title)
         np.testing.assert_equal(wf.read(name), x)
+    x[0, 1:-1] = x[1, 0] = np.nan
+    for values in (x, x > 0):
+        pd.DataFrame(values).to_csv("t.csv", header=False, index=False)
+        np.testing.assert_equal(wf.read("t.csv"), values)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id|sym,a\nA|1,1\nB|2,3\n",
+        "gene,101,57,230\nA,1,5,2\nB,3,1,4\n",
+        "c,2020,2021\nA,5,6\nB,1,2\n",
+        ",0,1\n0,5,6\n1,1,2\n",
+    ],
+)
+def test_an_ordinary_matrix_gives_no_warning(text):
+    assert labels(read_text(text))[1] == text.split("\n")[0].split(",")[1:]
 
 
 def test_the_labels_may_stand_in_another_column():
@@ -265,6 +307,12 @@ def test_a_sheet_is_chosen_and_its_title_passed_over():
     with pytest.raises(ValueError, match=r"several sheets.*\['data', 'other'\]"):
         wf.read("t.xlsx")
     assert wf.read("t.xlsx", key="data").equals(expected)
+
+
+def test_a_workbooks_numbers_have_no_decimal_mark():
+    pytest.importorskip("openpyxl")
+    pd.DataFrame({"a": [1.234, "2,5"], "b": [2.718, 3]}, [*"xy"]).to_excel("t.xlsx")
+    assert wf.read("t.xlsx").values.tolist() == [[1.234, 2.718], [2.5, 3]]
 
 
 def test_an_absent_library_is_named_with_its_extra(warpfit, monkeypatch):

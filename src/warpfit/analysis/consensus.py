@@ -94,6 +94,11 @@ def _clustered(
     return unit_rows(medians)[0], stability
 
 
+def require_room_to_cluster(rank: int, n_init: int) -> None:
+    """For the distances between all components."""
+    require(24 * (rank * n_init) ** 2, torch.device("cpu"), "Lower n_init or n_components")
+
+
 def consensus_nmf(
     x: Any,
     n_components: int,
@@ -118,10 +123,10 @@ def consensus_nmf(
     n_init, rng = checks.starts(n_init, 2), legacy_generator(random_state)
     settings = settings_of("cd" if beta_of(beta_loss) == 2 else "mu", beta_loss, tol, max_iter)
     source = source_of(x, "x")
-    names, pooled_count = source.labels, rank * n_init
+    names = source.labels
     if source.shards.mode is not None:
         raise ValueError("a consensus cannot take sharded data. Use one process, which streams it")
-    require(24 * pooled_count**2, torch.device("cpu"), "Lower n_init or n_components")  # distances
+    require_room_to_cluster(rank, n_init)
     chosen = source.device_for(device, rank, n_init * settings.likely_sweeps)
     with working_on(chosen):
         operand = operand_of(

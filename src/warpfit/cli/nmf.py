@@ -20,18 +20,23 @@ def _beta_loss(text: str) -> str | float:
         return text
 
 
-def _rehearse(data: "Labelled", consensus: bool, **given: Any) -> None:
+def _rehearse(data: "Labelled", ranks: range, consensus: bool, **given: Any) -> None:
     """Raise now what the fit would raise after the choice of its rank."""
+    from warpfit.analysis.consensus import require_room_to_cluster
     from warpfit.data import checks
-    from warpfit.estimators.nmf_options import source_of
+    from warpfit.estimators.base import legacy_generator
+    from warpfit.estimators.nmf_options import init_for, source_of
     from warpfit.runtime.warning import keeping_filters
 
-    checks.starts(given.get("n_init", 2), 1 + consensus)
+    source = source_of(data)
+    highest = max(min(ranks[-1], *source.shape), ranks[0])
     if consensus:
+        require_room_to_cluster(highest, checks.starts(given.get("n_init", 2), 2))
         given["solver"] = "mu"  # which takes every loss
-    model, source = wf.NMF(1, verbose=-1, **given), source_of(data)
-    dtype = source.dtype_for(model.dtype)
-    model._checkpoint(source, dtype).dtype_for(dtype, model.dtype is None)
+    model = wf.NMF(1, verbose=-1, **given)
+    legacy_generator(model.random_state)
+    dtype, init = source.dtype_for(model.dtype), init_for(model.init, highest, source.shape)
+    model._checkpoint(source, dtype, init=init).dtype_for(dtype, model.dtype is None)
     if model._settings().beta <= 0:  # which some data does not suit
         with keeping_filters(""):
             model.set_params(max_iter=1, n_init=1, checkpoint=None).fit(data)
@@ -185,7 +190,7 @@ def nmf(
             outputs.check_labels(data.labels if consensus else data.labels[1:])
         choice = None
         if isinstance(ranks, range):
-            _rehearse(data, consensus, **own, **shared)
+            _rehearse(data, ranks, consensus, **own, **shared)
             shown = False if quiet else None
             choice = wf.select_rank(
                 data, ranks, model="nmf", n_folds=n_folds, progress=shown, **shared

@@ -108,9 +108,9 @@ def train(
     check_model_destination(output, table)
     with noting_warnings() as noted:
         with reading_table(table, reading) as text:
-            y = columns.target(text, target, classify)
             left_out, coded, kept = map(options.names_in, (drop, as_text, keep))
             x = columns.features(text, [target, *left_out], coded, kept)
+            y = columns.target(text, target, classify)  # now that the decimal mark is known
         if y.isna().any():
             warnings.warn(
                 f"{y.isna().sum()} rows are left out: their {target} is empty, NA or the like",

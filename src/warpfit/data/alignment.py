@@ -8,9 +8,10 @@ import numpy as np
 import scipy
 
 from warpfit.data.arrays import as_array, is_sparse_of, transposed
-from warpfit.data.labels import labels_of, mode_title
+from warpfit.data.labels import default_axes, labels_of, mode_title
 from warpfit.data.spelling import places_among
 from warpfit.data.wrappers import Labelled, Labels, Names, unwrapped
+from warpfit.runtime.warning import warn
 
 _MOST_NAMED = 5
 _UNNAMED = re.compile(r"dim_\d+")  # by xarray
@@ -25,13 +26,11 @@ class Arrangement(NamedTuple):
 
 def _modes(own: Names, wanted: Names) -> list[int]:
     """Those with no name in common fill the remaining places in order."""
-    common = {
-        name
-        for name in own
-        if name and own.count(name) == wanted.count(name) == 1 and not _UNNAMED.fullmatch(name)
-    }
-    others = (mode for mode, name in enumerate(own) if name not in common)
-    return [own.index(name) if name in common else next(others) for name in wanted]
+    known = ["" if not name or _UNNAMED.fullmatch(name) else name for name in own]
+    found = places_among([name or "" for name in wanted], known)
+    found = [m if m >= 0 and known[m] and found.count(m) == 1 else -1 for m in found]
+    others = (mode for mode in range(len(own)) if mode not in found)
+    return [mode if mode >= 0 else next(others) for mode in found]
 
 
 def _texts(labels: np.ndarray) -> list[str]:
@@ -54,8 +53,26 @@ def _places(wanted: np.ndarray, own: np.ndarray) -> np.ndarray:
 
 
 def _are_positions(labels: np.ndarray) -> bool:
-    """As pandas gives an axis that has no labels."""
-    return labels.dtype.kind in "iu" and np.array_equal(labels, np.arange(len(labels)))
+    """As pandas and AnnData give an axis that has no labels."""
+    return labels.dtype.kind in "iuU" and _texts(labels) == [*map(str, range(len(labels)))]
+
+
+def _are_same(own: np.ndarray | None, wanted: np.ndarray | None) -> bool:
+    """Or one side has none."""
+    if own is None or wanted is None:
+        return True
+    return own.dtype.kind == wanted.dtype.kind and np.array_equal(
+        own, wanted, equal_nan=own.dtype.kind in "fmM"
+    )
+
+
+def first_swap(own: np.ndarray | None, wanted: np.ndarray | None) -> tuple[Any, Any] | None:
+    """Two wanted labels that the input has the other way round."""
+    if own is None or wanted is None or _are_same(own, wanted) or len({*own.tolist()}) < len(own):
+        return None
+    shared = (places := _places(wanted, own))[places >= 0]
+    falls = np.flatnonzero(np.diff(shared) < 0)
+    return (own[shared[falls[0]]], own[shared[falls[0] + 1]]) if len(falls) else None
 
 
 def _listed(labels: np.ndarray) -> str:
@@ -68,22 +85,22 @@ def order_of(own: Any, wanted: Any, subject: str, *, may_be_new: bool = False) -
 
     If they `may_be_new`, labels that are all different are taken in their order.
     """
-    if own is None or wanted is None:
+    if own is None or wanted is None or _are_same(own, wanted := np.asarray(wanted)):
         return None
-    own, wanted = np.asarray(own), np.asarray(wanted)
     if _texts(own) == _texts(wanted):
         return None
     places = _places(wanted, own)
     if np.array_equal(np.sort(places), np.arange(len(own))):
         return None if (np.diff(places) > 0).all() else places
-    if _are_positions(own) or _are_positions(wanted) or (may_be_new and (places < 0).all()):
+    if (places < 0).all() and (may_be_new or _are_positions(own) or _are_positions(wanted)):
         return None
     matched = _texts(own[places[places >= 0]])
     unknown, absent = own[~np.isin(_texts(own), matched)], wanted[places < 0]
     faults = [f"has the unknown labels {_listed(unknown)}"] * bool(len(unknown))
     faults += [f"lacks the labels {_listed(absent)}"] * bool(len(absent))
     fault = ", and ".join(faults) or "has its labels in another order, and some repeat"
-    raise ValueError(f"{subject} {fault}. Give it the same labels, or none to go by position")
+    remedy = "Give it the same labels, or pass plain arrays to go by position"
+    raise ValueError(f"{subject} {fault}. {remedy}")
 
 
 def arrangement_of(
@@ -126,10 +143,18 @@ def _rearranged(values: Any, arrangement: Arrangement, name: str) -> Any:
 
 def aligned(x: Any, wanted: tuple[Names, Labels], name: str, **options: Any) -> Any:
     """`x` itself if nothing moves. The options are those of `arrangement_of`."""
-    names, labels = own = labels_of(x, len(wanted[0]))
+    names, labels = labels_of(x, len(wanted[0]))
     if len(names) != len(wanted[0]):  # which the caller refuses
         return x
-    modes, orders = arrangement = arrangement_of(own, wanted, name, **options)
+    own = [None if mode in default_axes(x) else part for mode, part in enumerate(labels)]
+    modes, orders = arrangement = arrangement_of((names, tuple(own)), wanted, name, **options)
+    for place, mode in enumerate(modes):
+        is_free, theirs = place == options.get("free"), wanted[1][place]
+        if own[mode] is None and not is_free and first_swap(labels[mode], theirs):
+            warn(
+                f"along {mode_title(place, wanted[0])}, {name} has pandas's default index, so it "
+                "goes by position, though the data has those numbers in another order"
+            )
     if modes == sorted(modes) and all(order is None for order in orders):
         return x
     return Labelled(
@@ -142,7 +167,9 @@ def aligned(x: Any, wanted: tuple[Names, Labels], name: str, **options: Any) -> 
     )
 
 
-def aligned_factor(matrix: Any, labels: np.ndarray | None, axis: int, name: str) -> Any:
-    """Its slices along `axis` stand for `labels`. Those of other data keep their order."""
+def aligned_factor(
+    matrix: Any, labels: np.ndarray | None, axis: int, name: str, *, may_be_new: bool = True
+) -> Any:
+    """Its slices along `axis` stand for `labels`."""
     wanted = (None, None), (labels, None) if axis == 0 else (None, labels)
-    return aligned(matrix, wanted, name, may_be_new=[axis])
+    return aligned(matrix, wanted, name, may_be_new=[axis] * may_be_new)

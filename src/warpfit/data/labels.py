@@ -1,7 +1,7 @@
 """The names of a tensor's modes, and the labels along them."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,26 +13,47 @@ from warpfit.data.wrappers import Labelled, Labels, Names, is_instance
 def _plain(index: Any) -> np.ndarray:
     """Numbers and times stay as they are. All else is text, so that it can be saved."""
     values = np.asarray(index)
-    if values.dtype.kind in "biufmM":
+    if values.dtype.kind in "biufmMU":
         return values.copy()
+    if getattr(index, "inferred_type", None) == "string" and not index.hasnans:
+        return values.astype(str)
     return np.array(
         [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values], dtype=str
     )
 
 
-def labels_of(x: Any, order: int) -> tuple[Names, Labels]:
-    """For each mode, its name and its labels, or None."""
+def _axes(x: Any, order: int) -> tuple[Names, Sequence[Any]]:
     if isinstance(x, Labelled):
         return x.names, x.labels
     if is_instance(x, "anndata", "AnnData"):
-        return ("obs", "var"), (_plain(x.obs_names), _plain(x.var_names))
+        return ("obs", "var"), (x.obs_names, x.var_names)
     if is_instance(x, "xarray", "DataArray"):
-        labels = [_plain(x.coords[dim]) if dim in x.coords else None for dim in x.dims]
-        return tuple(map(str, x.dims)), tuple(labels)
+        return tuple(map(str, x.dims)), [*map({**x.coords}.get, x.dims)]
     if is_instance(x, "pandas", "DataFrame"):
-        names = [None if axis.name is None else str(axis.name) for axis in x.axes]
-        return tuple(names), tuple(map(_plain, x.axes))
+        return tuple(None if axis.name is None else str(axis.name) for axis in x.axes), x.axes
     return (None,) * order, (None,) * order
+
+
+def names_of(x: Any, order: int) -> Names:
+    return _axes(x, order)[0]
+
+
+def labels_along(x: Any, mode: int) -> np.ndarray | None:
+    axes = _axes(x, 0)[1]
+    return None if mode >= len(axes) or axes[mode] is None else _plain(axes[mode])
+
+
+def labels_of(x: Any, order: int) -> tuple[Names, Labels]:
+    """For each mode, its name and its labels, or None."""
+    names = names_of(x, order)
+    return names, tuple(labels_along(x, mode) for mode in range(len(names)))
+
+
+def default_axes(x: Any) -> list[int]:
+    """Those of a DataFrame that pandas has numbered for want of labels."""
+    axes = enumerate(x.axes if is_instance(x, "pandas", "DataFrame") else ())
+    ranges = ((mode, axis) for mode, axis in axes if is_instance(axis, "pandas", "RangeIndex"))
+    return [mode for mode, axis in ranges if (axis.start, axis.step) == (0, 1)]
 
 
 def mode_of(mode: Any, names: Names, argument: str) -> int:

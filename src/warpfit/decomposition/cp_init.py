@@ -21,7 +21,10 @@ def check_init(init: Any, source: Source, rank: int, fixed: Collection[int]) -> 
     arrangement = init_arrangement(init, source, fixed)
     return Start(
         init_array([1] * rank if weights is None else weights, "init's weights", (rank,)),
-        [init_factor(factors, arrangement, source, mode, rank) for mode in range(len(shape))],
+        [
+            init_factor(factors, arrangement, source, m, rank, is_fixed=m in fixed)
+            for m in range(len(shape))
+        ],
     )
 
 

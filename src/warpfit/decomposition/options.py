@@ -15,7 +15,7 @@ from warpfit.data.labels import mode_of, mode_set
 from warpfit.data.operand import Operand
 from warpfit.data.source import Source
 from warpfit.data.standard import Standard
-from warpfit.data.wrappers import Labels, Names
+from warpfit.data.wrappers import Labels, Names, is_instance, unwrapped
 
 _MOST_NAMED = 10
 
@@ -50,6 +50,8 @@ def init_parts(init: Any, scales: str) -> list[Any] | None:
         if init not in ("svd", "random"):
             raise ValueError(f"{choices}, not {init!r}")
         return None
+    if is_instance(init, "pyttb", "ktensor") or is_instance(init, "pyttb", "ttensor"):
+        return [unwrapped(getattr(init, scales, None), "init"), [*init.factor_matrices]]
     if not isinstance(init, Iterable):
         raise TypeError(f"{choices}, not {type(init).__name__}")
     return list(init)
@@ -65,12 +67,18 @@ def init_arrangement(init: Any, source: Source, fixed: Collection[int] = ()) -> 
 
 
 def init_factor(
-    factors: Sequence[Any], arrangement: Arrangement, source: Source, mode: int, rank: int
+    factors: Sequence[Any],
+    arrangement: Arrangement,
+    source: Source,
+    mode: int,
+    rank: int,
+    *,
+    is_fixed: bool = False,
 ) -> Tensor:
     """`(rank, size)`, in the order of the data."""
     own, order = arrangement.modes[mode], arrangement.orders[mode]
     name = f"init's factor {own}"
-    factor = aligned_factor(factors[own], source.labels[mode], 0, name)
+    factor = aligned_factor(factors[own], source.labels[mode], 0, name, may_be_new=not is_fixed)
     rows = init_array(factor, name, (source.shape[mode], rank))
     return (rows if order is None else rows[order]).T
 

@@ -1,6 +1,5 @@
 """What every estimator does with its input and its device."""
 
-from contextlib import suppress
 from numbers import Integral
 from typing import Any, ClassVar
 
@@ -12,9 +11,9 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from warpfit.data import checks
-from warpfit.data.alignment import order_of
+from warpfit.data.alignment import first_swap, order_of
 from warpfit.data.arrays import as_array
-from warpfit.data.labels import labels_of
+from warpfit.data.labels import default_axes, labels_along
 from warpfit.data.sparse import is_sparse
 from warpfit.data.wrappers import is_instance, unwrapped
 from warpfit.runtime.warning import keeping_filters
@@ -65,27 +64,37 @@ class Estimator(BaseEstimator):
 
     def _note_features(self, X: Any, samples: Any, *, reset: bool) -> None:
         """Record the number and names of the features, or compare them with those of the fit."""
-        named, labels = X, labels_of(X, 2)[1][1]
+        named, labels = X, labels_along(X, 1)
         if not hasattr(X, "columns"):
             named = np.empty((0, samples.shape[1]))
+            if labels is not None and labels.dtype.kind == "U" and not pd.Index(labels).is_unique:
+                return self._note_repeated_names(labels, reset=reset)
             if labels is not None:
                 named = pd.DataFrame(named, columns=labels)
         with keeping_filters():
             validate_data(self, named, reset=reset, skip_check_array=True)
         if reset:
             self._feature_labels = None if hasattr(self, "feature_names_in_") else labels
-        else:
+        elif self._feature_labels is not None:
             self._refuse_another_order(X, "X")
 
+    def _note_repeated_names(self, names: np.ndarray, *, reset: bool) -> None:
+        """Gene symbols often repeat, which scikit-learn refuses."""
+        if reset:
+            self.n_features_in_, self.feature_names_in_ = len(names), names.astype(object)
+            self._feature_labels = None
+        elif hasattr(self, "feature_names_in_"):
+            order_of(names, self.feature_names_in_.astype(str), "along its features, X")
+        if len(names) != self.n_features_in_:
+            raise ValueError(f"X has {len(names)} features, but the fit had {self.n_features_in_}")
+
     def _refuse_another_order(self, x: Any, name: str) -> None:
-        order, labels = None, labels_of(x, 2)[1][-1]
-        with suppress(ValueError):  # other labels go by position, as in scikit-learn
-            order = order_of(labels, getattr(self, "feature_names_in_", self._feature_labels), name)
-        if labels is not None and order is not None:
-            first = np.argmax(order != np.arange(len(order)))
+        """Other labels go by position, as in scikit-learn."""
+        known = getattr(self, "feature_names_in_", self._feature_labels)
+        if 1 not in default_axes(x) and (swap := first_swap(labels_along(x, 1), known)):
             raise ValueError(
-                f"{name} has the fit's columns in another order: {labels[first]} stands where "
-                f"{labels[order[first]]} did. Put them in the order of the fit"
+                f"{name} has the fit's columns in another order: {swap[1]} stands before "
+                f"{swap[0]}. Put them in the order of the fit"
             )
 
     def _new_samples(self, X: Any) -> Any:

@@ -10,7 +10,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from warpfit.data import checks
-from warpfit.data.arrays import as_array, like, to_tensor
+from warpfit.data.arrays import as_array, float_type, like, to_tensor
 from warpfit.data.operand import Operand
 from warpfit.data.source import Source
 from warpfit.decomposition.job import require_same
@@ -68,9 +68,16 @@ class NMFBase(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         # Users also set the components themselves, to project onto known ones.
         shape = (rank, source.shape[1])
         h = nonnegative_factor(self.components_, "components_", shape)
+        dtype = self.dtype
+        if (
+            dtype is None
+            and float_type(source.values) is None
+            and as_array(self.components_, "components_").itemsize == 4
+        ):
+            dtype = "float32"  # however large the integers are
         require_same(source.shards.group, components_=h, dtype=self.dtype, **vars(settings))
         with working_on(device):
-            operand = self._operand(source, len(h), device, self.dtype)
+            operand = self._operand(source, len(h), device, dtype)
             warn_of_unseen_slices(operand, source.labels, [0], "X")
             problem, fitted = encode(operand, settings, h.to(device), self._progress)
             if not fitted.converged:

@@ -22,11 +22,13 @@ from warpfit.estimators.nmf_options import (
 from warpfit.runtime.memory import working_on
 from warpfit.runtime.precision import Precision
 from warpfit.runtime.progress import progress_bar
+from warpfit.runtime.warning import keeping_filters
 from warpfit.solvers.nmf.problem import Problem, Settings
 from warpfit.solvers.nmf.restarts import Restarts
 from warpfit.solvers.subspace import unit_rows
 
 
+@keeping_filters()
 def _classes(y: Any, samples: int) -> dict[Any, np.ndarray]:
     """The rows of each class, in sorted order."""
     if y is None:

@@ -15,6 +15,17 @@ from warpfit.runtime.warning import keeping_filters, warn
 _LOST = {"None", "NA", "N/A", "n/a", "NULL", "null", "NaN", "nan", "#N/A", "#NA", "<NA>"}
 
 
+def _numbers(table: pd.DataFrame) -> np.ndarray:
+    """A column with gaps may have come as text."""
+    for name in table.select_dtypes(exclude=["number", "bool"]):
+        try:
+            cells = table[name].astype(object)
+            table = table.assign(**{name: cells.mask(cells.isin({"", *_LOST})).astype(float)})
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"column {name!r} must hold numbers: {error}") from None
+    return table.to_numpy(float, na_value=np.nan)
+
+
 def _one_hot(column: pd.Series, name: str, known: list[str]) -> np.ndarray:
     """An empty text is missing. True is found as TRUE, and 7.0 as 007."""
     codes, values = pd.factorize(column)
@@ -66,6 +77,8 @@ class TableModel:
         return model
 
     def _inputs(self, table: pd.DataFrame) -> np.ndarray:
+        if not isinstance(table, pd.DataFrame):
+            raise TypeError(f"table must be a DataFrame, not {type(table).__name__}")
         names = [*self.numeric, *self.categories]
         places = places_among(names, [tidy(str(name)) for name in table.columns])
         if absent := [name for name, place in zip(names, places, strict=True) if place < 0]:
@@ -74,7 +87,7 @@ class TableModel:
             raise ValueError(f"the table has several columns named {min(repeated)!r}")
         table = table.iloc[:, places].set_axis(names, axis=1)
         count = len(self.numeric)
-        values = (table[self.numeric].to_numpy(float) - self.means[:count]) / self.scales[:count]
+        values = (_numbers(table[self.numeric]) - self.means[:count]) / self.scales[:count]
         parts = [
             values
             if get_tags(self.estimator).input_tags.allow_nan

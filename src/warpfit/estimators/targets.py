@@ -11,6 +11,7 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from warpfit.data.arrays import to_numpy
 from warpfit.data.wrappers import is_instance
+from warpfit.runtime.warning import keeping_filters
 
 
 def _on_host(values: Any) -> Any:
@@ -21,6 +22,7 @@ def _on_host(values: Any) -> Any:
     return values.toarray() if scipy.sparse.issparse(values) else values
 
 
+@keeping_filters()
 def as_targets(y: Any, count: int, *, numeric: bool) -> np.ndarray:
     """With one axis unless it has several columns."""
     if y is None:  # scikit-learn's checks look for these words
@@ -42,6 +44,7 @@ def is_indicator(y: np.ndarray) -> bool:
     return y.ndim == 2
 
 
+@keeping_filters()
 def classes_of(y: np.ndarray, given: Any = None) -> np.ndarray:
     if is_indicator(y):
         return np.arange(y.shape[1])
@@ -100,6 +103,7 @@ def share_of_each(
     return held
 
 
+@keeping_filters()
 def weights_of(sample_weight: Any, count: int) -> np.ndarray | None:
     if sample_weight is None:
         return None

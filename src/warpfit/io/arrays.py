@@ -89,11 +89,12 @@ def reading_table(path: Path, options: Options, expected: Sequence[str] = ()) ->
 
 
 def _from_table(path: Path, kind: str, options: Options) -> Labelled:
-    from warpfit.io.tables import arrays
+    from warpfit.io.tables.long import tensor
+    from warpfit.io.tables.matrix import matrix
 
     modes, value = options.modes, options.value
     if modes is None and value is None:
-        return arrays.matrix(_table(path, kind, options, lambda place, name: place > 0))
+        return matrix(_table(path, kind, options, lambda place, name: place > 0))
     if modes is None or value is None or isinstance(modes, str) or len(modes) < 2:
         raise ValueError(
             "a long table needs two or more modes and a value: --modes gene,donor --value expr, or "
@@ -101,7 +102,7 @@ def _from_table(path: Path, kind: str, options: Options) -> Labelled:
         )
     wanted = {value.strip().casefold()} - {mode.strip().casefold() for mode in modes}
     table = _table(path, kind, options, lambda place, name: name.strip().casefold() in wanted)
-    return arrays.long(table, modes, value)
+    return tensor(table, modes, value)
 
 
 def _contents(path: Path, options: Options, lazy: bool, finish: Callable[[Any], Any]) -> Any:

@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
 
 from warpfit.data import checks
-from warpfit.data.alignment import aligned_factor
+from warpfit.data.alignment import aligned_factor, first_swap
 from warpfit.data.arrays import Array, like, memory_order, to_tensor, transposed
 from warpfit.data.coordinates import Coordinates, as_coordinates
-from warpfit.data.labels import labelled_like, labels_of, mode_of
+from warpfit.data.labels import labelled_like, labels_along, mode_of, names_of
 from warpfit.kernels.gradients import MTTKRP, TTM
 from warpfit.kernels.inputs import common_device, common_dtype
 from warpfit.ops import khatri_rao as khatri_rao_op
@@ -23,18 +22,13 @@ from warpfit.runtime.precision import Precision, check_precision
 _SMALLER = "Compute the result in parts"
 
 
-def _mode_of(mode: int | str, x: Any, order: int) -> int:
-    return mode_of(
-        mode, labels_of(x, order)[0] if isinstance(mode, str) else (None,) * order, "mode"
-    )
-
-
-def _in_order(matrix: Any, axis: int, x: Any, mode: int) -> Any:
-    """If it has the labels of `x` in another order. Any other labels are ignored."""
-    if any(labels is not None for labels in labels_of(matrix, 2)[1]):
-        with suppress(ValueError):
-            return aligned_factor(matrix, labels_of(x, mode + 1)[1][mode], axis, "matrix")
-    return matrix
+def _in_order(matrix: Any, axis: int, x: Any, mode: int, name: str) -> Any:
+    """If it has labels of `x` in another order. Any other labels are ignored."""
+    if (own := labels_along(matrix, axis)) is None or not first_swap(
+        own, wanted := labels_along(x, mode)
+    ):
+        return matrix
+    return aligned_factor(matrix, wanted, axis, name)
 
 
 def ttm(x: Any, matrix: Any, mode: int | str, *, precision: Precision = "highest") -> Any:
@@ -45,8 +39,8 @@ def ttm(x: Any, matrix: Any, mode: int | str, *, precision: Precision = "highest
     """
     check_precision(precision)
     array = checks.as_tensor_of_order_2_or_more(x)
-    mode = _mode_of(mode, x, array.ndim)
-    matrix = checks.as_matrix(_in_order(matrix, 1, x, mode), "matrix")
+    mode = mode_of(mode, names_of(x, array.ndim), "mode")
+    matrix = checks.as_matrix(_in_order(matrix, 1, x, mode, "matrix"), "matrix")
     if matrix.shape[1] != array.shape[mode]:
         raise ValueError(
             f"matrix must have shape (new size, {array.shape[mode]}) to match mode {mode} of x, "
@@ -76,7 +70,7 @@ def mttkrp(
     """
     check_precision(precision)
     array = as_coordinates(x, "x") or checks.as_tensor_of_order_2_or_more(x)
-    mode = _mode_of(mode, x, len(array.shape))
+    mode = mode_of(mode, names_of(x, len(array.shape)), "mode")
     factors = _as_list(factors, "factors")
     if len(factors) != len(array.shape):
         raise ValueError(
@@ -84,7 +78,8 @@ def mttkrp(
             f"not {len(factors)} entries"
         )
     others = _same_width(
-        {m: _in_order(f, 0, x, m) for m, f in enumerate(factors) if m != mode}, "factors"
+        {m: _in_order(f, 0, x, m, f"factors[{m}]") for m, f in enumerate(factors) if m != mode},
+        "factors",
     )
     for m, factor in others.items():
         if len(factor) != array.shape[m]:

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import scipy.sparse
 from sklearn.datasets import load_svmlight_file
 
@@ -45,6 +44,5 @@ def table(path: Path, options: Options, expected: Sequence[str]) -> Table:
     require_memory(x.shape, 24, ". A table is held dense")
     names = [*dict.fromkeys([*map(str, indices), *filter(str.isdecimal, expected)])]
     x.resize(len(y), len(names))
-    cells = pd.DataFrame(x.toarray())
-    cells.insert(0, TARGET, [repr(value).removesuffix(".0") for value in y.tolist()])
-    return Table([TARGET, *names], cells, lambda index: index + 1)
+    targets = np.array([repr(value).removesuffix(".0") for value in y.tolist()], object)
+    return Table([TARGET, *names], [targets, *x.toarray().T], lambda row: row + 1)

@@ -32,7 +32,7 @@ def is_toolbox_tensor(fields: Any) -> bool:
     )
 
 
-def _within(name: str, value: Any) -> dict[str, Any]:
+def _within(name: str, value: Any, key: str | None) -> dict[str, Any]:
     """The numeric arrays in a structure or an object, by their dotted names."""
     if scipy.sparse.issparse(value) or (type(value) is np.ndarray and value.dtype.kind in "biufc"):
         return {name: value}
@@ -40,9 +40,11 @@ def _within(name: str, value: Any) -> dict[str, Any]:
     if not (is_object or type(value) is np.ndarray) or value.size != 1:
         return {}
     fields = {field: value[field].item() for field in value.dtype.names or ()}
-    if is_object and is_toolbox_tensor(fields):
-        return {name: toolbox_tensor(fields)}
-    inner = (_within(f"{name}.{field}", part) for field, part in fields.items())
+    is_tensor = is_toolbox_tensor(fields) and (is_object or "subs" in fields)
+    if is_tensor and not (key or "").startswith(f"{name}."):
+        is_wanted = key in (None, name) and np.size(fields["size"]) > 1
+        return {name: toolbox_tensor(fields)} if is_wanted else {}
+    inner = (_within(f"{name}.{field}", part, key) for field, part in fields.items())
     return {key: array for found in inner for key, array in found.items()}
 
 
@@ -69,7 +71,7 @@ def load(path: Path, key: str | None) -> Any:
         if kind in [*TYPES, "sparse"]:
             shapes[name], kinds[name] = shape, kind
         elif kind in ("struct", "object"):
-            fields |= _within(name, variable(name))
+            fields |= _within(name, variable(name), key)
     key = chosen_key(shapes | {name: array.shape for name, array in fields.items()}, key)
     if kinds.get(key) in TYPES.keys() - {"logical"}:  # a logical array may be sparse
         require_memory(shapes[key], 2 * np.dtype(TYPES[kinds[key]]).itemsize)  # in both processes

@@ -1,14 +1,19 @@
 """NetCDF, through xarray, which applies its fill values, scales and calendars."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
+import numpy as np
 import xarray as xr
 
 from warpfit.data.labels import labels_of
 from warpfit.data.wrappers import Labelled
+from warpfit.io.formats import hdf5
 from warpfit.io.formats.contents import chosen_key, require_memory
 from warpfit.io.paths import Options, by_a_library
+
+_DEFAULT_FILL = 9.969209968386869e36  # in cells that were never written, which xarray leaves
 
 
 def _with_times(found: xr.DataArray) -> xr.DataArray:
@@ -42,7 +47,18 @@ def load(path: Path, options: Options, lazy: bool) -> Labelled:
             )
         with data:
             shapes = {str(n): v.shape for n, v in data.data_vars.items() if v.dtype.kind in "biufc"}
+            if not (shapes or is_classic or group):
+                with h5py.File(path) as root:
+                    inner = {
+                        n: v.shape
+                        for n, v in hdf5.nodes(root).items()
+                        if "/" in n and hasattr(v, "shape")
+                    }
+                return load(path, replace(options, key=chosen_key(inner, key or None)), lazy)
             found = data[chosen_key(shapes, key or None)]
             require_memory(found.shape, found.dtype.itemsize)
             with by_a_library("NetCDF"):
-                return Labelled(found.to_numpy(), *labels_of(_with_times(found), found.ndim))
+                values, named = found.to_numpy(), labels_of(_with_times(found), found.ndim)
+    if values.dtype.kind == "f" and (unwritten := values == _DEFAULT_FILL).any():
+        values = np.where(unwritten, np.nan, values)
+    return Labelled(values, *named)

@@ -59,11 +59,8 @@ def _without_header(lines: Lines, order: int, first_line: int) -> Any:
     """But for a first line of the sizes and the count, which looks like an entry."""
     indices, values = _entries(lines, order)
     if values[0] == len(values) - 1 > 0 and (indices[1:] <= indices[0]).all():
-        if not (indices[1:] == indices[0]).all(1).any():
-            warn(
-                f"line {first_line} is taken as the sizes and the number of entries. If it is an "
-                "entry, move it down"
-            )
+        message = f"line {first_line} is taken as the sizes and the number of entries"
+        warn(f"{message}. If it is an entry, move it down")
         return sparse_tensor(indices[1:], values[1:], indices[0])
     return sparse_tensor(indices, values, indices.max(0))
 

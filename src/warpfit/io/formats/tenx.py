@@ -93,10 +93,13 @@ def _in_hdf5(path: Path, key: str | None) -> Counts | None:
     with hdf5.opened(path) as file:
         parts = {"barcodes", "data", "indices", "indptr", "shape"}
         groups = [n for n in file if hasattr(node := file.get(n), "keys") and parts <= {*node}]
-        if not groups or (key is not None and key not in groups):
+        if not groups or (key not in (None, *groups) and key in file):
             return None
-        if key is None and groups[1:]:
-            raise ValueError(f"it holds several genomes. Choose with --key or key=: {groups}")
+        if key not in groups and (key or groups[1:]):
+            remedy = f"Choose with --key or key=: {groups}" if groups[1:] else "Leave out the key"
+            raise ValueError(
+                f"it has {f'no matrix {key!r}' if key else 'several genomes'}. {remedy}"
+            )
         group = file[key or groups[0]]
         symbols, about = "gene_names", {"gene_ids": "genes"}
         if "features" in group:
@@ -121,8 +124,9 @@ def with_names(matrix: Path, data: Labelled, options: Options) -> Labelled:
     cells, genes = _beside(matrix, "barcodes.tsv"), _beside(matrix, "features.tsv", "genes.tsv")
     if cells is None or genes is None or not scipy.sparse.issparse(data.values):
         return data
-    barcodes, symbols = _columns(cells, options)[0], _columns(genes, options)[:2][-1]
-    if data.values.shape != (len(symbols), len(barcodes)):
+    try:
+        barcodes, symbols = _columns(cells, options)[0], _columns(genes, options)[:2][-1]
+        named = Counts(data.values.T, barcodes, symbols, {}).labelled().transposed()
+    except ValueError:  # they are not its names
         return data
-    named = Counts(data.values.T, barcodes, symbols, {}).labelled().transposed()
     return named._replace(values=data.values)

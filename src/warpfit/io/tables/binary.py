@@ -3,8 +3,10 @@
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
+from warpfit.data.labels import default_axes
 from warpfit.io.paths import Options, by_a_library, optional
 from warpfit.io.tables.header import has_text, header_of
 from warpfit.io.tables.table import Table, text_of
@@ -29,10 +31,18 @@ def workbook(path: Path, options: Options) -> Table:
     if filled[1:] or not sheets:
         problem = "it has several sheets" if sheets else f"it has no sheet {options.key!r}"
         raise ValueError(f"{problem}. Choose with --key or key=: {filled or names}")
-    cells = sheets[filled[0]].map(text_of) if filled else pd.DataFrame()
-    rows = enumerate(cells[:_FIRST_ROWS].to_numpy().tolist(), 1)
+    cells = sheets[filled[0]].to_numpy(object) if filled else np.empty((0, 0))
+    rows = enumerate(([*map(text_of, row)] for row in cells[:_FIRST_ROWS]), 1)
     line, header = header_of({line: row for line, row in rows if has_text(row)})
-    return Table(header, cells[line:], lambda index: index + 1)
+    return Table(header, cells[line:].T, lambda row: line + row + 1)
+
+
+def _plain(column: pd.Series) -> np.ndarray:
+    """Numbers, or texts for all else, such as times and lists."""
+    if (values := column.to_numpy()).dtype.kind in "biuf":
+        return values
+    is_text = pd.api.types.infer_dtype(values) == "string"
+    return values if is_text else np.array([*map(text_of, column)], object)
 
 
 def parquet(path: Path, options: Options) -> Table:
@@ -42,10 +52,10 @@ def parquet(path: Path, options: Options) -> Table:
     with by_a_library("Parquet"), path.open("rb") as file:
         cells = pd.read_parquet(file)
     names = [*map(text_of, cells.columns)]
-    if any(cells.index.names) or not isinstance(cells.index, pd.RangeIndex):
+    is_numbered = names == [*map(str, range(len(names)))]
+    if is_numbered or any(cells.index.names) or 0 not in default_axes(cells):
         names = [*map(text_of, cells.index.names), *names]
         cells = cells.reset_index(allow_duplicates=True)
-    for place, kind in enumerate(cells.dtypes):
-        if kind.kind in "OmM" and not isinstance(kind, (pd.CategoricalDtype, pd.StringDtype)):
-            cells.isetitem(place, cells.iloc[:, place].map(text_of))  # lists and times, too
-    return Table(names, cells, lambda index: index + 1)
+    if not names:
+        raise ValueError("it is empty")
+    return Table(names, (_plain(column) for _, column in cells.items()), lambda row: row + 1)

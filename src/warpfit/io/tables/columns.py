@@ -18,7 +18,9 @@ _STARTS_AS_A_NUMBER = re.compile(r"\W{0,3}\d")
 _AMOUNT = re.compile(r"\D{1,8}\d[\d.,]*[.,]\d+|([A-Z]{3} |[A-Z]{1,2}\$ ?)-?\d+")  # EUR 3.5
 _CODE = re.compile(r"0\d+")
 _WHOLE = re.compile(r"(-?\d+)\.0*")
-_COUNTER = re.compile(r"(?i:(.*[\W_])?(id|idx|index|row\w*|no|nr)\.?|unnamed.*|#)|.*[a-z]I[dD]")
+_COUNTER = re.compile(
+    r"(?i:(.*[\W_])?(id|idx|index|nr\.?|no\.|row(names?|[\W_]?num\w*)?)|unnamed.*|#)|.*[a-z]I[dD]|No"
+)
 
 
 def _values(table: Table, place: int) -> list[str]:
@@ -57,10 +59,11 @@ def frame(
 
 
 def _numbers_the_rows(column: pd.Series, is_first: bool) -> bool:
-    if column.dtype.kind != "f" or not column.is_unique or (column % 1 != 0).any():
+    if not column.is_unique:
         return False
     counts = column.min() in (0, 1) and column.max() - column.min() == len(column) - 1
-    return bool(_COUNTER.fullmatch(str(column.name))) or (is_first and counts)
+    is_named = bool(_COUNTER.fullmatch(str(column.name)))
+    return is_named or (counts and (is_first or column.is_monotonic_increasing))
 
 
 def features(
@@ -92,8 +95,10 @@ def features(
             warn(f"{message}. Pass it to --text, or to --keep if they are")
     found = frame(table, numeric, text, "Correct it, or pass the column to --text or --drop")
     warn_of_totals(found[numeric].to_numpy(), "row", range(1, len(found) + 1))
+    whole = {*found[numeric].columns[(found[numeric] % 1 == 0).all()]}
     for place, name in names.items():
-        if place not in wanted and found.shape[1] > 1 and _numbers_the_rows(found[name], not place):
+        is_free = name in whole and place not in wanted and found.shape[1] > 1
+        if is_free and _numbers_the_rows(found[name], not place):
             message = f"column {name!r} only numbers the rows, so it is left out"
             warn(f"{message}. To learn from it, pass --keep {name}")
             del found[name]

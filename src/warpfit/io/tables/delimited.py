@@ -10,18 +10,23 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import pandas as pd
 
 from warpfit.io.paths import Options, as_text, extension_of
 from warpfit.io.tables.header import Header, Record, has_text, header_of, usual_width
-from warpfit.io.tables.numbers import decimals_for, is_missing, value_of
+from warpfit.io.tables.numbers import decimals_for, is_missing, is_two_faced, value_of
 from warpfit.io.tables.table import Numeric, Table
 from warpfit.runtime.warning import warn
 
 SEPARATORS = "\t;,|"
 _SEP_LINE = re.compile(r'"?sep=(.)"?\s*', re.I)  # Excel's
+_OF_GEO = re.compile(
+    r"!(series|sample)_", re.I
+)  # lines around the Gene Expression Omnibus's tables
 _FIRST_LINES, _FIRST_BYTES, _LEAST_LINES = 500, 1 << 17, 12
 _BLOCK = 1 << 20
+_WIDE = 10  # with so many columns for each row, pandas spends more on them than on the cells
 # From 3.1, pandas rounds every number correctly, and warns of this option.
 _ROUNDS_WELL = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
 _EXACTLY = {} if _ROUNDS_WELL else {"float_precision": "round_trip"}
@@ -51,8 +56,12 @@ def _separator(lines: list[str], extension: str) -> str:
     scores = {
         sep: (count, sep != " ", width) for sep, (width, count) in shapes.items() if width > 1
     }
-    if not scores or "\t" in scores:  # text seldom holds a tab by chance
-        return "\t" if scores or extension == ".tsv" else ","
+    if not scores:
+        return "\t" if extension == ".tsv" else ","
+    if extension == ".csv" and scores.get(",") == max(scores.values()) != scores.get(";"):
+        return ","
+    if "\t" in scores:  # text seldom holds a tab by chance
+        return "\t"
     best = [sep for sep, score in scores.items() if score == max(scores.values())]
     if best[1:]:
         raise ValueError(
@@ -63,7 +72,11 @@ def _separator(lines: list[str], extension: str) -> str:
 
 
 def _first_lines(text: IO[str]) -> list[str]:
-    lines = [*islice(text, _LEAST_LINES)]
+    """Those that GEO puts above a table become empty."""
+    lines = []
+    while _OF_GEO.match(line := text.readline()) or line == "\n":
+        lines.append("\n")
+    lines += [line, *islice(text, _LEAST_LINES)]
     return lines + text.readlines(_FIRST_BYTES)[:_FIRST_LINES]
 
 
@@ -99,7 +112,7 @@ class _Body:
     def line_of(self, index: int) -> int:
         return next(islice(self.records(), index, None))[0]
 
-    def is_regular(self) -> bool:
+    def count_if_regular(self) -> int | None:
         """A quick test that every line has just its separators, and none within quotes."""
         others, block = bytes({*range(256)} - {*f'{self.sep}"\n\0'.encode()}), ""
         with self.text() as text:
@@ -108,9 +121,10 @@ class _Body:
         if b"\0" in marks:
             line = self.header.line + 1 + marks.count(b"\n", 0, marks.index(b"\0"))
             raise ValueError(f"line {line} has a NUL character. The file may be damaged")
-        marks = marks.replace(b'""', b"") + b"\n" * (not block.endswith("\n"))
-        each = (self.sep * (len(self.header.names) - 1) + "\n").encode()
-        return self.sep != " " and marks == each * marks.count(b"\n")
+        last_ends = len(block) - len(block.rstrip("\n"))
+        marks = marks[: len(marks) - last_ends].replace(b'""', b"") + b"\n"
+        each, count = (self.sep * (len(self.header.names) - 1) + "\n").encode(), marks.count(b"\n")
+        return count if block and self.sep != " " and marks == each * count else None
 
     def count(self) -> int:
         """Of the records above any notes. pandas would fill up a short one in silence."""
@@ -118,6 +132,8 @@ class _Body:
         for index, (line, record) in enumerate(records):
             if len(record) != width and has_text(record):
                 rest = [len(later) for _, later in records if has_text(later)]
+                if _OF_GEO.match(record[0]) and not rest:  # the end of a table from GEO
+                    break
                 if not (after_gap and count) or width in rest:
                     raise self._wrong_width(line, len(record), is_last=width not in rest)
                 warn(f"the notes from line {line} on are left out")
@@ -137,10 +153,16 @@ class _Body:
             f"line {line} has {width} fields, but the header has {len(self.header.names)}. {cause}"
         )
 
-    def cells(self, count: int | None, **options: Any) -> pd.DataFrame:
+    def texts(self, count: int) -> Iterable[np.ndarray]:
+        if count > (width := len(self.header.names)) // _WIDE:
+            return self.columns(count, dtype=object, na_filter=False)
+        rows = (row if has_text(row) else [""] * width for _, row in islice(self.records(), count))
+        return np.array([*rows], object).T
+
+    def columns(self, count: int, **options: Any) -> list[np.ndarray]:
         with self.text() as text:
             columns = range(len(self.header.names))
-            return pd.read_csv(
+            cells = pd.read_csv(
                 text,
                 sep=r"\s+" if self.sep == " " else self.sep,
                 names=columns,
@@ -151,13 +173,16 @@ class _Body:
                 skipinitialspace=True,
                 **options,
             )
+        return [column.to_numpy() for _, column in cells.items()]
 
 
 def _with_numbers(
-    body: _Body, count: int | None, rows: list[Record], numeric: Numeric, decimal: str | None
-) -> tuple[pd.DataFrame, str | None]:
-    """The cells, with pandas's numbers where the first `rows` have plain ones; and their mark."""
-    names, columns = body.header.names, [*zip(*rows, strict=True)]
+    body: _Body, count: int, rows: list[Record], numeric: Numeric, decimal: str | None
+) -> tuple[Iterable[np.ndarray], str | None]:
+    """The columns, with pandas's numbers where the first `rows` have plain ones; and their mark."""
+    if count <= len(names := body.header.names) // _WIDE:
+        return body.texts(count), decimal
+    columns = [*zip(*rows, strict=True)]
     first = next((i for i, cells in enumerate(columns) if has_text((names[i], *cells))), 0)
     places = [
         i
@@ -168,7 +193,7 @@ def _with_numbers(
     if places and len(marks := [decimal] if decimal else decimals_for(seen)) == 1:
         missing = ["", "NA", "NaN", "nan", *filter(is_missing, seen)]
         with suppress(ValueError):  # a cell further down is not so plain
-            return body.cells(
+            return body.columns(
                 count,
                 dtype=dict.fromkeys(range(len(names)), object) | dict.fromkeys(places, float),
                 na_values=dict.fromkeys(places, missing),
@@ -176,7 +201,17 @@ def _with_numbers(
                 decimal=marks[0],
                 **_EXACTLY,
             ), decimal or ("," if marks == [","] else None)
-    return body.cells(count, dtype=object, na_filter=False), decimal
+    return body.texts(count), decimal
+
+
+def _warn_of_points(rows: list[Record]) -> None:
+    """Where semicolons separate columns, points often separate thousands."""
+    marked = [c for row in rows for c in row if ("." in c or "," in c) and value_of(c) is not None]
+    if marked and all("." in cell and is_two_faced(cell) for cell in marked):
+        warn(
+            f"the point in {marked[0].strip()} is taken as a decimal mark. If it separates "
+            "thousands, pass --decimal , or decimal=','"
+        )
 
 
 def load(path: Path, options: Options, numeric: Numeric, titles: int = 0) -> Table:
@@ -187,11 +222,17 @@ def load(path: Path, options: Options, numeric: Numeric, titles: int = 0) -> Tab
     if lines and (declared := _SEP_LINE.fullmatch(lines[0])):
         titles, sep = max(titles, 1), sep or declared[1]
     lines[:titles] = ["\n"] * titles
-    records = _records(lines, sep := sep or _separator(lines, extension_of(path)))
-    body = _Body(path, options.encoding, sep, header_of(records, like_r=sep in "\t "))
+    sep = sep or _separator(lines, extension_of(path))
+    if sep == " ":  # where a comment has fields too
+        lines = ["\n" if line.startswith("# ") else line for line in lines]
+    records = _records(lines, sep)
+    like_r = sep in "\t " or all(line.startswith('"') for line in lines)
+    body = _Body(path, options.encoding, sep, header_of(records, like_r=like_r))
     line, names = body.header
-    if (count := None if body.is_regular() else body.count()) == 0:
+    if not (count := body.count_if_regular() or body.count()):
         raise ValueError("it has a header, but no rows")
     rows = [row for later, row in records.items() if later > line and len(row) == len(names)]
-    cells, decimal = _with_numbers(body, count, rows, numeric, options.decimal)
-    return Table(names, cells, body.line_of, decimal, "," if sep == ";" else None)
+    if sep == ";" and not options.decimal:
+        _warn_of_points(rows)
+    columns, decimal = _with_numbers(body, count, rows, numeric, options.decimal)
+    return Table(names, columns, body.line_of, decimal, "," if sep == ";" else None)

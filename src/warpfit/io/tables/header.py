@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from warpfit.io.tables.numbers import is_ordered, value_of
+from warpfit.io.tables.numbers import has_words, is_missing, is_ordered, value_of
 
 Record = list[str]
-_LEAST_AXIS = 4  # fewer numbers are often in order by chance
 
 
 class Header(NamedTuple):
@@ -19,6 +18,10 @@ def has_text(cells: Iterable[str]) -> bool:
     return any(map(str.strip, cells))
 
 
+def _filled(cells: Iterable[str]) -> int:
+    return sum(map(bool, map(str.strip, cells)))
+
+
 def usual_width(records: Iterable[Record]) -> tuple[int, int]:
     """That of the records which hold most of the fields, and how many those are."""
     widths = Counter(map(len, records))
@@ -26,29 +29,42 @@ def usual_width(records: Iterable[Record]) -> tuple[int, int]:
 
 
 def _names(record: Record, rows: list[Record], width: int, like_r: bool) -> Record | None:
-    """None unless it names each column that has values, but for the first."""
+    """None unless it names the columns, but for the first and any that only has a few remarks."""
     if len(record) == width - 1 > 1 and rows:
         if not has_text(row[-1] for row in rows):
             record = [*record, ""]
-        elif like_r:
+        elif like_r and rows[0][0].strip():
             record = ["", *record]
     if len(record) < width or has_text(record[width:]):
         return None
-    used = [i for i in range(width) if record[i].strip() or has_text(row[i] for row in rows)]
-    return record[:width] if all(record[i].strip() for i in used[1:]) else None
+    names = record[:width]
+    if not any(map(has_words, [names, *rows[:1]])):  # numbers alone may have gaps anywhere
+        return names
+    filled = [
+        len(rows) if name.strip() else _filled(row[i] for row in rows)
+        for i, name in enumerate(names)
+    ]
+    first = next((i for i, count in enumerate(filled) if count), 0)
+    unnamed = [filled[i] for i in range(first + 1, width) if filled[i] and not names[i].strip()]
+    are_remarks = 2 * max(unnamed, default=0) <= len(rows) and 2 * len(unnamed) < _filled(names)
+    return names if are_remarks else None
 
 
-def _is_data(names: Record, row: Record) -> bool:
-    pairs = zip(names[1:], row[1:], strict=True)
-    numbers = [name for name, cell in pairs if None not in (value_of(name), value_of(cell))]
-    is_axis = len(numbers) >= _LEAST_AXIS and is_ordered(numbers)
-    return bool(numbers and names[0].strip() and not is_axis)
+def _is_a_header(names: Record, row: Record, above: Record) -> bool:
+    """Beyond doubt, where the line `above` might be a header with a fault, and `names` data."""
+    over_numbers = [
+        n for n, cell in zip(names[1:], row[1:], strict=True) if value_of(cell) is not None
+    ]
+    if not (over_numbers and names[0].strip()) or all(has_words([n]) for n in over_numbers):
+        return True
+    is_short = 2 * _filled(above) <= len(names)
+    return is_short and not any(map(is_missing, over_numbers)) and is_ordered(over_numbers)
 
 
 def _no_header(line: int, record: Record, width: int) -> ValueError:
-    if len(record) == width:
-        column = next(i for i, name in enumerate(record) if i and not name.strip())
-        fault = f"has no name for column {column + 1}"
+    gaps = [i + 1 for i, name in enumerate(record) if i and not name.strip()]
+    if len(record) == width and gaps:
+        fault = f"has no name for column {gaps[0]}"
     else:
         fault = f"has {len(record)} fields, but the rows have {width}"
     return ValueError(
@@ -61,14 +77,14 @@ def header_of(records: Mapping[int, Record], *, like_r: bool = False) -> Header:
     """`records` are by line, with no empty one. `like_r`, the first column's name may be absent."""
     if not records:
         raise ValueError("it is empty")
-    width, above = usual_width(records.values())[0], None
+    width, doubtful = usual_width(records.values())[0], None
     for line, record in records.items():
         rows = [row for later, row in records.items() if later > line and len(row) == width]
         if (names := _names(record, rows, width, like_r)) is not None:
-            # Above data, what seemed a title may be a header with a fault.
-            if above and rows and _is_data(names, rows[0]):
-                raise _no_header(*above, width)
+            if doubtful and not (rows and _is_a_header(names, rows[0], doubtful[1])):
+                raise _no_header(*doubtful, width)
             return Header(line, names)
-        is_title = sum(map(bool, map(str.strip, record))) < 2 or record[0].startswith("#")
-        above = None if is_title else (line, record)
-    raise _no_header(*next(iter(records.items())), width)
+        is_title = _filled(record) < 2 or record[0].startswith("#")
+        if not (is_title or (doubtful and _filled(doubtful[1]) >= _filled(record))):
+            doubtful = line, record
+    raise _no_header(*(doubtful or next(iter(records.items()))), width)

@@ -16,6 +16,8 @@ _GROUPED = {
     for decimal, other in (".,", ",.")
 }
 
+_TWO_FACED = re.compile(r"[-+−]?[1-9]\d?\d?[.,]\d{3}")
+
 
 def is_missing(cell: str) -> bool:
     return cell.strip().lower() in _MISSING
@@ -41,11 +43,22 @@ def value_of(cell: str) -> float | None:
     return found if (found := number(cell, ".")) is not None else number(cell, ",")
 
 
+def has_words(cells: Iterable[str]) -> bool:
+    """Anything but numbers and missing values."""
+    return any(number(cell, ".") is None and number(cell, ",") is None for cell in cells)
+
+
+def is_two_faced(cell: str) -> bool:
+    """As 1.234 and 1,234 are, which are other numbers with the other decimal mark."""
+    return _TWO_FACED.fullmatch(cell.strip()) is not None
+
+
 def decimals_for(cells: Iterable[str]) -> list[str]:
     """The decimal marks that the cells allow. Without any comma it is a point."""
-    numeric = {cell for cell in cells if value_of(cell) is not None}
-    if not any("," in cell for cell in numeric):
+    cells = {*cells}
+    if all(value_of(cell) is None for cell in cells if "," in cell):
         return ["."]
+    numeric = [cell for cell in cells if value_of(cell) is not None]
     return [mark for mark in ".," if all(number(cell, mark) is not None for cell in numeric)]
 
 

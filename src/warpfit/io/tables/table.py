@@ -1,7 +1,7 @@
 """A table's columns as labels or as numbers. An error names the line and the cause."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 
 from warpfit.data.spelling import tidy
-from warpfit.io.tables.numbers import decimals_for, number, value_of
+from warpfit.io.tables.numbers import decimals_for, has_words, is_two_faced, number, value_of
+from warpfit.runtime.warning import warn
 
 _MOST_LISTED = 12
 # Whether a column is wanted as numbers alone, by its place and its name.
@@ -27,62 +28,94 @@ def text_of(cell: Any) -> str:
     return cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
 
 
-def _factorised(cells: Any) -> tuple[np.ndarray, list[str]]:
-    """A code for each cell, and the codes' texts. Some of those may be equal."""
+def _factorised(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     codes, distinct = pd.factorize(cells)
     if len(codes) and codes.min() < 0:  # the option is slow, so it waits for a missing cell
-        codes, distinct = pd.factorize(cells, use_na_sentinel=False)
-    return codes, [*map(text_of, np.asarray(distinct))]
+        return pd.factorize(cells, use_na_sentinel=False)
+    return codes, distinct
 
 
-def _is_empty(column: pd.Series) -> np.ndarray:
-    if column.dtype.kind in "biuf":
-        return column.isna().to_numpy()
-    codes, texts = _factorised(column)
-    return np.array([not text for text in texts], bool)[codes]
+def _is_empty(column: np.ndarray) -> np.ndarray:
+    if column.dtype != object:
+        return pd.isna(column)
+    codes, cells = _factorised(column)
+    return np.array([not text_of(cell) for cell in cells], bool)[codes]
 
 
 class Table:
-    """Without the empty rows of `cells`, and the empty columns that have no name.
+    """Without the empty rows of `columns`, notes below them, and columns with no name or number.
 
-    `line_of` gives the line in the file for a value of their index. `decimal` may be unknown, and
-    `likely_decimal` then settles what 1,234 is.
+    `line_of` gives a row's line in the file. `decimal` may be unknown, and `likely_decimal` then
+    settles what 1,234 is.
     """
 
     def __init__(
         self,
         names: Sequence[str],
-        cells: pd.DataFrame,
+        columns: Iterable[np.ndarray],
         line_of: Callable[[int], int],
         decimal: str | None = None,
         likely_decimal: str | None = None,
     ) -> None:
         self._line_of, self._decimal, self._likely_decimal = line_of, decimal, likely_decimal
-        if len(cells) > 1 and all(text_of(cell) in ("", "-") for cell in cells.iloc[0]):
-            cells = cells.iloc[1:]  # a row of units where there are none
-        empty = cells
-        for place in np.argsort([kind.kind != "f" for kind in cells.dtypes]):  # the quickest first
-            if len(empty := empty[_is_empty(empty.iloc[:, place])]) == 0:
-                break
-        if len(empty) == len(cells):
+        self.header, self._columns = [*map(tidy, names)], [*columns]
+        self._rows = np.arange(len(self._columns[0]))
+        self._drop_empty_rows()
+        if not len(self):
             raise ValueError("it has a header, but no rows")
-        names = [*map(tidy, names)]
-        used = [i for i, name in enumerate(names) if name or not _is_empty(cells.iloc[:, i]).all()]
-        if unnamed := [i + 1 for i in used[1:] if not names[i]]:
-            raise ValueError(f"its header has no name for column {unnamed[0]}")
-        self.header = [names[i] for i in used]
-        self._cells = cells if len(used) == len(names) else cells.iloc[:, used]
+        self._drop_unnamed_columns()
+
+    def _keep(self, rows: np.ndarray | slice) -> None:
+        self._rows, self._columns = self._rows[rows], [column[rows] for column in self._columns]
+
+    def _drop_empty_rows(self) -> None:
+        empty = self._rows
+        for column in sorted(self._columns, key=lambda c: c.dtype == object):  # the quickest first
+            if not len(empty := empty[_is_empty(column[empty])]):
+                break
         if len(empty):
-            self._cells = self._cells.drop(empty.index)
+            self._keep(np.delete(np.arange(len(self)), empty))
+        gaps = np.flatnonzero(np.diff(self._rows) > 1) + 1
+        if 0 < len(gaps) < len(self) - 1:
+            most = max(len(self.header) // 2, 1)
+            below = range(gaps[-1], len(self))
+            if len(self.header) > 2 and all(
+                len([*filter(None, self.row(r))]) <= most for r in below
+            ):
+                warn(f"the notes from line {self.line(below[0])} on are left out")
+                self._keep(slice(below[0]))
+        if len(self) > 1 and {*self.row(0)} <= {"", "-"}:
+            warn(f"line {self.line(0)} has only dashes, as a row of units may, and is left out")
+            self.drop_first_rows(1)
+
+    def _drop_unnamed_columns(self) -> None:
+        used = [i for i, name in enumerate(self.header) if name or self.labels(i)[1] != [""]]
+        if not has_words([*self.header, *self.row(0)]):  # numbers alone may have gaps anywhere
+            used = [*range(used[0], used[-1] + 1)]
+        else:
+            for place in [i for i in used[1:] if not self.header[i]]:
+                if not all(has_words([text]) for text in self.labels(place)[1] if text):
+                    raise ValueError(f"its header has no name for column {place + 1}")
+                warn(f"column {place + 1} has no name, so its remarks are left out")
+                used.remove(place)
+        self.header = [self.header[i] for i in used]
+        self._columns = [self._columns[i] for i in used]
 
     def __len__(self) -> int:
-        return len(self._cells)
+        return len(self._rows)
 
     def line(self, row: Any) -> int:
-        return self._line_of(int(self._cells.index[row]))
+        return self._line_of(int(self._rows[row]))
+
+    def row(self, row: int) -> list[str]:
+        return [text_of(column[row]) for column in self._columns]
+
+    def first_gap(self) -> int | None:
+        """The first row that follows an empty one."""
+        return next(map(int, np.flatnonzero(np.diff(self._rows, prepend=-1) > 1)), None)
 
     def drop_first_rows(self, count: int) -> None:
-        self._cells = self._cells.iloc[count:]
+        self._keep(slice(count, None))
 
     def has(self, name: str) -> bool:
         return tidy(name).casefold() in map(str.casefold, self.header)
@@ -110,13 +143,14 @@ class Table:
 
     def is_numeric(self, place: int) -> bool:
         """Whether the column is known to hold nothing else."""
-        return self._cells.dtypes.iloc[place].kind in "iuf"
+        return self._columns[place].dtype.kind in "iuf"
 
     def labels(self, place: int) -> tuple[np.ndarray, list[str]]:
         """Each row's code, and the distinct texts in their order of first appearance."""
-        codes, cells = _factorised(self._cells.iloc[:, place])
-        joined, texts = pd.factorize(np.array(cells, object))
-        return joined[codes] if len(texts) < len(cells) else codes, texts.tolist()
+        codes, cells = _factorised(self._columns[place])
+        known: dict[str, int] = {}
+        joined = [known.setdefault(text, len(known)) for text in map(text_of, cells)]
+        return np.array(joined)[codes] if len(known) < len(cells) else codes, [*known]
 
     def texts(self, place: int) -> np.ndarray:
         codes, texts = self.labels(place)
@@ -124,53 +158,74 @@ class Table:
 
     def numbers(self, places: Sequence[int], remedy: str = "") -> np.ndarray:
         """`(rows, places)` in float64, with NaN in missing cells."""
-        cells = self._cells.iloc[:, places]
-        found, is_typed = np.empty(cells.shape), [kind.kind in "biuf" for kind in cells.dtypes]
-        found[:, is_typed] = cells.loc[:, is_typed].to_numpy(float, na_value=np.nan)
-        if typed_by_hand := [i for i, typed in enumerate(is_typed) if not typed]:
-            text = cells.iloc[:, typed_by_hand].to_numpy(object)
-            found[:, typed_by_hand] = self._parsed(text, [places[i] for i in typed_by_hand], remedy)
+        found, unparsed = np.empty((len(self), len(places))), []
+        for i, column in enumerate(map(self._columns.__getitem__, places)):
+            if column.dtype.kind in "biuf":
+                found[:, i] = column
+            else:
+                unparsed.append(i)
+        if unparsed:
+            found[:, unparsed] = self._parsed([places[i] for i in unparsed], remedy)
         return found
 
     def numbers_in_header(self) -> list[float]:
         """After `numbers`, which finds the decimal mark."""
-        values = [number(name, self._decimal or ".") for name in self.header]
+        decimal = self._decimal or [*decimals_for(self.header), "."][0]
+        values = [number(name, decimal) for name in self.header]
         if None in values:
-            name = self.header[values.index(None)]
             raise ValueError(
                 f"its first cell is the number {self.header[0]}, so it seems to have no labels, "
-                f"but {name[:40]!r} is in that line. If it is the header, put a name in the corner"
+                f"but {self.header[values.index(None)][:40]!r} is in that line. If it is the "
+                "header, put a name in the corner"
             )
         return [value for value in values if value is not None]
 
-    def _parsed(self, cells: np.ndarray, places: list[int], remedy: str) -> np.ndarray:
+    def _parsed(self, places: list[int], remedy: str) -> np.ndarray:
+        cells = np.stack([self._columns[place] for place in places], 1)
         if self._decimal != ",":
             with suppress(ValueError, TypeError):
                 return cells.astype(float)
-        codes, texts = _factorised(cells.ravel())
+        codes, distinct = _factorised(cells.ravel())
+        # A workbook's numbers stand beside its texts, and have no decimal mark.
+        texts = ["" if isinstance(cell, (int, float)) else text_of(cell) for cell in distinct]
 
-        def fault(code: Any, cause: str) -> ValueError:
+        def fault(code: int, cause: str) -> ValueError:
             row, column = divmod(int(np.argmax(codes == code)), len(places))
             return ValueError(
                 f"line {self.line(row)} has {texts[code][:40]!r} in column "
                 f"{self.header[places[column]]!r}, which {cause}"
             )
 
-        marks = [self._decimal] if self._decimal else decimals_for(texts) or ["."]
-        if marks[1:] and not self._likely_decimal:
-            raise fault(
-                next(i for i, text in enumerate(texts) if "," in text and value_of(text)),
-                "may have a decimal comma or a comma between thousands. Give the decimal mark with "
-                "--decimal or decimal=",
-            )
-        decimal = self._likely_decimal if marks[1:] and self._likely_decimal else marks[0]
-        self._decimal = decimal if decimal == "," else self._decimal  # for its other columns
-        values = [number(text, decimal) for text in texts]
+        decimal = self._decimal or self._decimal_of(texts, fault)
+        values = [
+            cell if isinstance(cell, (int, float)) else number(text, decimal)
+            for cell, text in zip(distinct, texts, strict=True)
+        ]
         if None in values:
-            wrong = values.index(None)
+            wrong, is_text = values.index(None), np.array([v is None for v in values])[codes]
             if value_of(texts[wrong]) is not None:
                 remedy = f"Its decimal mark is not {decimal!r}, but all numbers need the same"
-            elif (codes[len(places) :] != wrong).all() and not any(map(str.isdigit, texts[wrong])):
+            elif not (is_text[len(places) :].any() or any(map(str.isdigit, texts[wrong]))):
                 remedy = f"If that line holds units or more names, remove it. {remedy}".strip()
             raise fault(wrong, f"is not a number. {remedy or 'Correct it, or leave it empty'}")
         return np.array(values, float)[codes].reshape(cells.shape)
+
+    def _decimal_of(self, texts: list[str], fault: Callable[[int, str], ValueError]) -> str:
+        """A number like 1.234 has a mark between thousands only on good evidence."""
+        marks = decimals_for(texts) or ["."]
+        decimal = self._likely_decimal if self._likely_decimal in marks else marks[0]
+        other = "," if decimal == "." else "."
+        grouped = [i for i, text in enumerate(texts) if other in text and number(text, decimal)]
+        if (
+            grouped
+            and decimal != self._likely_decimal
+            and all(is_two_faced(texts[i]) for i in grouped)
+        ):
+            raise fault(
+                grouped[0],
+                "may have a decimal mark or a mark between thousands. Give the decimal mark with "
+                "--decimal or decimal=",
+            )
+        if decimal == ",":
+            self._decimal = decimal  # for its other columns
+        return decimal

@@ -9,7 +9,7 @@ import numpy as np
 from warpfit.runtime.warning import warn
 
 _NAME = re.compile(r"(grand |row |column )?(totals?|sum|average|mean):?", re.I)
-_LEAST_OTHERS = 3  # of fewer, a small example often has the sum by chance
+_LEAST_TERMS = 3  # fewer often have that sum by chance
 _ROUNDING = 1e-3
 
 
@@ -18,16 +18,17 @@ def _warn(subject: str) -> None:
 
 
 def _sums_up(values: np.ndarray, place: int, is_named: bool) -> bool:
-    own = values[place]
-    if not np.isfinite(own).any() or not np.nan_to_num(own).any():
+    if not (own := np.nan_to_num(values[place])).any():
         return False
     with np.errstate(all="ignore"):
-        sums = np.nansum(values, 0) - np.nan_to_num(own)
-        means = sums / (np.isfinite(values).sum(0) - 1)
-        return any(
-            np.isclose(own, expected, _ROUNDING, 0)[np.isfinite(own)].all()
-            for expected in [sums] * (is_named or len(values) > _LEAST_OTHERS) + [means] * is_named
+        sums, counts = np.nansum(values, 0) - own, np.isfinite(values).sum(0) - 1
+        known = np.isfinite(values[place])
+        is_sum, is_mean = (
+            np.isclose(own, x, _ROUNDING, 0)[known].all() for x in (sums, sums / counts)
         )
+    if is_named:
+        return bool(is_sum or is_mean)
+    return bool(is_sum and ((np.nan_to_num(values) != 0).sum(0) > _LEAST_TERMS).mean() > 0.5)
 
 
 def warn_of_totals(values: np.ndarray, kind: str, labels: Sequence[Any]) -> None:
