@@ -200,6 +200,7 @@ def test_an_unclear_table_is_refused_with_the_cause(text, options, cause):
         ),
         ("g;a\nx;4.500\ny;12.250\n", "point in 4.500 is taken as a decimal mark", (2, 1)),
         ("nan,0.3,0.1\n0.5,0.2,0.7\n0.1,0.9,0.4\n0.7,0.1,0.2\n", "numbers alone", (4, 3)),
+        (",0.3,0.1,0.2\n0.5,1,7,2\n0.1,9,4,4\n0.7,1,2,5\n", "taken as labels", (3, 3)),
         (WIDE.replace("\n", ",ok\n"), r"columns of text \['ok'\] are left out", (4, 4)),
     ],
 )

@@ -58,8 +58,8 @@ def _format_of(path: Path, options: Options) -> str:
     if kind is None or (kind in _BINARY and is_compressed(path)):
         binary, text = (", ".join(" ".join(kinds.values()).split()) for kinds in (_BINARY, _TEXT))
         raise ValueError(f"only {binary} files are supported, and {text} with or without .gz")
-    if kind not in ("delimited", "gct") and (options.sep or options.decimal == ","):
-        raise ValueError("sep and decimal are only for .csv and other tables in text")
+    if kind not in (*_TABLES, "gct") and (options.sep or options.decimal == ","):
+        raise ValueError("sep and decimal are only for .csv and other tables")
     return kind
 
 

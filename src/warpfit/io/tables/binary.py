@@ -34,7 +34,7 @@ def workbook(path: Path, options: Options) -> Table:
     cells = sheets[filled[0]].to_numpy(object) if filled else np.empty((0, 0))
     rows = enumerate(([*map(text_of, row)] for row in cells[:_FIRST_ROWS]), 1)
     line, header = header_of({line: row for line, row in rows if has_text(row)})
-    return Table(header, cells[line:].T, lambda row: line + row + 1)
+    return Table(header, cells[line:].T, lambda row: line + row + 1, options.decimal)
 
 
 def _plain(column: pd.Series) -> np.ndarray:
@@ -58,4 +58,5 @@ def parquet(path: Path, options: Options) -> Table:
         cells = cells.reset_index(allow_duplicates=True)
     if not names:
         raise ValueError("it is empty")
-    return Table(names, (_plain(column) for _, column in cells.items()), lambda row: row + 1)
+    columns = (_plain(column) for _, column in cells.items())
+    return Table(names, columns, lambda row: row + 1, options.decimal)

@@ -47,10 +47,11 @@ def _is_even(numbers: np.ndarray) -> bool:
 def _bare(table: Table) -> Labelled | None:
     """Numbers alone, of which the header is the first row. None if they hold labels."""
     corner, *first = table.header
-    if is_missing(corner) and (has_words(first) or has_words(table.labels(0)[1])):
+    below = table.texts(0).tolist()
+    if has_words(below[:1]) or (is_missing(corner) and has_words([*first, *below])):
         return None
     rest = table.numbers(range(len(table.header)))
-    for kind, labels in (("row", first), ("column", table.texts(0).tolist())):
+    for kind, labels in (("row", first), ("column", below)):
         if is_missing(corner) and (_are_codes(labels) or _could_be_an_axis(labels, rest[:, 1:])):
             return None
         if _could_be_an_axis(labels, rest[:, 1:]):
@@ -59,7 +60,9 @@ def _bare(table: Table) -> Labelled | None:
                 f"first {kind} could hold them. Give it a first row and column of labels with a "
                 "name in the corner, or save it as .npy"
             )
-    if not corner and all(first) and is_ordered(first) and is_ordered(table.texts(0)):
+    if not corner and all(first) and all(below):
+        if not (is_ordered(first) or is_ordered(below)):
+            warn("its first row and column are taken as labels. If they are data, write NA first")
         return None
     if is_missing(corner):
         warn("it is taken as numbers alone. If it has labels, put a name in its first cell")
