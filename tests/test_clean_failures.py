@@ -108,6 +108,14 @@ def test_damage_to_a_checkpoint_with_no_checksum_is_named(name, tmp_path):
         stopped(wf.cp, path)
 
 
+def test_a_read_only_checkpoint_resumes_but_a_read_only_model_stays(tmp_path):
+    first = stopped(wf.cp, path := tmp_path / "saved")
+    path.chmod(0o444)
+    assert wf.cp(X, 2, max_iter=30, tol=0, checkpoint=path).n_iter == 30
+    with pytest.raises(PermissionError, match="read-only"):
+        wf.save(first, path)
+
+
 def test_a_full_disk_is_named_before_the_fit(warpfit):
     resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -70,7 +70,7 @@ def _real(path: Path) -> Path:
 
 
 def _check_export(folder: Path, in_use: list[Path]) -> None:
-    from warpfit.data.files import check_destination, try_destination
+    from warpfit.data.files import try_destination
 
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"--export needs a folder, but {folder} is a file")
@@ -80,7 +80,7 @@ def _check_export(folder: Path, in_use: list[Path]) -> None:
             raise ValueError(f"--export could write over {path}. Give another folder")
     for path in folder.glob("*.csv"):
         if _EXPORTED.fullmatch(path.name):
-            check_destination(path)
+            try_destination(path)
 
 
 @dataclass
@@ -106,7 +106,7 @@ class Outputs:
         if len({*files}) < len(files):
             raise ValueError("two outputs have the same name. Give each its own")
         for path in filter(None, (self.checkpoint, self.report, *others)):
-            try_destination(path, *inputs)
+            try_destination(path, *inputs, is_checkpoint=path is self.checkpoint)
         if self.model:
             check_model_destination(self.model, *inputs)
         if self.report and self.report.suffix.lower() not in (".html", ".htm"):

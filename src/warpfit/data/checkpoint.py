@@ -87,7 +87,7 @@ class Checkpoint:
         )
 
     def _read(self, path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]] | None:
-        try_destination(path)
+        try_destination(path, is_checkpoint=True)
         if not path.exists():
             return None
         try:

@@ -22,12 +22,14 @@ def check_destination(path: Path, *inputs: Path) -> None:
         raise FileNotFoundError(f"cannot write {path}: the folder {target.parent} does not exist")
     if not os.access(target.parent, os.W_OK):
         raise PermissionError(f"cannot write {path}: the folder {target.parent} is read-only")
-    if path.exists():
-        if any(source.exists() and path.samefile(source) for source in inputs):
-            raise ValueError(f"the output {path} is the input file. Give another name")
-        # Renaming would replace it anyway, and so may an administrator.
-        if not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
-            raise PermissionError(f"cannot write {path}: it is read-only. Give another name")
+    if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
+        raise ValueError(f"the output {path} is the input file. Give another name")
+
+
+def refuse_read_only(path: Path) -> None:
+    """Renaming would replace it anyway, and so may an administrator."""
+    if path.is_file() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
+        raise PermissionError(f"cannot write {path}: it is read-only. Give another name")
 
 
 def _hold(file: BinaryIO) -> None:
@@ -66,9 +68,11 @@ def _temporary_beside(path: Path) -> Iterator[BinaryIO]:
             temporary.unlink()
 
 
-def try_destination(path: Path, *inputs: Path) -> None:
+def try_destination(path: Path, *inputs: Path, is_checkpoint: bool = False) -> None:
     """Before the work. Only writing shows a full disk or a quota."""
     check_destination(path, *inputs)
+    if not is_checkpoint:  # which a fit is given in order to replace it
+        refuse_read_only(path)
     with _temporary_beside(path) as file:
         file.write(b"\0")
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from warpfit.data import container
+from warpfit.data.files import refuse_read_only
 
 # The module that has `taken_apart` and `assembled` for each kind. Only the one in use is imported,
 # since scikit-learn takes a second.
@@ -42,6 +43,7 @@ def save(model: Any, path: str | PathLike[str]) -> None:
     if (kind := next(filter(_KINDS.__contains__, ours), None)) is None:
         hint = ". Save one of its models" if type(model).__name__ == "RankChoice" else ""
         raise TypeError(f"model must be a warpfit model, not {type(model)}{hint}")
+    refuse_read_only(Path(path))
     container.write(Path(path), kind, *_module(kind).taken_apart(kind, model))
 
 
