@@ -39,7 +39,7 @@ def test_large_integers_are_decomposed_in_float64(form, device):
 
 
 def test_integers_under_a_mask_or_on_a_disk(tmp_path):
-    x = np.where(seen := OFFSET % 5 > 0, OFFSET % 100, -(10**9))
+    x = np.where(seen := ~np.eye(*OFFSET.shape, dtype=bool), OFFSET % 100, -(10**9))
     assert wf.cp(x, 1, mask=seen).weights.itemsize == 4
     with h5py.File(tmp_path / "x.h5", "w") as file:
         assert wf.cp(file.create_dataset("x", data=OFFSET, chunks=(2, 2)), 1).weights.itemsize == 8

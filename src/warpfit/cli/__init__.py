@@ -42,7 +42,8 @@ def _top(
 
 
 def _say(level: str, message: object) -> None:
-    print(f"warpfit: {level}:", *str(message).split(), file=sys.stderr)
+    """In one write, so that the lines of several processes do not mix."""
+    sys.stderr.write(f"warpfit: {level}: {' '.join(str(message).split())}\n")
 
 
 def _fail(message: object, status: int) -> NoReturn:
