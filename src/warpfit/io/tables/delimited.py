@@ -173,7 +173,7 @@ class _Body:
                 skipinitialspace=True,
                 **options,
             )
-        return [column.to_numpy() for _, column in cells.items()]
+        return [c.array if c.dtype == "category" else c.to_numpy() for _, c in cells.items()]
 
 
 def _with_numbers(
@@ -192,10 +192,12 @@ def _with_numbers(
     seen = {cell for i in places for cell in columns[i]}
     if places and len(marks := [decimal] if decimal else decimals_for(seen)) == 1:
         missing = ["", "NA", "NaN", "nan", *filter(is_missing, seen)]
+        # Texts that repeat are kept as codes, in a fraction of the memory.
+        texts = {i: object if 2 * len({*c}) > len(c) else "category" for i, c in enumerate(columns)}
         with suppress(ValueError):  # a cell further down is not so plain
             return body.columns(
                 count,
-                dtype=dict.fromkeys(range(len(names)), object) | dict.fromkeys(places, float),
+                dtype=texts | dict.fromkeys(places, float),
                 na_values=dict.fromkeys(places, missing),
                 keep_default_na=False,
                 decimal=marks[0],

@@ -36,7 +36,7 @@ def _factorised(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _is_empty(column: np.ndarray) -> np.ndarray:
-    if column.dtype != object:
+    if column.dtype.kind != "O":
         return pd.isna(column)
     codes, cells = _factorised(column)
     return np.array([not text_of(cell) for cell in cells], bool)[codes]
@@ -70,7 +70,7 @@ class Table:
 
     def _drop_empty_rows(self) -> None:
         empty = self._rows
-        for column in sorted(self._columns, key=lambda c: c.dtype == object):  # the quickest first
+        for column in sorted(self._columns, key=lambda c: c.dtype.kind == "O"):  # numbers first
             if not len(empty := empty[_is_empty(column[empty])]):
                 break
         if len(empty):
