@@ -11,7 +11,7 @@ test: .venv/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
-	OMP_NUM_THREADS=1 PYTHONPATH=$(NEWEST) $(BIN)/pytest tests/test_tables.py tests/test_meaning.py
+	OMP_NUM_THREADS=1 PYTHONPATH=$(NEWEST) $(BIN)/pytest tests/io/test_tables.py tests/data/test_meaning.py
 
 demo: .venv/.installed
 	$(BIN)/warpfit demo

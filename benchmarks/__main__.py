@@ -52,7 +52,7 @@ SUITES = (
 def machine():
     has_gpu = torch.cuda.is_available()
     return {
-        "card": torch.cuda.get_device_name() if has_gpu else None,
+        "gpu": torch.cuda.get_device_name() if has_gpu else None,
         "bandwidth_tb_s": round(measure.bytes_per_ms() / 1e9, 3) if has_gpu else None,
         "cpu_threads": torch.get_num_threads(),
         "cuda": torch.version.cuda,
@@ -98,7 +98,7 @@ def main():
 
     # One file a kind of machine. A run replaces its own rows and keeps the others.
     about = machine()
-    kind = re.sub(r"\W+", "-", about["card"] or f"cpu {about['cpu_threads']} threads").lower()
+    kind = re.sub(r"\W+", "-", about["gpu"] or f"cpu {about['cpu_threads']} threads").lower()
     path = arguments.output / f"{kind}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
     results = json.loads(path.read_text()) if path.exists() else {}

@@ -15,7 +15,7 @@ import torch
 import warpfit as wf
 from benchmarks.cp import describe, planted, true_error
 from benchmarks.measure import Row, call_ms, checked, peak_bytes, sweep_ms, timed
-from warpfit.data import stream
+from warpfit.data.operands import stream
 
 SHORT, LONG = 2, 8
 

@@ -12,7 +12,7 @@ def random_factors(x, rank):
 
 
 def tensorly_sweeps(x, rank, sweeps):
-    """On the same card, or on NumPy for a CPU tensor. With tol=0 it computes no errors."""
+    """On the same GPU, or on NumPy for a CPU tensor. With tol=0 it computes no errors."""
     with tl.backend_context("pytorch" if x.is_cuda else "numpy"):
         parts = [x, x.new_ones(rank), *random_factors(x, rank)]
         data, weights, *factors = parts if x.is_cuda else [part.numpy() for part in parts]

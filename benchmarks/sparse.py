@@ -28,7 +28,7 @@ def real(name):
     return wf.read(Path(os.environ["WARPFIT_DATA"]) / f"sparse/{name}.npz")
 
 
-def real_on_card(name):
+def real_on_gpu(name):
     x = real(name)
     return torch.sparse_csr_tensor(
         x.indptr, x.indices, x.data, x.shape, device="cuda", check_invariants=True
@@ -145,11 +145,11 @@ def on_cpu():
 
 
 HAS_DATA = "WARPFIT_DATA" in os.environ
-REAL_ON_CARD = {name: partial(real_on_card, name) for name in REAL if HAS_DATA}
+REAL_ON_GPU = {name: partial(real_on_gpu, name) for name in REAL if HAS_DATA}
 GPU_WORKLOADS = {
     "spgemm-generated": partial(squares, "six generated matrices", GENERATED),
-    **({"spgemm-real": partial(squares, "16 real matrices", REAL_ON_CARD)} if HAS_DATA else {}),
-    "spgemm-refinements": partial(refinements, GENERATED | REAL_ON_CARD),
+    **({"spgemm-real": partial(squares, "16 real matrices", REAL_ON_GPU)} if HAS_DATA else {}),
+    "spgemm-refinements": partial(refinements, GENERATED | REAL_ON_GPU),
     "spgemm-largest": partial(squares, "over 2³¹ products", LARGEST),
 }
 CPU_WORKLOADS = {"spgemm-cpu": on_cpu} if HAS_DATA else {}

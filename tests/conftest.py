@@ -17,7 +17,7 @@ def pytest_configure(config):
     """Numba notices a change in a loop's own file, but not in a loop that it calls."""
     package = Path(devices.__file__).parents[1]
     called = [
-        *package.glob("runtime/lanes.py"),
+        *package.glob("runtime/cpu/lanes.py"),
         *package.glob("ops/*/c*.py"),
         *package.glob("ops/small_fits/*.py"),
     ]
@@ -28,17 +28,17 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not devices.card_of(devices.choose_device("auto")):
+    if item.get_closest_marker("gpu") and not devices.spec_of(devices.choose_device("auto")):
         pytest.skip("needs a GPU")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
-    """Each device in turn. Under Triton's interpreter, the CPU stands in for a card."""
+    """Each device in turn. Under Triton's interpreter, the CPU stands in for a GPU."""
     if INTERPRETED:
-        monkeypatch.setattr(devices, "card_of", lambda device: H100)
+        monkeypatch.setattr(devices, "spec_of", lambda device: H100)
         monkeypatch.setattr(
-            "warpfit.runtime.nvrtc.Module.launch",
+            "warpfit.runtime.cuda.nvrtc.Module.launch",
             lambda *_, **__: pytest.skip("CUDA C++ needs a GPU"),
         )
     return request.param

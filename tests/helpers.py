@@ -8,15 +8,15 @@ import pytest
 import torch
 
 import warpfit as wf
-from warpfit.data import container
-from warpfit.runtime.device import Card
+from warpfit.data.storage import container
+from warpfit.runtime.device import DeviceSpec
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
-H100 = Card(capability=90, multiprocessors=132, shared_memory=232448)
-A100 = Card(capability=80, multiprocessors=108, shared_memory=166912)
-B200 = Card(capability=100, multiprocessors=148, shared_memory=232448)
-RTX_3060 = Card(capability=86, multiprocessors=28, shared_memory=101376)
+H100 = DeviceSpec(capability=90, multiprocessors=132, shared_memory=232448)
+A100 = DeviceSpec(capability=80, multiprocessors=108, shared_memory=166912)
+B200 = DeviceSpec(capability=100, multiprocessors=148, shared_memory=232448)
+RTX_3060 = DeviceSpec(capability=86, multiprocessors=28, shared_memory=101376)
 
 DTYPES = [torch.float32, torch.float64]
 TOLERANCE = {torch.float32: 1e-6, torch.float64: 1e-14}

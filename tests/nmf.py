@@ -10,7 +10,7 @@ def planted(samples=60, features=40, rank=4, *, noise=0.0, seed=0):
     return w @ h + noise * rng.random((samples, features))
 
 
-def beta_divergence(x, model, beta):
+def divergence_of(x, model, beta):
     x, model = (part[~np.isnan(x)] for part in (x, model))
     ratio = np.divide(x, model, out=np.ones_like(model), where=x > 0)
     if beta == 1:

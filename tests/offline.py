@@ -1,4 +1,4 @@
-"""Compile kernels for a card that is not there."""
+"""Compile kernels for a GPU that is not there."""
 
 import re
 import subprocess
@@ -10,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from warpfit.runtime import nvrtc
+from warpfit.runtime.cuda import nvrtc
 
 
 @contextmanager

@@ -13,6 +13,7 @@ for tool in ${TOOLS:-memcheck racecheck}; do
   compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
     --kernel-name-exclude kns=native "${PYTHON:-.venv/bin/python}" \
     -m pytest -q -m gpu -k "$chosen" \
-    tests/test_{ops,als_update,batched_gemm,gemv_and_ger,spgemm,spgemm_kernels,solver_ops,nmf_ops,layer_ops,mbp_ops}.py \
-    tests/test_{perturb_ops,sandwich,distance_ops,folds,by_rows}.py "$@"
+    tests/ops/test_{ops,als_update,spgemm_kernels,solver_ops,nmf_ops,layer_ops,mbp_ops,perturb_ops}.py \
+    tests/ops/test_{kron_matmul,distance_ops,folds,by_rows}.py \
+    tests/products/test_{batched_gemm,gemv_and_ger,spgemm}.py "$@"
 done

@@ -18,7 +18,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 import warpfit as wf
 from tests.helpers import distance, low_rank
 from tests.large import FITS, MATRIX, SEEN, START, X, cp, difference, fitted, nmf, tucker
-from warpfit.data import dense_source, stream
+from warpfit.data.operands import stream
+from warpfit.data.operands.make import dense as dense_source
 
 DEVICE, BACKEND, FOLDER = sys.argv[1:]
 dist.init_process_group(BACKEND, timeout=timedelta(seconds=120))

@@ -10,11 +10,11 @@ from sklearn.cluster import KMeans
 from sklearn.metrics import euclidean_distances, silhouette_samples
 from torch import Tensor
 
-from warpfit.data import checks
-from warpfit.data.arrays import like
+from warpfit.data.inputs import checks
+from warpfit.data.inputs.arrays import like
 from warpfit.decomposition.options import warn_of_unseen_slices
 from warpfit.estimators.base import legacy_generator
-from warpfit.estimators.nmf_options import (
+from warpfit.estimators.nmf.options import (
     as_result,
     beta_of,
     operand_of,

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from warpfit.data.operand import Operand
+from warpfit.data.operands.protocols import Operand
 from warpfit.ops.multilinear import mode_products
 from warpfit.solvers.als.state import State
 

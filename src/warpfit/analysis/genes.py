@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from warpfit.analysis.modes import modes_of
-from warpfit.data import checks
-from warpfit.data.labels import mode_of
+from warpfit.data.inputs import checks
+from warpfit.data.inputs.labels import mode_of
 
 _NORMAL_MAD = 0.6745  # the median absolute deviation of a standard normal
 # Where most loadings are equal, as at zero, the spread is at least this much of the plain one.

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warpfit.data.arrays import to_numpy
+from warpfit.data.inputs.arrays import to_numpy
 from warpfit.decomposition.model import Decomposition
 
 
@@ -33,7 +33,7 @@ def modes_of(model: Any) -> list[Mode]:
             if m not in getattr(model, "whole_modes", ())
         ]
     from warpfit.analysis.consensus import Consensus
-    from warpfit.estimators.nmf_base import NMFBase
+    from warpfit.estimators.nmf.base import NMFBase
 
     if isinstance(model, Consensus):
         return [

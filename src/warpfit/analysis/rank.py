@@ -10,10 +10,10 @@ import torch
 
 from warpfit.analysis.rank_rule import recommended
 from warpfit.analysis.rank_table import compared
-from warpfit.data import checks
-from warpfit.data.dense import DenseOperand
-from warpfit.data.source import Source
-from warpfit.data.work import likely_sweeps
+from warpfit.data.inputs import checks
+from warpfit.data.inputs.source import Source
+from warpfit.data.operands.dense import DenseOperand
+from warpfit.data.operands.work import likely_sweeps
 from warpfit.decomposition import options
 from warpfit.decomposition.cp_init import update_order
 from warpfit.decomposition.cp_model import CPModel

@@ -9,12 +9,12 @@ from typing import Annotated, NoReturn
 import typer
 
 from warpfit import __version__
-from warpfit.cli.decompose import cp, tucker
-from warpfit.cli.demo import demo
-from warpfit.cli.info import info
-from warpfit.cli.nmf import nmf
-from warpfit.cli.spgemm import spgemm
-from warpfit.cli.tables import predict, train
+from warpfit.cli.commands.decompose import cp, tucker
+from warpfit.cli.commands.demo import demo
+from warpfit.cli.commands.info import info
+from warpfit.cli.commands.nmf import nmf
+from warpfit.cli.commands.spgemm import spgemm
+from warpfit.cli.commands.tables import predict, train
 
 app = typer.Typer(
     help="Tensor and matrix learning on GPU kernels.",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from warpfit.analysis.modes import Mode
-from warpfit.data.arrays import to_numpy
+from warpfit.data.inputs.arrays import to_numpy
 
 if TYPE_CHECKING:
     import pandas as pd  # slow to import, and a plain fit has no table to show

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from warpfit.cli.options import names_in
-from warpfit.data.wrappers import Labelled
+from warpfit.data.inputs.wrappers import Labelled
 from warpfit.io.arrays import is_table, read_labelled, reading_table
 from warpfit.io.paths import Options
 

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from warpfit.data.arrays import memory_order, transposed
-from warpfit.data.disk import DiskArray
-from warpfit.data.shards import Shard
-from warpfit.data.stream import axis_to_cut, spare_memory
-from warpfit.data.wrappers import Labelled
+from warpfit.data.inputs.arrays import memory_order, transposed
+from warpfit.data.inputs.disk import DiskArray
+from warpfit.data.inputs.shards import Shard
+from warpfit.data.inputs.wrappers import Labelled
+from warpfit.data.operands.stream import axis_to_cut, spare_memory
 from warpfit.runtime.device import choose_device
 from warpfit.runtime.group import Group
 from warpfit.runtime.memory import parse_budget
@@ -50,17 +50,17 @@ class Launch:
 
 
 def _own_device(requested: str) -> torch.device:
-    processes, cards = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
+    processes, GPUs = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
     if (device := choose_device(requested)).type == "cpu" or processes == 1:
         return device
     if ":" in requested:
         raise ValueError(
             f"{processes} processes cannot share {requested}. Leave out --device, and choose their "
-            "cards with CUDA_VISIBLE_DEVICES"
+            "GPUs with CUDA_VISIBLE_DEVICES"
         )
-    if processes > cards:
+    if processes > GPUs:
         raise ValueError(
-            f"{processes} processes need a GPU each, but PyTorch sees {cards}. Start fewer, or "
+            f"{processes} processes need a GPU each, but PyTorch sees {GPUs}. Start fewer, or "
             "give --device cpu"
         )
     return choose_device(f"cuda:{os.environ['LOCAL_RANK']}")

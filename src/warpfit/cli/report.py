@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from warpfit import __version__, plot
 from warpfit.analysis.modes import Mode
 from warpfit.cli.finding import Finding
-from warpfit.data.files import replacing
+from warpfit.data.storage.files import replacing
 from warpfit.plot._factors import factors_of
 
 _TOP_ENTRIES = 8

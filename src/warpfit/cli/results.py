@@ -15,7 +15,7 @@ import warpfit as wf
 
 if TYPE_CHECKING:
     from warpfit.cli.finding import Finding
-    from warpfit.data.wrappers import Labels
+    from warpfit.data.inputs.wrappers import Labels
 
 _EXPORTED = re.compile(r"(factor-\d+.*|components|core|ranks)\.csv")
 _NO_MODELS = dict.fromkeys([".npy", ".npz"], "a NumPy file")
@@ -55,8 +55,8 @@ def print_json(facts: dict[str, Any]) -> None:
 
 
 def check_model_destination(output: Path, *inputs: Path) -> None:
-    from warpfit.data.container import is_ours
-    from warpfit.data.files import try_destination
+    from warpfit.data.storage.container import is_ours
+    from warpfit.data.storage.files import try_destination
 
     try_destination(output, *inputs)
     if kind := _NO_MODELS.get(output.suffix.lower()):
@@ -70,7 +70,7 @@ def _real(path: Path) -> Path:
 
 
 def _check_export(folder: Path, in_use: list[Path]) -> None:
-    from warpfit.data.files import try_destination
+    from warpfit.data.storage.files import try_destination
 
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"--export needs a folder, but {folder} is a file")
@@ -94,7 +94,7 @@ class Outputs:
 
     def check(self, *inputs: Path, others: tuple[Path, ...] = ()) -> None:
         """Before the fit, so that no work is lost. `others` are further outputs."""
-        from warpfit.data.files import try_destination
+        from warpfit.data.storage.files import try_destination
 
         files = [_real(path) for path in (self.model, self.report, self.export, *others) if path]
         if not (files or self.as_json):
@@ -116,8 +116,8 @@ class Outputs:
 
     def check_labels(self, labels: "Labels") -> None:
         """Those that the model will hold."""
-        from warpfit.data.container import check_room
-        from warpfit.io.labels import encode
+        from warpfit.data.storage.container import check_room
+        from warpfit.io.models.labels import encode
 
         if self.model:
             check_room(self.model, json.dumps([*map(encode, labels)]))

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from warpfit.data import checks
-from warpfit.data.labels import mode_set
-from warpfit.data.operand import Operand
-from warpfit.data.source import Source
-from warpfit.data.work import likely_sweeps
+from warpfit.data.inputs import checks
+from warpfit.data.inputs.labels import mode_set
+from warpfit.data.inputs.source import Source
+from warpfit.data.operands.protocols import Operand
+from warpfit.data.operands.work import likely_sweeps
 from warpfit.decomposition import options
 from warpfit.decomposition.cp_init import check_init, update_order
 from warpfit.decomposition.cp_model import CPModel

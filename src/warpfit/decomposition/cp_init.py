@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
-from warpfit.data.arrays import as_array
-from warpfit.data.source import Source
+from warpfit.data.inputs.arrays import as_array
+from warpfit.data.inputs.source import Source
 from warpfit.decomposition.options import init_arrangement, init_array, init_factor, init_parts
 from warpfit.solvers.als.start import Start
 

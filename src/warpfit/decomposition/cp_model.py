@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from warpfit.data.operand import Operand
+from warpfit.data.operands.protocols import Operand
 from warpfit.decomposition.model import Decomposition
 from warpfit.ops.reconstruct import reconstruct
 from warpfit.solvers.loadings import cp_loadings

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpfit.data.arrays import like
-from warpfit.data.operand import Operand, times_power_of_two
-from warpfit.data.standard import Standard
-from warpfit.data.wrappers import Labels, Names
+from warpfit.data.inputs.arrays import like
+from warpfit.data.inputs.wrappers import Labels, Names
+from warpfit.data.operands.make.standard import Standard
+from warpfit.data.operands.protocols import Operand, times_power_of_two
 from warpfit.decomposition.congruence import recurrence
 from warpfit.decomposition.cp_model import CPModel
 from warpfit.solvers.als.runaway import growth, relative_weights

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from warpfit.data.checkpoint import NO_CHECKPOINT, Checkpoint
+from warpfit.data.storage.checkpoint import NO_CHECKPOINT, Checkpoint
 from warpfit.runtime.group import Group
 
 Callback = Callable[[int, float], bool | None]

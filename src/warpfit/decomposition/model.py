@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data import checks
-from warpfit.data.alignment import aligned
-from warpfit.data.arrays import as_array, float_type, like, to_tensor
-from warpfit.data.labels import labels_of, mode_of
-from warpfit.data.operand import Operand, times_power_of_two
-from warpfit.data.source import Source
-from warpfit.data.standard import Standard
-from warpfit.data.wrappers import Labelled, Labels, Names, unwrapped
+from warpfit.data.inputs import checks
+from warpfit.data.inputs.alignment import aligned
+from warpfit.data.inputs.arrays import as_array, float_type, like, to_tensor
+from warpfit.data.inputs.labels import labels_of, mode_of
+from warpfit.data.inputs.source import Source
+from warpfit.data.inputs.wrappers import Labelled, Labels, Names, unwrapped
+from warpfit.data.operands.make.standard import Standard
+from warpfit.data.operands.protocols import Operand, times_power_of_two
 from warpfit.decomposition.job import require_same
 from warpfit.decomposition.options import warn_of_unseen_slices
-from warpfit.kernels.inputs import common_device, common_dtype
+from warpfit.products.inputs import common_device, common_dtype
 from warpfit.runtime.memory import require, working_on
 
 

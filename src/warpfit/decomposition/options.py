@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data import checks
-from warpfit.data.alignment import Arrangement, aligned_factor, arrangement_of
-from warpfit.data.arrays import as_array, to_tensor
-from warpfit.data.labels import mode_of, mode_set
-from warpfit.data.operand import Operand
-from warpfit.data.source import Source
-from warpfit.data.standard import Standard
-from warpfit.data.wrappers import Labels, Names, is_instance, unwrapped
+from warpfit.data.inputs import checks
+from warpfit.data.inputs.alignment import Arrangement, aligned_factor, arrangement_of
+from warpfit.data.inputs.arrays import as_array, to_tensor
+from warpfit.data.inputs.labels import mode_of, mode_set
+from warpfit.data.inputs.source import Source
+from warpfit.data.inputs.wrappers import Labels, Names, is_instance, unwrapped
+from warpfit.data.operands.make.standard import Standard
+from warpfit.data.operands.protocols import Operand
 
 _MOST_NAMED = 10
 

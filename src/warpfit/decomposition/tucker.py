@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from warpfit.data import checks
-from warpfit.data.arrays import like
-from warpfit.data.operand import Operand, times_power_of_two
-from warpfit.data.source import Source
-from warpfit.data.sparse_operand import NO_TUCKER
-from warpfit.data.work import likely_sweeps
+from warpfit.data.inputs import checks
+from warpfit.data.inputs.arrays import like
+from warpfit.data.inputs.source import Source
+from warpfit.data.operands.protocols import Operand, times_power_of_two
+from warpfit.data.operands.sparse import NO_TUCKER
+from warpfit.data.operands.work import likely_sweeps
 from warpfit.decomposition import options
 from warpfit.decomposition.job import checkpoint_for, shared_callback
 from warpfit.decomposition.tucker_init import begin, check_init, check_ranks, resume

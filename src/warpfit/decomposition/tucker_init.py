@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data import checks
-from warpfit.data.operand import Operand, times_power_of_two
-from warpfit.data.source import Source
+from warpfit.data.inputs import checks
+from warpfit.data.inputs.source import Source
+from warpfit.data.operands.protocols import Operand, times_power_of_two
 from warpfit.decomposition.options import init_arrangement, init_array, init_factor, init_parts
 from warpfit.ops.multilinear import Matrices, converted, mode_product
 from warpfit.ops.orthonormalise import orthonormalise

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpfit.data import checks
-from warpfit.data.arrays import as_array
-from warpfit.data.operand import Operand
+from warpfit.data.inputs import checks
+from warpfit.data.inputs.arrays import as_array
+from warpfit.data.operands.protocols import Operand
 from warpfit.decomposition.model import Decomposition
 from warpfit.ops.multilinear import mode_product, mode_products, unfold
 from warpfit.runtime.memory import require

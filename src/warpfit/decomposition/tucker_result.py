@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.operand import Operand
+from warpfit.data.operands.protocols import Operand
 from warpfit.ops.multilinear import Matrices
 from warpfit.solvers.tucker.hooi import Hooi
 from warpfit.solvers.tucker.sweeps import Sweeper
 
 # With so few numbers the calls are the cost, and NumPy's are much cheaper.
 _SMALL_MODEL = 1 << 13
-_SMALL_RANK = 128  # whose eigenvectors the host finds sooner than a card
+_SMALL_RANK = 128  # whose eigenvectors the host finds sooner than a GPU
 
 
 def _eigenvectors(symmetric: Any) -> Any:

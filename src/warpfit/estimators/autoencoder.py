@@ -4,16 +4,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from warpfit.data import checks
-from warpfit.data.arrays import like
+from warpfit.data.inputs import checks
+from warpfit.data.inputs.arrays import like
 from warpfit.estimators.base import legacy_generator
-from warpfit.estimators.network import HIDDEN_ACTIVATIONS, for_each_layer, widths_of
-from warpfit.estimators.unsupervised import Encoder
-from warpfit.nn.autoencoder import train_layer, train_stack
-from warpfit.nn.health import require_room
-from warpfit.nn.layer import Layer, propagate
+from warpfit.estimators.base.network import HIDDEN_ACTIVATIONS, for_each_layer, widths_of
+from warpfit.estimators.base.unsupervised import Encoder
 from warpfit.ops.layers.passes import Noise
 from warpfit.runtime.precision import Precision
+from warpfit.solvers.networks.autoencoder import train_layer, train_stack
+from warpfit.solvers.networks.health import require_room
+from warpfit.solvers.networks.layer import Layer, propagate
 
 
 class DenoisingAutoencoder(Encoder):

@@ -8,12 +8,12 @@ from sklearn.base import ClusterMixin
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
-from warpfit.data import checks
-from warpfit.data.frame import Frame
+from warpfit.data.inputs import checks
+from warpfit.data.operands.frame import Frame
 from warpfit.estimators.base import legacy_generator
-from warpfit.estimators.centres import Centres, errors_of, labels_of
-from warpfit.estimators.dense import auto_or, on_host
-from warpfit.estimators.targets import weights_of
+from warpfit.estimators.base.centres import Centres, errors_of, labels_of
+from warpfit.estimators.base.dense import auto_or, on_host
+from warpfit.estimators.base.targets import weights_of
 from warpfit.ops.clusters import squared_errors
 from warpfit.ops.distances.points import Points
 from warpfit.runtime.precision import Precision

@@ -8,11 +8,10 @@ from sklearn.utils import Tags
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from warpfit.data import checks
-from warpfit.data.arrays import like
-from warpfit.estimators import targets
-from warpfit.estimators.base import legacy_generator
-from warpfit.estimators.dense import Dense, auto_or, on_host, require_shapes
+from warpfit.data.inputs import checks
+from warpfit.data.inputs.arrays import like
+from warpfit.estimators.base import legacy_generator, targets
+from warpfit.estimators.base.dense import Dense, auto_or, on_host, require_shapes
 from warpfit.ops.distances import nearest
 from warpfit.runtime.memory import require
 from warpfit.runtime.precision import Precision

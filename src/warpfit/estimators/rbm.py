@@ -7,19 +7,19 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from warpfit.data import checks
-from warpfit.data.arrays import like
+from warpfit.data.inputs import checks
+from warpfit.data.inputs.arrays import like
 from warpfit.estimators.base import legacy_generator
-from warpfit.estimators.dense import on_host, require_shapes
-from warpfit.estimators.network import restore_moments, widths_of
-from warpfit.estimators.unsupervised import Encoder
-from warpfit.nn.boltzmann import Machine
-from warpfit.nn.health import require_room
-from warpfit.nn.layer import Layer, propagate
-from warpfit.nn.steps import Optimiser
+from warpfit.estimators.base.dense import on_host, require_shapes
+from warpfit.estimators.base.network import restore_moments, widths_of
+from warpfit.estimators.base.unsupervised import Encoder
 from warpfit.runtime.device import choose_device
 from warpfit.runtime.memory import require, working_on
 from warpfit.runtime.precision import Precision
+from warpfit.solvers.networks.boltzmann import BoltzmannMachine
+from warpfit.solvers.networks.health import require_room
+from warpfit.solvers.networks.layer import Layer, propagate
+from warpfit.solvers.networks.steps import Optimiser
 
 _SOLVERS = ("sgd", "adam", "adaptive")
 
@@ -85,8 +85,8 @@ class RBM(Encoder):
         biases = self.intercept_hidden_, self.intercept_visible_
         return [Layer.of(self.components_.T, biases[0], "logistic", template, biases[1])]
 
-    def _machine(self, template: Tensor) -> Machine:
-        return Machine(self._encoders(template)[0], self._gaussian)
+    def _machine(self, template: Tensor) -> BoltzmannMachine:
+        return BoltzmannMachine(self._encoders(template)[0], self._gaussian)
 
     def _next_generator(self) -> np.random.RandomState:
         """Each call draws anew, also after the model is saved and loaded."""
@@ -107,7 +107,7 @@ class RBM(Encoder):
             settings, x = self._settings(_SOLVERS), self._visible_units(x, fresh=fresh)
             if fresh:
                 self._seed, self._calls = int(legacy_generator(self.random_state).randint(2**31)), 0
-                machine = Machine.start(x, width, self._gaussian, self._next_generator())
+                machine = BoltzmannMachine.start(x, width, self._gaussian, self._next_generator())
                 self.loss_curve_ = []
             elif width != len(self.components_):
                 raise ValueError("n_components cannot change once the model is fitted. Fit afresh")
@@ -122,7 +122,7 @@ class RBM(Encoder):
             self._keep(machine)
         return self
 
-    def _keep(self, machine: Machine) -> None:
+    def _keep(self, machine: BoltzmannMachine) -> None:
         layer, optimiser, self.n_iter_ = machine.layer, machine.optimiser, len(self.loss_curve_)
         assert optimiser is not None
         self.components_, self.h_samples_ = on_host(layer.weights), on_host(machine.chains)
@@ -207,7 +207,7 @@ class DBN(Encoder):
             x, layers, self.loss_curve_ = self._visible_units(x), list[Layer](), []
             for i, width in enumerate(widths):
                 x = propagate(layers[-1:], x) if layers else x
-                machine = Machine.start(x, width, self._gaussian and not layers, generator)
+                machine = BoltzmannMachine.start(x, width, self._gaussian and not layers, generator)
                 title = f"DBN, layer {i + 1}"
                 self.loss_curve_ += machine.train(title, x, settings, generator, *chain)
                 layers.append(machine.layer)
@@ -233,7 +233,9 @@ class DBN(Encoder):
         with working_on(device):
             generator = _device_generator(host, device)
             layers = self._encoders(torch.empty(0, dtype=dtype, device=device))
-            machines = [Machine(layer, self._gaussian and i == 0) for i, layer in enumerate(layers)]
+            machines = [
+                BoltzmannMachine(layer, self._gaussian and i == 0) for i, layer in enumerate(layers)
+            ]
             top = machines[-1]
             state = top.layer.bias.sigmoid().expand(count, -1).bernoulli(generator=generator)
             for _ in range(steps):

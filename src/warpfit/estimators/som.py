@@ -5,11 +5,11 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from warpfit.data import checks
-from warpfit.data.frame import Frame
+from warpfit.data.inputs import checks
+from warpfit.data.operands.frame import Frame
 from warpfit.estimators.base import legacy_generator
-from warpfit.estimators.centres import Centres, errors_of, labels_of
-from warpfit.estimators.dense import auto_or, on_host, require_shapes
+from warpfit.estimators.base.centres import Centres, errors_of, labels_of
+from warpfit.estimators.base.dense import auto_or, on_host, require_shapes
 from warpfit.ops.distances import nearest
 from warpfit.ops.distances.points import Points
 from warpfit.runtime.memory import require

@@ -8,7 +8,7 @@ import pandas as pd
 from sklearn.base import is_classifier
 from sklearn.utils import get_tags
 
-from warpfit.data.spelling import places_among, tidy, twins
+from warpfit.data.inputs.spelling import places_among, tidy, twins
 from warpfit.runtime.warning import keeping_filters, warn
 
 # pandas.read_csv turns these into NaN, unless it is told not to.

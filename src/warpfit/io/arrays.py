@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import scipy  # which loads each submodule when it is first used
 
-from warpfit.data.wrappers import Labelled
+from warpfit.data.inputs.wrappers import Labelled
 from warpfit.io.paths import Options, as_text, extension_of, is_compressed, reading
 from warpfit.io.stack import stacked
 from warpfit.runtime.warning import keeping_filters

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from warpfit.data.files import replacing
+from warpfit.data.storage.files import replacing
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import scipy
 
-from warpfit.data.alignment import aligned
-from warpfit.data.arrays import is_sparse_of
-from warpfit.data.wrappers import Labelled, unwrapped
+from warpfit.data.inputs.alignment import aligned
+from warpfit.data.inputs.arrays import is_sparse_of
+from warpfit.data.inputs.wrappers import Labelled, unwrapped
 from warpfit.io.formats.contents import require_memory
 from warpfit.io.paths import uncompressed
 

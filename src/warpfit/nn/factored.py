@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from warpfit.data import checks
+from warpfit.data.inputs import checks
 from warpfit.decomposition.tucker import tucker
 
 Ranks = tuple[int | None, ...]  # None leaves a mode whole, with no factor

@@ -5,7 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from warpfit.data import checks
+from warpfit.data.inputs import checks
 from warpfit.nn import factored
 
 _OPTIONS = "stride", "padding", "dilation", "groups", "padding_mode"

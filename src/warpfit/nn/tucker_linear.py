@@ -6,13 +6,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from warpfit.data import checks
-from warpfit.kernels.routes import is_bare
+from warpfit.data.inputs import checks
 from warpfit.nn import factored
 from warpfit.nn.factored import Stage
-from warpfit.ops import gemv, sandwich
+from warpfit.ops import gemv, kron_matmul
 from warpfit.ops.layout import contiguous
 from warpfit.ops.multilinear import mode_products
+from warpfit.products.routes import is_bare
 from warpfit.runtime.device import KERNEL_DTYPES
 
 
@@ -158,10 +158,10 @@ class TuckerLinear(nn.Module):
 @lru_cache(maxsize=1024)
 def _kernels(
     count: int, shape: Any, kept: Any, dtype: torch.dtype, device: torch.device
-) -> tuple[sandwich.Product, gemv.Product | None, sandwich.Product]:
+) -> tuple[kron_matmul.Product, gemv.Product | None, kron_matmul.Product]:
     core = contiguous((kept[2] * kept[3], kept[0] * kept[1]))
     return (
-        sandwich.prepare(count, shape[:2], kept[:2], True, dtype, device),
+        kron_matmul.prepare(count, shape[:2], kept[:2], True, dtype, device),
         gemv.prepare(core, "identity", dtype, device) if count == 1 else None,
-        sandwich.prepare(count, kept[2:], shape[2:], False, dtype, device),
+        kron_matmul.prepare(count, kept[2:], shape[2:], False, dtype, device),
     )

@@ -4,7 +4,7 @@ Mode n of a C-ordered tensor is the middle axis of the view `(before, size, afte
 unfolds anything. Factors are stored a component to a row: `(rank, size)`.
 """
 
-# What `warpfit info` shows for a card that runs our kernels.
+# What `warpfit info` shows for a GPU that runs our kernels.
 GPU_PATHS = {
     "ttm": "tensor cores: CUDA kernel for float32, Triton for float64",
     "mttkrp": "ttm, then a Triton kernel",

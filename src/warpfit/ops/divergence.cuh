@@ -23,7 +23,7 @@ struct Quotients {
   REAL above, below;
 };
 
-__device__ Quotients quotients(REAL x, REAL model) {
+__device__ Quotients gradient_parts(REAL x, REAL model) {
   if constexpr (BETA == 2) return {x, model};
   model = fmax(model, REAL(FLOOR));
   const REAL inverse = reciprocal(model);

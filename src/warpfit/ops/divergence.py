@@ -17,7 +17,7 @@ class Divergence(NamedTuple):
         digits = 24 if dtype == torch.float32 else 60
         return 10 ** (-digits / max(2 - self.beta, 2))
 
-    def quotients(self, x: Tensor, model: Tensor) -> tuple[Tensor, Tensor | None]:
+    def gradient_parts(self, x: Tensor, model: Tensor) -> tuple[Tensor, Tensor | None]:
         """x·model^(β − 2) for a scaled `x`, and model^(β − 1), or None for 1. It reuses `model`."""
         if self.beta == 2:
             return x.expand_as(model), model

@@ -1,4 +1,4 @@
-// From Hopper on, a kernel launched `early` is set up while the one before it still runs, which
+// From Hopper on, a kernel launched with `pdl` is set up while the one before it still runs, which
 // saves one or two microseconds. Its pointers must not be __restrict__, or the compiler may move
 // their loads above the wait.
 

@@ -9,7 +9,7 @@ from warpfit.runtime.slabs import slabs
 
 
 def slab_cells(x: Tensor) -> int:
-    """Enough to keep a card busy, but a small share of the tensor. On a CPU they stay cached."""
+    """Enough to keep a GPU busy, but a small share of the tensor. On a CPU they stay cached."""
     return 1 << 20 if x.is_cpu else min(max(x.numel() // 12, 1 << 21), 1 << 25)
 
 

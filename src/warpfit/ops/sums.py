@@ -1,11 +1,11 @@
-"""Sums of contiguous tensors on a card, for the launchers of CUDA kernels."""
+"""Sums of contiguous tensors on a GPU, for the launchers of CUDA kernels."""
 
 from pathlib import Path
 
 from torch import Tensor
 
 from warpfit.ops.tiling import ceil_div, smallest_tile
-from warpfit.runtime import nvrtc
+from warpfit.runtime.cuda import nvrtc
 
 _SOURCE = Path(__file__).with_name("sums.cu")
 THREADS = 256
@@ -28,7 +28,7 @@ def add_parts(parts: Tensor, capability: int) -> Tensor:
     out = parts.new_empty(parts.shape[1:])
     block, arguments = block_for(len(parts)), (parts, out, len(parts), out.numel())
     grid = (ceil_div(out.numel(), block[0]),)
-    _module(parts, capability).launch("add_parts", grid, block, *arguments, early=True)
+    _module(parts, capability).launch("add_parts", grid, block, *arguments, pdl=True)
     return out
 
 
@@ -39,5 +39,5 @@ def add_rows(rows: Tensor, capability: int) -> Tensor:
     """
     out, length = rows.new_empty(*rows.shape[:-1], 1), rows.shape[-1]
     grid, block = (out.numel(),), (smallest_tile(length // 4, (128, 256, 512, 1024)),)
-    _module(rows, capability).launch("add_rows", grid, block, rows, out, length, early=True)
+    _module(rows, capability).launch("add_rows", grid, block, rows, out, length, pdl=True)
     return out

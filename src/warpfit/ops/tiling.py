@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from warpfit.runtime.device import Card
+from warpfit.runtime.device import DeviceSpec
 
 _LEAST_STEPS = 8  # fewer do not repay a second stage
 
@@ -29,18 +29,18 @@ def alignment(x: Tensor) -> int:
     return math.gcd(x.data_ptr(), 16)
 
 
-def steps_per_split(steps: int, programs: int, card: Card, resident: int = 4) -> int:
-    """Cut a sum of `steps` into parts when its output has too few tiles to fill the card."""
-    splits = max(min(resident * card.multiprocessors // programs, steps // _LEAST_STEPS), 1)
+def steps_per_split(steps: int, programs: int, spec: DeviceSpec, resident: int = 4) -> int:
+    """Cut a sum of `steps` into parts when its output has too few tiles to fill the GPU."""
+    splits = max(min(resident * spec.multiprocessors // programs, steps // _LEAST_STEPS), 1)
     return ceil_div(steps, splits)
 
 
-def spread(shared: int, blocks: int, card: Card) -> int:
+def spread(shared: int, blocks: int, spec: DeviceSpec) -> int:
     """The `shared` bytes of a block, padded so that no multiprocessor can take over its share.
 
     Blocks that are launched early would otherwise crowd onto those that are free first.
     """
-    return max(shared, card.shared_memory // (ceil_div(blocks, card.multiprocessors) + 1))
+    return max(shared, spec.shared_memory // (ceil_div(blocks, spec.multiprocessors) + 1))
 
 
 def add_splits(parts: Tensor) -> Tensor:

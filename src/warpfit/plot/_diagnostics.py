@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from warpfit.analysis.rank import RankChoice
-from warpfit.data.arrays import to_numpy
+from warpfit.data.inputs.arrays import to_numpy
 from warpfit.decomposition.congruence import ALIKE
 from warpfit.decomposition.model import Decomposition
 

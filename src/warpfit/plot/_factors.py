@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from warpfit.analysis.modes import Mode, modes_of
-from warpfit.data.arrays import to_numpy
+from warpfit.data.inputs.arrays import to_numpy
 from warpfit.decomposition.cp_model import CPModel
 from warpfit.decomposition.tucker_model import TuckerModel
 

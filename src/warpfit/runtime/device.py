@@ -19,7 +19,7 @@ _chosen: ContextVar[list[torch.device]] = ContextVar("chosen")
 
 
 @dataclass(frozen=True)
-class Card:
+class DeviceSpec:
     """A GPU that runs our kernels. Planners see this record and never query the device."""
 
     capability: int  # 90 for compute capability 9.0
@@ -27,25 +27,25 @@ class Card:
     shared_memory: int  # the most bytes that one block may use
 
     def slowdown(self, itemsize: int) -> int:
-        """Of arithmetic, beside float32. Only data-centre cards are quick in float64."""
+        """Of arithmetic, beside float32. Only data-centre GPUs are quick in float64."""
         return 32 if itemsize == 8 and self.capability not in (80, 90, 100) else 1
 
 
 @cache
-def card_of(device: torch.device) -> Card | None:
-    """The card behind `device`, or None where ops run their PyTorch reference."""
+def spec_of(device: torch.device) -> DeviceSpec | None:
+    """The GPU behind `device`, or None where ops run their PyTorch reference."""
     if device.type != "cuda" or torch.version.hip or find_spec("triton") is None:
         return None
     found = torch.cuda.get_device_properties(device)
     if found.major < 8:
         return None
     shared_memory = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    return Card(10 * found.major + found.minor, found.multi_processor_count, shared_memory)
+    return DeviceSpec(10 * found.major + found.minor, found.multi_processor_count, shared_memory)
 
 
-def card_for(x: torch.Tensor) -> Card | None:
-    """The card whose kernels can work on `x`, if any."""
-    return card_of(x.device) if x.dtype in KERNEL_DTYPES else None
+def spec_for(x: torch.Tensor) -> DeviceSpec | None:
+    """The GPU whose kernels can work on `x`, if any."""
+    return spec_of(x.device) if x.dtype in KERNEL_DTYPES else None
 
 
 @contextmanager

@@ -39,7 +39,7 @@ class Group:
             cause = re.split(r"\. |\n", re.sub(r"^\[.*?\] ", "", str(error)))[0]
             raise ConnectionError(f"another process of this job has failed ({cause})") from error
 
-    def total(self, values: Tensor) -> Tensor:
+    def all_reduce(self, values: Tensor) -> Tensor:
         if self._processes is None:
             return values
         summed = values.to(self._wire, memory_format=torch.contiguous_format, copy=True)
@@ -49,12 +49,12 @@ class Group:
 
     def agreed(self, values: Tensor) -> Tensor:
         """The first process's, so that a last bit cannot make the processes part ways."""
-        return self.total(torch.zeros_like(values) if self.rank else values)
+        return self.all_reduce(torch.zeros_like(values) if self.rank else values)
 
     def any(self, flag: bool) -> bool:
         if self._processes is None:
             return flag
-        return bool(self.total(torch.tensor([float(flag)], device=self._wire)))
+        return bool(self.all_reduce(torch.tensor([float(flag)], device=self._wire)))
 
     def gathered(self, item: Item) -> list[Item]:
         items = [item] * self.size

@@ -7,16 +7,17 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
-_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+# Besides warpfit itself, those whose wrappers and pipelines stand between it and its caller.
+_NOT_CALLERS = {"warpfit", "sklearn", "joblib", "torch", "contextlib", "functools"}
 _TURNS: dict[int, threading.RLock] = {}  # by process: a forked one must not wait for its parent
 
 
-def warn(message: str) -> None:
-    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-    level = next((n for n, file in enumerate(files, 1) if not file.startswith(_PACKAGE)), 1)
-    warnings.warn(message, stacklevel=level)
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    frames = traceback.walk_stack(sys._getframe())
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames)
+    level = next((n for n, package in enumerate(packages, 1) if package not in _NOT_CALLERS), 1)
+    warnings.warn(message, category, stacklevel=level)
 
 
 @contextmanager

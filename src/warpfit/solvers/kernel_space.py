@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.frame import Frame
+from warpfit.data.operands.frame import Frame
 from warpfit.ops.distances import combine
 from warpfit.ops.distances.points import OF_DISTANCE, Function, Points
 from warpfit.runtime.precision import Precision

@@ -6,7 +6,7 @@ from functools import partial, reduce
 import torch
 from torch import Tensor
 
-from warpfit.data.operand import Operand
+from warpfit.data.operands.protocols import Operand
 from warpfit.ops.multilinear import Matrices, converted, grams, normal_matrix, unfold, without
 from warpfit.ops.nnls import SETTLED
 from warpfit.ops.row_step import row_step

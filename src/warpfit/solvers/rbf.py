@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.frame import Frame
+from warpfit.data.operands.frame import Frame
 from warpfit.ops.clusters import squared_errors
 from warpfit.ops.distances import nearest, pairwise, prepare
 from warpfit.ops.distances.points import NOISE, Points

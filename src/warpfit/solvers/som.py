@@ -12,7 +12,7 @@ from warpfit.ops.clusters import cluster_sums
 from warpfit.ops.distances import nearest, prepare
 from warpfit.ops.distances.points import Points
 from warpfit.ops.online_map import online_map
-from warpfit.runtime.graph import Replay
+from warpfit.runtime.cuda.graph import Replay
 from warpfit.runtime.progress import progress_bar
 from warpfit.solvers.kmeans.lloyd import ROUND_BYTES
 

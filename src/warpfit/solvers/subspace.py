@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from warpfit.data.operand import Operand
+from warpfit.data.operands.protocols import Operand
 
 _OVERSAMPLING = 8
 _ITERATIONS = 2

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from warpfit.data.wrappers import Labelled
+from warpfit.data.inputs.wrappers import Labelled
 from warpfit.io.paths import Options, as_text
 from warpfit.io.tables import delimited
 

@@ -9,8 +9,8 @@ import h5py
 import numpy as np
 import scipy.sparse
 
-from warpfit.data.disk import left_on_disk
-from warpfit.data.wrappers import Labelled
+from warpfit.data.inputs.disk import left_on_disk
+from warpfit.data.inputs.wrappers import Labelled
 from warpfit.io.formats.contents import checked_sparse, chosen_key, require_memory
 from warpfit.io.paths import Options
 from warpfit.runtime.warning import warn

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse
 from sklearn.datasets import load_svmlight_file
 
-from warpfit.data.wrappers import Labelled
+from warpfit.data.inputs.wrappers import Labelled
 from warpfit.io.formats.contents import require_memory
 from warpfit.io.paths import Options, by_a_library, opened
 from warpfit.io.tables.table import Table

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.io
 import scipy.sparse
 
-from warpfit.data.wrappers import Labelled
+from warpfit.data.inputs.wrappers import Labelled
 from warpfit.io.formats import hdf5, matlab_5
 from warpfit.io.formats.contents import checked_sparse, chosen_key
 from warpfit.io.paths import Options, by_a_library

@@ -7,8 +7,8 @@ import h5py
 import numpy as np
 import xarray as xr
 
-from warpfit.data.labels import labels_of
-from warpfit.data.wrappers import Labelled
+from warpfit.data.inputs.labels import labels_of
+from warpfit.data.inputs.wrappers import Labelled
 from warpfit.io.formats import hdf5
 from warpfit.io.formats.contents import chosen_key, require_memory
 from warpfit.io.paths import Options, by_a_library

@@ -11,7 +11,7 @@ import scipy
 from numpy.lib.format import MAGIC_PREFIX
 from numpy.lib.npyio import NpzFile
 
-from warpfit.data.wrappers import Labelled
+from warpfit.data.inputs.wrappers import Labelled
 from warpfit.io.formats.contents import checked_sparse, require_memory
 from warpfit.io.paths import Options
 

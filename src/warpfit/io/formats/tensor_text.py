@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from warpfit.data.wrappers import Labelled
+from warpfit.data.inputs.wrappers import Labelled
 from warpfit.io.formats.contents import sparse_tensor
 from warpfit.io.formats.lines import Lines, next_filled, read_records
 from warpfit.io.paths import Options, as_text

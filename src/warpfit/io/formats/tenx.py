@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
-from warpfit.data.wrappers import Labelled
+from warpfit.data.inputs.wrappers import Labelled
 from warpfit.io.formats import hdf5, matrix_market
 from warpfit.io.formats.contents import checked_sparse
 from warpfit.io.paths import Options, as_text, optional, reading, uncompressed

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from warpfit.data.labels import default_axes
+from warpfit.data.inputs.labels import default_axes
 from warpfit.io.paths import Options, by_a_library, optional
 from warpfit.io.tables.header import has_text, header_of
 from warpfit.io.tables.table import Table, text_of

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from warpfit.data.spelling import warn_of_twins
+from warpfit.data.inputs.spelling import warn_of_twins
 from warpfit.io.tables.numbers import is_missing
 from warpfit.io.tables.table import Table
 from warpfit.io.tables.totals import warn_of_totals

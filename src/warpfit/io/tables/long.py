@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from warpfit.data.spelling import warn_of_twins
-from warpfit.data.wrappers import Labelled
+from warpfit.data.inputs.spelling import warn_of_twins
+from warpfit.data.inputs.wrappers import Labelled
 from warpfit.io.formats.contents import require_memory
 from warpfit.io.tables.table import Table
 from warpfit.io.tables.totals import warn_of_named_totals

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from warpfit.data.wrappers import Labelled
+from warpfit.data.inputs.wrappers import Labelled
 from warpfit.io.tables.numbers import has_words, is_missing, is_ordered, value_of
 from warpfit.io.tables.table import Table
 from warpfit.io.tables.totals import warn_of_totals

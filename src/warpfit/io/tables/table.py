@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from warpfit.data.spelling import tidy
+from warpfit.data.inputs.spelling import tidy
 from warpfit.io.tables.numbers import decimals_for, has_words, is_two_faced, number, value_of
 from warpfit.runtime.warning import warn
 

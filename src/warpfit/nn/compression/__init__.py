@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from warpfit.data import checks
+from warpfit.data.inputs import checks
 from warpfit.nn.compression.choices import Choice, choices_for, share_out
 from warpfit.nn.compression.eligible import layers_and_obstacles
 from warpfit.nn.tucker_conv import TuckerConv2d

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from warpfit.data import checks
+from warpfit.data.inputs import checks
 from warpfit.nn.nes.batching import Loss, LossFunction
 from warpfit.nn.nes.on_any import OnAnyWeights
 from warpfit.nn.nes.on_outputs import OnOutputs

@@ -9,7 +9,7 @@ from warpfit.nn.nes.on_weights import OnStackWeights
 from warpfit.nn.nes.rules import Adam, Natural, views
 from warpfit.ops import perturb
 from warpfit.ops.perturb.noise import Noise
-from warpfit.runtime.graph import Readback, Replay
+from warpfit.runtime.cuda.graph import Readback, Replay
 from warpfit.runtime.memory import most_at_once, require
 
 Estimator = OnOutputs | OnStackWeights | OnAnyWeights

@@ -15,38 +15,38 @@ from torch import Tensor
 from warpfit.ops.als_update import config, reference
 from warpfit.ops.als_update.models import Models
 from warpfit.ops.row_step import config as rows
-from warpfit.runtime.device import Card, card_of
+from warpfit.runtime.device import DeviceSpec, spec_of
 
 
-def _card_for(rank: int, device: torch.device) -> Card | None:
-    return card_of(device) if rank <= config.LARGEST_RANK else None
+def _spec_for(rank: int, device: torch.device) -> DeviceSpec | None:
+    return spec_of(device) if rank <= config.LARGEST_RANK else None
 
 
 def is_fused(rank: int, device: torch.device) -> bool:
     """Whether the update runs on our kernels, which a CUDA graph can capture."""
-    return _card_for(rank, device) is not None
+    return _spec_for(rank, device) is not None
 
 
 def workspace(count: int, rank: int, size: int, device: torch.device) -> int:
     """An upper estimate of the bytes that one update allocates."""
-    if (card := _card_for(rank, device)) is None:
+    if (spec := _spec_for(rank, device)) is None:
         return 8 * count * rank * (6 * size + 5 * rank)
-    plan = config.plan(count, rank, size, card)
+    plan = config.plan(count, rank, size, spec)
     return 8 * count * (rank * size + 3 * plan.blocks * plan.padded_rank**2)
 
 
 def als_update(models: Models, mode: int, product: Tensor, gain: Tensor) -> None:
     """Update `mode` in place from its contiguous MTTKRP, and write `gain (models,)`."""
     count, rank, size = product.shape
-    if (card := _card_for(rank, product.device)) is None:
+    if (spec := _spec_for(rank, product.device)) is None:
         return reference.als_update(models, mode, product, gain)
     from warpfit.ops.als_update import gpu
 
-    return gpu.als_update(models, mode, product, gain, config.plan(count, rank, size, card))
+    return gpu.als_update(models, mode, product, gain, config.plan(count, rank, size, spec))
 
 
 def workspace_by_rows(count: int, rank: int, size: int, masked: bool, device: torch.device) -> int:
-    if rows.card_for(rank, device) is None:
+    if rows.spec_for(rank, device) is None:
         return 8 * count * rank * size * (10 + 4 * rank * masked)
     return workspace(count, rank, size, device) + 8 * count * size * (1 + rank**2 * masked)
 
@@ -65,9 +65,9 @@ def by_rows(
     Gram matrices.
     """
     count, rank, size = product.shape
-    if (card := rows.card_for(rank, product.device)) is None:
+    if (spec := rows.spec_for(rank, product.device)) is None:
         return reference.by_rows(models, mode, product, gain, row_grams, nonnegative)
     from warpfit.ops.als_update import gpu
 
-    plans = rows.plan(rank, card), config.plan(count, rank, size, card)
+    plans = rows.plan(rank, spec), config.plan(count, rank, size, spec)
     return gpu.by_rows(models, mode, product, gain, row_grams, nonnegative, plans)

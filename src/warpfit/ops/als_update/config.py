@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from warpfit.ops.tiling import ceil_div, smallest_tile
-from warpfit.runtime.device import Card
+from warpfit.runtime.device import DeviceSpec
 
 SIDE = 16  # a block is SIDE × SIDE threads
 _PADDED_RANKS = (16, 32, 64, 128)
@@ -21,11 +21,11 @@ class Plan:
 
 
 @lru_cache(maxsize=1024)
-def plan(models: int, rank: int, size: int, card: Card) -> Plan:
+def plan(models: int, rank: int, size: int, spec: DeviceSpec) -> Plan:
     padded_rank = smallest_tile(rank, _PADDED_RANKS)
-    resident = card.multiprocessors * min(LARGEST_RANK // padded_rank, 4)
+    resident = spec.multiprocessors * min(LARGEST_RANK // padded_rank, 4)
     return Plan(
-        capability=card.capability,
+        capability=spec.capability,
         padded_rank=padded_rank,
         spill=16 * padded_rank**2 > _SHARED_BYTES,
         blocks=min(ceil_div(size, SIDE), max(resident // models, 1)),

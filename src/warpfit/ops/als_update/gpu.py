@@ -5,7 +5,7 @@ from torch import Tensor
 from warpfit.ops.als_update.config import SIDE, Plan
 from warpfit.ops.als_update.models import TRACE, Models
 from warpfit.ops.row_step import config as rows
-from warpfit.runtime import nvrtc
+from warpfit.runtime.cuda import nvrtc
 
 _BLOCK = (SIDE, SIDE)
 Outputs = tuple[Tensor, Tensor, Tensor]  # rows of length 1, their lengths, and their Gram matrices

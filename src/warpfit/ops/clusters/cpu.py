@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from warpfit.ops.tiling import ceil_div
-from warpfit.runtime.jit import compiled
-from warpfit.runtime.threads import share
+from warpfit.runtime.cpu.jit import compiled
+from warpfit.runtime.cpu.threads import share
 
 _CELLS_A_PIECE = 1 << 20
 _ROWS_A_CLUSTER = 32  # in a piece, at least: each piece has sums of its own

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from warpfit.ops.core_step import config, reference
 from warpfit.ops.multilinear import Matrices
-from warpfit.runtime.device import card_of
+from warpfit.runtime.device import spec_of
 
 
 def core_step(core: Tensor, slope: Tensor, normals: Matrices) -> Tensor:
@@ -12,8 +12,8 @@ def core_step(core: Tensor, slope: Tensor, normals: Matrices) -> Tensor:
 
     The normal matrices have no negative entry.
     """
-    if (card := card_of(core.device)) is None or not config.suits_one_block(core.shape):
+    if (spec := spec_of(core.device)) is None or not config.suits_one_block(core.shape):
         return reference.core_step(core, slope, normals)
     from warpfit.ops.core_step import gpu
 
-    return gpu.core_step(core, slope, normals, card)
+    return gpu.core_step(core, slope, normals, spec)

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from warpfit.ops.distances import reference
 from warpfit.ops.distances.points import SQUARED, Function, Points
-from warpfit.runtime.device import card_for
+from warpfit.runtime.device import spec_for
 from warpfit.runtime.memory import empty
 from warpfit.runtime.precision import Precision
 
 
 def prepare(values: Tensor, precision: Precision) -> Points:
     """`values` is contiguous, with rows of a multiple of 16 bytes."""
-    if card_for(values) is None:
+    if spec_for(values) is None:
         return Points(values, torch.einsum("ij,ij->i", values, values), precision)
     from warpfit.ops.distances import gpu
 
@@ -24,10 +24,10 @@ def prepare(values: Tensor, precision: Precision) -> Points:
 
 def nearest(x: Points, y: Points, excluded: Tensor | None = None) -> Tensor:
     """For each x, the int32 index of the first nearest y, other than its `excluded` one."""
-    if (card := card_for(x.values)) is not None:
+    if (spec := spec_for(x.values)) is not None:
         from warpfit.ops.distances import gpu
 
-        return gpu.nearest(x, y, excluded, card)
+        return gpu.nearest(x, y, excluded, spec)
     if x.values.is_cpu:
         from warpfit.ops.distances import cpu
 
@@ -44,31 +44,31 @@ def pairwise(
 ) -> Tensor:
     """A row for each x, or each of `rows`. `into` is a matrix and the rows of it to write."""
     out, slots = into or (empty((len(x if rows is None else rows), len(y)), x.values), None)
-    if (card := card_for(x.values)) is None:
+    if (spec := spec_for(x.values)) is None:
         reference.pairwise(x, y, function, rows, out, slots)
     else:
         from warpfit.ops.distances import gpu
 
-        gpu.pairwise(x, y, function, (rows, None, slots), out, card)
+        gpu.pairwise(x, y, function, (rows, None, slots), out, spec)
     return out
 
 
 def among(x: Points, function: Function, sets: Tensor) -> Tensor:
     """`(sets, size, size)`, within each of up to 65,535 sets of rows."""
     out = empty((*sets.shape, sets.shape[1]), x.values)
-    if (card := card_for(x.values)) is None:
+    if (spec := spec_for(x.values)) is None:
         reference.among(x, function, sets, out)
     else:
         from warpfit.ops.distances import gpu
 
-        gpu.pairwise(x, x, function, (sets, sets, None), out, card)
+        gpu.pairwise(x, x, function, (sets, sets, None), out, spec)
     return out
 
 
 def combine(x: Points, y: Points, function: Function, weights: Tensor) -> Tensor:
     """`pairwise(x, y, function) @ weights`, without the matrix. `weights` is contiguous."""
-    if (card := card_for(x.values)) is None:
+    if (spec := spec_for(x.values)) is None:
         return reference.combine(x, y, function, weights)
     from warpfit.ops.distances import gpu
 
-    return gpu.combine(x, y, function, weights, card)
+    return gpu.combine(x, y, function, weights, spec)

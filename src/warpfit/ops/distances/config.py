@@ -3,7 +3,7 @@ from functools import lru_cache
 from typing import Literal
 
 from warpfit.ops.tiling import ceil_div, smallest_tile
-from warpfit.runtime.device import Card
+from warpfit.runtime.device import DeviceSpec
 
 Job = Literal["nearest", "pairwise", "combine"]
 
@@ -38,7 +38,7 @@ _ONE_STEP, _DEEP = 64, 512
 
 
 @lru_cache(maxsize=1024)
-def plan(job: Job, rows: int, columns: int, depth: int, itemsize: int, card: Card) -> Plan:
+def plan(job: Job, rows: int, columns: int, depth: int, itemsize: int, spec: DeviceSpec) -> Plan:
     tile = TILES[job, itemsize, depth <= _ONE_STEP]
     if job == "pairwise" and rows <= _FEW_ROWS.rows:
         return _FEW_ROWS
@@ -46,8 +46,8 @@ def plan(job: Job, rows: int, columns: int, depth: int, itemsize: int, card: Car
         tile = _DEEP_SEARCH
     tile = replace(tile, depth=min(tile.depth, smallest_tile(depth, (16, 32, _ONE_STEP))))
     tile = replace(tile, columns=min(tile.columns, smallest_tile(columns, (16, 32, 64, 128))))
-    # Few rows need smaller tiles to fill the card, and other cards' products need more registers.
-    few = ceil_div(rows, tile.rows) < card.multiprocessors and job != "pairwise"
-    if few or card.capability != 90:
+    # Few rows need smaller tiles to fill the GPU, and other GPUs' products need more registers.
+    few = ceil_div(rows, tile.rows) < spec.multiprocessors and job != "pairwise"
+    if few or spec.capability != 90:
         tile = replace(tile, rows=64, warps=4, columns=min(tile.columns, 64))
-    return tile if card.capability == 90 else replace(tile, stages=min(tile.stages, 2))
+    return tile if spec.capability == 90 else replace(tile, stages=min(tile.stages, 2))

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from warpfit.ops.distances.points import Points
 from warpfit.ops.distances.reference import blocks
-from warpfit.runtime.jit import compiled
+from warpfit.runtime.cpu.jit import compiled
 
 
 @compiled()

@@ -7,7 +7,7 @@ from triton.language import constexpr
 from warpfit.ops.distances import config, kernels
 from warpfit.ops.distances.points import NOISE, Function, Points
 from warpfit.ops.tiling import ceil_div, smallest_tile, vector_width
-from warpfit.runtime.device import Card
+from warpfit.runtime.device import DeviceSpec
 from warpfit.runtime.precision import Precision
 
 _SPLIT_CELLS = 2048
@@ -41,9 +41,11 @@ def _function(function: Function, x: Points) -> kernels.Formula:
     )
 
 
-def _settings(job: config.Job, x: Points, rows: int, columns: int, card: Card) -> dict[str, Any]:
+def _settings(
+    job: config.Job, x: Points, rows: int, columns: int, spec: DeviceSpec
+) -> dict[str, Any]:
     depth = _operand(x).cells.shape[-1]
-    plan = config.plan(job, rows, columns, depth, x.norms.itemsize, card)
+    plan = config.plan(job, rows, columns, depth, x.norms.itemsize, spec)
     parts = 0 if x.parts is None else x.parts.shape[1]
     how = (parts, parts > 0 and x.precision == "highest", plan.depth, depth <= plan.depth)
     return {
@@ -58,9 +60,9 @@ def _settings(job: config.Job, x: Points, rows: int, columns: int, card: Card) -
     }
 
 
-def nearest(x: Points, y: Points, excluded: Tensor | None, card: Card) -> Tensor:
+def nearest(x: Points, y: Points, excluded: Tensor | None, spec: DeviceSpec) -> Tensor:
     labels = x.norms.new_empty(len(x), dtype=torch.int32)
-    settings = _settings("nearest", x, len(x), len(y), card)
+    settings = _settings("nearest", x, len(x), len(y), spec)
     kernels.nearest[(ceil_div(len(x), settings["ROWS"]),)](
         _operand(x), _operand(y), excluded, labels, **settings
     )
@@ -73,10 +75,10 @@ def pairwise(
     function: Function,
     choices: tuple[Tensor | None, ...],
     out: Tensor,
-    card: Card,
+    spec: DeviceSpec,
 ) -> None:
     rows, columns = len(x) if choices[0] is None else choices[0].shape[-1], out.shape[-1]
-    settings = _settings("pairwise", x, rows, columns, card)
+    settings = _settings("pairwise", x, rows, columns, spec)
     tiles = ceil_div(rows, settings["ROWS"]) * ceil_div(columns, settings["COLUMNS"])
     kernels.pairwise[tiles, len(out) if out.ndim == 3 else 1](
         *(_operand(x), _operand(y), _function(function, x), choices, out),
@@ -85,10 +87,10 @@ def pairwise(
     )
 
 
-def combine(x: Points, y: Points, function: Function, weights: Tensor, card: Card) -> Tensor:
+def combine(x: Points, y: Points, function: Function, weights: Tensor, spec: DeviceSpec) -> Tensor:
     outputs = weights.shape[1]
     out, width = weights.new_empty(len(x), outputs), smallest_tile(outputs, (16, 32))
-    settings = _settings("combine", x, len(x), len(y), card)
+    settings = _settings("combine", x, len(x), len(y), spec)
     kernels.combine[ceil_div(len(x), settings["ROWS"]), ceil_div(outputs, width)](
         *(_operand(x), _operand(y), _function(function, x), weights, out),
         outputs=outputs,

@@ -18,7 +18,7 @@ class Points:
     values: Tensor  # contiguous, with rows of a multiple of 16 bytes
     norms: Tensor  # squared
     precision: Precision
-    # For float32 on a card: a row is its unit times the sum of its float16 parts.
+    # For float32 on a GPU: a row is its unit times the sum of its float16 parts.
     parts: Tensor | None = None  # (rows, 1 or 2, depth)
     units: Tensor | None = None
 

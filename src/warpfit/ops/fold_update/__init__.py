@@ -5,7 +5,7 @@ from torch import Tensor
 
 from warpfit.ops.als_update.models import Models
 from warpfit.ops.fold_update.layout import Blocks
-from warpfit.runtime.device import card_of
+from warpfit.runtime.device import spec_of
 
 LARGEST_RANK = 64  # three matrices must fit in shared memory
 MOST_CLASSES = 16
@@ -13,7 +13,7 @@ MOST_CLASSES = 16
 
 def applies(rank: int, classes: int, device: torch.device) -> bool:
     """Elsewhere `als_update.by_rows` does the same, with a normal matrix for each row."""
-    compiled = device.type == "cpu" or card_of(device) is not None
+    compiled = device.type == "cpu" or spec_of(device) is not None
     return compiled and rank <= LARGEST_RANK and classes <= MOST_CLASSES
 
 
@@ -21,10 +21,10 @@ def fold_update(
     models: Models, blocks: Blocks, mode: int, product: Tensor, gain: Tensor, nonnegative: bool
 ) -> None:
     """It keeps `blocks.grams` up to date, in place of `models.grams`."""
-    if (card := card_of(product.device)) is None:
+    if (spec := spec_of(product.device)) is None:
         from warpfit.ops.fold_update import cpu
 
         return cpu.fold_update(models, blocks, mode, product, gain, nonnegative)
     from warpfit.ops.fold_update import gpu
 
-    return gpu.fold_update(models, blocks, mode, product, gain, nonnegative, card)
+    return gpu.fold_update(models, blocks, mode, product, gain, nonnegative, spec)

@@ -10,8 +10,8 @@ from torch import Tensor
 from warpfit.ops.als_update.models import VANISHED, Models
 from warpfit.ops.fold_update.layout import Blocks
 from warpfit.ops.row_step.config import PASSES, TINY
-from warpfit.runtime.jit import compiled
-from warpfit.runtime.threads import share
+from warpfit.runtime.cpu.jit import compiled
+from warpfit.runtime.cpu.threads import share
 
 _WORK_A_PIECE = 1 << 20
 _compiled = compiled("contract", "reassoc")

@@ -5,8 +5,8 @@ from torch import Tensor
 from warpfit.ops.als_update.models import VANISHED, Models
 from warpfit.ops.fold_update.layout import Blocks
 from warpfit.ops.row_step.config import PASSES, TINY
-from warpfit.runtime import nvrtc
-from warpfit.runtime.device import Card
+from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.device import DeviceSpec
 
 _SOURCE = Path(__file__).with_name("fold_update.cu")
 _THREADS = 256
@@ -19,12 +19,12 @@ def fold_update(
     product: Tensor,
     gain: Tensor,
     nonnegative: bool,
-    card: Card,
+    spec: DeviceSpec,
 ) -> None:
     count, rank, size = product.shape
     module = nvrtc.module(
         _SOURCE,
-        card.capability,
+        spec.capability,
         REAL=nvrtc.C_TYPES[product.dtype],
         THREADS=_THREADS,
         CLASSES=blocks.seen.shape[1],

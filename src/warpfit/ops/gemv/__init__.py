@@ -8,21 +8,21 @@ from torch import Tensor
 
 from warpfit.ops.gemv import config, reference
 from warpfit.ops.layout import Layout
-from warpfit.runtime.device import KERNEL_DTYPES, card_of
+from warpfit.runtime.device import KERNEL_DTYPES, spec_of
 
 Product = Callable[[Tensor, Tensor, Tensor | None, Tensor], None]
 
 
 def prepare(a: Layout, activation: str, dtype: torch.dtype, device: torch.device) -> Product:
     """A function `(a, x, bias, out)` of contiguous vectors; `a` says where its layout begins."""
-    card = card_of(device)
-    if card is None or dtype not in KERNEL_DTYPES or 0 in a.shape:
+    spec = spec_of(device)
+    if spec is None or dtype not in KERNEL_DTYPES or 0 in a.shape:
         return lambda start, x, bias, out: reference.gemv(a.view(start), x, bias, activation, out)
     from warpfit.ops.gemv import gpu
 
     @cache
     def launch_for(address_bits: int) -> Product:
-        plan = config.plan(a, dtype.itemsize, address_bits, card)
+        plan = config.plan(a, dtype.itemsize, address_bits, spec)
         return gpu.prepare(plan, activation, dtype, device)
 
     def by_kernel(start: Tensor, x: Tensor, bias: Tensor | None, out: Tensor) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from warpfit.ops.gemv.config import Plan, plan_second_stage
 from warpfit.ops.gemv.reference import ACTIVATIONS
 from warpfit.ops.tiling import ceil_div
-from warpfit.runtime import nvrtc
+from warpfit.runtime.cuda import nvrtc
 
 _SOURCE = Path(__file__).with_name("gemv.cu")
 

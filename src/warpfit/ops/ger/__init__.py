@@ -8,15 +8,15 @@ from torch import Tensor
 
 from warpfit.ops.ger import config, reference
 from warpfit.ops.layout import Layout, lines_of
-from warpfit.runtime.device import KERNEL_DTYPES, card_of
+from warpfit.runtime.device import KERNEL_DTYPES, spec_of
 
 Update = Callable[[Tensor, Tensor, Tensor, complex], None]
 
 
 def prepare(a: Layout, dtype: torch.dtype, device: torch.device) -> Update:
     """A function `(a, x, y, alpha)` of contiguous vectors."""
-    card = card_of(device)
-    if card is None or dtype not in KERNEL_DTYPES or 0 in a.shape:
+    spec = spec_of(device)
+    if spec is None or dtype not in KERNEL_DTYPES or 0 in a.shape:
         return reference.ger
     from warpfit.ops.ger import gpu
 
@@ -24,7 +24,7 @@ def prepare(a: Layout, dtype: torch.dtype, device: torch.device) -> Update:
 
     @cache
     def launch_for(address_bits: int) -> Callable[..., None]:
-        return gpu.prepare(config.plan(lines, dtype.itemsize, address_bits, card), dtype, device)
+        return gpu.prepare(config.plan(lines, dtype.itemsize, address_bits, spec), dtype, device)
 
     def by_kernel(matrix: Tensor, x: Tensor, y: Tensor, alpha: complex) -> None:
         across, along = (x, y) if lines.are_rows else (y, x)

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from warpfit.ops.layout import Lines
-from warpfit.runtime.device import Card
+from warpfit.runtime.device import DeviceSpec
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,6 @@ class Plan:
     threads: int = 128
 
 
-def plan(lines: Lines, itemsize: int, address_bits: int, card: Card) -> Plan:
+def plan(lines: Lines, itemsize: int, address_bits: int, spec: DeviceSpec) -> Plan:
     vector = lines.vector(itemsize, address_bits)
-    return Plan(card.capability, lines, vector, unroll=16 // (vector * itemsize))
+    return Plan(spec.capability, lines, vector, unroll=16 // (vector * itemsize))

@@ -5,7 +5,7 @@ import torch
 
 from warpfit.ops.ger.config import Plan
 from warpfit.ops.tiling import ceil_div
-from warpfit.runtime import nvrtc
+from warpfit.runtime.cuda import nvrtc
 
 _SOURCE = Path(__file__).with_name("ger.cu")
 

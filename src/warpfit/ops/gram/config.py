@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 
 from warpfit.ops.tiling import ceil_div, smallest_tile, steps_per_split, vector_width
-from warpfit.runtime.device import Card
+from warpfit.runtime.device import DeviceSpec
 from warpfit.runtime.precision import Precision, dot_precision
 
 
@@ -20,14 +20,14 @@ class Plan:
 
 
 def plan(
-    shape: tuple[int, ...], columns: int, dtype: torch.dtype, precision: Precision, card: Card
+    shape: tuple[int, ...], columns: int, dtype: torch.dtype, precision: Precision, spec: DeviceSpec
 ) -> Plan:
     before, rows, after = shape
     if max(rows, columns) <= 32:  # a short mode: one warp holds the whole result
         tile_rows = tile_columns = smallest_tile(max(rows, columns), (16, 32))
         warps = 1
     else:
-        roomy = card.capability == 90 and dtype == torch.float32  # elsewhere 128 rows spill
+        roomy = spec.capability == 90 and dtype == torch.float32  # elsewhere 128 rows spill
         tile_rows = 128 if roomy and rows > 64 and after > 1 else 64
         tile_columns, warps = smallest_tile(columns, (32, 64)), 4
     tile_depth = 128 // dtype.itemsize
@@ -39,7 +39,7 @@ def plan(
         depth=tile_depth,
         vector=vector_width(rows if after == 1 else after, dtype.itemsize),
         steps=steps_per_split(
-            ceil_div(before * after, tile_depth), programs, card, resident=32 if warps == 1 else 4
+            ceil_div(before * after, tile_depth), programs, spec, resident=32 if warps == 1 else 4
         ),
         warps=warps,
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from warpfit.ops.layers import reference
 from warpfit.ops.layers.passes import Phases, Product, Schedule
-from warpfit.runtime.device import card_for
+from warpfit.runtime.device import spec_for
 from warpfit.runtime.precision import Precision
 
 _TERMS_AT_ONCE = 1e10  # of the reference, between two reports of progress
@@ -24,7 +24,7 @@ class Program:
 
     def __init__(self, phases: Phases, precision: Precision) -> None:
         self._phases = phases  # the kernels hold only addresses
-        if (card := card_for(phases[0][0].out)) is None:
+        if (spec := spec_for(phases[0][0].out)) is None:
             products = [work for phase in phases for work in phase if isinstance(work, Product)]
             terms = sum(max(work.out.numel() * (work.left.shape[1] + 32), 1e6) for work in products)
             self.run = partial(reference.train, phases)
@@ -32,5 +32,5 @@ class Program:
         else:
             from warpfit.ops.layers import gpu
 
-            self.run = trainer = gpu.trainer(phases, precision, card)
+            self.run = trainer = gpu.trainer(phases, precision, spec)
             self.steps_at_once = trainer.steps_a_launch

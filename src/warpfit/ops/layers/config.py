@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warpfit.ops.tiling import ceil_div
-from warpfit.runtime.device import Card
+from warpfit.runtime.device import DeviceSpec
 
 THREADS = 256
 WARPS = THREADS // 32
@@ -39,8 +39,8 @@ class Tiling(NamedTuple):
     def patches(self) -> int:
         return self.rows // self.patch_rows * self.columns // self.patch_columns
 
-    def by_groups(self, itemsize: int, card: Card) -> bool:
-        return card.capability == 90 and itemsize == 4 and self.rows >= 64
+    def by_groups(self, itemsize: int, spec: DeviceSpec) -> bool:
+        return spec.capability == 90 and itemsize == 4 and self.rows >= 64
 
     def fits(self, itemsize: int, room: int) -> bool:
         depth = self.depth_bytes // itemsize
@@ -58,12 +58,12 @@ TILINGS = (
 )
 
 
-def room(card: Card) -> int:
-    return card.shared_memory - RECORD_BYTES
+def room(spec: DeviceSpec) -> int:
+    return spec.shared_memory - RECORD_BYTES
 
 
-def tilings(itemsize: int, card: Card) -> list[Tiling]:
-    return [tiling for tiling in TILINGS if tiling.fits(itemsize, room(card))]
+def tilings(itemsize: int, spec: DeviceSpec) -> list[Tiling]:
+    return [tiling for tiling in TILINGS if tiling.fits(itemsize, room(spec))]
 
 
 class Job(NamedTuple):
@@ -103,7 +103,7 @@ def _tile_cycles(job: Job, tiling: Tiling, itemsize: int) -> float:
     return _TRIP + _STAGE * stages + max(loading, multiplying + splitting) + finishing
 
 
-def _options(job: Job, itemsize: int, card: Card) -> list[tuple[Share, float]]:
+def _options(job: Job, itemsize: int, spec: DeviceSpec) -> list[tuple[Share, float]]:
     """Each way to cut the job, with the cycles for a tile."""
 
     def share(number: int, rows: int, columns: int) -> Share:
@@ -115,7 +115,7 @@ def _options(job: Job, itemsize: int, card: Card) -> list[tuple[Share, float]]:
         return [(share(0, WARPS, LOAD_COLUMNS), 2 * _TRIP)]
     return [
         (share(number, tiling.rows, tiling.columns), _tile_cycles(job, tiling, itemsize))
-        for number, tiling in enumerate(tilings(itemsize, card))
+        for number, tiling in enumerate(tilings(itemsize, spec))
         if tiling.columns >= job.columns or not job.whole_rows
     ]
 
@@ -132,16 +132,16 @@ def _dealt(options: tuple[tuple[Share, float], ...], blocks: int) -> tuple[float
 
 
 @lru_cache(maxsize=1024)
-def _phase(jobs: tuple[Job, ...], itemsize: int, card: Card) -> tuple[float, list[Share]]:
-    choices = product(*(_options(job, itemsize, card) for job in jobs))
-    return min(_dealt(options, card.multiprocessors) for options in choices)
+def _phase(jobs: tuple[Job, ...], itemsize: int, spec: DeviceSpec) -> tuple[float, list[Share]]:
+    choices = product(*(_options(job, itemsize, spec) for job in jobs))
+    return min(_dealt(options, spec.multiprocessors) for options in choices)
 
 
-def plan(phases: list[tuple[Job, ...]], itemsize: int, card: Card) -> Plan:
-    cycles, shares = zip(*(_phase(jobs, itemsize, card) for jobs in phases), strict=True)
+def plan(phases: list[tuple[Job, ...]], itemsize: int, spec: DeviceSpec) -> Plan:
+    cycles, shares = zip(*(_phase(jobs, itemsize, spec) for jobs in phases), strict=True)
     most_tiles = max(sum(share.tiles for share in phase) for phase in shares)
-    steps = int(_LAUNCH / card.slowdown(itemsize) / (sum(cycles) + _WAIT * len(phases)))
-    return Plan(tuple(map(tuple, shares)), min(most_tiles, card.multiprocessors), max(steps, 1))
+    steps = int(_LAUNCH / spec.slowdown(itemsize) / (sum(cycles) + _WAIT * len(phases)))
+    return Plan(tuple(map(tuple, shares)), min(most_tiles, spec.multiprocessors), max(steps, 1))
 
 
 class OnlineLayer(NamedTuple):
@@ -167,12 +167,12 @@ class OnlinePlan:
 
 
 def online_plan(
-    widths: list[int], moments: int, record_bytes: int, itemsize: int, card: Card
+    widths: list[int], moments: int, record_bytes: int, itemsize: int, spec: DeviceSpec
 ) -> OnlinePlan | None:
     """None if the network does not fit in shared memory."""
     pairs = list(pairwise(widths))
     quads = sum(units * ceil_div(inputs + 1, 4) for inputs, units in pairs)
-    blocks = min(ceil_div(quads, _QUADS_A_BLOCK), card.multiprocessors)
+    blocks = min(ceil_div(quads, _QUADS_A_BLOCK), spec.multiprocessors)
     used, boxes, layers = 0, 0, []
 
     def reserve(cells: int) -> int:
@@ -188,8 +188,8 @@ def online_plan(
         layers.append(OnlineLayer(owned, owners, *places, boxes, boxes + units))
         boxes += units + (owners * inputs if len(layers) > 1 else 0)
     vectors = reserve(widths[-1]), reserve(widths[0]), reserve(2 * widths[-1])
-    if used * itemsize > card.shared_memory:
+    if used * itemsize > spec.shared_memory:
         return None
     blocks = max(layer.owners for layer in layers)
-    steps = int(_LAUNCH / (4 * _TRIP * len(layers) + used / 4 * card.slowdown(itemsize)))
+    steps = int(_LAUNCH / (4 * _TRIP * len(layers) + used / 4 * spec.slowdown(itemsize)))
     return OnlinePlan(tuple(layers), boxes, vectors, blocks, used * itemsize, steps)

@@ -19,8 +19,8 @@ from warpfit.ops.layers.passes import (
     Update,
 )
 from warpfit.ops.layers.records import LAYOUTS, CompareRows, record, table
-from warpfit.runtime import nvrtc
-from warpfit.runtime.device import Card
+from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.device import DeviceSpec
 from warpfit.runtime.precision import Precision
 
 
@@ -47,15 +47,15 @@ class Trainer:
             (config.THREADS,),
             *(*arguments, self.signals.zero_(), losses),
             shared=self.shared,
-            together=True,
+            cooperative=True,
         )
         return losses
 
 
-def _module(name: str, update: Update, card: Card, **macros: object) -> nvrtc.Module:
+def _module(name: str, update: Update, spec: DeviceSpec, **macros: object) -> nvrtc.Module:
     return nvrtc.module(
         Path(__file__).with_name(name),
-        card.capability,
+        spec.capability,
         REAL=nvrtc.C_TYPES[update.out.dtype],
         WIDE=int(update.out.itemsize == 8),
         WARPS=config.WARPS,
@@ -65,7 +65,7 @@ def _module(name: str, update: Update, card: Card, **macros: object) -> nvrtc.Mo
     )
 
 
-def _on_card(records: bytes, like: Tensor) -> Tensor:
+def _on_gpu(records: bytes, like: Tensor) -> Tensor:
     return torch.frombuffer(bytearray(records), dtype=torch.int64).to(like.device)
 
 
@@ -96,42 +96,44 @@ def _job(work: Pass) -> config.Job:
     return config.Job(rows, columns, work.left.shape[1], touches, _is_softmax(work))
 
 
-def _variant(tiling: config.Tiling, layout: tuple[bool, bool], itemsize: int, card: Card) -> str:
-    grouped = tiling.by_groups(itemsize, card)
+def _variant(
+    tiling: config.Tiling, layout: tuple[bool, bool], itemsize: int, spec: DeviceSpec
+) -> str:
+    grouped = tiling.by_groups(itemsize, spec)
     name, shape = ("by_groups", tiling[:2]) if grouped else ("by_warps", tiling[:4])
     arguments = *shape, tiling.depth_bytes // itemsize, *map(int, layout)
     return f"{name}<{', '.join(map(str, arguments))}>"
 
 
-def _in_batches(phases: Phases, update: Update, precision: Precision, card: Card) -> Trainer:
+def _in_batches(phases: Phases, update: Update, precision: Precision, spec: DeviceSpec) -> Trainer:
     itemsize = update.out.itemsize
-    tilings = config.tilings(itemsize, card)
+    tilings = config.tilings(itemsize, spec)
     phases = _with_wide_softmax_apart(phases, min(tilings[-1].columns, config.WIDEST_SOFTMAX))
-    plan = config.plan([tuple(map(_job, phase)) for phase in phases], itemsize, card)
+    plan = config.plan([tuple(map(_job, phase)) for phase in phases], itemsize, spec)
     records = [
         record(work, share, work is phase[-1])
         for phase, shares in zip(phases, plan.shares, strict=True)
         for work, share in zip(phase, shares, strict=True)
     ]
     variants = [
-        _variant(tiling, layout, itemsize, card) for tiling in tilings for layout in LAYOUTS
+        _variant(tiling, layout, itemsize, spec) for tiling in tilings for layout in LAYOUTS
     ]
     module = _module(
         "batches.cu",
         update,
-        card,
+        spec,
         COARSE=int(precision == "fast" and itemsize == 4),
-        ROOM=config.room(card),
+        ROOM=config.room(spec),
         VARIANTS=" ".join(f"VARIANT({i}, {variant})" for i, variant in enumerate(variants)),
         LOAD_COLUMNS=config.LOAD_COLUMNS,
         CACHED_PASSES=config.RECORD_BYTES // len(records[0]),
     )
-    placed = _on_card(b"".join(records), update.out)
-    setting = plan.blocks, card.shared_memory, placed.new_empty(1), plan.steps_a_launch
+    placed = _on_gpu(b"".join(records), update.out)
+    setting = plan.blocks, spec.shared_memory, placed.new_empty(1), plan.steps_a_launch
     return Trainer(module, placed, len(records), *setting)
 
 
-def _online(passes: list[Pass], updates: list[Update], card: Card) -> Trainer | None:
+def _online(passes: list[Pass], updates: list[Update], spec: DeviceSpec) -> Trainer | None:
     """For back-propagation of single samples, if the network fits in shared memory."""
     if any(update.left.shape[1] > 1 for update in updates):
         return None
@@ -146,18 +148,18 @@ def _online(passes: list[Pass], updates: list[Update], card: Card) -> Trainer | 
         return b"".join([*loads, pack("5q", len(pairs), boxes, *vectors), *rest])
 
     size, like = len(network(0, (0,) * 3, ((0,) * 7,) * len(pairs))), updates[0].out
-    plan = config.online_plan(widths, MOMENTS[updates[0].rule.kind], size, like.itemsize, card)
+    plan = config.online_plan(widths, MOMENTS[updates[0].rule.kind], size, like.itemsize, spec)
     if plan is None:
         return None
-    placed = _on_card(network(plan.boxes, plan.vectors, plan.layers), like)
+    placed = _on_gpu(network(plan.boxes, plan.vectors, plan.layers), like)
     boxes = placed.new_empty(2 * plan.boxes * like.itemsize // 4)
-    module = _module("online.cu", updates[0], card)
+    module = _module("online.cu", updates[0], spec)
     return Trainer(
         module, placed, len(placed), plan.blocks, plan.shared, boxes, plan.steps_a_launch
     )
 
 
-def trainer(phases: Phases, precision: Precision, card: Card) -> Trainer:
+def trainer(phases: Phases, precision: Precision, spec: DeviceSpec) -> Trainer:
     passes = [work for phase in phases for work in phase]
     updates = [work for work in passes if isinstance(work, Update)]
-    return _online(passes, updates, card) or _in_batches(phases, updates[0], precision, card)
+    return _online(passes, updates, spec) or _in_batches(phases, updates[0], precision, spec)

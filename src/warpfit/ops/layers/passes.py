@@ -43,7 +43,7 @@ class Noise(NamedTuple):
 CLEAN = Noise()
 
 
-class Rule(NamedTuple):
+class OptimiserSettings(NamedTuple):
     """How a gradient moves a weight. "sum" moves nothing, and adds up `rate` times the gradient."""
 
     kind: str
@@ -110,7 +110,7 @@ class Update(Product):
     The first `penalised` rows decay, but for the biases in their last column.
     """
 
-    rule: Rule
+    rule: OptimiserSettings
     moments: Tensor
     penalised: int
 

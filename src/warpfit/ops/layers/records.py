@@ -15,8 +15,8 @@ from warpfit.ops.layers.passes import (
     Compare,
     Differentiate,
     Load,
+    OptimiserSettings,
     Pass,
-    Rule,
     Schedule,
     Update,
 )
@@ -38,7 +38,7 @@ def _matrix(x: Tensor | None) -> tuple[int, int]:
 
 
 def record(work: Pass, share: Share = _UNSHARED, ends_phase: bool = False) -> bytes:
-    noise, rule = getattr(work, "noise", CLEAN), getattr(work, "rule", Rule("sum"))
+    noise, rule = getattr(work, "noise", CLEAN), getattr(work, "rule", OptimiserSettings("sum"))
     option, other, factor, moment_stride = 0, None, 0.0, 0
     if isinstance(work, Load):
         left, right, layout = work.source, None, 0  # its one column may have any stride
@@ -72,7 +72,7 @@ def record(work: Pass, share: Share = _UNSHARED, ends_phase: bool = False) -> by
 
 
 def table(schedule: Schedule) -> np.ndarray:
-    """The `Step`s, then the `Sample`s, in one array, which makes one copy to the card."""
+    """The `Step`s, then the `Sample`s, in one array, which makes one copy to the GPU."""
     cells = np.empty(4 * len(schedule.rows) + 2 * schedule.rows.size)
     steps, samples = np.split(cells, [4 * len(schedule.rows)])
     np.stack(schedule[2:], -1, out=steps.reshape(-1, 4))

@@ -12,9 +12,9 @@ from warpfit.ops.layers.passes import (
     Compare,
     Differentiate,
     Load,
+    OptimiserSettings,
     Pass,
     Phases,
-    Rule,
     Schedule,
     Update,
 )
@@ -70,7 +70,9 @@ def adaptive_step(
     weights.addcmul_(velocity.mul_(momentum).sub_(gradient), size)
 
 
-def _move(weights: Tensor, moments: Tensor, gradient: Tensor, rule: Rule, rate: float) -> None:
+def _move(
+    weights: Tensor, moments: Tensor, gradient: Tensor, rule: OptimiserSettings, rate: float
+) -> None:
     first = moments[0]
     if rule.kind == "sum":
         first.add_(gradient, alpha=rate)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from warpfit.ops.mbp import config, reference
 from warpfit.ops.mbp.shape import PLANES, Patterns, Shape, Stopping
-from warpfit.runtime.device import card_for
+from warpfit.runtime.device import spec_for
 from warpfit.runtime.precision import Precision
 
 # Between two looks from the host, which keeps Ctrl-C and a display alive.
@@ -30,32 +30,32 @@ def trainer(
     patience stays as it is. The result is (networks, epochs, 2), and starts with the training and
     held-out losses of the epochs that each took.
     """
-    if (card := card_for(data.inputs)) is None:
+    if (spec := spec_for(data.inputs)) is None:
         return partial(reference.train, shape, data, held_out, stopping)
     from warpfit.ops.mbp import gpu
 
-    return gpu.Trainer(shape, data, held_out, stopping, networks, precision, card)
+    return gpu.Trainer(shape, data, held_out, stopping, networks, precision, spec)
 
 
 def epochs_at_once(shape: Shape, x: Tensor, networks: int) -> int:
     terms = networks * max(len(x) * shape.size, 1e6)
-    if (card := card_for(x)) is None:
+    if (spec := spec_for(x)) is None:
         epochs = _REFERENCE_TERMS / terms
-    else:  # few chunks leave the card idle
-        chunks = networks * config.plan(shape, len(x), x.itemsize, card).chunks(len(x))
-        busy = min(chunks, card.multiprocessors)
-        epochs = busy * _MULTIPROCESSOR_TERMS / (terms * card.slowdown(x.itemsize))
+    else:  # few chunks leave the GPU idle
+        chunks = networks * config.plan(shape, len(x), x.itemsize, spec).chunks(len(x))
+        busy = min(chunks, spec.multiprocessors)
+        epochs = busy * _MULTIPROCESSOR_TERMS / (terms * spec.slowdown(x.itemsize))
     return min(max(int(epochs), 1), _MOST_EPOCHS)
 
 
 def workspace(shape: Shape, x: Tensor, networks: int) -> int:
     """The bytes for that many networks, their state included, with `x` as all the inputs."""
     rows = config.rooms(shape).all_rows
-    if (card := card_for(x)) is None:
+    if (spec := spec_for(x)) is None:
         return (networks * len(PLANES) * shape.size + 2 * len(x) * rows) * x.itemsize
-    plan = config.plan(shape, len(x), x.itemsize, card)
-    chunks = min(plan.chunks(len(x)) * plan.chunk_tiles, plan.resident * card.multiprocessors)
+    plan = config.plan(shape, len(x), x.itemsize, spec)
+    chunks = min(plan.chunks(len(x)) * plan.chunk_tiles, plan.resident * spec.multiprocessors)
     data = 3 * config.rooms(shape).tile_rows * len(x)
-    far_rooms = 0 if plan.near_units else min(networks * (chunks + 1), card.multiprocessors)
+    far_rooms = 0 if plan.near_units else min(networks * (chunks + 1), spec.multiprocessors)
     far = far_rooms * rows * (plan.tile + 4)
     return (networks * (2 * len(PLANES) + chunks) * shape.size + data + far) * x.itemsize

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from warpfit.ops.mbp.shape import Shape, bands, pitch
 from warpfit.ops.tiling import ceil_div
-from warpfit.runtime.device import Card
+from warpfit.runtime.device import DeviceSpec
 
 _THREADS = 512  # of a multiprocessor, for the registers that each may take
 _MOST_RESIDENT = 4
@@ -75,12 +75,12 @@ class Plan:
         """The last tile is cut to a power of two of strips of 16 patterns."""
         return ((patterns - 1) % self.tile // 16).bit_length()
 
-    def grid(self, networks: int, chunks: int, card: Card) -> Grid:
+    def grid(self, networks: int, chunks: int, spec: DeviceSpec) -> Grid:
         in_order = self.chunk_tiles == self.ways == 1 and self.near_units
-        alone = in_order and (chunks == 1 or networks >= card.multiprocessors * _ALONE_FROM)
+        alone = in_order and (chunks == 1 or networks >= spec.multiprocessors * _ALONE_FROM)
         items = networks if alone else networks * chunks
-        crowd = min(self.resident, _power_of_two(ceil_div(items, card.multiprocessors)))
-        blocks = items if alone else min(items, crowd * card.multiprocessors)
+        crowd = min(self.resident, _power_of_two(ceil_div(items, spec.multiprocessors)))
+        blocks = items if alone else min(items, crowd * spec.multiprocessors)
         return Grid(blocks, _THREADS // crowd, alone)
 
 
@@ -93,20 +93,20 @@ def record_bytes(shape: Shape) -> int:
     return ceil_div(168 + 56 * len(shape.selective), 32) * 32
 
 
-def plan(shape: Shape, patterns: int, itemsize: int, card: Card) -> Plan:
+def plan(shape: Shape, patterns: int, itemsize: int, spec: DeviceSpec) -> Plan:
     rows = rooms(shape).all_rows
 
     def bytes_for(tile: int, units: bool, weights: bool) -> int:
         return record_bytes(shape) + (units * rows * (tile + 4) + weights * shape.size) * itemsize
 
     choices = [(64, True, True), (32, True, True), (32, True, False), (32, False, False)]
-    chosen = next((choice for choice in choices if bytes_for(*choice) <= card.shared_memory), None)
+    chosen = next((choice for choice in choices if bytes_for(*choice) <= spec.shared_memory), None)
     if chosen is None:
         raise ValueError(f"{len(shape.selective)} layers are too many for this GPU")
     (tile, near_units, _), shared = chosen, bytes_for(*chosen)
-    fitting = (card.shared_memory + _BLOCK_OVERHEAD) // (shared + _BLOCK_OVERHEAD)
+    fitting = (spec.shared_memory + _BLOCK_OVERHEAD) // (shared + _BLOCK_OVERHEAD)
     resident = min(_power_of_two(fitting + 1) // 2, _MOST_RESIDENT) if near_units else 1
-    most_chunks = max(min(resident * card.multiprocessors, _GRADIENT_CELLS // shape.size), 1)
+    most_chunks = max(min(resident * spec.multiprocessors, _GRADIENT_CELLS // shape.size), 1)
     chunk_tiles = ceil_div(patterns, tile * most_chunks)
     ways = min(_power_of_two(ceil_div(patterns, tile * chunk_tiles * _CHUNKS_A_LANE)), 32)
     return Plan(*chosen, shared, resident, chunk_tiles, ways)

@@ -11,8 +11,8 @@ from torch import Tensor
 from warpfit.ops.mbp import config
 from warpfit.ops.mbp.shape import MOMENTUM, SETBACK, Patterns, Shape, Stopping, bands
 from warpfit.ops.tiling import ceil_div
-from warpfit.runtime import nvrtc
-from warpfit.runtime.device import Card
+from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.device import DeviceSpec
 from warpfit.runtime.precision import Precision
 
 
@@ -38,12 +38,12 @@ class Trainer:
         stopping: Stopping,
         networks: int,
         precision: Precision,
-        card: Card,
+        spec: DeviceSpec,
     ) -> None:
         x, counts = data.inputs, (len(data.inputs), len(held_out.inputs) if held_out else 0)
-        plan, rooms = config.plan(shape, len(x), x.itemsize, card), config.rooms(shape)
-        self._plan, self._card, self._chunks = plan, card, sum(map(plan.chunks, counts))
-        far_rooms = 0 if plan.near_units else plan.grid(networks, self._chunks, card).blocks
+        plan, rooms = config.plan(shape, len(x), x.itemsize, spec), config.rooms(shape)
+        self._plan, self._spec, self._chunks = plan, spec, sum(map(plan.chunks, counts))
+        far_rooms = 0 if plan.near_units else plan.grid(networks, self._chunks, spec).blocks
         self._buffers = (  # the record holds only their addresses
             torch.cat([_tiles(part, plan) for part in (data, held_out) if part]),
             x.new_zeros(networks, plan.chunks(len(x)), shape.size),  # nothing writes the padding
@@ -64,7 +64,7 @@ class Trainer:
         self._record = torch.frombuffer(padded, dtype=x.dtype).to(x.device)
         self._module = nvrtc.module(
             Path(__file__).with_name("train.cu"),
-            card.capability,
+            spec.capability,
             REAL=nvrtc.C_TYPES[x.dtype],
             WIDE=int(x.itemsize == 8),
             COARSE=int(precision == "fast" and x.itemsize == 4),
@@ -78,11 +78,11 @@ class Trainer:
 
     def __call__(self, state: Tensor, progress: np.ndarray, epochs: int) -> Tensor:
         count = len(progress)
-        # The last row is the barrier's counter. One array makes one copy to the card.
+        # The last row is the barrier's counter. One array makes one copy to the GPU.
         table = np.stack([progress, progress, np.zeros_like(progress)])
         rows = torch.from_numpy(table).to(state.device)
         history = rows.new_empty(count, epochs, 2)
-        grid = self._plan.grid(count, self._chunks, self._card)
+        grid = self._plan.grid(count, self._chunks, self._spec)
         self._module.launch(
             "train",
             (grid.blocks,),
@@ -90,7 +90,7 @@ class Trainer:
             *(self._record, len(self._record) // 4, state, count, rows, history, epochs),
             *(int(grid.alone), rows[2]),
             shared=self._plan.shared,
-            together=not grid.alone,
+            cooperative=not grid.alone,
         )
         progress[:] = rows[epochs % 2].numpy(force=True)
         return history

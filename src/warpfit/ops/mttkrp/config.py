@@ -21,7 +21,7 @@ _LAUNCH = 1 << 20
 _FREE_COLUMNS = 64
 # Shorter contiguous runs waste part of each tile or cache line.
 _FULL_RUN = 16
-# How many times slower than in its memory slabs reach a card, and a CPU.
+# How many times slower than in its memory slabs reach a GPU, and a CPU.
 _BUS, _HOST_COPY = 64, 4
 
 

@@ -3,20 +3,20 @@
 from torch import Tensor
 
 from warpfit.ops.nmf_update import config, reference
-from warpfit.ops.nmf_update.factor import Factor, Rule
+from warpfit.ops.nmf_update.factor import Factor, FactorUpdate
 from warpfit.ops.row_step import config as rows
 from warpfit.ops.tiling import add_splits
-from warpfit.runtime.device import card_for
+from warpfit.runtime.device import spec_for
 
 
-def rescale(values: Tensor, above: Tensor, below: Tensor, rule: Rule) -> None:
-    """The multiplicative update, from its numerator and denominator as `quotients` gives them."""
-    if (card := card_for(values)) is None:
+def rescale(values: Tensor, above: Tensor, below: Tensor, rule: FactorUpdate) -> None:
+    """The multiplicative update, from the two sums of `gradient_parts`."""
+    if (spec := spec_for(values)) is None:
         reference.rescale(values, add_splits(above), add_splits(below), rule)
     else:
         from warpfit.ops.nmf_update import gpu
 
-        gpu.rescale(values, above, below, rule, card)
+        gpu.rescale(values, above, below, rule, spec)
 
 
 def least_squares(
@@ -24,7 +24,7 @@ def least_squares(
     other: Factor,
     products: Tensor,
     scale: float,
-    rule: Rule,
+    rule: FactorUpdate,
     row_grams: Tensor | None = None,
 ) -> None:
     """The update under the squared error of the data times `scale`.
@@ -32,15 +32,15 @@ def least_squares(
     `products` are of the data and `other.units`. Where cells are missing, coordinate descent takes
     `row_grams (models, 1 or size, rank, rank)`: each slice's Gram matrix of those units.
     """
-    if (card := card_for(products)) is not None:
+    if (spec := spec_for(products)) is not None:
         from warpfit.ops.nmf_update import gpu
 
-        if row_grams is None and (plan := config.plan(products.shape, products.itemsize, card)):
-            gpu.least_squares(own, other, products, scale, rule, plan, card)
+        if row_grams is None and (plan := config.plan(products.shape, products.itemsize, spec)):
+            gpu.least_squares(own, other, products, scale, rule, plan, spec)
             return
         if row_grams is not None and products.shape[1] <= rows.LARGEST_RANK:
-            teams = rows.plan(products.shape[1], card)
-            gpu.by_rows(own, other, products, scale, rule, row_grams, teams, card)
+            teams = rows.plan(products.shape[1], spec)
+            gpu.by_rows(own, other, products, scale, rule, row_grams, teams, spec)
             return
     lengths = other.lengths[..., None]
     targets = products * (lengths * scale).to(products.dtype)

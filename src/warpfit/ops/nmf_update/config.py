@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from warpfit.ops.tiling import ceil_div
-from warpfit.runtime.device import Card
+from warpfit.runtime.device import DeviceSpec
 
 MOST_THREADS = 384  # on a multiprocessor, for their registers
 _LEAST_WARPS = 8  # to stage the normal matrix quickly
@@ -32,11 +32,11 @@ class Plan:
 
 
 @lru_cache(maxsize=1024)
-def plan(shape: tuple[int, ...], itemsize: int, card: Card) -> Plan | None:
+def plan(shape: tuple[int, ...], itemsize: int, spec: DeviceSpec) -> Plan | None:
     """None if the normal matrix is too large for a block."""
     models, rank, size = shape
-    at_once = MOST_THREADS * card.multiprocessors
-    # Few lanes waste least on shuffles. But more finish sooner, as long as the card has room.
+    at_once = MOST_THREADS * spec.multiprocessors
+    # Few lanes waste least on shuffles. But more finish sooner, as long as the GPU has room.
     lanes = next((n for n in (1, 2, 4, 8) if rank <= n * _MOST_SPAN[itemsize]), 16)
     while lanes < 16 and rank > 4 * lanes and 2 * lanes * models * size <= at_once:
         lanes *= 2
@@ -45,9 +45,9 @@ def plan(shape: tuple[int, ...], itemsize: int, card: Card) -> Plan | None:
 
     # A block fills a multiprocessor. A few models share one wave evenly, and many take several.
     warps, waves = ceil_div(size * lanes, 32 * each), 1 if models <= 8 else 4
-    each_block = ceil_div(warps, max(waves * card.multiprocessors // models, 1))
+    each_block = ceil_div(warps, max(waves * spec.multiprocessors // models, 1))
     turns = ceil_div(32 * each_block, MOST_THREADS)
     block_warps = max(ceil_div(each_block, turns), _LEAST_WARPS)
     found = Plan(lanes, span, each, 32 * block_warps, ceil_div(warps, block_warps * turns))
-    fits = rank <= _MOST_RANK and found.shared_memory(itemsize) <= card.shared_memory
+    fits = rank <= _MOST_RANK and found.shared_memory(itemsize) <= spec.shared_memory
     return found if fits else None

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.ops.nmf_update.factor import DEAD, Factor, Rule
-from warpfit.runtime.jit import compiled, inner
-from warpfit.runtime.lanes import WIDTH, if_greater, larger, load, store, total, zeros
-from warpfit.runtime.threads import share
+from warpfit.ops.nmf_update.factor import DEAD, Factor, FactorUpdate
+from warpfit.runtime.cpu.jit import compiled, inner
+from warpfit.runtime.cpu.lanes import WIDTH, if_greater, larger, load, store, total, zeros
+from warpfit.runtime.cpu.threads import share
 
 _TILE = 4 * WIDTH
 _WORK_A_PIECE = 1 << 23
@@ -64,7 +64,7 @@ def _stretch(work: Any, roots: Any, i: int, stretch: float) -> None:
 
 @compiled()
 def descend_rows(factor: Any, targets: Any, gram: Any, rule: Any, span: Any) -> Any:
-    """Move some rows of `factor (rank, size)`, and return their sums of `Factor.slopes`.
+    """Move some rows of `factor (rank, size)`, and return their sums of `Factor.gradient_norms`.
 
     `span` has the first row, the stop, and the row that `targets` begin with.
     """
@@ -118,7 +118,7 @@ def descend_rows(factor: Any, targets: Any, gram: Any, rule: Any, span: Any) -> 
     return free, whole
 
 
-def descend(own: Factor, gram: Tensor, targets: Tensor, rule: Rule) -> None:
+def descend(own: Factor, gram: Tensor, targets: Tensor, rule: FactorUpdate) -> None:
     models, rank, size = targets.shape
     values, wanted, grams = own.values.numpy(), targets.contiguous().numpy(), gram.numpy()
     work_a_row = (rule.passes + 2) * rank * rank
@@ -134,4 +134,4 @@ def descend(own: Factor, gram: Tensor, targets: Tensor, rule: Rule) -> None:
 
     threads = min(torch.get_num_threads(), models * size * work_a_row // _WORK_A_PIECE)
     share(work, product(range(models), range(0, size, each)), threads)
-    own.slopes.numpy()[:] = sums.sum(1)
+    own.gradient_norms.numpy()[:] = sums.sum(1)

@@ -11,7 +11,7 @@ DEAD = 1e-30
 SHRINK = 1e-4
 
 
-class Rule(NamedTuple):
+class FactorUpdate(NamedTuple):
     l1: float
     l2: float
     step: float  # how far to stretch the plain update, from 0 to 2
@@ -33,7 +33,7 @@ class Factor(NamedTuple):
     gram: Tensor  # (models, rank, rank) in float64
     # (models, 2) in float64, from before the last descent: the summed size of the slopes that no
     # bound blocks, and of the products that they came from.
-    slopes: Tensor
+    gradient_norms: Tensor
 
     @staticmethod
     def of(values: Tensor) -> "Factor":

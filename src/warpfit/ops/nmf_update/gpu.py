@@ -7,21 +7,23 @@ from warpfit.ops import sums
 from warpfit.ops.als_update import config as als_config
 from warpfit.ops.als_update.gpu import normalise
 from warpfit.ops.nmf_update.config import MOST_THREADS, Plan
-from warpfit.ops.nmf_update.factor import DEAD, SHRINK, Factor, Rule
+from warpfit.ops.nmf_update.factor import DEAD, SHRINK, Factor, FactorUpdate
 from warpfit.ops.row_step import config as rows
 from warpfit.ops.tiling import ceil_div
-from warpfit.runtime import nvrtc
-from warpfit.runtime.device import Card
+from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.device import DeviceSpec
 
 _FINISHERS, _PIECE, _ACROSS = 256, 16, 16
 
 
-def rescale(values: Tensor, above: Tensor, below: Tensor, rule: Rule, card: Card) -> None:
+def rescale(
+    values: Tensor, above: Tensor, below: Tensor, rule: FactorUpdate, spec: DeviceSpec
+) -> None:
     models, rank, size = values.shape
     source, shared = Path(__file__).with_name("rescale.cu"), int(below.shape != above.shape)
     real = nvrtc.C_TYPES[values.dtype]
     module = nvrtc.module(
-        source, card.capability, REAL=real, SHARED=shared, SHRINK=SHRINK, THREADS=sums.THREADS
+        source, spec.capability, REAL=real, SHARED=shared, SHRINK=SHRINK, THREADS=sums.THREADS
     )
     block = sums.block_for(len(above))
     module.launch(
@@ -30,17 +32,23 @@ def rescale(values: Tensor, above: Tensor, below: Tensor, rule: Rule, card: Card
         block,
         *(values, above, below, len(above), above.stride(0), size),
         *map(float, (rule.l1, rule.l2, rule.step, rule.power, rule.least)),
-        early=True,
+        pdl=True,
     )
 
 
 def least_squares(
-    own: Factor, other: Factor, products: Tensor, scale: float, rule: Rule, plan: Plan, card: Card
+    own: Factor,
+    other: Factor,
+    products: Tensor,
+    scale: float,
+    rule: FactorUpdate,
+    plan: Plan,
+    spec: DeviceSpec,
 ) -> None:
     models, rank, size = own.values.shape
     module = nvrtc.module(
         Path(__file__).with_name("least_squares.cu"),
-        card.capability,
+        spec.capability,
         REAL=nvrtc.C_TYPES[products.dtype],
         DESCEND=int(rule.passes > 0),
         LANES=plan.lanes,
@@ -54,7 +62,7 @@ def least_squares(
         SHRINK=SHRINK,
     )
     gram_parts = products.new_empty(models, plan.blocks, plan.padded, plan.padded)
-    slope_parts = own.slopes.new_empty(models, plan.blocks, plan.threads // 32, 2)
+    slope_parts = own.gradient_norms.new_empty(models, plan.blocks, plan.threads // 32, 2)
     module.launch(
         "update",
         (plan.blocks, models),
@@ -62,13 +70,13 @@ def least_squares(
         *(own.values, products, other.gram, gram_parts, slope_parts, rank, size, rule.passes),
         *map(float, (scale, rule.l1, rule.l2, rule.step, rule.least)),
         shared=plan.shared_memory(products.itemsize),
-        early=True,
+        pdl=True,
     )
     module.launch(
         "finish",
         (ceil_div(size, _PIECE * _FINISHERS) + ceil_div(rank, _ACROSS) + 1, rank, models),
         (_FINISHERS,),
-        *(own.values, gram_parts, slope_parts, own.units, own.gram, own.slopes),
+        *(own.values, gram_parts, slope_parts, own.units, own.gram, own.gradient_norms),
         *(rank, size, plan.blocks, plan.threads // 32),
     )
 
@@ -78,15 +86,15 @@ def by_rows(
     other: Factor,
     products: Tensor,
     scale: float,
-    rule: Rule,
+    rule: FactorUpdate,
     row_grams: Tensor,
     teams: rows.Plan,
-    card: Card,
+    spec: DeviceSpec,
 ) -> None:
     models, rank, size = own.values.shape
     source, real = Path(__file__).with_name("by_rows.cu"), nvrtc.C_TYPES[products.dtype]
     wide, slopes = own.gram.new_empty(models, rank, size), own.gram.new_empty(models, 2, size)
-    nvrtc.module(source, card.capability, REAL=real, DEAD=DEAD, **teams.macros).launch(
+    nvrtc.module(source, spec.capability, REAL=real, DEAD=DEAD, **teams.macros).launch(
         "by_rows",
         (teams.blocks(models * size),),
         (teams.threads,),
@@ -95,7 +103,7 @@ def by_rows(
         *map(float, (scale, rule.l1, rule.l2, rule.step)),
         shared=teams.shared_memory(rank),
     )
-    torch.sum(slopes, 2, out=own.slopes)
+    torch.sum(slopes, 2, out=own.gradient_norms)
     lengths = own.gram.new_empty(models, rank, 1)
-    normalise(wide, (own.units, lengths, own.gram), als_config.plan(models, rank, size, card))
+    normalise(wide, (own.units, lengths, own.gram), als_config.plan(models, rank, size, spec))
     own.gram.mul_(lengths * lengths.mT)

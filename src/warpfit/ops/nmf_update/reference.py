@@ -1,11 +1,11 @@
 import torch
 from torch import Tensor
 
-from warpfit.ops.nmf_update.factor import DEAD, SHRINK, Factor, Rule
+from warpfit.ops.nmf_update.factor import DEAD, SHRINK, Factor, FactorUpdate
 from warpfit.ops.row_step.reference import row_step, times
 
 
-def rescale(values: Tensor, above: Tensor, below: Tensor, rule: Rule) -> None:
+def rescale(values: Tensor, above: Tensor, below: Tensor, rule: FactorUpdate) -> None:
     if rule.l1 or rule.l2:
         below = below + rule.l1 + rule.l2 * values
     ratio = (above / below).masked_fill_(below == 0, 1)
@@ -17,7 +17,7 @@ def rescale(values: Tensor, above: Tensor, below: Tensor, rule: Rule) -> None:
     values.mul_(ratio).clamp_(min=rule.least).masked_fill_(zeros, 0)
 
 
-def descend(own: Factor, normal: Tensor, targets: Tensor, rule: Rule) -> None:
+def descend(own: Factor, normal: Tensor, targets: Tensor, rule: FactorUpdate) -> None:
     """`normal` is `(models, 1 or size, rank, rank)` in float64, and has no penalty yet."""
     if rule.l2:
         normal = normal.diagonal_scatter(normal.diagonal(0, 2, 3) + rule.l2, 0, 2, 3)
@@ -25,7 +25,7 @@ def descend(own: Factor, normal: Tensor, targets: Tensor, rule: Rule) -> None:
     slopes = wanted - times(normal, rows)
     alive = (normal.diagonal(0, 2, 3) > DEAD).any(1, keepdim=True)
     free = slopes.abs().where(rows > 0, slopes.clamp(min=0)) * alive
-    own.slopes.copy_(torch.stack([free.sum((1, 2)), targets.sum((1, 2))], 1))
+    own.gradient_norms.copy_(torch.stack([free.sum((1, 2)), targets.sum((1, 2))], 1))
     moved, _ = row_step(
         normal, wanted, rows, nonnegative=True, relaxation=rule.step, damping=0, passes=rule.passes
     )

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from warpfit.ops.nnls import reference
-from warpfit.runtime.device import card_of
+from warpfit.runtime.device import spec_of
 
 SETTLED = 1e-24
 LARGEST_RANK = 1024  # for the kernel, whose rows leave the registers from about 512
@@ -24,11 +24,11 @@ def nnls(
     and stops once one moves it by less than `settled` of its whole step, in squares.
     """
     arrays = [part.contiguous() for part in (normal, slope, current, inverse)]
-    card = card_of(slope.device)
-    if card is not None and slope.shape[2] <= LARGEST_RANK:
+    spec = spec_of(slope.device)
+    if spec is not None and slope.shape[2] <= LARGEST_RANK:
         from warpfit.ops.nnls import gpu
 
-        return gpu.nnls(*arrays, passes=passes, settled=settled, card=card)
+        return gpu.nnls(*arrays, passes=passes, settled=settled, spec=spec)
     if slope.is_cpu:
         from warpfit.ops.nnls import cpu
 

@@ -4,8 +4,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpfit.runtime.jit import compiled
-from warpfit.runtime.threads import share
+from warpfit.runtime.cpu.jit import compiled
+from warpfit.runtime.cpu.threads import share
 
 _WORK_A_PIECE = 1 << 21
 

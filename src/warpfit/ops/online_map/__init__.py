@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from warpfit.ops.online_map import reference
-from warpfit.runtime.device import card_for
+from warpfit.runtime.device import spec_for
 
 
 def online_map(units: Tensor, places: Tensor, x: Tensor, schedule: Tensor) -> None:
@@ -12,10 +12,10 @@ def online_map(units: Tensor, places: Tensor, x: Tensor, schedule: Tensor) -> No
     `places` is `(units, 2)`, and `schedule` has a rate and a sharpness for each sample. All is
     contiguous and of one type.
     """
-    if (card := card_for(x)) is not None:
+    if (spec := spec_for(x)) is not None:
         from warpfit.ops.online_map import gpu
 
-        gpu.online_map(units, places, x, schedule, card)
+        gpu.online_map(units, places, x, schedule, spec)
     elif x.is_cpu:
         from warpfit.ops.online_map import cpu
 

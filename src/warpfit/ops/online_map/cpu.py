@@ -2,7 +2,7 @@ from typing import Any
 
 import numpy as np
 
-from warpfit.runtime.jit import compiled
+from warpfit.runtime.cpu.jit import compiled
 
 _NO_PULL = 1e-20
 

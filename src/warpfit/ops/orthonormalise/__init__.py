@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from warpfit.ops.orthonormalise import config, reference
-from warpfit.runtime.device import card_of
+from warpfit.runtime.device import spec_of
 
 
 def orthonormalise(rows: Tensor) -> Tensor:
@@ -11,9 +11,9 @@ def orthonormalise(rows: Tensor) -> Tensor:
 
     The first k rows of the result span the first k of `rows`. Their signs are arbitrary.
     """
-    card = card_of(rows.device)
-    if card is None or len(rows) > config.MOST_ROWS:
+    spec = spec_of(rows.device)
+    if spec is None or len(rows) > config.MOST_ROWS:
         return reference.orthonormalise(rows)
     from warpfit.ops.orthonormalise import gpu
 
-    return gpu.orthonormalise(rows.contiguous(), card)
+    return gpu.orthonormalise(rows.contiguous(), spec)

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from warpfit.ops.orthonormalise.config import WIDTH
 from warpfit.ops.tiling import ceil_div
-from warpfit.runtime import nvrtc
-from warpfit.runtime.device import Card
+from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.device import DeviceSpec
 
 
 @cache
@@ -17,9 +17,9 @@ def _kernel(count: int, capability: int) -> nvrtc.Entry:
     return nvrtc.Entry(module, "householder", 32 * ceil_div(count, each))
 
 
-def orthonormalise(rows: Tensor, card: Card) -> Tensor:
+def orthonormalise(rows: Tensor, spec: DeviceSpec) -> Tensor:
     count, size = rows.shape
-    blocks, kernel = ceil_div(size, WIDTH), _kernel(count, card.capability)
+    blocks, kernel = ceil_div(size, WIDTH), _kernel(count, spec.capability)
     out, mirrors = rows.new_empty(2, count, size)
 
     def launch(source: int, triangles: int, target: int) -> None:
@@ -31,6 +31,6 @@ def orthonormalise(rows: Tensor, card: Card) -> Tensor:
     else:
         triangles = rows.new_empty(count, blocks * count)
         launch(rows.data_ptr(), triangles.data_ptr(), 0)
-        turned = orthonormalise(triangles, card)
+        turned = orthonormalise(triangles, spec)
         launch(0, turned.data_ptr(), out.data_ptr())
     return out

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from warpfit.ops.perturb import config, reference
 from warpfit.ops.perturb.noise import Noise
-from warpfit.runtime.device import card_for
+from warpfit.runtime.device import spec_for
 
 
 def has_kernels(x: Tensor) -> bool:
-    return card_for(x) is not None
+    return spec_for(x) is not None
 
 
 def _path(x: Tensor) -> ModuleType:

@@ -6,7 +6,7 @@ from warpfit.ops.multilinear import mode_product
 from warpfit.ops.perturb import config, kernels
 from warpfit.ops.perturb.noise import Noise
 from warpfit.ops.tiling import ceil_div, smallest_tile
-from warpfit.runtime.device import card_for
+from warpfit.runtime.device import spec_for
 
 _CELLS = 1024  # for one program
 
@@ -65,9 +65,9 @@ def product(
 ) -> Tensor:
     pairs, (outputs, inputs) = len(noise.pairs), matrix.shape
     rows = x.shape[-1] // inputs
-    card = card_for(x)
-    assert card is not None
-    plan = config.plan_product(rows, outputs, inputs, x.itemsize, card)
+    spec = spec_for(x)
+    assert spec is not None
+    plan = config.plan_product(rows, outputs, inputs, x.itemsize, spec)
     clean = mode_product(x.view(-1, inputs, after), matrix, 1) if x.ndim == 1 else None
     out = x.new_empty(2, pairs, rows * outputs)
     own = noise._replace(sigma=noise.sigma[noise.start :])

@@ -5,7 +5,7 @@ from functools import lru_cache
 import torch
 
 from warpfit.ops.tiling import ceil_div
-from warpfit.runtime.device import Card
+from warpfit.runtime.device import DeviceSpec
 
 LARGEST_RANK = 64  # a slice's sums must fit a warp's registers
 _SECTOR = 32  # bytes
@@ -47,25 +47,25 @@ def applies(shape: tuple[int, ...], rank: int) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def plan(words: tuple[int, ...], most: int, models: int, rank: int, card: Card) -> Plan:
+def plan(words: tuple[int, ...], most: int, models: int, rank: int, spec: DeviceSpec) -> Plan:
     """A slice has at `most` so many marks."""
     bands, length = ceil_div(rank, 8), words[1] * words[2]
     # Several waves of warps even out the last. But each split writes a matrix for every slice.
-    wanted = card.multiprocessors * (96 if bands <= 4 else 32)
+    wanted = spec.multiprocessors * (96 if bands <= 4 else 32)
     splits = min(max(wanted // (models * words[0]), 1), ceil_div(length + most, _LEAST_WORK))
     run = min(ceil_div(length, splits), _LONGEST_RUN)
     run = 32 * ceil_div(run, 32)
-    return Plan(card.capability, bands, run, ceil_div(length, run))
+    return Plan(spec.capability, bands, run, ceil_div(length, run))
 
 
-def workspace(shape: tuple[int, ...], models: int, rank: int, card: Card) -> int:
+def workspace(shape: tuple[int, ...], models: int, rank: int, spec: DeviceSpec) -> int:
     """An upper estimate of the bytes that the marks and a call take."""
     cells, marks, needed = math.prod(shape), 0, 0
     for mode, size in enumerate(shape):
         length = max(shape[:mode] + shape[mode + 1 :])
         words = (size, cells // size // length, ceil_div(length, 32))
         marks += 4 * math.prod(words) + 9 * size
-        found = plan(words, cells // size, models, rank, card)
+        found = plan(words, cells // size, models, rank, spec)
         tables = 8 * models * (words[1] + length) * (3 * rank + 32)
         needed = max(needed, tables + 8 * models * size * rank**2 * (found.splits + 2))
     return marks + needed

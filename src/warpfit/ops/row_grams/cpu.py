@@ -11,9 +11,9 @@ from torch import Tensor
 
 from warpfit.ops.row_grams.marks import WORD, Marks
 from warpfit.ops.tiling import ceil_div
-from warpfit.runtime.jit import compiled, inner
-from warpfit.runtime.lanes import WIDTH, load, store, zeros
-from warpfit.runtime.threads import share
+from warpfit.runtime.cpu.jit import compiled, inner
+from warpfit.runtime.cpu.lanes import WIDTH, load, store, zeros
+from warpfit.runtime.cpu.threads import share
 
 
 @inner()

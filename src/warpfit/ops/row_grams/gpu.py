@@ -8,7 +8,7 @@ from warpfit.ops.row_grams.config import WARPS, Plan
 from warpfit.ops.row_grams.marks import Marks
 from warpfit.ops.sums import add_parts
 from warpfit.ops.tiling import ceil_div
-from warpfit.runtime import nvrtc
+from warpfit.runtime.cuda import nvrtc
 
 _SOURCE = Path(__file__).with_name("row_grams.cu")
 

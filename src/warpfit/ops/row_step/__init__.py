@@ -24,10 +24,10 @@ def row_step(
     is relative to a normal matrix's mean diagonal. `passes` and `settled` are as in `nnls`.
     """
     rule = (nonnegative, relaxation, damping, passes, settled)
-    card = config.card_for(rank := target.shape[2], target.device)
+    spec = config.spec_for(rank := target.shape[2], target.device)
     # One factorisation for all rows is less work than one for each, unless launches are the cost.
-    if card is None or (normal.shape[1] == 1 and not nonnegative and config.is_long(target.shape)):
+    if spec is None or (normal.shape[1] == 1 and not nonnegative and config.is_long(target.shape)):
         return reference.row_step(normal, target, current, *rule)
     from warpfit.ops.row_step import gpu
 
-    return gpu.row_step(normal, target, current, *rule, config.plan(rank, card))
+    return gpu.row_step(normal, target, current, *rule, config.plan(rank, spec))

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 
 from warpfit.ops.tiling import ceil_div, smallest_tile
-from warpfit.runtime.device import Card, card_of
+from warpfit.runtime.device import DeviceSpec, spec_of
 
 PASSES = 8  # cheap beside a pass over the data, and enough to nearly solve most rows
 TINY = 1e-290
@@ -30,14 +30,14 @@ class Plan:
         return 8 * rank * self.span * self.threads
 
 
-def card_for(rank: int, device: torch.device) -> Card | None:
-    return card_of(device) if rank <= LARGEST_RANK else None
+def spec_for(rank: int, device: torch.device) -> DeviceSpec | None:
+    return spec_of(device) if rank <= LARGEST_RANK else None
 
 
-def plan(rank: int, card: Card) -> Plan:
+def plan(rank: int, spec: DeviceSpec) -> Plan:
     lanes = smallest_tile(rank, (8, 16, 32))
     span = ceil_div(rank, lanes)
-    return Plan(card.capability, lanes, span, threads=64 // span)
+    return Plan(spec.capability, lanes, span, threads=64 // span)
 
 
 def is_long(shape: tuple[int, ...]) -> bool:

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from warpfit.ops.row_step.config import TINY
-from warpfit.runtime.jit import inner
-from warpfit.runtime.lanes import WIDTH, if_greater, larger, load, store, total, zeros
+from warpfit.runtime.cpu.jit import inner
+from warpfit.runtime.cpu.lanes import WIDTH, if_greater, larger, load, store, total, zeros
 
 # The planes of `work (planes, rank, WIDTH)`. The normal matrices take the rest.
 _ROWS, _SLOPE, _STEP, _REST, _INVERSE, _NORMAL = range(6)

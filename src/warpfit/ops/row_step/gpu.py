@@ -3,7 +3,7 @@ from pathlib import Path
 from torch import Tensor
 
 from warpfit.ops.row_step.config import Plan
-from warpfit.runtime import nvrtc
+from warpfit.runtime.cuda import nvrtc
 
 _SOURCE = Path(__file__).with_name("row_step.cu")
 

@@ -15,7 +15,7 @@ from warpfit.ops.row_grams.cpu import slice_grams
 from warpfit.ops.row_step.config import PASSES
 from warpfit.ops.row_step.cpu import step_rows
 from warpfit.ops.small_fits.products import multiply
-from warpfit.runtime.jit import compiled, inner
+from warpfit.runtime.cpu.jit import compiled, inner
 
 _LIBERTIES = ("contract", "reassoc", "nsz")
 _inner = inner(*_LIBERTIES)

@@ -12,7 +12,7 @@ from warpfit.ops.row_grams.cpu import slice_grams
 from warpfit.ops.row_step.cpu import step_rows
 from warpfit.ops.small_fits.products import gram_of, multiply
 from warpfit.ops.spmm.cpu import PLAIN, add_rows
-from warpfit.runtime.jit import compiled, inner
+from warpfit.runtime.cpu.jit import compiled, inner
 
 _ROUNDING = rounding_for(torch.float64)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from warpfit.runtime.jit import inner
+from warpfit.runtime.cpu.jit import inner
 
 _inner = inner("contract", "reassoc", "nsz")
 

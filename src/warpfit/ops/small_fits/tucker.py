@@ -12,7 +12,7 @@ from warpfit.ops.core_step.config import STEPS
 from warpfit.ops.row_step.config import PASSES
 from warpfit.ops.row_step.cpu import step_rows
 from warpfit.ops.small_fits.products import dots, gram_of, multiply, transposed
-from warpfit.runtime.jit import compiled, inner
+from warpfit.runtime.cpu.jit import compiled, inner
 
 _LIBERTIES = ("contract", "reassoc", "nsz")
 _inner = inner(*_LIBERTIES)

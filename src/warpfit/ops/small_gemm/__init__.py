@@ -8,7 +8,7 @@ from torch import Tensor
 
 from warpfit.ops.layout import Layout, merge_batch_axes
 from warpfit.ops.small_gemm import config, reference
-from warpfit.runtime.device import card_of
+from warpfit.runtime.device import spec_of
 
 Product = Callable[[Tensor, Tensor, Tensor, complex, complex], None]
 
@@ -26,13 +26,13 @@ def prepare(a: Layout, b: Layout, c: Layout, dtype: torch.dtype, device: torch.d
         return by_reference
     left, right, out = merge_batch_axes([a, b, c])
     merged = left, right, out
-    card = card_of(device)
-    if card is not None and config.suits_kernel(*merged, dtype, card):
+    spec = spec_of(device)
+    if spec is not None and config.suits_kernel(*merged, dtype, spec):
         from warpfit.ops.small_gemm import gpu
 
         @cache
         def launch_for(address_bits: int, accumulate: bool) -> Callable[..., None]:
-            plan = config.plan(*merged, dtype, address_bits, card)
+            plan = config.plan(*merged, dtype, address_bits, spec)
             return gpu.prepare(plan, dtype, accumulate, device)
 
         def by_kernel(x: Tensor, y: Tensor, z: Tensor, alpha: complex, beta: complex) -> None:

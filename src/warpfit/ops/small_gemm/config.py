@@ -6,7 +6,7 @@ import torch
 
 from warpfit.ops.layout import Layout, lines_of
 from warpfit.ops.tiling import ceil_div
-from warpfit.runtime.device import KERNEL_DTYPES, Card
+from warpfit.runtime.device import KERNEL_DTYPES, DeviceSpec
 
 LARGEST = 32
 MOST_BATCH_AXES = 3
@@ -50,18 +50,20 @@ def _sizes(a: Layout, b: Layout) -> tuple[int, int, int]:
     return a.shape[-2], b.shape[-1], a.shape[-1]
 
 
-def _vendor_is_faster(a: Layout, b: Layout, c: Layout, dtype: torch.dtype, card: Card) -> bool:
-    """cuBLAS has the float64 tensor cores of data-centre cards, if it needs no copy."""
+def _vendor_is_faster(
+    a: Layout, b: Layout, c: Layout, dtype: torch.dtype, spec: DeviceSpec
+) -> bool:
+    """cuBLAS has the float64 tensor cores of data-centre GPUs, if it needs no copy."""
     plain = len(c.shape) == 3 and all(lines_of(x).step == 1 for x in (a, b, c))
-    wide = dtype in (torch.float64, torch.complex128) and card.capability in (80, 90, 100)
+    wide = dtype in (torch.float64, torch.complex128) and spec.capability in (80, 90, 100)
     return plain and wide and math.prod(_sizes(a, b)) >= 28**3
 
 
-def suits_kernel(a: Layout, b: Layout, c: Layout, dtype: torch.dtype, card: Card) -> bool:
+def suits_kernel(a: Layout, b: Layout, c: Layout, dtype: torch.dtype, spec: DeviceSpec) -> bool:
     return (
         max(_sizes(a, b)) <= LARGEST
         and len(c.shape) - 2 <= MOST_BATCH_AXES
-        and not _vendor_is_faster(a, b, c, dtype, card)
+        and not _vendor_is_faster(a, b, c, dtype, spec)
     )
 
 
@@ -135,7 +137,7 @@ def _stage(x: Layout, tile: int, is_output: bool, itemsize: int, alignment: int)
 
 
 def plan(
-    a: Layout, b: Layout, c: Layout, dtype: torch.dtype, address_bits: int, card: Card
+    a: Layout, b: Layout, c: Layout, dtype: torch.dtype, address_bits: int, spec: DeviceSpec
 ) -> Plan:
     """`address_bits` are the low bits that are set in any operand's address."""
     swapped = not lines_of(c).are_rows
@@ -159,4 +161,4 @@ def plan(
     group = max(groups, key=lambda g: round(g * team / (_WARP * ceil_div(g * team, _WARP)), 1))
     warps = ceil_div(group * team, _WARP)
     threads = _WARP * ceil_div(warps, ceil_div(warps, 8))  # equal rounds of at most 8 warps
-    return Plan(card.capability, swapped, c.shape[:-2], tile, group, threads, operands)
+    return Plan(spec.capability, swapped, c.shape[:-2], tile, group, threads, operands)

@@ -13,8 +13,8 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from warpfit.ops.layout import Layout, lines_of
-from warpfit.runtime.jit import compiled
-from warpfit.runtime.threads import share
+from warpfit.runtime.cpu.jit import compiled
+from warpfit.runtime.cpu.threads import share
 
 _ELEMENTS_PER_PART = 1 << 20  # enough to repay waking a thread
 

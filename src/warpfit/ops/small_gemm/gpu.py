@@ -6,7 +6,7 @@ import torch
 
 from warpfit.ops.small_gemm.config import MOST_BATCH_AXES, Plan, Staging
 from warpfit.ops.tiling import ceil_div
-from warpfit.runtime import nvrtc
+from warpfit.runtime.cuda import nvrtc
 
 _SOURCE = Path(__file__).with_name("small_gemm.cu")
 _ELEMENTS = {

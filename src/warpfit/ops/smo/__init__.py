@@ -4,7 +4,7 @@ from torch import Tensor
 
 from warpfit.ops.smo import reference
 from warpfit.ops.smo.duals import Duals
-from warpfit.runtime.device import card_for
+from warpfit.runtime.device import spec_for
 
 LARGEST_SET = 1024
 
@@ -15,10 +15,10 @@ def solve_sets(duals: Duals, sets: Tensor, kernel: Tensor, tol: float, most_step
     Returns their changes. It updates `beta` and `steps`, but not `slope`. A problem whose gap is
     under `tol`, or that has made `most_steps`, does not move.
     """
-    if (card := card_for(kernel)) is not None:
+    if (spec := spec_for(kernel)) is not None:
         from warpfit.ops.smo import gpu
 
-        return gpu.solve_sets(duals, sets, kernel, tol, most_steps, card)
+        return gpu.solve_sets(duals, sets, kernel, tol, most_steps, spec)
     from warpfit.ops.smo import cpu
 
     on_host = Duals(*(part.cpu() for part in duals))
@@ -30,7 +30,7 @@ def solve_sets(duals: Duals, sets: Tensor, kernel: Tensor, tol: float, most_step
 
 def update_slopes(duals: Duals, rows: Tensor, slots: Tensor, changes: Tensor) -> None:
     """Subtract each change times its kernel row, `rows[slot]`. A negative slot is skipped."""
-    if card_for(rows) is not None:
+    if spec_for(rows) is not None:
         from warpfit.ops.smo import gpu
 
         gpu.update_slopes(duals, rows, slots, changes)

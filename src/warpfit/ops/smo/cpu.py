@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from warpfit.ops.smo.duals import FLAT, SHRINKAGE, STEPS_EACH, Duals
-from warpfit.runtime.jit import compiled
+from warpfit.runtime.cpu.jit import compiled
+from warpfit.runtime.cpu.threads import share
 from warpfit.runtime.slabs import slabs
-from warpfit.runtime.threads import share
 
 _COLUMNS_A_PIECE = 1 << 12
 _CELLS_A_PIECE = 1 << 16

@@ -7,8 +7,8 @@ from torch import Tensor
 from warpfit.ops.smo.duals import FLAT, SHRINKAGE, STEPS_EACH, Duals
 from warpfit.ops.tiles import tile_count, tile_indices
 from warpfit.ops.tiling import ceil_div
-from warpfit.runtime import nvrtc
-from warpfit.runtime.device import Card
+from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.device import DeviceSpec
 
 _SOURCE = Path(__file__).with_name("smo.cu")
 _EACH = 2
@@ -16,12 +16,12 @@ _ROWS, _COLUMNS = 32, 128
 
 
 def solve_sets(
-    duals: Duals, sets: Tensor, kernel: Tensor, tol: float, most_steps: int, card: Card
+    duals: Duals, sets: Tensor, kernel: Tensor, tol: float, most_steps: int, spec: DeviceSpec
 ) -> Tensor:
     problems, size = sets.shape
     real = nvrtc.C_TYPES[kernel.dtype]
     module = nvrtc.module(
-        _SOURCE, card.capability, REAL=real, EACH=_EACH, SHRINKAGE=SHRINKAGE, FLAT=FLAT
+        _SOURCE, spec.capability, REAL=real, EACH=_EACH, SHRINKAGE=SHRINKAGE, FLAT=FLAT
     )
     changes = duals.beta.new_empty(sets.shape)
     module.launch(

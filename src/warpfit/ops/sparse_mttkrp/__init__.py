@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from warpfit.ops.sparse_mttkrp import config, reference
-from warpfit.runtime.device import KERNEL_DTYPES, card_for
+from warpfit.runtime.device import KERNEL_DTYPES, spec_for
 
 
 def sparse_mttkrp(
@@ -23,10 +23,10 @@ def sparse_mttkrp(
     `factors` are `(their size, columns)`. Unless the rows rise, a GPU adds with atomics.
     """
     if len(values) and values.dtype in KERNEL_DTYPES and factors[0].shape[1]:
-        if (card := card_for(values)) is not None and len(factors) <= config.MOST_FACTORS:
+        if (spec := spec_for(values)) is not None and len(factors) <= config.MOST_FACTORS:
             from warpfit.ops.sparse_mttkrp import gpu
 
-            return gpu.sparse_mttkrp(rows, indices, values, factors, size, rows_rise, card)
+            return gpu.sparse_mttkrp(rows, indices, values, factors, size, rows_rise, spec)
         if values.is_cpu:
             from warpfit.ops.sparse_mttkrp import cpu
 

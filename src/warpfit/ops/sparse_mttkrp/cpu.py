@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.runtime.jit import compiled
-from warpfit.runtime.threads import share
+from warpfit.runtime.cpu.jit import compiled
+from warpfit.runtime.cpu.threads import share
 
 _WORK_A_PIECE = 1 << 21
 

@@ -6,8 +6,8 @@ from torch.nn.functional import pad
 
 from warpfit.ops.sparse_mttkrp import config
 from warpfit.ops.tiling import add_splits, ceil_div
-from warpfit.runtime import nvrtc
-from warpfit.runtime.device import Card
+from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.device import DeviceSpec
 
 _SOURCE = Path(__file__).with_name("sparse_mttkrp.cu")
 
@@ -25,7 +25,7 @@ def sparse_mttkrp(
     factors: Sequence[Tensor],
     size: int,
     rows_rise: bool,
-    card: Card,
+    spec: DeviceSpec,
 ) -> Tensor:
     columns, factors = factors[0].shape[1], [*map(_in_vectors, factors)]
     width = factors[0].shape[1]
@@ -42,7 +42,7 @@ def sparse_mttkrp(
         carries = values.new_empty(chunks, width) if rows_rise and chunks > 1 else None
         module = nvrtc.module(
             _SOURCE,
-            card.capability,
+            spec.capability,
             REAL=nvrtc.C_TYPES[values.dtype],
             INDEX=nvrtc.C_TYPES[rows.dtype],
             FACTORS=len(factors),

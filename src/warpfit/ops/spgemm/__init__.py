@@ -7,7 +7,7 @@ from warpfit.ops import csr
 from warpfit.ops.csr import Csr
 from warpfit.ops.spgemm import reference
 from warpfit.ops.spgemm.config import Refinements
-from warpfit.runtime.device import card_of
+from warpfit.runtime.device import spec_of
 
 _ALL = Refinements()
 _ALWAYS_NARROW = 1 << 22
@@ -43,10 +43,10 @@ def multiply(a: Csr, b: Csr, budget: int | None = None, refinements: Refinements
         for piece in c.columns.split(1 << 20):
             piece.copy_(used[piece])
         return c._replace(shape=shape)
-    if (card := card_of(device)) is not None:
+    if (spec := spec_of(device)) is not None:
         from warpfit.ops.spgemm import gpu
 
-        return gpu.multiply(a, b, budget, card, refinements)
+        return gpu.multiply(a, b, budget, spec, refinements)
     if device.type == "cpu":
         from warpfit.ops.spgemm import cpu
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from warpfit.ops.tiling import ceil_div
-from warpfit.runtime.device import Card
+from warpfit.runtime.device import DeviceSpec
 
 MANY_PRODUCTS = 1 << 20  # rows are measured up to here
 FEW_PRODUCTS = 128  # and up to here their columns do not matter
@@ -46,7 +46,7 @@ class Bin:
 class Launch:
     threads: int
     resident: int  # blocks a multiprocessor, which limits their registers
-    waves: int  # the most blocks, in cardfuls; they loop over the rows
+    waves: int  # the most blocks, in waves; they loop over the rows
     bins: tuple[Bin, ...]
 
     @property
@@ -126,7 +126,7 @@ def _launch(
     return Launch(threads, resident, waves, tuple(bins))
 
 
-def symbolic(index_bytes: int, card: Card, on: Refinements) -> Pass:
+def symbolic(index_bytes: int, spec: DeviceSpec, on: Refinements) -> Pass:
     make = _Accumulators(0, index_bytes)
     short = [
         make.merge(5, 32),
@@ -135,12 +135,12 @@ def symbolic(index_bytes: int, card: Card, on: Refinements) -> Pass:
     ]
     for team in (32, 64, 128, 256):  # four blocks of these leave a multiprocessor some cache
         short += make.bitmap(team, 184 * team), make.hash(team, 32 * team)
-    memory = min(card.shared_memory - 256, (128 << 10) + make.line(1024))
+    memory = min(spec.shared_memory - 256, (128 << 10) + make.line(1024))
     long = [*make.filling(1024, memory), make.windows(1024, memory)]
     return Pass((_launch(256, 4, 4, short, on), _launch(1024, 1, 1, long, on)), 4, 0)
 
 
-def numeric(value_bytes: int, index_bytes: int, card: Card, on: Refinements) -> Pass:
+def numeric(value_bytes: int, index_bytes: int, spec: DeviceSpec, on: Refinements) -> Pass:
     make = _Accumulators(value_bytes, index_bytes)
     short = [
         make.merge(5, 32),
@@ -155,7 +155,7 @@ def numeric(value_bytes: int, index_bytes: int, card: Card, on: Refinements) -> 
     for team in (32, 64, 128, 256):
         table = make.hash(team, 8 * team)
         short += make.bitmap(team, table.memory), table
-    memory = (card.shared_memory - 256) // 32 * 32
+    memory = (spec.shared_memory - 256) // 32 * 32
     long = [
         *make.filling(512, memory // 2),
         *make.filling(1024, memory),
@@ -166,17 +166,17 @@ def numeric(value_bytes: int, index_bytes: int, card: Card, on: Refinements) -> 
     return Pass(launches, 8, value_bytes + 4)
 
 
-def scanning_blocks(size: int, card: Card) -> int:
-    return min(ceil_div(size, 4 * SCANNING_THREADS), 8 * card.multiprocessors)
+def scanning_blocks(size: int, spec: DeviceSpec) -> int:
+    return min(ceil_div(size, 4 * SCANNING_THREADS), 8 * spec.multiprocessors)
 
 
-def rows_per_block(rows: int, mean_entries: float, card: Card) -> int:
+def rows_per_block(rows: int, mean_entries: float, spec: DeviceSpec) -> int:
     """For measuring: a few entries a thread, and several blocks for every multiprocessor."""
     by_entries = int(8 * SCANNING_THREADS / mean_entries)
-    return max(min(SCANNING_THREADS, by_entries, rows // (8 * card.multiprocessors)), 1)
+    return max(min(SCANNING_THREADS, by_entries, rows // (8 * spec.multiprocessors)), 1)
 
 
-def rows_per_stretch(rows: int, card: Card) -> int:
-    """For binning: as many stretches as the card runs at once, and no more than a block can sum."""
-    stretches = min(2 * card.multiprocessors, BINNING_THREADS)
+def rows_per_stretch(rows: int, spec: DeviceSpec) -> int:
+    """For binning: as many stretches as the GPU runs at once, and no more than a block can sum."""
+    stretches = min(2 * spec.multiprocessors, BINNING_THREADS)
     return BINNING_THREADS * ceil_div(rows, BINNING_THREADS * stretches)

@@ -13,7 +13,7 @@ from warpfit.ops.spgemm import loops
 from warpfit.ops.spgemm.result import allocate
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime import memory
-from warpfit.runtime.threads import share
+from warpfit.runtime.cpu.threads import share
 
 _MOST_TILES = 4096
 _WORK_A_THREAD = 1 << 16  # enough to repay waking one

@@ -1,4 +1,4 @@
-"""The steps of a product on a card: check, count, allocate, compute."""
+"""The steps of a product on a GPU: check, count, allocate, compute."""
 
 from collections.abc import Iterator
 
@@ -11,8 +11,9 @@ from warpfit.ops.spgemm.config import Refinements
 from warpfit.ops.spgemm.kernels import kernels_for
 from warpfit.ops.spgemm.result import allocate
 from warpfit.ops.spgemm.workspace import Workspace
-from warpfit.runtime import memory, nvrtc
-from warpfit.runtime.device import Card
+from warpfit.runtime import memory
+from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.device import DeviceSpec
 
 _LEAST_ROWS = 1024
 _SMALL_WORKSPACE = 32 << 20
@@ -23,12 +24,12 @@ def _blocks(rows: int, budget: int | None) -> Iterator[range]:
     return (range(first, min(first + size, rows)) for first in range(0, rows, size))
 
 
-def multiply(a: Csr, b: Csr, budget: int | None, card: Card, refinements: Refinements) -> Csr:
+def multiply(a: Csr, b: Csr, budget: int | None, spec: DeviceSpec, refinements: Refinements) -> Csr:
     rows, index, dtype = a.shape[0], a.pointers.dtype, a.values.dtype
     if budget is not None:
         least = workspace.bytes_for(min(rows, _LEAST_ROWS))
         memory.require(least, a.values.device, "Free some", budget)
-    kernels = kernels_for(dtype, index, index, card, refinements)
+    kernels = kernels_for(dtype, index, index, spec, refinements)
     pointers, entries = a.pointers.new_empty(rows + 1), 0
     for block in _blocks(rows, budget):
         work = None  # free the last block's memory first
@@ -37,7 +38,7 @@ def multiply(a: Csr, b: Csr, budget: int | None, card: Card, refinements: Refine
             work = None
             csr.check(a, "a")
             csr.check(b, "b")
-            return multiply(a, csr.ordered(b), budget, card, refinements)
+            return multiply(a, csr.ordered(b), budget, spec, refinements)
         entries += outputs
 
     # The workspace stays well under the result, even where rows are very short.
@@ -51,7 +52,7 @@ def multiply(a: Csr, b: Csr, budget: int | None, card: Card, refinements: Refine
     del work
     if out_index != index:  # the sums have wrapped around, but their differences are right
         pointers = pointers.diff(prepend=pointers[:1]).long().cumsum_(0)
-        kernels = kernels_for(dtype, index, out_index, card, refinements)
+        kernels = kernels_for(dtype, index, out_index, spec, refinements)
     c = allocate(pointers, entries, a, b)
     for block in _blocks(rows, min(budget or ample, ample)):
         Workspace(a, b, pointers, block, kernels).recount().compute(a, b, c)
@@ -61,17 +62,17 @@ def multiply(a: Csr, b: Csr, budget: int | None, card: Card, refinements: Refine
 class Repeater:
     """Computes new values for the product `c` of the ordered patterns of `a` and `b`."""
 
-    def __init__(self, a: Csr, b: Csr, c: Csr, card: Card) -> None:
-        self._a, self._b, self._c, self._card = a, b, c, card
+    def __init__(self, a: Csr, b: Csr, c: Csr, spec: DeviceSpec) -> None:
+        self._a, self._b, self._c, self._spec = a, b, c, spec
         self._binned: dict[torch.dtype, tuple[Workspace, nvrtc.Entry]] = {}
 
-    def __reduce__(self) -> tuple[type, tuple[Csr, Csr, Csr, Card]]:
+    def __reduce__(self) -> tuple[type, tuple[Csr, Csr, Csr, DeviceSpec]]:
         """A copy bins its rows again, since a workspace holds addresses."""
-        return Repeater, (self._a, self._b, self._c, self._card)
+        return Repeater, (self._a, self._b, self._c, self._spec)
 
     def _bin(self, dtype: torch.dtype) -> tuple[Workspace, nvrtc.Entry]:
         a, b, c = self._a, self._b, self._c
-        kernels = kernels_for(dtype, a.columns.dtype, c.columns.dtype, self._card, Refinements())
+        kernels = kernels_for(dtype, a.columns.dtype, c.columns.dtype, self._spec, Refinements())
         return Workspace(a, b, c.pointers, range(a.shape[0]), kernels).recount(), kernels.compare
 
     def __call__(self, a: Csr, b: Csr) -> Csr | None:
@@ -85,7 +86,7 @@ class Repeater:
         differs = torch.zeros((), dtype=torch.int32, device=a.values.device)
         # A set, since a square has one pattern to compare.
         for pair in {_addresses(a, self._a), _addresses(b, self._b)}:
-            launch = [(compare, config.scanning_blocks(max(pair[4:]), self._card))]
+            launch = [(compare, config.scanning_blocks(max(pair[4:]), self._spec))]
             nvrtc.launch_in_turn(launch, differs.get_device(), *pair, differs.data_ptr())
         c = Csr(c.pointers.clone(), *c[1:])
         return None if differs.item() else c

@@ -9,9 +9,9 @@ import torch
 
 from warpfit.ops.spgemm import config
 from warpfit.ops.spgemm.config import Refinements
-from warpfit.runtime import nvrtc
-from warpfit.runtime.device import Card
-from warpfit.runtime.nvrtc import Entry
+from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.cuda.nvrtc import Entry
+from warpfit.runtime.device import DeviceSpec
 
 
 class Server(NamedTuple):
@@ -34,22 +34,26 @@ class Kernels(NamedTuple):
     measure: Entry
     symbolic: Pass
     numeric: Pass
-    card: Card
+    spec: DeviceSpec
 
 
-def _module(name: str, card: Card, **macros: object) -> nvrtc.Module:
+def _module(name: str, spec: DeviceSpec, **macros: object) -> nvrtc.Module:
     plain = {"NUMERIC": 0, "REAL": "float", "COMPLEX": 0}
-    return nvrtc.module(Path(__file__).with_name(name), card.capability, **plain | macros)
+    return nvrtc.module(Path(__file__).with_name(name), spec.capability, **plain | macros)
 
 
 def _pass(
-    plan: config.Pass, dtype: torch.dtype | None, card: Card, on: Refinements, **macros: object
+    plan: config.Pass,
+    dtype: torch.dtype | None,
+    spec: DeviceSpec,
+    on: Refinements,
+    **macros: object,
 ) -> Pass:
     macros["NUMERIC"] = int(dtype is not None)
     limits = (",".join(map(str, b.limits)) for b in plan.bins)
     binning = _module(
         "binning.cu",
-        card,
+        spec,
         **macros,
         LIMITS=",".join(f"{{{each}}}" for each in limits),
         WORD_BYTES=plan.word_bytes,
@@ -66,7 +70,7 @@ def _pass(
         first += len(numbered)
         module = _module(
             "product.cu",
-            card,
+            spec,
             **macros,
             BINS=",".join(f"Bin<{i},{b.accumulator}>" for i, b in numbered),
             THREADS=launch.threads,
@@ -77,35 +81,39 @@ def _pass(
         )
         entry = Entry(module, "product", launch.threads, launch.shared)
         teams = [(i, launch.threads // b.team) for i, b in numbered]
-        servers.append(Server(entry, teams, launch.waves * launch.resident * card.multiprocessors))
+        servers.append(Server(entry, teams, launch.waves * launch.resident * spec.multiprocessors))
     tally, place = (Entry(binning, name, config.BINNING_THREADS) for name in ("tally", "place"))
     return Pass(tally, place, servers[::-1])
 
 
 @cache
 def kernels_for(
-    dtype: torch.dtype, index: torch.dtype, out_index: torch.dtype, card: Card, on: Refinements
+    dtype: torch.dtype,
+    index: torch.dtype,
+    out_index: torch.dtype,
+    spec: DeviceSpec,
+    on: Refinements,
 ) -> Kernels:
     """Each is compiled at its first launch."""
     types = {"INDEX": nvrtc.C_TYPES[index], "OUT_INDEX": nvrtc.C_TYPES[out_index]}
     threads = config.SCANNING_THREADS
-    checks = _module("check.cu", card, **types, THREADS=threads)
+    checks = _module("check.cu", spec, **types, THREADS=threads)
     measure = _module(
         "measure.cu",
-        card,
+        spec,
         **types,
         THREADS=threads,
         MANY_PRODUCTS=config.MANY_PRODUCTS,
         FEW_PRODUCTS=config.FEW_PRODUCTS,
         SORTED_SPAN=config.sorted_span(config.FEW_PRODUCTS),
     )
-    symbolic = config.symbolic(index.itemsize, card, on)
-    numeric = config.numeric(dtype.itemsize, index.itemsize, card, on)
+    symbolic = config.symbolic(index.itemsize, spec, on)
+    numeric = config.numeric(dtype.itemsize, index.itemsize, spec, on)
     return Kernels(
         Entry(checks, "check", threads),
         Entry(checks, "compare", threads),
         Entry(measure, "measure", threads),
-        _pass(symbolic, None, card, on, **types),
-        _pass(numeric, dtype, card, on, **types),
-        card,
+        _pass(symbolic, None, spec, on, **types),
+        _pass(numeric, dtype, spec, on, **types),
+        spec,
     )

@@ -6,7 +6,7 @@ import numba
 import numpy as np
 from numba.extending import intrinsic
 
-from warpfit.runtime.jit import compiled
+from warpfit.runtime.cpu.jit import compiled
 
 _compiled = compiled()
 _FEW = 12  # words that are quickest to sort by insertion

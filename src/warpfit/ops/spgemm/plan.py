@@ -24,10 +24,10 @@ def _afresh(own_a: Csr, own_b: Csr, a: Csr, b: Csr) -> Csr | None:
 
 def _repeater(a: Csr, b: Csr, c: Csr) -> Callable[[Csr, Csr], Csr | None]:
     if not (spgemm.is_empty(a, b) or spgemm.is_wide(b)):
-        if (card := spgemm.card_of(a.values.device)) is not None:
+        if (spec := spgemm.spec_of(a.values.device)) is not None:
             from warpfit.ops.spgemm import gpu
 
-            return gpu.Repeater(a, b, c, card)
+            return gpu.Repeater(a, b, c, spec)
         if a.values.is_cpu:
             from warpfit.ops.spgemm import cpu
 

@@ -1,5 +1,5 @@
 // The symbolic pass, which counts each row's outputs, or the NUMERIC one, which computes them.
-// One launch serves several BINS, so that a few rows in one do not leave the card idle.
+// One launch serves several BINS, so that a few rows in one do not leave the GPU idle.
 
 #include "problem.cuh"
 #include "team.cuh"

@@ -6,7 +6,7 @@ from warpfit.runtime import memory
 
 def allocate(pointers: Tensor, entries: int, a: Csr, b: Csr) -> Csr:
     """The product of `a` and `b` with its `pointers`, and room for the rest."""
-    # A card refuses at once what it cannot hold. A host would start to swap.
+    # A GPU refuses at once what it cannot hold. A host would start to swap.
     if pointers.is_cpu:
         size = entries * (pointers.itemsize + a.values.itemsize)
         remedy = f"The product has {entries:,} entries. Multiply fewer rows of a at a time"

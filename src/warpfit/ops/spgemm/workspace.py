@@ -1,4 +1,4 @@
-"""A block of rows on a card: its memory, laid out as in problem.cuh, and its launches."""
+"""A block of rows on a GPU: its memory, laid out as in problem.cuh, and its launches."""
 
 from struct import Struct
 
@@ -9,7 +9,7 @@ from warpfit.ops.csr import Csr
 from warpfit.ops.spgemm import config
 from warpfit.ops.spgemm.kernels import Kernels
 from warpfit.ops.tiling import ceil_div
-from warpfit.runtime import nvrtc
+from warpfit.runtime.cuda import nvrtc
 
 _HEADER_BYTES = 8 * 3 + 2 * 4 * 3 * config.MOST_BINS
 _STRETCH_BYTES = 8 + 4 * config.MOST_BINS
@@ -28,9 +28,9 @@ def rows_within(budget: int) -> int:
 
 class Workspace:
     def __init__(self, a: Csr, b: Csr, pointers: Tensor, rows: range, kernels: Kernels) -> None:
-        count, card, a_entries = len(rows), kernels.card, a.columns.numel()
-        per_block = config.rows_per_block(count, a_entries / a.shape[0], card)
-        per_stretch = config.rows_per_stretch(count, card)
+        count, spec, a_entries = len(rows), kernels.spec, a.columns.numel()
+        per_block = config.rows_per_block(count, a_entries / a.shape[0], spec)
+        per_stretch = config.rows_per_stretch(count, spec)
         stretches = ceil_div(count, per_stretch)
         records = _HEADER_BYTES + _STRETCH_BYTES * stretches
         self._memory = torch.zeros(records + 16 * count, dtype=torch.uint8, device=pointers.device)
@@ -52,7 +52,7 @@ class Workspace:
         """Write the pointers, and return the outputs; or None if the `check` of a and b fails."""
         kernels, symbolic = self._kernels, self._kernels.symbolic
         size = max(self._problem[4:8])
-        launches = [(kernels.check, config.scanning_blocks(size, kernels.card))] if check else []
+        launches = [(kernels.check, config.scanning_blocks(size, kernels.spec))] if check else []
         launches += (
             self._measure,
             (symbolic.tally, self._stretches),

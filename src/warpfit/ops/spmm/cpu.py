@@ -10,9 +10,9 @@ from torch.nn.functional import pad
 
 from warpfit.ops.divergence import Divergence
 from warpfit.ops.spmm.matrix import SparseMatrix, Term
-from warpfit.runtime.jit import compiled
-from warpfit.runtime.lanes import WIDTH, load, store, total, zeros
-from warpfit.runtime.threads import share
+from warpfit.runtime.cpu.jit import compiled
+from warpfit.runtime.cpu.lanes import WIDTH, load, store, total, zeros
+from warpfit.runtime.cpu.threads import share
 
 _WORK_A_PIECE, _RESULTS_A_PIECE = 1 << 22, 1 << 15
 _RUN = 64  # entries that are added up before they join a total in float64

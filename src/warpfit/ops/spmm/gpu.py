@@ -7,8 +7,8 @@ from warpfit.ops.divergence import Divergence
 from warpfit.ops.spmm.config import Plan
 from warpfit.ops.spmm.matrix import SparseMatrix, Term
 from warpfit.ops.tiling import add_splits, ceil_div
-from warpfit.runtime import nvrtc
-from warpfit.runtime.device import Card
+from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.device import DeviceSpec
 
 _SOURCE = Path(__file__).with_name("spmm.cu")
 
@@ -21,12 +21,18 @@ def _by_slice(factor: Tensor, width: int) -> Tensor:
 
 
 def spmm(
-    x: SparseMatrix, own: Tensor, other: Tensor, term: Term, scale: float, plan: Plan, card: Card
+    x: SparseMatrix,
+    own: Tensor,
+    other: Tensor,
+    term: Term,
+    scale: float,
+    plan: Plan,
+    spec: DeviceSpec,
 ) -> Tensor:
     (rows, depth), (models, rank, _), dtype = x.shape, other.shape, other.dtype
     module = nvrtc.module(
         _SOURCE,
-        card.capability,
+        spec.capability,
         REAL=nvrtc.C_TYPES[dtype],
         INDEX=nvrtc.C_TYPES[x.rows.dtype],
         BETA=1,

@@ -17,7 +17,7 @@ def spmm(x: SparseMatrix, own: Tensor, other: Tensor, term: Term, scale: float) 
         weights = cells
         if term != "plain":
             model = (own[..., rows] * dense).sum(1, keepdim=True)
-            weights = Divergence(1, scale).quotients(cells, model)[0]
+            weights = Divergence(1, scale).gradient_parts(cells, model)[0]
         if term == "loss":
             loss += (torch.xlogy(cells, weights) - cells).sum((1, 2), dtype=torch.float64)
         else:

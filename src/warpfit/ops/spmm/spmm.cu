@@ -32,7 +32,7 @@ __device__ REAL term(REAL x, const Row& own, const Row& other) {
   UNROLLED(s, SPAN) UNROLLED(j, WIDTH) model += own[s].at[j] * other[s].at[j];
 #pragma unroll
   for (int gap = LANES / 2; gap; gap /= 2) model += __shfl_xor_sync(~0u, model, gap);
-  const REAL ratio = quotients(x, model).above;
+  const REAL ratio = gradient_parts(x, model).above;
   if constexpr (TERM == quotient) return ratio;
   return ratio > 0 ? x * (log(ratio) - 1) : 0;
 }

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from warpfit.ops.subspace_steps import reference
 from warpfit.ops.subspace_steps.reference import Subspace
-from warpfit.runtime.device import card_of
+from warpfit.runtime.device import spec_of
 
 # One block does all for a problem this small, whose dozen launches would be the whole cost.
 _MOST_ROWS, _MOST_SIZE, _MOST_FIBRES = 32, 256, 1024
@@ -15,10 +15,10 @@ def subspace_steps(fibres: Tensor, basis: Tensor, steps: int, scale: float) -> S
 
     `scale` brings the fibres to a norm of about 1, so that their fourth powers stay in range.
     """
-    (count, size), card = basis.shape, card_of(basis.device)
+    (count, size), spec = basis.shape, spec_of(basis.device)
     small = count <= _MOST_ROWS and size <= _MOST_SIZE and fibres.numel() <= _MOST_FIBRES * size
-    if card is None or not small:
+    if spec is None or not small:
         return reference.subspace_steps(fibres, basis, steps, scale)
     from warpfit.ops.subspace_steps import gpu
 
-    return gpu.subspace_steps(fibres.contiguous(), basis.contiguous(), steps, scale, card)
+    return gpu.subspace_steps(fibres.contiguous(), basis.contiguous(), steps, scale, spec)

@@ -6,7 +6,7 @@ from torch import Tensor
 from warpfit.ops.observed import Observed
 from warpfit.ops.tiling import add_splits, alignment, ceil_div
 from warpfit.ops.ttm import config, reference
-from warpfit.runtime.device import card_for
+from warpfit.runtime.device import spec_for
 from warpfit.runtime.precision import Precision
 
 
@@ -25,10 +25,10 @@ def ttm(
     Passing `peak` promises |x| ≤ peak and |matrix| ≤ 1, which halves the tensor cores' work.
     With `observed`, x is read as that says.
     """
-    card = card_for(x)
-    if observed is not None and card is None:
+    spec = spec_for(x)
+    if observed is not None and spec is None:
         return _in_slabs(x, matrix, precision, columns_first, observed)
-    if card is None or x.numel() == 0 or matrix.numel() == 0:
+    if spec is None or x.numel() == 0 or matrix.numel() == 0:
         return reference.ttm(x, matrix, columns_first)
     (before, depth, after), columns = x.shape, len(matrix)
     layout = (1, columns, before * after) if columns_first else (before, columns, after)
@@ -42,12 +42,12 @@ def ttm(
         aligned = alignment(x)
         if observed is not None and observed.mask is not None:
             aligned = min(aligned, 4 * alignment(observed.mask))
-        plan = config.plan_float32(x.shape, columns, aligned, precision, bool(peak), card)
-        out = float32.ttm(x, matrix, parts(plan), peak or 0, plan, observed, card)
+        plan = config.plan_float32(x.shape, columns, aligned, precision, bool(peak), spec)
+        out = float32.ttm(x, matrix, parts(plan), peak or 0, plan, observed, spec)
     else:
         from warpfit.ops.ttm import float64
 
-        wide_plan = config.plan_float64(x.shape, columns, card)
+        wide_plan = config.plan_float64(x.shape, columns, spec)
         float64.ttm(x, matrix, splits := parts(wide_plan), wide_plan, observed)
         out = add_splits(splits)
     return out.view(columns, before, after) if columns_first else out

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from warpfit.ops.tiling import ceil_div, smallest_tile, steps_per_split, vector_width
-from warpfit.runtime.device import Card
+from warpfit.runtime.device import DeviceSpec
 from warpfit.runtime.precision import Precision
 
 # The format of a value's parts, and their number, where its range is unknown.
@@ -45,24 +45,26 @@ class Float32Plan(Tiles):
         return self.stages * (4 * self.rows * self.depth + self.packed_bytes)
 
 
-def _steps(shape: tuple[int, ...], columns: int, tile: tuple[int, int, int], card: Card) -> int:
+def _steps(
+    shape: tuple[int, ...], columns: int, tile: tuple[int, int, int], spec: DeviceSpec
+) -> int:
     before, depth, after = shape
     blocks = ceil_div(before * after, tile[0]) * ceil_div(columns, tile[1])
-    steps, width = ceil_div(depth, tile[2]), card.multiprocessors
-    splits = ceil_div(steps, steps_per_split(steps, blocks, card, 6 if blocks <= width // 2 else 4))
+    steps, width = ceil_div(depth, tile[2]), spec.multiprocessors
+    splits = ceil_div(steps, steps_per_split(steps, blocks, spec, 6 if blocks <= width // 2 else 4))
     if width < blocks * splits < 1.5 * width:  # the few with a second block would hold up the rest
         splits = max(width // blocks, 1)
     return ceil_div(steps, splits)
 
 
 @lru_cache(maxsize=1024)
-def plan_float64(shape: tuple[int, ...], columns: int, card: Card) -> Float64Plan:
+def plan_float64(shape: tuple[int, ...], columns: int, spec: DeviceSpec) -> Float64Plan:
     _, depth, after = shape
     tile = (64, smallest_tile(columns, (16, 32, 64)), 32)
     return Float64Plan(
         *tile,
         vector=vector_width(depth if after == 1 else after, 8),
-        steps=_steps(shape, columns, tile, card),
+        steps=_steps(shape, columns, tile, spec),
         stages=3,
         warps=4,
     )
@@ -75,22 +77,22 @@ def plan_float32(
     alignment: int,
     precision: Precision,
     bounded: bool,
-    card: Card,
+    spec: DeviceSpec,
 ) -> Float32Plan:
     _, depth, after = shape
     part_format, parts = _ARITHMETIC[precision]
     if bounded:  # f16 is as precise as tf32 at twice the speed, but has little range
         part_format = "f16"
-    wgmma = card.capability == 90
+    wgmma = spec.capability == 90
     # The widest tile whose sums and operands fit a thread's registers.
     column_tiles = ceil_div(columns, 128 if wgmma and part_format != "tf32" else 64)
     tile = (128, 8 * ceil_div(columns, 8 * column_tiles), 32)
     return Float32Plan(
         *tile,
         vector=min(vector_width(depth if after == 1 else after, 4), alignment // 4),
-        steps=_steps(shape, columns, tile, card),
+        steps=_steps(shape, columns, tile, spec),
         stages=3,
-        capability=card.capability,
+        capability=spec.capability,
         wgmma=wgmma,
         format=part_format,
         parts=parts,

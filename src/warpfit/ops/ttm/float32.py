@@ -8,8 +8,8 @@ from warpfit.ops.observed import Observed
 from warpfit.ops.sums import add_parts
 from warpfit.ops.tiling import ceil_div, spread
 from warpfit.ops.ttm.config import Float32Plan
-from warpfit.runtime import nvrtc
-from warpfit.runtime.device import Card
+from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.device import DeviceSpec
 
 _SOURCE = Path(__file__).with_name("float32.cu")
 
@@ -49,7 +49,7 @@ def ttm(
     peak: float,
     plan: Float32Plan,
     observed: Observed | None,
-    card: Card,
+    spec: DeviceSpec,
 ) -> Tensor:
     """`out` takes the splits, whose sum is returned."""
     before, depth, after = x.shape
@@ -68,7 +68,7 @@ def ttm(
         (32, plan.columns // 8),
         *(matrix, packed),
         *(columns, depth, *matrix.stride(), matrix_scale),
-        early=True,
+        pdl=True,
     )
     blocks = ceil_div(before * after, plan.rows) * tiles[1]
     shared = plan.shared_memory + (mask is not None) * plan.mask_bytes
@@ -79,7 +79,7 @@ def ttm(
         *(x, 0 if mask is None else mask, packed, out),
         *(before * after, columns, depth, after, out_after, plan.steps),
         *(x_scale, 1 / (x_scale * matrix_scale)),
-        shared=spread(shared, blocks * splits, card),
-        early=True,
+        shared=spread(shared, blocks * splits, spec),
+        pdl=True,
     )
     return add_parts(out, plan.capability)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from warpfit.ops.ttv import config, reference
-from warpfit.runtime.device import card_for
+from warpfit.runtime.device import spec_for
 
 
 def ttv(partial: Tensor, factor: Tensor) -> Tensor:
@@ -11,9 +11,9 @@ def ttv(partial: Tensor, factor: Tensor) -> Tensor:
 
     Both are contiguous. The result is `(columns, before, after)`.
     """
-    card = card_for(partial)
-    if card is None:
+    spec = spec_for(partial)
+    if spec is None:
         return reference.ttv(partial, factor)
     from warpfit.ops.ttv import gpu
 
-    return gpu.ttv(partial, factor, config.plan(partial.shape, partial.itemsize, card))
+    return gpu.ttv(partial, factor, config.plan(partial.shape, partial.itemsize, spec))

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from warpfit.ops.tiling import ceil_div, steps_per_split, vector_width
-from warpfit.runtime.device import Card
+from warpfit.runtime.device import DeviceSpec
 
 _TILE_BYTES = 8192
 
@@ -17,7 +17,7 @@ class Plan:
 
 
 @lru_cache(maxsize=1024)
-def plan(shape: tuple[int, ...], itemsize: int, card: Card) -> Plan:
+def plan(shape: tuple[int, ...], itemsize: int, spec: DeviceSpec) -> Plan:
     columns, before, depth, after = shape
     choices = (128, 64, 16) if after == 1 else (64, 32, 8)
     # Padding is wasted work, and so is a step of the loop.
@@ -28,5 +28,5 @@ def plan(shape: tuple[int, ...], itemsize: int, card: Card) -> Plan:
         rows=tile_rows,
         depth=tile_depth,
         vector=vector_width(depth if after == 1 else after, itemsize),
-        steps=steps_per_split(ceil_div(depth, tile_depth), programs, card),
+        steps=steps_per_split(ceil_div(depth, tile_depth), programs, spec),
     )

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from warpfit.data.dense import DenseOperand
-from warpfit.data.masked import MaskedOperand
-from warpfit.data.operand import Operand
-from warpfit.data.sparse_operand import SparseOperand, StoredOperand
-from warpfit.data.work import is_small
+from warpfit.data.operands.dense import DenseOperand
+from warpfit.data.operands.masked import MaskedOperand
+from warpfit.data.operands.protocols import Operand
+from warpfit.data.operands.sparse import SparseOperand, StoredOperand
+from warpfit.data.operands.work import is_small
 from warpfit.ops.tiling import around
-from warpfit.runtime.threads import share, threads_for
+from warpfit.runtime.cpu.threads import share, threads_for
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.state import State
 from warpfit.solvers.als.sweeps import Sweeper

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import numpy as np
 
-from warpfit.data.operand import Operand
+from warpfit.data.operands.protocols import Operand
 from warpfit.solvers.als import compiled
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.state import State

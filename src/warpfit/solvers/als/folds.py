@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.dense import DenseOperand
+from warpfit.data.operands.dense import DenseOperand
 from warpfit.ops.fold_update.layout import Blocks
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.memory import require

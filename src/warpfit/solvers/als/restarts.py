@@ -5,8 +5,8 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from warpfit.data.checkpoint import Checkpoint
-from warpfit.data.operand import Operand
+from warpfit.data.operands.protocols import Operand
+from warpfit.data.storage.checkpoint import Checkpoint
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.memory import halved
 from warpfit.runtime.progress import progress_bar

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from torch import Tensor
 
-from warpfit.data.operand import Operand
+from warpfit.data.operands.protocols import Operand
 from warpfit.runtime.memory import halved
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start, admissible, random_start

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warpfit.data.checkpoint import Checkpoint
-from warpfit.data.operand import Operand
+from warpfit.data.operands.protocols import Operand
+from warpfit.data.storage.checkpoint import Checkpoint
 from warpfit.solvers import subspace
 from warpfit.solvers.als.restarts import Restarts
 from warpfit.solvers.als.runaway import held_back

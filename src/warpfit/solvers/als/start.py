@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from warpfit.data.operand import Operand, times_power_of_two
+from warpfit.data.operands.protocols import Operand, times_power_of_two
 from warpfit.solvers.subspace import leading_subspace, positive_parts, scramble, signs, unit_rows
 
 # Singular vectors of structured data can be exactly orthogonal to it, which ALS never leaves.

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.operand import Operand
+from warpfit.data.operands.protocols import Operand
 from warpfit.ops.als_update.models import Models
-from warpfit.runtime.graph import Replay
+from warpfit.runtime.cuda.graph import Replay
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.state import State
 from warpfit.solvers.als.updates import Equations
@@ -76,12 +76,12 @@ class OperandSweeper(Sweeper):
 
     def _gram(self, mode: int) -> Tensor:
         rows = self._factors[mode].double()
-        return self._shards.total(rows @ rows.mT, mode)
+        return self._shards.all_reduce(rows @ rows.mT, mode)
 
     def _join_update(self, mode: int, gain: Tensor) -> None:
         """Each process has updated its own slices as if they were the whole factor."""
         models = self._models
-        squares = self._shards.total(torch.cat([models.weights.square(), gain[:, None]], 1))
+        squares = self._shards.all_reduce(torch.cat([models.weights.square(), gain[:, None]], 1))
         weights = squares[:, :-1].sqrt()
         models.factors[mode].mul_((models.weights / weights).where(weights > 0, 1)[..., None])
         models.weights[:], models.grams[mode], gain[:] = weights, self._gram(mode), squares[:, -1]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from warpfit.data.operand import Operand
+from warpfit.data.operands.protocols import Operand
 from warpfit.ops import fold_update
 from warpfit.ops.als_update.models import Models
 from warpfit.ops.fold_update.layout import Blocks

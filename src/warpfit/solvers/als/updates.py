@@ -8,7 +8,7 @@ from torch import Tensor
 
 from warpfit.ops import als_update, nnls
 from warpfit.ops.als_update.models import Models
-from warpfit.ops.row_step.config import card_for
+from warpfit.ops.row_step.config import spec_for
 
 
 class Equations(NamedTuple):
@@ -47,7 +47,7 @@ class LeastSquares(Update):
             als_update.by_rows(models, mode, product, gain, row_grams, nonnegative=False)
 
     def capturable(self, rank: int, masked: bool, device: torch.device) -> bool:
-        return card_for(rank, device) is not None if masked else als_update.is_fused(rank, device)
+        return spec_for(rank, device) is not None if masked else als_update.is_fused(rank, device)
 
     def workspace(
         self, count: int, rank: int, size: int, masked: bool, device: torch.device

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from warpfit.data.operand import Operand
+from warpfit.data.operands.protocols import Operand
 from warpfit.solvers.als.fit import fit
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start, admissible

@@ -9,7 +9,7 @@ from torch import Tensor
 from warpfit.ops.clusters import cluster_sums, squared_errors
 from warpfit.ops.distances import nearest, prepare
 from warpfit.ops.distances.points import NOISE, Points
-from warpfit.runtime.graph import Replay
+from warpfit.runtime.cuda.graph import Replay
 from warpfit.runtime.progress import progress_bar
 
 ROUND_BYTES = 64  # for each sample: its label, and the sort by label

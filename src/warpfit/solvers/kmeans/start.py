@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warpfit.ops.distances import pairwise
 from warpfit.ops.distances.points import Points
-from warpfit.runtime.graph import Replay
+from warpfit.runtime.cuda.graph import Replay
 
 _STEPS_A_WAIT = 64  # so that Ctrl-C finds few in the queue
 _LEAST_TO_CAPTURE = 16

@@ -7,16 +7,16 @@ from itertools import product
 import numpy as np
 from torch import Tensor
 
-from warpfit.data.dense import DenseOperand
-from warpfit.data.masked import MaskedOperand
-from warpfit.data.sparse_operand import SparseOperand
-from warpfit.data.work import is_small
-from warpfit.runtime.threads import share, threads_for
+from warpfit.data.operands.dense import DenseOperand
+from warpfit.data.operands.masked import MaskedOperand
+from warpfit.data.operands.sparse import SparseOperand
+from warpfit.data.operands.work import is_small
+from warpfit.runtime.cpu.threads import share, threads_for
 from warpfit.solvers.nmf.problem import Problem
 from warpfit.solvers.nmf.steps import Steps, rule_for
 
 _MOST_SPARSE_RANK = 128  # above which the pieces' Gram matrices would outgrow the factors
-Rules = tuple[tuple[int, float, float, float], ...]  # each mode's `Rule.of_descent`
+Rules = tuple[tuple[int, float, float, float], ...]  # each mode's `FactorUpdate.of_descent`
 
 
 class _CompiledSteps(Steps):
@@ -39,7 +39,7 @@ class _CompiledSteps(Steps):
         for factor in self.values:
             factor.copy_(factor[:, order])
 
-    def slopes(self) -> np.ndarray:
+    def gradient_norms(self) -> np.ndarray:
         return self._slopes.T
 
     def close(self) -> None:

@@ -5,10 +5,10 @@ from contextlib import closing
 
 from torch import Tensor
 
-from warpfit.data.operand import Operand
+from warpfit.data.operands.protocols import Operand
 from warpfit.ops import nmf_update
 from warpfit.ops.nnls import SETTLED
-from warpfit.runtime.graph import Replay
+from warpfit.runtime.cuda.graph import Replay
 from warpfit.runtime.progress import progress_bar
 from warpfit.solvers.loadings import solve_rows
 from warpfit.solvers.nmf.fit import Fitted
@@ -55,7 +55,7 @@ def _multiplicative(problem: Problem, h: Tensor, report: Callable[[int], None]) 
     ahead = w.clone()
 
     def step() -> None:
-        nmf_update.rescale(ahead, *operand.quotients([ahead, h[None]], 0, problem.loss), rule)
+        nmf_update.rescale(ahead, *operand.gradient_parts([ahead, h[None]], 0, problem.loss), rule)
         ratio = (ahead / w).nan_to_num_(1).clamp_(0.5, 2)
         w.copy_(ahead)
         ahead.mul_(ratio.pow_(_MOMENTUM))

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.operand import Operand, times_power_of_two
-from warpfit.data.work import likely_sweeps
+from warpfit.data.operands.protocols import Operand, times_power_of_two
+from warpfit.data.operands.work import likely_sweeps
 from warpfit.ops.divergence import Divergence
 
 _MOST_PENALTY = 1e20  # in these units it leaves nothing, and is still far from overflow

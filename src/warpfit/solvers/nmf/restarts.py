@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.checkpoint import NO_CHECKPOINT, Checkpoint
+from warpfit.data.storage.checkpoint import NO_CHECKPOINT, Checkpoint
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.memory import halved
 from warpfit.runtime.progress import progress_bar

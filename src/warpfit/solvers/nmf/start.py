@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.arrays import to_tensor
+from warpfit.data.inputs.arrays import to_tensor
 from warpfit.ops.orthonormalise import orthonormalise
-from warpfit.runtime.threads import share
+from warpfit.runtime.cpu.threads import share
 from warpfit.solvers.nmf.problem import Problem
 from warpfit.solvers.subspace import eigenpairs, scramble, unit_rows
 

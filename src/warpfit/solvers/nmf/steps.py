@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.operand import Operand
+from warpfit.data.operands.protocols import Operand
 from warpfit.ops import nmf_update
-from warpfit.ops.nmf_update.factor import Factor, Rule
+from warpfit.ops.nmf_update.factor import Factor, FactorUpdate
 from warpfit.ops.nnls import LARGEST_RANK
 from warpfit.ops.tiling import ceil_div
-from warpfit.runtime.graph import Replay
+from warpfit.runtime.cuda.graph import Replay
 from warpfit.solvers.nmf.problem import Problem, Settings
 
 _RELAXATION = 1.8
@@ -33,19 +33,21 @@ def bytes_needed(operand: Operand, rank: int, models: int, settings: Settings) -
     return needed + products
 
 
-def multiplicative_rule(problem: Problem, mode: int) -> Rule:
+def multiplicative_rule(problem: Problem, mode: int) -> FactorUpdate:
     # Outside 1 ≤ β ≤ 2, this power keeps the loss falling (Févotte and Idier).
     beta = problem.settings.beta
     power = 1 / (2 - beta) if beta < 1 else 1 / (beta - 1) if beta > 2 else 1
-    return Rule(*problem.penalties(mode), 1.0, power=power, least=_LEAST)
+    return FactorUpdate(*problem.penalties(mode), 1.0, power=power, least=_LEAST)
 
 
-def rule_for(problem: Problem, rank: int, mode: int) -> Rule:
+def rule_for(problem: Problem, rank: int, mode: int) -> FactorUpdate:
     settings = problem.settings
     if settings.solver == "cd":
         # More passes spare iterations. They are cheap where slices are long beside the rank.
         affordable = min(problem.operand.shape) // (4 * rank)
-        return Rule(*problem.penalties(mode), _RELAXATION, int(np.clip(affordable, *_PASSES)))
+        return FactorUpdate(
+            *problem.penalties(mode), _RELAXATION, int(np.clip(affordable, *_PASSES))
+        )
     rule = multiplicative_rule(problem, mode)
     return rule._replace(step=settings.step) if settings.solver == "additive" else rule
 
@@ -83,8 +85,8 @@ class Steps(Protocol):
     def reorder(self, order: Tensor) -> None:
         """Put the components in this order, which is the one that coordinate descent takes."""
 
-    def slopes(self) -> np.ndarray:
-        """`(2, models)`: the sums of both factors' `Factor.slopes`, from the last descent."""
+    def gradient_norms(self) -> np.ndarray:
+        """`(2, models)`: the sums of both factors' own, from the last descent."""
 
     def close(self) -> None: ...
 
@@ -123,7 +125,7 @@ class OperandSteps(Steps):
         """Each process has taken its own slices for the whole factor."""
         shards, factor = self._operand.shards, self._factors[mode]
         if mode == shards.mode:
-            factor.gram.copy_(shards.total(factor.gram))
+            factor.gram.copy_(shards.all_reduce(factor.gram))
             factor.normalise()
 
     def _iterate(self, *, relaxed: bool) -> None:
@@ -131,7 +133,7 @@ class OperandSteps(Steps):
         units, self.has_iterated = [factor.units for factor in factors], True
         for mode, rule in enumerate(self._rules):
             if not factors:
-                sums = operand.quotients(self.values, mode, loss)
+                sums = operand.gradient_parts(self.values, mode, loss)
                 nmf_update.rescale(self.values[mode], *sums, rule)
                 continue
             if self._descends and not relaxed:
@@ -150,7 +152,10 @@ class OperandSteps(Steps):
             factor.units.copy_(factor.units[:, order])
             factor.gram.copy_(factor.gram[:, order][:, :, order])
 
-    def slopes(self) -> np.ndarray:
+    def gradient_norms(self) -> np.ndarray:
         shards = self._operand.shards
-        both = (shards.total(factor.slopes, mode) for mode, factor in enumerate(self._factors))
+        both = (
+            shards.all_reduce(factor.gradient_norms, mode)
+            for mode, factor in enumerate(self._factors)
+        )
         return shards.group.agreed(torch.add(*both)).numpy(force=True).T

@@ -31,17 +31,17 @@ class Stopping:
 
     def after_first(self, steps: Steps, marks: np.ndarray) -> None:
         if self._descends and self._tol:
-            marks[0] = _STRICTER * steps.slopes()[0]
+            marks[0] = _STRICTER * steps.gradient_norms()[0]
 
     def met(self, steps: Steps, marks: np.ndarray, done: int) -> np.ndarray:
         first, last = marks
         if not self._tol:
-            if self._last_check is not None:  # far ahead of the card, the host would miss Ctrl-C
+            if self._last_check is not None:  # far ahead of the GPU, the host would miss Ctrl-C
                 self._last_check.synchronize()
                 self._last_check.record()
             return np.zeros(len(first), bool)
         if self._descends:
-            slopes, products = steps.slopes()
+            slopes, products = steps.gradient_norms()
             floor = 4 * self._problem.operand.noise * products  # what rounding alone would leave
             return (slopes <= np.maximum(self._tol * first, floor)) & steps.has_iterated
         before, last[:] = last.copy(), self._problem.errors(steps.values)

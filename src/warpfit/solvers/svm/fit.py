@@ -11,7 +11,7 @@ from warpfit.runtime.progress import progress_bar
 from warpfit.solvers.kernel_space import KernelSpace
 from warpfit.solvers.svm.cache import RowCache
 from warpfit.solvers.svm.plan import plan_for
-from warpfit.solvers.svm.rounds import rounds, urges
+from warpfit.solvers.svm.rounds import kkt_violations, rounds
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Machines:
         beta = duals.beta[problem, variable]
         against = torch.where(beta > 0, pairs[problem, 1] - 1, pairs[problem, 0])
         self.coefficients[against, duals.members[problem, variable]] = beta
-        top, bottom = (urge.amax(1) for urge in urges(duals))
+        top, bottom = (violation.amax(1) for violation in kkt_violations(duals))
         free = (duals.low < duals.beta) & (duals.beta < duals.high)
         mean = (duals.slope * free).sum(1) / free.sum(1)
         self.intercepts[numbers] = torch.where(free.any(1), mean, (top - bottom) / 2)

@@ -17,7 +17,7 @@ _UNWANTED = -1e300  # yet before a variable that is in the set already
 _LEAST_STEPS = 100  # that a round counts as, so that a stalled problem ends too
 
 
-def urges(duals: Duals) -> tuple[Tensor, Tensor]:
+def kkt_violations(duals: Duals) -> tuple[Tensor, Tensor]:
     """Of each variable to rise, and to fall. A problem's gap is the sum of the two greatest."""
     rising = torch.where(duals.beta < duals.high, duals.slope, _UNWANTED)
     return rising, torch.where(duals.beta > duals.low, -duals.slope, _UNWANTED)
@@ -25,8 +25,10 @@ def urges(duals: Duals) -> tuple[Tensor, Tensor]:
 
 def _filled(duals: Duals, kept: Tensor, size: int) -> Tensor:
     """`kept`, then the variables that are furthest from their optimum."""
-    for urge, length in zip(urges(duals), [(kept.shape[1] + size) // 2, size], strict=True):
-        fresh = urge.scatter_(1, kept, -math.inf).topk(length - kept.shape[1], sorted=False)
+    for violation, length in zip(
+        kkt_violations(duals), [(kept.shape[1] + size) // 2, size], strict=True
+    ):
+        fresh = violation.scatter_(1, kept, -math.inf).topk(length - kept.shape[1], sorted=False)
         kept = torch.cat([kept, fresh.indices], 1)
     return kept
 

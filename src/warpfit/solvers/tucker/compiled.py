@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.dense import DenseOperand
-from warpfit.data.masked import MaskedOperand
-from warpfit.data.work import is_small
+from warpfit.data.operands.dense import DenseOperand
+from warpfit.data.operands.masked import MaskedOperand
+from warpfit.data.operands.work import is_small
 from warpfit.solvers.tucker import hooi, nonnegative
 
 

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice
 
-from warpfit.data.operand import Operand
+from warpfit.data.operands.protocols import Operand
 from warpfit.solvers.tucker.sweeps import Report, Sweeper, sweeps
 
 _QUIET_INTERVAL = 6  # sweeps between waits for the device, where there is no stopping test

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from warpfit.data.operand import Operand
-from warpfit.data.shards import Shards
+from warpfit.data.inputs.shards import Shards
+from warpfit.data.operands.protocols import Operand
 from warpfit.ops.multilinear import Matrices, converted, fold
 from warpfit.ops.orthonormalise import orthonormalise
 from warpfit.ops.subspace_steps import reference, subspace_steps
@@ -43,7 +43,7 @@ class Hooi:
         self.factors = shards.owned(self.factors)
         across = partial(
             reference.subspace_steps,
-            total=shards.total,
+            total=shards.all_reduce,
             orthonormalise=partial(_orthonormalise_across, shards),
         )
         bases = {mode: factor for mode, factor in enumerate(self.factors) if factor is not None}

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from warpfit.data.operand import Operand
+from warpfit.data.operands.protocols import Operand
 from warpfit.ops.core_step import core_step
 from warpfit.ops.multilinear import (
     Matrices,
@@ -41,7 +41,7 @@ class Nonnegative:
         self._update_core(projection)
 
     def _grams(self, factors: Matrices) -> Matrices:
-        total = self._shards.total
+        total = self._shards.all_reduce
         return [gram if gram is None else total(gram, m) for m, gram in enumerate(grams(factors))]
 
     def sweeps(self, operand: Operand, count: int) -> Iterator[Tensor]:
@@ -55,7 +55,7 @@ class Nonnegative:
                 factor, gain = self._update_factor(mode, y)
                 gains.append(gain)
                 matrices[mode] = factor.to(operand.dtype)
-            projection = fold(self._shards.total(factor @ y, mode), chain.shape, mode)
+            projection = fold(self._shards.all_reduce(factor @ y, mode), chain.shape, mode)
             gain, explained = self._update_core(projection)
             yield torch.stack([explained - sum(gains, gain), explained])[None] / self._whole
 
@@ -78,7 +78,7 @@ class Nonnegative:
         # A row at zero keeps its direction, so that the core can bring it back.
         self.factors[mode] = factor = (new / lengths).where(lengths > 0, old).contiguous()
         self.core = mode_product(self.core, lengths[:, 0].diag(), mode)
-        return factor, self._shards.total(gain, mode)[0]
+        return factor, self._shards.all_reduce(gain, mode)[0]
 
     def _update_core(self, projection: Tensor) -> tuple[Tensor, Tensor]:
         normals = self._grams(self.factors)

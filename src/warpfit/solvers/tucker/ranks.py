@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from warpfit.data.dense import DenseOperand
-from warpfit.data.operand import Operand
+from warpfit.data.operands.dense import DenseOperand
+from warpfit.data.operands.protocols import Operand
 from warpfit.ops.multilinear import unfold
 from warpfit.solvers.subspace import eigenpairs
 from warpfit.solvers.tucker.start import iterated_basis

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.operand import Operand
+from warpfit.data.operands.protocols import Operand
 from warpfit.ops.multilinear import converted
 from warpfit.ops.orthonormalise import orthonormalise
 from warpfit.ops.subspace_steps import subspace_steps

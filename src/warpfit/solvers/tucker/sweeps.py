@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from warpfit.data.dense import DenseOperand
-from warpfit.data.masked import MaskedOperand
-from warpfit.data.operand import Operand
+from warpfit.data.operands.dense import DenseOperand
+from warpfit.data.operands.masked import MaskedOperand
+from warpfit.data.operands.protocols import Operand
 from warpfit.ops.row_step.config import LARGEST_RANK, is_long
-from warpfit.runtime.graph import Replay
+from warpfit.runtime.cuda.graph import Replay
 from warpfit.solvers.tucker import compiled
 from warpfit.solvers.tucker.hooi import Hooi
 from warpfit.solvers.tucker.nonnegative import Nonnegative

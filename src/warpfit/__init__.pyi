@@ -1,0 +1,39 @@
+# The public names. `lazy_loader` reads this file, and so do type checkers.
+from . import nn as nn
+from . import plot as plot
+from .analysis.consensus import consensus_nmf as consensus_nmf
+from .analysis.genes import gene_modules as gene_modules
+from .analysis.rank import select_rank as select_rank
+from .decomposition.cp import cp as cp
+from .decomposition.cp_model import CPModel as CPModel
+from .decomposition.tucker import tucker as tucker
+from .decomposition.tucker_model import TuckerModel as TuckerModel
+from .estimators.autoencoder import DenoisingAutoencoder as DenoisingAutoencoder
+from .estimators.kmeans import KMeans as KMeans
+from .estimators.mbp import MBPClassifier as MBPClassifier
+from .estimators.mbp import MBPRegressor as MBPRegressor
+from .estimators.mbp.search import MBPSearch as MBPSearch
+from .estimators.mlp import MLPClassifier as MLPClassifier
+from .estimators.mlp import MLPRegressor as MLPRegressor
+from .estimators.nmf import NMF as NMF
+from .estimators.nmf.semi_supervised import SemiSupervisedNMF as SemiSupervisedNMF
+from .estimators.rbf import RBFClassifier as RBFClassifier
+from .estimators.rbf import RBFRegressor as RBFRegressor
+from .estimators.rbm import DBN as DBN
+from .estimators.rbm import RBM as RBM
+from .estimators.som import SOM as SOM
+from .estimators.svc import SVC as SVC
+from .io.arrays import read as read
+from .io.models import load as load
+from .io.models import save as save
+from .products.blas import gemm_strided_batched as gemm_strided_batched
+from .products.gemm import batched_gemm as batched_gemm
+from .products.sparse import SpGEMMPlan as SpGEMMPlan
+from .products.sparse import spgemm as spgemm
+from .products.tensor import khatri_rao as khatri_rao
+from .products.tensor import mttkrp as mttkrp
+from .products.tensor import ttm as ttm
+from .products.vector import gemv as gemv
+from .products.vector import ger as ger
+
+__version__: str

@@ -1,0 +1,208 @@
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+import warpfit as wf
+from warpfit.cli import options
+from warpfit.cli.results import Outputs, noting_warnings
+
+if TYPE_CHECKING:
+    from warpfit.cli.finding import Finding
+    from warpfit.data.inputs.wrappers import Labelled
+
+
+def _beta_loss(text: str) -> str | float:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def _rehearse(data: "Labelled", ranks: range, consensus: bool, **given: Any) -> None:
+    """Raise now what the fit would raise after the choice of its rank."""
+    from warpfit.analysis.consensus import require_room_to_cluster
+    from warpfit.data.inputs import checks
+    from warpfit.estimators.base import legacy_generator
+    from warpfit.estimators.nmf.options import init_for, source_of
+    from warpfit.runtime.warning import keeping_filters
+
+    source = source_of(data)
+    highest = max(min(ranks[-1], *source.shape), ranks[0])
+    if consensus:
+        require_room_to_cluster(highest, checks.starts(given.get("n_init", 2), 2))
+        given["solver"] = "mu"  # which takes every loss
+    model = wf.NMF(1, verbose=-1, **given)
+    legacy_generator(model.random_state)
+    dtype, init = source.dtype_for(model.dtype), init_for(model.init, highest, source.shape)
+    model._checkpoint(source, dtype, init=init).dtype_for(dtype, model.dtype is None)
+    if model._settings().beta <= 0:  # which some data does not suit
+        with keeping_filters(""):
+            model.set_params(max_iter=1, n_init=1, checkpoint=None).fit(data)
+
+
+def _factored(
+    source: str,
+    data: "Labelled",
+    rank: int,
+    consensus: bool,
+    noted: list[str],
+    quiet: bool,
+    **given: Any,
+) -> "Finding":
+    import numpy as np
+
+    from warpfit.analysis.modes import Mode
+    from warpfit.cli.finding import Finding
+    from warpfit.runtime.device import noting_devices
+
+    shape, began = data.values.shape, perf_counter()
+    model: Any
+    with noting_devices() as devices:
+        if consensus:
+            model = wf.consensus_nmf(data, rank, progress=False if quiet else None, **given)
+            w, h = model.usages, model.components
+        else:
+            model = wf.NMF(rank, verbose=-quiet, **given)
+            w, h, model.verbose = model.fit_transform(data), model.components_, 0
+    if consensus:
+        facts, outcome = {"rel_error": model.rel_error}, f"relative error {model.rel_error:.6g}"
+    else:
+        facts = {"reconstruction_error": model.reconstruction_err_, "n_iter": model.n_iter_}
+        outcome = (
+            f"reconstruction error {model.reconstruction_err_:.6g} after {model.n_iter_} iterations"
+        )
+    seconds, kind = perf_counter() - began, "consensus NMF" if consensus else "NMF"
+    facts = {"kind": kind, "rank": rank, "shape": shape, "modes": data.names} | facts
+    facts |= {"dtype": str(w.dtype), "device": str(devices[0]), "seconds": seconds}
+    summary = [
+        f"{kind} of rank {rank} of {shape[0]} samples x {shape[1]} features, {w.dtype} on "
+        f"{devices[0]}, in {seconds:.2f} s",
+        outcome,
+    ]
+    components = {
+        "weight": np.linalg.norm(w.astype(float), axis=0) * np.linalg.norm(h.astype(float), axis=1),
+        "stability": model.stability if consensus else None,
+        "samples": (model.labels[:, None] == np.arange(rank)).sum(0) if consensus else None,
+    }
+    modes = [
+        Mode(
+            m,
+            name if data.names[m] in (None, "row", "column") else data.names[m],
+            data.labels[m],
+            factor,
+        )
+        for m, (name, factor) in enumerate([("sample", w), ("feature", h.T)])
+    ]
+    return Finding(source, model, modes, facts, summary, components, noted)
+
+
+def nmf(
+    file: options.File,
+    rank: options.Rank,
+    output: options.Output = None,
+    report: options.Report = None,
+    export: options.Export = None,
+    as_json: options.Json = False,
+    key: options.Key = None,
+    modes: options.Modes = None,
+    value: options.Value = None,
+    sep: options.Sep = None,
+    decimal: options.Decimal = None,
+    encoding: options.Encoding = "utf-8",
+    transpose: Annotated[
+        bool, Option("--transpose", help="FILE is features x samples, as gene files are.")
+    ] = False,
+    usages: Annotated[Path | None, Option(help="Also write W to this .npy file.")] = None,
+    consensus: Annotated[
+        bool, Option("--consensus", help="Keep the components that recur across the starts.")
+    ] = False,
+    n_init: Annotated[int | None, Option(min=1, help="Starts: 1, or 50 with --consensus.")] = None,
+    beta_loss: Annotated[
+        str, Option(help="frobenius, kullback-leibler, itakura-saito or a number.")
+    ] = "frobenius",
+    solver: Annotated[
+        str | None, Option(help="cd, mu or additive. By default cd if the loss allows.")
+    ] = None,
+    init: Annotated[str | None, Option(help="random, nndsvd, nndsvda or nndsvdar.")] = None,
+    alpha_w: Annotated[float | None, Option(help="The penalty on W.")] = None,
+    alpha_h: Annotated[float | None, Option(help="The penalty on H; by default the same.")] = None,
+    l1_ratio: Annotated[float | None, Option(help="The share of the penalties that is L1.")] = None,
+    n_folds: options.Folds = 3,
+    max_iter: Annotated[int, Option(min=1, help="The most iterations.")] = 1000,
+    tol: Annotated[float, Option(help="The tolerance of the stopping rule.")] = 1e-4,
+    seed: options.Seed = None,
+    device: options.Device = "auto",
+    dtype: options.Dtype = None,
+    precision: options.Precision = "highest",
+    max_memory: options.MaxMemory = None,
+    checkpoint: options.Checkpoint = None,
+    quiet: options.Quiet = False,
+) -> None:
+    """Factor the samples x features matrix in FILE as W @ H, with no negative value."""
+    import numpy as np
+
+    from warpfit.cli.inputs import reading_options
+    from warpfit.cli.launch import launched, resumption
+    from warpfit.data.storage.files import replacing
+    from warpfit.estimators.nmf.options import INITS, beta_of
+    from warpfit.io.arrays import read_labelled
+
+    reading = reading_options(locals())
+    ranks, others = options.rank_or_range(rank), (usages,) if usages else ()
+    outputs = Outputs(output, export, report, as_json, quiet, checkpoint)
+    if usages and usages.suffix.lower() != ".npy":
+        raise ValueError(f"--usages writes a NumPy file. Use {usages.with_suffix('.npy')}")
+    own = options.given(
+        solver=solver,
+        init=init,
+        alpha_W=alpha_w,
+        alpha_H=alpha_h,
+        l1_ratio=l1_ratio,
+        checkpoint=checkpoint,
+    )
+    if consensus and own:
+        raise ValueError(f"--consensus takes no --{next(iter(own)).lower().replace('_', '-')}")
+    if init not in INITS:
+        raise ValueError(f"--init must be random, nndsvd, nndsvda or nndsvdar, not {init!r}")
+    if beta_of(loss := _beta_loss(beta_loss)) != 2 and not consensus:
+        own.setdefault("solver", "mu")
+    own |= options.given(beta_loss=loss, max_iter=max_iter, tol=tol, n_init=n_init)
+    shared: dict[str, Any] = {
+        "random_state": seed,
+        "device": device,
+        "dtype": dtype,
+        "precision": precision,
+        "max_memory": max_memory,
+    }
+
+    with launched(device) as launch, noting_warnings() as noted:
+        with launch.group.together():
+            if not launch.group.rank:
+                outputs.check(file, others=others)
+            data = read_labelled([file], reading, lazy=True)
+            if data.values.ndim != 2:
+                raise ValueError(
+                    f"{file} must hold a matrix, but its array has shape {data.values.shape}"
+                )
+            data = launch.own_part(data.transposed() if transpose else data, max_memory)
+            outputs.check_labels(data.labels if consensus else data.labels[1:])
+        choice = None
+        if isinstance(ranks, range):
+            _rehearse(data, ranks, consensus, **own, **shared)
+            shown = False if quiet else None
+            choice = wf.select_rank(
+                data, ranks, model="nmf", n_folds=n_folds, progress=shown, **shared
+            )
+            ranks = choice.rank
+        resumed = resumption(checkpoint)
+        finding = _factored(file.name, data, ranks, consensus, noted, quiet, **own, **shared)
+        finding.choice = choice
+        finding.summary.extend(resumed)
+    if launch.group.rank:
+        return
+    if usages:
+        with replacing(usages) as written:
+            np.save(written, finding.modes[0].loadings)
+    outputs.publish(finding, others)

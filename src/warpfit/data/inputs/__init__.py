@@ -1,0 +1,1 @@
+"""A user's array, mask and labels become checked tensors, once."""

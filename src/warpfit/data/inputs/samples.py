@@ -1,0 +1,77 @@
+"""Samples x features as a dense tensor with no infinity."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpfit.data.inputs import checks
+from warpfit.data.inputs.arrays import as_array, home_of, needs_copy, to_tensor
+from warpfit.data.inputs.coordinates import as_coordinates
+from warpfit.data.inputs.integers import has_integers_beyond
+from warpfit.runtime.memory import require
+
+_CELLS_AT_ONCE = 1 << 26
+
+
+class Samples:
+    """Checked at once, and placed on a device later. `name` is the argument's, for errors."""
+
+    def __init__(
+        self, x: Any, name: str = "X", first_row: int = 0, *, allow_nan: bool = False
+    ) -> None:
+        self._allow_nan = allow_nan
+        self._given, self._name, self._first_row = x, name, first_row
+        self._sparse = as_coordinates(x, name)
+        self.values = as_array(x, name) if self._sparse is None else self._sparse.values
+        self.shape, self.home = tuple(x.shape), home_of(self.values)
+        checks.refuse_complex(self.values, name)
+        if 0 in self.shape:
+            raise ValueError(f"{name} is empty: its shape is {self.shape}")
+
+    def dtype_for(self, requested: Any, limit: int) -> torch.dtype:
+        """Resolve `dtype=`. None takes float64 for integers beyond `limit`."""
+        if requested is None and has_integers_beyond(limit, self.values):
+            return torch.float64
+        return checks.solver_dtype(self.values, requested)
+
+    def place(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """It may share the input's memory. Do not write to it."""
+        values = self.values.detach() if isinstance(self.values, Tensor) else self.values
+        if self._sparse is not None or needs_copy(values, dtype, device):
+            remedy = f"{self._name} is held dense. Use fewer features, or fewer samples at once"
+            require(math.prod(self.shape) * dtype.itemsize, device, remedy)
+        if self._sparse is None:
+            x = to_tensor(values, dtype, device)
+        else:
+            indices, entries = self._sparse.place(self._name, dtype, device)
+            x = entries.new_zeros(self.shape).index_put_(tuple(indices), entries, accumulate=True)
+        finite = x.nan_to_num(0, math.inf, -math.inf) if self._allow_nan else x
+        if not torch.stack(finite.aminmax()).isfinite().all():
+            raise self._not_finite(finite)
+        return x
+
+    def _not_finite(self, x: Tensor) -> ValueError:
+        row = int((x.amax(1).isfinite() & x.amin(1).isfinite()).byte().argmin())
+        column = int(x[row].isfinite().byte().argmin())
+        place = [self._first_row + row, column]
+        if x[row, column].isnan():
+            return ValueError(f"{self._name} has NaN at {place}. Impute or drop the missing values")
+        kind = str(x.dtype).removeprefix("torch.")
+        return ValueError(
+            f"{self._name} has infinity, or a value too large for {kind}, at {place}. Replace or "
+            "rescale it"
+        )
+
+    def blocks(self, dtype: torch.dtype, device: torch.device) -> Iterator[Tensor]:
+        """Some rows at a time, so that sparse or large data is never dense on the device whole."""
+        x, rows = self._given, max(_CELLS_AT_ONCE // self.shape[1], 1)
+        if rows >= self.shape[0] or (isinstance(x, Tensor) and self._sparse is not None):
+            yield self.place(dtype, device)  # PyTorch cannot slice a sparse matrix
+            return
+        x = x if self._sparse is None else x.tocsr()
+        for first in range(0, self.shape[0], rows):
+            block = Samples(x[first : first + rows], self._name, first, allow_nan=self._allow_nan)
+            yield block.place(dtype, device)

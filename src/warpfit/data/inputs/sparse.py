@@ -1,0 +1,147 @@
+"""Turn users' sparse matrices into CSR, and results back into the kind that came in.
+
+The libraries' own conversions are avoided where they would follow unchecked indices, add repeats
+in a narrow type, or reorder the user's arrays.
+"""
+
+import sys
+from functools import cache
+from typing import Any, NamedTuple
+
+import scipy
+import torch
+from torch import Tensor
+
+from warpfit.data.inputs.arrays import Array, as_array, is_sparse_of, like, to_tensor
+from warpfit.data.inputs.wrappers import unwrapped
+from warpfit.ops import csr
+from warpfit.ops.csr import Csr
+from warpfit.runtime.warning import keeping_filters
+
+_CUPY = "cupyx.scipy.sparse"
+_TORCH_FORMATS = {
+    torch.sparse_csr: "csr",
+    torch.sparse_csc: "csc",
+    torch.sparse_bsr: "bsr",
+    torch.sparse_bsc: "bsc",
+    torch.sparse_coo: "coo",
+}
+
+
+class Stored(NamedTuple):
+    """A sparse matrix's arrays, neither copied nor checked."""
+
+    format: str
+    indices: tuple[Array, Array]  # rows and columns for "coo"; else pointers and indices
+    values: Array
+    shape: tuple[int, int]
+
+    @property
+    def index_type(self) -> torch.dtype:
+        first, second = self.indices
+        narrow = first.itemsize == second.itemsize == 4
+        return csr.index_type(max(self.shape), torch.int32 if narrow else torch.int64)
+
+
+def is_sparse(x: Any) -> bool:
+    if isinstance(x, Tensor):
+        return x.layout in _TORCH_FORMATS
+    return is_sparse_of(x, "scipy.sparse") or is_sparse_of(x, _CUPY)
+
+
+def as_sparse(x: Any, name: str) -> Stored:
+    if not is_sparse(x := unwrapped(x, name)):
+        remedy = f"{name}.to_sparse_csr()" if isinstance(x, Tensor) else f"csr_array({name})"
+        raise TypeError(
+            f"{name} must be a SciPy, torch or CuPy sparse matrix, not {type(x).__name__}. "
+            f"For a dense one pass {remedy}, and for a file warpfit.read({name})"
+        )
+    if isinstance(x, Tensor):
+        return _from_torch(x, _TORCH_FORMATS[x.layout], name)
+    if len(x.shape) != 2:
+        raise ValueError(f"{name} must be a matrix, but has shape {x.shape}")
+    if x.format not in ("csr", "csc", "bsr", "coo"):
+        x = x.tocoo()
+    parts = (x.row, x.col, x.data) if x.format == "coo" else (x.indptr, x.indices, x.data)
+    first, second, values = (as_array(part, name) for part in parts)
+    return Stored(x.format, (first, second), values, (int(x.shape[0]), int(x.shape[1])))
+
+
+def _from_torch(x: Tensor, format: str, name: str) -> Stored:
+    shape = tuple(x.shape)
+    if len(shape) != 2 or x.dense_dim():
+        raise ValueError(
+            f"{name} must be a matrix, but has {len(shape)} axes, {x.dense_dim()} of them dense"
+        )
+    if x.requires_grad:
+        if torch.is_grad_enabled():
+            raise TypeError(f"sparse products have no gradient. Pass {name}.detach()")
+        x = x.detach()
+    if format == "coo":
+        return Stored(format, (x._indices()[0], x._indices()[1]), x._values(), shape)
+    if format[-1] == "r":
+        return Stored(format, (x.crow_indices(), x.col_indices()), x.values(), shape)
+    return Stored(format, (x.ccol_indices(), x.row_indices()), x.values(), shape)
+
+
+def _placed(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if isinstance(array, Tensor) and (array.dtype, array.device) == (dtype, device):
+        return array.contiguous().resolve_conj().resolve_neg()
+    return to_tensor(array, dtype, device).resolve_conj()
+
+
+def to_csr(
+    x: Stored, name: str, dtype: torch.dtype, index: torch.dtype, device: torch.device
+) -> Csr:
+    """CSR input keeps its memory and its order, and only the lengths of its arrays are checked."""
+    first, second = _placed(x.indices[0], index, device), _placed(x.indices[1], index, device)
+    values = _placed(x.values, dtype, device)
+    blocked, by_rows = x.format in ("bsr", "bsc"), x.format[-1] != "c"
+    block = tuple(values.shape[1:]) if blocked and values.ndim == 3 else (1, 1)
+    grid = (x.shape[0] // block[0], x.shape[1] // block[1])
+    entries = second.numel()
+    expected = entries if x.format == "coo" else grid[not by_rows] + 1
+    found = (first.shape, second.shape, values.shape)
+    if found != ((expected,), (entries,), (entries, *block) if blocked else (entries,)):
+        raise ValueError(
+            f"{name} is malformed: arrays of shapes {', '.join(str(tuple(s)) for s in found)} do "
+            f"not make a {x.shape[0]} x {x.shape[1]} {x.format.upper()} matrix"
+        )
+    if x.format == "csr":
+        return Csr(first, second, values, x.shape)
+
+    if x.format != "coo":
+        csr.check_pointers(first, entries, name)
+        first = csr.expand_pointers(first, entries)
+    rows, columns = (first, second) if by_rows else (second, first)
+    csr.check_indices(rows, grid[0], name, "block row" if blocked else "row")
+    csr.check_indices(columns, grid[1], name, "block column" if blocked else "column")
+    if blocked:
+        down, across = (torch.arange(size, dtype=index, device=device) for size in block)
+        rows = (rows[:, None, None] * block[0] + down[:, None]).expand_as(values).flatten()
+        columns = (columns[:, None, None] * block[1] + across).expand_as(values).flatten()
+    return csr.from_entries(rows, columns, values.flatten(), x.shape)
+
+
+@cache
+def _spend_warnings() -> None:
+    """PyTorch warns at its first CSR tensor, of things that our caller has not done."""
+    with keeping_filters("Sparse "):
+        torch.sparse_csr_tensor([0, 1], [0], [1.0], (1, 1), device="cpu")
+
+
+def sparse_like(c: Csr, template: Any) -> Any:
+    """An ordered matrix as CSR of the template's library, on its device."""
+    if isinstance(template, Tensor):
+        _spend_warnings()
+        return torch.sparse_csr_tensor(
+            c.pointers, c.columns, c.values, c.shape, device=template.device, check_invariants=False
+        )
+    library = sys.modules[_CUPY] if is_sparse_of(template, _CUPY) else scipy.sparse
+    is_matrix = isinstance(template, library.spmatrix)
+    arrays = tuple(like(part, template) for part in (c.values, c.columns, c.pointers))
+    result = (library.csr_matrix if is_matrix else library.csr_array)(arrays, shape=c.shape)
+    if c.columns.numel() >= 2**31 and result.indptr.itemsize < 8:
+        raise ValueError("the product has too many entries for CuPy's indices. Pass torch matrices")
+    result.has_canonical_format = True
+    return result

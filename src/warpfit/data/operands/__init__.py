@@ -1,0 +1,1 @@
+"""Dense, masked, sparse, streamed and sharded data, as solvers see it."""

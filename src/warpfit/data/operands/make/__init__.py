@@ -1,0 +1,1 @@
+"""From checked input to its operand."""

@@ -1,0 +1,109 @@
+"""An operand of which each process holds some slices, on its device or streamed."""
+
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
+
+from torch import Tensor
+
+from warpfit.data.inputs.shards import Shards
+from warpfit.data.operands.partitioned import Dense, Part, PartitionedOperand
+from warpfit.data.operands.protocols import Operand
+from warpfit.ops.multilinear import Matrices
+
+Serve = Callable[[Sequence[Tensor], Sequence[int]], Iterator[Tensor]]
+
+
+class ShardedOperand(PartitionedOperand):
+    """Every process gets the same whole results, except from `local`.
+
+    Of the sharded mode's factor it reads only its own slices, and takes just those too.
+    """
+
+    def __init__(self, own: Dense, shards: Shards) -> None:
+        assert shards.mode is not None
+        cut = shards.mode
+        # Sums cross in this order, since the processes' own layouts may differ.
+        super().__init__(cut, [*range(len(own.shape))], own.precision, own.missing is not None)
+        self.shards, self._joins = shards, True
+        self._part = Part(own, cut, lambda values, axis: shards.own(values, cut, axis))
+        self.shape = (*own.shape[:cut], sum(shards.sizes), *own.shape[cut + 1 :])
+        self.dtype, self.device, self.noise = own.dtype, own.device, own.noise
+        self.allocated, self.budget = own.allocated, own.budget
+
+    @property
+    def local(self) -> Operand:
+        local = copy(self)
+        local._joins = False
+        return local
+
+    def _combined(self, result: Tensor, axis: int | None) -> Tensor:
+        if axis is None:
+            return self.shards.all_reduce(result)
+        return self.shards.whole(result, self._cut, axis)
+
+    def _over_parts(self, work: Callable[[Part], Tensor], axis: int | None = None) -> Tensor:
+        return self._combined(work(self._part), axis)
+
+    def _of_mode(self, result: Tensor, mode: int, axis: int = -1) -> Tensor:
+        if mode != self._cut:
+            return self._combined(result, None)
+        return self._combined(result, axis) if self._joins else result
+
+    def _for_mode(self, work: Callable[[Part], Tensor], mode: int) -> Tensor:
+        return self._of_mode(work(self._part), mode)
+
+    def require(self, needed: int, remedy: str) -> None:
+        with self.shards.group.together():
+            self._part.operand.require(needed, remedy)
+
+    def make_room(self, needed: int) -> bool:
+        return not self.shards.group.any(not self._part.operand.make_room(needed))
+
+    def _served(
+        self, serve: Serve, factors: Sequence[Tensor], schedule: Sequence[int]
+    ) -> Iterator[Tensor]:
+        own, cut = self._part.factors(factors), self._cut
+        for mode, product in zip(schedule, serve(own, schedule), strict=True):
+            yield self._of_mode(product, mode)
+            if mode == cut and own[cut] is not factors[cut]:
+                own[cut].copy_(self.shards.own(factors[cut], cut))
+
+    def mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
+        return self._served(self._part.operand.mttkrps, factors, schedule)
+
+    def counted(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
+        return self._served(self._part.missing.counted, factors, schedule)
+
+    def workspace(self, columns: int, schedule: Sequence[int]) -> int:
+        sums = 3 * columns * max(self.shape) * self.dtype.itemsize
+        return self._part.operand.workspace(columns, schedule) + sums
+
+    def ttm_chains(self, matrices: Matrices, schedule: Sequence[int]) -> Iterator[Tensor]:
+        own, cut = self._part.matrices(matrices), self._cut
+        for mode, chain in zip(schedule, self._part.operand.ttm_chains(own, schedule), strict=True):
+            yield (
+                self._combined(chain, cut) if own[cut] is None else self._of_mode(chain, mode, cut)
+            )
+            own[mode] = self._part.matrices(matrices)[mode]
+
+    def chain_workspace(self, ranks: Sequence[int | None]) -> int:
+        return self._part.operand.chain_workspace(ranks)
+
+    def gram_workspace(self, mode: int, rows: int) -> int:
+        if mode == self._cut:
+            return self._bytes_along(mode, 1)
+        return self._part.operand.gram_workspace(mode, rows)
+
+    def truncated(self, mode: int, basis: Tensor) -> Operand:
+        if mode == self._cut:
+            return super().truncated(mode, basis)
+        own = self._part.operand
+        smaller = own.truncated(mode, basis)
+        return self if self.shards.group.any(smaller is own) else self._around(smaller)
+
+    def filled(self, core: Tensor, factors: Matrices) -> Operand:
+        return self._around(self._part.missing.filled(*self._part.model(core, factors)))
+
+    def _around(self, own: Operand) -> "ShardedOperand":
+        assert isinstance(own, Dense)
+        return ShardedOperand(own, self.shards)

@@ -1,0 +1,258 @@
+"""Sparse tensors as operands. Memory goes with the entries and the factors, never the cells."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, reduce
+from itertools import starmap
+
+import torch
+from torch import Tensor
+
+from warpfit.data.operands.dense import DenseOperand
+from warpfit.data.operands.entries import CHAIN_COLUMNS, GRAM_COLUMNS, Entries, coalesced
+from warpfit.data.operands.protocols import Missing, Operand
+from warpfit.data.operands.work import sweep_work
+from warpfit.ops import beta_divergence
+from warpfit.ops.divergence import Divergence
+from warpfit.ops.multilinear import Matrices, grams, mode_products, without
+from warpfit.ops.observed import Observed
+from warpfit.ops.spmm import spmm
+from warpfit.ops.spmm.config import LEAST_RUN, LONGEST_ROW
+from warpfit.ops.spmm.matrix import SparseMatrix
+from warpfit.runtime.device import spec_for
+
+_FEW_CELLS = 1 << 22
+_RESOLVED = 1e-3  # a loss under this share of its terms is taken again in float64
+NO_TUCKER = "Tucker cannot take mask='stored', since it would fill every absent cell. Use cp"
+
+
+def _mttkrps(
+    entries: Entries, factors: Sequence[Tensor], schedule: Sequence[int]
+) -> Iterator[Tensor]:
+    for mode in schedule:
+        product = entries.mttkrp([factor.flatten(0, 1) for factor in factors], mode)
+        yield product.T.contiguous().view(factors[mode].shape)
+
+
+def _squares(pieces: Iterable[Tensor], values: Tensor | None = None) -> float:
+    """The sum of the squares of `pieces`, less `values`, which lie end to end."""
+    total, first = torch.zeros((), dtype=torch.float64), 0
+    for piece in pieces:
+        error = piece if values is None else piece - values[first : first + len(piece)]
+        total, first = total + error.dot(error), first + len(piece)
+    return float(total)
+
+
+def _cp_squared_norm(weights: Tensor, factors: Sequence[Tensor]) -> float:
+    return float(weights @ reduce(Tensor.mul, (f @ f.T for f in factors)) @ weights)
+
+
+def _divergence(
+    x: SparseMatrix, left: Tensor, right: Tensor, loss: Divergence, squared_norm: float
+) -> tuple[Tensor, Tensor]:
+    """For β of 1 or 2: each model's loss, and the size of the sums that cancel in it."""
+    if loss.beta == 1:
+        sizes = (left.sum(2, dtype=torch.float64) * right.sum(2, dtype=torch.float64)).sum(1)
+        return sizes + spmm(x, left, right, "loss", loss.scale), sizes
+    overlaps = (spmm(x, left, right, "plain", loss.scale).double() * left).sum((1, 2))
+    left, right = left.double(), right.double()
+    sizes = ((left @ left.mT) * (right @ right.mT)).sum((1, 2))
+    return (sizes + squared_norm * loss.scale**2) / 2 - overlaps, sizes
+
+
+class SparseOperand(Operand):
+    """An `Operand` whose absent cells are zeros.
+
+    `extra` entries add only to its chains and Gram matrices.
+    """
+
+    def __init__(self, entries: Entries, extra: Entries | None = None) -> None:
+        self.entries, self._extra = entries, extra
+        self.shape, values = entries.shape, entries.values
+        self.dtype, self.device = values.dtype, values.device
+        self.capturable, self.noise = spec_for(values) is not None, torch.finfo(self.dtype).eps
+
+    @property
+    def missing(self) -> Missing | None:
+        return None
+
+    @cached_property
+    def squared_norm(self) -> float:
+        return _squares(piece.double() for piece in self.entries.values.split(1 << 22))
+
+    def sweep_work(self, rank: int) -> int:
+        return sweep_work(self.shape, len(self.entries.values), rank)
+
+    def mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
+        if len(self.shape) > 2 or factors[0].shape[1] * self.dtype.itemsize > LONGEST_ROW:
+            return _mttkrps(self.entries, factors, schedule)
+        matrix = self.entries.matrix
+        return (spmm(matrix(m), factors[m], factors[1 - m], "plain") for m in schedule)
+
+    def workspace(self, columns: int, schedule: Sequence[int]) -> int:
+        run = LEAST_RUN if len(self.shape) == 2 and self.device.type == "cuda" else 100
+        rows = 2 * sum(self.shape) + 2 * max(self.shape) + len(self.entries.values) // run
+        return (columns + 4) * rows * self.dtype.itemsize
+
+    def ttm_chain(self, matrices: Matrices) -> Tensor:
+        chain = self.entries.ttm_chain(matrices)
+        return chain if self._extra is None else chain.add_(self._extra.ttm_chain(matrices))
+
+    def ttm_chains(self, matrices: Matrices, schedule: Sequence[int]) -> Iterator[Tensor]:
+        return (self.ttm_chain(without(matrices, mode)) for mode in schedule)
+
+    def chain_workspace(self, ranks: Sequence[int | None]) -> int:
+        return self.workspace(CHAIN_COLUMNS, [])
+
+    @cached_property
+    def _all_entries(self) -> Entries:
+        if (extra := self._extra) is None:
+            return self.entries
+        indices = torch.cat([self.entries.indices, extra.indices], 1)
+        return Entries(
+            *coalesced(indices, torch.cat([self.entries.values, extra.values])), self.shape
+        )
+
+    def gram(self, mode: int, basis: Tensor | None = None) -> Tensor:
+        if basis is None:
+            basis = torch.eye(self.shape[mode], dtype=self.dtype, device=self.device)
+        return self._all_entries.gram(mode, basis).double()
+
+    def slice_squares(self, mode: int) -> Tensor:
+        return self.entries.slice_squares(mode)
+
+    def gram_workspace(self, mode: int, rows: int) -> int:
+        return len(self.entries.values) * (GRAM_COLUMNS * self.dtype.itemsize + 32)
+
+    def truncated(self, mode: int, basis: Tensor) -> Operand:
+        cells = math.prod(self.shape) // self.shape[mode] * len(basis)
+        if cells > max(len(self.entries.values), _FEW_CELLS):
+            return self
+        modes = [*range(len(self.shape))]
+        smaller = self.ttm_chain([basis if m == mode else None for m in modes])
+        return DenseOperand(smaller.contiguous(), modes, "highest")
+
+    # The absent cells are too many to visit. Their share comes from the model's norm, so in
+    # float64 a relative error under about 1e-7 is lost in rounding.
+
+    def squared_residual(self, weights: Tensor, factors: Sequence[Tensor]) -> float:
+        wide = [factor.double() for factor in factors]
+        overlap = float((self.entries.mttkrp(wide, 0) * wide[0].T).sum(0) @ weights)
+        return max(self.squared_norm - 2 * overlap + _cp_squared_norm(weights, wide), 0)
+
+    def tucker_residual(self, core: Tensor, factors: Matrices) -> float:
+        slope = mode_products(core, grams(factors)) - 2 * self.entries.ttm_chain(factors)
+        return max(self.squared_norm + float((core * slope).sum()), 0)
+
+    # Only the squared error and Kullback-Leibler sum over absent cells in closed form. Other
+    # losses, and missing cells, take a few dense rows at a time.
+
+    def _mark_missing(self, first: int, rows: Tensor) -> None:
+        """Put NaN in the missing cells of these dense rows."""
+
+    def _dense_rows(self, factors: Sequence[Tensor]) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        step = max(_FEW_CELLS // self.shape[1], 1)
+        for first in range(0, self.shape[0], step):
+            left = factors[0][..., first : first + step].contiguous()
+            rows = left.new_zeros(left.shape[2], self.shape[1])
+            self._mark_missing(first, rows)
+            self.entries.matrix(0).write_rows(first, rows)
+            yield rows, [left, factors[1]]
+
+    def gradient_parts(
+        self, factors: Sequence[Tensor], mode: int, loss: Divergence
+    ) -> tuple[Tensor, Tensor]:
+        observed, other = Observed(None) if self.missing else None, factors[1 - mode]
+        if loss.beta == 1 and not observed:
+            above = spmm(self.entries.matrix(mode), factors[mode], other, "quotient", loss.scale)
+            return above[None], other[None].sum(3, keepdim=True)
+
+        def sums_of(rows: Tensor, pair: list[Tensor]) -> Tensor:
+            parts = beta_divergence.gradient_parts(rows, pair, mode, loss, "highest", observed)
+            return torch.stack([part.sum(0) for part in parts])
+
+        sums = starmap(sums_of, self._dense_rows(factors))
+        both = reduce(Tensor.add_, sums) if mode else torch.cat([*sums], 3)
+        return both[:1], both[1:]
+
+    def divergence(self, factors: Sequence[Tensor], loss: Divergence) -> Tensor:
+        observed, (left, right) = Observed(None) if self.missing else None, factors
+        if observed or loss.beta not in (1, 2):
+            parts = (
+                beta_divergence.divergence(*p, loss, observed) for p in self._dense_rows(factors)
+            )
+            return reduce(Tensor.add_, parts)
+        matrix = self.entries.matrix(0)
+        losses, sizes = _divergence(matrix, left, right, loss, self.squared_norm)
+        if self.dtype == torch.float32 and (losses < _RESOLVED * sizes).any():
+            wide = (matrix.double(), left.double(), right.double())
+            losses, _ = _divergence(*wide, loss, self.squared_norm)
+        return losses.clamp(min=0)
+
+
+class StoredOperand(SparseOperand):
+    """An `Operand` whose absent cells are missing, and its own `Missing`."""
+
+    def __init__(self, entries: Entries) -> None:
+        super().__init__(entries)
+        self._ones = Entries(entries.indices, torch.ones_like(entries.values), self.shape)
+        self.observed_share = len(entries.values) / math.prod(self.shape)
+        self.seen = [count > 0 for count in _slice_counts(entries)]
+
+    @property
+    def missing(self) -> Missing:
+        return self
+
+    def counted(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
+        return _mttkrps(self._ones, factors, schedule)
+
+    def filled(self, core: Tensor, factors: Matrices) -> Operand:
+        raise ValueError(NO_TUCKER)
+
+    def _mark_missing(self, first: int, rows: Tensor) -> None:
+        rows.fill_(math.nan)
+
+    def squared_residual(self, weights: Tensor, factors: Sequence[Tensor]) -> float:
+        return _squares(self.entries.cp_at(weights, factors), self.entries.values)
+
+
+class SparseMaskedOperand(SparseOperand):
+    """An `Operand` whose absent cells are zeros except for some `holes`, and its own `Missing`."""
+
+    def __init__(self, entries: Entries, holes: Tensor) -> None:
+        super().__init__(entries)
+        self._holes = Entries(holes, entries.values.new_ones(holes.shape[1]), self.shape)
+        cells = math.prod(self.shape)
+        self.observed_share = 1 - holes.shape[1] / cells
+        self.seen = [count < float(cells // len(count)) for count in _slice_counts(self._holes)]
+
+    @property
+    def missing(self) -> Missing:
+        return self
+
+    def counted(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
+        for mode in schedule:  # in float64, since it is a difference
+            wide = [factor.double() for factor in factors]
+            sums = [factor.sum(2, keepdim=True) for m, factor in enumerate(wide) if m != mode]
+            yield reduce(Tensor.mul, sums) - next(_mttkrps(self._holes, wide, [mode]))
+
+    def filled(self, core: Tensor, factors: Matrices) -> Operand:
+        values = torch.cat([*self._holes.tucker_at(core, factors)]).to(self.dtype)
+        return SparseOperand(self.entries, Entries(self._holes.indices, values, self.shape))
+
+    def _mark_missing(self, first: int, rows: Tensor) -> None:
+        self._holes.matrix(0).write_rows(first, rows)
+        rows.masked_fill_(rows > 0, math.nan)
+
+    def squared_residual(self, weights: Tensor, factors: Sequence[Tensor]) -> float:
+        hidden = _squares(self._holes.cp_at(weights, factors))
+        return max(super().squared_residual(weights, factors) - hidden, 0)
+
+    def tucker_residual(self, core: Tensor, factors: Matrices) -> float:
+        hidden = _squares(self._holes.tucker_at(core, factors))
+        return max(super().tucker_residual(core, factors) - hidden, 0)
+
+
+def _slice_counts(entries: Entries) -> list[Tensor]:
+    pairs = zip(entries.indices, entries.shape, strict=True)
+    return [places.bincount(minlength=size).double() for places, size in pairs]

@@ -1,0 +1,175 @@
+"""An operand that does not fit on its device. A pass costs its copies, so passes are kept few."""
+
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
+from itertools import takewhile
+
+import torch
+from torch import Tensor
+
+from warpfit.data.operands.cells import Slab
+from warpfit.data.operands.dense import DenseOperand
+from warpfit.data.operands.masked import MaskedOperand
+from warpfit.data.operands.partitioned import Part, PartitionedOperand
+from warpfit.data.operands.protocols import Operand
+from warpfit.data.operands.stream import Stream
+from warpfit.ops import mttkrp
+from warpfit.ops.mttkrp import config
+from warpfit.ops.multilinear import Matrices, without
+from warpfit.ops.observed import Observed
+from warpfit.ops.residual import tucker_residual
+from warpfit.ops.tiling import around
+from warpfit.runtime.precision import Precision
+
+
+class StreamedOperand(PartitionedOperand):
+    """Its workspaces are the least that it needs. Memory beyond what solvers `require` goes first
+    to partial results that spare passes, and then to slabs that stay."""
+
+    def __init__(
+        self, stream: Stream, modes: list[int], precision: Precision, peak: float, incomplete: bool
+    ) -> None:
+        super().__init__(modes[stream.axis], modes, precision, incomplete)
+        self._stream, self.dtype, self.device = stream, stream.dtype, stream.device
+        self._peak: float | None = peak
+        self._filling: tuple[Tensor, Matrices] | None = None  # a model for the missing cells
+        self.shape = tuple(stream.shape[modes.index(mode)] for mode in range(len(modes)))
+        self.allocated = stream.allocated
+        blank = torch.empty((), dtype=self.dtype, device=self.device)
+        self._samples = [self._operand(blank.expand(shape), None) for shape in stream.slab_shapes]
+        self.noise = self._samples[0].noise
+
+    def _operand(self, x: Tensor, mask: Tensor | None) -> DenseOperand:
+        setting = (x, self.modes, self.precision, self._peak)
+        return MaskedOperand(*setting, mask) if self._incomplete else DenseOperand(*setting)
+
+    def _part(self, slab: Slab) -> Part:
+        first, size = slab.window[self._stream.axis].start, slab.x.shape[self._stream.axis]
+        return Part(
+            self._operand(slab.x, slab.mask),
+            self._cut,
+            lambda values, axis: values.narrow(axis, first, size).contiguous(),
+        )
+
+    def _slabs(self) -> Iterator[Slab]:
+        for slab in self._stream:
+            if self._filling is not None:
+                core, factors = self._part(slab).model(*self._filling)
+                stored = core.permute(self.modes), [factors[mode] for mode in self.modes]
+                cells = torch.empty_like(slab.x)
+                tucker_residual(slab.x, *stored, Observed(slab.mask), cells)
+                slab = Slab(slab.window, cells, None)
+            yield slab
+
+    def _over_parts(self, work: Callable[[Part], Tensor], axis: int | None = None) -> Tensor:
+        out = None
+        for slab in self._slabs():
+            result = work(self._part(slab))
+            if axis is None:
+                out = result if out is None else out.add_(result)
+            else:
+                if out is None:
+                    shape = [*result.shape]
+                    shape[axis] = self.shape[self._cut]
+                    out = result.new_empty(shape)
+                first = slab.window[self._stream.axis].start
+                out.narrow(axis, first, result.shape[axis]).copy_(result)
+            del result, slab  # before the next are made
+        assert out is not None
+        return out
+
+    def require(self, needed: int, remedy: str) -> None:
+        self._stream.reserve(needed)
+        super().require(needed, remedy)
+
+    def make_room(self, needed: int) -> bool:
+        return self._stream.lend(needed)
+
+    def _stored(self, modes: Sequence[int]) -> tuple[int, ...]:
+        return tuple(map(self.modes.index, modes))
+
+    def _contracted(self, factors: Sequence[Tensor], one_pass: config.Pass, ones: bool) -> Tensor:
+        """The partial result of a pass, `(columns, *kept axes)`."""
+        kept = one_pass.kept(len(self.shape))
+        out = factors[0].new_zeros(len(factors[0]), *(self._stream.shape[a] for a in kept))
+        for window, x, mask in self._slabs():
+            observed = Observed(mask, ones) if self._incomplete else None
+            own = [factor[:, part] for factor, part in zip(factors, window, strict=True)]
+            target = out[:, *(window[a] for a in kept)]
+            # With no more columns than this, a product is no larger than the slab.
+            step = around(x.shape, one_pass.first, one_pass.stop)[1]
+            for column in range(0, len(out), step):
+                some = slice(column, column + step)
+                rows = [factor[some].contiguous() for factor in own]
+                peak = 1.0 if ones else self._peak
+                product = mttkrp.contract(x, rows, one_pass, self.precision, peak, observed)
+                target[some].add_(product.view(target[some].shape))
+                del product
+        return out
+
+    def _mttkrps(
+        self, factors: Sequence[Tensor], schedule: Sequence[int], ones: bool
+    ) -> Iterator[Tensor]:
+        def directly(part: Part) -> Tensor:
+            serve = part.missing.counted if ones else part.operand.mttkrps
+            return next(serve(part.factors(factors), [mode]))
+
+        stream, columns = self._stream, [factors[mode].flatten(0, 1) for mode in self.modes]
+        # With missing cells, solvers draw on two of these generators at once.
+        element = self.dtype.itemsize * (2 if self._incomplete else 1)
+        slabs = config.Slabs(stream.axis, stream.step, self.device.type == "cuda")
+        setting = (stream.shape, len(columns[0]), slabs)
+        for one_pass in config.plan_in_slabs(
+            *setting, self._stored(schedule), stream.lendable // element
+        ):
+            if len(one_pass.serves) == 1:
+                mode = self.modes[one_pass.serves[0]]
+                yield self._for_mode(directly, mode)
+                continue
+            stream.lend(element * config.held_in_slabs(*setting, one_pass))
+            products = mttkrp.serve(self._contracted(columns, one_pass, ones), columns, one_pass)
+            yield from (product.view(*factors[0].shape[:2], -1) for product in products)
+
+    def mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
+        return self._mttkrps(factors, schedule, ones=False)
+
+    def counted(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
+        return self._mttkrps(factors, schedule, ones=True)
+
+    def workspace(self, columns: int, schedule: Sequence[int]) -> int:
+        own = max(part.workspace(columns, [mode]) for part in self._samples for mode in {*schedule})
+        return own + 2 * columns * max(self.shape) * self.dtype.itemsize
+
+    def ttm_chains(self, matrices: Matrices, schedule: Sequence[int]) -> Iterator[Tensor]:
+        due = [*schedule]
+        while due:
+            # The product along one mode serves all the turns before that mode's own.
+            runs = {
+                mode: ([*takewhile(mode.__ne__, due)], matrix)
+                for mode, matrix in enumerate(matrices)
+                if matrix is not None
+            }
+            for mode in sorted(runs, key=lambda mode: -len(runs[mode][0])):
+                run, matrix = runs[mode]
+                if len(run) > 1 and self.make_room(self._bytes_along(mode, len(matrix))):
+                    partial = self._along(mode, matrix)
+                    for turn in run:
+                        yield partial.ttm_chain(without(without(matrices, mode), turn))
+                    del partial, due[: len(run)]
+                    break
+            else:
+                yield self.ttm_chain(without(matrices, due.pop(0)))
+
+    def chain_workspace(self, ranks: Sequence[int | None]) -> int:
+        return max(part.chain_workspace(ranks) for part in self._samples)
+
+    def gram_workspace(self, mode: int, rows: int) -> int:
+        if mode == self._cut:
+            return self._bytes_along(mode, 1)
+        return max(part.gram_workspace(mode, rows) for part in self._samples)
+
+    def filled(self, core: Tensor, factors: Matrices) -> Operand:
+        whole = copy(self)
+        whole._incomplete, whole._peak, whole._filling = False, None, (core, [*factors])
+        vars(whole).pop("squared_norm", None)
+        return whole

@@ -1,0 +1,161 @@
+"""A fit's state in a file: saved at intervals, and resumed for the same data and settings."""
+
+import json
+import math
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warpfit.data.operands.protocols import Operand
+from warpfit.data.storage import container
+from warpfit.data.storage.files import try_destination
+from warpfit.runtime.group import Group
+
+_LAYOUT = 1  # of the solvers' states
+_LONGEST_WAIT = 60  # seconds
+_AT_RISK = 0.1  # the share of the work so far that may be unsaved
+_MOST_COST = 0.05  # the share of the time that saving may take
+_SAME_DATA = 1e-11  # sums in float64 differ by less, however they are split
+
+
+def _taken_apart(state: Any, arrays: dict[str, np.ndarray]) -> Any:
+    """Nested lists and dicts for JSON, with their arrays moved to `arrays`."""
+    if isinstance(state, (Tensor, np.ndarray)):
+        name, is_tensor = str(len(arrays)), isinstance(state, Tensor)
+        arrays[name] = state.numpy(force=True) if isinstance(state, Tensor) else state
+        return {"@": name, "tensor": is_tensor}
+    if isinstance(state, dict):
+        return {name: _taken_apart(part, arrays) for name, part in state.items()}
+    if isinstance(state, (list, tuple)):
+        return [_taken_apart(part, arrays) for part in state]
+    return state
+
+
+def _assembled(state: Any, arrays: dict[str, np.ndarray], device: torch.device) -> Any:
+    if isinstance(state, dict) and "@" in state:
+        array = arrays[state["@"]]
+        return torch.tensor(array, device=device) if state["tensor"] else array
+    if isinstance(state, dict):
+        return {name: _assembled(part, arrays, device) for name, part in state.items()}
+    if isinstance(state, list):
+        return [_assembled(part, arrays, device) for part in state]
+    return state
+
+
+def _checksum(arrays: dict[str, np.ndarray], details: dict[str, Any]) -> int:
+    rest = {name: part for name, part in details.items() if name != "checksum"}
+    total = zlib.crc32(json.dumps(rest).encode())
+    for name in sorted(arrays):
+        array = np.ascontiguousarray(arrays[name])
+        total = zlib.crc32(array.data, zlib.crc32(f"{array.dtype}{array.shape}".encode(), total))
+    return total
+
+
+def _fingerprint(operand: Operand) -> list[float]:
+    """The norm, and the distance to a fixed random tensor, which depends on every cell's place."""
+    rng = np.random.RandomState(0)  # whose numbers NumPy never changes
+    rows = [torch.from_numpy(rng.randn(1, size) / math.sqrt(size)) for size in operand.shape]
+    weight = torch.tensor([math.sqrt(operand.squared_norm)], dtype=torch.float64)
+    distance = operand.squared_residual(
+        weight.to(operand.device), [row.to(operand.device, operand.dtype) for row in rows]
+    )
+    return [operand.exponent, operand.squared_norm, distance]
+
+
+class Checkpoint:
+    """With no `path` it does nothing. Only the first process of a group touches the file."""
+
+    def __init__(self, path: Path | None, settings: dict[str, Any], group: Group) -> None:
+        self._path, self._settings, self._group = path, settings, group
+        self._content, self._data, self._is_unproven = None, [0.0], False
+        self._began = self._due = monotonic()
+        if path is not None:
+            with group.together():
+                content = None if group.rank else self._read(path)
+            self._content = group.of_first(content)
+
+    def _refusal(self, cause: str) -> ValueError:
+        return ValueError(
+            f"the checkpoint {self._path} {cause}. Delete it to start afresh, or give another path"
+        )
+
+    def _read(self, path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]] | None:
+        try_destination(path, is_checkpoint=True)
+        if not path.exists():
+            return None
+        try:
+            kind, arrays, details = container.read(path)
+        except ValueError:
+            kind = None
+        if kind != container.CHECKPOINT:
+            raise ValueError(f"{path} is not a checkpoint, or is damaged. Give another path")
+        is_whole = isinstance(details, dict) and isinstance(details.get("settings"), dict)
+        if not (is_whole and details.keys() >= {"layout", "state", "data"}):
+            raise self._refusal("is damaged")
+        if details["layout"] != _LAYOUT:
+            raise self._refusal("is from another release of warpfit")
+        if "checksum" in details and details["checksum"] != _checksum(arrays, details):
+            raise self._refusal("is damaged")
+        self._require_same(details, self._settings.keys() - {"dtype"})
+        return arrays, details
+
+    def _require_same(self, details: dict[str, Any], names: Collection[str]) -> None:
+        for name, value in self._settings.items():
+            if name in names and (saved := details["settings"].get(name)) != value:
+                raise self._refusal(f"has other settings: its {name} is {saved}, not {value}")
+
+    def dtype_for(self, dtype: torch.dtype, is_default: bool) -> torch.dtype:
+        """The type to fit in. A fit that began in float32 by default goes on in it."""
+        if self._content is not None:
+            if is_default and self._content[1]["settings"].get("dtype") == "float32":
+                dtype, self._settings["dtype"] = torch.float32, "float32"
+            self._require_same(self._content[1], ["dtype"])
+        return dtype
+
+    @contextmanager
+    def resuming(self) -> Iterator[None]:
+        """Around the fit. Without a checksum, damage shows only once the solver uses the state."""
+        try:
+            yield
+        except (LookupError, TypeError, AttributeError, RuntimeError) as error:
+            if not self._is_unproven or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise self._refusal(f"is damaged ({error!r})") from error
+
+    def resumed(self, operand: Operand) -> Any:
+        """The state that was saved, if any, with its tensors on the operand's device."""
+        if self._path is None:
+            return None
+        self._data, content, self._content = _fingerprint(operand), self._content, None
+        if content is None:
+            return None
+        arrays, details = content
+        self._is_unproven = "checksum" not in details
+        if not np.allclose(details["data"], self._data, _SAME_DATA, 0):
+            raise self._refusal("is of other data")
+        return _assembled(details["state"], arrays, operand.device)
+
+    def offer(self, state: Callable[[], Any], *, now: bool = False) -> None:
+        """Save `state()` if it is time."""
+        if self._path is None or not self._group.any(now or monotonic() >= self._due):
+            return
+        arrays: dict[str, np.ndarray] = {}
+        before, details = monotonic(), {"state": _taken_apart(state(), arrays)}
+        details |= {"layout": _LAYOUT, "settings": self._settings, "data": self._data}
+        details["checksum"] = _checksum(arrays, details)
+        with self._group.together():
+            if not self._group.rank:
+                container.write(self._path, container.CHECKPOINT, arrays, details)
+        after = monotonic()
+        wanted = min(_AT_RISK * (after - self._began), _LONGEST_WAIT)
+        self._due = after + max(wanted, (after - before) / _MOST_COST)
+
+
+NO_CHECKPOINT = Checkpoint(None, {}, Group())

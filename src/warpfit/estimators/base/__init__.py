@@ -1,0 +1,111 @@
+"""What every estimator does with its input and its device."""
+
+from numbers import Integral
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from warpfit.data.inputs import checks
+from warpfit.data.inputs.alignment import first_swap, order_of
+from warpfit.data.inputs.arrays import as_array
+from warpfit.data.inputs.labels import default_axes, labels_along
+from warpfit.data.inputs.sparse import is_sparse
+from warpfit.data.inputs.wrappers import is_instance, unwrapped
+from warpfit.runtime.warning import keeping_filters
+
+
+def as_samples(x: Any, name: str = "X") -> Any:
+    """A matrix of samples × features, uncopied where it can be. Hidden cells become NaN."""
+    if np.ma.isMaskedArray(x := unwrapped(x, name)) and np.ma.is_masked(x):
+        x = np.ma.filled(x.astype(np.result_type(x, np.float32)), np.nan)
+    if is_instance(x, "pandas", "DataFrame") and not all(t.kind == "O" for t in x.dtypes):
+        x = as_array(x, name)  # whose error names a column of text
+    if isinstance(x, torch.Tensor) and not is_sparse(x):
+        x = as_array(x, name)  # which refuses a DTensor
+    if not (is_sparse(x) or isinstance(x, torch.Tensor) or is_instance(x, "cupy", "ndarray")):
+        with keeping_filters():
+            x = check_array(x, ensure_all_finite=False, input_name=name)
+    if len(x.shape) != 2:
+        raise ValueError(f"{name} must be samples x features, but has shape {tuple(x.shape)}")
+    return x
+
+
+def legacy_generator(random_state: Any) -> np.random.RandomState:
+    """The generator that scikit-learn would use, so that a seed means the same here."""
+    if isinstance(random_state, np.random.Generator):
+        return np.random.RandomState(random_state.bit_generator)
+    if not (random_state is None or isinstance(random_state, np.random.RandomState)):
+        checks.at_least(random_state, "random_state", 0)
+    return check_random_state(random_state)
+
+
+class Estimator(BaseEstimator):
+    device: str | torch.device
+    verbose: int
+    # What a fit always sets, and a saved file must hold.
+    _fitted: ClassVar[tuple[str, ...]]
+    # Those of the features, if scikit-learn ignores them, as it does numbers and dates.
+    _feature_labels: np.ndarray | None = None
+
+    @property
+    def _progress(self) -> bool | None:
+        if not isinstance(self.verbose, (Integral, np.bool_)):
+            raise TypeError(f"verbose must be a whole number, not {self.verbose!r}")
+        return bool(self.verbose > 0) if self.verbose else None
+
+    def _check_fitted_shapes(self) -> None:
+        """Raise ValueError if loaded attributes do not belong together."""
+        raise NotImplementedError
+
+    def _note_features(self, X: Any, samples: Any, *, reset: bool) -> None:
+        """Record the number and names of the features, or compare them with those of the fit."""
+        named, labels = X, labels_along(X, 1)
+        if not hasattr(X, "columns"):
+            named = np.empty((0, samples.shape[1]))
+            if labels is not None and labels.dtype.kind == "U" and not pd.Index(labels).is_unique:
+                return self._note_repeated_names(labels, reset=reset)
+            if labels is not None:
+                named = pd.DataFrame(named, columns=labels)
+        with keeping_filters():
+            validate_data(self, named, reset=reset, skip_check_array=True)
+        if reset:
+            self._feature_labels = None if hasattr(self, "feature_names_in_") else labels
+        elif self._feature_labels is not None:
+            self._refuse_another_order(X, "X")
+
+    def _note_repeated_names(self, names: np.ndarray, *, reset: bool) -> None:
+        """Gene symbols often repeat, which scikit-learn refuses."""
+        if reset:
+            self.n_features_in_, self.feature_names_in_ = len(names), names.astype(object)
+            self._feature_labels = None
+        elif hasattr(self, "feature_names_in_"):
+            order_of(names, self.feature_names_in_.astype(str), "along its features, X")
+        if len(names) != self.n_features_in_:
+            raise ValueError(f"X has {len(names)} features, but the fit had {self.n_features_in_}")
+
+    def _refuse_another_order(self, x: Any, name: str) -> None:
+        """Other labels go by position, as in scikit-learn."""
+        known = getattr(self, "feature_names_in_", self._feature_labels)
+        if 1 not in default_axes(x) and (swap := first_swap(labels_along(x, 1), known)):
+            raise ValueError(
+                f"{name} has the fit's columns in another order: {swap[1]} stands before "
+                f"{swap[0]}. Put them in the order of the fit"
+            )
+
+    def _new_samples(self, X: Any) -> Any:
+        check_is_fitted(self)
+        samples = as_samples(X)
+        self._note_features(X, samples, reset=False)
+        return samples
+
+    @property
+    def _device_after_fit(self) -> str | torch.device:
+        """A fitted model also works on a machine that lacks its GPU."""
+        kind, _, index = str(self.device).partition(":")
+        absent = kind == "cuda" and int(index or 0) >= torch.cuda.device_count()
+        return "auto" if absent else self.device

@@ -1,0 +1,116 @@
+"""Estimators that hold their training data dense on one device, and predict in blocks."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.utils import Tags
+from torch import Tensor
+
+from warpfit.data.inputs import checks
+from warpfit.data.inputs.integers import IN_SQUARES
+from warpfit.data.inputs.samples import Samples
+from warpfit.estimators.base import Estimator, as_samples
+from warpfit.runtime.device import choose_device
+from warpfit.runtime.memory import working_on
+from warpfit.runtime.precision import Precision, check_precision
+
+# Gives a function of a block of rows, for tensors like its argument.
+Prepare = Callable[[Tensor], Callable[[Tensor], Tensor]]
+
+
+def auto_or(check: Callable[..., Any], value: Any, name: str, *limits: Any) -> Any:
+    """None for "auto"."""
+    if isinstance(value, str):
+        checks.one_of(value, name, ["auto"], "a number")
+        return None
+    return check(value, name, *limits)
+
+
+def on_host(values: Tensor) -> np.ndarray:
+    return values.to("cpu", copy=True, memory_format=torch.contiguous_format).numpy()
+
+
+def require_shapes(
+    name: str, arrays: Iterable[np.ndarray], shapes: Iterable[tuple[int, ...]]
+) -> None:
+    if (found := [array.shape for array in arrays]) != (expected := list(shapes)):
+        raise ValueError(f"the shapes of {name} are {found}, not {expected}")
+
+
+def working_type(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """A CPU rounds differently at the end of a vector loop, so a row's place would show."""
+    return torch.float64 if device.type == "cpu" else dtype
+
+
+class Dense(Estimator):
+    n_features_in_: int
+    dtype: Any
+    precision: Precision
+    random_state: Any
+    _allows_nan = False
+    _integer_limit = IN_SQUARES  # beyond it, `dtype=None` is float64
+
+    def _keep_parameters(self, arguments: dict[str, Any]) -> None:
+        """From the `locals()` of a constructor."""
+        for name in arguments.keys() - {"self"}:
+            setattr(self, name, arguments[name])
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse, tags.input_tags.allow_nan = True, self._allows_nan
+        return tags
+
+    def _note_kept_types(self, tags: Tags) -> Tags:
+        """For a transformer."""
+        fixed = self.dtype is not None and str(self.dtype)
+        tags.transformer_tags.preserves_dtype = [
+            name for name in ("float64", "float32") if not fixed or name in fixed
+        ]
+        return tags
+
+    @property
+    def _fitted_dtype(self) -> torch.dtype:
+        raise NotImplementedError
+
+    def _check_size(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        """A chance to refuse the data before it is copied."""
+
+    @contextmanager
+    def _fitting(self, X: Any, *, fresh: bool) -> Iterator[Tensor]:
+        """Yields the data on its device. If the fit fails, the model is as it was before."""
+        before = dict(vars(self))
+        try:
+            check_precision(self.precision)
+            samples = Samples(given := as_samples(X), allow_nan=self._allows_nan)
+            self._note_features(X, given, reset=fresh)
+            dtype = (
+                samples.dtype_for(self.dtype, self._integer_limit) if fresh else self._fitted_dtype
+            )
+            self._check_size(samples.shape, dtype)
+            device = choose_device(self.device if fresh else self._device_after_fit, samples.home)
+            with working_on(device):
+                yield samples.place(dtype, device)
+        except BaseException:
+            self.__dict__ = before
+            raise
+
+    def _mapped(self, X: Any, prepare: Prepare, dtype: torch.dtype | None = None) -> Tensor:
+        """On the device where `X` is."""
+        samples = Samples(self._new_samples(X), allow_nan=self._allows_nan)
+        dtype = dtype or self._fitted_dtype
+        device = choose_device(self._device_after_fit, samples.home)
+        wide = working_type(dtype, device)
+        with working_on(device):
+            function, parts = prepare(torch.empty(0, dtype=wide, device=device)), []
+            for x in samples.blocks(dtype, device):
+                part = function(x.to(wide))
+                parts.append(
+                    part.to(samples.home or "cpu", dtype if part.is_floating_point() else None)
+                )
+        result = torch.cat(parts) if len(parts) > 1 else parts[0]
+        if not torch.stack(result.aminmax()).isfinite().all():
+            raise ValueError("the model overflows on X. Scale X as the training data was scaled")
+        return result

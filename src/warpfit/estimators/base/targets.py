@@ -1,0 +1,118 @@
+"""The `y` and `sample_weight` of supervised estimators, on the host."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+import torch
+from sklearn.utils import check_array, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+
+from warpfit.data.inputs.arrays import to_numpy
+from warpfit.data.inputs.wrappers import is_instance
+from warpfit.runtime.warning import keeping_filters
+
+
+def _on_host(values: Any) -> Any:
+    if isinstance(values, torch.Tensor) or is_instance(values, "cupy", "ndarray"):
+        return to_numpy(values)
+    if np.ma.is_masked(values):
+        raise ValueError("y and sample_weight must have no masked value. Drop those samples")
+    return values.toarray() if scipy.sparse.issparse(values) else values
+
+
+@keeping_filters()
+def as_targets(y: Any, count: int, *, numeric: bool) -> np.ndarray:
+    """With one axis unless it has several columns."""
+    if y is None:  # scikit-learn's checks look for these words
+        raise ValueError("this estimator requires y to be passed, but the target y is None")
+    y = check_array(
+        _on_host(y), ensure_2d=False, dtype=np.float64 if numeric else None, input_name="y"
+    )
+    if y.dtype.kind in "OmM" and (absent := pd.isna(y)).any():
+        raise ValueError(f"y has a missing label in row {absent.nonzero()[0][0]}. Drop that sample")
+    if len(y) != count:
+        raise ValueError(f"X and y have inconsistent numbers of samples: {count} and {len(y)}")
+    return column_or_1d(y, warn=not numeric) if y.shape[1:] == (1,) else y
+
+
+def is_indicator(y: np.ndarray) -> bool:
+    """Whether class labels have a column for each class."""
+    if y.ndim == 2 and not np.isin(y, [0, 1]).all():
+        raise ValueError("y has several columns, so it must hold only 0 and 1: a column a label")
+    return y.ndim == 2
+
+
+@keeping_filters()
+def classes_of(y: np.ndarray, given: Any = None) -> np.ndarray:
+    if is_indicator(y):
+        return np.arange(y.shape[1])
+    if given is not None:
+        return np.unique(np.array([*_on_host(given)]))  # so that objects get their own type
+    check_classification_targets(y)
+    return np.unique(y)
+
+
+def single_labels(y: Any, count: int) -> np.ndarray:
+    if (y := as_targets(y, count, numeric=False)).ndim > 1:
+        raise ValueError(f"y must have one class for each sample, but has shape {y.shape}")
+    return y
+
+
+def several_classes(y: np.ndarray, given: Any = None) -> np.ndarray:
+    if len(classes := classes_of(y, given)) < 2:
+        raise ValueError(f"y has only 1 class, {classes[0]}, but needs at least 2")
+    return classes
+
+
+def first_call(model: Any, classes: Any) -> bool:
+    """Of a classifier's `partial_fit`."""
+    if (fresh := not hasattr(model, "classes_")) and classes is None:
+        raise ValueError("classes must be passed on the first call to partial_fit")
+    return fresh
+
+
+def require_same_classes(y: np.ndarray, given: Any, known: np.ndarray) -> None:
+    if given is not None and not np.array_equal(classes_of(y, given), known):
+        raise ValueError(f"classes={given!r} is not the same as on last call: {known}")
+
+
+def positions(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Of each label in `classes`."""
+    present, inverse = np.unique(y, return_inverse=True)
+    known = {label: i for i, label in enumerate(classes.tolist())}
+    if unknown := [label for label in present.tolist() if label not in known]:
+        raise ValueError(f"y has {unknown[:5]}, which are not among the classes {classes}")
+    return np.array([known[label] for label in present.tolist()])[inverse]
+
+
+def chosen_classes(scores: torch.Tensor) -> torch.Tensor:
+    """Two classes have one column, which is positive for the second."""
+    return scores.argmax(1) if scores.shape[1] > 1 else (scores[:, 0] > 0).long()
+
+
+def share_of_each(
+    strata: np.ndarray, share: float, generator: np.random.RandomState | np.random.Generator
+) -> np.ndarray:
+    """A mask with that share of each stratum. Each keeps a sample to train on."""
+    order, held = generator.permutation(len(strata)), np.zeros(len(strata), bool)
+    order = order[strata[order].argsort(kind="stable")]
+    for rows in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
+        held[rows[: min(round(share * len(rows)), len(rows) - 1)]] = True
+    return held
+
+
+@keeping_filters()
+def weights_of(sample_weight: Any, count: int) -> np.ndarray | None:
+    if sample_weight is None:
+        return None
+    given = np.full(count, sample_weight) if np.isscalar(sample_weight) else _on_host(sample_weight)
+    weights = check_array(given, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    if weights.shape != (count,):
+        raise ValueError(f"sample_weight must have shape ({count},), not {weights.shape}")
+    if weights.min() < 0 or weights.max() < 1e-30:
+        raise ValueError(
+            "sample_weight must have no negative weight, and not be all zero or nearly so"
+        )
+    return weights

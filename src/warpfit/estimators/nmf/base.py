@@ -1,0 +1,108 @@
+"""The use of fitted components, which both NMF estimators share."""
+
+from copy import copy
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.validation import check_is_fitted
+
+from warpfit.data.inputs import checks
+from warpfit.data.inputs.arrays import as_array, float_type, like, to_tensor
+from warpfit.data.inputs.source import Source
+from warpfit.data.operands.protocols import Operand
+from warpfit.decomposition.job import require_same
+from warpfit.decomposition.options import warn_of_unseen_slices
+from warpfit.estimators.base import Estimator
+from warpfit.estimators.nmf.options import (
+    as_result,
+    nonnegative_factor,
+    operand_of,
+    source_of,
+    warn_of_no_convergence,
+)
+from warpfit.runtime.memory import require, working_on
+from warpfit.runtime.precision import Precision
+from warpfit.solvers.nmf.encode import encode
+from warpfit.solvers.nmf.problem import Settings
+
+
+class NMFBase(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
+    components_: np.ndarray
+    n_components_: int
+    dtype: Any
+    precision: Precision
+    verbose: int
+    max_memory: int | str | None = None
+
+    def _settings(self) -> Settings:
+        raise NotImplementedError
+
+    def _operand(self, source: Source, rank: int, device: torch.device, dtype: Any) -> Operand:
+        options = {"dtype": dtype, "precision": self.precision, "max_memory": self.max_memory}
+        return operand_of(source, rank, self._settings(), device, **options)
+
+    def _source(self, X: Any) -> Source:
+        """Of a fit, which records the features only once it has succeeded."""
+        source = source_of(X)
+        copy(self)._note_features(X, source, reset=True)
+        return source
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.components_)
+
+    def _check_fitted_shapes(self) -> None:
+        if self.components_.shape != (self.n_components_, self.n_features_in_):
+            raise ValueError("its components do not match its sizes")
+
+    def transform(self, X: Any) -> Any:
+        """W for new samples, with the components fixed. NaN is left out."""
+        check_is_fitted(self)
+        self._note_features(X, source := source_of(X), reset=False)
+        settings, rank = self._settings(), len(self.components_)
+        sweeps = rank if settings.solver == "cd" else settings.likely_sweeps
+        device = source.device_for(self._device_after_fit, rank, sweeps)
+        # Users also set the components themselves, to project onto known ones.
+        shape = (rank, source.shape[1])
+        h = nonnegative_factor(self.components_, "components_", shape)
+        dtype = self.dtype
+        if (
+            dtype is None
+            and float_type(source.values) is None
+            and as_array(self.components_, "components_").itemsize == 4
+        ):
+            dtype = "float32"  # however large the integers are
+        require_same(source.shards.group, components_=h, dtype=self.dtype, **vars(settings))
+        with working_on(device):
+            operand = self._operand(source, len(h), device, dtype)
+            warn_of_unseen_slices(operand, source.labels, [0], "X")
+            problem, fitted = encode(operand, settings, h.to(device), self._progress)
+            if not fitted.converged:
+                warn_of_no_convergence(settings)
+            return like(as_result(problem.in_users_units(fitted.factors[0], 0).T, operand.dtype), X)
+
+    def inverse_transform(self, X: Any) -> Any:
+        """The data that the usages `X` stand for: `X @ components_`."""
+        check_is_fitted(self)
+        w = as_array(X.toarray() if scipy.sparse.issparse(X) else X, "X")
+        rank, features = self.components_.shape
+        if w.shape[-1:] != (rank,):
+            raise ValueError(
+                f"X must have {rank} columns, one a component, not shape {tuple(w.shape)}"
+            )
+        if isinstance(w, np.ndarray):
+            return w @ self.components_
+        dtype = checks.solver_dtype(w, None)
+        require(
+            w.numel() // rank * features * dtype.itemsize, w.device, "Take fewer samples at a time"
+        )
+        return like(w.to(dtype) @ to_tensor(self.components_, dtype, w.device), X)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.positive_only = tags.input_tags.sparse = tags.input_tags.allow_nan = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"] if self.dtype is None else []
+        return tags

@@ -1,0 +1,104 @@
+"""The arguments and warnings that `NMF`, `SemiSupervisedNMF` and `consensus_nmf` share."""
+
+import math
+import warnings
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import torch
+from sklearn.exceptions import ConvergenceWarning
+from torch import Tensor
+
+from warpfit.data.inputs import checks
+from warpfit.data.inputs.disk import DiskArray, left_on_disk
+from warpfit.data.inputs.labels import labels_of
+from warpfit.data.inputs.shards import is_sharded
+from warpfit.data.inputs.source import Source
+from warpfit.data.inputs.wrappers import Labelled, unwrapped
+from warpfit.data.operands.protocols import Operand
+from warpfit.decomposition.options import init_array
+from warpfit.estimators.base import as_samples
+from warpfit.runtime.memory import parse_budget
+from warpfit.runtime.precision import Precision, check_precision
+from warpfit.solvers.nmf.problem import Settings
+from warpfit.solvers.nmf.steps import bytes_needed
+
+INITS = (None, "random", "nndsvd", "nndsvda", "nndsvdar")
+_BETAS = {"frobenius": 2.0, "kullback-leibler": 1.0, "itakura-saito": 0.0}
+
+
+def beta_of(beta_loss: Any) -> float:
+    if isinstance(beta_loss, Real) and math.isfinite(beta_loss):
+        # The formula for any β divides by β(β − 1), and a grid of steps of 0.1 misses 1 narrowly.
+        whole = round(beta := float(beta_loss))
+        return float(whole) if abs(beta - whole) < 1e-5 else beta
+    return _BETAS[checks.one_of(beta_loss, "beta_loss", [*_BETAS], "a number")]
+
+
+def settings_of(solver: Any, beta_loss: Any, tol: Any, max_iter: Any, step: Any = 1) -> Settings:
+    beta = beta_of(beta_loss)
+    allowed = {"cd": beta == 2, "mu": True, "additive": beta in (1, 2)}
+    if not allowed[checks.one_of(solver, "solver", [*allowed])]:
+        raise ValueError(f"solver {solver!r} cannot take beta_loss={beta_loss!r}. Use solver='mu'")
+    if not 0 < checks.non_negative(step, "step") < 2:
+        raise ValueError(f"step must be above 0 and below 2, not {step}")
+    tol, max_iter = checks.non_negative(tol, "tol"), checks.at_least(max_iter, "max_iter", 1)
+    return Settings(solver, beta, tol, max_iter, float(step))
+
+
+def init_for(init: str | None, rank: int, shape: tuple[int, ...]) -> str:
+    if init is None:
+        return "nndsvda" if rank <= min(shape) else "random"
+    if init != "random" and rank > min(shape):
+        raise ValueError(
+            f"init={init!r} gives at most {min(shape)} components for data of shape {shape}, not "
+            f"{rank}. Use fewer, or init='random'"
+        )
+    return init
+
+
+def source_of(x: Any, name: str = "X") -> Source:
+    """As scikit-learn takes samples, but an HDF5 data set or a shard is left where it is."""
+    named = labels_of(x, 2)
+    if not (is_sharded(x := left_on_disk(unwrapped(x, name))) or isinstance(x, DiskArray)):
+        x = as_samples(x, name)
+    elif x.ndim != 2:
+        raise ValueError(f"{name} must be samples x features, but has shape {tuple(x.shape)}")
+    return Source(Labelled(x, *named), None, name, signed=False)
+
+
+def operand_of(
+    source: Source,
+    rank: int,
+    settings: Settings,
+    device: torch.device,
+    *,
+    dtype: Any,
+    precision: Precision,
+    max_memory: int | str | None = None,
+) -> Operand:
+    check_precision(precision)
+    dtype, budget = source.dtype_for(dtype), parse_budget(max_memory)
+    needs = partial(bytes_needed, rank=rank, models=1, settings=settings)
+    return source.operand(dtype, device, precision, budget, needs=needs)
+
+
+def warn_of_no_convergence(settings: Settings) -> None:
+    if settings.tol:
+        message = f"NMF did not converge in {settings.max_iter} iterations. Raise max_iter or tol"
+        warnings.warn(message, ConvergenceWarning, stacklevel=4)
+
+
+def nonnegative_factor(factor: Any, name: str, shape: tuple[int, int]) -> Tensor:
+    """In float64 on the host. Do not write to it."""
+    if ((values := init_array(factor, name, shape)) < 0).any():
+        raise ValueError(f"{name} must have no negative value")
+    return values
+
+
+def as_result(factor: Tensor, dtype: torch.dtype) -> Tensor:
+    narrow = factor.to(dtype).contiguous()
+    if not narrow.isfinite().all():
+        raise ValueError("the result is too large for its type. Scale the data, or use float64")
+    return narrow

@@ -1,0 +1,40 @@
+"""`left @ x @ right.T` for each of many small matrices x."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from warpfit.ops.kron_matmul import config, reference
+from warpfit.runtime.device import KERNEL_DTYPES, spec_of
+
+Product = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+
+
+def prepare(
+    count: int,
+    given: tuple[int, int],
+    made: tuple[int, int],
+    transposed: bool,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Product:
+    """A function `(x, left, right, bias)` of contiguous tensors, whose result has a row a sample.
+
+    With `transposed` it takes the factors' transposes.
+    """
+    spec = spec_of(device) if dtype in KERNEL_DTYPES else None
+    if not (spec and (plan := config.plan(count, given, made, dtype.itemsize, spec))):
+        return partial(reference.kron_matmul, given, transposed)
+    from warpfit.ops.kron_matmul import gpu
+
+    launch = gpu.launcher(plan, given + made, transposed, dtype, device, spec)
+    width = made[0] * made[1]
+
+    def by_kernel(x: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+        out, offsets = x.new_empty(count, width), 0 if bias is None else bias.data_ptr()
+        launch(x.data_ptr(), left.data_ptr(), right.data_ptr(), offsets, out.data_ptr(), count)
+        return out
+
+    return by_kernel

@@ -1,0 +1,76 @@
+"""Which way a call goes: straight to its kernel, through conversion, or to a registered op."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from warpfit.ops.layout import Layout
+from warpfit.products.inputs import PRODUCT_DTYPES
+
+# A dense tensor's layout, type and device; () for any other array, and None for None.
+Description = tuple[Any, ...] | None
+
+
+def describe(x: Any) -> Description:
+    """All that a product's plan depends on, as a key that is quick to make and to hash.
+
+    Calls are judged and planned once for each set of descriptions, which keeps them quick.
+    """
+    if isinstance(x, Tensor) and x.layout is torch.strided and not x.is_neg():
+        return x.shape, x.stride(), x.is_conj(), x.dtype, x.device
+    return None if x is None else ()
+
+
+def ready(
+    required: Sequence[Description], optional: Sequence[Description] = ()
+) -> tuple[torch.dtype, torch.device] | None:
+    """The one floating type and device of these tensors, or None if they need `through_tensors`."""
+    given = [*required, *(x for x in optional if x is not None)]
+    kinds = {x[3:] if x else None for x in given}
+    return kind if len(kinds) == 1 and (kind := kinds.pop()) and kind[0] in PRODUCT_DTYPES else None
+
+
+def layout_of(x: Description) -> Layout:
+    assert x
+    return Layout(tuple(x[0]), x[1], x[2])
+
+
+def needs_graph(*tensors: Tensor | None) -> bool:
+    """Whether autograd or a tracer must see the call, which a bare launch would hide."""
+    if forward_ad._current_level >= 0 and any(
+        x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors
+    ):
+        raise TypeError("forward-mode differentiation is not supported. Use backward()")
+    if torch.is_grad_enabled():
+        for x in tensors:
+            if x is not None and x.requires_grad:
+                return True
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def can_trace(arrays: Sequence[Any], scalars: Sequence[Any] = ()) -> bool:
+    """Whether torch.compile can keep a call in its graph. Other calls run eagerly."""
+    tensors = all(x is None or isinstance(x, Tensor) for x in arrays)
+    return tensors and all(isinstance(value, (int, float, complex)) for value in scalars)
+
+
+def is_bare(tensors: Sequence[Tensor]) -> bool:
+    """Whether nothing in PyTorch would record or alter a call on these, and they are all alike."""
+    if (
+        torch.compiler.is_compiling()
+        or forward_ad._current_level >= 0
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch.overrides.has_torch_function(tensors)
+    ):
+        return False
+    recording, dtype, device = torch.is_grad_enabled(), tensors[0].dtype, tensors[0].get_device()
+    for x in tensors:
+        if x.dtype is not dtype or x.get_device() != device or (recording and x.requires_grad):
+            return False
+    return True

@@ -1,0 +1,1 @@
+"""Compiled loops for the CPU, their SIMD vectors and their threads."""

@@ -1,0 +1,1 @@
+"""Compiling and launching CUDA kernels, graph replay, and copies to a GPU."""

@@ -1,0 +1,1 @@
+"""Training of layered networks, and of populations of Multiple Back-Propagation networks."""

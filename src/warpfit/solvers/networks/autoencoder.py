@@ -1,0 +1,55 @@
+"""Denoising autoencoders: a layer at a time, then the whole stack."""
+
+import numpy as np
+from torch import Tensor
+
+from warpfit.ops.layers.passes import Noise
+from warpfit.solvers.networks.health import require_room
+from warpfit.solvers.networks.layer import Layer
+from warpfit.solvers.networks.steps import Optimiser, Targets, backpropagation, tied_denoising
+from warpfit.solvers.networks.unsupervised import Settings, logit_of_mean, train
+
+_START_SCORE = 0.2  # of the mean sample, so that no rectifier starts dead
+
+
+def _optimiser(settings: Settings) -> Optimiser:
+    return Optimiser(settings.rule, settings.rate or 1e-3, settings.alpha)
+
+
+def train_stack(
+    title: str,
+    layers: list[Layer],
+    x: Tensor,
+    noise: Noise,
+    settings: Settings,
+    generator: np.random.RandomState,
+) -> list[float]:
+    """Encoders and decoders, each with weights of its own. Returns each epoch's loss."""
+    batch, optimiser = settings.batch_for(len(x)), _optimiser(settings)
+    require_room([x.shape[1], *(len(layer.weights) for layer in layers)], batch, x)
+    phases = backpropagation(layers, x, Targets(x), batch, optimiser, corruption=noise)
+    return train(title, phases, optimiser, len(x), settings, generator)
+
+
+def train_layer(
+    title: str,
+    encoder: Layer,
+    x: Tensor,
+    output: str,
+    noise: Noise,
+    settings: Settings,
+    generator: np.random.RandomState,
+    *,
+    tied: bool,
+) -> tuple[Layer, list[float]]:
+    """The decoder, whose activation is `output`, and each epoch's loss."""
+    encoder.bias.copy_(_START_SCORE - encoder.weights @ x.mean(0))
+    encoder.input_bias.copy_(logit_of_mean(x) if output == "logistic" else x.mean(0))
+    if not tied:
+        decoder = encoder.reversed(output)
+        return decoder, train_stack(title, [encoder, decoder], x, noise, settings, generator)
+    batch, optimiser = settings.batch_for(len(x)), _optimiser(settings)
+    require_room(encoder.weights.shape, batch, x)
+    phases = tied_denoising(encoder, x, output, batch, optimiser, noise)
+    curve = train(title, phases, optimiser, len(x), settings, generator)
+    return encoder.reversed(output), curve

@@ -1,0 +1,62 @@
+"""Full-batch training by SciPy's L-BFGS, on the kernels' gradients."""
+
+from collections.abc import Callable
+
+import numpy as np
+import scipy.optimize
+import torch
+from torch import Tensor
+
+from warpfit.solvers.networks.epochs import Epochs
+from warpfit.solvers.networks.layer import Layer
+
+_STALLED = 2  # SciPy's status for a line search that found no lower point
+
+
+def _flat(matrices: list[Tensor]) -> np.ndarray:
+    return torch.cat([matrix.flatten() for matrix in matrices]).double().numpy(force=True)
+
+
+def minimise(
+    layers: list[Layer], epochs: Epochs, report: Callable[[int, str], None], **options: float
+) -> tuple[list[float], bool]:
+    """The first loss and each iteration's, and whether it converged within the limits in `options`.
+
+    An epoch must be one step of the rule "sum" at rate 1.
+    """
+    matrices = [layer.matrix[:-1] for layer in layers]
+    gradients = [epochs.optimiser.moments[i][0] for i in range(len(layers))]
+    curve: list[float] = []
+    tried: list[float] = []
+
+    def assign(point: np.ndarray) -> None:
+        parts = torch.tensor(point).to(matrices[0]).split([matrix.numel() for matrix in matrices])
+        for matrix, part in zip(matrices, parts, strict=True):
+            matrix.copy_(part.view(matrix.shape))
+
+    def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
+        assign(point)
+        torch._foreach_zero_(gradients)
+        loss = epochs.run(last=True)
+        tried.append(loss)
+        if not curve:
+            curve.append(loss)
+        return loss, _flat(gradients)
+
+    def note(intermediate_result: scipy.optimize.OptimizeResult) -> None:
+        curve.append(float(intermediate_result.fun))
+        report(len(curve) - 1, f"loss {curve[-1]:.5g}")
+
+    result = scipy.optimize.minimize(
+        loss_and_gradient,
+        _flat(matrices),
+        method="L-BFGS-B",
+        jac=True,
+        callback=note,
+        options=options,
+    )
+    assign(result.x)
+    # A search that rounding ends, among equal losses, has converged. One that overflows has not.
+    if result.status == _STALLED:
+        return curve, bool(np.allclose(tried[-3:], curve[-1], rtol=1e-3))
+    return curve, result.success and bool(np.isfinite(tried[-3:]).all())

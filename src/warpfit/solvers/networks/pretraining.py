@@ -1,0 +1,73 @@
+"""Give a network's hidden layers a start, each from the output of the last, without labels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warpfit.ops.layers.passes import Noise, OptimiserSettings
+from warpfit.runtime.precision import Precision
+from warpfit.solvers.networks.autoencoder import train_layer
+from warpfit.solvers.networks.boltzmann import BoltzmannMachine
+from warpfit.solvers.networks.layer import Layer, propagate
+from warpfit.solvers.networks.unsupervised import ADAM, Scaling, Settings, in_unit_range
+
+STRATEGIES = (None, "rbm", "autoencoder")
+
+_RULES = {"rbm": OptimiserSettings("sgd", 0.5), "autoencoder": ADAM}
+_MASKED = 0.3
+# An RBM's scores times these suit other units: tanh(z / 2) is 2 logistic(z) - 1.
+_RBM_GAINS = {"logistic": 1.0, "tanh": 0.5, "relu": 0.25, "identity": 0.25}
+
+
+def _looks_binary(x: Tensor) -> bool:
+    """Bernoulli units learn little from values that vary much less than a coin of their mean."""
+    variance, mean = torch.var_mean(x, 0, correction=0)
+    return in_unit_range(x) and bool(variance.sum() > (mean * (1 - mean)).sum() / 4)
+
+
+def _train(
+    title: str,
+    layer: Layer,
+    strategy: str,
+    x: Tensor,
+    settings: Settings,
+    generator: np.random.RandomState,
+) -> None:
+    scaling = None
+    if not _looks_binary(x):
+        # One scale for all inputs: a rarely active unit's own would blow up its weights.
+        scaling = Scaling.of(x)
+        varying = scaling.scale.where(x.amax(0) > x.amin(0), 0)
+        scaling = scaling._replace(scale=varying.mean() if varying.any() else scaling.scale)
+        x = scaling.applied(x)
+    if strategy == "rbm":
+        machine = BoltzmannMachine.start(x, len(layer.weights), scaling is not None, generator)
+        machine.train(title, x, settings, generator)
+        layer.matrix.copy_(machine.layer.matrix * _RBM_GAINS[layer.activation])
+    else:
+        output = "identity" if scaling else "logistic"
+        noise = Noise("drop", 0, _MASKED, 1 / (1 - _MASKED))
+        train_layer(title, layer, x, output, noise, settings, generator, tied=True)
+    if scaling:
+        layer.weights.div_(scaling.scale)
+        layer.bias.sub_(layer.weights @ scaling.mean)
+
+
+def pretrain(
+    layers: Sequence[Layer],
+    strategies: Sequence[str | None],
+    x: Tensor,
+    epochs: int | None,
+    generator: np.random.RandomState,
+    precision: Precision,
+    show: bool | None,
+) -> None:
+    """A layer with no strategy stays as it is."""
+    for i, (layer, strategy) in enumerate(zip(layers, strategies, strict=True)):
+        if strategy:
+            settings = Settings(_RULES[strategy], None, 0.0, None, epochs, precision, show)
+            _train(f"layer {i + 1}, {strategy}", layer, strategy, x, settings, generator)
+        if any(strategies[i + 1 :]):
+            x = propagate([layer], x)

@@ -1,0 +1,223 @@
+"""The kernels of k-means, SVM and SOM against float64 NumPy."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import minimize
+from scipy.spatial.distance import cdist
+
+from tests.helpers import DTYPES, INTERPRETED, distance, normal, wide
+from warpfit.data.operands.frame import Frame
+from warpfit.ops import smo
+from warpfit.ops.clusters import cluster_sums, squared_errors
+from warpfit.ops.distances import among, combine, nearest, pairwise, prepare, reference
+from warpfit.ops.distances.points import SQUARED, Function
+from warpfit.ops.online_map import online_map
+from warpfit.ops.online_map import reference as map_reference
+from warpfit.ops.smo import reference as smo_reference
+from warpfit.ops.smo.duals import Duals
+
+LIMIT = {torch.float32: 1e-6, torch.float64: 1e-13}
+# Rows, columns and features, on both sides of each tile's edge and each plan's switch.
+SHAPES = [(1, 1, 1), (16, 3, 5), (17, 65, 17), (129, 33, 64), (70, 130, 65), (33, 40, 203)]
+FORMULAS = {
+    "rbf": lambda squares, dots, gamma: np.exp(-gamma * squares),
+    "ukf": lambda squares, dots, gamma: (1 + gamma * squares) ** -3,
+    "poly": lambda squares, dots, gamma: (gamma * dots + 0.5) ** 3,
+    "sigmoid": lambda squares, dots, gamma: np.tanh(gamma * dots + 0.5),
+}
+each_type = pytest.mark.parametrize("dtype", DTYPES)
+
+
+def points(count, features, dtype, device, seed=0, precision="highest"):
+    x = normal(count, features, dtype=dtype, device=device, seed=seed)
+    return Frame(torch.zeros_like(x[0]), 1.0).points(x, precision)
+
+
+def function_for(kind, y):
+    gamma = torch.linspace(0.5, 1, len(y)).to(y.norms) / y.values.shape[1]
+    return Function(kind, gamma, y.norms.new_tensor([0.5, 3]))
+
+
+def squares(x, y):
+    return cdist(wide(x.values), wide(y.values), "sqeuclidean")
+
+
+def expected(x, y, function):
+    dots = wide(x.values) @ wide(y.values).T
+    return FORMULAS[function.kind](squares(x, y), dots, wide(function.gamma))
+
+
+def assert_nearest(labels, table, limit):
+    found = np.take_along_axis(table, labels.numpy(force=True)[:, None], 1)[:, 0]
+    assert (found <= table.min(1) + limit * table[np.isfinite(table)].max()).all()
+
+
+@each_type
+@pytest.mark.parametrize(("rows", "columns", "features"), SHAPES)
+def test_distances_and_nearest(rows, columns, features, dtype, device):
+    x, y = points(rows, features, dtype, device), points(columns, features, dtype, device, 1)
+    table, labels = squares(x, y), nearest(x, y)
+    assert distance(pairwise(x, y), table) < LIMIT[dtype]
+    assert_nearest(labels, table, LIMIT[dtype])
+    assert distance(squared_errors(x.values, y.values, labels), table.min(1)) < LIMIT[dtype]
+    if columns > 1:
+        table[range(rows), labels.tolist()] = np.inf
+        for search in (nearest, reference.nearest):
+            assert_nearest(search(x, y, labels), table, LIMIT[dtype])
+
+
+@pytest.mark.gpu
+@each_type
+@pytest.mark.parametrize("features", [20, 64, 784])
+def test_enough_rows_for_the_widest_tiles(features, dtype):
+    x, y = points(17_001, features, dtype, "cuda"), points(300, features, dtype, "cuda", 1)
+    function, weights = function_for("rbf", y), normal(300, 3, dtype=dtype, device="cuda")
+    table = torch.cdist(x.values.double(), y.values.double()).square().numpy(force=True)
+    assert_nearest(nearest(x, y), table, LIMIT[dtype])
+    assert distance(pairwise(x, y), table) < LIMIT[dtype] / 4
+    sums = np.exp(-wide(function.gamma) * table) @ wide(weights)
+    assert distance(combine(x, y, function, weights), sums) < 4 * LIMIT[dtype]
+
+
+@each_type
+def test_equal_points_are_at_zero_and_the_first_is_nearest(dtype, device):
+    x = points(70, 100, dtype, device)
+    twice = prepare(x.values.round().repeat(2, 1), "highest")
+    assert (pairwise(x, x, function_for("rbf", x)).diagonal() == 1).all()
+    assert (pairwise(x, x) >= 0).all()
+    assert nearest(twice[70:], twice).tolist() == [*range(70)]
+
+
+def test_rows_of_any_size_keep_their_precision(device):
+    sizes = torch.logspace(-12, 12, 25, device=device)[:, None]
+    values = normal(25, 40, dtype=torch.float32, device=device) * sizes
+    x = prepare(values, "highest")
+    product = Function("poly", torch.ones_like(x.norms), x.norms.new_tensor([0, 1]))
+    unit = wide(values) / wide(sizes)
+    assert distance(wide(pairwise(x, x, product)) / wide(sizes * sizes.T), unit @ unit.T) < 1e-6
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("high", 1e-5), ("fast", 1e-3)])
+def test_coarser_precisions(precision, limit, device):
+    x, y = (points(40, 150, torch.float32, device, seed, precision) for seed in (0, 1))
+    assert distance(pairwise(x, y), squares(x, y)) < limit
+    assert_nearest(nearest(x, y), squares(x, y), limit)
+
+
+@each_type
+@pytest.mark.parametrize("kind", FORMULAS)
+@pytest.mark.parametrize(("features", "outputs"), [(7, 1), (70, 35)])
+def test_kernel_functions(kind, features, outputs, dtype, device):
+    x, y = points(67, features, dtype, device), points(75, features, dtype, device, 1)
+    function, weights = function_for(kind, y), normal(75, outputs, dtype=dtype, device=device)
+    table = expected(x, y, function)
+    assert distance(pairwise(x, y, function), table) < LIMIT[dtype]
+    assert distance(combine(x, y, function, weights), table @ wide(weights)) < 2 * LIMIT[dtype]
+    part = combine(x, y[3:9], function[3:9], weights[3:9])
+    assert distance(part, table[:, 3:9] @ wide(weights[3:9])) < 2 * LIMIT[dtype]
+
+
+@each_type
+@pytest.mark.parametrize("count", [5, 70])
+def test_chosen_rows_and_sets(count, dtype, device):
+    x, rng = points(90, 70, dtype, device), np.random.default_rng(0)
+    function, (rows, slots) = function_for("rbf", x), (rng.permutation(90)[:count] for _ in "ab")
+    table, out = expected(x, x, function), x.norms.new_zeros(90, 90)
+    pairwise(
+        x, x, function, torch.tensor(rows, device=device), (out, torch.tensor(slots, device=device))
+    )
+    wanted = np.zeros((90, 90))
+    wanted[slots] = table[rows]
+    assert distance(out, wanted) < LIMIT[dtype]
+    sets = rng.integers(0, 90, (3, count))
+    found = among(x, function, torch.tensor(sets, device=device))
+    assert distance(found, table[sets[..., None], sets[:, None]]) < LIMIT[dtype]
+
+
+@pytest.mark.gpu
+def test_a_matrix_of_over_2_to_the_31_cells():
+    x = points(50_000, 4, torch.float32, "cuda")
+    assert distance(pairwise(x, x, SQUARED)[-5:], squares(x[-5:], x)) < 1e-6
+
+
+@each_type
+@pytest.mark.parametrize(("rows", "count"), [(1, 1), (70_000, 5), (300, 40_000)])
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.skipif(INTERPRETED, reason="it has no Triton kernel")
+def test_cluster_sums(rows, count, weighted, dtype, device):
+    rng, x = np.random.default_rng(0), normal(rows, 20, dtype=dtype, device=device) + 1
+    labels, weights = rng.integers(0, count, rows), rng.random(rows) if weighted else np.ones(rows)
+    sums = np.zeros((count, 21))
+    np.add.at(sums, labels, weights[:, None] * np.c_[wide(x), np.ones(rows)])
+    shares = x.new_tensor(weights) if weighted else None
+    found = cluster_sums(x, torch.tensor(labels, device=device).int(), count, shares)
+    assert distance(torch.cat(found, 1), sums) < LIMIT[dtype]
+
+
+def duals_for(problems, length, device):
+    labels = normal(problems, length, device=device).sign()
+    labels[:, :2] = labels.new_tensor([1, -1])
+    bounds = normal(problems, length, device=device, seed=1).abs()
+    bounds[:, 5::7] = 0
+    members = torch.arange(length, device=device).roll(3).repeat(problems, 1)
+    low, high, steps = -bounds * (labels < 0), bounds * (labels > 0), members.new_zeros(problems)
+    return Duals(members, torch.zeros_like(low), labels, low, high, steps)
+
+
+@each_type
+@pytest.mark.parametrize("size", [2, 31, 65, 300, 1024])
+def test_a_working_set_shrinks_its_gap_tenfold_within_its_bounds(size, dtype, device):
+    duals, x = duals_for(3, size + 9, device), points(size, 6, dtype, device)
+    sets = torch.arange(size, device=device).flip(0).repeat(3, 1)
+    kernel = torch.tensor(np.exp(-squares(x, x) / 6), device=device, dtype=dtype).repeat(3, 1, 1)
+    duals.slope.add_(1e9)  # only differences matter
+    for gap in (0.2, 0.02, 0.002):
+        before = duals.beta.clone()
+        changes = smo.solve_sets(duals, sets, kernel, 1e-9, 10**9)
+        assert torch.allclose(duals.beta, before.scatter_add(1, sets, changes), 0, 1e-15)
+        duals.slope.scatter_add_(1, sets, -(kernel.double() @ changes[..., None])[..., 0])
+        beta, slope, low, high = (wide(part[:, :size]) for part in duals[1:5])
+        assert ((low <= beta) & (beta <= high)).all()
+        assert abs(beta.sum(1)).max() < 1e-11
+        top = np.where(beta < high, slope, -np.inf).max(1)
+        assert (top - np.where(beta > low, slope, np.inf).min(1) < 1.01 * gap).all()
+
+
+def test_working_sets_reach_the_optimum_or_their_step_limit(device):
+    duals, x = duals_for(1, 20, device), points(20, 3, torch.float64, device)
+    sets, kernel = torch.arange(20, device=device)[None], np.exp(-squares(x, x))
+    labels, matrix = wide(duals.slope[0]).copy(), torch.tensor(kernel, device=device)[None]
+    for most in (3, 3, *[10**6] * 12):
+        duals.slope.sub_(smo.solve_sets(duals, sets, matrix, 1e-10, most) @ matrix[0])
+        assert most > 3 or duals.steps.item() == 3
+    best = minimize(
+        lambda beta: beta @ kernel @ beta / 2 - labels @ beta,
+        np.zeros(20),
+        bounds=np.c_[wide(duals.low[0]), wide(duals.high[0])],
+        constraints={"type": "eq", "fun": np.sum},
+        tol=1e-14,
+    )
+    assert distance(duals.beta[0], best.x) < 1e-5
+
+
+@each_type
+@pytest.mark.parametrize("update", [smo.update_slopes, smo_reference.update_slopes])
+def test_slopes_take_the_rows_that_have_slots(update, dtype, device):
+    duals, rows = duals_for(2, 300, device), normal(9, 310, dtype=dtype, device=device)
+    slots, changes = np.random.default_rng(0).integers(-1, 9, (2, 37)), normal(2, 37, device=device)
+    whole = np.einsum("pk,pkn->pn", wide(changes) * (slots >= 0), wide(rows)[slots])
+    wanted = wide(duals.slope) - np.take_along_axis(whole, duals.members.numpy(force=True), 1)
+    update(duals, rows, torch.tensor(slots, device=device), changes)
+    assert distance(duals.slope, wanted) < 1e-14
+
+
+@each_type
+@pytest.mark.parametrize(("count", "features"), [(1, 1), (9, 33), (2500, 4)])
+def test_the_online_rule(count, features, dtype, device):
+    units, places, x = normal(count, features), normal(count, 2), normal(40, features, seed=1)
+    schedule = normal(40, 2, seed=2).sigmoid()
+    found, *rest = (part.to(device, dtype, copy=True) for part in (units, places, x, schedule))
+    online_map(found, *rest)
+    map_reference.online_map(units, places, x, schedule)
+    assert distance(found, units) < 3 * LIMIT[dtype]

@@ -1,0 +1,174 @@
+"""Rows made to reach each accumulator at its limits. The CPU and the reference take them too."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+
+import warpfit as wf
+from tests.helpers import H100, RTX_3060
+from tests.sparse import assert_is_product, on, product_with_rows, random_csr, with_values
+from warpfit.ops import spgemm
+from warpfit.ops.csr import Csr
+from warpfit.ops.spgemm import config, reference
+
+WIDTH = 1 << 22
+TYPES = [
+    (np.float64, torch.int32),
+    (np.float32, torch.int32),
+    (np.complex64, torch.int64),
+    (np.complex128, torch.int32),
+    (np.float64, torch.int64),
+]
+
+
+def spread(outputs, span, rng):
+    """Sorted columns that reach exactly over `span`, from an odd place."""
+    inner = 1 + rng.choice(span - 2, outputs - 2, replace=False)
+    return 37 + np.sort([0, *inner, span - 1])
+
+
+def edges(plan, rng):
+    """Rows at each limit of each bin, and just past it."""
+    for b in plan.bins:
+        for over in (0, 1):
+            if b.entries != config.ANY:
+                products = min(b.products, 5000)
+                for entries, total in [(b.entries + over, products), (b.entries, products + over)]:
+                    outputs = total if entries == 1 else total * 2 // 3
+                    yield entries, total, spread(outputs, 3 * total, rng)
+            elif b.span != config.ANY:
+                for entries in (6, b.products // 2):
+                    yield entries, b.products + over, spread(b.products * 2 // 3, WIDTH - 37, rng)
+            elif b.outputs != config.ANY:
+                columns = spread(b.outputs + over, WIDTH - 37, rng)
+                yield 9, len(columns), columns
+                yield 2 * b.team + 1, 3 * len(columns), columns
+                yield b.products // len(columns) + 2, b.products + over, columns[over:]
+            elif b.bitmap_bytes != config.ANY:
+                outputs = b.bitmap_bytes // 40
+                words = (b.bitmap_bytes - plan.output_bytes * outputs) // plan.word_bytes // 4 * 4
+                if plan.output_bytes:
+                    outputs = (b.bitmap_bytes - plan.word_bytes * words) // plan.output_bytes
+                yield 11, 2 * outputs, spread(outputs, 32 * words + over, rng)
+                yield b.team + 1, 4 * outputs, spread(outputs + over, 32 * words, rng)
+
+
+def first_bin(plan, entries, products, columns):
+    span = columns[-1] - columns[0] + 1
+    outputs = len(columns) if plan.output_bytes else min(products, span)
+    size = plan.word_bytes * -(-span // 128) * 4 + plan.output_bytes * len(columns)
+    needs = (entries, products, outputs, span, size)
+    return [np.all(np.less_equal(needs, b.limits)) for b in plan.bins].index(True)
+
+
+def at_every_edge(dtype, index, spec):
+    plans = [
+        config.symbolic(index.itemsize, spec, config.Refinements()),
+        config.numeric(np.dtype(dtype).itemsize, index.itemsize, spec, config.Refinements()),
+    ]
+    recipes = [recipe for plan in plans for recipe in edges(plan, np.random.default_rng(0))]
+    return plans, recipes
+
+
+def test_the_edge_rows_reach_every_bin():
+    plans, recipes = at_every_edge(np.float64, torch.int32, H100)
+    for plan in plans:
+        assert {first_bin(plan, *recipe) for recipe in recipes} == {*range(len(plan.bins))}
+
+
+def check_product_and_plan(a, b, device, index=torch.int32):
+    x, y = on(device, a, index), on(device, b, index)
+    c = wf.spgemm(x, y)
+    assert (c.values().dtype, c.col_indices().dtype) == (x.dtype, index)
+    assert_is_product(c, a, b)
+    a, b = with_values(a, 7, a.dtype), with_values(b, 8, b.dtype)
+    assert_is_product(wf.SpGEMMPlan(x, y)(on(device, a, index), on(device, b, index)), a, b)
+
+
+@pytest.mark.parametrize(("dtype", "index"), TYPES)
+def test_edges_of_the_bins(dtype, index, device):
+    _, recipes = at_every_edge(dtype, index, spgemm.spec_of(torch.device(device)) or H100)
+    check_product_and_plan(*product_with_rows(recipes, dtype=dtype), device, index)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+def test_edges_of_the_bins_of_a_small_gpu(dtype, monkeypatch):
+    spec = spgemm.spec_of(torch.device("cuda"))
+    small = type(spec)(spec.capability, spec.multiprocessors, RTX_3060.shared_memory)
+    monkeypatch.setattr(spgemm, "spec_of", lambda device: small)
+    _, recipes = at_every_edge(dtype, torch.int32, small)
+    check_product_and_plan(*product_with_rows(recipes, dtype=dtype), "cuda")
+
+
+@pytest.mark.parametrize(("dtype", "index"), TYPES[::2])
+def test_one_row_in_each_bin(dtype, index, device):
+    """Few enough products for racecheck."""
+    plans, recipes = at_every_edge(dtype, index, spgemm.spec_of(torch.device(device)) or H100)
+    recipes.sort(key=lambda recipe: -recipe[1])
+    least = {(step, first_bin(plan, *r)): r for step, plan in enumerate(plans) for r in recipes}
+    two_rounds = (1100, 30_000, np.append(np.arange(25_000), WIDTH - 1))
+    rows = [*least.values(), two_rounds]
+    check_product_and_plan(*product_with_rows(rows, dtype=dtype), device, index)
+
+
+def colliding(count):
+    """The columns that Fibonacci hashing sends to the last slots, so that probes wrap around."""
+    hashes = np.arange(WIDTH, dtype=np.uint32) * np.uint32(2654435769)
+    return np.sort(np.argpartition(~hashes, count)[:count])
+
+
+def test_colliding_columns(device):
+    patterns = [colliding(count) for count in (16, 64, 128, 1000)]
+    patterns += [np.arange(100) * stride for stride in (1, 32, 256, 1024, 32768)]
+    recipes = [(entries, 5 * len(p), p) for p in patterns for entries in (10, 70)]
+    check_product_and_plan(*product_with_rows(recipes), device)
+
+
+def test_rows_of_many_windows_and_rounds(device):
+    rng = np.random.default_rng(0)
+    clumps = np.concatenate([np.arange(40_000), WIDTH - 1 - np.arange(30_000)[::-1]])
+    recipes = [
+        (1500, 150_000, clumps),
+        (3, 100_000, spread(90_000, WIDTH - 37, rng)),
+        (1, config.MANY_PRODUCTS + 1, np.arange(config.MANY_PRODUCTS + 1)),
+        (100_000, 300_000, np.arange(3)),
+    ]
+    check_product_and_plan(*product_with_rows(recipes), device)
+
+
+def random_pair(seed):
+    rng = np.random.default_rng(seed)
+    m, k, n = np.exp(rng.uniform(0, [7, 7, 12])).astype(int).tolist()
+    sizes = (np.array([m, k]) * np.exp(rng.uniform(-1, 4, 2))).astype(int) + 1
+    skew = rng.choice([1, 2, 5])
+    return [random_csr(s, z, seed, skew=skew) for s, z in zip([(m, k), (k, n)], sizes, strict=True)]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_matrices(seed, device):
+    check_product_and_plan(*random_pair(seed), device)
+
+
+def through_op(multiply, a, b, device, *options):
+    x, y = (on(device, x) for x in (a, b))
+    c = multiply(
+        *(Csr(x.crow_indices(), x.col_indices(), x.values(), x.shape) for x in (x, y)), *options
+    )
+    return sp.csr_array(tuple(part.cpu().numpy() for part in c[2::-1]), c.shape)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", config.Refinements._fields)
+def test_each_refinement_can_be_turned_off(name):
+    a, b = random_csr((600, 900), 5000, skew=3), random_csr((900, 200_000), 20_000, skew=3)
+    without = config.Refinements(**{name: False})
+    assert_is_product(through_op(spgemm.multiply, a, b, "cuda", None, without), a, b)
+
+
+@pytest.mark.parametrize("budget", [None, 3_000_000])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_reference(seed, budget, device):
+    a, b = random_pair(seed) if seed else [random_csr((300, 300), 9000, dtype=np.complex64)] * 2
+    assert_is_product(through_op(reference.multiply, a, b, device, budget), a, b)

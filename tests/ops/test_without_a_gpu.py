@@ -1,0 +1,364 @@
+"""What can be known of the kernels with no GPU: they interpret, and they compile."""
+
+import os
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.helpers import A100, B200, DTYPES, H100, RTX_3060
+from warpfit.ops import (
+    als_update,
+    beta_divergence,
+    core_step,
+    distances,
+    fold_update,
+    gemv,
+    ger,
+    kron_matmul,
+    nmf_update,
+    nnls,
+    orthonormalise,
+    perturb,
+    row_grams,
+    row_step,
+    small_gemm,
+    smo,
+    spmm,
+    subspace_steps,
+)
+from warpfit.ops.divergence import Divergence
+from warpfit.ops.fold_update.layout import Blocks
+from warpfit.ops.gram import gram
+from warpfit.ops.layout import Layout, contiguous
+from warpfit.ops.nmf_update.factor import Factor, FactorUpdate
+from warpfit.ops.observed import Observed
+from warpfit.ops.online_map import online_map
+from warpfit.ops.perturb.noise import Noise
+from warpfit.ops.residual import residual, tucker_residual
+from warpfit.ops.row_grams.marks import marks_of
+from warpfit.ops.sparse_mttkrp import sparse_mttkrp
+from warpfit.ops.spgemm.config import Refinements
+from warpfit.ops.spgemm.kernels import kernels_for
+from warpfit.ops.spmm.matrix import SparseMatrix
+from warpfit.ops.ttm import ttm
+from warpfit.ops.ttv import ttv
+from warpfit.runtime import device as devices
+
+pytest.importorskip("triton")
+pytest.importorskip("cuda.core")
+
+from tests import test_distance_ops, test_layer_ops, test_mbp_ops
+from tests.offline import compile_only, machine_code, resources
+from tests.ops.test_als_update import make_models
+from warpfit.ops.tensor_stats import gpu as tensor_stats_kernel
+from warpfit.runtime.cuda import nvrtc
+
+GEMM_DTYPES = [*DTYPES, torch.complex64, torch.complex128, torch.float16, torch.bfloat16]
+# Only Hopper has plans of its own. The others must suit the smallest GPU.
+SMALL_A100, SMALL_B200 = (replace(c, shared_memory=RTX_3060.shared_memory) for c in (A100, B200))
+MOST_STACK = 128  # bytes; more means that an inner loop spills
+
+
+@pytest.mark.parametrize("name", ["test_ops.py", "test_perturb_ops.py", "test_distance_ops.py"])
+def test_triton_kernels_in_the_interpreter(name):
+    ops = Path(__file__).with_name(name)
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", "-p", "no:cacheprovider", ops],
+        env=os.environ | {"TRITON_INTERPRET": "1"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def launch_ttm(dtype):
+    for view in ((4, 8, 1), (4, 8, 4)):
+        ttm(torch.ones(view, dtype=dtype), torch.ones(32, 8, dtype=dtype), "highest")
+
+
+def launch_coarse_ttm(dtype):
+    for precision in ("high", "fast"):
+        ttm(torch.ones(4, 8, 1, dtype=dtype), torch.ones(64, 8, dtype=dtype), precision)
+
+
+def launch_bounded_ttm(dtype):
+    for view, columns, precision in [
+        ((4, 8, 1), 128, "highest"),
+        ((4, 8, 4), 128, "highest"),
+        ((4, 7, 1), 8, "highest"),
+        ((4, 8, 6), 32, "fast"),
+    ]:
+        x, matrix = torch.ones(view, dtype=dtype), torch.ones(columns, view[1], dtype=dtype)
+        ttm(x, matrix, precision, peak=1.0)
+
+
+def launch_ttv(dtype):
+    for after in (1, 4):
+        ttv(torch.ones(2, 4, 100, after, dtype=dtype), torch.ones(2, 100, dtype=dtype))
+
+
+def launch_gram(dtype):
+    for size, after in [(8, 1), (32, 4), (100, 1), (100, 4)]:
+        gram(x := torch.ones(4, size, after, dtype=dtype), x, "highest")
+
+
+def launch_residual(dtype):
+    residual(torch.ones(4, 4, dtype=dtype), torch.ones(1).double(), [torch.ones(1, 4)] * 2)
+
+
+def launch_masked(dtype):
+    x, model = torch.ones(4, 4, dtype=dtype), (torch.ones(1).double(), [torch.ones(1, 4)] * 2)
+    for mask in (None, x > 0):
+        residual(x, *model, Observed(mask))
+        tucker_residual(x, x.double(), [None, None], Observed(mask), x.clone())
+        tensor_stats_kernel.tensor_stats(x, mask, H100)
+        for ones in (False, True):
+            matrix = torch.ones(128 if ones else 16, 4, dtype=dtype)
+            for view in (x[None], x[..., None]):
+                ttm(view, matrix, "highest", peak=1.0, observed=Observed(mask, ones))
+
+
+def launch_small_solves(dtype):
+    for rank in (20, 64):
+        orthonormalise.orthonormalise(torch.ones(rank, 100, dtype=dtype))
+    subspace_steps.subspace_steps(torch.ones(9, 9), torch.ones(3, 9, dtype=dtype), 2, 1.0)
+    for rank in (20, 512):
+        rows = torch.ones(1, 1, rank, dtype=dtype)
+        nnls.nnls(torch.ones(1, 1, rank, rank, dtype=dtype), rows, rows, rows, 1)
+
+
+def launch_sparse_mttkrp(dtype):
+    places, values = torch.zeros(200, dtype=torch.long), torch.ones(200, dtype=dtype)
+    for others, rows_rise in [(2, False), (10, True)]:
+        factors = [torch.ones(1, 32, dtype=dtype)] * others
+        sparse_mttkrp(places, [places] * others, values, factors, 1, rows_rise=rows_rise)
+
+
+def launch_als_update(dtype):
+    for rank in (16, 128):
+        models = make_models(1, rank, 4, dtype, "cpu")
+        als_update.als_update(models, 0, models.factors[0], models.weights.new_empty(1))
+
+
+def launch_by_rows(dtype):
+    for rank in (7, 64):
+        models = make_models(1, rank, 4, dtype, "cpu")
+        own, (rows, *_), gain = Factor.of(models.factors[0]), models.factors, models.weights[:, 0]
+        als_update.by_rows(models, 0, rows, gain, None, True)
+        nmf_update.least_squares(own, own, rows, 1.0, FactorUpdate(0, 0, 1, 2), models.grams)
+        row_step.row_step(models.grams, rows.mT, rows.mT, nonnegative=True, relaxation=1, damping=0)
+    core_step.core_step(rows, rows, [None] * 3)
+
+
+def launch_row_grams(dtype):
+    for rank, shape in [
+        (7, (4, 4, 4)),
+        (16, (4, 4, 4)),
+        (24, (4, 4, 4)),
+        (20, (4, 4)),
+        (64, (4, 4, 4)),
+    ]:
+        marks = marks_of(torch.ones(shape), Observed(None), 0, [])
+        factors = [torch.ones(1, rank, 4, dtype=dtype)] * len(shape)
+        row_grams.row_grams(marks, factors, torch.ones(3, 1, rank, rank).double(), 0)
+
+
+def launch_fold_update(dtype):
+    models, ones = make_models(1, 64, 4, dtype, "cpu"), torch.ones(1, 16)
+    for nonnegative in (False, True):
+        blocks = Blocks([ones], ones, ones, ones, ones)
+        fold_update.fold_update(models, blocks, 0, models.factors[0], ones, nonnegative)
+
+
+def launch_quotients(dtype):
+    x = torch.ones(8, 8, dtype=dtype)
+    for rank, axis, beta, observed in [
+        (32, 0, 1, None),
+        (96, 1, 1, None),
+        (64, 1, 0.5, Observed(None)),
+    ]:
+        factors, loss = [torch.ones(1, rank, 8, dtype=dtype)] * 2, Divergence(beta, 1.0)
+        beta_divergence.gradient_parts(x, factors, axis, loss, "highest", observed)
+    beta_divergence.divergence(x, factors, loss, observed)
+
+
+def launch_spmm(dtype):
+    places = torch.zeros(10**5, dtype=torch.int32)
+    x = SparseMatrix(places, places, places.to(dtype), (1, 1))
+    for rank, term in [(20, "plain"), (20, "loss"), (64, "quotient"), (256, "quotient")]:
+        spmm.spmm(x, *torch.ones(2, 1, rank, 1, dtype=dtype), term)
+
+
+def launch_nmf_update(dtype):
+    for rank, size, passes in [(56, 10**4, 3), (100, 10**4, 3), (20, 4, 0)]:
+        own, rule = Factor.of(torch.ones(1, rank, size, dtype=dtype)), FactorUpdate(0, 0, 1, passes)
+        nmf_update.least_squares(own, own, own.units, 1.0, rule)
+    nmf_update.rescale(own.values, own.values[None], own.values[None], rule)
+
+
+def launch_small_gemm(dtype):
+    packed, padded = torch.ones(9, 31, 31, dtype=dtype), torch.ones(2, 9, 8, 9, dtype=dtype)
+    for a, b in [(packed, packed), (padded[:, :1, :, :8].mH, padded[0, 0, :, :4])]:
+        c = torch.ones(*a.shape[:-1], b.shape[-1], dtype=dtype)
+        layouts = [Layout(x.shape, x.stride(), x.is_conj()) for x in (a, b, c)]
+        small_gemm.prepare(*layouts, dtype, c.device)(a, b, c, 1, b.ndim == 2)
+
+
+def launch_gemv_and_ger(dtype):
+    start = torch.ones(1, dtype=dtype)
+    for shape in [(256, 256), (10**6, 32), (32, 10**6), (16385, 16385)]:
+        for layout in (contiguous(shape), contiguous(shape).transposed):
+            gemv.prepare(layout, "tanh", dtype, start.device)(start, start, start, start)
+        ger.prepare(layout, dtype, start.device)(start, start, start, 1)
+
+
+def launch_layers(dtype):
+    for batch in (1, 5):
+        case = test_layer_ops.network((4, 3, 2), ("tanh", "softmax"), batch)
+        test_layer_ops.trained(case, dtype, "cpu")
+
+
+def launch_mbp(dtype):
+    for features in (5, 2000):
+        shape = test_mbp_ops.Shape((features, 8, 1), (True, False), False, False)
+        test_mbp_ops.run(shape, test_mbp_ops.patterns(shape, 9, dtype), None, 1)
+
+
+def launch_kron_matmul(dtype):
+    x = torch.ones(1, dtype=dtype)
+    for count, transposed in [(1, True), (1000, False)]:
+        kron_matmul.prepare(count, (50, 50), (38, 38), transposed, dtype, x.device)(x, x, x, x)
+
+
+def launch_perturb(dtype):
+    weight, key = torch.ones(64, 64, dtype=dtype), torch.zeros(1, dtype=torch.int32)
+    own, noise = torch.ones(2, 1, 8192, dtype=dtype), Noise(key, weight.view(-1), range(1))
+    perturb.spread(weight[0], noise, "tanh")
+    perturb.correlate(weight[:1], 128, noise)
+    perturb.through(own[0, 0], noise._replace(sigma=weight[0, 0]), "relu", weight, weight[0])
+    perturb.product(own, weight, 1, noise, own[..., :64], "relu")
+
+
+def launch_distances(dtype):
+    for features in (64, 784):
+        x = distances.prepare(torch.ones(20_000, features, dtype=dtype), "highest")
+        y, ones = x[:128], torch.ones(128, 32, dtype=dtype)
+        function = test_distance_ops.function_for("rbf", y)
+        distances.nearest(x, y)
+        distances.pairwise(x, y, function)
+        distances.combine(x, y, function, ones)
+    duals, sets = test_distance_ops.duals_for(1, 32, "cpu"), torch.arange(32)[None]
+    smo.update_slopes(duals, ones, sets, smo.solve_sets(duals, sets, ones, 1.0, 1))
+    online_map(ones, ones, ones, ones)
+
+
+@pytest.mark.parametrize("spec", [SMALL_A100, H100, SMALL_B200], ids=["sm_80", "sm_90", "sm_100"])
+@pytest.mark.parametrize(
+    ("launch", "dtype"),
+    [
+        (launch_coarse_ttm, torch.float32),
+        (launch_bounded_ttm, torch.float32),
+        (launch_layers, torch.float32),
+        *[
+            (launch, dtype)
+            for launch in (launch_mbp, launch_kron_matmul, launch_perturb, launch_distances)
+            for dtype in DTYPES
+        ],
+        *[
+            (launch, dtype)
+            for launch in (launch_masked, launch_by_rows, launch_row_grams)
+            for dtype in DTYPES
+        ],
+        (launch_small_solves, torch.float64),
+        (launch_fold_update, torch.float64),
+        *[
+            (launch, dtype)
+            for launch in (launch_sparse_mttkrp, launch_quotients, launch_spmm, launch_nmf_update)
+            for dtype in DTYPES
+        ],
+        *[(launch_small_gemm, dtype) for dtype in GEMM_DTYPES],
+        *[(launch_gemv_and_ger, dtype) for dtype in DTYPES],
+        *[
+            (launch, dtype)
+            for launch in (launch_ttm, launch_ttv, launch_gram, launch_residual, launch_als_update)
+            for dtype in DTYPES
+        ],
+    ],
+)
+def test_kernels_compile_without_spills(launch, dtype, spec, monkeypatch, tmp_path):
+    for module in (
+        devices,
+        als_update,
+        core_step,
+        fold_update,
+        row_grams,
+        row_step.config,
+        small_gemm,
+        gemv,
+        ger,
+        nnls,
+        orthonormalise,
+        kron_matmul,
+        subspace_steps,
+    ):
+        monkeypatch.setattr(module, "spec_of", lambda device: spec)
+    monkeypatch.setattr(small_gemm.config, "_vendor_is_faster", lambda *_: False)
+    with compile_only(spec.capability) as compiled:
+        launch(dtype)
+    assert compiled
+    for cubin, shared in compiled:
+        for name, (registers, stack) in resources(cubin, tmp_path).items():
+            report = f"{name}: {registers} registers, {stack} bytes spilled, {shared} shared"
+            print(report)
+            assert stack <= MOST_STACK or spec is SMALL_B200, report
+            assert shared <= spec.shared_memory, report
+
+
+def test_layers_compile_in_float64_and_overlap_their_products_on_hopper(monkeypatch, tmp_path):
+    monkeypatch.setattr(devices, "spec_of", lambda device: H100)
+    with compile_only(90) as compiled:
+        launch_layers(torch.float64)
+        launch_layers(torch.float32)
+    assert max(resources(cubin, tmp_path)["train"][1] for cubin, _ in compiled) <= MOST_STACK
+    # Small changes make the compiler wait after every product.
+    code = machine_code(compiled[-1][0], tmp_path)["train"]
+    assert 0 < 8 * code.count("WARPGROUP.DEPBAR") <= code.count("HGMMA")
+
+
+@pytest.mark.parametrize("launch", [launch_ttm, launch_quotients, launch_nmf_update])
+def test_early_kernels_wait_before_they_touch_memory(launch, monkeypatch, tmp_path):
+    monkeypatch.setattr(devices, "spec_of", lambda device: H100)
+    with compile_only(90) as compiled:
+        launch(torch.float32)
+    for cubin in {cubin for cubin, _ in compiled}:
+        for name, code in machine_code(cubin, tmp_path).items():
+            before, wait, _ = code.partition("ACQBULK")
+            assert wait, name
+            assert not re.search("STG" if name == "add_rows" else "STG|LDG", before), name
+
+
+@pytest.mark.parametrize(
+    ("spec", "dtype", "index", "refined"),
+    [
+        (H100, torch.float64, torch.int32, True),
+        (A100, torch.float32, torch.int64, True),
+        (RTX_3060, torch.complex128, torch.int64, True),
+        (B200, torch.complex64, torch.int32, False),
+    ],
+)
+def test_sparse_kernels_compile_without_spills(spec, dtype, index, refined, tmp_path):
+    kernels = kernels_for(dtype, index, index, spec, Refinements(*[refined] * 4))
+    entries = [kernels.check, kernels.measure]
+    for step in (kernels.symbolic, kernels.numeric):
+        entries += [step.tally, *(server.entry for server in step.servers)]
+    for entry in entries:
+        cubin = bytes(nvrtc.compile_module(entry.module).code)
+        for name, (_, stack) in resources(cubin, tmp_path).items():
+            assert stack <= MOST_STACK, (name, entry.module.macros)
+        assert entry.shared + 256 <= spec.shared_memory
