@@ -25,13 +25,14 @@ class Mode(NamedTuple):
 
 
 def modes_of(model: Any) -> list[Mode]:
-    """Those that have a factor. An `NMF` keeps only the features'."""
+    """The modes that have a factor. An `NMF` keeps only that of the features."""
     if isinstance(model, Decomposition):
         return [
             Mode(m, model.mode_names[m], model.labels[m], to_numpy(factor))
             for m, factor in enumerate(model.factors)
             if m not in getattr(model, "whole_modes", ())
         ]
+    # These import scikit-learn, which takes a second, and which `warpfit cp` does not need.
     from warpfit.analysis.consensus import Consensus
     from warpfit.estimators.nmf.base import NMFBase
 

@@ -16,20 +16,78 @@ from warpfit.solvers.subspace import unit_rows
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class CPModel(Decomposition):
-    """A sum of weighted outer products. It unpacks as TensorLy's: `weights, factors = model`.
+    """The result of `cp`: a sum of weighted outer products.
 
-    Attributes:
-        weights: `(rank,)`, largest first.
-        factors: a matrix `(size, rank)` for each mode, with columns of length 1.
-        rel_error: ‖x − model‖ / ‖x‖ over the observed cells.
-        history: `rel_error` after each sweep, as a NumPy array.
-        n_iter: the number of sweeps.
-        converged: whether the stopping test was met.
-        mode_names, labels: for each mode, its name and labels from xarray or pandas, or None.
-        nonnegative, ridge: the bounded modes and the penalty of the fit, which `transform` keeps.
-        center, scale: what was taken off the data and what it was then divided by, as NumPy arrays
-            that broadcast against it, or None.
-        recurrence: for each component, the share of the starts that found it; None after one start.
+    It unpacks as `weights, factors = model`, so TensorLy's functions take it. For those that
+    need TensorLy's own class, use `tensorly.cp_tensor.CPTensor(model)`. The weights and factors
+    are torch or CuPy, on the data's device, for such data, and otherwise NumPy. After centring
+    or scaling, they and `rel_error` describe the centred and scaled data.
+
+    Attributes
+    ----------
+    weights : array of shape (rank,)
+        The size of each component, the largest first. With `fixed_modes`, the components keep
+        the order of `init`.
+    factors : list of arrays of shape (size, rank)
+        A matrix for each mode, with a column for each component. A column has length 1, or 0
+        if its weight is zero. Its largest entry is positive, except in the first mode that is
+        neither fixed nor non-negative, which takes the signs. Fixed factors are as given.
+    rank : int
+        The number of components.
+    shape : tuple of int
+        The shape of the data.
+    rel_error : float
+        `‖x - model‖ / ‖x‖` over the observed cells, summed in float64; 0 for all-zero data.
+        Where a sparse tensor's absent cells are zeros, a value under about 1e-7 is lost in
+        rounding.
+    history : ndarray of shape (n_iter,)
+        `rel_error` after each sweep.
+    n_iter : int
+        The number of sweeps that ran. With missing cells, the SVD start has some more.
+    converged : bool
+        Whether the stopping test was met.
+    mode_names : tuple of str or None
+        Each mode's name from the data, or None. An argument that takes a mode takes its name.
+    labels : tuple of ndarray or None
+        Each mode's labels from the data, or None.
+    nonnegative : tuple of int
+        The modes whose factors were kept non-negative.
+    center : ndarray or None
+        The means that were subtracted from the data, in float64. It broadcasts against it.
+    scale : ndarray or None
+        What the data was then divided by, likewise.
+    ridge : float
+        The penalty on the squared weights: the one that was given, or the one that the fit
+        chose to keep the model from growing in the missing cells.
+    recurrence : ndarray of shape (rank,) or None
+        For each component, the share of the starts, the best included, that found one like it:
+        with a congruence (the absolute product of their cosines in each mode) of 0.9 or more.
+        A component near `1 / n_init` belongs to its start, not to the data. It is None after a
+        single start.
+
+    See Also
+    --------
+    cp : Fit one.
+    gene_modules : The entries of a mode that stand out in each component.
+    plot.factors : Draw the components.
+    save : Write it to a file.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import warpfit as wf
+    >>> x = np.einsum("i,j,k->ijk", [3.0, 4.0], [0.6, 0.8], [1.0, 0.0])
+    >>> model = wf.cp(x, 1, random_state=0)
+    >>> weights, factors = model
+    >>> weights.round(3), factors[0].round(3).tolist()
+    (array([5.]), [[0.6], [0.8]])
+    >>> np.allclose(model.to_dense(), x)
+    True
+
+    A new slice that is twice the first one gets twice its loading:
+
+    >>> model.transform(2 * x[:1]).round(3)
+    array([[1.2]])
     """
 
     weights: Any
@@ -41,19 +99,19 @@ class CPModel(Decomposition):
         return len(self.weights)
 
     @property
-    def _scales(self) -> Any:
+    def _weights_or_core(self) -> Any:
         return self.weights
 
-    def _dense(self, scales: Tensor, factors: Sequence[Tensor]) -> Tensor:
-        return reconstruct([factor.T for factor in (factors[0] * scales, *factors[1:])])
+    def _reconstruct(self, weights: Tensor, factors: Sequence[Tensor]) -> Tensor:
+        return reconstruct([factor.T for factor in (factors[0] * weights, *factors[1:])])
 
     def _loadings(self, operand: Operand, mode: int) -> Tensor:
-        scales, factors = self._wide(self.weights, operand.device), []
+        scales, factors = self._float64(self.weights, operand.device), []
         for m, factor in enumerate(self.factors):
             if m == mode:
                 factors.append(scales.new_zeros(self.rank, operand.shape[mode]))
             else:
-                rows, lengths = unit_rows(self._wide(factor, operand.device).T)
+                rows, lengths = unit_rows(self._float64(factor, operand.device).T)
                 factors.append(rows)
                 scales = scales * lengths
         scaled = cp_loadings(operand, factors, mode, self.ridge, mode in self.nonnegative)

@@ -24,8 +24,8 @@ from warpfit.products.inputs import common_device, common_dtype
 from warpfit.runtime.memory import require, working_on
 
 
-def _needs(operand: Operand) -> int:
-    """A transform makes few passes, so streaming costs it little."""
+def _workspace_bytes(operand: Operand) -> int:
+    """A generous bound: a transform makes few passes, so streaming costs it little."""
     return math.prod(operand.shape) * operand.dtype.itemsize // 4
 
 
@@ -49,10 +49,10 @@ class Decomposition:
         raise NotImplementedError
 
     @property
-    def _scales(self) -> Any:
+    def _weights_or_core(self) -> Any:
         raise NotImplementedError
 
-    def _dense(self, scales: Tensor, factors: Sequence[Tensor]) -> Tensor:
+    def _reconstruct(self, weights_or_core: Tensor, factors: Sequence[Tensor], /) -> Tensor:
         raise NotImplementedError
 
     def _loadings(self, operand: Operand, mode: int) -> Tensor:
@@ -63,21 +63,33 @@ class Decomposition:
         return tuple(len(factor) for factor in self.factors)
 
     def to_dense(self) -> Any:
-        """The tensor that the model stands for, the kind of array that the factors are.
+        """Build the tensor that the model stands for.
 
-        It is in the data's own units, and has the model's values in missing cells too.
+        Any centring and scaling is undone, which TensorLy's `cp_to_tensor` and
+        `tucker_to_tensor` do not do.
+
+        Returns
+        -------
+        dense : array of shape `shape`
+            The model's value in every cell, the missing ones included, in the units of the
+            data. It is the same kind of array as the factors.
+
+        Raises
+        ------
+        MemoryError
+            If the tensor does not fit in memory.
         """
         arrays = self._arrays()
         dtype, device = common_dtype(arrays), common_device(arrays)
         require(math.prod(self.shape) * dtype.itemsize, device, "Work with the factors instead")
         with working_on(device):
-            scales, *factors = (to_tensor(array, dtype, device) for array in arrays)
-            dense = self._dense(scales, factors)
+            weights_or_core, *factors = (to_tensor(array, dtype, device) for array in arrays)
+            dense = self._reconstruct(weights_or_core, factors)
             if self.scale is not None:
                 dense = dense * dense.new_tensor(self.scale)
             if self.center is not None:
                 dense = dense + dense.new_tensor(self.center)
-            return like(dense, self._scales)
+            return like(dense, self[0])
 
     def transform(
         self,
@@ -87,11 +99,40 @@ class Decomposition:
         mask: Any = None,
         device: str | torch.device = "auto",
     ) -> Any:
-        """The rows that new slices along `mode` would add to its factor, by least squares.
+        """Find the loadings of new slices, such as new samples, with the rest of the model fixed.
 
-        `mode` is a number or a name. `new` has the model's shape in the other modes. If it has
-        mode names or labels, they may come in any order. It, `mask` and `device` are as in a fit.
-        It is centred and scaled as the data was. The model is not changed.
+        They are the least-squares rows that the slices would add to the factor of `mode`. The
+        fit's `nonnegative` and `ridge` still hold, so on the fitted data the result is close to
+        `factors[mode]`. The model is not changed.
+
+        Parameters
+        ----------
+        new : array or sparse tensor
+            Any input that a fit takes, with the model's shape in the other modes. One slice
+            is therefore `new[None]` for mode 0. If it has mode names or labels, they may come
+            in any order. It is in the data's own units, and gets the fit's `center` and
+            `scale`; where those are along `mode`, each new slice gets its own.
+        mode : int or str, default=0
+            The mode along which the slices are new, by number or name.
+        mask : array of the shape of `new`, or "stored", default=None
+            False or 0 where a cell is missing, as NaN is. "stored" makes a sparse tensor's
+            absent cells missing, for a CP model. With missing cells, `new` is copied to
+            float64.
+        device : str or torch.device, default="auto"
+            "cpu", "cuda" or "cuda:N". "auto" is the device of a torch or CuPy input. Other
+            input goes to the GPU if there is one, unless the job is small.
+
+        Returns
+        -------
+        loadings : array of shape (n_slices, rank)
+            A row for each slice, of the model's type. It is torch or CuPy for such input, and
+            otherwise NumPy. Along a mode that Tucker left uncompressed, it is the new slices
+            of the core, with that mode in its place.
+
+        Warns
+        -----
+        UserWarning
+            If a slice has no observed cell, and so gets zero loadings.
         """
         mode = mode_of(mode, self.mode_names, "mode")
         source = self._new_slices(new, mask, mode)
@@ -107,10 +148,12 @@ class Decomposition:
             standard = partial(Standard.for_new_slices, self.center, self.scale, mode)
             placed = partial(source.operand, device=chosen, precision="highest", budget=None)
             wide = float_type(source.values) is None and source.dtype_for(None) == torch.float64
-            operand = placed(torch.float64 if wide else dtype, standard=standard(), needs=_needs)
+            operand = placed(
+                torch.float64 if wide else dtype, standard=standard(), needs=_workspace_bytes
+            )
             if operand.missing and operand.dtype != torch.float64:  # a row may be near singular
                 del operand
-                operand = placed(torch.float64, standard=standard(), needs=_needs)
+                operand = placed(torch.float64, standard=standard(), needs=_workspace_bytes)
             warn_of_unseen_slices(operand, source.labels, [mode], "new")
             loadings = times_power_of_two(self._loadings(operand, mode), operand.exponent)
             return like(loadings.to(dtype).contiguous(), new)
@@ -125,16 +168,16 @@ class Decomposition:
         return Source(ordered, aligned(mask, wanted, "mask", free=mode), "new")
 
     def _arrays(self) -> list[Any]:
-        return [as_array(part, "the model") for part in (self._scales, *self.factors)]
+        return [as_array(part, "the model") for part in (self[0], *self.factors)]
 
-    def _wide(self, part: Any, device: torch.device) -> Tensor:
+    def _float64(self, part: Any, device: torch.device) -> Tensor:
         return to_tensor(as_array(part, "the model"), torch.float64, device).detach()
 
     def __iter__(self) -> Iterator[Any]:
-        return iter((self._scales, self.factors))
+        return iter((self._weights_or_core, self.factors))
 
     def __getitem__(self, index: int) -> Any:
-        return (self._scales, self.factors)[index]
+        return (self._weights_or_core, self.factors)[index]
 
     def __len__(self) -> int:
         return 2

@@ -20,16 +20,69 @@ from warpfit.solvers.subspace import unit_rows
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class TuckerModel(Decomposition):
-    """A core times a factor along each mode. It unpacks as TensorLy's: `core, factors = model`.
+    """The result of `tucker`: a core tensor times a factor matrix along each mode.
 
-    Attributes:
-        core: of shape `rank`.
-        factors: a matrix `(size, rank)` for each mode. Columns are orthonormal, or only of length 1
-            in a non-negative fit.
-        rel_error, history, n_iter, converged, mode_names, labels, nonnegative, center, scale: as in
-            `CPModel`.
-        whole_modes: those that were left alone. Their factors are identity matrices, and along
-            them `transform` gives the new slices of the core.
+    It unpacks as `core, factors = model`, so TensorLy's functions take it. The core and factors
+    are torch or CuPy, on the data's device, for such data, and otherwise NumPy. After centring
+    or scaling, they and `rel_error` describe the centred and scaled data.
+
+    Attributes
+    ----------
+    core : array of shape `rank`
+        Along each compressed mode its slices are orthogonal, and sorted by falling norm. In a
+        non-negative fit they are only sorted.
+    factors : list of arrays of shape (size, rank)
+        A matrix for each mode, with orthonormal columns whose largest entry is positive. In a
+        non-negative fit the columns only have length 1. A rank above the number of slices that
+        have an observed cell leaves shorter columns.
+    rank : tuple of int
+        The shape of the core.
+    shape : tuple of int
+        The shape of the data.
+    rel_error : float
+        `‖x - model‖ / ‖x‖` over the observed cells, summed in float64; 0 for all-zero data.
+        Where a sparse tensor's absent cells are zeros, a value under about 1e-7 is lost in
+        rounding.
+    history : ndarray of shape (n_iter,)
+        `rel_error` after each sweep.
+    n_iter : int
+        The number of sweeps that ran.
+    converged : bool
+        Whether the stopping test was met.
+    mode_names : tuple of str or None
+        Each mode's name from the data, or None. An argument that takes a mode takes its name.
+    labels : tuple of ndarray or None
+        Each mode's labels from the data, or None.
+    nonnegative : tuple of int
+        The modes whose factors were kept non-negative.
+    center : ndarray or None
+        The means that were subtracted from the data, in float64. It broadcasts against it.
+    scale : ndarray or None
+        What the data was then divided by, likewise.
+    whole_modes : tuple of int
+        The modes that were left uncompressed, by a rank of None. Their factors are identity
+        matrices, and their slices of the core keep their order.
+
+    See Also
+    --------
+    tucker : Fit one.
+    plot.factors : Draw the factors.
+    save : Write it to a file.
+
+    Examples
+    --------
+    Compress the rows and columns of ten images, and then encode one more:
+
+    >>> import numpy as np
+    >>> import warpfit as wf
+    >>> images = 1 / (1 + np.indices((11, 30, 30)).sum(0))
+    >>> model = wf.tucker(images[:10], (None, 4, 4))
+    >>> model.core.shape, model.whole_modes
+    ((10, 4, 4), (0,))
+    >>> round(float(np.linalg.norm(model.to_dense() - images[:10])), 2)
+    0.01
+    >>> model.transform(images[10:]).shape
+    (1, 4, 4)
     """
 
     core: Any
@@ -40,19 +93,19 @@ class TuckerModel(Decomposition):
         return tuple(self.core.shape)
 
     @property
-    def _scales(self) -> Any:
+    def _weights_or_core(self) -> Any:
         return self.core
 
-    def _dense(self, scales: Tensor, factors: Sequence[Tensor]) -> Tensor:
+    def _reconstruct(self, core: Tensor, factors: Sequence[Tensor]) -> Tensor:
         return mode_products(
-            scales, [None if m in self.whole_modes else f for m, f in enumerate(factors)]
+            core, [None if m in self.whole_modes else f for m, f in enumerate(factors)]
         )
 
     def _loadings(self, operand: Operand, mode: int) -> Tensor:
         device, whole = operand.device, mode in self.whole_modes
         ranks = self.rank[:mode] + self.rank[mode + 1 :]
         factors = [
-            None if m == mode or m in self.whole_modes else self._wide(factor, device).T
+            None if m == mode or m in self.whole_modes else self._float64(factor, device).T
             for m, factor in enumerate(self.factors)
         ]
         if whole and not (self.nonnegative or operand.missing):
@@ -65,7 +118,7 @@ class TuckerModel(Decomposition):
                 core = torch.eye(count, dtype=torch.float64, device=device)
                 core = core.view(count, *ranks).movedim(0, mode)
             else:
-                core = self._without_noise(self._wide(self.core, device), mode)
+                core = self._without_noise_slices(self._float64(self.core, device), mode)
             for m, factor in enumerate(factors):
                 if factor is not None:
                     factors[m], lengths = unit_rows(factor)
@@ -75,7 +128,7 @@ class TuckerModel(Decomposition):
             rows = scale * tucker_loadings(operand, scale * core, factors, mode, bounded)
         return rows.view(-1, *ranks).movedim(0, mode) if whole else rows
 
-    def _without_noise(self, core: Tensor, mode: int) -> Tensor:
+    def _without_noise_slices(self, core: Tensor, mode: int) -> Tensor:
         """Too high a rank leaves slices of rounding noise, which would get huge loadings."""
         noise = torch.finfo(checks.solver_dtype(as_array(self.core, "the model"), None)).eps
         norms = (unfold(core, mode) / (float(core.abs().max()) or 1)).norm(dim=1)
