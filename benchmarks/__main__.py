@@ -1,6 +1,7 @@
 import argparse
 import json
 import re
+import subprocess
 import warnings
 from dataclasses import asdict
 from datetime import date
@@ -49,7 +50,16 @@ SUITES = (
 )
 
 
-def machine():
+def current_commit():
+    """None where git or the repository is absent."""
+    command = ["git", "-C", Path(__file__).parent, "describe", "--always", "--dirty"]
+    try:
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
+def machine(commit):
     has_gpu = torch.cuda.is_available()
     return {
         "gpu": torch.cuda.get_device_name() if has_gpu else None,
@@ -57,6 +67,7 @@ def machine():
         "cpu_threads": torch.get_num_threads(),
         "cuda": torch.version.cuda,
         **{m.__name__: m.__version__ for m in (warpfit, torch, numpy, tensorly)},
+        "commit": commit,
         "date": str(date.today()),
     }
 
@@ -89,15 +100,20 @@ def main():
         help=f"of: {', '.join(workloads)}; or real, for all of that group",
     )
     parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results"))
+    parser.add_argument(
+        "--commit", default=current_commit(), help="the commit to record, for a tree without git"
+    )
     arguments = parser.parse_args()
     group = [name for name in workloads if name.startswith("real-")] or ["real"]
     names = [name for word in arguments.names for name in (group if word == "real" else [word])]
     if unknown := set(names) - set(workloads):
         parser.error(f"this machine cannot run {sorted(unknown)}; it can run {list(workloads)}")
+    if not arguments.commit:
+        print("git cannot tell this tree's commit, so none is recorded; give it with --commit")
     warnings.filterwarnings("ignore", "the CP model is degenerate")
 
     # One file a kind of machine. A run replaces its own rows and keeps the others.
-    about = machine()
+    about = machine(arguments.commit)
     kind = re.sub(r"\W+", "-", about["gpu"] or f"cpu {about['cpu_threads']} threads").lower()
     path = arguments.output / f"{kind}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
