@@ -43,6 +43,7 @@ CLAIMS = {
     "networks": accurate,
     "nmf": lambda n: n["result"].stability.min() > 0.9,
     "pretraining": lambda n: np.std(n["restored"] - n["x"]) < 0.7 * np.std(n["masked"] - n["x"]),
+    "products": lambda n: distance(n["fused"], n["plain"]) < 1e-12,
     "rank": lambda n: n["choice"].rank == 3,
     "sparse": lambda n: abs(n["c"] - 6 * n["a"] @ n["b"]).max() < 1e-12,
     "switching": accurate,
@@ -76,11 +77,12 @@ def test_the_commands_of_the_readme_parse(warpfit):
 
 
 def test_links_lead_somewhere():
-    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")):
         for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
             target = page.parent / (link or page.name)
             assert target.exists(), (page.name, link)
-            if anchor:
+            # The reference's anchors exist only in the site, and `make docs` checks them.
+            if anchor and not anchor.startswith("warpfit."):
                 titles = re.findall(r"(?m)^#+ (.*)$", target.read_text("utf-8"))
                 slugs = [
                     re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles
