@@ -11,9 +11,8 @@ from torch.nn.utils import parameters_to_vector
 
 from tests.helpers import distance, normal
 from warpfit.nn import NES, TuckerConv2d, TuckerLinear
-from warpfit.nn.nes.on_any import OnAnyWeights
-from warpfit.nn.nes.on_outputs import OnOutputs
-from warpfit.nn.nes.on_weights import OnStackWeights
+from warpfit.nn.nes.on_outputs import NodePerturbation
+from warpfit.nn.nes.weight_perturbation import ModuleWeightPerturbation, StackWeightPerturbation
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +63,7 @@ def true_gradient(module, loss, x, y):
 
 
 def kinds(optimiser):
-    return {type(trial._estimator) for trial in optimiser._trials.values()}
+    return {type(plan._estimator) for plan in optimiser._plans.values()}
 
 
 @pytest.mark.parametrize("noise", ["weights", "outputs"])
@@ -90,7 +89,7 @@ def test_the_memory_budget_does_not_change_the_result(loss, wrap, device):
         module = Wrapped(stack(device)) if wrap else stack(device)
         optimiser = NES(module, loss, population=30, random_state=0, **options)
         losses = [optimiser.step(*batch(device, count=n)) for n in (16, 16, 5, 16, 5, 5, 16)]
-        return weights(module), losses, len(next(iter(optimiser._trials.values()))._parts)
+        return weights(module), losses, len(next(iter(optimiser._plans.values()))._chunks)
 
     whole, cut = trained(), trained(max_memory="120kB" if wrap else "50kB")
     assert whole[2] == 1 < cut[2]
@@ -151,12 +150,12 @@ def error_rate(output, y):
 @pytest.mark.parametrize(
     ("loss", "options", "kind"),
     [
-        (each, {}, OnOutputs),
-        (lambda output, y: output.argmax(1) != y, {"sigma": 0.3}, OnOutputs),
-        (error_rate, {"sigma": 0.1}, OnStackWeights),
-        (lambda output, y: error_rate(output, y).item(), {"sigma": 0.1}, OnStackWeights),
-        (each, {"solver": "natural", "sigma": 0.1, "lr": 30}, OnStackWeights),
-        (lambda output, y: each(output - output.mean(0), y), {}, OnStackWeights),
+        (each, {}, NodePerturbation),
+        (lambda output, y: output.argmax(1) != y, {"sigma": 0.3}, NodePerturbation),
+        (error_rate, {"sigma": 0.1}, StackWeightPerturbation),
+        (lambda output, y: error_rate(output, y).item(), {"sigma": 0.1}, StackWeightPerturbation),
+        (each, {"solver": "natural", "sigma": 0.1, "lr": 30}, StackWeightPerturbation),
+        (lambda output, y: each(output - output.mean(0), y), {}, StackWeightPerturbation),
     ],
 )
 def test_it_learns_with_any_loss(loss, options, kind, device):
@@ -171,10 +170,10 @@ def test_it_learns_with_any_loss(loss, options, kind, device):
 @pytest.mark.parametrize(
     ("loss", "kind"),
     [
-        (lambda output, y: output[:, 0].logcumsumexp(0) - output[:, 0], OnStackWeights),
-        (lambda output, y: output / output.abs().max(), OnStackWeights),
-        (lambda output, y: 1e-9 * (output - output.mean(0)).square(), OnStackWeights),
-        (nn.BCELoss(reduction="none"), OnOutputs),  # which refuses outputs beyond 0 to 1
+        (lambda output, y: output[:, 0].logcumsumexp(0) - output[:, 0], StackWeightPerturbation),
+        (lambda output, y: output / output.abs().max(), StackWeightPerturbation),
+        (lambda output, y: 1e-9 * (output - output.mean(0)).square(), StackWeightPerturbation),
+        (nn.BCELoss(reduction="none"), NodePerturbation),  # which refuses outputs beyond 0 to 1
     ],
 )
 def test_only_a_loss_that_keeps_samples_apart_gets_noise_on_outputs(loss, kind, device):
@@ -356,4 +355,4 @@ def test_bad_input_is_named(module, loss, options, error, message):
 def test_a_module_with_hooks_takes_the_general_path():
     (module := stack())[3].register_forward_hook(lambda *a: -a[-1])
     (optimiser := NES(module, each)).step(*batch())
-    assert kinds(optimiser) == {OnAnyWeights}
+    assert kinds(optimiser) == {ModuleWeightPerturbation}

@@ -1,4 +1,20 @@
-"""PyTorch modules, and the engines behind the estimators. Only `__all__` is public."""
+"""Tucker layers for PyTorch, network compression, and training with no backward pass.
+
+- `TuckerLinear` and `TuckerConv2d` replace `torch.nn.Linear` and `torch.nn.Conv2d`. They hold the
+  weight as a Tucker model, and never build it.
+- `compress` copies a trained network, with Tucker layers in place of its own.
+- `NES` is an optimiser that needs only forward passes, so the loss may have no gradient.
+
+Only these four names are public.
+
+Examples
+--------
+>>> import torch
+>>> import warpfit as wf
+>>> layer = wf.nn.TuckerLinear((28, 28), (16, 32), rank=8)  # for torch.nn.Linear(784, 512)
+>>> layer(torch.ones(5, 784)).shape
+torch.Size([5, 512])
+"""
 
 from warpfit.nn.compression import compress
 from warpfit.nn.nes import NES

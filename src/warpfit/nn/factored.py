@@ -1,4 +1,4 @@
-"""What the Tucker layers share: their ranks, their starts, and products along one mode."""
+"""What the Tucker layers share: their ranks, their initialisation, and n-mode products."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -26,7 +26,7 @@ def checked_ranks(rank: Any, shape: Sequence[int], modes: str) -> Ranks:
     return result
 
 
-def kept_sizes(ranks: Ranks, shape: Sequence[int]) -> tuple[int, ...]:
+def core_shape(ranks: Ranks, shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(rank or size for rank, size in zip(ranks, shape, strict=True))
 
 
@@ -44,7 +44,7 @@ def weight_of(layer: Any, kind: type[nn.Linear] | type[nn.Conv2d]) -> Tensor:
     return layer.weight.detach()
 
 
-def decomposed(weight: Tensor, ranks: Ranks) -> tuple[Tensor, list[Tensor]]:
+def decompose(weight: Tensor, ranks: Ranks) -> tuple[Tensor, list[Tensor]]:
     """The core, and a `(size, rank)` factor for each mode that has a rank."""
     if not any(ranks):
         return weight, []
@@ -52,8 +52,8 @@ def decomposed(weight: Tensor, ranks: Ranks) -> tuple[Tensor, list[Tensor]]:
     return core, [factor for factor, rank in zip(factors, ranks, strict=True) if rank]
 
 
-def in_place_of(layer: nn.Linear | nn.Conv2d, new: Replacement) -> Replacement:
-    """Give a layer on the meta device room, and all but the weights of the one that it replaces."""
+def materialise(layer: nn.Linear | nn.Conv2d, new: Replacement) -> Replacement:
+    """Allocate `new`, which is on the meta device, with the bias, device and flags of `layer`."""
     new.to_empty(device=layer.weight.device).train(layer.training)
     # A parametrized weight is computed, so its own flag depends on the mode.
     new.requires_grad_(any(p.requires_grad for p in layer.parameters() if p is not layer.bias))
@@ -64,7 +64,7 @@ def in_place_of(layer: nn.Linear | nn.Conv2d, new: Replacement) -> Replacement:
 
 
 @torch.no_grad()
-def start_randomly(
+def initialise(
     core: Tensor, factors: Iterable[Tensor], bias: Tensor | None, inputs: int, outputs: int
 ) -> None:
     """With orthonormal factors, the whole weight has the norm that PyTorch would give it."""
@@ -76,8 +76,8 @@ def start_randomly(
         bias.uniform_(-(inputs**-0.5), inputs**-0.5)
 
 
-class Stage(NamedTuple):
-    """One product in a layer. It acts on the middle axis of a view `(-1, depth, after)`."""
+class ModeProduct(NamedTuple):
+    """One n-mode product in a layer. It acts on the middle axis of a view `(-1, depth, after)`."""
 
     parameter: Tensor
     matrix: Tensor  # (columns, depth): a view of the parameter
@@ -90,14 +90,14 @@ class Stage(NamedTuple):
         x = x.reshape(-1, depth, self.after)
         return torch.bmm(self.matrix.expand(x.shape[0], -1, -1), x)
 
-    def transposed(self) -> "Stage":
+    def transposed(self) -> "ModeProduct":
         return self._replace(matrix=self.matrix.T)
 
-    def gradient(self, x: Tensor, slopes: Tensor) -> Tensor:
-        """For a contiguous parameter, in its order, from the gradient at the result for `x`."""
-        sides = [(slopes, self.matrix.shape[0]), (x, self.matrix.shape[1])]
+    def gradient(self, x: Tensor, grad: Tensor) -> Tensor:
+        """The gradient of the contiguous parameter, from `grad`, that of the result for `x`."""
+        sides = [(grad, self.matrix.shape[0]), (x, self.matrix.shape[1])]
         views = [t.view(-1, size, self.after) for t, size in sides]
         left, right = views if self.matrix.is_contiguous() else views[::-1]
-        if self.after >= min(self.matrix.shape):  # these parts take less room than copies would
+        if self.after >= min(self.matrix.shape):  # the batch's products take less room than copies
             return torch.bmm(left, right.mT).sum(0)
         return left.mT.flatten(0, 1).T @ right.mT.flatten(0, 1)

@@ -11,24 +11,97 @@ from warpfit.nn import factored
 _OPTIONS = "stride", "padding", "dilation", "groups", "padding_mode"
 
 
-def _of_the_core(name: str) -> property:
+def _core_property(name: str) -> property:
     return property(
         lambda layer: getattr(layer.core, name), lambda layer, new: setattr(layer.core, name, new)
     )
 
 
 class TuckerConv2d(nn.Module):
-    """A convolution as three: 1 × 1 to fewer channels, the kernel on those, and 1 × 1 back.
+    """A two-dimensional convolution whose weight is a Tucker model over its channels.
 
-    The options are those of `torch.nn.Conv2d`. See docs/layers.md.
+    It is three convolutions: 1 × 1 to fewer channels, the kernel on those, and 1 × 1 to the output
+    channels. The options mean what they mean in `torch.nn.Conv2d`.
 
-    Args:
-        rank: The `(out, in)` channels of the middle one, which `groups` must divide, or one number
-            for both. None leaves out the 1 × 1 convolution on that side.
+    Parameters
+    ----------
+    in_channels : int
+        The channels of the input.
+    out_channels : int
+        The channels of the output.
+    kernel_size : int or pair of int
+        The height and width of the kernel.
+    rank : int or pair of (int or None)
+        The `(out, in)` channels of the middle convolution, or one number for both. They may not
+        exceed `(out_channels, in_channels)`. None leaves out the 1 × 1 convolution on that side.
+    stride : int or pair of int, default=1
+        The step between positions of the kernel.
+    padding : int, pair of int, "valid" or "same", default=0
+        The cells added at each edge of the input.
+    dilation : int or pair of int, default=1
+        The spacing of the kernel's cells.
+    groups : int, default=1
+        The number of separate groups of channels. It must divide both numbers of channels and both
+        ranks.
+    bias : bool, default=True
+        Whether to add a trained bias to the output.
+    padding_mode : {"zeros", "reflect", "replicate", "circular"}, default="zeros"
+        What the added cells hold.
+    device : str or torch.device, default=None
+        Where the parameters are made. None is PyTorch's default device.
+    dtype : torch.dtype, default=None
+        The type of the parameters. None is PyTorch's default type.
+
+    Attributes
+    ----------
+    reduce : torch.nn.Conv2d or None
+        The first 1 × 1 convolution. It is None if the input rank is None.
+    core : torch.nn.Conv2d
+        The convolution with the kernel, on few channels.
+    expand : torch.nn.Conv2d or None
+        The last 1 × 1 convolution. It is None if the output rank is None.
+    bias : torch.nn.Parameter or None
+        Of shape `(out_channels,)`. It belongs to the last of the convolutions.
+    rank : pair of (int or None)
+        The output and input ranks.
+    in_channels, out_channels, groups : int
+        As given.
+    kernel_size, stride, padding, dilation, padding_mode : tuple or str
+        Those of `core`. Setting one sets it there.
+
+    Notes
+    -----
+    It is an ordinary module: autograd, `state_dict`, autocast, `torch.compile` and `torch.export`
+    work. `torch.jit.script` and `torch.fx.symbolic_trace` are not supported. All three convolutions
+    are PyTorch's own.
+
+    See Also
+    --------
+    TuckerLinear : The same for a linear layer.
+    compress : Choose the ranks for a whole network.
+
+    References
+    ----------
+    Kim, Y.-D., Park, E., Yoo, S., Choi, T., Yang, L. and Shin, D. (2016). Compression of deep
+    convolutional neural networks for fast and low power mobile applications. ICLR.
+    https://arxiv.org/abs/1511.06530
+
+    Examples
+    --------
+    >>> import torch
+    >>> import warpfit as wf
+    >>> _ = torch.manual_seed(0)
+    >>> layer = wf.nn.TuckerConv2d(32, 64, 3, rank=(16, 8), padding=1)
+    >>> sum(p.numel() for p in layer.parameters())  # torch.nn.Conv2d(32, 64, 3) has 18,496
+    2496
+    >>> x = torch.rand(2, 32, 10, 10)
+    >>> dense = torch.nn.functional.conv2d(x, layer.to_dense(), layer.bias, padding=1)
+    >>> torch.allclose(layer(x), dense, atol=1e-5)
+    True
     """
 
     kernel_size, stride, padding, dilation, padding_mode = map(
-        _of_the_core, ["kernel_size", "stride", "padding", "dilation", "padding_mode"]
+        _core_property, ["kernel_size", "stride", "padding", "dilation", "padding_mode"]
     )
 
     def __init__(
@@ -53,7 +126,7 @@ class TuckerConv2d(nn.Module):
         self.groups = checks.at_least(groups, "groups", 1)
         shape = self.out_channels, self.in_channels
         self.rank = factored.checked_ranks(rank, shape, "(out_channels, in_channels)")
-        outer, inner = factored.kept_sizes(self.rank, shape)
+        outer, inner = factored.core_shape(self.rank, shape)
         if math.gcd(*shape, outer, inner) % groups:
             raise ValueError(f"groups={groups} must divide the channels {shape} and rank {rank}")
         common: dict[str, Any] = {"groups": groups, "device": device, "dtype": dtype}
@@ -69,10 +142,11 @@ class TuckerConv2d(nn.Module):
 
     @property
     def bias(self) -> Tensor | None:
+        """The bias, of shape `(out_channels,)`, or None."""
         return (self.expand or self.core).bias
 
     def _factors(self) -> list[Tensor]:
-        """Views `(groups, channels, rank)`, of those that there are: the outputs', the inputs'."""
+        """Views `(groups, channels, rank)` of the output and input factors, where they exist."""
         views = []
         if self.expand is not None:
             views.append(self.expand.weight[:, :, 0, 0].unflatten(0, (self.groups, -1)))
@@ -82,29 +156,64 @@ class TuckerConv2d(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
+        """Draw new random parameters from PyTorch's generator.
+
+        The factors are orthonormal, and the core is uniform, with a scale that gives the whole
+        weight about the norm of a new `torch.nn.Conv2d`'s.
+        """
         inputs = self.in_channels // self.groups * math.prod(self.core.kernel_size)
         factors = [group for factor in self._factors() for group in factor]
-        factored.start_randomly(self.core.weight, factors, self.bias, inputs, self.out_channels)
+        factored.initialise(self.core.weight, factors, self.bias, inputs, self.out_channels)
 
     @classmethod
     def from_conv(cls, layer: nn.Conv2d, rank: int | Sequence[int | None]) -> Self:
-        """The nearest layer of that rank, by `wf.tucker` on each group. `layer` is not changed."""
+        """Approximate a trained convolution, by `warpfit.tucker` on the weight of each group.
+
+        At full rank the new layer gives the same output, up to rounding.
+
+        Parameters
+        ----------
+        layer : torch.nn.Conv2d
+            The layer to approximate. It is not changed.
+        rank : int or pair of (int or None)
+            The output and input ranks, as for the class.
+
+        Returns
+        -------
+        TuckerConv2d
+            A new layer with the bias, options, type, device, training mode and `requires_grad` of
+            `layer`.
+
+        Raises
+        ------
+        TypeError
+            If `layer` is not a `torch.nn.Conv2d`, has a `forward` of its own, or is not real.
+        ValueError
+            If its weight is not loaded or not finite, or if the other arguments do not fit it.
+        """
         weight, groups = factored.weight_of(layer, nn.Conv2d), layer.groups
-        sizes: Any = weight.shape[1] * groups, len(weight), tuple(weight.shape[2:])
+        sizes = weight.shape[1] * groups, len(weight), (weight.shape[2], weight.shape[3])
         options = {name: getattr(layer, name) for name in _OPTIONS}
         options |= {"bias": layer.bias is not None, "device": "meta", "dtype": weight.dtype}
-        new = factored.in_place_of(layer, cls(sizes[0], sizes[1], sizes[2], rank, **options))
+        new = factored.materialise(layer, cls(*sizes, rank, **options))
         ranks = *(r and r // groups for r in new.rank), None, None
         with torch.no_grad():
             parts = new.core.weight.unflatten(0, (groups, -1)), *new._factors()
             for group, whole in enumerate(weight.chunk(groups)):
-                core, factors = factored.decomposed(whole, ranks)
+                core, factors = factored.decompose(whole, ranks)
                 for part, values in zip(parts, (core, *factors), strict=True):
                     part[group] = values
         return new
 
     def to_dense(self) -> Tensor:
-        """The weight that `torch.nn.Conv2d` would need."""
+        """Build the weight that `torch.nn.Conv2d` would need for the same output.
+
+        Returns
+        -------
+        torch.Tensor
+            Of shape `(out_channels, in_channels // groups, *kernel_size)`.
+            Gradients flow through it.
+        """
         whole, factors = self.core.weight.unflatten(0, (self.groups, -1)), self._factors()
         if self.expand is not None:
             whole = torch.einsum("gpqhw,gop->goqhw", whole, factors[0])
@@ -113,5 +222,17 @@ class TuckerConv2d(nn.Module):
         return whole.flatten(0, 1)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Apply the layer.
+
+        Parameters
+        ----------
+        input : torch.Tensor
+            Of shape `(batch, in_channels, height, width)`, or the same with no batch axis.
+
+        Returns
+        -------
+        torch.Tensor
+            With `out_channels` channels, and the height and width that `torch.nn.Conv2d` gives.
+        """
         x = self.core(input if self.reduce is None else self.reduce(input))
         return x if self.expand is None else self.expand(x)

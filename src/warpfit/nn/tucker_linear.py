@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from warpfit.data.inputs import checks
 from warpfit.nn import factored
-from warpfit.nn.factored import Stage
+from warpfit.nn.factored import ModeProduct
 from warpfit.ops import gemv, kron_matmul
 from warpfit.ops.layout import contiguous
 from warpfit.ops.multilinear import mode_products
-from warpfit.products.routes import is_bare
+from warpfit.products.dispatch import can_bypass_dispatcher
 from warpfit.runtime.device import KERNEL_DTYPES
 
 
@@ -24,13 +24,75 @@ def _checked_shape(shape: Any, name: str) -> tuple[int, ...]:
 
 
 class TuckerLinear(nn.Module):
-    """A linear layer whose weight, folded to `in_shape + out_shape`, is a Tucker model.
+    """A linear layer whose weight is a Tucker model.
 
-    Like `torch.nn.Linear`, it maps `(..., in_features)` to `(..., out_features)`. These are the
-    products of the shapes. See docs/layers.md.
+    Like `torch.nn.Linear`, it maps `(..., in_features)` to `(..., out_features)`. The weight is
+    folded to a tensor of shape `in_shape + out_shape`, and held as a small core and a factor for
+    each mode. The input is multiplied by those in turn, so the whole weight is never built.
 
-    Args:
-        rank: One for all modes, or for each of `in_shape + out_shape`. None leaves a mode whole.
+    Parameters
+    ----------
+    in_shape : int or sequence of int
+        How the input features are folded, such as `(28, 28)` for 784. An int is a single mode.
+    out_shape : int or sequence of int
+        How the output features are folded.
+    rank : int or sequence of (int or None)
+        The size of the core along each mode of `in_shape + out_shape`, or one number for all. None
+        leaves a mode whole, with no factor. No rank may exceed the size of its mode.
+    bias : bool, default=True
+        Whether to add a trained bias to the output.
+    device : str or torch.device, default=None
+        Where the parameters are made. None is PyTorch's default device.
+    dtype : torch.dtype, default=None
+        The type of the parameters. None is PyTorch's default type.
+
+    Attributes
+    ----------
+    core : torch.nn.Parameter
+        The core. Its output modes come first, as in the weight of `torch.nn.Linear`.
+    factor_0, factor_1, ... : torch.nn.Parameter or None
+        The factor of each mode of `in_shape + out_shape`, in that order, of shape `(size, rank)`.
+        It is None for a mode that is left whole.
+    bias : torch.nn.Parameter or None
+        Of shape `(out_features,)`.
+    in_shape, out_shape : tuple of int
+        The two foldings.
+    in_features, out_features : int
+        The products of `in_shape` and of `out_shape`.
+    rank : tuple of (int or None)
+        The rank of each mode.
+
+    Notes
+    -----
+    It is an ordinary module: autograd, `state_dict`, autocast, `torch.compile` and `torch.export`
+    work. `torch.jit.script` and `torch.fx.symbolic_trace` are not supported.
+
+    It runs warpfit's kernel on a GPU under `torch.no_grad()`, in float32 or float64, if each side
+    has two modes with ranks and at most 16,384 features. Other calls use PyTorch's products.
+    Fewer parameters are not always quicker: a small layer's time is that of its kernel launches,
+    and this one has at least three.
+
+    See Also
+    --------
+    TuckerConv2d : The same for a convolution.
+    compress : Choose the foldings and ranks for a whole network.
+
+    References
+    ----------
+    Liu, X.-Y., Zhang, Z., Wang, Z., Lu, H., Wang, X. and Walid, A. (2022). High-performance tensor
+    learning primitives using GPU tensor cores. IEEE Transactions on Computers.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import warpfit as wf
+    >>> _ = torch.manual_seed(0)
+    >>> layer = wf.nn.TuckerLinear((28, 28), (16, 32), rank=8)
+    >>> sum(p.numel() for p in layer.parameters())  # torch.nn.Linear(784, 512) has 401,920
+    5440
+    >>> x = torch.rand(5, 784)
+    >>> torch.allclose(layer(x), x @ layer.to_dense().T + layer.bias, atol=1e-5)
+    True
     """
 
     def __init__(
@@ -49,7 +111,7 @@ class TuckerLinear(nn.Module):
         self.in_features, self.out_features = math.prod(self.in_shape), math.prod(self.out_shape)
         shape, split = self.in_shape + self.out_shape, len(self.in_shape)
         self.rank = factored.checked_ranks(rank, shape, "in_shape + out_shape")
-        self._kept = factored.kept_sizes(self.rank, shape)
+        self._kept = factored.core_shape(self.rank, shape)
         self._names = [f"factor_{mode}" for mode in range(len(shape))]
         self._two_by_two = split == len(self.out_shape) == 2 and all(self.rank)
 
@@ -65,8 +127,13 @@ class TuckerLinear(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draw new random parameters from PyTorch's generator.
+
+        The factors are orthonormal, and the core is uniform, with a scale that gives the whole
+        weight about the norm of a new `torch.nn.Linear`'s.
+        """
         factors = [factor for factor in self._factors() if factor is not None]
-        factored.start_randomly(self.core, factors, self.bias, self.in_features, self.out_features)
+        factored.initialise(self.core, factors, self.bias, self.in_features, self.out_features)
 
     @classmethod
     def from_linear(
@@ -76,7 +143,33 @@ class TuckerLinear(nn.Module):
         out_shape: int | Sequence[int],
         rank: int | Sequence[int | None],
     ) -> Self:
-        """The nearest layer of that rank, by `wf.tucker`. `layer` is not changed."""
+        """Approximate a trained linear layer, by `warpfit.tucker` on its weight.
+
+        At full rank the new layer gives the same output, up to rounding.
+
+        Parameters
+        ----------
+        layer : torch.nn.Linear
+            The layer to approximate. It is not changed.
+        in_shape : int or sequence of int
+            How to fold the inputs. The sizes must multiply to `layer.in_features`.
+        out_shape : int or sequence of int
+            How to fold the outputs. The sizes must multiply to `layer.out_features`.
+        rank : int or sequence of (int or None)
+            The rank of each mode, as for the class.
+
+        Returns
+        -------
+        TuckerLinear
+            A new layer with the bias, type, device, training mode and `requires_grad` of `layer`.
+
+        Raises
+        ------
+        TypeError
+            If `layer` is not a `torch.nn.Linear`, has a `forward` of its own, or is not real.
+        ValueError
+            If its weight is not loaded or not finite, or if the other arguments do not fit it.
+        """
         weight = factored.weight_of(layer, nn.Linear)
         has_bias = layer.bias is not None
         new = cls(in_shape, out_shape, rank, bias=has_bias, device="meta", dtype=weight.dtype)
@@ -86,8 +179,8 @@ class TuckerLinear(nn.Module):
                 f"layer's {weight.shape[1]} inputs and {len(weight)} outputs"
             )
         folded = weight.T.reshape(new.in_shape + new.out_shape)
-        core, factors = factored.decomposed(folded, new.rank)
-        factored.in_place_of(layer, new)
+        core, factors = factored.decompose(folded, new.rank)
+        factored.materialise(layer, new)
         with torch.no_grad():
             new._core_matrix().copy_(core.reshape(new._core_matrix().T.shape).T)
             own = [factor for factor in new._factors() if factor is not None]
@@ -96,12 +189,30 @@ class TuckerLinear(nn.Module):
         return new
 
     def to_dense(self) -> Tensor:
-        """The weight that `torch.nn.Linear` would need: `(out_features, in_features)`."""
+        """Build the weight that `torch.nn.Linear` would need for the same output.
+
+        Returns
+        -------
+        torch.Tensor
+            Of shape `(out_features, in_features)`. Gradients flow through it.
+        """
         factors, split = self._factors(), len(self.in_shape)
         whole = mode_products(self.core, factors[split:] + factors[:split])
         return whole.reshape(self.out_features, self.in_features)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Apply the layer.
+
+        Parameters
+        ----------
+        input : torch.Tensor
+            Of shape `(..., in_features)`. The features are one flat axis, not `in_shape`.
+
+        Returns
+        -------
+        torch.Tensor
+            Of shape `(..., out_features)`.
+        """
         x = input  # named as in nn.Linear, for callers who use the keyword
         if x.shape[-1:] != (self.in_features,):
             raise ValueError(
@@ -111,12 +222,11 @@ class TuckerLinear(nn.Module):
         bias = self.bias
         if self._two_by_two and x.is_cuda:
             parts = [x, self.core, *self._factors(), *([] if bias is None else [bias])]
-            if is_bare(parts) and x.dtype in KERNEL_DTYPES:
+            if can_bypass_dispatcher(parts) and x.dtype in KERNEL_DTYPES:
                 return self._by_kernels(*[part.contiguous() for part in parts])
-        y = x
-        for stage in self._stages():
-            y = stage(y)
-        y = y.reshape(*x.shape[:-1], self.out_features)
+        for product in self._mode_products():
+            x = product(x)
+        y = x.reshape(*input.shape[:-1], self.out_features)
         return y if bias is None else y + bias.to(y.dtype)  # autocast's type stays
 
     def _by_kernels(self, x: Tensor, core: Tensor, *others: Tensor) -> Tensor:
@@ -136,22 +246,29 @@ class TuckerLinear(nn.Module):
     def _core_matrix(self) -> Tensor:
         return self.core.reshape(math.prod(self._kept[len(self.in_shape) :]), -1)
 
-    def _stages(self) -> list[Stage]:
+    def _mode_products(self) -> list[ModeProduct]:
         """The first mode's products are batched, so they go where the tensor is smallest."""
         factors, split = self._factors(), len(self.in_shape)
-        inward = [
-            Stage(factors[mode], factors[mode].T, math.prod(self._kept[mode + 1 : split]))
+        reductions = [
+            ModeProduct(factors[mode], factors[mode].T, math.prod(self._kept[mode + 1 : split]))
             for mode in reversed(range(split))
             if self.rank[mode]
         ]
-        outward = [
-            Stage(factors[mode], factors[mode], math.prod(self._kept[mode + 1 :]))
+        expansions = [
+            ModeProduct(factors[mode], factors[mode], math.prod(self._kept[mode + 1 :]))
             for mode in range(split, len(factors))
             if self.rank[mode]
         ]
-        return [*inward, Stage(self.core, self._core_matrix(), 1), *outward]
+        return [*reductions, ModeProduct(self.core, self._core_matrix(), 1), *expansions]
 
     def extra_repr(self) -> str:
+        """Describe the layer for `repr`.
+
+        Returns
+        -------
+        str
+            The foldings, the ranks, and whether there is a bias.
+        """
         return f"{self.in_shape}, {self.out_shape}, rank={self.rank}, bias={self.bias is not None}"
 
 

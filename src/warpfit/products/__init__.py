@@ -1,1 +1,1 @@
-"""The public face of the ops: any kind of array, checks and gradients."""
+"""The public products. They add conversion of arrays, checks and gradients to the ops."""

@@ -21,7 +21,6 @@ PRODUCT_DTYPES = {
     torch.complex64,
     torch.complex128,
 }
-_OPTIONAL = ("out", "bias")
 
 
 def common_dtype(arrays: Sequence[Array]) -> torch.dtype:
@@ -54,10 +53,10 @@ def scalar(value: Any, name: str, dtype: torch.dtype) -> complex:
     raise TypeError(f"{name} must be a {kind}, not {value!r}")
 
 
-def through_tensors(
+def call_on_tensors(
     product: Callable[..., Any], inputs: dict[str, Any], target: str, *, cast: bool = False
 ) -> Any:
-    """Call `product(**inputs)` on tensors that are ready, keeping strides where possible.
+    """Call `product(**inputs)` on tensors of one type and device, keeping strides where possible.
 
     `inputs[target]`, if given, is written in place and returned. It must have the result's type,
     or with `cast` it decides that type. Otherwise the result is the kind of the first input.
@@ -70,11 +69,8 @@ def through_tensors(
         )
     if isinstance(given, np.ndarray) and not given.flags.writeable:
         raise ValueError(f"{target} is read-only, but the result goes there")
-    arrays = {
-        name: as_array(x, name)
-        for name, x in inputs.items()
-        if x is not None or name not in _OPTIONAL
-    }
+    absent = [name for name in ("out", "bias") if inputs.get(name) is None]
+    arrays = {name: as_array(x, name) for name, x in inputs.items() if name not in absent}
     dtype = common_dtype([array for name, array in arrays.items() if name != target])
     device = common_device(list(arrays.values()))
     if given is not None:

@@ -22,7 +22,7 @@ def allocate(shape: tuple[int, ...], like: Tensor) -> Tensor:
         ) from None
 
 
-def check_distinct_cells(layout: Layout, name: str, remedy: str = "Pass a copy") -> None:
+def check_no_self_overlap(layout: Layout, name: str, remedy: str = "Pass a copy") -> None:
     """Refuse a layout unless each axis steps over all that the faster ones cover."""
     covered = 0
     for stride, size in sorted(zip(layout.strides, layout.shape, strict=True)):
@@ -43,7 +43,7 @@ def _addresses(start: Tensor, layout: Layout) -> np.ndarray:
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-class Separation:
+class OverlapCheck:
     """Refuses an output that overlaps an input. Interleaved views of one buffer are fine."""
 
     def __init__(self, itemsize: int, name: str, output: Layout, **inputs: Layout) -> None:
@@ -67,8 +67,10 @@ class Separation:
                 raise ValueError(f"{self._name} overlaps {name} in memory. Pass a copy of {name}")
 
 
-def store(result: Tensor, out: Tensor) -> Tensor:
+def checked_copy(result: Tensor, out: Tensor | None) -> Tensor:
     """`out.copy_(result)` for traced calls, without its silent broadcasting and casting."""
+    if out is None:
+        return result
     if out.shape != result.shape:
         raise ValueError(f"out must have shape {tuple(result.shape)}, not {tuple(out.shape)}")
     if out.dtype != result.dtype:

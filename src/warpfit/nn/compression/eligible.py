@@ -26,8 +26,8 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def _code_behind_forward(kind: type) -> list[CodeType]:
-    """With the methods, properties and global functions that it names, and theirs."""
+def _code_reached_by_forward(kind: type) -> list[CodeType]:
+    """The code of `forward`, and of the methods, properties and functions that it reaches."""
     found: dict[FunctionType, list[CodeType]] = {}
     waiting: list[tuple[str, dict]] = [("forward", {})]
     while waiting:
@@ -50,7 +50,7 @@ def _weights_read(kind: type) -> tuple[set[str], set[str]]:
     No example input is at hand, so this comes from the bytecode. Where that does not show whose
     weight it is, as for a loop variable, all the children that it names are suspect.
     """
-    codes, named, unclear = _code_behind_forward(kind), set(), False
+    codes, named, unclear = _code_reached_by_forward(kind), set(), False
     for code in codes:
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         for owner, step in pairwise(steps):
@@ -77,7 +77,7 @@ def _read_by_parents(module: nn.Module) -> set[nn.Module]:
     return read
 
 
-def layers_and_obstacles(module: nn.Module, exclude: list[str]) -> dict[str, str]:
+def reasons_to_skip(module: nn.Module, exclude: list[str]) -> dict[str, str]:
     """The name of each linear or convolution layer, and why it must stay, or ""."""
     parts = dict(module.named_modules(remove_duplicate=False))
     if unknown := [name for name in exclude if name not in parts]:
@@ -92,7 +92,7 @@ def layers_and_obstacles(module: nn.Module, exclude: list[str]) -> dict[str, str
         if tensor is not None and tensor.layout == torch.strided
     )
 
-    def obstacle(layer: nn.Module) -> str:
+    def reason(layer: nn.Module) -> str:
         if isinstance(layer, _TUCKER):
             return "it is a Tucker layer already"
         if layer in excluded:
@@ -110,4 +110,4 @@ def layers_and_obstacles(module: nn.Module, exclude: list[str]) -> dict[str, str
         return "" if all(p.is_floating_point() for p in layer.parameters()) else "it is not real"
 
     listed = (pair for pair in module.named_modules() if isinstance(pair[1], _LISTED))
-    return {name: obstacle(layer) for name, layer in listed if layer not in inner}
+    return {name: reason(layer) for name, layer in listed if layer not in inner}

@@ -5,16 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from warpfit.data.inputs import checks
 from warpfit.nn.nes.batching import Loss, LossFunction
-from warpfit.nn.nes.on_any import OnAnyWeights
-from warpfit.nn.nes.on_outputs import OnOutputs
-from warpfit.nn.nes.on_weights import OnStackWeights
-from warpfit.nn.nes.rules import Adam, Natural
+from warpfit.nn.nes.on_outputs import NodePerturbation
 from warpfit.nn.nes.stack import Stack, as_stack
-from warpfit.nn.nes.trial import MOST_TRIALS, Estimator, Trial
+from warpfit.nn.nes.step_plan import MAX_CACHED_PLANS, GradientEstimator, StepPlan
+from warpfit.nn.nes.tracing import tensors_in
+from warpfit.nn.nes.updates import AdamUpdate, NaturalGradientUpdate
+from warpfit.nn.nes.weight_perturbation import ModuleWeightPerturbation, StackWeightPerturbation
 from warpfit.ops.perturb.noise import Noise
 from warpfit.runtime.device import KERNEL_DTYPES
 from warpfit.runtime.memory import parse_budget, working_on
@@ -22,9 +21,8 @@ from warpfit.runtime.memory import parse_budget, working_on
 _SETTINGS = "_module", "_loss", "_pairs", "_sigma", "_natural", "_sigma_lr", "_noise", "_budget"
 
 
-def _describe(value: Any) -> tuple[Any, ...]:
-    leaves = [value] if isinstance(value, Tensor) else tree_leaves(value)
-    return tuple((x.shape, x.dtype) for x in leaves if isinstance(x, Tensor))
+def _shapes_and_dtypes(value: Any) -> tuple[Any, ...]:
+    return tuple((x.shape, x.dtype) for x in tensors_in(value))
 
 
 def _identities(module: nn.Module) -> tuple[Any, ...]:
@@ -32,22 +30,106 @@ def _identities(module: nn.Module) -> tuple[Any, ...]:
 
 
 class NES(torch.optim.Optimizer):
-    """Natural evolution strategies: estimate the gradient from the losses of noisy copies.
+    """Natural evolution strategies: train a module on any loss, with no backward pass.
 
-    It works with any module and any loss, differentiable or not. Schedulers and `state_dict` work
-    as for other optimisers. See docs/nes.md.
+    A step evaluates a population of noisy copies of the module, in antithetic pairs (the noise and
+    its negative), and estimates the gradient from their losses. It is a `torch.optim.Optimizer`, so
+    schedulers and `state_dict` work, but its `step` takes a batch.
 
-    Args:
-        loss_fn: Called as `loss_fn(output, y)`. It returns a number, or one for each sample.
-        population: The evaluations of the loss in a step, in opposite pairs.
-        sigma: The standard deviation of the noise.
-        lr: By default 0.003 for Adam, and 0.1 / sigma² for natural steps.
-        solver: "adam", or "natural", which also adapts each weight's sigma at the rate `sigma_lr`.
-        noise: Where it goes: "weights", or "outputs" of layers, which has far less variance. That
-            needs Adam, a `Sequential` of dense and Tucker layers, and a loss for each sample.
-            "auto" takes it where it can.
-        max_memory: Bytes, or a size such as "4GB", for the members that are evaluated together.
-        random_state: By default the seed comes from PyTorch's generator.
+    **If the loss has a useful gradient, use back-propagation.** That is exact, and costs about
+    three passes where NES costs hundreds. NES is for what autograd cannot do: a loss such as
+    accuracy, a simulator or other code outside PyTorch, or hard thresholds inside the network. Its
+    error grows with the network, and on a CPU it is slow.
+
+    Parameters
+    ----------
+    module : torch.nn.Module
+        The network. Its parameters with `requires_grad` are trained. They must be all float32 or
+        all float64, on one device.
+    loss_fn : callable
+        Called as `loss_fn(module(x), y)`. It returns a number, or a value for each sample, as with
+        `reduction="none"`. Prefer the second, which allows noise on outputs. A loss that
+        `torch.func.vmap` refuses, such as one in NumPy, is called for each member in turn.
+    population : int, default=256
+        The evaluations of the loss in a step. It must be even. Four times as many halve the error
+        of the estimate.
+    sigma : float, default=0.02
+        The standard deviation of the noise. A loss that moves in steps needs enough to change it.
+    lr : float, default=None
+        The learning rate. None is 0.003 for `"adam"`, and `0.1 / sigma**2` for `"natural"`. Lower
+        it if the loss jumps and stays high.
+    solver : {"adam", "natural"}, default="adam"
+        `"adam"` applies Adam to the estimate g. `"natural"` steps by `lr * sigma**2 * g`, and
+        adapts a sigma for each weight.
+    sigma_lr : float, default=0.1
+        The rate at which `"natural"` adapts the sigmas.
+    noise : {"auto", "weights", "outputs"}, default="auto"
+        Where the noise goes. `"weights"` (weight perturbation) works with any module. `"outputs"`
+        (node perturbation) adds it to each layer's output, anew for each sample, and has far less
+        variance. It needs a stack (see Notes), `solver="adam"`, a loss with a value for each
+        sample, and a pair for each trained layer. `"auto"` takes outputs where it can.
+    max_memory : int or str, default=None
+        Bytes, or a size such as `"4GB"`, for the members that are evaluated together. None is 4 GiB
+        on a GPU and 128 MiB on a CPU. It does not change the result. For a stack, it allows for a
+        loss that needs a few times the size of the output.
+    random_state : int, numpy.random.Generator or numpy.random.RandomState, default=None
+        Seeds the noise. None takes the seed from PyTorch's generator.
+
+    Attributes
+    ----------
+    param_groups : list of dict
+        One group, with `"params"` and `"lr"`. No other may be added.
+    state : dict
+        Under the first parameter: the `"step"` count, the `"seed"`, each weight's `"sigma"`, and
+        Adam's `"moments"`.
+
+    Notes
+    -----
+    A *stack* is a `torch.nn.Sequential` of `Linear` and `TuckerLinear` layers, `Flatten`, `Dropout`
+    and PyTorch's usual activations, with no hooks, applied to a batch of rows. If all of its
+    parameters are trained, noise on its weights is drawn within the GPU's kernels and never stored.
+    Any other module runs under `torch.func.vmap`, or member by member if it refuses that.
+
+    - The module gets one argument. For several, pass a tuple or dict to a wrapper that unpacks it.
+    - A loss may read the module's parameters, as a penalty does, or what its `forward` stored. The
+      module is then not run as a stack. Such a read must happen in the first step.
+    - Every cell of a trained parameter moves, an `Embedding`'s padding row too.
+    - The population shares one dropout mask, from PyTorch's generator. Batch normalisation's
+      running statistics come from one pass with no noise.
+    - Autocast is off within a step.
+    - The first step of a stack on a GPU compiles kernels for its sizes, in a few seconds. CUDA
+      graphs are kept for the last four shapes of batch.
+
+    See Also
+    --------
+    TuckerLinear : A layer with fewer weights to estimate.
+
+    References
+    ----------
+    Wierstra, D., Schaul, T., Glasmachers, T., Sun, Y., Peters, J. and Schmidhuber, J. (2014).
+    Natural evolution strategies. Journal of Machine Learning Research 15, 949-980.
+
+    Liu, X.-Y., Zhang, Z., Wang, Z., Lu, H., Wang, X. and Walid, A. (2022). High-performance tensor
+    learning primitives using GPU tensor cores. IEEE Transactions on Computers.
+
+    Examples
+    --------
+    Train on the mistakes themselves, which have no gradient.
+
+    >>> import torch
+    >>> import warpfit as wf
+    >>> _ = torch.manual_seed(0)
+    >>> x = torch.randn(100, 2)
+    >>> y = (x[:, 0] > x[:, 1]).long()
+    >>> x[:, 0] += y - 0.5  # leave a gap between the classes
+    >>> network = torch.nn.Linear(2, 2)
+    >>> def is_wrong(output, y):
+    ...     return output.argmax(1) != y
+    >>> optimiser = wf.nn.NES(network, is_wrong, population=16, sigma=0.5, lr=0.05)
+    >>> for _ in range(60):
+    ...     loss = optimiser.step(x, y)
+    >>> int(is_wrong(network(x), y).sum())
+    0
     """
 
     def __init__(
@@ -83,7 +165,7 @@ class NES(torch.optim.Optimizer):
         if not (parameters := [p for p in module.parameters() if p.requires_grad]):
             raise ValueError("the module has no parameters to train: none has requires_grad")
         super().__init__(parameters, {"lr": checks.non_negative(lr, "lr")})
-        self._trials: dict[Any, Trial] = {}
+        self._plans: dict[Any, StepPlan] = {}
         first = self._parameters()[0]
         if random_state is None:
             random_state = int(torch.randint(2**62, (), device="cpu"))
@@ -99,9 +181,9 @@ class NES(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """`load_state_dict` ends here too."""
         super().__setstate__(state)
-        for trial in getattr(self, "_trials", {}).values():
-            trial.close()
-        self._trials = {}
+        for plan in getattr(self, "_plans", {}).values():
+            plan.close()
+        self._plans = {}
 
     def _parameters(self) -> list[Tensor]:
         if len(self.param_groups) != 1:
@@ -117,7 +199,7 @@ class NES(torch.optim.Optimizer):
             )
         return parameters
 
-    def _lacking_for_outputs(self, stack: Stack | None, x: Any, y: Any) -> str:
+    def _unmet_need_of_output_noise(self, stack: Stack | None, x: Any, y: Any) -> str:
         if stack is None:
             return (
                 "a Sequential of Linear or TuckerLinear layers and plain activations, with no "
@@ -125,30 +207,30 @@ class NES(torch.optim.Optimizer):
             )
         if self._pairs < len(stack.trained()):
             return f"a population of at least {2 * len(stack.trained())}, a pair for each layer"
-        if not self._loss.is_by_sample(*stack.random_outputs(x), y):
+        if not self._loss.is_separable(*stack.random_outputs(x), y):
             return (
                 "a loss_fn that gives each sample a value of its own, as with reduction='none', "
                 "and a tensor y with a row for each"
             )
         return ""
 
-    def _estimator(self, stack: Stack | None, x: Any, y: Any) -> Estimator:
+    def _estimator(self, stack: Stack | None, x: Any, y: Any) -> GradientEstimator:
         parameters = self._parameters()
         if set(parameters) != {p for p in self._module.parameters() if p.requires_grad}:
             raise ValueError("the module's trainable parameters have changed. Make a new NES")
         if stack and self._loss.reads(parameters, self._module(x.clone()), y):
             stack = None
         if self._noise != "weights" and not self._natural:
-            lacking = self._lacking_for_outputs(stack, x, y)
-            if stack and not lacking:
-                return OnOutputs(stack, parameters, len(x), self._pairs)
+            need = self._unmet_need_of_output_noise(stack, x, y)
+            if stack and not need:
+                return NodePerturbation(stack, parameters, self._loss, len(x), self._pairs)
             if self._noise == "outputs":
-                raise ValueError(f"noise='outputs' needs {lacking}")
+                raise ValueError(f"noise='outputs' needs {need}")
         if stack and all(p.requires_grad for p in self._module.parameters()):
-            return OnStackWeights(stack, parameters, len(x))
-        return OnAnyWeights(self._module, parameters, self._loss, x, y)
+            return StackWeightPerturbation(stack, parameters, self._loss, len(x))
+        return ModuleWeightPerturbation(self._module, parameters, self._loss, x, y)
 
-    def _begin(self, stack: Stack | None, x: Any, y: Any) -> Trial:
+    def _make_plan(self, stack: Stack | None, x: Any, y: Any) -> StepPlan:
         estimator, parameters = self._estimator(stack, x, y), self._parameters()
         first, state = parameters[0], self.state[parameters[0]]
         size = sum(p.numel() for p in parameters)
@@ -159,21 +241,41 @@ class NES(torch.optim.Optimizer):
         if not self._natural:
             sigma.fill_(self._sigma)
         key = first.new_zeros(1, dtype=torch.int32)
-        noise = Noise(
-            key, sigma[0] if isinstance(estimator, OnOutputs) else sigma, range(self._pairs)
-        )
+        scale = sigma[0] if isinstance(estimator, NodePerturbation) else sigma
+        noise = Noise(key, scale, range(self._pairs))
         common = parameters, first.new_zeros(size), first.new_zeros(())
-        rule = (
-            Natural(*common, noise, self._sigma_lr)
+        update = (
+            NaturalGradientUpdate(*common, noise, self._sigma_lr)
             if self._natural
-            else Adam(*common, state["moments"])
+            else AdamUpdate(*common, state["moments"])
         )
-        return Trial(estimator, self._loss, noise, rule, x, self._budget)
+        return StepPlan(estimator, noise, update, x, self._budget)
 
     def step(self, x: Any, y: Any = None) -> float:  # type: ignore[override]
-        """Move the weights by one batch, and return the population's mean loss on it.
+        """Estimate the gradient on one batch, and move the weights.
 
-        Each parameter's `grad` is left as the estimate. After an error, nothing has moved.
+        The `grad` of each parameter is left as the estimate. There is no need for `zero_grad`.
+
+        Parameters
+        ----------
+        x : torch.Tensor or any object
+            The module's one argument. It is not changed.
+        y : torch.Tensor or any object, default=None
+            The second argument of `loss_fn`. Noise on outputs needs None, or a tensor with a row
+            for each sample.
+
+        Returns
+        -------
+        float
+            The mean loss of the population, before the weights moved.
+
+        Raises
+        ------
+        ValueError
+            If a loss is NaN or infinite, the batch is empty, the module's trainable parameters have
+            changed, or `noise="outputs"` cannot be used. Nothing has moved then.
+        MemoryError
+            If one pair of members does not fit in `max_memory` or on the device.
         """
         if callable(x):
             raise TypeError("NES takes a batch, as in step(x, y), and no closure")
@@ -182,20 +284,20 @@ class NES(torch.optim.Optimizer):
         parameters = self.param_groups[0]["params"]
         with torch.inference_mode(False), torch.no_grad(), working_on(parameters[0].device):
             stack = as_stack(self._module, x)
-            places = tuple((p.data_ptr(), p.requires_grad) for p in parameters)
-            parts = stack.signature() if stack else _identities(self._module)
-            model = places, len(self.param_groups), parts
-            kind = _describe(x), _describe(y), model
-            if (trial := self._trials.get(kind)) is None:
-                if len(self._trials) == MOST_TRIALS:
-                    self._trials.pop(next(iter(self._trials))).close()
-                trial = self._trials[kind] = self._begin(stack, x, y)
+            addresses = tuple((p.data_ptr(), p.requires_grad) for p in parameters)
+            structure = stack.signature() if stack else _identities(self._module)
+            model = addresses, len(self.param_groups), structure
+            key = _shapes_and_dtypes(x), _shapes_and_dtypes(y), model
+            if (plan := self._plans.get(key)) is None:
+                if len(self._plans) == MAX_CACHED_PLANS:
+                    self._plans.pop(next(iter(self._plans))).close()
+                plan = self._plans[key] = self._make_plan(stack, x, y)
             state = self.state[parameters[0]]
-            if not math.isfinite(loss := trial.evaluate(x, y, state["seed"] + state["step"])):
+            if not math.isfinite(loss := plan.evaluate(x, y, state["seed"] + state["step"])):
                 raise ValueError(
                     "the loss or x has NaN or infinity, so no step was taken. Check the batch, or "
                     "lower sigma or lr"
                 )
-            trial.update(float(self.param_groups[0]["lr"]), state["step"] + 1)
+            plan.update(float(self.param_groups[0]["lr"]), state["step"] + 1)
             state["step"] += 1
         return loss

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from warpfit.nn.factored import Stage
+from warpfit.nn.factored import ModeProduct
 from warpfit.nn.hooks import has_hooks
 from warpfit.nn.tucker_linear import TuckerLinear
 from warpfit.ops.gemv.reference import ACTIVATIONS
 
 _FUSED = {nn.ReLU: "relu", nn.Sigmoid: "sigmoid", nn.Tanh: "tanh"}
-_BY_CELL = {*_FUSED, nn.GELU, nn.SiLU, nn.ELU, nn.LeakyReLU, nn.Softplus, nn.Hardtanh}
-_BY_ROW = {nn.Softmax, nn.LogSoftmax}
+_ELEMENTWISE = {*_FUSED, nn.GELU, nn.SiLU, nn.ELU, nn.LeakyReLU, nn.Softplus, nn.Hardtanh}
+_ROWWISE = {nn.Softmax, nn.LogSoftmax}
 
 
 @dataclass
@@ -25,10 +25,10 @@ class Block:
     activation: str = "identity"
     others: list[nn.Module] = field(default_factory=list)
 
-    def stages(self) -> list[Stage]:
+    def products(self) -> list[ModeProduct]:
         if isinstance(self.layer, TuckerLinear):
-            return self.layer._stages()
-        return [Stage(self.layer.weight, self.layer.weight, 1)]
+            return self.layer._mode_products()
+        return [ModeProduct(self.layer.weight, self.layer.weight, 1)]
 
     def activate(self, values: Tensor) -> Tensor:
         """In place."""
@@ -39,7 +39,7 @@ class Block:
         shape = samples, self.layer.out_features
         return [m(like.new_ones(shape)) if type(m) is nn.Dropout else None for m in self.others]
 
-    def finish(self, values: Tensor, masks: list[Tensor | None]) -> Tensor:
+    def apply_others(self, values: Tensor, masks: list[Tensor | None]) -> Tensor:
         """`others`, on values whose last axis is the samples' rows laid end to end."""
         for module, mask in zip(self.others, masks, strict=True):
             if mask is None:
@@ -65,27 +65,21 @@ class Stack:
         return x.contiguous()
 
     def random_outputs(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Two unlike batches, within the range of the last activations, as a loss may demand."""
+        """Two different batches, within the range of the last activations, as a loss may demand."""
         last, generator = self.blocks[-1], torch.Generator(x.device).manual_seed(0)
-        first, second = x.new_empty(2, len(x) * last.layer.out_features).normal_(
-            generator=generator
-        )
-        values = last.activate(torch.stack([first, 3 * second + 1]))
-        rows, others = last.finish(values, last.draw_masks(len(x), x)).view(2, len(x), -1)
+        draws = x.new_empty(2, len(x) * last.layer.out_features).normal_(generator=generator)
+        values = last.activate(torch.stack([draws[0], 3 * draws[1] + 1]))
+        rows, others = last.apply_others(values, last.draw_masks(len(x), x)).view(2, len(x), -1)
         return rows, others
 
     def signature(self) -> tuple[Any, ...]:
-        """All that a recorded graph would keep, apart from the trained parameters."""
-        loose = [*self.head, *(module for block in self.blocks for module in block.others)]
+        """All that a captured CUDA graph depends on, apart from the values of the parameters."""
+        others = [*self.head, *(module for block in self.blocks for module in block.others)]
+        parameters = (p for block in self.blocks for p in block.layer._parameters.values())
         return (
-            *((module, module.extra_repr()) for module in loose),
+            *((module, module.extra_repr()) for module in others),
             *((block.layer, block.activation, len(block.others)) for block in self.blocks),
-            *(
-                (p.data_ptr(), p.requires_grad)
-                for b in self.blocks
-                for p in b.layer._parameters.values()
-                if p is not None
-            ),
+            *((p.data_ptr(), p.requires_grad) for p in parameters if p is not None),
         )
 
 
@@ -101,12 +95,14 @@ def _leaves(module: nn.Module) -> Iterator[nn.Module]:
         yield module
 
 
-def _is_plain(module: Any) -> bool:
+def _is_samplewise(module: Any) -> bool:
     kind = type(module)
-    return kind in _BY_CELL or kind is nn.Dropout or (kind in _BY_ROW and module.dim in (1, -1))
+    return (
+        kind in _ELEMENTWISE or kind is nn.Dropout or (kind in _ROWWISE and module.dim in (1, -1))
+    )
 
 
-def _suits(layer: Any, x: Tensor, width: int | None) -> bool:
+def _accepts(layer: Any, x: Tensor, width: int | None) -> bool:
     dtype, device = x.dtype, x.device
     for p in layer._parameters.values():
         if p is not None and not (p.dtype is dtype and p.device == device and p.is_contiguous()):
@@ -115,7 +111,7 @@ def _suits(layer: Any, x: Tensor, width: int | None) -> bool:
 
 
 def as_stack(module: nn.Module, x: Any) -> Stack | None:
-    """None unless it is one, and makes a row for each sample of `x`."""
+    """None unless the module is a stack that gives one row for each sample of `x`."""
     if type(x) is not torch.Tensor or x.ndim < 2 or x.layout != torch.strided:
         return None
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
@@ -130,12 +126,12 @@ def as_stack(module: nn.Module, x: Any) -> Stack | None:
         if type(leaf) is nn.Flatten and (leaf.start_dim, leaf.end_dim) == (1, -1):
             width = width or x.numel() // len(x)
             stack.head += [] if last else [leaf]
-        elif type(leaf) in (nn.Linear, TuckerLinear) and _suits(leaf, x, width):
+        elif type(leaf) in (nn.Linear, TuckerLinear) and _accepts(leaf, x, width):
             stack.blocks.append(Block(leaf))
             width = stack.blocks[-1].layer.out_features
         elif last and type(leaf) in _FUSED and last.activation == "identity" and not last.others:
             last.activation = _FUSED[type(leaf)]
-        elif _is_plain(leaf):
+        elif _is_samplewise(leaf):
             (last.others if last else stack.head).append(leaf)
         else:
             return None

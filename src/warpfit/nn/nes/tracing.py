@@ -1,4 +1,4 @@
-"""Contexts that see what a user's module or loss does."""
+"""Context managers that observe or intercept what a user's module or loss does."""
 
 from typing import Any, Self
 
@@ -8,7 +8,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 
-class Allocations(TorchDispatchMode):
+def tensors_in(tree: Any) -> list[Tensor]:
+    leaves = [tree] if isinstance(tree, Tensor) else tree_leaves(tree)  # the usual case is quicker
+    return [x for x in leaves if isinstance(x, Tensor)]
+
+
+class AllocationCounter(TorchDispatchMode):
     """Adds up the bytes of all results, which is more than are held at once."""
 
     bytes = 0
@@ -18,34 +23,31 @@ class Allocations(TorchDispatchMode):
     ) -> Any:
         result = function(*args, **(kwargs or {}))
         if not function.is_view:
-            tensors = (x for x in tree_leaves(result) if isinstance(x, Tensor))
-            self.bytes += sum(x.numel() * x.itemsize for x in tensors)
+            self.bytes += sum(x.numel() * x.itemsize for x in tensors_in(result))
         return result
 
 
-class Substitution(TorchFunctionMode):
-    """Operations get other tensors in place of some, however those were reached."""
+class TensorSubstitution(TorchFunctionMode):
+    """Replaces tensors in the arguments of every torch function, and notes whether one was used."""
 
-    def __init__(self, others: dict[Tensor, Tensor]) -> None:
+    def __init__(self, replacements: dict[Tensor, Tensor]) -> None:
         super().__init__()
-        self._others, self.used = others, False
+        self._replacements, self.used = replacements, False
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         given = args, kwargs or {}
-        args, kwargs = tree_map_only(Tensor, lambda x: self._others.get(x, x), given)
+        args, kwargs = tree_map_only(Tensor, lambda x: self._replacements.get(x, x), given)
         result = function(*args, **kwargs)
         # To ask for a shape or a device is no use of the values.
         if isinstance(result, Tensor) or function.__name__ != "__get__":
-            self.used |= any(
-                isinstance(x, Tensor) and x in self._others for x in tree_leaves(given)
-            )
+            self.used |= any(x in self._replacements for x in tensors_in(given))
         return result
 
 
-class KeptAttributes:
-    """Undoes what a module sets on itself, which is a member's and may not outlive `vmap`."""
+class AttributeRestorer:
+    """Undoes the attributes that a `forward` sets: a member's tensors must not outlive `vmap`."""
 
     def __init__(self, module: nn.Module) -> None:
         self._before = [(vars(part), dict(vars(part))) for part in module.modules()]

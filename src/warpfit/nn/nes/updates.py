@@ -12,14 +12,14 @@ from warpfit.ops.perturb.noise import Noise
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 
 
-def views(flat: Tensor, parameters: list[Tensor]) -> list[Tensor]:
-    """Its parts, in the shapes of the parameters."""
+def unflatten(flat: Tensor, parameters: list[Tensor]) -> list[Tensor]:
+    """Views of one vector, in the shapes of the parameters."""
     parts = flat.split([p.numel() for p in parameters])
     return [part.view(p.shape) for part, p in zip(parts, parameters, strict=True)]
 
 
 @dataclass
-class Rule:
+class WeightUpdate:
     """All that it uses is on the device, so that a graph can replay it."""
 
     parameters: list[Tensor]
@@ -31,11 +31,11 @@ class Rule:
 
     def _descend(self, gradient: Tensor, direction: Tensor) -> None:
         self.gradient.copy_(gradient)
-        torch._foreach_sub_(self.parameters, views(direction.mul_(self.rate), self.parameters))
+        torch._foreach_sub_(self.parameters, unflatten(direction.mul_(self.rate), self.parameters))
 
 
 @dataclass
-class Adam(Rule):
+class AdamUpdate(WeightUpdate):
     moments: Tensor  # (2, weights)
 
     def set_rate(self, lr: float, step: int) -> None:
@@ -49,11 +49,11 @@ class Adam(Rule):
 
 
 @dataclass
-class Natural(Rule):
-    """The separable natural steps, which adapt the sigma of each weight."""
+class NaturalGradientUpdate(WeightUpdate):
+    """Separable NES (Wierstra et al. 2014), which adapts the sigma of each weight too."""
 
     noise: Noise
-    sigma_rate: float
+    sigma_lr: float
 
     def __call__(self, gradient: Tensor, losses: Tensor) -> None:
         sigma = self.noise.sigma
@@ -63,5 +63,5 @@ class Natural(Rule):
         least = torch.finfo(sigma.dtype).eps * mean.abs()
         utilities = ((losses - mean) / spread).where(spread > least, 0).sum(0)
         sums = perturb.correlate(utilities, len(sigma), self.noise, squared=True)[0]
-        sigma.mul_(sums.mul_(-self.sigma_rate / 2 / losses.numel()).exp_())
+        sigma.mul_(sums.mul_(-self.sigma_lr / 2 / losses.numel()).exp_())
         sigma.clamp_(min=math.sqrt(torch.finfo(sigma.dtype).tiny))

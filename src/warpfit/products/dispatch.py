@@ -1,4 +1,4 @@
-"""Which way a call goes: straight to its kernel, through conversion, or to a registered op."""
+"""Where a call goes: straight to its kernel, through conversion, or to a registered op."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,35 +11,35 @@ from warpfit.ops.layout import Layout
 from warpfit.products.inputs import PRODUCT_DTYPES
 
 # A dense tensor's layout, type and device; () for any other array, and None for None.
-Description = tuple[Any, ...] | None
+Metadata = tuple[Any, ...] | None
 
 
-def describe(x: Any) -> Description:
+def metadata(x: Any) -> Metadata:
     """All that a product's plan depends on, as a key that is quick to make and to hash.
 
-    Calls are judged and planned once for each set of descriptions, which keeps them quick.
+    Calls are checked and planned once for each set of keys, which keeps them quick.
     """
     if isinstance(x, Tensor) and x.layout is torch.strided and not x.is_neg():
         return x.shape, x.stride(), x.is_conj(), x.dtype, x.device
     return None if x is None else ()
 
 
-def ready(
-    required: Sequence[Description], optional: Sequence[Description] = ()
+def uniform_kind(
+    required: Sequence[Metadata], optional: Sequence[Metadata] = ()
 ) -> tuple[torch.dtype, torch.device] | None:
-    """The one floating type and device of these tensors, or None if they need `through_tensors`."""
+    """The one floating type and device of these tensors, or None if they need `call_on_tensors`."""
     given = [*required, *(x for x in optional if x is not None)]
     kinds = {x[3:] if x else None for x in given}
     return kind if len(kinds) == 1 and (kind := kinds.pop()) and kind[0] in PRODUCT_DTYPES else None
 
 
-def layout_of(x: Description) -> Layout:
+def layout_of(x: Metadata) -> Layout:
     assert x
     return Layout(tuple(x[0]), x[1], x[2])
 
 
-def needs_graph(*tensors: Tensor | None) -> bool:
-    """Whether autograd or a tracer must see the call, which a bare launch would hide."""
+def needs_dispatcher(*tensors: Tensor | None) -> bool:
+    """Whether autograd or a tracer must see the call, which a direct launch would hide."""
     if forward_ad._current_level >= 0 and any(
         x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors
     ):
@@ -57,8 +57,8 @@ def can_trace(arrays: Sequence[Any], scalars: Sequence[Any] = ()) -> bool:
     return tensors and all(isinstance(value, (int, float, complex)) for value in scalars)
 
 
-def is_bare(tensors: Sequence[Tensor]) -> bool:
-    """Whether nothing in PyTorch would record or alter a call on these, and they are all alike."""
+def can_bypass_dispatcher(tensors: Sequence[Tensor]) -> bool:
+    """Whether these have one type and device, and PyTorch would neither record nor alter a call."""
     if (
         torch.compiler.is_compiling()
         or forward_ad._current_level >= 0

@@ -1,0 +1,119 @@
+"""The ranks that a layer could have, the error of each, and how to share a budget of weights."""
+
+import math
+from collections.abc import Sequence
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warpfit.nn.factored import Ranks
+
+_MAX_RANK_COMBINATIONS = 1 << 18  # for one folding
+Shape = tuple[int, ...]
+Folding = tuple[Shape, Shape] | None  # a linear layer's in_shape and out_shape
+
+
+class Candidate(NamedTuple):
+    size: int  # of the weights
+    cost: float  # -log of the share of their squared norm that is kept
+    shapes: Folding
+    ranks: Ranks  # () is the layer as it is
+
+
+def _foldings(size: int) -> list[Shape]:
+    """The shapes to try for one side of a linear layer: a vector, and the squarest matrix."""
+    rows = max(n for n in range(1, math.isqrt(size) + 1) if size % n == 0)
+    return [(size,), (rows, size // rows)] if rows > 1 else [(size,)]
+
+
+def _in_singular_basis(x: Tensor, axis: int) -> Tensor:
+    """`x` in its left singular vectors along `axis`, largest first, for each group on axis 0."""
+    rows = (moved := x.movedim(axis, 1)).flatten(2)
+    if rows.shape[1] > rows.shape[2]:
+        rows = torch.linalg.qr(rows, mode="r").R
+    rows = torch.linalg.eigh(rows @ rows.mT).eigenvectors.flip(2).mT @ rows
+    return rows.unflatten(2, moved.shape[2:]).movedim(1, axis)
+
+
+def _pareto_front(sizes: np.ndarray, costs: np.ndarray) -> np.ndarray:
+    """By rising size, the indices of those that cost less than all smaller ones."""
+    order = np.lexsort((costs, sizes))
+    return order[np.diff(np.minimum.accumulate(costs[order]), prepend=np.inf) < 0]
+
+
+def _truncations(x: Tensor, shapes: Folding) -> list[Candidate]:
+    """The Pareto-optimal ranks for `x (groups, *modes, kernel cells)`.
+
+    The higher-order SVD gives the error at every rank at once. HOOI can only lower it.
+    """
+    groups, *modes, cells = x.shape
+    for axis in range(1, x.ndim - 1):
+        x = _in_singular_basis(x, axis)
+    kept, ranks = x.square().sum((0, -1)).to("cpu", torch.float64).numpy(), []
+    for axis, size in enumerate(modes):
+        useful = kept.shape[axis]
+        tried = np.linspace(
+            1, useful, min(useful, round(_MAX_RANK_COMBINATIONS ** (1 / len(modes))))
+        )
+        ranks.append(np.unique([*tried.round().astype(int), size]))
+        kept = kept.cumsum(axis).take(ranks[-1].clip(max=useful) - 1, axis)
+    grid = np.stack(np.meshgrid(*ranks, indexing="ij"), -1).reshape(-1, len(modes))
+    sizes = groups * (cells * grid.prod(1) + (grid * modes * (grid < modes)).sum(1))
+    tiny = np.finfo(np.float32).tiny
+    costs = -np.log((kept.ravel() + tiny) / (kept.max() + tiny))
+
+    def candidate(i: int) -> Candidate:
+        pairs = zip(grid[i].tolist(), modes, strict=True)
+        ranks = tuple(groups * rank if rank < size else None for rank, size in pairs)
+        return Candidate(int(sizes[i]), float(costs[i]), shapes, ranks)
+
+    return [candidate(i) for i in _pareto_front(sizes, costs)]
+
+
+def candidates_for(weight: Tensor, groups: int) -> list[Candidate]:
+    """By rising size, up to the layer as it is."""
+    x = (weight / (weight.abs().max() or 1)).float()
+    if x.ndim == 2:
+        foldings = product(_foldings(x.shape[1]), _foldings(len(x)))
+        found = [c for s in foldings for c in _truncations(x.T.reshape(1, *s[0], *s[1], 1), s)]
+    else:
+        found = _truncations(x.flatten(2).unflatten(0, (groups, -1)), None)
+    found = [candidate for candidate in found if candidate.size < x.numel()]
+    return [
+        *(found[i] for i in _pareto_front(*_sizes_and_costs(found))),
+        Candidate(x.numel(), 0, None, ()),
+    ]
+
+
+def _sizes_and_costs(candidates: list[Candidate]) -> tuple[np.ndarray, np.ndarray]:
+    return np.array([c.size for c in candidates]), np.array([c.cost for c in candidates])
+
+
+def allocate_budget(budget: int, layers: Sequence[list[Candidate]]) -> list[Candidate]:
+    """A candidate for each layer, at a low total cost. The smallest ones must fit in the budget."""
+    tables = [_sizes_and_costs(candidates) for candidates in layers]
+
+    def minimisers(log_multiplier: float) -> list[int]:
+        return [int((costs + math.exp(log_multiplier) * sizes).argmin()) for sizes, costs in tables]
+
+    def left(indices: list[int]) -> int:
+        return budget - sum(sizes[i] for (sizes, _), i in zip(tables, indices, strict=True))
+
+    # Bisect for the least Lagrange multiplier on the size that keeps the layers within budget.
+    low, high = -60.0, 10.0
+    for _ in range(40):
+        middle = (low + high) / 2
+        low, high = (low, middle) if left(minimisers(middle)) >= 0 else (middle, high)
+    # Then give what is left to the layer that gains most from it, while any can grow.
+    indices = minimisers(high)
+    while True:
+        spare, gains = left(indices), []
+        for layer, ((sizes, costs), now) in enumerate(zip(tables, indices, strict=True)):
+            if (reach := int(sizes.searchsorted(sizes[now] + spare, "right")) - 1) > now:
+                gains.append((costs[now] - costs[reach], layer, reach))
+        if not gains:
+            return [candidates[i] for candidates, i in zip(layers, indices, strict=True)]
+        _, layer, indices[layer] = max(gains)
