@@ -14,7 +14,7 @@ test: .venv/.installed docs
 	OMP_NUM_THREADS=1 PYTHONPATH=$(NEWEST) $(BIN)/pytest tests/io/test_tables.py tests/data/test_meaning.py
 
 docs: .venv/.installed
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 wheel: .venv/.installed
 	.ci/wheel $(BIN)/python

@@ -38,6 +38,7 @@ plugins:
           options:
             docstring_style: numpy
             docstring_section_style: list
+            extensions: [docs/griffe_extension.py]
             filters: ["!^_"]
             inherited_members: true
             merge_init_into_class: true
