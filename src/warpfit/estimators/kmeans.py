@@ -1,32 +1,33 @@
-import warnings
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
 from sklearn.base import ClusterMixin
-from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from warpfit.data.inputs import checks
 from warpfit.data.operands.frame import Frame
 from warpfit.estimators.base import legacy_generator
-from warpfit.estimators.base.centres import Centres, errors_of, labels_of
+from warpfit.estimators.base.centres import VectorQuantiser, nearest_distances, nearest_labels
 from warpfit.estimators.base.dense import auto_or, on_host
-from warpfit.estimators.base.targets import weights_of
+from warpfit.estimators.base.targets import as_sample_weight
 from warpfit.ops.clusters import squared_errors
 from warpfit.ops.distances.points import Points
 from warpfit.runtime.precision import Precision
+from warpfit.runtime.warning import warn
+from warpfit.solvers.driver import warn_of_doubtful_fit
 from warpfit.solvers.kmeans import start
 from warpfit.solvers.kmeans.lloyd import lloyd, tolerance_for
 
 # Each with its number of runs for n_init="auto".
 _STARTS = {"k-means++": (start.plus_plus, 1), "random": (start.at_random, 10)}
-_ROUNDINGS = 10
+_ROUNDINGS = 10  # a squared distance's error, in units of eps times the squared norm
 
 
 def _labels_and_errors(x: Points, centres: Points, scale: float) -> Tensor:
-    labels = labels_of(x, centres, scale)
+    labels = nearest_labels(x, centres, scale)
     errors = squared_errors(x.values, centres.values, labels).double().sqrt_().div_(scale)
     return torch.stack([labels.double(), errors], 1)
 
@@ -36,7 +37,7 @@ def _inertia(errors: Tensor, weights: np.ndarray | None) -> float:
     return float(squares.sum() if weights is None else squares @ squares.new_tensor(weights))
 
 
-def _is_blurred(centres: Tensor, origin: Tensor, labels: Tensor, errors: Tensor) -> bool:
+def _is_below_rounding(centres: Tensor, origin: Tensor, labels: Tensor, errors: Tensor) -> bool:
     """Whether rounding may have hidden a better clustering.
 
     A cluster must be as tight as the rounding error of its squared distances. Then either another
@@ -56,44 +57,124 @@ def _is_blurred(centres: Tensor, origin: Tensor, labels: Tensor, errors: Tensor)
     return bool((gaps < noise)[tight].any() or (sizes * gaps).min() < inertias[tight].sum())
 
 
-class KMeans(ClusterMixin, Centres):
-    """k-means on a GPU or a CPU, with scikit-learn's parameters and attributes.
+@dataclass(eq=False, repr=False)
+class KMeans(ClusterMixin, VectorQuantiser):
+    """k-means clustering, on a GPU or a CPU.
 
-    See docs/distances.md.
+    It looks for the centres that minimise the sum of squared distances from each sample to its
+    nearest centre, by Lloyd's algorithm. The parameters and attributes are those of scikit-learn's
+    `KMeans`. The same seed gives the same start as there, and so the same clusters, unless rounding
+    breaks a tie the other way.
 
-    Args:
-        init: "k-means++", "random", or the centres to start from.
-        n_init: Starts, of which the best is kept. "auto" is 10 for "random" and otherwise 1.
-        tol: It stops once the centres' squared shift is this much of the features' mean variance.
-        copy_x, algorithm: As they would not change the result, they are ignored.
-        dtype: "float32" or "float64". None keeps float64, takes it for integers beyond 4,096, and
-            makes all else float32.
-        verbose, precision, device: As for `NMF`.
+    Parameters
+    ----------
+    n_clusters : int, default=8
+        The number of clusters. It cannot exceed the number of samples.
+    init : {"k-means++", "random"} or array-like, default="k-means++"
+        The first centres. "k-means++" draws samples that lie far apart, and "random" draws any
+        samples. An array of shape (n_clusters, n_features) gives the centres themselves. A function
+        is not accepted.
+    n_init : int or "auto", default="auto"
+        The number of starts, of which the one with the lowest inertia is kept. "auto" is 10 for
+        `init="random"`, and 1 for "k-means++". Given centres make one start.
+    max_iter : int, default=300
+        The most iterations from each start.
+    tol : float, default=1e-4
+        A start ends when the sum of the centres' squared moves in one iteration is at most `tol`
+        times the features' mean variance.
+    random_state : int, numpy.random.Generator, numpy.random.RandomState or None, default=None
+        Seeds the starts. An int gives the same starts on every device, and the same result on the
+        same device.
+    verbose : int, default=0
+        1 shows a progress bar, 0 shows one only for a long fit at a terminal, and -1 never does.
+    copy_x : bool, default=True
+        Ignored: the input is never changed.
+    algorithm : str, default="lloyd"
+        Ignored: scikit-learn's other algorithm finds the same clusters.
+    dtype : {"float32", "float64"} or None, default=None
+        The type to compute in. None keeps float64, takes float64 for integers beyond 4,096, and
+        makes all else float32. "float32" is up to three times quicker on a large job.
+    precision : {"highest", "high", "fast"}, default="highest"
+        The accuracy of float32 matrix products on a GPU. "highest" is as accurate as float32
+        itself. The others give up digits for speed.
+    device : str or torch.device, default="auto"
+        "cpu", "cuda" or "cuda:N". "auto" is where a torch or CuPy input lives, and for other input
+        the GPU if there is one. A model that was fitted on a GPU also predicts without one.
+
+    Attributes
+    ----------
+    cluster_centers_ : ndarray of shape (n_clusters, n_features)
+        The centres.
+    labels_ : ndarray of shape (n_samples,)
+        The cluster of each training sample.
+    inertia_ : float
+        The sum of the training samples' squared distances to their centres, weighted by
+        `sample_weight`.
+    n_iter_ : int
+        The iterations that the best start took.
+    n_features_in_ : int
+        The number of features in the training data.
+    feature_names_in_ : ndarray of shape (n_features,)
+        The features' names. It exists only if the training data's columns were named by text.
+
+    Warns
+    -----
+    ConvergenceWarning
+        If a cluster ends empty. An empty cluster takes the sample that is furthest from its centre,
+        so this usually means that there are too few distinct samples.
+    UserWarning
+        If clusters are so tight that float32's rounding may have hidden a better result.
+
+    See Also
+    --------
+    SOM : Centres that are ordered on a grid.
+
+    Notes
+    -----
+    The data is centred and scaled inside, so its origin and unit do not matter. The features'
+    relative scales do: standardise those that are in different units.
+
+    The training data is held dense in the device's memory, with up to three working copies. New
+    data goes through in blocks. NaN and infinity are refused, and so is data whose spread is beyond
+    about 10^±36 in float32 or 10^±144 in float64.
+
+    In float32, centres that are closer to each other than about 0.1 % of their distance from the
+    data's median cannot be told apart.
+
+    References
+    ----------
+    S. P. Lloyd (1982). Least squares quantization in PCM. IEEE Transactions on Information Theory
+    28(2), 129–137. https://doi.org/10.1109/TIT.1982.1056489
+
+    D. Arthur and S. Vassilvitskii (2007). k-means++: the advantages of careful seeding. Proceedings
+    of the 18th ACM-SIAM Symposium on Discrete Algorithms.
+
+    Examples
+    --------
+    >>> import warpfit as wf
+    >>> x = [[0.0, 0.0], [0.0, 1.0], [9.0, 4.0], [9.0, 6.0]]
+    >>> model = wf.KMeans(2, random_state=0).fit(x)
+    >>> sorted(model.cluster_centers_.round(2).tolist())
+    [[0.0, 0.5], [9.0, 5.0]]
+    >>> round(model.inertia_, 2)
+    2.5
     """
 
     _fitted = ("n_features_in_", "cluster_centers_", "labels_", "inertia_", "n_iter_")
-    n_clusters: int
-    n_init: int | str
-    max_iter: int
-    tol: float
 
-    def __init__(
-        self,
-        n_clusters: int = 8,
-        *,
-        init: Any = "k-means++",
-        n_init: int | str = "auto",
-        max_iter: int = 300,
-        tol: float = 1e-4,
-        random_state: Any = None,
-        verbose: int = 0,
-        copy_x: bool = True,
-        algorithm: str = "lloyd",
-        dtype: Any = None,
-        precision: Precision = "highest",
-        device: str | torch.device = "auto",
-    ) -> None:
-        self._keep_parameters(locals())
+    n_clusters: int = 8
+    _: KW_ONLY
+    init: Any = "k-means++"
+    n_init: int | str = "auto"
+    max_iter: int = 300
+    tol: float = 1e-4
+    random_state: Any = None
+    verbose: int = 0
+    copy_x: bool = True
+    algorithm: str = "lloyd"
+    dtype: Any = None
+    precision: Precision = "highest"
+    device: str | torch.device = "auto"
 
     def _find_centres(self, x: Tensor, weights: np.ndarray | None) -> Frame:
         count = checks.at_least(self.n_clusters, "n_clusters", 1)
@@ -104,15 +185,15 @@ class KMeans(ClusterMixin, Centres):
             raise ValueError(f"n_clusters={count} is more than n_samples={len(x)}. Use fewer")
         frame = Frame.around(x)
         points = frame.points(x, self.precision)
-        shares = None if weights is None else x.new_tensor(weights / weights.max())
+        relative_weights = None if weights is None else x.new_tensor(weights / weights.max())
         if isinstance(self.init, str) or callable(self.init):
-            draw, usual = _STARTS[checks.one_of(self.init, "init", [*_STARTS], "an array")]
-            begin, runs = partial(draw, points, shares, count, rng), runs or usual
+            draw, default_runs = _STARTS[checks.one_of(self.init, "init", [*_STARTS], "an array")]
+            begin, runs = partial(draw, points, relative_weights, count, rng), runs or default_runs
         else:
             given = frame.points(self._given_start(self.init, count, x), self.precision)
             begin, runs = partial(Tensor.clone, given.values), 1
         centres, self.n_iter_ = lloyd(
-            *(points, shares, count, begin),
+            *(points, relative_weights, count, begin),
             runs=runs,
             max_iter=max_iter,
             tolerance=tolerance_for(points, x.shape[1], tol),
@@ -122,27 +203,56 @@ class KMeans(ClusterMixin, Centres):
         return frame
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Cluster `X (samples, features)`. `y` is ignored."""
+        """Find the clusters.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training data: NumPy, SciPy sparse, pandas, torch or CuPy.
+        y : None, default=None
+            Ignored. It is there for scikit-learn's pipelines.
+        sample_weight : array-like of shape (n_samples,), default=None
+            How much each sample counts. None gives each a weight of 1.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
         with self._fitting(X, fresh=True) as x:
-            weights = weights_of(sample_weight, len(x))
+            weights = as_sample_weight(sample_weight, len(x))
             origin = self._find_centres(x, weights).origin
-            labels, errors = self._measured(x, _labels_and_errors).T
+            labels, errors = self._measure_training_data(x, _labels_and_errors).T
             self.labels_, self.inertia_ = on_host(labels.int()), _inertia(errors, weights)
-            found = int(labels.int().bincount().count_nonzero())
-            is_blurred = (
-                x.dtype == torch.float32
-                and found > 1
-                and _is_blurred(x.new_tensor(self.cluster_centers_), origin, labels.long(), errors)
-            )
-        if found < self.n_clusters:
-            message = f"only {found} of the {self.n_clusters} clusters have samples"
-            warnings.warn(f"{message}. X may have too few distinct rows", ConvergenceWarning, 2)
-        elif is_blurred:
+            occupied = int(labels.int().bincount().count_nonzero())
+            too_tight = False
+            if x.dtype == torch.float32 and occupied > 1:
+                centres = x.new_tensor(self.cluster_centers_)
+                too_tight = _is_below_rounding(centres, origin, labels.long(), errors)
+        if occupied < self.n_clusters:
+            message = f"only {occupied} of the {self.n_clusters} clusters have samples"
+            warn_of_doubtful_fit(f"{message}. X may have too few distinct rows")
+        elif too_tight:
             message = "some clusters are too tight, beside the spread of X, for float32"
-            warnings.warn(f"{message}. Use dtype='float64'", stacklevel=2)
+            warn(f"{message}. Use dtype='float64'")
         return self
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """Minus the inertia of `X`: its sum of squared distances to the nearest centres."""
-        errors = self._mapped(X, self._measuring(errors_of))
-        return -_inertia(errors, weights_of(sample_weight, len(errors)))
+        """Score the clusters on `X`. Higher is better.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            Samples with the features of the training data.
+        y : None, default=None
+            Ignored. It is there for scikit-learn's pipelines.
+        sample_weight : array-like of shape (n_samples,), default=None
+            How much each sample counts. None gives each a weight of 1.
+
+        Returns
+        -------
+        float
+            Minus the inertia of `X`: its sum of squared distances to the nearest centres.
+        """
+        errors = self._map_blocks(X, self._prepare_measure(nearest_distances))
+        return -_inertia(errors, as_sample_weight(sample_weight, len(errors)))

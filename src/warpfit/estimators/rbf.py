@@ -1,60 +1,49 @@
 from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from sklearn.base import ClassifierMixin, RegressorMixin
-from sklearn.utils import Tags
+from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from torch import Tensor
 from torch.nn.functional import one_hot
 
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.arrays import like
 from warpfit.estimators.base import legacy_generator, targets
-from warpfit.estimators.base.dense import Dense, auto_or, on_host, require_shapes
+from warpfit.estimators.base.dense import DenseEstimator, auto_or, on_host, require_shapes
 from warpfit.ops.distances import nearest
 from warpfit.runtime.memory import require
 from warpfit.runtime.precision import Precision
 from warpfit.solvers import rbf
 from warpfit.solvers.kernel_space import KernelSpace
 
-_GROWTH = 10
+_GROWTH = 10  # max_centers="auto" over n_centers
 
 
-class _Network(Dense):
+@dataclass(eq=False, repr=False)
+class BaseRBF(DenseEstimator):
+    """The parameters and the fit that `RBFClassifier` and `RBFRegressor` share."""
+
     _fitted: ClassVar[tuple[str, ...]] = (
         *("n_features_in_", "centers_", "widths_", "coef_", "intercept_", "n_iter_"),
         *("center_targets_", "center_counts_"),
     )
-    _usual_error: ClassVar[float]
-    n_centers: int
-    width_scale: float
-    alpha: float
-    max_iter: int
-    max_centers: int | str
-    novel_error: float | str
-    novel_distance: float | str
-    centers_: np.ndarray
-    center_targets_: np.ndarray
-    center_counts_: np.ndarray
+    _default_novel_error: ClassVar[float]  # novel_error="auto", as a share of the targets' range
 
-    def __init__(
-        self,
-        n_centers: int = 100,
-        *,
-        width_scale: float = 1.0,
-        alpha: float = 1e-3,
-        max_iter: int = 20,
-        max_centers: int | str = "auto",
-        novel_error: float | str = "auto",
-        novel_distance: float | str = "auto",
-        random_state: Any = None,
-        verbose: int = 0,
-        dtype: Any = None,
-        precision: Precision = "highest",
-        device: str | torch.device = "auto",
-    ) -> None:
-        self._keep_parameters(locals())
+    n_centers: int = 100
+    _: KW_ONLY
+    width_scale: float = 1.0
+    alpha: float = 1e-3
+    max_iter: int = 20
+    max_centers: int | str = "auto"
+    novel_error: float | str = "auto"
+    novel_distance: float | str = "auto"
+    random_state: Any = None
+    verbose: int = 0
+    dtype: Any = None
+    precision: Precision = "highest"
+    device: str | torch.device = "auto"
 
     @property
     def _fitted_dtype(self) -> torch.dtype:
@@ -69,55 +58,59 @@ class _Network(Dense):
         self.centers_, self.widths_ = on_host(centres), scale * on_host(spacings + (spacings == 0))
         return rbf.gaussian_units(centres, self.widths_, self.precision)
 
-    def _fit_outputs(self, units: KernelSpace, x: Tensor, y: Tensor, shares: Tensor) -> None:
-        """Then each centre remembers the outputs there, to stand for the samples nearest to it."""
+    def _fit_outputs(self, units: KernelSpace, x: Tensor, y: Tensor, counts: Tensor) -> None:
+        """Solve for the output weights.
+
+        Each centre then stores the outputs at its place, so that in `partial_fit` it can stand
+        for the samples that were nearest to it.
+        """
         points, alpha = units.points(x), checks.positive(self.alpha, "alpha")
-        weights, bias = rbf.ridge(units, points, y, alpha, shares)
+        weights, bias = rbf.ridge(units, points, y, alpha, counts)
         self.coef_, self.intercept_ = on_host(weights.T), on_host(bias)
         self.center_targets_ = on_host(units.combine(units.centres, weights) + bias)
         labels = on_host(nearest(points, units.centres))
-        self.center_counts_ = np.bincount(labels, on_host(shares), len(weights))
+        self.center_counts_: np.ndarray = np.bincount(labels, on_host(counts), len(weights))
 
     def _fit(self, x: Tensor, y: Tensor) -> None:
         count = min(checks.at_least(self.n_centers, "n_centers", 1), len(x))
         max_iter = checks.at_least(self.max_iter, "max_iter", 1)
         checks.positive(self.alpha, "alpha"), checks.positive(self.width_scale, "width_scale")
-        rbf.require_room(count, x.device)
+        rbf.require_memory(count, x.device)
         rng = legacy_generator(self.random_state)
         centres, self.n_iter_ = rbf.find_centres(
             x, count, rng, max_iter, self.precision, self._progress
         )
         self._fit_outputs(self._place_units(centres, x), x, y, y.new_ones(len(y)))
 
-    def _with_novel(self, centres: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    def _add_novel_centres(self, centres: Tensor, x: Tensor, y: Tensor) -> Tensor:
         """`centres`, then the samples that become centres."""
         count = checks.at_least(self.n_centers, "n_centers", 1)
-        most = auto_or(checks.at_least, self.max_centers, "max_centers", 1)
+        max_centers = auto_or(checks.at_least, self.max_centers, "max_centers", 1)
         error = auto_or(checks.non_negative, self.novel_error, "novel_error")
         distance = auto_or(checks.non_negative, self.novel_distance, "novel_distance")
         if len(centres):
             low, high = torch.cat([y, y.new_tensor(self.center_targets_)]).aminmax(dim=0)
-            limit = self._usual_error * (high - low) if error is None else error
+            limit = self._default_novel_error * (high - low) if error is None else error
             wrong = ((self._outputs(x)(x) - y).abs() > limit).any(1)
             x = x[wrong]
-        most = most or _GROWTH * count
+        max_centers = max_centers or _GROWTH * count
         if distance is None:  # the first few, two at least, set the distance for the rest
             first = max(count, 2)
-            centres = rbf.grown(centres, x, 0.0, min(first, most))
+            centres = rbf.add_distant_rows(centres, x, 0.0, min(first, max_centers))
             distance = float(rbf.spacings(centres[:first]).median()) if len(centres) > 1 else 0.0
-        return rbf.grown(centres, x, distance, most)
+        return rbf.add_distant_rows(centres, x, distance, max_centers)
 
-    def _allocate(self, x: Tensor, y: Tensor, *, fresh: bool) -> None:
+    def _partial_fit(self, x: Tensor, y: Tensor, *, fresh: bool) -> None:
         """A step of the resource-allocating network."""
         if fresh:
             self.centers_, self.center_targets_, self.n_iter_ = on_host(x[:0]), on_host(y[:0]), 0
             self.center_counts_ = np.zeros(0)
         known = x.new_tensor(self.centers_)
-        centres = self._with_novel(known, x, y)
-        rbf.require_room(len(centres), x.device)
-        shares = torch.cat([y.new_tensor(self.center_counts_), y.new_ones(len(y))])
+        centres = self._add_novel_centres(known, x, y)
+        rbf.require_memory(len(centres), x.device)
+        counts = torch.cat([y.new_tensor(self.center_counts_), y.new_ones(len(y))])
         x, y = torch.cat([known, x]), torch.cat([y.new_tensor(self.center_targets_), y])
-        self._fit_outputs(self._place_units(centres, x), x, y, shares)
+        self._fit_outputs(self._place_units(centres, x), x, y, counts)
 
     def _outputs(self, template: Tensor) -> Callable[[Tensor], Tensor]:
         weights, bias = (
@@ -137,54 +130,204 @@ class _Network(Dense):
         )
 
 
-class RBFClassifier(ClassifierMixin, _Network):
-    """A network of Gaussian units for classes, on a GPU or a CPU. See docs/distances.md.
+class RBFClassifier(ClassifierMixin, BaseRBF):
+    """A radial basis function network for classification, on a GPU or a CPU.
 
-    Args:
-        n_centers: The units that `fit` places by k-means, if there are so many distinct samples.
-        width_scale: A unit's width is this times the RMS distance to its three nearest centres.
-        alpha: The ridge on the output weights.
-        max_iter: The most rounds of k-means.
-        max_centers: The most that `partial_fit` grows to. "auto" is ten times `n_centers`.
-        novel_error, novel_distance: In `partial_fit`, a sample becomes a centre if an output is
-            out by more than the one, and every centre is further away than the other.
-        verbose, dtype, precision, device: As for `KMeans`.
+    Each hidden unit gives `exp(-d² / (2σ²))`, where `d` is the distance to its centre. `fit` places
+    the centres by k-means, and finds the output weights by ridge least squares. `partial_fit` adds
+    centres where they are needed.
+
+    Each class has an output, whose target is 1 for that class and 0 for the others. Two classes
+    share one output, with targets of -1 and 1.
+
+    Parameters
+    ----------
+    n_centers : int, default=100
+        The number of units that `fit` places. There are fewer if the data has fewer distinct
+        samples.
+    width_scale : float, default=1.0
+        A unit's σ is this times the root mean square distance from its centre to the three nearest
+        centres. Try 2 or 3 for smooth targets.
+    alpha : float, default=1e-3
+        The ridge penalty on the output weights, as in scikit-learn's `Ridge`. It must be above 0.
+        The bias is not penalised.
+    max_iter : int, default=20
+        The most iterations of k-means. More seldom raise the accuracy.
+    max_centers : int or "auto", default="auto"
+        The most units that `partial_fit` grows to. "auto" is ten times `n_centers`.
+    novel_error : float or "auto", default="auto"
+        In `partial_fit`, a sample can become a centre only if an output is wrong by more than this,
+        in the outputs' units. "auto" is 25 % of the targets' range.
+    novel_distance : float or "auto", default="auto"
+        In `partial_fit`, a sample can become a centre only if every centre is further away than
+        this, in the data's units. "auto" is 0 until there are `n_centers` centres, and then the
+        median of their σ at `width_scale=1`.
+    random_state : int, numpy.random.Generator, numpy.random.RandomState or None, default=None
+        Seeds k-means. An int gives the same start on every device, and the same result on the same
+        device.
+    verbose : int, default=0
+        1 shows a progress bar, 0 shows one only for a long fit at a terminal, and -1 never does.
+    dtype : {"float32", "float64"} or None, default=None
+        The type to compute in. None keeps float64, takes float64 for integers beyond 4,096, and
+        makes all else float32. "float32" is up to three times quicker on a large job.
+    precision : {"highest", "high", "fast"}, default="highest"
+        The accuracy of float32 matrix products on a GPU. "highest" is as accurate as float32
+        itself. The others give up digits for speed.
+    device : str or torch.device, default="auto"
+        "cpu", "cuda" or "cuda:N". "auto" is where a torch or CuPy input lives, and for other input
+        the GPU if there is one. A model that was fitted on a GPU also predicts without one.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The class labels, sorted.
+    centers_ : ndarray of shape (n_units, n_features)
+        The units' centres.
+    widths_ : ndarray of shape (n_units,)
+        The units' σ.
+    coef_ : ndarray of shape (n_outputs, n_units)
+        The output weights.
+    intercept_ : ndarray of shape (n_outputs,)
+        The outputs' biases.
+    center_targets_ : ndarray of shape (n_units, n_outputs)
+        The network's outputs at each centre. In `partial_fit` they stand for earlier samples.
+    center_counts_ : ndarray of shape (n_units,)
+        The number of earlier samples that each centre stands for.
+    n_iter_ : int
+        The iterations of k-means, or 0 if there was only `partial_fit`.
+    n_features_in_ : int
+        The number of features in the training data.
+    feature_names_in_ : ndarray of shape (n_features,)
+        The features' names. It exists only if the training data's columns were named by text.
+
+    See Also
+    --------
+    RBFRegressor : The same network for numbers.
+    SVC : Gaussian kernels at the support vectors.
+
+    Notes
+    -----
+    The data is centred and scaled inside, so its origin and unit do not matter. The features'
+    relative scales do: standardise those that are in different units. Float32 data is computed in
+    float64 where rounding would show, unless `precision` is lowered.
+
+    The training data is held dense in the device's memory, with up to three working copies. New
+    data goes through in blocks. NaN and infinity are refused, and so is data whose spread is beyond
+    about 10^±36 in float32 or 10^±144 in float64. A fit also needs 32 bytes times the square of the
+    number of centres.
+
+    References
+    ----------
+    J. Moody and C. J. Darken (1989). Fast learning in networks of locally-tuned processing units.
+    Neural Computation 1(2), 281–294. https://doi.org/10.1162/neco.1989.1.2.281
+
+    J. Platt (1991). A resource-allocating network for function interpolation. Neural Computation
+    3(2). https://doi.org/10.1162/neco.1991.3.2.213
+
+    Examples
+    --------
+    No straight line separates two rings.
+
+    >>> import warpfit as wf
+    >>> from sklearn.datasets import make_circles
+    >>> x, y = make_circles(200, noise=0.05, factor=0.4, random_state=0)
+    >>> model = wf.RBFClassifier(20, random_state=0).fit(x[:100], y[:100])
+    >>> model.score(x[100:], y[100:])
+    1.0
     """
 
-    _fitted = (*_Network._fitted, "classes_")
-    _usual_error = 0.25
+    _fitted = (*BaseRBF._fitted, "classes_")
+    _default_novel_error = 0.25
 
-    def _wanted(self, y: np.ndarray, x: Tensor) -> Tensor:
+    def _targets(self, y: Any, x: Tensor, classes: Any = None, *, fresh: bool) -> Tensor:
         """1 for a sample's class, and 0 for the others. Two classes share an output: −1 or 1."""
+        y = targets.as_class_labels(y, len(x))
+        if fresh:
+            self.classes_ = targets.two_or_more_classes(y, classes)
+        targets.require_same_classes(y, classes, self.classes_)
         require(24 * len(x) * (count := len(self.classes_)), x.device, "Use fewer classes")
-        labels = torch.from_numpy(targets.positions(y, self.classes_)).to(x.device)
+        labels = torch.from_numpy(targets.encode_labels(y, self.classes_)).to(x.device)
         return (one_hot(labels, count) if count > 2 else 2 * labels[:, None] - 1).double()
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Train on `X (samples, features)` and a class for each sample."""
+        """Place the centres by k-means, and fit the output weights.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training data: NumPy, SciPy sparse, pandas, torch or CuPy.
+        y : array-like of shape (n_samples,)
+            The class of each sample, as a number or a text.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
         with self._fitting(X, fresh=True) as x:
-            self.classes_ = targets.several_classes(y := targets.single_labels(y, len(x)))
-            self._fit(x, self._wanted(y, x))
+            self._fit(x, self._targets(y, x, fresh=True))
         return self
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
-        """Learn more samples, with new centres for the novel. A first call needs all `classes`."""
-        fresh = targets.first_call(self, classes)
+        """Learn from more samples, as a resource-allocating network.
+
+        A sample becomes a new centre if an output is wrong by more than `novel_error` and every
+        centre is further than `novel_distance`. The widths are then set afresh. The weights are
+        fitted to the new samples and to `center_targets_`, so what was learnt before is kept and
+        noise averages out.
+
+        It works with or without a `fit` before it. A call costs the cube of the number of centres,
+        so prefer batches to single samples.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training data: NumPy, SciPy sparse, pandas, torch or CuPy.
+        y : array-like of shape (n_samples,)
+            The class of each sample, as a number or a text.
+        classes : array-like of shape (n_classes,), default=None
+            Every class that any call will see. The first call needs it, unless `fit` came before.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
+        fresh = targets.is_first_partial_fit(self, classes)
         with self._fitting(X, fresh=fresh) as x:
-            y = targets.single_labels(y, len(x))
-            if fresh:
-                self.classes_ = targets.several_classes(y, classes)
-            targets.require_same_classes(y, classes, self.classes_)
-            self._allocate(x, self._wanted(y, x), fresh=fresh)
+            self._partial_fit(x, self._targets(y, x, classes, fresh=fresh), fresh=fresh)
         return self
 
     def decision_function(self, X: Any) -> Any:
-        """An output for each class. Two classes have one, which is positive for the second."""
-        return like(self._mapped(X, self._outputs).squeeze(1), X)
+        """Compute the network's outputs.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            Samples with the features of the training data.
+
+        Returns
+        -------
+        array of shape (n_samples, n_classes) or (n_samples,)
+            An output for each class. Two classes have one, which is positive for the second. A
+            torch or CuPy array for such input, and otherwise NumPy.
+        """
+        return like(self._map_blocks(X, self._outputs).squeeze(1), X)
 
     def predict(self, X: Any) -> np.ndarray:
-        """The class with the greatest output."""
-        chosen = targets.chosen_classes(self._mapped(X, self._outputs))
+        """Predict the class with the greatest output.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            Samples with the features of the training data.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+            One of `classes_` for each sample.
+        """
+        chosen = targets.predicted_classes(self._map_blocks(X, self._outputs))
         return self.classes_[chosen.numpy(force=True)]
 
     def _check_fitted_shapes(self) -> None:
@@ -193,36 +336,172 @@ class RBFClassifier(ClassifierMixin, _Network):
         require_shapes("intercept_", [self.intercept_], [(count if count > 2 else 1,)])
 
 
-class RBFRegressor(RegressorMixin, _Network):
-    """A network of Gaussian units for one or more numbers. The parameters are `RBFClassifier`'s."""
+class RBFRegressor(MultiOutputMixin, RegressorMixin, BaseRBF):
+    """A radial basis function network for regression, on a GPU or a CPU.
 
-    _usual_error = 0.02
+    Each hidden unit gives `exp(-d² / (2σ²))`, where `d` is the distance to its centre. `fit` places
+    the centres by k-means, and finds the output weights by ridge least squares. `partial_fit` adds
+    centres where they are needed. There may be one target or several.
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = True
-        return tags
+    Parameters
+    ----------
+    n_centers : int, default=100
+        The number of units that `fit` places. There are fewer if the data has fewer distinct
+        samples.
+    width_scale : float, default=1.0
+        A unit's σ is this times the root mean square distance from its centre to the three nearest
+        centres. Try 2 or 3 for smooth targets.
+    alpha : float, default=1e-3
+        The ridge penalty on the output weights, as in scikit-learn's `Ridge`. It must be above 0.
+        The bias is not penalised.
+    max_iter : int, default=20
+        The most iterations of k-means. More seldom raise the accuracy.
+    max_centers : int or "auto", default="auto"
+        The most units that `partial_fit` grows to. "auto" is ten times `n_centers`.
+    novel_error : float or "auto", default="auto"
+        In `partial_fit`, a sample can become a centre only if an output is wrong by more than this,
+        in the outputs' units. "auto" is 2 % of the targets' range.
+    novel_distance : float or "auto", default="auto"
+        In `partial_fit`, a sample can become a centre only if every centre is further away than
+        this, in the data's units. "auto" is 0 until there are `n_centers` centres, and then the
+        median of their σ at `width_scale=1`.
+    random_state : int, numpy.random.Generator, numpy.random.RandomState or None, default=None
+        Seeds k-means. An int gives the same start on every device, and the same result on the same
+        device.
+    verbose : int, default=0
+        1 shows a progress bar, 0 shows one only for a long fit at a terminal, and -1 never does.
+    dtype : {"float32", "float64"} or None, default=None
+        The type to compute in. None keeps float64, takes float64 for integers beyond 4,096, and
+        makes all else float32. "float32" is up to three times quicker on a large job.
+    precision : {"highest", "high", "fast"}, default="highest"
+        The accuracy of float32 matrix products on a GPU. "highest" is as accurate as float32
+        itself. The others give up digits for speed.
+    device : str or torch.device, default="auto"
+        "cpu", "cuda" or "cuda:N". "auto" is where a torch or CuPy input lives, and for other input
+        the GPU if there is one. A model that was fitted on a GPU also predicts without one.
 
-    def _wanted(self, y: Any, x: Tensor) -> Tensor:
+    Attributes
+    ----------
+    centers_ : ndarray of shape (n_units, n_features)
+        The units' centres.
+    widths_ : ndarray of shape (n_units,)
+        The units' σ.
+    coef_ : ndarray of shape (n_outputs, n_units)
+        The output weights.
+    intercept_ : ndarray of shape (n_outputs,)
+        The outputs' biases.
+    center_targets_ : ndarray of shape (n_units, n_outputs)
+        The network's outputs at each centre. In `partial_fit` they stand for earlier samples.
+    center_counts_ : ndarray of shape (n_units,)
+        The number of earlier samples that each centre stands for.
+    n_iter_ : int
+        The iterations of k-means, or 0 if there was only `partial_fit`.
+    n_features_in_ : int
+        The number of features in the training data.
+    feature_names_in_ : ndarray of shape (n_features,)
+        The features' names. It exists only if the training data's columns were named by text.
+
+    See Also
+    --------
+    RBFClassifier : The same network for classes.
+    MLPRegressor : A network that also learns its hidden layers from the targets.
+
+    Notes
+    -----
+    The data is centred and scaled inside, so its origin and unit do not matter. The features'
+    relative scales do: standardise those that are in different units. Float32 data is computed in
+    float64 where rounding would show, unless `precision` is lowered.
+
+    The training data is held dense in the device's memory, with up to three working copies. New
+    data goes through in blocks. NaN and infinity are refused, and so is data whose spread is beyond
+    about 10^±36 in float32 or 10^±144 in float64. A fit also needs 32 bytes times the square of the
+    number of centres.
+
+    References
+    ----------
+    J. Moody and C. J. Darken (1989). Fast learning in networks of locally-tuned processing units.
+    Neural Computation 1(2), 281–294. https://doi.org/10.1162/neco.1989.1.2.281
+
+    J. Platt (1991). A resource-allocating network for function interpolation. Neural Computation
+    3(2). https://doi.org/10.1162/neco.1991.3.2.213
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import warpfit as wf
+    >>> x = np.linspace(0, 2 * np.pi, 200)[:, None]
+    >>> model = wf.RBFRegressor(20, width_scale=2, random_state=0).fit(x, np.sin(x[:, 0]))
+    >>> model.predict([[np.pi / 6], [np.pi / 2]]).round(2).tolist()
+    [0.5, 1.0]
+    """
+
+    _default_novel_error = 0.02
+
+    def _targets(self, y: Any, x: Tensor) -> Tensor:
         values = targets.as_targets(y, len(x), numeric=True).reshape(len(x), -1)
         return torch.tensor(np.ascontiguousarray(values), device=x.device)
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Train on `X (samples, features)` and `y (samples,)` or `(samples, outputs)`."""
+        """Place the centres by k-means, and fit the output weights.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training data: NumPy, SciPy sparse, pandas, torch or CuPy.
+        y : array-like of shape (n_samples,) or (n_samples, n_outputs)
+            The values to predict.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
         with self._fitting(X, fresh=True) as x:
-            self._fit(x, self._wanted(y, x))
+            self._fit(x, self._targets(y, x))
         return self
 
     def partial_fit(self, X: Any, y: Any) -> Self:
-        """Learn more samples, with new centres for the novel."""
+        """Learn from more samples, as a resource-allocating network.
+
+        A sample becomes a new centre if an output is wrong by more than `novel_error` and every
+        centre is further than `novel_distance`. The widths are then set afresh. The weights are
+        fitted to the new samples and to `center_targets_`, so what was learnt before is kept and
+        noise averages out.
+
+        It works with or without a `fit` before it. A call costs the cube of the number of centres,
+        so prefer batches to single samples.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training data: NumPy, SciPy sparse, pandas, torch or CuPy.
+        y : array-like of shape (n_samples,) or (n_samples, n_outputs)
+            The values to predict.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
         fresh = not hasattr(self, "coef_")
         with self._fitting(X, fresh=fresh) as x:
-            wanted = self._wanted(y, x)
-            if not fresh and wanted.shape[1] != len(self.coef_):
-                raise ValueError(f"y has {wanted.shape[1]} columns, but had {len(self.coef_)}")
-            self._allocate(x, wanted, fresh=fresh)
+            values = self._targets(y, x)
+            if not fresh and values.shape[1] != len(self.coef_):
+                raise ValueError(f"y has {values.shape[1]} columns, but had {len(self.coef_)}")
+            self._partial_fit(x, values, fresh=fresh)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """A float64 for each sample, or a row of them after a fit to several."""
-        return self._mapped(X, self._outputs, torch.float64).squeeze(1).numpy(force=True)
+        """Predict the targets of each sample.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            Samples with the features of the training data.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,) or (n_samples, n_outputs)
+            The predictions, in float64. They have one axis if there is one output.
+        """
+        return self._map_blocks(X, self._outputs, torch.float64).squeeze(1).numpy(force=True)

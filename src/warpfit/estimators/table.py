@@ -47,9 +47,50 @@ def _one_hot(column: pd.Series, name: str, known: list[str]) -> np.ndarray:
 
 @dataclass(eq=False)
 class TableModel:
-    """Numbers are standardised, and missing ones take the mean unless the estimator allows NaN.
+    """An estimator with the encoding of a table's columns, as `warpfit train` saves it.
 
-    A column of text becomes an input for each of its values.
+    `wf.load` returns one for such a file, and there is no need to build one by hand. Numeric
+    columns are standardised. A missing number takes the column's mean, unless the estimator accepts
+    NaN. A column of text is one-hot encoded: it becomes an input for each of its values.
+
+    Parameters
+    ----------
+    estimator : estimator
+        The fitted classifier or regressor. Its inputs are the numeric columns, then the encoded
+        ones.
+    target : str
+        The name of the column that it predicts.
+    numeric : list of str
+        The names of the numeric columns.
+    categories : dict of str to list of str
+        The name of each column of text, with the values that it had in training.
+    means : ndarray
+        The mean of each numeric column, followed by that of a numeric target.
+    scales : ndarray
+        What each of those is divided by: its standard deviation, unless it is constant.
+
+    Attributes
+    ----------
+    estimator, target, numeric, categories, means, scales
+        The parameters, as they were given.
+
+    See Also
+    --------
+    load : Opens a saved model.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> import warpfit as wf
+    >>> from warpfit.estimators.table import TableModel
+    >>> table = pd.DataFrame({"grams": [5, 7, 150, 170], "skin": ["red", "red", "red", "green"]})
+    >>> fruit = pd.Series(["cherry", "cherry", "apple", "apple"], name="fruit")
+    >>> wf.save(TableModel.fitted(wf.SVC(), table, fruit), "fruit.safetensors")
+    >>> model = wf.load("fruit.safetensors")
+    >>> model.numeric, model.categories
+    (['grams'], {'skin': ['green', 'red']})
+    >>> model.predict(pd.DataFrame({"skin": ["red", "red"], "grams": [160, 6]})).tolist()
+    ['apple', 'cherry']
     """
 
     estimator: Any
@@ -61,6 +102,22 @@ class TableModel:
 
     @classmethod
     def fitted(cls, estimator: Any, table: pd.DataFrame, y: pd.Series) -> Self:
+        """Learn the encoding of a table, and fit an estimator to the encoded rows.
+
+        Parameters
+        ----------
+        estimator : estimator
+            A classifier or a regressor, which is fitted in place.
+        table : pandas.DataFrame
+            The features: columns of numbers, and columns of text.
+        y : pandas.Series
+            The target, with its name. Classes become text, and numbers are standardised.
+
+        Returns
+        -------
+        TableModel
+            The fitted model.
+        """
         numeric = table.select_dtypes("number")
         categories = {
             name: sorted({*table[name].dropna()} - {""}) for name in table if name not in numeric
@@ -98,6 +155,24 @@ class TableModel:
         return np.hstack(parts)
 
     def predict(self, table: pd.DataFrame) -> np.ndarray:
-        """For each row. Columns are matched by name, and others are ignored."""
+        """Predict the target for each row of a table.
+
+        Parameters
+        ----------
+        table : pandas.DataFrame
+            It must have the columns of the training table. They are matched by name, and others are
+            ignored.
+
+        Returns
+        -------
+        ndarray of shape (n_rows,)
+            A class as text, or a number in the target's own units, for each row.
+
+        Warns
+        -----
+        UserWarning
+            If a column has a text that training did not see, which counts as missing, or if pandas
+            seems to have read a text as NaN or as a number.
+        """
         found = self.estimator.predict(self._inputs(table))
         return found if is_classifier(self.estimator) else found * self.scales[-1] + self.means[-1]

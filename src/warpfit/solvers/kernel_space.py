@@ -11,12 +11,12 @@ from warpfit.ops.distances import combine
 from warpfit.ops.distances.points import OF_DISTANCE, Function, Points
 from warpfit.runtime.precision import Precision
 
-# Float32 is left for float64 where a term of a sum could be out by this many roundings.
+# Float64 takes over from float32 where a term of a sum could be out by this many times eps.
 _MOST_ROUNDINGS = 1000
 
 
 class Kernel(NamedTuple):
-    """In the data's own units. See `Function`, and "linear" is x·y about a point in the data."""
+    """A `Function`'s parameters in the data's own units. "linear" is x·y of the centred data."""
 
     kind: str
     gamma: float | np.ndarray = 1.0
@@ -25,7 +25,7 @@ class Kernel(NamedTuple):
 
 
 class KernelSpace:
-    """`weight` is the most that a value of the kernel will be multiplied by."""
+    """A kernel against fixed centres. `weight` is the most that its values are multiplied by."""
 
     def __init__(
         self, centres: Tensor, kernel: Kernel, precision: Precision, weight: float

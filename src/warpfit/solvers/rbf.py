@@ -19,14 +19,14 @@ from warpfit.solvers.kmeans.start import in_batches
 
 _NEIGHBOURS = 3
 _TOL = 1e-4
-_TIGHT = 0.02
+_TIGHT = 0.02  # a squared distance to a centre, over the sample's squared norm
 _CELLS_AT_ONCE = 1 << 26
 _PANEL = 512
 _TYPICAL_WEIGHT = 10
 _CANDIDATES_AT_ONCE = 256
 
 
-def require_room(centres: int, device: torch.device) -> None:
+def require_memory(centres: int, device: torch.device) -> None:
     require(4 * 8 * centres**2, device, "Use fewer centres")
 
 
@@ -38,37 +38,35 @@ def find_centres(
     precision: Precision,
     progress: bool | None,
 ) -> tuple[Tensor, int]:
-    """By k-means, and its rounds. There are fewer if `x` has fewer distinct rows."""
+    """The k-means centres, fewer if `x` has few distinct rows, and the iterations taken."""
     frame = Frame.around(x)
     points = frame.points(x, precision)
     start, squares = in_batches(points, count, rng)
     # Rounding to a few digits moves only near ties, unless clusters are tight beside their offset.
-    if (
-        points.parts is not None
-        and (squares < _TIGHT * points.norms).sum() < count + len(x) // 1000
-    ):
+    few = count + len(x) // 1000
+    if points.parts is not None and (squares < _TIGHT * points.norms).sum() < few:
         points = prepare(points.values, precision := "fast")
-    centres, rounds = lloyd(
+    centres, n_iter = lloyd(
         *(points, None, count, lambda: start),
         max_iter=max_iter,
         tolerance=tolerance_for(points, x.shape[1], _TOL),
         progress=progress,
     )
     centres = frame.leave(centres[nearest(points, prepare(centres, precision)).unique()])
-    return centres[_spaced(centres, 0.0)], rounds
+    return centres[_separated_rows(centres, 0.0)], n_iter
 
 
-def _squares(centres: Tensor) -> tuple[Tensor, Tensor, float]:
+def _squared_distances(centres: Tensor) -> tuple[Tensor, Tensor, float]:
     """The squared distances and norms of centres, in float64, and the scale of their frame."""
     frame = Frame.around(centres.double())
     points = frame.points(centres, "highest")
     return pairwise(points, points), points.norms, frame.scale
 
 
-def _spaced(rows: Tensor, distance: float) -> Tensor:
+def _separated_rows(rows: Tensor, distance: float) -> Tensor:
     """The indices of those rows, in order, that are over `distance` from all chosen before."""
-    squares, norms, scale = _squares(rows)
-    # Of the rows themselves, or of their squares.
+    squares, norms, scale = _squared_distances(rows)
+    # The rounding error of the rows themselves, or of their squared distances.
     noise = max((NOISE * torch.finfo(rows.dtype).eps) ** 2, NOISE * torch.finfo(norms.dtype).eps)
     close = (squares <= (noise * norms).clamp_(min=(distance * scale) ** 2)).triu_(1)
     free, crowded = np.ones(len(rows), bool), close.any(1).nonzero()[:, 0]
@@ -80,19 +78,18 @@ def _spaced(rows: Tensor, distance: float) -> Tensor:
 
 def spacings(centres: Tensor) -> Tensor:
     """The RMS distance from each of two or more centres to its nearest three, in float64."""
-    squares, _, scale = _squares(centres)
-    nearby = squares.fill_diagonal_(math.inf).topk(
-        min(_NEIGHBOURS, len(centres) - 1), largest=False
-    )
+    squares, _, scale = _squared_distances(centres)
+    neighbours = min(_NEIGHBOURS, len(centres) - 1)
+    nearby = squares.fill_diagonal_(math.inf).topk(neighbours, largest=False)
     # From differences, since a centre's neighbours may be very close beside the others.
     offsets = centres.double()[nearby.indices] - centres.double()[:, None]
     return (offsets * scale).square_().sum(2).mean(1).sqrt_() / scale
 
 
-def grown(centres: Tensor, x: Tensor, distance: float, most: int) -> Tensor:
-    """Add each row of `x` in turn if it is over `distance` from every centre, up to `most`."""
+def add_distant_rows(centres: Tensor, x: Tensor, distance: float, max_centres: int) -> Tensor:
+    """Add each row of `x` in turn if it is over `distance` from every centre so far."""
     for block in x.split(_CANDIDATES_AT_ONCE):
-        if len(centres) >= most or len(block) == 0:
+        if len(centres) >= max_centres or len(block) == 0:
             break
         if len(centres):
             frame = Frame.around(torch.cat([centres, block]).double())
@@ -100,7 +97,7 @@ def grown(centres: Tensor, x: Tensor, distance: float, most: int) -> Tensor:
             errors = squared_errors(new.values, old.values, nearest(new, old))
             block = block[errors > (distance * frame.scale) ** 2]
         if len(block):
-            centres = torch.cat([centres, block[_spaced(block, distance)]])[:most]
+            centres = torch.cat([centres, block[_separated_rows(block, distance)]])[:max_centres]
     return centres
 
 
@@ -111,16 +108,16 @@ def gaussian_units(
 
 
 def ridge(
-    units: KernelSpace, x: Points, targets: Tensor, alpha: float, shares: Tensor
+    units: KernelSpace, x: Points, targets: Tensor, alpha: float, counts: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Weights `(centres, outputs)` and an unpenalised bias, in float64. `shares` weigh the rows."""
-    count, total = len(units.centres), shares.sum()
-    level, roots = shares @ targets / total, shares.sqrt()[:, None]
-    wanted = roots * torch.cat([targets - level, torch.ones_like(roots) / total], 1)
-    normal, sums = targets.new_zeros(count, count), targets.new_zeros(count, wanted.shape[1])
+    """Weights `(centres, outputs)` and an unpenalised bias, in float64. `counts` weigh the rows."""
+    count, total = len(units.centres), counts.sum()
+    target_mean, roots = counts @ targets / total, counts.sqrt()[:, None]
+    right_sides = roots * torch.cat([targets - target_mean, torch.ones_like(roots) / total], 1)
+    normal, sums = targets.new_zeros(count, count), targets.new_zeros(count, right_sides.shape[1])
     for (rows,) in slabs([len(x)], max(_CELLS_AT_ONCE // count, 1)):
         values = pairwise(x[rows], units.centres, units.function) * roots[rows]
-        sums.addmm_(values.T, wanted[rows])
+        sums.addmm_(values.T, right_sides[rows])
         for (panel,) in slabs([count], _PANEL):  # only the lower triangle is needed
             normal[panel.start :, panel].addmm_(values[:, panel.start :].T, values[:, panel])
     means = sums[:, -1]
@@ -129,4 +126,4 @@ def ridge(
     if failed:
         raise ValueError(f"the units overlap too much for alpha={alpha}. Raise alpha")
     weights = torch.cholesky_solve(sums[:, :-1], factor)
-    return weights, level - means @ weights
+    return weights, target_mean - means @ weights

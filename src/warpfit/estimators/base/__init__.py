@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_array, check_random_state
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import validate_data
 
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.alignment import first_swap, order_of
@@ -20,7 +20,7 @@ from warpfit.runtime.warning import keeping_filters
 
 
 def as_samples(x: Any, name: str = "X") -> Any:
-    """A matrix of samples × features, uncopied where it can be. Hidden cells become NaN."""
+    """A matrix of samples × features, uncopied where it can be. Masked cells become NaN."""
     if np.ma.isMaskedArray(x := unwrapped(x, name)) and np.ma.is_masked(x):
         x = np.ma.filled(x.astype(np.result_type(x, np.float32)), np.nan)
     if is_instance(x, "pandas", "DataFrame") and not all(t.kind == "O" for t in x.dtypes):
@@ -35,21 +35,30 @@ def as_samples(x: Any, name: str = "X") -> Any:
     return x
 
 
+def check_seed(random_state: Any) -> None:
+    """Refuse what `wf.cp` refuses, in its words, and draw nothing."""
+    if not isinstance(random_state, np.random.RandomState):
+        checks.generator(random_state)
+
+
 def legacy_generator(random_state: Any) -> np.random.RandomState:
     """The generator that scikit-learn would use, so that a seed means the same here."""
+    check_seed(random_state)
     if isinstance(random_state, np.random.Generator):
         return np.random.RandomState(random_state.bit_generator)
-    if not (random_state is None or isinstance(random_state, np.random.RandomState)):
-        checks.at_least(random_state, "random_state", 0)
+    if isinstance(random_state, Integral) and int(random_state) >= 2**32:  # too wide for it
+        return np.random.RandomState(np.random.MT19937(int(random_state)))
     return check_random_state(random_state)
 
 
 class Estimator(BaseEstimator):
+    """The base of every estimator: feature names, progress, and what `wf.save` asks for."""
+
     device: str | torch.device
     verbose: int
     # What a fit always sets, and a saved file must hold.
     _fitted: ClassVar[tuple[str, ...]]
-    # Those of the features, if scikit-learn ignores them, as it does numbers and dates.
+    # The features' labels, if scikit-learn ignores them, as it does numbers and dates.
     _feature_labels: np.ndarray | None = None
 
     @property
@@ -76,7 +85,7 @@ class Estimator(BaseEstimator):
         if reset:
             self._feature_labels = None if hasattr(self, "feature_names_in_") else labels
         elif self._feature_labels is not None:
-            self._refuse_another_order(X, "X")
+            self._check_column_order(X, "X")
 
     def _note_repeated_names(self, names: np.ndarray, *, reset: bool) -> None:
         """Gene symbols often repeat, which scikit-learn refuses."""
@@ -88,20 +97,14 @@ class Estimator(BaseEstimator):
         if len(names) != self.n_features_in_:
             raise ValueError(f"X has {len(names)} features, but the fit had {self.n_features_in_}")
 
-    def _refuse_another_order(self, x: Any, name: str) -> None:
-        """Other labels go by position, as in scikit-learn."""
+    def _check_column_order(self, x: Any, name: str) -> None:
+        """Refuse the fit's labels in another order. Unrelated labels are matched by position."""
         known = getattr(self, "feature_names_in_", self._feature_labels)
         if 1 not in default_axes(x) and (swap := first_swap(labels_along(x, 1), known)):
             raise ValueError(
                 f"{name} has the fit's columns in another order: {swap[1]} stands before "
                 f"{swap[0]}. Put them in the order of the fit"
             )
-
-    def _new_samples(self, X: Any) -> Any:
-        check_is_fitted(self)
-        samples = as_samples(X)
-        self._note_features(X, samples, reset=False)
-        return samples
 
     @property
     def _device_after_fit(self) -> str | torch.device:

@@ -6,23 +6,26 @@ from typing import Any
 
 import numpy as np
 import torch
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.integers import IN_SQUARES
 from warpfit.data.inputs.samples import Samples
-from warpfit.estimators.base import Estimator, as_samples
+from warpfit.estimators.base import Estimator, as_samples, check_seed
 from warpfit.runtime.device import choose_device
 from warpfit.runtime.memory import working_on
-from warpfit.runtime.precision import Precision, check_precision
+from warpfit.runtime.precision import check_precision
 
-# Gives a function of a block of rows, for tensors like its argument.
+# Puts a model on the device, and in the type, of a template tensor. Returns its function of a
+# block of rows.
 Prepare = Callable[[Tensor], Callable[[Tensor], Tensor]]
 
 
 def auto_or(check: Callable[..., Any], value: Any, name: str, *limits: Any) -> Any:
-    """None for "auto"."""
+    """None for "auto", and otherwise what `check` returns."""
     if isinstance(value, str):
         checks.one_of(value, name, ["auto"], "a number")
         return None
@@ -40,35 +43,24 @@ def require_shapes(
         raise ValueError(f"the shapes of {name} are {found}, not {expected}")
 
 
-def working_type(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """A CPU rounds differently at the end of a vector loop, so a row's place would show."""
+def prediction_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """Float64 on a CPU, where a row's place in a SIMD loop would show in float32's rounding."""
     return torch.float64 if device.type == "cpu" else dtype
 
 
-class Dense(Estimator):
-    n_features_in_: int
-    dtype: Any
-    precision: Precision
-    random_state: Any
+class DenseEstimator(Estimator):
+    """Fits within `_fitting`, and predicts through `_map_blocks`.
+
+    A subclass is a dataclass whose fields are its parameters. That gives it the constructor that
+    scikit-learn asks for, which names each parameter and only stores it.
+    """
+
     _allows_nan = False
     _integer_limit = IN_SQUARES  # beyond it, `dtype=None` is float64
-
-    def _keep_parameters(self, arguments: dict[str, Any]) -> None:
-        """From the `locals()` of a constructor."""
-        for name in arguments.keys() - {"self"}:
-            setattr(self, name, arguments[name])
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse, tags.input_tags.allow_nan = True, self._allows_nan
-        return tags
-
-    def _note_kept_types(self, tags: Tags) -> Tags:
-        """For a transformer."""
-        fixed = self.dtype is not None and str(self.dtype)
-        tags.transformer_tags.preserves_dtype = [
-            name for name in ("float64", "float32") if not fixed or name in fixed
-        ]
         return tags
 
     @property
@@ -84,6 +76,7 @@ class Dense(Estimator):
         before = dict(vars(self))
         try:
             check_precision(self.precision)
+            check_seed(self.random_state)  # also where this fit draws nothing
             samples = Samples(given := as_samples(X), allow_nan=self._allows_nan)
             self._note_features(X, given, reset=fresh)
             dtype = (
@@ -97,12 +90,14 @@ class Dense(Estimator):
             self.__dict__ = before
             raise
 
-    def _mapped(self, X: Any, prepare: Prepare, dtype: torch.dtype | None = None) -> Tensor:
-        """On the device where `X` is."""
-        samples = Samples(self._new_samples(X), allow_nan=self._allows_nan)
+    def _map_blocks(self, X: Any, prepare: Prepare, dtype: torch.dtype | None = None) -> Tensor:
+        """Apply the model to `X` in blocks of rows. The result is on the device where `X` is."""
+        check_is_fitted(self)
+        self._note_features(X, given := as_samples(X), reset=False)
+        samples = Samples(given, allow_nan=self._allows_nan)
         dtype = dtype or self._fitted_dtype
         device = choose_device(self._device_after_fit, samples.home)
-        wide = working_type(dtype, device)
+        wide = prediction_dtype(dtype, device)
         with working_on(device):
             function, parts = prepare(torch.empty(0, dtype=wide, device=device)), []
             for x in samples.blocks(dtype, device):
@@ -114,3 +109,12 @@ class Dense(Estimator):
         if not torch.stack(result.aminmax()).isfinite().all():
             raise ValueError("the model overflows on X. Scale X as the training data was scaled")
         return result
+
+
+class DenseTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DenseEstimator):
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = [
+            name for name in ("float64", "float32") if self.dtype is None or name in str(self.dtype)
+        ]
+        return tags

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.integers import EXACT
-from warpfit.estimators.base.dense import Dense, on_host, require_shapes
+from warpfit.estimators.base.dense import DenseEstimator, on_host, require_shapes
 from warpfit.ops.layers.passes import MOMENTS, padded
 from warpfit.solvers.networks.layer import Layer
 from warpfit.solvers.networks.steps import Optimiser
@@ -22,7 +22,7 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str)
 
 
-def widths_of(sizes: Any, least: int = 0) -> list[int]:
+def hidden_widths(sizes: Any, least: int = 0) -> list[int]:
     sizes = list(sizes) if _is_list(sizes) else [sizes]
     if len(sizes) < least:
         raise ValueError("hidden_layer_sizes must have at least one layer")
@@ -30,7 +30,7 @@ def widths_of(sizes: Any, least: int = 0) -> list[int]:
 
 
 def for_each_layer(value: Any, name: str, choices: Sequence[Any], count: int) -> list[Any]:
-    """From one choice for all hidden layers, or a list."""
+    """A choice for each hidden layer, from one for all or from a list."""
     if not _is_list(value):
         return [
             checks.one_of(value, name, choices, "a list with one for each hidden layer")
@@ -41,35 +41,35 @@ def for_each_layer(value: Any, name: str, choices: Sequence[Any], count: int) ->
 
 
 def restore_moments(optimiser: Optimiser, moments: list[np.ndarray], steps: int, x: Tensor) -> None:
-    """Those of another solver are of no use."""
+    """Resume the optimiser from saved moments, unless they are another solver's."""
     if moments and len(moments[0]) == MOMENTS[optimiser.rule.kind]:
         optimiser.steps = steps
         for place, values in enumerate(moments):
             optimiser.moments[place] = padded(*values.shape, like=x).copy_(torch.tensor(values))
 
 
-class Network(Dense):
+class BaseNetwork(DenseEstimator):
     coefs_: list[np.ndarray]
     intercepts_: list[np.ndarray]
     _integer_limit = EXACT
 
-    def _stack(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    def _weights_and_biases(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Each layer's weights and biases."""
         return self.coefs_, self.intercepts_
 
     @property
     def _fitted_dtype(self) -> torch.dtype:
-        return checks.solver_dtype(self._stack()[0][0], None)
+        return checks.solver_dtype(self._weights_and_biases()[0][0], None)
 
     def _layers(self, activations: Sequence[str], template: Tensor) -> list[Layer]:
-        """As many as there are `activations`."""
+        """The first layers on the device of `template`: as many as there are `activations`."""
         parts = zip(self.coefs_, self.intercepts_, activations, strict=False)
         return [Layer.of(*part, template) for part in parts]
 
-    def _keep_layers(self, layers: list[Layer]) -> None:
+    def _store_layers(self, layers: list[Layer]) -> None:
         self.coefs_ = [on_host(layer.weights.T) for layer in layers]
         self.intercepts_ = [on_host(layer.bias) for layer in layers]
 
     def _check_fitted_shapes(self) -> None:
-        weights, biases = self._stack()
+        weights, biases = self._weights_and_biases()
         require_shapes("the weights", weights, pairwise([self.n_features_in_, *map(len, biases)]))

@@ -6,15 +6,16 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 import torch
-from sklearn.utils import check_array, column_or_1d
+from sklearn.exceptions import DataConversionWarning
+from sklearn.utils import check_array
 from sklearn.utils.multiclass import check_classification_targets
 
 from warpfit.data.inputs.arrays import to_numpy
 from warpfit.data.inputs.wrappers import is_instance
-from warpfit.runtime.warning import keeping_filters
+from warpfit.runtime.warning import keeping_filters, warn
 
 
-def _on_host(values: Any) -> Any:
+def _to_host(values: Any) -> Any:
     if isinstance(values, torch.Tensor) or is_instance(values, "cupy", "ndarray"):
         return to_numpy(values)
     if np.ma.is_masked(values):
@@ -24,17 +25,20 @@ def _on_host(values: Any) -> Any:
 
 @keeping_filters()
 def as_targets(y: Any, count: int, *, numeric: bool) -> np.ndarray:
-    """With one axis unless it has several columns."""
+    """`y`, checked. It has one axis unless it has several columns."""
     if y is None:  # scikit-learn's checks look for these words
         raise ValueError("this estimator requires y to be passed, but the target y is None")
     y = check_array(
-        _on_host(y), ensure_2d=False, dtype=np.float64 if numeric else None, input_name="y"
+        _to_host(y), ensure_2d=False, dtype=np.float64 if numeric else None, input_name="y"
     )
     if y.dtype.kind in "OmM" and (absent := pd.isna(y)).any():
         raise ValueError(f"y has a missing label in row {absent.nonzero()[0][0]}. Drop that sample")
     if len(y) != count:
         raise ValueError(f"X and y have inconsistent numbers of samples: {count} and {len(y)}")
-    return column_or_1d(y, warn=not numeric) if y.shape[1:] == (1,) else y
+    if y.shape[1:] == (1,) and not numeric:  # scikit-learn's checks look for these words too
+        message = "A column-vector y was passed when a 1d array was expected. Pass y.ravel()"
+        warn(message, DataConversionWarning)
+    return y.ravel() if y.shape[1:] == (1,) else y
 
 
 def is_indicator(y: np.ndarray) -> bool:
@@ -49,25 +53,25 @@ def classes_of(y: np.ndarray, given: Any = None) -> np.ndarray:
     if is_indicator(y):
         return np.arange(y.shape[1])
     if given is not None:
-        return np.unique(np.array([*_on_host(given)]))  # so that objects get their own type
+        return np.unique(np.array([*_to_host(given)]))  # so that objects get their own type
     check_classification_targets(y)
     return np.unique(y)
 
 
-def single_labels(y: Any, count: int) -> np.ndarray:
+def as_class_labels(y: Any, count: int) -> np.ndarray:
     if (y := as_targets(y, count, numeric=False)).ndim > 1:
         raise ValueError(f"y must have one class for each sample, but has shape {y.shape}")
     return y
 
 
-def several_classes(y: np.ndarray, given: Any = None) -> np.ndarray:
+def two_or_more_classes(y: np.ndarray, given: Any = None) -> np.ndarray:
     if len(classes := classes_of(y, given)) < 2:
         raise ValueError(f"y has only 1 class, {classes[0]}, but needs at least 2")
     return classes
 
 
-def first_call(model: Any, classes: Any) -> bool:
-    """Of a classifier's `partial_fit`."""
+def is_first_partial_fit(model: Any, classes: Any) -> bool:
+    """Whether the classifier is not yet fitted, in which case it needs `classes`."""
     if (fresh := not hasattr(model, "classes_")) and classes is None:
         raise ValueError("classes must be passed on the first call to partial_fit")
     return fresh
@@ -78,8 +82,8 @@ def require_same_classes(y: np.ndarray, given: Any, known: np.ndarray) -> None:
         raise ValueError(f"classes={given!r} is not the same as on last call: {known}")
 
 
-def positions(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """Of each label in `classes`."""
+def encode_labels(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """The index in `classes` of each label."""
     present, inverse = np.unique(y, return_inverse=True)
     known = {label: i for i, label in enumerate(classes.tolist())}
     if unknown := [label for label in present.tolist() if label not in known]:
@@ -87,7 +91,13 @@ def positions(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
     return np.array([known[label] for label in present.tolist()])[inverse]
 
 
-def chosen_classes(scores: torch.Tensor) -> torch.Tensor:
+def encode_classes(y: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The classes of `count` samples, and each sample's index among them."""
+    classes = two_or_more_classes(y := as_class_labels(y, count))
+    return classes, encode_labels(y, classes)
+
+
+def predicted_classes(scores: torch.Tensor) -> torch.Tensor:
     """Two classes have one column, which is positive for the second."""
     return scores.argmax(1) if scores.shape[1] > 1 else (scores[:, 0] > 0).long()
 
@@ -104,10 +114,10 @@ def share_of_each(
 
 
 @keeping_filters()
-def weights_of(sample_weight: Any, count: int) -> np.ndarray | None:
+def as_sample_weight(sample_weight: Any, count: int) -> np.ndarray | None:
     if sample_weight is None:
         return None
-    given = np.full(count, sample_weight) if np.isscalar(sample_weight) else _on_host(sample_weight)
+    given = np.full(count, sample_weight) if np.isscalar(sample_weight) else _to_host(sample_weight)
     weights = check_array(given, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
     if weights.shape != (count,):
         raise ValueError(f"sample_weight must have shape ({count},), not {weights.shape}")

@@ -1,51 +1,41 @@
 """What `RBM`, `DBN` and `DenoisingAutoencoder` share: their visible units and their options."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils import Tags
 from torch import Tensor
 
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.arrays import like
-from warpfit.estimators.base.dense import auto_or, on_host, require_shapes
-from warpfit.estimators.base.network import Network
+from warpfit.estimators.base.dense import DenseTransformer, auto_or, on_host, require_shapes
+from warpfit.estimators.base.network import BaseNetwork
 from warpfit.ops.layers.passes import OptimiserSettings
+from warpfit.runtime.warning import warn
 from warpfit.solvers.networks.layer import Layer, propagate
-from warpfit.solvers.networks.unsupervised import ADAM, Scaling, Settings, in_unit_range
+from warpfit.solvers.networks.unsupervised import ADAM, Scaling, TrainingSettings, in_unit_range
 
 
-class Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network):
+class UnsupervisedNetwork(DenseTransformer, BaseNetwork):
+    """A network that learns features from Bernoulli or Gaussian visible units."""
+
     _fitted: ClassVar[tuple[str, ...]] = (
         *("n_features_in_", "visible_", "mean_", "scale_", "loss_curve_", "n_iter_"),
     )
-    visible: str
-    solver: str
-    learning_rate: float | str
-    momentum: float
-    alpha: float
-    batch_size: int | str
-    n_iter: int | str
     loss_curve_: list[float]
 
-    def __sklearn_tags__(self) -> Tags:
-        return self._note_kept_types(super().__sklearn_tags__())
-
-    def _settings(self, solvers: Sequence[str]) -> Settings:
+    def _settings(self, solvers: Sequence[str]) -> TrainingSettings:
         solver = checks.one_of(self.solver, "solver", solvers)
         momentum = checks.below_one(self.momentum, "momentum")
-        return Settings(
+        return TrainingSettings(
             ADAM if solver == "adam" else OptimiserSettings(solver, momentum),
-            auto_or(checks.positive, self.learning_rate, "learning_rate"),
-            checks.non_negative(self.alpha, "alpha"),
-            auto_or(checks.at_least, self.batch_size, "batch_size", 1),
-            auto_or(checks.at_least, self.n_iter, "n_iter", 1),
-            self.precision,
-            self._progress,
+            rate=auto_or(checks.positive, self.learning_rate, "learning_rate"),
+            alpha=checks.non_negative(self.alpha, "alpha"),
+            batch=auto_or(checks.at_least, self.batch_size, "batch_size", 1),
+            epochs=auto_or(checks.at_least, self.n_iter, "n_iter", 1),
+            precision=self.precision,
+            progress=self._progress,
         )
 
     @property
@@ -74,28 +64,40 @@ class Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network):
 
     def _standardised(self, x: Tensor) -> Tensor:
         if self._gaussian:
-            return self._scaling(x).applied(x)
+            return self._scaling(x).transform(x)
         if not in_unit_range(x, slack=1):  # a scaler may leave new samples a little outside
-            message = (
-                f"X runs from {x.min():.6g} to {x.max():.6g}, but the model learnt from 0 to 1"
+            warn(
+                f"X runs from {x.min():.6g} to {x.max():.6g}, but the model learnt from 0 to 1. "
+                "Scale X as the training data was scaled"
             )
-            warnings.warn(f"{message}. Scale X as the training data was scaled", stacklevel=2)
         return x
 
-    def _in_users_units(self, visible: Tensor) -> Tensor:
-        return self._scaling(visible).undone(visible) if self._gaussian else visible
+    def _unstandardised(self, visible: Tensor) -> Tensor:
+        return self._scaling(visible).inverse_transform(visible) if self._gaussian else visible
 
     def _encoders(self, template: Tensor) -> list[Layer]:
         raise NotImplementedError
 
     def transform(self, X: Any) -> Any:
-        """The top layer's units: torch or CuPy for such input, and otherwise NumPy."""
+        """Compute the learnt features of each sample.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            Samples with the features of the training data.
+
+        Returns
+        -------
+        array of shape (n_samples, n_units)
+            The units of the last hidden layer. In an `RBM` or a `DBN`, each is the probability that
+            the unit is on. A torch or CuPy array for such input, and otherwise NumPy.
+        """
 
         def prepare(template: Tensor) -> Callable[[Tensor], Tensor]:
             layers = self._encoders(template)
             return lambda x: propagate(layers, self._standardised(x))
 
-        return like(self._mapped(X, prepare), X)
+        return like(self._map_blocks(X, prepare), X)
 
     def _check_fitted_shapes(self) -> None:
         super()._check_fitted_shapes()

@@ -1,26 +1,28 @@
 """What the Multiple Back-Propagation estimators share."""
 
 import math
-import warnings
 from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from warpfit.data.inputs import checks
 from warpfit.estimators.base import legacy_generator
 from warpfit.estimators.base.dense import on_host, require_shapes
-from warpfit.estimators.base.network import Network, for_each_layer, widths_of
+from warpfit.estimators.base.network import BaseNetwork, for_each_layer, hidden_widths
 from warpfit.estimators.base.targets import share_of_each
 from warpfit.ops.mbp.shape import Patterns, Shape, Stopping
 from warpfit.runtime.memory import require
+from warpfit.runtime.precision import Precision
 from warpfit.runtime.progress import progress_bar
+from warpfit.runtime.warning import warn
+from warpfit.solvers.driver import warn_of_no_convergence
 from warpfit.solvers.networks import population
-from warpfit.solvers.networks.population import Candidate, Trained, TrainingState
+from warpfit.solvers.networks.population import Candidate, TrainedNetwork, TrainingState
 from warpfit.solvers.networks.unsupervised import Scaling
 
 _PLATEAU = 0.95  # of the loss of a constant prediction
@@ -42,37 +44,47 @@ def _held_out(strata: np.ndarray, share: float, generator: np.random.RandomState
     return held
 
 
-def _weights_and_biases(matrices: list[Tensor]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+def _split_biases(matrices: list[Tensor]) -> tuple[list[np.ndarray], list[np.ndarray]]:
     return [on_host(m[:-1]) for m in matrices], [on_host(m[-1]) for m in matrices]
 
 
-class Selective(Network):
+@dataclass(eq=False, repr=False)
+class BaseMBP(BaseNetwork):
+    """The parameters and the fit that `MBPClassifier` and `MBPRegressor` share."""
+
     _fitted: ClassVar[tuple[str, ...]] = (
         *("coefs_", "intercepts_", "selective_", "space_coefs_", "space_intercepts_"),
         *("input_coefs_", "input_intercepts_", "n_features_in_", "center_", "scale_", "mean_"),
         *("n_iter_", "loss_curve_", "validation_curve_", "init_losses_"),
     )
     _allows_nan = True
-    _linear: ClassVar[bool] = False
-    hidden_layer_sizes: Any
-    selective: Any
-    n_init: int
-    max_iter: int
-    tol: float
-    early_stopping: bool
-    validation_fraction: float
-    n_iter_no_change: int
+    _linear_outputs: ClassVar[bool] = False
+
+    hidden_layer_sizes: Any = (16,)
+    _: KW_ONLY
+    selective: Any = True
+    n_init: int = 1
+    max_iter: int = 2000
+    early_stopping: bool = True
+    validation_fraction: float = 0.2
+    n_iter_no_change: int = 50
+    tol: float = 5e-4
+    random_state: Any = None
+    verbose: int = 0
+    dtype: Any = "float32"
+    precision: Precision = "highest"
+    device: str | torch.device = "auto"
 
     def _hidden_layers(self) -> tuple[list[int], list[bool]]:
-        widths = widths_of(self.hidden_layer_sizes)
+        widths = hidden_widths(self.hidden_layer_sizes)
         chosen = for_each_layer(self.selective, "selective", [False, True], len(widths))
         first_only = np.ndim(self.selective) == 0
         return widths, [bool(choice) and not (first_only and i) for i, choice in enumerate(chosen)]
 
-    def _course(
+    def _prepare_training(
         self, x: Tensor, targets: Tensor, strata: np.ndarray, generator: np.random.RandomState
     ) -> tuple[Shape, TrainingState]:
-        """It sets the inputs' scaling."""
+        """The network's shape, and the scaled and split data. It also stores the scaling."""
         widths, selective = self._hidden_layers()
         epochs = checks.at_least(self.max_iter, "max_iter", 1)
         patience = checks.at_least(self.n_iter_no_change, "n_iter_no_change", 1)
@@ -81,39 +93,39 @@ class Selective(Network):
         share = checks.below_one(self.validation_fraction, "validation_fraction")
         require(2 * x.nbytes, x.device, "Use fewer samples")
         scaling = to_unit_range(x)
-        x = scaling.applied(x)
+        x = scaling.transform(x)
         self.center_, self.scale_ = map(on_host, scaling)
-        self.mean_ = on_host(scaling.undone(x.nanmean(0).nan_to_num()))
+        self.mean_ = on_host(scaling.inverse_transform(x.nanmean(0).nan_to_num()))
         all_widths = x.shape[1], *widths, targets.shape[1]
-        shape = Shape(all_widths, (*selective, False), bool(x.isnan().any()), self._linear)
+        shape = Shape(all_widths, (*selective, False), bool(x.isnan().any()), self._linear_outputs)
         if not stops:
             never = Stopping(math.inf, tol)
             return shape, TrainingState(Patterns(x, targets), None, never, epochs, self.precision)
         held = torch.from_numpy(_held_out(strata, share, generator)).to(x.device)
         training, held_out = (Patterns(x[rows], targets[rows]) for rows in (~held, held))
         # Networks soon learn the targets' means, and may then idle long before they learn more.
-        guessing = float(training.targets.var(0, correction=0).sum()) / 2
-        stopping = Stopping(patience, tol, _PLATEAU * guessing or math.inf)
+        baseline_loss = float(training.targets.var(0, correction=0).sum()) / 2
+        stopping = Stopping(patience, tol, _PLATEAU * baseline_loss or math.inf)
         return shape, TrainingState(training, held_out, stopping, epochs, self.precision)
 
     def _fit(self, x: Tensor, targets: Tensor, strata: np.ndarray) -> None:
         count = checks.starts(self.n_init)
         generator = legacy_generator(self.random_state)
-        shape, course = self._course(x, targets, strata, generator)
+        shape, trainer = self._prepare_training(x, targets, strata, generator)
         seeds = generator.randint(2**31, size=count).tolist()
         candidates = [Candidate(shape, seed) for seed in seeds]
         with progress_bar(type(self).__name__, self.max_iter, self._progress) as report:
-            results = course.train(
+            results = trainer.train(
                 candidates, lambda done, note: report(round(done * self.max_iter), note)
             )
-        self._keep(min(results, key=lambda result: result.loss), results)
+        self._store_best(min(results, key=lambda result: result.loss), results)
 
-    def _keep(self, best: Trained, results: list[Trained]) -> None:
+    def _store_best(self, best: TrainedNetwork, results: list[TrainedNetwork]) -> None:
         parts = best.shape.parts(best.weights)
         space = [matrix for matrix in parts.space if matrix is not None]
         self.selective_ = list(best.shape.selective[:-1])
-        self.coefs_, self.intercepts_ = _weights_and_biases(parts.main)
-        self.space_coefs_, self.space_intercepts_ = _weights_and_biases(space)
+        self.coefs_, self.intercepts_ = _split_biases(parts.main)
+        self.space_coefs_, self.space_intercepts_ = _split_biases(space)
         self.input_coefs_, self.input_intercepts_ = (
             None if parts.selectors is None else on_host(parts.selectors[i::2]) for i in range(2)
         )
@@ -121,15 +133,15 @@ class Selective(Network):
         self.loss_curve_, held = best.losses().T.copy()
         self.validation_curve_ = held if self.early_stopping else None
         if self.early_stopping and self.tol and not best.stopped:
-            message = f"{type(self).__name__} did not converge in {self.n_iter_} iterations"
-            warnings.warn(f"{message}. Raise max_iter or tol", ConvergenceWarning, stacklevel=4)
+            warn_of_no_convergence(type(self).__name__, self.n_iter_, "iterations")
 
     def _shape(self) -> Shape:
         widths = self.n_features_in_, *map(len, self.intercepts_)
-        return Shape(widths, (*self.selective_, False), self.input_coefs_ is not None, self._linear)
+        missing = self.input_coefs_ is not None
+        return Shape(widths, (*self.selective_, False), missing, self._linear_outputs)
 
     def _matrices(self) -> list[np.ndarray]:
-        """In the order of `population.views`."""
+        """The weights with their biases, in the order of `population.views`."""
         weights, biases = self.coefs_ + self.space_coefs_, self.intercepts_ + self.space_intercepts_
         matrices = [np.vstack(pair) for pair in zip(weights, biases, strict=True)]
         if self.input_coefs_ is not None and self.input_intercepts_ is not None:
@@ -147,10 +159,9 @@ class Selective(Network):
 
         def network(x: Tensor) -> Tensor:
             if not shape.missing and (absent := x.isnan()).any():
-                message = "X has NaN, but the training data had none. The training means stand in"
-                warnings.warn(message, stacklevel=2)
+                warn("X has NaN, but the training data had none. The training means stand in")
                 x = torch.where(absent, x.new_tensor(self.mean_), x)
-            return scores(scaling.applied(x))
+            return scores(scaling.transform(x))
 
         return network
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from warpfit.data.inputs import checks
 from warpfit.estimators.base.dense import auto_or
-from warpfit.estimators.base.network import HIDDEN_ACTIVATIONS, for_each_layer, widths_of
+from warpfit.estimators.base.network import HIDDEN_ACTIVATIONS, for_each_layer, hidden_widths
 from warpfit.ops.layers.passes import OptimiserSettings
 from warpfit.solvers.networks.pretraining import STRATEGIES
 
@@ -14,7 +14,7 @@ _TINY = 1e-37  # a smaller epsilon would be zero in float32
 
 
 @dataclass(frozen=True)
-class Options:
+class MLPOptions:
     widths: list[int]
     activations: list[str]
     pretrain: list[str | None]
@@ -39,13 +39,13 @@ class Options:
 
     @property
     def remedy(self) -> str:
-        """For a fit that diverges."""
+        """What to advise if the fit diverges."""
         if self.rule.kind == "sum":
             return "Scale X and y"
         return f"Use a learning rate below learning_rate_init={self.rate:g}, or scale X and y"
 
 
-def _rule(model: Any) -> OptimiserSettings:
+def _optimiser_settings(model: Any) -> OptimiserSettings:
     solver = checks.one_of(model.solver, "solver", ["adam", "sgd", "lbfgs"])
     nesterov = checks.flag(model.nesterovs_momentum, "nesterovs_momentum")
     betas = checks.below_one(model.beta_1, "beta_1"), checks.below_one(model.beta_2, "beta_2")
@@ -60,8 +60,8 @@ def _rule(model: Any) -> OptimiserSettings:
     }[solver]
 
 
-def options_of(model: Any) -> Options:
-    widths, rule = widths_of(model.hidden_layer_sizes), _rule(model)
+def checked_options(model: Any) -> MLPOptions:
+    widths, rule = hidden_widths(model.hidden_layer_sizes), _optimiser_settings(model)
     stochastic, patience = rule.kind != "sum", model.n_iter_no_change
     schedule = checks.one_of(
         model.learning_rate, "learning_rate", ["constant", "invscaling", "adaptive"]
@@ -70,7 +70,7 @@ def options_of(model: Any) -> Options:
         raise ValueError("solver='lbfgs' cannot take dropout. Use solver='adam'")
     if patience != math.inf:
         patience = checks.at_least(patience, "n_iter_no_change", 1)
-    return Options(
+    return MLPOptions(
         widths=widths,
         activations=for_each_layer(model.activation, "activation", HIDDEN_ACTIVATIONS, len(widths)),
         pretrain=for_each_layer(model.pretrain, "pretrain", STRATEGIES, len(widths)),

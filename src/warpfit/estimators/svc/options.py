@@ -44,7 +44,7 @@ def class_weights(given: Any, classes: np.ndarray, labels: np.ndarray) -> np.nda
             return np.ones(len(classes))
         return len(labels) / (len(classes) * np.bincount(labels))
     names = classes.tolist()
-    # A fold may lack a class. A label that is unknown while another has no weight is a slip.
+    # A fold may lack a class. A label that is unknown while another has no weight is a typo.
     if (unknown := [key for key in given if key not in names]) and not given.keys() >= {*names}:
         raise ValueError(
             f"class_weight has {unknown[:5]}, which are not among the classes {classes}"
@@ -61,6 +61,6 @@ def most_steps(max_iter: Any, samples: int) -> int:
 
 
 def cache_bytes(cache_size: Any) -> int | None:
-    return (
-        None if cache_size is None else math.ceil(checks.positive(cache_size, "cache_size") * 2**20)
-    )
+    if cache_size is None:
+        return None
+    return math.ceil(checks.positive(cache_size, "cache_size") * 2**20)

@@ -4,15 +4,14 @@ import numpy as np
 from torch import Tensor
 
 from warpfit.ops.layers.passes import Noise
-from warpfit.solvers.networks.health import require_room
-from warpfit.solvers.networks.layer import Layer
+from warpfit.solvers.networks.layer import Layer, require_network_memory
 from warpfit.solvers.networks.steps import Optimiser, Targets, backpropagation, tied_denoising
-from warpfit.solvers.networks.unsupervised import Settings, logit_of_mean, train
+from warpfit.solvers.networks.unsupervised import TrainingSettings, logit_of_mean, train
 
 _START_SCORE = 0.2  # of the mean sample, so that no rectifier starts dead
 
 
-def _optimiser(settings: Settings) -> Optimiser:
+def _optimiser(settings: TrainingSettings) -> Optimiser:
     return Optimiser(settings.rule, settings.rate or 1e-3, settings.alpha)
 
 
@@ -21,12 +20,12 @@ def train_stack(
     layers: list[Layer],
     x: Tensor,
     noise: Noise,
-    settings: Settings,
+    settings: TrainingSettings,
     generator: np.random.RandomState,
 ) -> list[float]:
     """Encoders and decoders, each with weights of its own. Returns each epoch's loss."""
     batch, optimiser = settings.batch_for(len(x)), _optimiser(settings)
-    require_room([x.shape[1], *(len(layer.weights) for layer in layers)], batch, x)
+    require_network_memory([x.shape[1], *(len(layer.weights) for layer in layers)], batch, x)
     phases = backpropagation(layers, x, Targets(x), batch, optimiser, corruption=noise)
     return train(title, phases, optimiser, len(x), settings, generator)
 
@@ -37,7 +36,7 @@ def train_layer(
     x: Tensor,
     output: str,
     noise: Noise,
-    settings: Settings,
+    settings: TrainingSettings,
     generator: np.random.RandomState,
     *,
     tied: bool,
@@ -49,7 +48,7 @@ def train_layer(
         decoder = encoder.reversed(output)
         return decoder, train_stack(title, [encoder, decoder], x, noise, settings, generator)
     batch, optimiser = settings.batch_for(len(x)), _optimiser(settings)
-    require_room(encoder.weights.shape, batch, x)
+    require_network_memory(encoder.weights.shape, batch, x)
     phases = tied_denoising(encoder, x, output, batch, optimiser, noise)
     curve = train(title, phases, optimiser, len(x), settings, generator)
     return encoder.reversed(output), curve

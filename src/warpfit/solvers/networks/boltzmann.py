@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, softplus
 
-from warpfit.solvers.networks.health import require_room
-from warpfit.solvers.networks.layer import Layer
+from warpfit.solvers.networks.layer import Layer, require_network_memory
 from warpfit.solvers.networks.steps import Optimiser, contrastive_divergence, new_chains
-from warpfit.solvers.networks.unsupervised import Settings, logit_of_mean, train
+from warpfit.solvers.networks.unsupervised import TrainingSettings, logit_of_mean, train
 
-_WATCHED_ROWS = 512
+_MONITORED_ROWS = 512
 _TERMS_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 25}
 _TAIL, _WIDEST_SPAN = 7, 1000  # standard deviations
 
@@ -34,14 +33,14 @@ class BoltzmannMachine:
     def start(
         cls, x: Tensor, width: int, gaussian: bool, generator: np.random.RandomState
     ) -> "BoltzmannMachine":
-        require_room([x.shape[1], width], 0, x)
+        require_network_memory([x.shape[1], width], 0, x)
         weights = generator.normal(0, 0.01, (x.shape[1], width))
         layer = Layer.of(weights, np.zeros(width), "logistic", x)
         if not gaussian:
             layer.input_bias.copy_(logit_of_mean(x))
         return cls(layer, gaussian)
 
-    def _default_rate(self, settings: Settings, persistent: bool) -> float:
+    def _default_rate(self, settings: TrainingSettings, persistent: bool) -> float:
         if settings.rule.kind == "adam":
             return 1e-3
         # The curvature of a Gaussian layer's loss grows with the number of hidden units.
@@ -54,7 +53,7 @@ class BoltzmannMachine:
         self,
         title: str,
         x: Tensor,
-        settings: Settings,
+        settings: TrainingSettings,
         generator: np.random.RandomState,
         gibbs_steps: int = 1,
         persistent: bool = False,
@@ -62,25 +61,25 @@ class BoltzmannMachine:
         """Carries on from an earlier call. Returns the reconstruction error after each epoch."""
         batch = settings.batch_for(len(x))
         rate = settings.rate or self._default_rate(settings, persistent)
-        require_room(self.layer.weights.shape, batch, x)
+        require_network_memory(self.layer.weights.shape, batch, x)
         optimiser = self.optimiser = self.optimiser or Optimiser(settings.rule, rate)
         optimiser.rate, optimiser.alpha = rate, settings.alpha
         chains = self._resume_chains(x, batch) if persistent else None
         phases = contrastive_divergence(
             self.layer, x, self.gaussian, batch, optimiser, gibbs_steps, chains
         )
-        error = partial(self._error, x[:: -(-len(x) // _WATCHED_ROWS)])
+        error = partial(self._reconstruction_error, x[:: -(-len(x) // _MONITORED_ROWS)])
         return train(title, phases, optimiser, len(x), settings, generator, error)
 
     def _resume_chains(self, x: Tensor, count: int) -> Tensor:
-        """The first `count`, for the kernels. New ones start from the data."""
+        """The first `count` persistent chains, padded for the kernels. New ones start at `x`."""
         chains = new_chains(max(count, len(self.chains)), self.layer)
         chains[:count, :-1] = self.layer(x[:count]) > 0.5
         chains[: len(self.chains), :-1] = self.chains
         self.chains = chains[:, :-1]
         return chains[:count]
 
-    def _error(self, x: Tensor) -> float:
+    def _reconstruction_error(self, x: Tensor) -> float:
         return float((self.visible_means(self.layer(x)) - x).square().mean())
 
     def visible_means(self, hidden: Tensor) -> Tensor:

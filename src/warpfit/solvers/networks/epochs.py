@@ -1,4 +1,4 @@
-"""Take a step's program through the data, an epoch at a time."""
+"""Run a training step over the data in mini-batches, an epoch at a time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,13 +24,13 @@ class Epochs:
     sample_weight: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        self._coming: Schedule | None = None
+        self._next_schedule: Schedule | None = None
         rows, weights = self.rows, self.sample_weight
         counted = rows if weights is None else rows[weights[rows] > 0]
         self._probed = counted[:: len(counted) // _PROBED_ROWS + 1] if len(counted) else rows[:1]
 
     def _batches(self, rows: np.ndarray) -> Schedule:
-        """All but the rates and keys."""
+        """A schedule whose rates and random keys are still zero."""
         steps = -(-len(rows) // self.batch)
         filled, shares = np.resize(rows, (steps, self.batch)), np.zeros((steps, self.batch))
         shares.ravel()[: len(rows)] = 1 if self.sample_weight is None else self.sample_weight[rows]
@@ -38,8 +38,8 @@ class Epochs:
         totals[totals == 0] = np.inf
         shares /= totals[:, None]
         counts = np.diff(np.minimum(np.arange(steps + 1) * self.batch, len(rows)))
-        nothing = np.zeros(steps)
-        return Schedule(filled, shares, nothing, self.optimiser.alpha / totals, counts, nothing)
+        zeros = np.zeros(steps)
+        return Schedule(filled, shares, zeros, self.optimiser.alpha / totals, counts, zeros)
 
     def _shuffled_batches(self) -> Schedule:
         self.rows = self.rows if self.shuffle is None else self.shuffle(self.rows)
@@ -58,21 +58,21 @@ class Epochs:
         schedule = schedule._replace(keys=keys)
         for first in range(0, steps, most):
             parts = self.program.run(schedule.part(slice(first, first + most)))
-            if prepare and self._coming is None:  # while the device works
-                self._coming = self._shuffled_batches()
+            if prepare and self._next_schedule is None:  # while the device works
+                self._next_schedule = self._shuffled_batches()
             total += sum(parts.tolist())
         return total / int(schedule.counts.sum())
 
     def run(self, *, last: bool) -> float:
         """The mean loss of the epoch's batches."""
-        schedule, self._coming = self._coming or self._shuffled_batches(), None
+        schedule, self._next_schedule = self._next_schedule or self._shuffled_batches(), None
         steps = len(schedule.rows)
         loss = self._mean_loss(schedule._replace(rates=self._rates(steps)), prepare=not last)
         self.optimiser.steps += steps
         return loss
 
     def probe(self) -> float:
-        """The loss of a few samples, always the same ones. Nothing changes."""
+        """The loss of a few samples, always the same ones, with no change to weights or moments."""
         moments = list(self.optimiser.moments.values())
         kept = [values.clone() for values in moments]
         torch._foreach_zero_(moments)  # so that at a rate of zero no weight moves

@@ -1,7 +1,8 @@
 """One layer's weights, as the kernels want them."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -9,8 +10,15 @@ from torch import Tensor
 
 from warpfit.ops.layers.passes import padded
 from warpfit.ops.layers.reference import ACTIVATE
+from warpfit.runtime.memory import require
 
 _CELLS_AT_ONCE = 1 << 24  # of a layer's output, when many rows go through a stack
+_COPIES = 6  # of the weights: they, the moments, the best so far and a gradient
+
+
+def require_network_memory(widths: Sequence[int], batch: int, like: Tensor) -> None:
+    cells = _COPIES * sum(a * b for a, b in pairwise(widths)) + 4 * batch * sum(widths)
+    require(cells * like.itemsize, like.device, "Use narrower layers or a smaller batch_size")
 
 
 @dataclass
@@ -51,7 +59,7 @@ class Layer:
         like: Tensor,
         gain: float = 6,
     ) -> "Layer":
-        """Glorot's start, with the draws that scikit-learn makes."""
+        """Glorot's initialisation, with the draws that scikit-learn makes."""
         bound = np.sqrt(gain / (inputs + outputs))
         weights = generator.uniform(-bound, bound, (inputs, outputs))
         return cls.of(weights, generator.uniform(-bound, bound, outputs), activation, like)
@@ -86,14 +94,12 @@ class Layer:
 
     def reversed(self, activation: str) -> "Layer":
         """A copy that leads from the outputs to the inputs."""
-        return Layer(
-            padded(*self.matrix.T.shape, like=self.matrix).copy_(self.matrix.T), activation
-        )
+        transposed = self.matrix.T
+        return Layer(padded(*transposed.shape, like=transposed).copy_(transposed), activation)
 
 
-def propagate(layers: Iterable[Layer], x: Tensor) -> Tensor:
+def propagate(layers: Sequence[Layer], x: Tensor) -> Tensor:
     """The last layer's output. Rows go in blocks, so that the others' take little memory."""
-    layers = list(layers)
     result = x.new_empty(len(x), len(layers[-1].weights))
     rows = max(_CELLS_AT_ONCE // max(len(layer.weights) for layer in layers), 1)
     for block, place in zip(x.split(rows), result.split(rows), strict=True):

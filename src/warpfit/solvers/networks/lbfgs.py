@@ -26,8 +26,8 @@ def minimise(
     """
     matrices = [layer.matrix[:-1] for layer in layers]
     gradients = [epochs.optimiser.moments[i][0] for i in range(len(layers))]
-    curve: list[float] = []
-    tried: list[float] = []
+    curve: list[float] = []  # of the iterations
+    tried: list[float] = []  # of every evaluation
 
     def assign(point: np.ndarray) -> None:
         parts = torch.tensor(point).to(matrices[0]).split([matrix.numel() for matrix in matrices])
@@ -37,25 +37,23 @@ def minimise(
     def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
         assign(point)
         torch._foreach_zero_(gradients)
-        loss = epochs.run(last=True)
-        tried.append(loss)
-        if not curve:
-            curve.append(loss)
-        return loss, _flat(gradients)
+        tried.append(epochs.run(last=True))
+        return tried[-1], _flat(gradients)
 
-    def note(intermediate_result: scipy.optimize.OptimizeResult) -> None:
+    def record(intermediate_result: scipy.optimize.OptimizeResult) -> None:
         curve.append(float(intermediate_result.fun))
-        report(len(curve) - 1, f"loss {curve[-1]:.5g}")
+        report(len(curve), f"loss {curve[-1]:.5g}")
 
     result = scipy.optimize.minimize(
         loss_and_gradient,
         _flat(matrices),
         method="L-BFGS-B",
         jac=True,
-        callback=note,
+        callback=record,
         options=options,
     )
     assign(result.x)
+    curve.insert(0, tried[0])
     # A search that rounding ends, among equal losses, has converged. One that overflows has not.
     if result.status == _STALLED:
         return curve, bool(np.allclose(tried[-3:], curve[-1], rtol=1e-3))

@@ -17,7 +17,7 @@ from warpfit.runtime.memory import most_at_once, require
 from warpfit.runtime.precision import Precision
 
 _CELLS_AT_ONCE = 1 << 24
-_SILENT = -1e4  # a bias whose unit gives exactly 0, and so never learns
+_DEAD_BIAS = -1e4  # a bias whose unit gives exactly 0, and so never learns
 _BEST, _IDLE = map(Progress._fields.index, ("best_held_loss", "idle"))
 
 
@@ -28,17 +28,17 @@ class Candidate(NamedTuple):
     seed: int
 
 
-class Trained(NamedTuple):
+class TrainedNetwork(NamedTuple):
     shape: Shape
     weights: Tensor  # at the best held-out loss, on the host
     loss: float  # that best
     stopped: bool
     epochs: int
-    pieces: list[tuple[Tensor, int]]  # histories, left on the device, and its row in each
+    histories: list[tuple[Tensor, int]]  # of losses, left on the device, and its row in each
 
     def losses(self) -> np.ndarray:
         """(epochs, 2): on the training patterns, and on those held out."""
-        whole = torch.cat([history[row] for history, row in self.pieces])
+        whole = torch.cat([history[row] for history, row in self.histories])
         return whole[: self.epochs].numpy(force=True)
 
 
@@ -46,8 +46,8 @@ def views(parts: Parts) -> list[Tensor]:
     return [view for view in (*parts.main, *parts.space, parts.selectors) if view is not None]
 
 
-def _shared_cells(narrow: Parts, wide: Parts) -> list[tuple[Tensor, Tensor]]:
-    """Pairs of views. A matrix's last row stays its last."""
+def _shared_weights(narrow: Parts, wide: Parts) -> list[tuple[Tensor, Tensor]]:
+    """Pairs of views of the same weights in both. The biases are the last row of each matrix."""
     pairs = []
     for own, other in zip(views(narrow), views(wide), strict=True):
         rows, columns = own.shape
@@ -55,8 +55,8 @@ def _shared_cells(narrow: Parts, wide: Parts) -> list[tuple[Tensor, Tensor]]:
     return pairs
 
 
-def _bound(shape: Shape, terms: int) -> float:
-    """Of the first weights in a sum of `terms`.
+def _initial_bound(shape: Shape, terms: int) -> float:
+    """The largest initial weight of a unit with `terms` inputs.
 
     A tiny network on few inputs learns sharp borders best from large ones. In others they saturate.
     """
@@ -65,21 +65,21 @@ def _bound(shape: Shape, terms: int) -> float:
 
 
 def _start(candidate: Candidate, widest: Shape, weights: Tensor) -> None:
-    """The units that it lacks of the `widest` are silenced."""
+    """Draw its initial weights. The units that only the `widest` network has are made dead."""
     rng, shape = np.random.default_rng(candidate.seed), candidate.shape
     own = shape.parts(weights if shape == widest else weights.new_zeros(shape.size))
     for view in views(own):
-        bound = _bound(shape, len(view))
+        bound = _initial_bound(shape, len(view))
         view.copy_(torch.from_numpy(rng.uniform(-bound, bound, view.shape)))
     if shape == widest:
         return
     parts = widest.parts(weights)
-    parts.main[0][-1] = _SILENT
-    for source, target in _shared_cells(own, parts):
+    parts.main[0][-1] = _DEAD_BIAS
+    for source, target in _shared_weights(own, parts):
         target.copy_(source)
 
 
-def _ignore(parts: Parts, blank: Tensor, absent: Tensor) -> None:
+def _zero_unused_inputs(parts: Parts, blank: Tensor, absent: Tensor) -> None:
     """Weights on inputs that are always 0 or NaN never learn, so they must not act later."""
     if parts.selectors is not None:
         parts.selectors[::2, blank], parts.selectors[:, absent] = 0, 0
@@ -93,13 +93,13 @@ def _narrowed(weights: Tensor, widest: Shape, shape: Shape) -> Tensor:
     if shape == widest:
         return weights
     result = weights.new_zeros(shape.size)
-    for target, source in _shared_cells(shape.parts(result), widest.parts(weights)):
+    for target, source in _shared_weights(shape.parts(result), widest.parts(weights)):
         target.copy_(source)
     return result
 
 
 def scores(shape: Shape, weights: Tensor, x: Tensor) -> Tensor:
-    """The output units' sums."""
+    """The outputs before their activation."""
     parts, rows = shape.parts(weights.to(x)), max(_CELLS_AT_ONCE // sum(shape.widths), 1)
     return torch.cat([forward(parts, block).scores for block in x.split(rows)])
 
@@ -120,53 +120,55 @@ class TrainingState:
 
     def train(
         self, candidates: Sequence[Candidate], report: Callable[[float, str], None]
-    ) -> list[Trained]:
+    ) -> list[TrainedNetwork]:
         """As many at once as the memory allows. `report` gets the share that is done."""
         widest = max((c.shape for c in candidates), key=lambda shape: shape.widths)
         x = self.data.inputs
         require(mbp.workspace(widest, x, 1), x.device, "Use narrower layers or fewer samples")
         group = most_at_once(len(candidates), lambda n: mbp.workspace(widest, x, n), x.device)
-        results: list[Trained] = []
+        results: list[TrainedNetwork] = []
 
         def report_group(epochs: int, note: str) -> None:
             size = min(group, len(candidates) - len(results))
             report((len(results) + size * epochs / self.max_epochs) / len(candidates), note)
 
         for first in range(0, len(candidates), group):
-            results += self._together(candidates[first : first + group], widest, report_group)
+            results += self._train_group(candidates[first : first + group], widest, report_group)
         return results
 
-    def _together(
+    def _train_group(
         self, candidates: Sequence[Candidate], widest: Shape, report: Callable[[int, str], None]
-    ) -> list[Trained]:
+    ) -> list[TrainedNetwork]:
         x, count = self.data.inputs, len(candidates)
         starts = torch.zeros(count, widest.size, dtype=x.dtype, device="cpu")
         blank, absent = ~(x.abs() > 0).any(0).cpu(), x.isnan().all(0).cpu()
         for candidate, weights in zip(candidates, starts, strict=True):
             _start(candidate, widest, weights)
             if blank.any():
-                _ignore(widest.parts(weights), blank, absent)
+                _zero_unused_inputs(widest.parts(weights), blank, absent)
         state = x.new_zeros(len(layout.PLANES), count, widest.size)
         state[layout.WEIGHTS], state[layout.STEP] = starts, layout.FIRST_STEP
         run = mbp.trainer(widest, self.data, self.held_out, self.stopping, count, self.precision)
 
         active, progress, done = np.arange(count), np.array([Progress()] * count), 0
-        pieces, results = [list[tuple[Tensor, int]]() for _ in candidates], dict[int, Trained]()
+        histories: list[list[tuple[Tensor, int]]] = [[] for _ in candidates]
+        results: dict[int, TrainedNetwork] = {}
         while len(active):
             epochs = min(mbp.epochs_at_once(widest, x, len(active)), self.max_epochs - done)
             history, done = run(state, progress, epochs), done + epochs
             for row, network in enumerate(active.tolist()):
-                pieces[network].append((history, row))
+                histories[network].append((history, row))
             report(done, f"loss {progress[:, _BEST].min():.5g}")
             stopped = progress[:, _IDLE] >= self.stopping.patience
-            if not (over := stopped | (done == self.max_epochs)).any():
+            if not (finished := stopped | (done == self.max_epochs)).any():
                 continue
             kept = state[layout.KEPT].cpu()
-            for i in over.nonzero()[0]:
+            for i in finished.nonzero()[0]:
                 network, now = active[i], Progress(*progress[i].tolist())
                 shape = candidates[network].shape
-                outcome = now.best_held_loss, bool(stopped[i]), int(now.epochs), pieces[network]
-                results[network] = Trained(shape, _narrowed(kept[i], widest, shape), *outcome)
-            active, progress = active[~over], progress[~over]
-            state = state[:, torch.from_numpy(~over)].contiguous()
+                weights = _narrowed(kept[i], widest, shape)
+                outcome = now.best_held_loss, bool(stopped[i]), int(now.epochs), histories[network]
+                results[network] = TrainedNetwork(shape, weights, *outcome)
+            active, progress = active[~finished], progress[~finished]
+            state = state[:, torch.from_numpy(~finished)].contiguous()
         return [results[network] for network in range(count)]

@@ -1,4 +1,4 @@
-"""Give a network's hidden layers a start, each from the output of the last, without labels."""
+"""Greedy layer-wise pre-training: each hidden layer learns from the last, without labels."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from warpfit.runtime.precision import Precision
 from warpfit.solvers.networks.autoencoder import train_layer
 from warpfit.solvers.networks.boltzmann import BoltzmannMachine
 from warpfit.solvers.networks.layer import Layer, propagate
-from warpfit.solvers.networks.unsupervised import ADAM, Scaling, Settings, in_unit_range
+from warpfit.solvers.networks.unsupervised import ADAM, Scaling, TrainingSettings, in_unit_range
 
 STRATEGIES = (None, "rbm", "autoencoder")
 
@@ -22,7 +22,7 @@ _RBM_GAINS = {"logistic": 1.0, "tanh": 0.5, "relu": 0.25, "identity": 0.25}
 
 
 def _looks_binary(x: Tensor) -> bool:
-    """Bernoulli units learn little from values that vary much less than a coin of their mean."""
+    """Bernoulli units learn little from values that vary much less than bits of that mean."""
     variance, mean = torch.var_mean(x, 0, correction=0)
     return in_unit_range(x) and bool(variance.sum() > (mean * (1 - mean)).sum() / 4)
 
@@ -32,7 +32,7 @@ def _train(
     layer: Layer,
     strategy: str,
     x: Tensor,
-    settings: Settings,
+    settings: TrainingSettings,
     generator: np.random.RandomState,
 ) -> None:
     scaling = None
@@ -41,7 +41,7 @@ def _train(
         scaling = Scaling.of(x)
         varying = scaling.scale.where(x.amax(0) > x.amin(0), 0)
         scaling = scaling._replace(scale=varying.mean() if varying.any() else scaling.scale)
-        x = scaling.applied(x)
+        x = scaling.transform(x)
     if strategy == "rbm":
         machine = BoltzmannMachine.start(x, len(layer.weights), scaling is not None, generator)
         machine.train(title, x, settings, generator)
@@ -62,12 +62,12 @@ def pretrain(
     epochs: int | None,
     generator: np.random.RandomState,
     precision: Precision,
-    show: bool | None,
+    progress: bool | None,
 ) -> None:
     """A layer with no strategy stays as it is."""
     for i, (layer, strategy) in enumerate(zip(layers, strategies, strict=True)):
         if strategy:
-            settings = Settings(_RULES[strategy], None, 0.0, None, epochs, precision, show)
+            settings = TrainingSettings(_RULES[strategy], epochs, precision, progress)
             _train(f"layer {i + 1}, {strategy}", layer, strategy, x, settings, generator)
         if any(strategies[i + 1 :]):
             x = propagate([layer], x)

@@ -23,20 +23,20 @@ from warpfit.solvers.networks.layer import Layer
 
 @dataclass
 class Optimiser:
-    """All that it remembers. `alpha` over a batch's weight is the decay, as in scikit-learn."""
+    """An optimiser's state. The weight decay is `alpha` over a batch's total sample weight."""
 
     rule: OptimiserSettings
     rate: float
     alpha: float = 0.0
     steps: int = 0
-    moments: dict[int, Tensor] = field(default_factory=dict)  # by the layer's place in its stack
+    moments: dict[int, Tensor] = field(default_factory=dict)  # by the layer's index in its stack
 
-    def update(self, place: int, layer: Layer, deltas: Tensor, inputs: Tensor) -> Update:
+    def update(self, index: int, layer: Layer, deltas: Tensor, inputs: Tensor) -> Update:
         """The layer's last row is trained only if `deltas` has a column for it."""
         weights = layer.matrix[: deltas.shape[1]]
-        if place not in self.moments:
-            self.moments[place] = padded(MOMENTS[self.rule.kind], *weights.shape, like=weights)
-        return Update(deltas.T, inputs, weights, self.rule, self.moments[place], len(layer.weights))
+        if index not in self.moments:
+            self.moments[index] = padded(MOMENTS[self.rule.kind], *weights.shape, like=weights)
+        return Update(deltas.T, inputs, weights, self.rule, self.moments[index], len(layer.weights))
 
 
 class Targets(NamedTuple):
@@ -46,7 +46,7 @@ class Targets(NamedTuple):
 
 
 def _with_ones(rows: int, width: int, like: Tensor) -> Tensor:
-    """Room for units, and the constant input of the biases."""
+    """A buffer for units, with a last column of ones for the biases."""
     units = padded(rows, width + 1, like=like)
     units[:, -1] = 1
     return units
@@ -67,7 +67,7 @@ def backpropagation(
     inputs = _with_ones(batch, x.shape[1], x)
     units = [_with_ones(batch, layer.weights.shape[1], x) for layer in layers]
     deltas = [padded(batch, len(layer.weights), like=x) for layer in layers]
-    wanted = padded(*deltas[-1].shape, like=x)
+    expected = padded(*deltas[-1].shape, like=x)
     below = [inputs, *units[1:]]
     noises = [
         Noise("drop", 1 + i, dropout, 1 / (1 - dropout)) if dropout else CLEAN
@@ -78,18 +78,18 @@ def backpropagation(
         [Activate(below[i], layer.up, units[i + 1][:, :-1], layer.activation, noises[i])]
         for i, layer in enumerate(hidden)
     ]
-    compare = Compare(below[-1], top.up, deltas[-1], top.activation, wanted, targets.scale)
+    compare = Compare(below[-1], top.up, deltas[-1], top.activation, expected, targets.scale)
     phases.append([compare, Load(x, units[0][:, :-1], corruption)])
     for i in reversed(range(len(hidden))):
-        way_back = hidden[i].activation, noises[i], units[i + 1][:, :-1]
-        phases.append([Differentiate(deltas[i + 1], layers[i + 1].weights, deltas[i], *way_back)])
+        backward = hidden[i].activation, noises[i], units[i + 1][:, :-1]
+        phases.append([Differentiate(deltas[i + 1], layers[i + 1].weights, deltas[i], *backward)])
     phases.append([])
     # A layer changes in the phase after the gradient has gone back through it.
     for i, layer in reversed(list(enumerate(layers))):
         phases[-max(i, 1)].append(optimiser.update(i, layer, deltas[i], units[i]))
     phases[len(layers)] += [
         Load(x, inputs[:, :-1], corruption, ahead=True),
-        Load(targets.values, wanted, ahead=True, labels=targets.labels),
+        Load(targets.values, expected, ahead=True, labels=targets.labels),
     ]
     return phases
 
@@ -99,14 +99,14 @@ def tied_denoising(
 ) -> Phases:
     """The gradient has a term for each direction. Stacked, they are one product."""
     outputs, width = layer.weights.shape
-    inputs, wanted = _with_ones(batch, width, x), padded(batch, width, like=x)
+    inputs, expected = _with_ones(batch, width, x), padded(batch, width, like=x)
     upper, lower = (padded(2 * batch, size + 1, like=x) for size in (outputs, width))
     (deltas, code), (noisy, errors) = upper.split(batch), lower.split(batch)
     code[:, -1] = noisy[:, -1] = 1
     deltas, errors = deltas[:, :-1], errors[:, :-1]
     return [
         [Activate(inputs, layer.up, code[:, :-1], layer.activation)],
-        [Compare(code, layer.down, errors, output, wanted)],
+        [Compare(code, layer.down, errors, output, expected)],
         [
             Differentiate(errors, layer.weights.T, deltas, layer.activation, CLEAN, code[:, :-1]),
             Load(x, noisy[:, :-1], corruption),
@@ -114,7 +114,7 @@ def tied_denoising(
         [
             optimiser.update(0, layer, upper, lower),
             Load(x, inputs[:, :-1], corruption, ahead=True),
-            Load(x, wanted, ahead=True),
+            Load(x, expected, ahead=True),
         ],
     ]
 
@@ -133,31 +133,34 @@ def contrastive_divergence(
     gibbs_steps: int,
     chains: Tensor | None,
 ) -> Phases:
-    """With `chains`, which it carries on, it is persistent.
+    """CD-k, or persistent CD if it is given `chains` to carry on.
 
-    The data's statistics and the model's are stacked, so that their difference is one product.
+    The positive phase (the data's statistics) and the negative phase (the model's) are stacked, so
+    that their difference is one product.
     """
     width = layer.weights.shape[1]
     inputs, drawn = _with_ones(batch, width, x), new_chains(batch, layer)
     hidden, visible = padded(2 * batch, drawn.shape[1], like=x), _with_ones(2 * batch, width, x)
-    (seen, dreamt), (data, dream) = hidden.split(batch), visible.split(batch)
+    positive_hidden, negative_hidden = hidden.split(batch)
+    positive, negative = visible.split(batch)
     state = drawn if chains is None else chains
 
     def up(
         source: Tensor, out: Tensor, stream: int, weighted: Tensor | None, sign: int
     ) -> Activate:
-        coin = Noise("bernoulli", stream)
-        return Activate(source, layer.up, out[:, :-1], "logistic", coin, weighted, sign)
+        sampling = Noise("bernoulli", stream)
+        return Activate(source, layer.up, out[:, :-1], "logistic", sampling, weighted, sign)
 
-    phases: Phases = [[up(inputs, drawn, 0, seen, -1)]]
+    phases: Phases = [[up(inputs, drawn, 0, positive_hidden, -1)]]
     for step in range(1, gibbs_steps + 1):
         noise = Noise("gaussian" if gaussian else "bernoulli", 2 * step - 1, 1.0)
-        way_down = "identity" if gaussian else "logistic", CLEAN if chains is None else noise
-        phases.append([Activate(state, layer.down, dream[:, :-1], *way_down)])
-        phases.append([up(dream, state, 2 * step, dreamt if step == gibbs_steps else None, 1)])
+        downward = "identity" if gaussian else "logistic", CLEAN if chains is None else noise
+        phases.append([Activate(state, layer.down, negative[:, :-1], *downward)])
+        statistics = negative_hidden if step == gibbs_steps else None
+        phases.append([up(negative, state, 2 * step, statistics, 1)])
     if chains is not None:  # they need not wait for the data
         phases[:2] = [phases[0] + phases[1]]
-    phases[-1].append(Load(x, data[:, :-1]))
+    phases[-1].append(Load(x, positive[:, :-1]))
     return [
         *phases,
         [optimiser.update(0, layer, hidden, visible), Load(x, inputs[:, :-1], ahead=True)],

@@ -14,23 +14,23 @@ from warpfit.runtime.memory import require
 from warpfit.runtime.precision import Precision
 from warpfit.runtime.progress import progress_bar
 from warpfit.solvers.networks.epochs import Epochs
-from warpfit.solvers.networks.health import require_finite, warn_if_diverged
+from warpfit.solvers.networks.loss_checks import require_finite, warn_if_diverged
 from warpfit.solvers.networks.steps import Optimiser
 
 ADAM = OptimiserSettings("adam", 0.9, 0.999, 1e-8)
-_STEPS = 3000
+_STEPS = 3000  # that n_iter="auto" aims at
 _ROWS_AT_ONCE = 1 << 14
 
 
 @dataclass(frozen=True)
-class Settings:
+class TrainingSettings:
     rule: OptimiserSettings
-    rate: float | None  # None leaves it to the model
-    alpha: float
-    batch: int | None
     epochs: int | None
     precision: Precision
-    show: bool | None
+    progress: bool | None
+    rate: float | None = None  # None leaves it to the model
+    alpha: float = 0.0
+    batch: int | None = None
 
     def batch_for(self, count: int) -> int:
         """By default, small data gets small batches, so that an epoch has enough steps."""
@@ -42,7 +42,7 @@ class Settings:
 
 
 class Scaling(NamedTuple):
-    """From the data's units to those of Gaussian visible units."""
+    """A shift and a scale for each feature, from the data's units to a network's."""
 
     mean: Tensor
     scale: Tensor
@@ -58,16 +58,16 @@ class Scaling(NamedTuple):
         scale = (spread * peak).where(spread > torch.finfo(x.dtype).eps, 1)
         return cls((mean * peak).to(x.dtype), scale.to(x.dtype))
 
-    def applied(self, x: Tensor) -> Tensor:
+    def transform(self, x: Tensor) -> Tensor:
         require(x.nbytes, x.device, "Use less data")
         return (x - self.mean).div_(self.scale)
 
-    def undone(self, x: Tensor) -> Tensor:
+    def inverse_transform(self, x: Tensor) -> Tensor:
         return torch.addcmul(self.mean, x, self.scale)
 
 
 def in_unit_range(x: Tensor, slack: float = 1e-5) -> bool:
-    """By default up to rounding, which a scaler may leave."""
+    """Whether `x` is from 0 to 1. The default `slack` allows for a scaler's rounding."""
     least, most = x.aminmax()
     return bool((least > -slack) & (most < 1 + slack))
 
@@ -81,7 +81,7 @@ def train(
     phases: Phases,
     optimiser: Optimiser,
     count: int,
-    settings: Settings,
+    settings: TrainingSettings,
     generator: np.random.RandomState,
     error: Callable[[], float] | None = None,
 ) -> list[float]:
@@ -92,7 +92,7 @@ def train(
     remedy = f"Use a learning_rate below {optimiser.rate:.3g}"
     measure = error or epochs.probe
     before, curve, limit = measure(), [], settings.epochs_for(count)
-    with progress_bar(title, limit, settings.show) as report:
+    with progress_bar(title, limit, settings.progress) as report:
         for epoch in range(1, limit + 1):
             loss = epochs.run(last=epoch == limit)
             curve.append(require_finite(error() if error else loss, epoch, remedy))

@@ -1,21 +1,9 @@
-"""Refuse a network that cannot fit, and say so when one diverges."""
+"""Raise or warn when the loss shows that training has diverged."""
 
 import math
-import warnings
 from collections.abc import Sequence
-from itertools import pairwise
 
-from sklearn.exceptions import ConvergenceWarning
-from torch import Tensor
-
-from warpfit.runtime.memory import require
-
-_COPIES = 6  # of the weights: they, the moments, the best so far and a gradient
-
-
-def require_room(widths: Sequence[int], batch: int, like: Tensor) -> None:
-    cells = _COPIES * sum(a * b for a, b in pairwise(widths)) + 4 * batch * sum(widths)
-    require(cells * like.itemsize, like.device, "Use narrower layers or a smaller batch_size")
+from warpfit.solvers.driver import warn_of_doubtful_fit
 
 
 def require_finite(loss: float, epoch: int, remedy: str) -> float:
@@ -26,7 +14,7 @@ def require_finite(loss: float, epoch: int, remedy: str) -> float:
 
 def warn_of_rise(before: float, after: float, remedy: str) -> None:
     message = f"training diverged: the loss rose from {before:.3g} to {after:.3g}. {remedy}"
-    warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    warn_of_doubtful_fit(message)
 
 
 def warn_if_diverged(before: float, after: float, curve: Sequence[float], remedy: str) -> None:
