@@ -103,12 +103,6 @@ def gene_modules(
         listed = abs(z) >= checks.non_negative(threshold, "threshold")
     gene, component = np.nonzero(listed)
     order = np.lexsort([-abs(z[gene, component]), component])
-    places = gene[order], component[order]
-    return pd.DataFrame(
-        {
-            "component": places[1],
-            "gene": labels[places[0]],
-            "loading": loadings[places],
-            "z_score": z[places],
-        }
-    )
+    gene, component = gene[order], component[order]
+    values = {"loading": loadings[gene, component], "z_score": z[gene, component]}
+    return pd.DataFrame({"component": component, "gene": labels[gene], **values})

@@ -1,6 +1,5 @@
 """The result of `cp`."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,7 +101,7 @@ class CPModel(Decomposition):
     def _weights_or_core(self) -> Any:
         return self.weights
 
-    def _reconstruct(self, weights: Tensor, factors: Sequence[Tensor]) -> Tensor:
+    def _reconstruct(self, weights: Tensor, *factors: Tensor) -> Tensor:
         return reconstruct([factor.T for factor in (factors[0] * weights, *factors[1:])])
 
     def _loadings(self, operand: Operand, mode: int) -> Tensor:

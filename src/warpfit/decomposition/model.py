@@ -1,7 +1,7 @@
 """What the results of `cp` and `tucker` share."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -52,7 +52,7 @@ class Decomposition:
     def _weights_or_core(self) -> Any:
         raise NotImplementedError
 
-    def _reconstruct(self, weights_or_core: Tensor, factors: Sequence[Tensor], /) -> Tensor:
+    def _reconstruct(self, weights_or_core: Tensor, /, *factors: Tensor) -> Tensor:
         raise NotImplementedError
 
     def _loadings(self, operand: Operand, mode: int) -> Tensor:
@@ -83,8 +83,7 @@ class Decomposition:
         dtype, device = common_dtype(arrays), common_device(arrays)
         require(math.prod(self.shape) * dtype.itemsize, device, "Work with the factors instead")
         with working_on(device):
-            weights_or_core, *factors = (to_tensor(array, dtype, device) for array in arrays)
-            dense = self._reconstruct(weights_or_core, factors)
+            dense = self._reconstruct(*(to_tensor(array, dtype, device) for array in arrays))
             if self.scale is not None:
                 dense = dense * dense.new_tensor(self.scale)
             if self.center is not None:

@@ -1,7 +1,6 @@
 """The result of `tucker`."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -96,10 +95,9 @@ class TuckerModel(Decomposition):
     def _weights_or_core(self) -> Any:
         return self.core
 
-    def _reconstruct(self, core: Tensor, factors: Sequence[Tensor]) -> Tensor:
-        return mode_products(
-            core, [None if m in self.whole_modes else f for m, f in enumerate(factors)]
-        )
+    def _reconstruct(self, core: Tensor, *factors: Tensor) -> Tensor:
+        matrices = [None if m in self.whole_modes else f for m, f in enumerate(factors)]
+        return mode_products(core, matrices)
 
     def _loadings(self, operand: Operand, mode: int) -> Tensor:
         device, whole = operand.device, mode in self.whole_modes
@@ -132,6 +130,5 @@ class TuckerModel(Decomposition):
         """Too high a rank leaves slices of rounding noise, which would get huge loadings."""
         noise = torch.finfo(checks.solver_dtype(as_array(self.core, "the model"), None)).eps
         norms = (unfold(core, mode) / (float(core.abs().max()) or 1)).norm(dim=1)
-        return mode_product(
-            core, (norms > max(100 * noise, 1e-11) * norms.max()).double().diag(), mode
-        )
+        kept = norms > max(100 * noise, 1e-11) * norms.max()
+        return mode_product(core, kept.double().diag(), mode)
