@@ -14,6 +14,7 @@ import xarray as xr
 
 import warpfit as wf
 from tests.helpers import blobs, distance, low_rank
+from warpfit.data.storage import container
 
 pytestmark = pytest.mark.filterwarnings("default::UserWarning")
 
@@ -213,25 +214,9 @@ def test_a_table_model_of_format_1_opens():
     assert model.predict(table) == pytest.approx([18], abs=0.1)
 
 
-def test_each_figure_draws_its_numbers():
-    choice = wf.select_rank(X, [1, 2], n_init=2, random_state=0)
-    lines = wf.plot.rank_choice(choice).axes[0].lines
-    assert (lines[1].get_ydata() == choice.table["held_out_error"]).all()
-    assert (
-        wf.plot.convergence(choice.models[2]).axes[0].lines[0].get_ydata()
-        == choice.models[2].history
-    ).all()
-    assert wf.plot.factors(choice.models[2]).axes[2].lines[1].get_xdata().tolist() == [
-        0,
-        2,
-        4,
-        8,
-        24,
-    ]
-    result = wf.consensus_nmf(low_rank((20, 9), 2), 2, n_init=3, random_state=0)
-    assert [bar.get_width() for bar in wf.plot.consensus(result).axes[1].patches] == [
-        *result.stability
-    ]
-    for draw in (wf.plot.rank_choice, wf.plot.convergence, wf.plot.consensus):
-        with pytest.raises(TypeError, match="must"):
-            draw(X)
+def test_a_table_model_holds_only_an_estimator(tmp_path):
+    saved = Path(__file__).parent.with_name("saved") / "tablemodel-format-1.safetensors"
+    kind, arrays, details = container.read(saved)
+    container.write(tmp_path / "model", kind, arrays, details | {"kind": "read"})
+    with pytest.raises(ValueError, match="it holds a 'read'"):
+        wf.load(tmp_path / "model")

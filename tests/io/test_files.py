@@ -116,6 +116,7 @@ def test_save_refuses_what_it_cannot_write(tmp_path):
         (lambda content: safetensors.numpy.save({"x": X}), "not a warpfit model"),
         (lambda content: content.replace(b'version":"1"', b'version":"9"'), "Upgrade"),
         (lambda content: content.replace(b"CPModel", b"XYModel"), "does not know"),
+        (lambda content: content.replace(b'"CPModel"', b'"tucker" '), "does not know"),
         (lambda content: content.replace(b"factors.1", b"factors.7"), "damaged"),
     ],
 )
@@ -163,12 +164,3 @@ def test_read_names_the_trouble(name, write, key, words, tmp_path):
         write(file)
     with pytest.raises(ValueError, match=words):
         wf.read(tmp_path / name, key=key)
-
-
-def test_labels_reach_the_figure_as_text(tmp_path):
-    figure = wf.plot.factors(wf.cp(LABELLED, 2))
-    figure.savefig(tmp_path / "figure.png")  # fails if "$x^$" is taken for mathematics
-    genes, days, wavelengths = figure.axes[-3:]
-    assert [tick.get_text() for tick in genes.get_xticklabels()] == [*LABELLED["gène"].values]
-    assert days.get_xticklabels()[0].get_text() == "2020-01-01"
-    assert (wavelengths.get_xlabel(), wavelengths.lines[-1].get_xdata()[0]) == ("nm", 250)

@@ -26,13 +26,13 @@ app = typer.Typer(
 for command in (cp, tucker, nmf, train, predict, spgemm, info, demo):
     app.command()(command)
 
-_NEW_OBJECTS = 200_000  # between two searches for garbage
+_GC_THRESHOLD = 200_000  # new objects between two collections
 # Typer's usage errors come from Click or from its own copy of it, depending on its version.
 _UsageError = typer.BadParameter.__mro__[1]
 
 
 @app.callback(invoke_without_command=True)
-def _top(
+def _root(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
 ) -> None:
@@ -41,23 +41,23 @@ def _top(
         raise typer.Exit
 
 
-def _say(level: str, message: object) -> None:
+def _report(level: str, message: object) -> None:
     """In one write, so that the lines of several processes do not mix."""
     sys.stderr.write(f"warpfit: {level}: {' '.join(str(message).split())}\n")
 
 
 def _fail(message: object, status: int) -> NoReturn:
-    _say("error", message)
+    _report("error", message)
     sys.exit(status)
 
 
 def main() -> None:
-    # Imports make a million objects that all stay. Searching them for garbage again and again, and
-    # once more at the end, takes longer than a small fit.
-    gc.set_threshold(_NEW_OBJECTS)
+    # Imports make a million objects that all stay alive. The garbage collector's passes over them,
+    # with one more at exit, would take longer than a small fit.
+    gc.set_threshold(_GC_THRESHOLD)
     atexit.register(gc.freeze)
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+        warnings.showwarning = lambda message, *_, **__: _report("warning", message)
         try:
             sys.exit(app(prog_name="warpfit", standalone_mode=False))
         except _UsageError as error:  # type: ignore[misc]

@@ -13,14 +13,10 @@ from warpfit.io.paths import Options
 
 
 def reading_options(given: dict[str, Any]) -> Options:
-    """From those of a command."""
+    """From a command's arguments, by name."""
     modes = names_in([given["modes"]]) if given.get("modes") else None
     own = {name: given.get(name) for name in ("key", "value", "sep", "decimal")}
     return Options(**own, modes=modes, encoding=given["encoding"])
-
-
-def source_name(files: list[Path]) -> str:
-    return files[0].name + f" and {len(files) - 1} more" * (len(files) > 1)
 
 
 def read_mask(path: Path, of_data: Options) -> Labelled:

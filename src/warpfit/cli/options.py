@@ -8,10 +8,10 @@ from typer import Argument, Option
 
 from warpfit.runtime.notice import logger
 
-_KINDS = "An array or a table: .npy, .csv, .xlsx, .mat, .h5, .h5ad, .nc, .mtx, .tns and more"
-File = Annotated[Path, Argument(help=f"{_KINDS}, or a folder from 10x.", metavar="FILE")]
+_FILE_HELP = "An array or a table: .npy, .csv, .xlsx, .mat, .h5, .h5ad, .nc, .mtx, .tns and more"
+File = Annotated[Path, Argument(help=f"{_FILE_HELP}, or a folder from 10x.", metavar="FILE")]
 Files = Annotated[
-    list[Path], Argument(help=f"{_KINDS}. Several of one shape are stacked.", metavar="FILE...")
+    list[Path], Argument(help=f"{_FILE_HELP}. Several of one shape are stacked.", metavar="FILE...")
 ]
 Rank = Annotated[
     str, Option("--rank", "-r", help="The number of components, or a range to choose from: 1:8.")
@@ -48,13 +48,13 @@ Checkpoint = Annotated[
 ]
 
 
-def _hushed(quiet: bool) -> bool:
+def _set_quiet(quiet: bool) -> bool:
     logger.disabled = quiet
     return quiet
 
 
 Quiet = Annotated[
-    bool, Option("--quiet", "-q", help="Print only warnings and errors.", callback=_hushed)
+    bool, Option("--quiet", "-q", help="Print only warnings and errors.", callback=_set_quiet)
 ]
 
 
@@ -63,8 +63,8 @@ def names_in(lists: list[str] | None) -> list[str]:
     return [name for row in csv.reader(lists or []) for name in row if name.strip()]
 
 
-def given(**options: Any) -> dict[str, Any]:
-    """Without those that were left out, so that the function's own defaults apply."""
+def without_none(**options: Any) -> dict[str, Any]:
+    """The options that were given, so that the function's own defaults apply."""
     return {name: value for name, value in options.items() if value is not None}
 
 

@@ -1,8 +1,7 @@
-"""One page that needs no other file, and runs no script."""
+"""The HTML report: one page that needs no other file, and runs no script."""
 
 import base64
 import io
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +11,25 @@ from matplotlib.figure import Figure
 
 from warpfit import __version__, plot
 from warpfit.analysis.modes import Mode
-from warpfit.cli.finding import Finding
+from warpfit.cli.result import FitResult
 from warpfit.data.storage.files import replacing
-from warpfit.plot._factors import factors_of
+from warpfit.plot._factors import draw_factors
+from warpfit.runtime.warning import keeping_filters
 
 _TOP_ENTRIES = 8
 _MOST_COMPONENTS = 50
 _DPI = 144
 
 
-def _picture(figure: Figure) -> dict[str, Any]:
-    with warnings.catch_warnings(action="ignore"):  # of letters that the font lacks
+def _embedded_png(figure: Figure) -> dict[str, Any]:
+    with keeping_filters(""):  # ignore warnings of letters that the font lacks
         figure.savefig(image := io.BytesIO(), format="png", dpi=_DPI)
     width, height = (figure.get_size_inches() * 100).round().astype(int)
     return {"png": base64.b64encode(image.getvalue()).decode(), "width": width, "height": height}
 
 
-def _top(mode: Mode, component: int) -> list[tuple[str, float, float]]:
-    """Each entry's label, loading, and size beside the largest."""
+def _top_entries(mode: Mode, component: int) -> list[tuple[str, float, float]]:
+    """Each entry's label, loading, and magnitude relative to the largest."""
     if component >= mode.loadings.shape[1]:
         return []
     values, entries = mode.loadings[:, component], mode.entries
@@ -43,14 +43,17 @@ def _number(value: Any) -> str:
     return "–" if value != value else f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def write_report(path: Path, finding: Finding) -> None:
-    model, choice = finding.model, finding.choice
-    count = max(mode.loadings.shape[1] for mode in finding.modes)
+def write_report(path: Path, result: FitResult) -> None:
+    model, choice = result.model, result.choice
+    count = max(mode.loadings.shape[1] for mode in result.modes)
     # Positions say little, so modes without labels are listed only if no mode has any.
-    listed = [mode for mode in finding.modes if mode.labels is not None] or finding.modes
-    about = finding.components.drop(columns="component").to_dict("index")
+    listed = [mode for mode in result.modes if mode.labels is not None] or result.modes
+    about = result.components.drop(columns="component").to_dict("index")
     components = [
-        {"about": about.get(k, {}), "tops": [(mode.title, _top(mode, k)) for mode in listed]}
+        {
+            "about": about.get(k, {}),
+            "tops": [(mode.title, _top_entries(mode, k)) for mode in listed],
+        }
         for k in range(min(count, _MOST_COMPONENTS))
     ]
     pages = jinja2.Environment(
@@ -62,15 +65,15 @@ def write_report(path: Path, finding: Finding) -> None:
     )
     pages.filters["number"] = _number
     page = pages.get_template("report.html").render(
-        finding=finding,
+        result=result,
         version=__version__,
         components=components,
         count=count,
         ranks=choice and choice.table.reset_index().to_dict("records"),
-        rank_picture=choice and _picture(plot.rank_choice(choice)),
-        factors_picture=_picture(factors_of(model, finding.modes)),
-        consensus_picture=hasattr(model, "stability") and _picture(plot.consensus(model)),
-        convergence_picture=hasattr(model, "history") and _picture(plot.convergence(model)),
+        rank_picture=choice and _embedded_png(plot.rank_choice(choice)),
+        factors_picture=_embedded_png(draw_factors(model, result.modes)),
+        consensus_picture=hasattr(model, "stability") and _embedded_png(plot.consensus(model)),
+        convergence_picture=hasattr(model, "history") and _embedded_png(plot.convergence(model)),
     )
     with replacing(path) as file:
         file.write(page.encode(errors="replace"))

@@ -13,7 +13,7 @@ from warpfit.data.storage.files import replacing
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
-def _cell(value: Any) -> str:
+def _escaped(value: Any) -> str:
     """A spreadsheet would run text that starts like a formula, so an apostrophe goes before it."""
     if not isinstance(value, str):
         return "" if pd.isna(value) else str(value)
@@ -25,7 +25,7 @@ def as_csv(table: pd.DataFrame) -> str:
     """Without the index. Numbers have the fewest digits that give them back."""
     text, columns = io.StringIO(), [column.to_numpy() for _, column in table.items()]
     csv.writer(text).writerows(
-        map(_cell, row) for row in (table.columns, *zip(*columns, strict=True))
+        map(_escaped, row) for row in (table.columns, *zip(*columns, strict=True))
     )
     return text.getvalue()
 

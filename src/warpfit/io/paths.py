@@ -13,12 +13,11 @@ from typing import IO, Any
 
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _DAMAGED = (ValueError, EOFError, OverflowError, zlib.error, lzma.LZMAError)
-_ENCODINGS = "Save it as UTF-8, or name its own with --encoding or encoding=, such as"
 
 
 @dataclass(frozen=True)
 class Options:
-    """As in `wf.read`."""
+    """How to read a file: the arguments of `wf.read`."""
 
     key: str | None = None
     modes: Any = None
@@ -58,15 +57,15 @@ def extension_of(path: Path) -> str:
     return uncompressed(path).suffix.lower()
 
 
-def opened(path: Path, mode: str = "rb", **options: str) -> IO[Any]:
+def open_file(path: Path, mode: str = "rb", **options: str) -> IO[Any]:
     return _OPENERS.get(path.suffix.lower(), open)(path, mode, **options)
 
 
 @contextmanager
-def as_text(path: Path, encoding: str, errors: str = "strict") -> Iterator[IO[str]]:
-    """Past any byte-order mark, with one kind of line end."""
+def open_text(path: Path, encoding: str, errors: str = "strict") -> Iterator[IO[str]]:
+    """The file past any byte-order mark, with universal newlines."""
     try:
-        with opened(path, "rt", encoding=encoding, errors=errors) as text:
+        with open_file(path, "rt", encoding=encoding, errors=errors) as text:
             if "\0" in (start := text.read(4)):
                 raise UnicodeError
             text.seek(0)
@@ -74,7 +73,8 @@ def as_text(path: Path, encoding: str, errors: str = "strict") -> Iterator[IO[st
             yield text
     except UnicodeError:
         raise ValueError(
-            f"it is not {encoding.upper()} text. {_ENCODINGS} cp1252, or utf-16 for 'Unicode text'"
+            f"it is not {encoding.upper()} text. Save it as UTF-8, or name its own with --encoding "
+            "or encoding=, such as cp1252, or utf-16 for 'Unicode text'"
         ) from None
 
 
@@ -99,8 +99,8 @@ def reading(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def by_a_library(kind: str) -> Iterator[None]:
-    """Other projects' readers fail in many ways on a damaged file."""
+def parsing_as(kind: str) -> Iterator[None]:
+    """Around another library's reader, which may raise anything on a damaged file."""
     try:
         yield
     except (MemoryError, ImportError):
@@ -109,7 +109,7 @@ def by_a_library(kind: str) -> Iterator[None]:
         raise ValueError(f"it is damaged, or is not {kind} ({error})") from None
 
 
-def optional(module: str, extra: str, purpose: str) -> Any:
+def import_optional(module: str, extra: str, purpose: str) -> Any:
     try:
         return import_module(module)
     except ModuleNotFoundError:

@@ -9,12 +9,12 @@ import scipy
 from warpfit.data.inputs.alignment import aligned
 from warpfit.data.inputs.arrays import is_sparse_of
 from warpfit.data.inputs.wrappers import Labelled, unwrapped
-from warpfit.io.formats.contents import require_memory
+from warpfit.io.checks import require_memory
 from warpfit.io.paths import uncompressed
 
 
 def _labels(paths: Sequence[Path]) -> np.ndarray:
-    """The shortest form that tells them apart."""
+    """The shortest form of the paths that tells them apart."""
     for form in (lambda path: uncompressed(path).stem, lambda path: path.name, Path.as_posix):
         if len({*(labels := [*map(form, paths)])}) == len(paths):
             return np.array(labels)
@@ -22,7 +22,7 @@ def _labels(paths: Sequence[Path]) -> np.ndarray:
 
 
 def stacked(paths: Sequence[Path], read: Callable[[Path], Labelled]) -> Labelled:
-    """Each is put in the order of the first one's labels."""
+    """Each file is put in the order of the first one's labels."""
     if not paths:
         raise ValueError("there are no files to read")
     labels, first = _labels(paths), read(paths[0])

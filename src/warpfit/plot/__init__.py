@@ -1,4 +1,15 @@
-"""Figures of models. Each function returns a Matplotlib figure."""
+"""Figures of fitted models.
+
+- `factors` draws the components of a CP, Tucker or NMF model, or of a consensus.
+- `convergence` draws the error of a CP or Tucker fit after each sweep.
+- `rank_choice` draws the evidence behind a recommendation of `select_rank`.
+- `consensus` draws the usages and the stability from `consensus_nmf`.
+- `u_matrix` draws the distances between neighbouring units of a `SOM`.
+
+Each returns a `matplotlib.figure.Figure`. It is not made through pyplot, so it needs no display,
+and `pyplot.show` does not show it. Write it with `figure.savefig(path)`, and change it through
+`figure.axes`.
+"""
 
 from warpfit.plot._diagnostics import consensus, convergence, rank_choice
 from warpfit.plot._factors import factors

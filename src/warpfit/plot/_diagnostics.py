@@ -1,9 +1,11 @@
+import math
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from warpfit.analysis.consensus import Consensus
 from warpfit.analysis.rank import RankChoice
 from warpfit.data.inputs.arrays import to_numpy
 from warpfit.decomposition.congruence import ALIKE
@@ -12,14 +14,41 @@ from warpfit.decomposition.model import Decomposition
 _MOST_SAMPLES = 2000  # a figure has no more pixels across
 
 
-def _tidy(axes: Any, xlabel: str, ylabel: str) -> None:
+def _label_axes(axes: Any, xlabel: str, ylabel: str) -> None:
     axes.set(xlabel=xlabel, ylabel=ylabel)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.spines[["top", "right"]].set_visible(False)
 
 
 def convergence(model: Decomposition) -> Figure:
-    """The error after each sweep, and how much each sweep gained."""
+    """Draw a fit's error after each sweep, and the share of it that each sweep removed.
+
+    A share that is still far above `tol` at the end means that more sweeps would help.
+
+    Parameters
+    ----------
+    model : CPModel or TuckerModel
+        A fitted model, whose `history` is drawn.
+
+    Returns
+    -------
+    figure : matplotlib.figure.Figure
+        It has two axes: the error, and the share removed. Write it with `savefig`.
+
+    See Also
+    --------
+    factors : Draw the components.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import warpfit as wf
+    >>> x = np.random.default_rng(0).random((10, 10, 10))
+    >>> figure = wf.plot.convergence(wf.cp(x, 2, max_iter=20, tol=0, nonnegative=True))
+    >>> figure.get_suptitle()
+    'Stopped after 20 sweeps'
+    >>> figure.savefig("convergence.png")
+    """
     if not isinstance(model, Decomposition):
         raise TypeError(f"model must be a CPModel or a TuckerModel, not {type(model).__name__}")
     figure = Figure(figsize=(8, 2.9), layout="constrained")
@@ -28,18 +57,45 @@ def convergence(model: Decomposition) -> Figure:
     errors.plot(sweeps, history, marker="." * (len(history) <= 40))
     if len(history) and history.max() > 30 * history.min() > 0:
         errors.set_yscale("log")
-    if (falls > 0).any():
-        gains.semilogy(
-            sweeps[1:][falls > 0], (falls / history[:-1].clip(1e-300))[falls > 0], ".-", ms=3
-        )
-    _tidy(errors, "sweep", "relative error")
-    _tidy(gains, "sweep", "share of the error removed")
+    if (fell := falls > 0).any():
+        gains.semilogy(sweeps[1:][fell], (falls / history[:-1].clip(1e-300))[fell], ".-", ms=3)
+    _label_axes(errors, "sweep", "relative error")
+    _label_axes(gains, "sweep", "share of the error removed")
     figure.suptitle(f"{'Converged' if model.converged else 'Stopped'} after {model.n_iter} sweeps")
     return figure
 
 
 def rank_choice(choice: RankChoice) -> Figure:
-    """The columns of `select_rank`'s table, with the recommended rank marked."""
+    """Draw the table of `select_rank` against the rank, with the recommended one marked.
+
+    The panels show the training and held-out errors; the stability, with a dotted line at the
+    0.9 that counts as stable; and, for CP of three or more modes, the core consistency, with
+    negative values drawn at 0.
+
+    Parameters
+    ----------
+    choice : RankChoice
+        The result of `select_rank`.
+
+    Returns
+    -------
+    figure : matplotlib.figure.Figure
+        It has two or three axes. Write it with `savefig`.
+
+    See Also
+    --------
+    select_rank : Compare ranks.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import warpfit as wf
+    >>> x = np.einsum("ir,jr,kr->ijk", *np.random.default_rng(0).normal(size=(3, 10, 2)))
+    >>> figure = wf.plot.rank_choice(wf.select_rank(x, [1, 2], n_init=4, random_state=0))
+    >>> figure.get_suptitle()
+    'Rank 2 is recommended'
+    >>> figure.savefig("ranks.png")
+    """
     if not isinstance(choice, RankChoice):
         raise TypeError(f"choice must be the result of select_rank, not {type(choice).__name__}")
     table = choice.table
@@ -61,20 +117,47 @@ def rank_choice(choice: RankChoice) -> Figure:
     names = ["relative error", "stability across starts", "core consistency, from 0"]
     for axes, name in zip(panels, names, strict=False):
         axes.axvline(choice.rank, color="C1", alpha=0.3, linewidth=8, zorder=0)
-        _tidy(axes, "rank", name)
+        _label_axes(axes, "rank", name)
     figure.suptitle(f"Rank {choice.rank} is recommended")
     return figure
 
 
-def consensus(result: Any) -> Figure:
-    """Each sample's shares of the components, grouped by its main one, and their stability."""
-    from warpfit.analysis.consensus import Consensus
+def consensus(result: Consensus) -> Figure:
+    """Draw the usages of a consensus as a heat map, and each component's stability as a bar.
 
+    A sample's usages are shown as shares of their sum. The samples are grouped by their most
+    used component. Of more than 2,000 samples, an evenly spaced subset is drawn.
+
+    Parameters
+    ----------
+    result : Consensus
+        The result of `consensus_nmf`.
+
+    Returns
+    -------
+    figure : matplotlib.figure.Figure
+        Its axes are the heat map, the bars and the colour bar. Write it with `savefig`.
+
+    See Also
+    --------
+    factors : Draw the components themselves.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import warpfit as wf
+    >>> rates = 1 + 20 * np.kron(np.eye(2), np.ones((20, 10)))
+    >>> counts = np.random.default_rng(0).poisson(rates)
+    >>> figure = wf.plot.consensus(wf.consensus_nmf(counts, 2, n_init=10, random_state=0))
+    >>> [round(float(bar.get_width()), 1) for bar in figure.axes[1].patches]
+    [1.0, 1.0]
+    >>> figure.savefig("consensus.png")
+    """
     if not isinstance(result, Consensus):
         raise TypeError(f"result must come from consensus_nmf, not be a {type(result).__name__}")
     usages = to_numpy(result.usages).astype(np.float64)
     shares, count = usages / usages.sum(1, keepdims=True).clip(1e-300), len(result.stability)
-    order = np.lexsort([-shares.max(1), result.labels])[:: -(-len(shares) // _MOST_SAMPLES)]
+    order = np.lexsort([-shares.max(1), result.labels])[:: math.ceil(len(shares) / _MOST_SAMPLES)]
     figure = Figure(figsize=(9, min(1.8 + 0.3 * count, 12)), layout="constrained")
     heat, bars = figure.subplots(1, 2, sharey=True, width_ratios=[4, 1])
     extent = (0, len(shares), count - 0.5, -0.5)

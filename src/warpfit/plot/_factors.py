@@ -1,3 +1,4 @@
+import math
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,40 @@ _MOST_BARS = 100
 
 
 def factors(model: Any) -> Figure:
-    """A row for each component, up to the ten largest, and a column for each mode.
+    """Draw a model's components, with a row for each and a column for each mode.
 
-    `model` is from `cp`, `tucker` or `consensus_nmf`, or is a fitted `NMF`.
+    It shows up to ten components: the largest of CP, and otherwise the first. A mode's labels
+    are on its axis. Up to 100 entries with names get bars, and all else gets lines.
+
+    Parameters
+    ----------
+    model : CPModel, TuckerModel, Consensus, NMF or SemiSupervisedNMF
+        A fitted model. An NMF has only the features' mode. A mode that Tucker left
+        uncompressed is omitted.
+
+    Returns
+    -------
+    figure : matplotlib.figure.Figure
+        Its axes are in rows, one for each component. Write it with `savefig`.
+
+    See Also
+    --------
+    gene_modules : The entries that stand out in each component, as a table.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import warpfit as wf
+    >>> x = np.einsum("ir,jr,kr->ijk", *np.random.default_rng(0).normal(size=(3, 10, 2)))
+    >>> figure = wf.plot.factors(wf.cp(x, 2, random_state=0))
+    >>> [axes.get_xlabel() for axes in figure.axes[-3:]]
+    ['mode 0', 'mode 1', 'mode 2']
+    >>> figure.savefig("factors.png")
     """
-    return factors_of(model, modes_of(model))
+    return draw_factors(model, modes_of(model))
 
 
-def factors_of(model: Any, modes: list[Mode]) -> Figure:
+def draw_factors(model: Any, modes: list[Mode]) -> Figure:
     count = max(mode.loadings.shape[1] for mode in modes)
     shown, title = np.arange(min(count, _MOST_COMPONENTS)), f"NMF of rank {count}"
     captions = [*map(str, shown)]
@@ -49,20 +76,18 @@ def factors_of(model: Any, modes: list[Mode]) -> Figure:
 
 
 def _draw_mode(column: np.ndarray, mode: Mode, shown: np.ndarray) -> None:
-    """Lines along numbers and times. Names have no order, so they get bars."""
+    """Labels that are numbers or times get lines. Names have no order, so they get bars."""
     labels, size = _as_numbers(mode.labels), len(mode.loadings)
-    places, named = (
-        _label_axis(column[-1], labels, size),
-        labels is not None and labels.dtype.kind in "OU",
-    )
-    ascending = np.argsort(places, kind="stable")
+    positions = _label_axis(column[-1], labels, size)
+    named = labels is not None and labels.dtype.kind in "OU"
+    ascending = np.argsort(positions, kind="stable")
     for row, (axes, component) in enumerate(zip(column, shown, strict=False)):
         axes.axhline(0, color="0.8", linewidth=0.6)
         values = mode.loadings[ascending, component]
         if named and size <= _MOST_BARS:
-            axes.bar(places, values, color=f"C{row}")
+            axes.bar(positions, values, color=f"C{row}")
         else:
-            axes.plot(places[ascending], values, f"C{row}{'.' * (size <= 40)}-", lw=0.9)
+            axes.plot(positions[ascending], values, f"C{row}{'.' * (size <= 40)}-", lw=0.9)
         axes.spines[["top", "right"]].set_visible(False)
     for axes in column[len(shown) :]:  # a lower rank leaves these empty
         axes.spines[["top", "right", "left"]].set_visible(False)
@@ -71,7 +96,7 @@ def _draw_mode(column: np.ndarray, mode: Mode, shown: np.ndarray) -> None:
 
 
 def _as_numbers(labels: Any) -> np.ndarray | None:
-    """Times or wavelengths from a table are text. Identifiers such as 007 stay so."""
+    """Parse labels such as wavelengths, which a table gives as text. Codes like 007 stay text."""
     if labels is None or (labels := np.asarray(labels)).dtype.kind != "U":
         return labels
     try:
@@ -83,19 +108,17 @@ def _as_numbers(labels: Any) -> np.ndarray | None:
 
 
 def _label_axis(axes: Axes, labels: np.ndarray | None, size: int) -> np.ndarray:
-    """Where each entry of a mode goes. Numbers are their own places; other labels become ticks."""
-    if labels is not None and np.asarray(labels).dtype.kind in "iuf":
-        return np.asarray(labels)
-    places = np.arange(size)
+    """The x of each entry. Numeric labels are the x themselves, and others become ticks."""
+    if labels is not None and labels.dtype.kind in "iuf":
+        return labels
+    positions = np.arange(size)
     if labels is not None:
-        ticks = places[:: -(-size // _MOST_TICKS)]
-        text = np.asarray(labels)[ticks]
+        ticks = positions[:: math.ceil(size / _MOST_TICKS)]
+        text = labels[ticks]
         if text.dtype.kind == "M":
             text = np.datetime_as_string(text, unit="auto")
         elif text.dtype.kind == "m":
             text = text.astype("timedelta64[us]").astype(object)
-        short = [
-            s if len(s) <= _LONGEST_TICK else s[: _LONGEST_TICK - 1] + "…" for s in map(str, text)
-        ]
+        short = [s[: _LONGEST_TICK - 1] + "…" if s[_LONGEST_TICK:] else s for s in map(str, text)]
         axes.set_xticks(ticks, short, rotation=90, parse_math=False)
-    return places
+    return positions

@@ -7,7 +7,43 @@ from warpfit.estimators.som import SOM
 
 
 def u_matrix(model: SOM) -> Figure:
-    """Each unit's mean distance to those that share a side with it. Ridges part the clusters."""
+    """Draw the U-matrix of a self-organising map.
+
+    Each unit is a square or a hexagon, shaded by the mean distance from its weights to those
+    of the units that share a side with it. Light regions are clusters, and dark ridges are the
+    borders between them.
+
+    Parameters
+    ----------
+    model : SOM
+        A fitted map.
+
+    Returns
+    -------
+    figure : matplotlib.figure.Figure
+        Its axes are the map and the colour bar. Write it with `savefig`.
+
+    See Also
+    --------
+    SOM : Fit a map.
+
+    References
+    ----------
+    Ultsch, A. and Siemon, H. P. (1990). Kohonen's self organizing feature maps for exploratory
+    data analysis. Proceedings of the International Neural Network Conference, 305-308.
+
+    Examples
+    --------
+    A map of one row has a ridge in the middle, between two clusters:
+
+    >>> import numpy as np
+    >>> import warpfit as wf
+    >>> points = np.random.default_rng(0).normal(size=(2, 50, 2)) + [[[0]], [[20]]]
+    >>> figure = wf.plot.u_matrix(wf.SOM((1, 7), random_state=0).fit(points.reshape(-1, 2)))
+    >>> int(figure.axes[0].collections[0].get_array().argmax())
+    3
+    >>> figure.savefig("u-matrix.png")
+    """
     if not isinstance(model, SOM):
         raise TypeError(f"model must be a SOM, not {type(model).__name__}")
     grid = model._grid

@@ -8,14 +8,13 @@ from typer import Option
 
 import warpfit as wf
 from warpfit.cli import options
-from warpfit.cli.results import Outputs, noting_warnings
 
 if TYPE_CHECKING:
-    from warpfit.cli.finding import Finding
+    from warpfit.cli.result import FitResult
     from warpfit.data.inputs.wrappers import Labelled
 
-_OUTPUTS = ("output", "export", "report", "as_json", "quiet", "checkpoint")
-_PASSED_ON = (
+_OUTPUT_OPTIONS = ("output", "export", "report", "as_json", "quiet", "checkpoint")
+_FIT_OPTIONS = (
     *("nonnegative", "center", "scale", "max_iter", "tol"),
     *("dtype", "precision", "max_memory", "checkpoint"),
 )
@@ -30,22 +29,18 @@ def _mode(text: str | None, data: "Labelled", option: str) -> int | None:
     return mode_of(int(text) if is_number else text, data.names, option)
 
 
-def decomposed(
-    source: str, data: "Labelled", method: str, noted: list[str], **arguments: Any
-) -> "Finding":
-    """`method` is "cp" or "tucker". A range as CP's rank is a choice to make."""
+def fit_decomposition(
+    source: str, data: "Labelled", method: str, warned: list[str], **arguments: Any
+) -> "FitResult":
+    """`method` is "cp" or "tucker". For a range of CP ranks, `select_rank` chooses one."""
     from warpfit.analysis.modes import modes_of
-    from warpfit.cli.finding import Finding
+    from warpfit.cli.result import FitResult
     from warpfit.runtime.device import noting_devices
 
-    choice = None
+    choice, rank = None, arguments.pop("rank", None)
     for name in arguments.keys() & {"center", "scale"}:
         arguments[name] = _mode(arguments[name], data, f"--{name}")
-    fit = (
-        wf.select_rank
-        if isinstance(rank := arguments.pop("rank", None), range)
-        else getattr(wf, method)
-    )
+    fit = wf.select_rank if isinstance(rank, range) else getattr(wf, method)
     began = perf_counter()
     with noting_devices() as devices:
         model: Any = fit(data, rank, **arguments)
@@ -54,9 +49,9 @@ def decomposed(
         choice, model = model, model.models[model.rank]
 
     kind, dtype = type(model).__name__.removesuffix("Model"), model[0].dtype
-    facts = {"kind": kind, "rank": model.rank, "shape": model.shape, "modes": data.names}
-    facts |= {name: getattr(model, name) for name in ("rel_error", "n_iter", "converged")}
-    facts |= {"dtype": str(dtype), "device": str(device), "seconds": seconds}
+    fields = {"kind": kind, "rank": model.rank, "shape": model.shape, "modes": data.names}
+    fields |= {name: getattr(model, name) for name in ("rel_error", "n_iter", "converged")}
+    fields |= {"dtype": str(dtype), "device": str(device), "seconds": seconds}
     steps = [
         f"{verb} by {data.names[mode] or f'mode {mode}'}"
         for verb, name in [("centred", "center"), ("scaled", "scale")]
@@ -70,27 +65,25 @@ def decomposed(
         f"{seconds:.2f} s in all",
     ]
     if getattr(model, "ridge", 0) and not arguments.get("ridge"):
-        facts["ridge"] = model.ridge
+        fields["ridge"] = model.ridge
         summary.append(f"a ridge of {model.ridge:.2g} keeps it from growing in the missing cells")
-    components = {
-        "weight": getattr(model, "weights", None),
-        "recurrence": getattr(model, "recurrence", None),
-    }
-    return Finding(source, model, modes_of(model), facts, summary, components, noted, choice)
+    components = {"weight": model.weights, "recurrence": model.recurrence} if kind == "CP" else {}
+    return FitResult(source, model, modes_of(model), fields, summary, components, warned, choice)
 
 
 def _run(method: str, given: dict[str, Any], **own: Any) -> None:
-    """`given` has the command's options, and `own` those arguments that only it has."""
-    from warpfit.cli.inputs import read_mask, reading_options, source_name
-    from warpfit.cli.launch import launched, resumption
+    """`given` has all the command's options, and `own` the arguments that only `method` takes."""
+    from warpfit.cli.inputs import read_mask, reading_options
+    from warpfit.cli.outputs import Outputs, recording_warnings
+    from warpfit.cli.processes import join_processes, resume_note
     from warpfit.io.arrays import read_labelled
 
     files, init, reading = given["files"], given["init"], reading_options(given)
-    outputs = Outputs(*(given[name] for name in _OUTPUTS))
+    outputs = Outputs(*(given[name] for name in _OUTPUT_OPTIONS))
     mask_file = None if given["mask"] in (None, "stored") else Path(given["mask"])
-    with launched(given["device"]) as launch, noting_warnings() as noted:
-        with launch.group.together():
-            if not launch.group.rank:
+    with join_processes(given["device"]) as processes, recording_warnings() as warned:
+        with processes.group.together():
+            if not processes.group.rank:
                 outputs.check(*files, *filter(None, [mask_file]))
             if init not in (None, "svd", "random"):
                 if not Path(init).exists():
@@ -99,21 +92,22 @@ def _run(method: str, given: dict[str, Any], **own: Any) -> None:
             data = read_labelled(files, reading, lazy=True)
             mask = given["mask"] if mask_file is None else read_mask(mask_file, reading)
             outputs.check_labels(data.labels)
-            data = launch.own_part(data, given["max_memory"])
-        arguments = options.given(
-            **{name: given[name] for name in _PASSED_ON},
+            data = processes.local_shard(data, given["max_memory"])
+        arguments = options.without_none(
+            **{name: given[name] for name in _FIT_OPTIONS},
             **own,
             mask=mask,
             init=init,
-            device=launch.device,
+            device=processes.device,
             random_state=given["seed"],
             progress=False if outputs.quiet else None,
         )
-        resumed = resumption(given["checkpoint"])
-        finding = decomposed(source_name(files), data, method, noted, **arguments)
-        finding.summary.extend(resumed)
-    if not launch.group.rank:
-        outputs.publish(finding)
+        resumed = resume_note(given["checkpoint"])
+        source = files[0].name + f" and {len(files) - 1} more" * (len(files) > 1)
+        result = fit_decomposition(source, data, method, warned, **arguments)
+        result.summary.extend(resumed)
+    if not processes.group.rank:
+        outputs.write(result)
 
 
 def cp(
@@ -153,14 +147,8 @@ def cp(
         raise ValueError("a range of ranks starts at random, so leave out --init")
     if is_range and checkpoint:
         raise ValueError("--checkpoint is for one rank, not for a range")
-    _run(
-        "cp",
-        locals(),
-        rank=ranks,
-        n_init=n_init,
-        ridge=ridge,
-        n_folds=n_folds if is_range else None,
-    )
+    folds = n_folds if is_range else None
+    _run("cp", locals(), rank=ranks, n_init=n_init, ridge=ridge, n_folds=folds)
 
 
 def _ranks(text: str) -> int | list[int | None]:

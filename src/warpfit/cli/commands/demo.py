@@ -7,25 +7,25 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import warpfit as wf
-from warpfit.cli.commands.decompose import decomposed
-from warpfit.cli.results import Outputs, noting_warnings
+from warpfit.cli import options
+from warpfit.cli.commands.decompose import fit_decomposition
 
 if TYPE_CHECKING:
     import torch
 
+_FOLDER = Path("warpfit-demo")
 _LARGE_SIZE, _LARGE_RANK, _LARGE_NOISE = 600, 32, 0.1
 
 
 def demo(
-    output: Annotated[Path, Option("--output", "-o", help="The folder to write in.")] = Path(
-        "warpfit-demo"
-    ),
-    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    output: Annotated[Path, Option("--output", "-o", help="The folder to write in.")] = _FOLDER,
+    device: options.Device = "auto",
 ) -> None:
     """Decompose real data, and write a model, a figure and a report. A GPU is timed first."""
     import numpy as np
     from sklearn.datasets import load_digits
 
+    from warpfit.cli.outputs import Outputs, recording_warnings
     from warpfit.data.inputs.wrappers import Labelled
     from warpfit.runtime.device import choose_device
     from warpfit.runtime.notice import shown_on
@@ -44,10 +44,10 @@ def demo(
     labels = np.array([f"{digits.target[i]} (no. {i})" for i in order]), None, None
     data = Labelled(digits.images[order], ("image", "pixel row", "pixel column"), labels)
     settings = {"rank": 6, "n_init": 8, "nonnegative": True, "random_state": 0}
-    with shown_on(sys.stdout), noting_warnings() as noted:
-        finding = decomposed(source, data, "cp", noted, device=device, **settings)
-    wf.plot.factors(finding.model).savefig(figure, dpi=120)
-    outputs.publish(finding, others=(figure,))
+    with shown_on(sys.stdout), recording_warnings() as warned:
+        result = fit_decomposition(source, data, "cp", warned, device=device, **settings)
+    wf.plot.factors(result.model).savefig(figure, dpi=120)
+    outputs.write(result, others=(figure,))
 
 
 def _time_large_tensor(device: "torch.device") -> None:

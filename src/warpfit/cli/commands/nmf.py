@@ -6,10 +6,9 @@ from typer import Option
 
 import warpfit as wf
 from warpfit.cli import options
-from warpfit.cli.results import Outputs, noting_warnings
 
 if TYPE_CHECKING:
-    from warpfit.cli.finding import Finding
+    from warpfit.cli.result import FitResult
     from warpfit.data.inputs.wrappers import Labelled
 
 
@@ -20,8 +19,8 @@ def _beta_loss(text: str) -> str | float:
         return text
 
 
-def _rehearse(data: "Labelled", ranks: range, consensus: bool, **given: Any) -> None:
-    """Raise now what the fit would raise after the choice of its rank."""
+def _check_final_fit(data: "Labelled", ranks: range, consensus: bool, **given: Any) -> None:
+    """Raise before the long search for a rank what the fit after it would raise."""
     from warpfit.analysis.consensus import require_room_to_cluster
     from warpfit.data.inputs import checks
     from warpfit.estimators.base import legacy_generator
@@ -37,24 +36,24 @@ def _rehearse(data: "Labelled", ranks: range, consensus: bool, **given: Any) -> 
     legacy_generator(model.random_state)
     dtype, init = source.dtype_for(model.dtype), init_for(model.init, highest, source.shape)
     model._checkpoint(source, dtype, init=init).dtype_for(dtype, model.dtype is None)
-    if model._settings().beta <= 0:  # which some data does not suit
+    if model._settings().beta <= 0:  # such a loss refuses data with zeros
         with keeping_filters(""):
             model.set_params(max_iter=1, n_init=1, checkpoint=None).fit(data)
 
 
-def _factored(
+def _fit(
     source: str,
     data: "Labelled",
     rank: int,
     consensus: bool,
-    noted: list[str],
+    warned: list[str],
     quiet: bool,
     **given: Any,
-) -> "Finding":
+) -> "FitResult":
     import numpy as np
 
     from warpfit.analysis.modes import Mode
-    from warpfit.cli.finding import Finding
+    from warpfit.cli.result import FitResult
     from warpfit.runtime.device import noting_devices
 
     shape, began = data.values.shape, perf_counter()
@@ -66,36 +65,29 @@ def _factored(
         else:
             model = wf.NMF(rank, verbose=-quiet, **given)
             w, h, model.verbose = model.fit_transform(data), model.components_, 0
-    if consensus:
-        facts, outcome = {"rel_error": model.rel_error}, f"relative error {model.rel_error:.6g}"
-    else:
-        facts = {"reconstruction_error": model.reconstruction_err_, "n_iter": model.n_iter_}
-        outcome = (
-            f"reconstruction error {model.reconstruction_err_:.6g} after {model.n_iter_} iterations"
-        )
     seconds, kind = perf_counter() - began, "consensus NMF" if consensus else "NMF"
-    facts = {"kind": kind, "rank": rank, "shape": shape, "modes": data.names} | facts
-    facts |= {"dtype": str(w.dtype), "device": str(devices[0]), "seconds": seconds}
-    summary = [
+
+    fields = {"kind": kind, "rank": rank, "shape": shape, "modes": data.names}
+    weights = np.linalg.norm(w.astype(float), axis=0) * np.linalg.norm(h.astype(float), axis=1)
+    columns = {"weight": weights}
+    if consensus:
+        fields["rel_error"], outcome = model.rel_error, f"relative error {model.rel_error:.6g}"
+        columns["stability"] = model.stability
+        columns["samples"] = (model.labels[:, None] == np.arange(rank)).sum(0)
+    else:
+        error, n_iter = model.reconstruction_err_, model.n_iter_
+        fields |= {"reconstruction_error": error, "n_iter": n_iter}
+        outcome = f"reconstruction error {error:.6g} after {n_iter} iterations"
+    fields |= {"dtype": str(w.dtype), "device": str(devices[0]), "seconds": seconds}
+    heading = (
         f"{kind} of rank {rank} of {shape[0]} samples x {shape[1]} features, {w.dtype} on "
-        f"{devices[0]}, in {seconds:.2f} s",
-        outcome,
-    ]
-    components = {
-        "weight": np.linalg.norm(w.astype(float), axis=0) * np.linalg.norm(h.astype(float), axis=1),
-        "stability": model.stability if consensus else None,
-        "samples": (model.labels[:, None] == np.arange(rank)).sum(0) if consensus else None,
-    }
-    modes = [
-        Mode(
-            m,
-            name if data.names[m] in (None, "row", "column") else data.names[m],
-            data.labels[m],
-            factor,
-        )
-        for m, (name, factor) in enumerate([("sample", w), ("feature", h.T)])
-    ]
-    return Finding(source, model, modes, facts, summary, components, noted)
+        f"{devices[0]}, in {seconds:.2f} s"
+    )
+    modes = []
+    for m, (default, factor) in enumerate([("sample", w), ("feature", h.T)]):
+        name = default if data.names[m] in (None, "row", "column") else data.names[m]
+        modes.append(Mode(m, name, data.labels[m], factor))
+    return FitResult(source, model, modes, fields, [heading, outcome], columns, warned)
 
 
 def nmf(
@@ -144,7 +136,8 @@ def nmf(
     import numpy as np
 
     from warpfit.cli.inputs import reading_options
-    from warpfit.cli.launch import launched, resumption
+    from warpfit.cli.outputs import Outputs, recording_warnings
+    from warpfit.cli.processes import join_processes, resume_note
     from warpfit.data.storage.files import replacing
     from warpfit.estimators.nmf.options import INITS, beta_of
     from warpfit.io.arrays import read_labelled
@@ -154,7 +147,7 @@ def nmf(
     outputs = Outputs(output, export, report, as_json, quiet, checkpoint)
     if usages and usages.suffix.lower() != ".npy":
         raise ValueError(f"--usages writes a NumPy file. Use {usages.with_suffix('.npy')}")
-    own = options.given(
+    own = options.without_none(
         solver=solver,
         init=init,
         alpha_W=alpha_w,
@@ -168,7 +161,7 @@ def nmf(
         raise ValueError(f"--init must be random, nndsvd, nndsvda or nndsvdar, not {init!r}")
     if beta_of(loss := _beta_loss(beta_loss)) != 2 and not consensus:
         own.setdefault("solver", "mu")
-    own |= options.given(beta_loss=loss, max_iter=max_iter, tol=tol, n_init=n_init)
+    own |= options.without_none(beta_loss=loss, max_iter=max_iter, tol=tol, n_init=n_init)
     shared: dict[str, Any] = {
         "random_state": seed,
         "device": device,
@@ -177,32 +170,32 @@ def nmf(
         "max_memory": max_memory,
     }
 
-    with launched(device) as launch, noting_warnings() as noted:
-        with launch.group.together():
-            if not launch.group.rank:
+    with join_processes(device) as processes, recording_warnings() as warned:
+        with processes.group.together():
+            if not processes.group.rank:
                 outputs.check(file, others=others)
             data = read_labelled([file], reading, lazy=True)
             if data.values.ndim != 2:
                 raise ValueError(
                     f"{file} must hold a matrix, but its array has shape {data.values.shape}"
                 )
-            data = launch.own_part(data.transposed() if transpose else data, max_memory)
+            data = processes.local_shard(data.transposed() if transpose else data, max_memory)
             outputs.check_labels(data.labels if consensus else data.labels[1:])
         choice = None
         if isinstance(ranks, range):
-            _rehearse(data, ranks, consensus, **own, **shared)
+            _check_final_fit(data, ranks, consensus, **own, **shared)
             shown = False if quiet else None
             choice = wf.select_rank(
                 data, ranks, model="nmf", n_folds=n_folds, progress=shown, **shared
             )
             ranks = choice.rank
-        resumed = resumption(checkpoint)
-        finding = _factored(file.name, data, ranks, consensus, noted, quiet, **own, **shared)
-        finding.choice = choice
-        finding.summary.extend(resumed)
-    if launch.group.rank:
+        resumed = resume_note(checkpoint)
+        result = _fit(file.name, data, ranks, consensus, warned, quiet, **own, **shared)
+        result.choice = choice
+        result.summary.extend(resumed)
+    if processes.group.rank:
         return
     if usages:
         with replacing(usages) as written:
-            np.save(written, finding.modes[0].loadings)
-    outputs.publish(finding, others)
+            np.save(written, result.modes[0].loadings)
+    outputs.write(result, others)

@@ -31,7 +31,7 @@ def spgemm(
         Path, Option("--output", "-o", help="A .npz, .mtx or .mtx.gz file to write.")
     ],
     b: Annotated[Path | None, Argument(help="The same; A if left out.", metavar="[B]")] = None,
-    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    device: options.Device = "auto",
     max_memory: Annotated[str | None, Option(help="The most workspace, such as 1GB.")] = None,
     encoding: options.Encoding = "utf-8",
     quiet: options.Quiet = False,
@@ -42,7 +42,8 @@ def spgemm(
     from warpfit.runtime.device import choose_device
 
     try_destination(output, a, b or a)  # before the product, so that no work is lost
-    write, chosen, multiply = sparse_writer(output), choose_device(device), wf.spgemm
+    write, chosen = sparse_writer(output), choose_device(device)
+    multiply = wf.spgemm  # imported now, so that it is not timed
     left = _matrix(a, encoding)
     right = left if b is None else _matrix(b, encoding)
     began = perf_counter()

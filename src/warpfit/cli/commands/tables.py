@@ -1,7 +1,6 @@
 """`train` and `predict`."""
 
 import sys
-import warnings
 from ast import literal_eval
 from pathlib import Path
 from time import perf_counter
@@ -11,9 +10,9 @@ from typer import Argument, Option
 
 import warpfit as wf
 from warpfit.cli import options
-from warpfit.cli.results import check_model_destination, noting_warnings, print_json
+from warpfit.runtime.warning import keeping_filters, warn
 
-# The classifier and the regressor.
+# The classifier and the regressor for each --model.
 _MODELS = {
     "mlp": ("MLPClassifier", "MLPRegressor"),
     "mbp": ("MBPClassifier", "MBPRegressor"),
@@ -32,7 +31,7 @@ TableFile = Annotated[
 ]
 
 
-def _parameters(settings: list[str]) -> dict[str, Any]:
+def _parse_settings(settings: list[str]) -> dict[str, Any]:
     found = {}
     for name, equals, text in (setting.partition("=") for setting in settings):
         if not equals:
@@ -57,7 +56,7 @@ def _score(y: Any, predicted: Any, fitted: Any) -> dict[str, float]:
     return {"r2": r2_score(y, predicted), "rmse": root_mean_squared_error(y, predicted)}
 
 
-def _in_words(score: dict[str, float]) -> str:
+def _format_score(score: dict[str, float]) -> str:
     if "accuracy" in score:
         return f"accuracy {score['accuracy']:.2%}"
     return f"R² {score['r2']:.4f}, RMS error {score['rmse']:.4g}"
@@ -96,6 +95,7 @@ def train(
     from sklearn.base import clone
 
     from warpfit.cli.inputs import reading_options
+    from warpfit.cli.outputs import check_model_destination, print_json, recording_warnings
     from warpfit.data.inputs.checks import one_of
     from warpfit.estimators.base.targets import share_of_each
     from warpfit.estimators.table import TableModel
@@ -104,18 +104,15 @@ def train(
 
     reading = reading_options(locals())
     kinds = _MODELS[one_of(model, "--model", [*_MODELS])]
-    classify, chosen = _TASKS[one_of(task, "--task", [*_TASKS])], _parameters(settings or [])
+    classify, chosen = _TASKS[one_of(task, "--task", [*_TASKS])], _parse_settings(settings or [])
     check_model_destination(output, table)
-    with noting_warnings() as noted:
+    with recording_warnings() as warned:
         with reading_table(table, reading) as text:
             left_out, coded, kept = map(options.names_in, (drop, as_text, keep))
             x = columns.features(text, [target, *left_out], coded, kept)
             y = columns.target(text, target, classify)  # now that the decimal mark is known
         if y.isna().any():
-            warnings.warn(
-                f"{y.isna().sum()} rows are left out: their {target} is empty, NA or the like",
-                stacklevel=1,
-            )
+            warn(f"{y.isna().sum()} rows are left out: their {target} is empty, NA or the like")
             x, y = x[y.notna()], y.dropna()
         if len(y) < _LEAST_ROWS:
             raise ValueError(f"{table} has {len(y)} rows with a {target}, but needs {_LEAST_ROWS}")
@@ -137,23 +134,18 @@ def train(
         held, score = share_of_each(strata, test_size, np.random.default_rng(seed)), {}
         if held.sum() > 1:
             trial = TableModel.fitted(clone(estimator), x[~held], y[~held])
-            with warnings.catch_warnings(action="ignore"):  # of texts that only held-out rows have
+            with keeping_filters(""):  # ignore warnings of texts that only held-out rows have
                 score = _score(y[held], trial.predict(x[held]), trial)
         fitted = TableModel.fitted(estimator, x, y)
         estimator.verbose, seconds = 0, perf_counter() - began
     wf.save(fitted, output)
     if as_json:
-        facts = {
-            "kind": kind,
-            "target": target,
-            "features": [*x],
-            "rows": len(y),
-            "seconds": seconds,
-        }
-        facts |= {} if is_numeric else {"classes": estimator.classes_}
-        print_json(
-            facts | {"held_out_rows": held.sum(), **score, "warnings": noted, "files": [output]}
-        )
+        fields = {"kind": kind, "target": target, "features": [*x], "rows": len(y)}
+        fields["seconds"] = seconds
+        if not is_numeric:
+            fields["classes"] = estimator.classes_
+        fields |= {"held_out_rows": held.sum(), **score, "warnings": warned, "files": [output]}
+        print_json(fields)
     elif not quiet:
         what = "a number" if is_numeric else f"{y.nunique()} classes"
         print(
@@ -161,7 +153,7 @@ def train(
             f"{seconds:.2f} s"
         )
         if score:
-            print(f"held-out {_in_words(score)} on {held.sum()} rows")
+            print(f"held-out {_format_score(score)} on {held.sum()} rows")
         print(f"wrote {output}, fitted to all the rows")
 
 
@@ -187,6 +179,7 @@ def predict(
     from sklearn.base import is_classifier
 
     from warpfit.cli.inputs import reading_options
+    from warpfit.cli.outputs import print_json, recording_warnings
     from warpfit.data.storage.files import try_destination
     from warpfit.estimators.table import TableModel
     from warpfit.io import export
@@ -202,7 +195,7 @@ def predict(
     if not isinstance(fitted := wf.load(model), TableModel):
         raise ValueError(f"{model} holds a {type(fitted).__name__}, not a model from warpfit train")
     fitted.estimator.device = choose_device(device)
-    with noting_warnings() as noted:
+    with recording_warnings() as warned:
         with reading_table(table, reading, fitted.numeric) as text:
             x, y = columns.frame(text, fitted.numeric, [*fitted.categories]), None
             places = text.places(options.names_in(keep))
@@ -212,19 +205,19 @@ def predict(
                 try:
                     y = columns.target(text, fitted.target, is_classifier(fitted.estimator))
                 except ValueError as error:
-                    warnings.warn(f"there is no score, since {error}", stacklevel=1)
+                    warn(f"there is no score, since {error}")
         predicted = fitted.predict(x)
-    score = (
-        _score(y.dropna(), predicted[y.notna()], fitted) if y is not None and y.count() > 1 else {}
-    )
+    score = {}
+    if y is not None and y.count() > 1:
+        score = _score(y.dropna(), predicted[y.notna()], fitted)
     result.insert(len(places), "prediction", predicted, allow_duplicates=True)
     if output is not None:
         export.write_csv(output, result)
     if as_json:
-        print_json({"predictions": predicted, **score, "warnings": noted})
+        print_json({"predictions": predicted, **score, "warnings": warned})
     elif output is None:
         print(export.as_csv(result).replace("\r\n", "\n"), end="")
     if not (as_json or quiet):
-        said = [f"{_in_words(score)} against {fitted.target}"] if score else []
+        said = [f"{_format_score(score)} against {fitted.target}"] if score else []
         for line in said + [f"wrote {len(result)} predictions to {output}"] * bool(output):
             print(line, file=sys.stdout if output else sys.stderr)

@@ -6,23 +6,23 @@ from pathlib import Path
 import numpy as np
 
 from warpfit.data.inputs.wrappers import Labelled
-from warpfit.io.paths import Options, as_text
+from warpfit.io.paths import Options, open_text
 from warpfit.io.tables import delimited
 
 
 def load(path: Path, options: Options, lazy: bool) -> Labelled:
-    with as_text(path, options.encoding) as text:
+    with open_text(path, options.encoding) as text:
         version, sizes = text.readline().split(), text.readline().split()
     counts = {"#1.2": 2, "#1.3": 4}.get(version[0] if version else "")
     if len(sizes) != counts or not all(map(str.isdecimal, sizes)):
         raise ValueError("it must begin with #1.2 or #1.3, and then a line of its sizes")
     # Columns about the genes follow their names, and rows about the samples follow theirs.
-    genes, samples, about_genes, about_samples = [*map(int, sizes), 1, 0][:4]
+    genes, samples, annotation_columns, annotation_rows = [*map(int, sizes), 1, 0][:4]
     table = delimited.load(
-        path, replace(options, sep="\t"), lambda place, _: place > about_genes, titles=2
+        path, replace(options, sep="\t"), lambda place, _: place > annotation_columns, titles=2
     )
-    table.drop_first_rows(about_samples)
-    places = range(1 + about_genes, len(table.header))
+    table.drop_first_rows(annotation_rows)
+    places = range(1 + annotation_columns, len(table.header))
     if (len(table), len(places)) != (genes, samples):
         raise ValueError(
             f"its second line promises {genes} genes and {samples} samples, but it has "

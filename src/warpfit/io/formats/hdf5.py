@@ -11,15 +11,15 @@ import scipy.sparse
 
 from warpfit.data.inputs.disk import left_on_disk
 from warpfit.data.inputs.wrappers import Labelled
-from warpfit.io.formats.contents import checked_sparse, chosen_key, require_memory
+from warpfit.io.checks import checked_sparse, choose_key, require_memory
 from warpfit.io.paths import Options
 from warpfit.runtime.warning import warn
 
-_CONVENTIONS = ("_FillValue", "missing_value", "scale_factor", "add_offset")
+_CF_ATTRIBUTES = ("_FillValue", "missing_value", "scale_factor", "add_offset")
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[h5py.File]:
+def open_file(path: Path) -> Iterator[h5py.File]:
     try:
         with h5py.File(path, "r") as file:
             yield file
@@ -29,25 +29,25 @@ def opened(path: Path) -> Iterator[h5py.File]:
         ) from None
 
 
-def whole(dataset: h5py.Dataset) -> np.ndarray:
+def read_dataset(dataset: h5py.Dataset) -> np.ndarray:
     require_memory(dataset.shape, dataset.dtype.itemsize)
     return np.asarray(dataset[()])
 
 
-def texts(dataset: h5py.Dataset) -> list[str]:
-    return _decoded(whole(dataset))
+def read_strings(dataset: h5py.Dataset) -> list[str]:
+    return _decoded(read_dataset(dataset))
 
 
 def _decoded(names: np.ndarray) -> list[str]:
     return [name.decode() if isinstance(name, bytes) else str(name) for name in names]
 
 
-def numbers(dataset: h5py.Dataset, lazy: bool) -> Any:
+def read_array(dataset: h5py.Dataset, lazy: bool) -> Any:
     if lazy and dataset.ndim > 1 and dataset.size:
         # Opened anew, the file stays open for as long as the array is in use. After a link to
         # another file, the name may be that of something else there.
         return left_on_disk(h5py.File(dataset.file.filename, "r")[dataset.ref])
-    return whole(dataset)
+    return read_dataset(dataset)
 
 
 def attribute(node: Any, *names: str) -> Any:
@@ -71,45 +71,43 @@ def _shape(node: Any) -> tuple[int, ...] | None:
     """None unless it is an array of numbers."""
     if isinstance(node, h5py.Dataset):
         return node.shape if node.dtype.kind in "biufc" else None
-    return (
-        tuple(map(int, attribute(node, "shape", "h5sparse_shape")))
-        if _sparse_format(node)
-        else None
-    )
+    if not _sparse_format(node):
+        return None
+    return tuple(map(int, attribute(node, "shape", "h5sparse_shape")))
 
 
 def _array(node: Any, lazy: bool) -> Any:
     if isinstance(node, h5py.Dataset):
-        if codes := [name for name in _CONVENTIONS if name in node.attrs]:
+        if codes := [name for name in _CF_ATTRIBUTES if name in node.attrs]:
             warn(f"{node.name} has the attributes {codes}, which are not applied")
         if node.is_virtual:
             warn(f"{node.name} is virtual: an absent source reads as zeros")
-        return numbers(node, lazy)
-    parts = tuple(whole(node[name]) for name in ("data", "indices", "indptr"))
-    return checked_sparse(
-        getattr(scipy.sparse, f"{_sparse_format(node)}_array")(parts, _shape(node))
-    )
+        return read_array(node, lazy)
+    parts = tuple(read_dataset(node[name]) for name in ("data", "indices", "indptr"))
+    sparse_array = getattr(scipy.sparse, f"{_sparse_format(node)}_array")
+    return checked_sparse(sparse_array(parts, _shape(node)))
 
 
 def _column(node: Any) -> np.ndarray:
-    """Of one of AnnData's tables."""
+    """A column of AnnData's `obs` or `var`, with categories decoded."""
     if isinstance(node, h5py.Dataset):
         if "categories" not in node.attrs:
-            return whole(node)
+            return read_dataset(node)
         categories, codes = node.file[node.attrs["categories"]], node  # as version 0.7 has them
     elif "values" in node:
-        return whole(node["values"])
+        return read_dataset(node["values"])
     else:
         categories, codes = node["categories"], node["codes"]
-    return np.append(_column(categories).astype(object), "nan")[whole(codes)]  # -1 is missing
+    values = np.append(_column(categories).astype(object), "nan")  # the code -1 is missing
+    return values[read_dataset(codes)]
 
 
 def _names(table: Any, count: int) -> np.ndarray | None:
-    """The index of one of AnnData's tables."""
+    """The index of AnnData's `obs` or `var`."""
     if table is None:
         return None
     if isinstance(table, h5py.Dataset):  # before version 0.7, an array of records
-        names = whole(table)["index"]
+        names = read_dataset(table)["index"]
     else:
         names = _column(table[attribute(table, "_index")])
     if len(names) != count:
@@ -119,14 +117,11 @@ def _names(table: Any, count: int) -> np.ndarray | None:
 
 def load(path: Path, options: Options, lazy: bool) -> Labelled:
     key, is_anndata = options.key, path.suffix.lower() == ".h5ad"
-    with opened(path) as file:
+    with open_file(path) as file:
         linked = {key.strip("/"): file[key]} if key and key in file else {}
-        shapes = {
-            name: s
-            for name, node in (nodes(file) | linked).items()
-            if (s := _shape(node)) is not None
-        }
-        key = chosen_key(shapes, key.strip("/") if key else "X" if is_anndata else None)
+        found = {name: _shape(node) for name, node in (nodes(file) | linked).items()}
+        shapes = {name: shape for name, shape in found.items() if shape is not None}
+        key = choose_key(shapes, key.strip("/") if key else "X" if is_anndata else None)
         values = _array(file[key], lazy)
         tables = {"X": "var", "layers": "var", "raw": "raw/var", "raw.X": "raw.var"}
         genes = tables.get(key.partition("/")[0])

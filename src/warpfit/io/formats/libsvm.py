@@ -9,8 +9,8 @@ import scipy.sparse
 from sklearn.datasets import load_svmlight_file
 
 from warpfit.data.inputs.wrappers import Labelled
-from warpfit.io.formats.contents import require_memory
-from warpfit.io.paths import Options, by_a_library, opened
+from warpfit.io.checks import require_memory
+from warpfit.io.paths import Options, open_file, parsing_as
 from warpfit.io.tables.table import Table
 
 TARGET = "y"
@@ -18,7 +18,7 @@ TARGET = "y"
 
 def _parse(path: Path) -> tuple[Any, np.ndarray, np.ndarray]:
     """The matrix, each column's index in the file, and the targets."""
-    with opened(path) as file, by_a_library("libsvm's text"):
+    with open_file(path) as file, parsing_as("libsvm's text"):
         x, y = load_svmlight_file(file, zero_based=True)
     if not len(y):
         raise ValueError("it has no entries")

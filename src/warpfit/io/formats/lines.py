@@ -10,14 +10,14 @@ Columns = list[tuple[str, Any]]
 Lines = Iterator[tuple[int, str]]  # with their numbers
 
 
-def next_filled(lines: Lines, comment: str) -> tuple[int, str]:
+def next_data_line(lines: Lines, comment: str) -> tuple[int, str]:
     """The next line that is not blank or a comment, or an empty one."""
     return next(dropwhile(lambda pair: not pair[1].partition(comment)[0].strip(), lines), (0, ""))
 
 
 def read_records(lines: Iterable[tuple[int, str]], columns: Columns, comment: str) -> np.ndarray:
     """A record for each of the numbered `lines` that is not blank or a comment."""
-    number, line = next_filled(rest := iter(lines), comment)
+    number, line = next_data_line(rest := iter(lines), comment)
     if not line:  # of which NumPy would warn
         return np.empty(0, columns)
 

@@ -9,16 +9,16 @@ import scipy.io
 import scipy.sparse
 
 from warpfit.data.inputs.wrappers import Labelled
+from warpfit.io.checks import checked_sparse, choose_key
 from warpfit.io.formats import hdf5, matlab_5
-from warpfit.io.formats.contents import checked_sparse, chosen_key
-from warpfit.io.paths import Options, by_a_library
+from warpfit.io.paths import Options, parsing_as
 from warpfit.runtime.apart import called_apart
 
 
 def _numbers(dataset: h5py.Dataset) -> np.ndarray:
     if "MATLAB_empty" in dataset.attrs:  # it holds its sizes
         return np.empty(0)
-    values = hdf5.whole(dataset)
+    values = hdf5.read_dataset(dataset)
     return values["real"] + 1j * values["imag"] if values.dtype.names else values
 
 
@@ -32,12 +32,12 @@ def _shape(node: Any) -> tuple[int, ...]:
     if isinstance(node, h5py.Dataset):
         return node.shape[::-1]
     if _is_toolbox_tensor(node):
-        return tuple(map(int, hdf5.whole(node["size"]).ravel()))
+        return tuple(map(int, hdf5.read_dataset(node["size"]).ravel()))
     return int(node.attrs["MATLAB_sparse"]), len(node["jc"]) - 1
 
 
 def _version_7_3(path: Path, key: str | None, lazy: bool) -> Any:
-    with hdf5.opened(path) as file:
+    with hdf5.open_file(path) as file:
         numeric = {
             name.replace("/", "."): node
             for name, node in hdf5.nodes(file).items()
@@ -45,21 +45,21 @@ def _version_7_3(path: Path, key: str | None, lazy: bool) -> Any:
             and not (name.startswith("#") or "MATLAB_empty" in node.attrs)
             and (name.replace("/", ".") == key or not _is_toolbox_tensor(node.parent))
         }
-        node = numeric[chosen_key({name: _shape(node) for name, node in numeric.items()}, key)]
+        node = numeric[choose_key({name: _shape(node) for name, node in numeric.items()}, key)]
         if isinstance(node, h5py.Dataset):
-            return (_numbers(node) if node.dtype.names else hdf5.numbers(node, lazy)).T
+            return (_numbers(node) if node.dtype.names else hdf5.read_array(node, lazy)).T
         if _is_toolbox_tensor(node):
             return matlab_5.toolbox_tensor({name: _numbers(part).T for name, part in node.items()})
         if "data" not in node:
             return scipy.sparse.csc_array(_shape(node))
-        places = (hdf5.whole(node[name]).astype(np.int64) for name in ("ir", "jc"))
+        places = (hdf5.read_dataset(node[name]).astype(np.int64) for name in ("ir", "jc"))
         return checked_sparse(
             scipy.sparse.csc_array((_numbers(node["data"]), *places), _shape(node))
         )
 
 
 def load(path: Path, options: Options, lazy: bool) -> Labelled:
-    with by_a_library(matlab_5.KIND), path.open("rb") as file:
+    with parsing_as(matlab_5.KIND), path.open("rb") as file:
         is_hdf5 = scipy.io.matlab.matfile_version(file)[0] == 2
     if is_hdf5:
         return Labelled.plain(_version_7_3(path, options.key, lazy))

@@ -1,4 +1,4 @@
-"""MATLAB's files before version 7.3. SciPy can crash on a damaged one, so this runs apart."""
+"""MATLAB files before version 7.3. SciPy can crash on a damaged one, so a subprocess reads it."""
 
 from pathlib import Path
 from typing import Any
@@ -7,8 +7,8 @@ import numpy as np
 import scipy.io
 import scipy.sparse
 
-from warpfit.io.formats.contents import checked_sparse, chosen_key, require_memory, sparse_tensor
-from warpfit.io.paths import by_a_library
+from warpfit.io.checks import checked_sparse, choose_key, require_memory, sparse_tensor
+from warpfit.io.paths import parsing_as
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 TYPES = {"double": "f8", "single": "f4", "logical": "?"} | {name: name for name in _INTEGERS}
@@ -32,7 +32,7 @@ def is_toolbox_tensor(fields: Any) -> bool:
     )
 
 
-def _within(name: str, value: Any, key: str | None) -> dict[str, Any]:
+def _nested_arrays(name: str, value: Any, key: str | None) -> dict[str, Any]:
     """The numeric arrays in a structure or an object, by their dotted names."""
     if scipy.sparse.issparse(value) or (type(value) is np.ndarray and value.dtype.kind in "biufc"):
         return {name: value}
@@ -44,12 +44,12 @@ def _within(name: str, value: Any, key: str | None) -> dict[str, Any]:
     if is_tensor and not (key or "").startswith(f"{name}."):
         is_wanted = key in (None, name) and np.size(fields["size"]) > 1
         return {name: toolbox_tensor(fields)} if is_wanted else {}
-    inner = (_within(f"{name}.{field}", part, key) for field, part in fields.items())
+    inner = (_nested_arrays(f"{name}.{field}", part, key) for field, part in fields.items())
     return {key: array for found in inner for key, array in found.items()}
 
 
 def _variables(path: Path) -> dict[str, Any]:
-    """A file for each. SciPy cannot list a whole file that has a string, table or datetime."""
+    """A file for each variable. SciPy cannot list a file that has a string, table or datetime."""
     with path.open("rb") as file:
         if scipy.io.matlab.matfile_version(file)[0] == 0:
             return {name: str(path) for name, *_ in scipy.io.whosmat(file)}
@@ -59,11 +59,11 @@ def _variables(path: Path) -> dict[str, Any]:
 
 def load(path: Path, key: str | None) -> Any:
     def variable(name: str) -> Any:
-        with by_a_library(KIND):
+        with parsing_as(KIND):
             return scipy.io.loadmat(files.pop(name), variable_names=[name])[name]
 
     require_memory([path.stat().st_size], 1)
-    with by_a_library(KIND):
+    with parsing_as(KIND):
         files = _variables(path)
         listed = {entry for file in {*files.values()} for entry in scipy.io.whosmat(file)}
     shapes, kinds, fields = {}, {}, dict[str, Any]()
@@ -71,8 +71,8 @@ def load(path: Path, key: str | None) -> Any:
         if kind in [*TYPES, "sparse"]:
             shapes[name], kinds[name] = shape, kind
         elif kind in ("struct", "object"):
-            fields |= _within(name, variable(name), key)
-    key = chosen_key(shapes | {name: array.shape for name, array in fields.items()}, key)
+            fields |= _nested_arrays(name, variable(name), key)
+    key = choose_key(shapes | {name: array.shape for name, array in fields.items()}, key)
     if kinds.get(key) in TYPES.keys() - {"logical"}:  # a logical array may be sparse
         require_memory(shapes[key], 2 * np.dtype(TYPES[kinds[key]]).itemsize)  # in both processes
     values = fields[key] if key in fields else variable(key)

@@ -11,9 +11,9 @@ import numpy as np
 import scipy.sparse
 
 from warpfit.data.inputs.wrappers import Labelled
-from warpfit.io.formats.contents import require_memory
-from warpfit.io.formats.lines import Columns, Lines, next_filled, read_records
-from warpfit.io.paths import Options, as_text
+from warpfit.io.checks import require_memory
+from warpfit.io.formats.lines import Columns, Lines, next_data_line, read_records
+from warpfit.io.paths import Options, open_text
 
 _FIELDS: dict[str, Columns] = {
     "real": [("value", np.float64)],
@@ -24,8 +24,8 @@ _FIELDS: dict[str, Columns] = {
     "unsigned-integer": [("value", np.uint64)],
     "pattern": [],
 }
-_MIRRORS = {"symmetric": np.positive, "skew-symmetric": np.negative, "hermitian": np.conj}
-_MOST_SPARE_ROWS = 1 << 28  # each takes a pointer, so a slip in the size line would take the memory
+_SYMMETRIES = {"symmetric": np.positive, "skew-symmetric": np.negative, "hermitian": np.conj}
+_MOST_EMPTY_ROWS = 1 << 28  # each takes a pointer, so a slip in the size line would take the memory
 
 
 def _header(lines: Lines) -> tuple[bool, str, str, list[int]]:
@@ -34,12 +34,12 @@ def _header(lines: Lines) -> tuple[bool, str, str, list[int]]:
         raise ValueError(
             "its first line must be like '%%MatrixMarket matrix coordinate real general'"
         )
-    choices = (["matrix"], ["coordinate", "array"], [*_FIELDS], ["general", *_MIRRORS])
+    choices = (["matrix"], ["coordinate", "array"], [*_FIELDS], ["general", *_SYMMETRIES])
     for word, known in zip(banner[1:], choices, strict=True):
         if word not in known:
             raise ValueError(f"its first line has {word!r} in place of {' or '.join(known)}")
     is_sparse, field, symmetry = banner[2] == "coordinate", banner[3], banner[4]
-    sizes = next_filled(lines, "%")[1].partition("%")[0].split()
+    sizes = next_data_line(lines, "%")[1].partition("%")[0].split()
     if len(sizes) != 2 + is_sparse or not all(w.isdecimal() and int(w) < 2**63 for w in sizes):
         expected = "rows, columns and entries" if is_sparse else "rows and columns"
         raise ValueError(f"its size line must give the {expected}, but is {' '.join(sizes)[:80]!r}")
@@ -74,16 +74,16 @@ def _dense(lines: Lines, field: str, symmetry: str, height: int, width: int) -> 
     values = _values(_entries(lines, _FIELDS[field], height * (height + 1 - 2 * skip) // 2), field)
     columns, rows = np.triu_indices(height, skip)  # the lower triangle, column by column
     matrix = np.zeros((height, width), values.dtype)
-    matrix[columns, rows] = _MIRRORS[symmetry](values)
+    matrix[columns, rows] = _SYMMETRIES[symmetry](values)
     matrix[rows, columns] = values
     return matrix
 
 
 def _sparse(lines: Lines, field: str, symmetry: str, height: int, width: int, count: int) -> Any:
-    if height > count + _MOST_SPARE_ROWS:
+    if height > count + _MOST_EMPTY_ROWS:
         raise ValueError(
             f"its size line has {height:,} rows for {count:,} entries, but the limit is "
-            f"{_MOST_SPARE_ROWS:,} more rows than entries. Number the rows without gaps"
+            f"{_MOST_EMPTY_ROWS:,} more rows than entries. Number the rows without gaps"
         )
     require_memory([height], 8)
     entries = _entries(lines, [("row", np.int64), ("column", np.int64), *_FIELDS[field]], count)
@@ -101,10 +101,10 @@ def _sparse(lines: Lines, field: str, symmetry: str, height: int, width: int, co
                 f"it is {symmetry}, but has entries in both triangles. Keep one, or call it general"
             )
         off = rows != columns
-        if symmetry != "symmetric" and (values[~off] != _MIRRORS[symmetry](values[~off])).any():
+        if symmetry != "symmetric" and (values[~off] != _SYMMETRIES[symmetry](values[~off])).any():
             raise ValueError(f"its diagonal does not suit a {symmetry} matrix. Call it general")
         rows, columns = np.append(rows, columns[off]), np.append(columns, rows[off])
-        values = np.append(values, _MIRRORS[symmetry](values[off]))
+        values = np.append(values, _SYMMETRIES[symmetry](values[off]))
     index = scipy.sparse.get_index_dtype(maxval=max(height, width, len(values)))
     places = rows.astype(index), columns.astype(index)
     return scipy.sparse.csr_array((values, places), (height, width))
@@ -113,6 +113,6 @@ def _sparse(lines: Lines, field: str, symmetry: str, height: int, width: int, co
 def load(path: Path, options: Options, lazy: bool) -> Labelled:
     """A CSR array for coordinates, or an ndarray."""
     options.refuse_key()
-    with as_text(path, options.encoding, "replace") as text:
+    with open_text(path, options.encoding, "replace") as text:
         is_sparse, field, symmetry, sizes = _header(lines := enumerate(text, 1))
         return Labelled.plain((_sparse if is_sparse else _dense)(lines, field, symmetry, *sizes))

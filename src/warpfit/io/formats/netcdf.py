@@ -9,14 +9,14 @@ import xarray as xr
 
 from warpfit.data.inputs.labels import labels_of
 from warpfit.data.inputs.wrappers import Labelled
+from warpfit.io.checks import choose_key, require_memory
 from warpfit.io.formats import hdf5
-from warpfit.io.formats.contents import chosen_key, require_memory
-from warpfit.io.paths import Options, by_a_library
+from warpfit.io.paths import Options, parsing_as
 
 _DEFAULT_FILL = 9.969209968386869e36  # in cells that were never written, which xarray leaves
 
 
-def _with_times(found: xr.DataArray) -> xr.DataArray:
+def _with_decoded_times(found: xr.DataArray) -> xr.DataArray:
     """Times stay numbers where their calendar is not the usual one."""
     for dim in found.dims:
         if dim in found.coords:
@@ -33,7 +33,7 @@ def load(path: Path, options: Options, lazy: bool) -> Labelled:
     with path.open("rb") as file:
         is_classic = file.read(3) == b"CDF"
         file.seek(0)
-        with by_a_library("NetCDF"):
+        with parsing_as("NetCDF"):
             if not is_classic:  # h5netcdf prints a traceback if it fails on these
                 with h5py.File(path) as root:
                     dict(root.attrs)
@@ -43,22 +43,19 @@ def load(path: Path, options: Options, lazy: bool) -> Labelled:
                 group=group or None,
                 decode_times=False,
                 decode_timedelta=False,
-                decode_coords="all",  # so that the bounds of a grid are no data
+                decode_coords="all",  # or a grid's bounds would count as data
             )
         with data:
             shapes = {str(n): v.shape for n, v in data.data_vars.items() if v.dtype.kind in "biufc"}
             if not (shapes or is_classic or group):
                 with h5py.File(path) as root:
-                    inner = {
-                        n: v.shape
-                        for n, v in hdf5.nodes(root).items()
-                        if "/" in n and hasattr(v, "shape")
-                    }
-                return load(path, replace(options, key=chosen_key(inner, key or None)), lazy)
-            found = data[chosen_key(shapes, key or None)]
+                    nodes = hdf5.nodes(root).items()
+                    inner = {n: v.shape for n, v in nodes if "/" in n and hasattr(v, "shape")}
+                return load(path, replace(options, key=choose_key(inner, key or None)), lazy)
+            found = data[choose_key(shapes, key or None)]
             require_memory(found.shape, found.dtype.itemsize)
-            with by_a_library("NetCDF"):
-                values, named = found.to_numpy(), labels_of(_with_times(found), found.ndim)
+            with parsing_as("NetCDF"):
+                values, named = found.to_numpy(), labels_of(_with_decoded_times(found), found.ndim)
     if values.dtype.kind == "f" and (unwritten := values == _DEFAULT_FILL).any():
         values = np.where(unwritten, np.nan, values)
     return Labelled(values, *named)

@@ -12,7 +12,7 @@ from numpy.lib.format import MAGIC_PREFIX
 from numpy.lib.npyio import NpzFile
 
 from warpfit.data.inputs.wrappers import Labelled
-from warpfit.io.formats.contents import checked_sparse, require_memory
+from warpfit.io.checks import checked_sparse, require_memory
 from warpfit.io.paths import Options
 
 _DAMAGED = (ValueError, EOFError, OSError, RuntimeError, BadZipFile, ZlibError)
@@ -61,8 +61,7 @@ def _array(file: BinaryIO, key: str | None, mapped: bool) -> Any:
 
 def _sparse(file: BinaryIO) -> Any:
     try:
-        matrix = scipy.sparse.load_npz(file)
-        return checked_sparse(matrix)
+        return checked_sparse(scipy.sparse.load_npz(file))
     except (*_DAMAGED, *_BAD_HEADER, KeyError, AttributeError) as error:
         raise ValueError(f"its sparse matrix is damaged ({error})") from None
 

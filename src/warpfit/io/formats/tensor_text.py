@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from warpfit.data.inputs.wrappers import Labelled
-from warpfit.io.formats.contents import sparse_tensor
-from warpfit.io.formats.lines import Lines, next_filled, read_records
-from warpfit.io.paths import Options, as_text
+from warpfit.io.checks import sparse_tensor
+from warpfit.io.formats.lines import Lines, next_data_line, read_records
+from warpfit.io.paths import Options, open_text
 from warpfit.runtime.warning import warn
 
 
@@ -22,7 +22,7 @@ def _words(line: str) -> list[str]:
 
 
 def _sizes(lines: Lines, count: int, what: str) -> list[int]:
-    number, line = next_filled(lines, "#")
+    number, line = next_data_line(lines, "#")
     if len(words := _words(line)) != count or not all(map(str.isdecimal, words)):
         found = f"line {number} is {line.strip()[:80]!r}" if line else "it ends"
         raise ValueError(f"{found}, but its header must give {what} there")
@@ -56,7 +56,7 @@ def _below_header(lines: Lines, kind: str, order: int, count: int | None) -> Any
 
 
 def _without_header(lines: Lines, order: int, first_line: int) -> Any:
-    """But for a first line of the sizes and the count, which looks like an entry."""
+    """The first line may still hold the sizes and the count, and so look like an entry."""
     indices, values = _entries(lines, order)
     if values[0] == len(values) - 1 > 0 and (indices[1:] <= indices[0]).all():
         message = f"line {first_line} is taken as the sizes and the number of entries"
@@ -66,7 +66,7 @@ def _without_header(lines: Lines, order: int, first_line: int) -> Any:
 
 
 def _parse(lines: Lines) -> Any:
-    number, line = next_filled(lines, "#")
+    number, line = next_data_line(lines, "#")
     match words := _words(line):
         case ["tensor" | "sptensor" as kind]:
             return _below_header(lines, kind, _sizes(lines, 1, "the number of modes")[0], None)
@@ -85,5 +85,5 @@ def _parse(lines: Lines) -> Any:
 def load(path: Path, options: Options, lazy: bool) -> Labelled:
     """An n-D COO array, or an ndarray for the Tensor Toolbox's dense kind."""
     options.refuse_key()
-    with as_text(path, options.encoding, "replace") as text:
+    with open_text(path, options.encoding, "replace") as text:
         return Labelled.plain(_parse(enumerate(text, 1)))

@@ -8,9 +8,9 @@ import numpy as np
 import scipy.sparse
 
 from warpfit.data.inputs.wrappers import Labelled
+from warpfit.io.checks import checked_sparse
 from warpfit.io.formats import hdf5, matrix_market
-from warpfit.io.formats.contents import checked_sparse
-from warpfit.io.paths import Options, as_text, optional, reading, uncompressed
+from warpfit.io.paths import Options, import_optional, open_text, reading, uncompressed
 from warpfit.runtime.warning import warn
 
 _MATRIX = "matrix.mtx"
@@ -20,17 +20,17 @@ class Counts(NamedTuple):
     values: Any  # cells × genes
     barcodes: list[str]
     symbols: list[str]
-    about_genes: dict[str, list[str]]  # named as in scanpy
+    annotations: dict[str, list[str]]  # named as in scanpy
 
     def labelled(self) -> Labelled:
         """A repeated symbol gets -1, -2 and so on."""
-        sizes = len(self.barcodes), *map(len, (self.symbols, *self.about_genes.values()))
+        sizes = len(self.barcodes), *map(len, (self.symbols, *self.annotations.values()))
         if sizes[0] != self.values.shape[0] or {*sizes[1:]} != {self.values.shape[1]}:
             raise ValueError(
                 f"it has {sizes[0]} barcodes and {sizes[1]} features, but its matrix has "
                 f"{self.values.shape[0]} and {self.values.shape[1]}"
             )
-        if len(kinds := Counter(self.about_genes.get("feature_types", ()))) > 1:
+        if len(kinds := Counter(self.annotations.get("feature_types", ()))) > 1:
             warn(f"its features are of several types, which are all kept: {dict(kinds)}")
         names, taken, repeats = [], {*self.symbols}, Counter[str]()
         for symbol in self.symbols:
@@ -43,21 +43,21 @@ class Counts(NamedTuple):
         return Labelled(self.values, ("obs", "var"), (np.array(self.barcodes), np.array(names)))
 
     def as_anndata(self) -> Any:
-        anndata = optional("anndata", "anndata", "an AnnData")
+        anndata = import_optional("anndata", "anndata", "an AnnData")
         values, _, (cells, genes) = self.labelled()
-        obs, var = {"obs_names": cells}, {"var_names": genes} | self.about_genes
+        obs, var = {"obs_names": cells}, {"var_names": genes} | self.annotations
         return anndata.AnnData(scipy.sparse.csr_matrix(values), obs, var)
 
 
-def _beside(matrix: Path, *names: str) -> Path | None:
-    """Archives such as GEO put a sample's name before each of the three."""
+def _sibling(matrix: Path, *names: str) -> Path | None:
+    """The first of `names` beside `matrix`. GEO puts a sample's name before each file's."""
     prefix = uncompressed(matrix).name.removesuffix(_MATRIX)
     paths = (matrix.with_name(prefix + name + end) for name in names for end in ("", ".gz"))
     return next(filter(Path.is_file, paths), None)
 
 
 def _columns(path: Path, options: Options) -> list[list[str]]:
-    with reading(path), as_text(path, options.encoding) as text:
+    with reading(path), open_text(path, options.encoding) as text:
         rows = [line.rstrip("\n").split("\t") for line in text if line.strip()]
     return [[*column] for column in zip(*rows, strict=False)] or [[]]
 
@@ -75,7 +75,7 @@ def _in_folder(folder: Path, options: Options) -> Counts:
         )
     if (matrix := found.get(options.key or (min(found) if len(found) == 1 else "/"))) is None:
         raise ValueError(f"choose one of its samples with --key or key=: {sorted(found)}")
-    cells, genes = _beside(matrix, "barcodes.tsv"), _beside(matrix, "features.tsv", "genes.tsv")
+    cells, genes = _sibling(matrix, "barcodes.tsv"), _sibling(matrix, "features.tsv", "genes.tsv")
     if cells is None or genes is None:
         raise ValueError(
             f"beside {matrix.name} it needs barcodes.tsv, and features.tsv or genes.tsv"
@@ -90,7 +90,7 @@ def _in_folder(folder: Path, options: Options) -> Counts:
 
 def _in_hdf5(path: Path, key: str | None) -> Counts | None:
     """Version 2 has a group for each genome, which the key names. Version 3 has one group."""
-    with hdf5.opened(path) as file:
+    with hdf5.open_file(path) as file:
         parts = {"barcodes", "data", "indices", "indptr", "shape"}
         groups = [n for n in file if hasattr(node := file.get(n), "keys") and parts <= {*node}]
         if not groups or (key not in (None, *groups) and key in file):
@@ -105,12 +105,17 @@ def _in_hdf5(path: Path, key: str | None) -> Counts | None:
         if "features" in group:
             symbols, about = "features/name", {"gene_ids": "features/id"}
             about |= {"feature_types": "features/feature_type", "genome": "features/genome"}
-        arrays = tuple(hdf5.whole(group[name]) for name in ("data", "indices", "indptr"))
+        arrays = tuple(hdf5.read_dataset(group[name]) for name in ("data", "indices", "indptr"))
+        shape = tuple(hdf5.read_dataset(group["shape"])[::-1])
         return Counts(
-            checked_sparse(scipy.sparse.csr_array(arrays, tuple(hdf5.whole(group["shape"])[::-1]))),
-            hdf5.texts(group["barcodes"]),
-            hdf5.texts(group[symbols]),
-            {column: hdf5.texts(group[name]) for column, name in about.items() if name in group},
+            checked_sparse(scipy.sparse.csr_array(arrays, shape)),
+            hdf5.read_strings(group["barcodes"]),
+            hdf5.read_strings(group[symbols]),
+            {
+                column: hdf5.read_strings(group[name])
+                for column, name in about.items()
+                if name in group
+            },
         )
 
 
@@ -120,8 +125,8 @@ def counts_in(path: Path, options: Options) -> Counts | None:
 
 
 def with_names(matrix: Path, data: Labelled, options: Options) -> Labelled:
-    """One of a folder's files that is read alone stays genes × cells."""
-    cells, genes = _beside(matrix, "barcodes.tsv"), _beside(matrix, "features.tsv", "genes.tsv")
+    """Label a matrix.mtx from the files beside it. Read alone, it stays genes × cells."""
+    cells, genes = _sibling(matrix, "barcodes.tsv"), _sibling(matrix, "features.tsv", "genes.tsv")
     if cells is None or genes is None or not scipy.sparse.issparse(data.values):
         return data
     try:

@@ -8,53 +8,115 @@ from typing import Any
 from warpfit.data.storage import container
 from warpfit.data.storage.files import refuse_read_only
 
-# The module that has `taken_apart` and `assembled` for each kind. Only the one in use is imported,
-# since scikit-learn takes a second.
-_KINDS = {
+# The module with `serialise` and `deserialise` for each kind that is not an estimator.
+_MODULES = {
     "CPModel": "decompositions",
     "TuckerModel": "decompositions",
-    "NMF": "estimators",
-    "SemiSupervisedNMF": "estimators",
-    "MLPClassifier": "estimators",
-    "MLPRegressor": "estimators",
-    "RBM": "estimators",
-    "DBN": "estimators",
-    "DenoisingAutoencoder": "estimators",
-    "MBPClassifier": "estimators",
-    "MBPRegressor": "estimators",
-    "MBPSearch": "estimators",
-    "KMeans": "estimators",
-    "RBFClassifier": "estimators",
-    "RBFRegressor": "estimators",
-    "SOM": "estimators",
-    "SVC": "estimators",
     "TableModel": "table_model",
     "Consensus": "consensus",
 }
 
 
-def _module(kind: str) -> Any:
-    return import_module(f"warpfit.io.models.{_KINDS[kind]}")
+def _serialiser(kind: str) -> Any:
+    """None for an unknown kind. It imports only that module, since scikit-learn takes a second."""
+    module = import_module(f"warpfit.io.models.{_MODULES.get(kind, 'estimators')}")
+    return module if kind in _MODULES or module.is_estimator(kind) else None
 
 
 def save(model: Any, path: str | PathLike[str]) -> None:
-    """Write `model` to one safetensors file. A file at `path` is replaced whole or not at all."""
+    """Write a fitted model to a file.
+
+    The file is in the safetensors format, with the model's settings and labels as JSON in its
+    metadata. Unlike a pickle, it runs no code when it is loaded, and every later release opens
+    it. It is written under a temporary name and then renamed, so an earlier file survives a
+    failure.
+
+    Parameters
+    ----------
+    model : CPModel, TuckerModel, Consensus or estimator
+        The result of `cp`, `tucker` or `consensus_nmf`, any fitted warpfit estimator, or a
+        model from `warpfit train`. Of a `RankChoice`, save one of its `models`.
+    path : str or path
+        The file to write, usually ending in ".safetensors". Its folder must exist. A file that
+        is there already is replaced, unless it is read-only.
+
+    Raises
+    ------
+    TypeError
+        If `model` is not one of those.
+    ValueError
+        If an estimator is not fitted, or the labels take over 100 MB, which is a few million.
+
+    See Also
+    --------
+    load : Read it back.
+
+    Notes
+    -----
+    An estimator is saved without its `set_output` choice, and a `random_state` that is a
+    generator becomes None. Labels are kept as text unless they are numbers, or times without a
+    time zone. The layers of `warpfit.nn` are saved as other PyTorch modules are.
+
+    Examples
+    --------
+    >>> import warpfit as wf
+    >>> model = wf.cp([[1.0, 2.0], [3.0, 6.0]], 1, random_state=0)
+    >>> wf.save(model, "model.safetensors")
+    >>> wf.load("model.safetensors").to_dense().round(3)
+    array([[1., 2.],
+           [3., 6.]])
+    """
     ours = (cls.__name__ for cls in type(model).__mro__ if cls.__module__.startswith("warpfit."))
-    if (kind := next(filter(_KINDS.__contains__, ours), None)) is None:
+    if (kind := next(filter(_serialiser, ours), None)) is None:
         hint = ". Save one of its models" if type(model).__name__ == "RankChoice" else ""
         raise TypeError(f"model must be a warpfit model, not {type(model)}{hint}")
     refuse_read_only(Path(path))
-    container.write(Path(path), kind, *_module(kind).taken_apart(kind, model))
+    container.write(Path(path), kind, *_serialiser(kind).serialise(kind, model))
 
 
 def load(path: str | PathLike[str]) -> Any:
-    """The model in a file that `save` wrote, with NumPy arrays. No code from the file runs."""
+    """Read a model that `save` or the `warpfit` command wrote.
+
+    No code from the file runs. Files from every earlier release open, and a model that was
+    fitted on a GPU loads on a machine without one.
+
+    Parameters
+    ----------
+    path : str or path
+        The model's file. For a file of data, use `read`.
+
+    Returns
+    -------
+    model : CPModel, TuckerModel, Consensus or estimator
+        The kind that was saved, with NumPy arrays. A model from `warpfit train` has
+        `predict(table)` for a DataFrame, and the fitted estimator as `estimator`.
+
+    Raises
+    ------
+    ValueError
+        If the file is not a warpfit model, is damaged, is a checkpoint, or needs a later
+        release.
+
+    See Also
+    --------
+    save : Write one.
+    read : Read an array of data.
+
+    Examples
+    --------
+    >>> import warpfit as wf
+    >>> points = [[0.0, 0.0], [0.0, 1.0], [9.0, 9.0], [9.0, 10.0]]
+    >>> wf.save(wf.KMeans(2, random_state=0).fit(points), "kmeans.safetensors")
+    >>> model = wf.load("kmeans.safetensors")
+    >>> model.cluster_centers_[model.predict([[8.0, 8.0]])].round(1)
+    array([[9. , 9.5]])
+    """
     kind, arrays, details = container.read(Path(path))
     if kind == container.CHECKPOINT:
         raise ValueError(f"{path} is a checkpoint, not a model. Give it to the fit that wrote it")
-    if kind not in _KINDS:
+    if (serialiser := _serialiser(kind)) is None:
         raise ValueError(f"{path} holds a {kind!r}, which this warpfit does not know. Upgrade it")
     try:
-        return _module(kind).assembled(kind, arrays, details)
+        return serialiser.deserialise(kind, arrays, details)
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise ValueError(f"{path} is damaged ({error!r})") from None

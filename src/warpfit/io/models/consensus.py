@@ -12,13 +12,13 @@ _ARRAYS = ("components", "usages", "stability", "labels")
 _NAMES = ("sample_names", "feature_names")
 
 
-def taken_apart(kind: str, result: Consensus) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+def serialise(kind: str, result: Consensus) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     arrays = {name: to_numpy(getattr(result, name)) for name in _ARRAYS}
     details = {name: labels.encode(getattr(result, name)) for name in _NAMES}
     return arrays, details | {"rel_error": result.rel_error}
 
 
-def assembled(kind: str, arrays: dict[str, Any], details: dict[str, Any]) -> Consensus:
+def deserialise(kind: str, arrays: dict[str, Any], details: dict[str, Any]) -> Consensus:
     fields = {name: arrays[name] for name in _ARRAYS}
     if fields["usages"].shape != (len(fields["labels"]), len(fields["components"])):
         raise ValueError("its usages do not match its labels and components")

@@ -11,14 +11,14 @@ from warpfit.decomposition.tucker_model import TuckerModel
 from warpfit.io.models import labels
 
 _KINDS: dict[str, tuple[type[Decomposition], str, str]] = {
-    # Each kind's class, the array that joins its factors, and its own detail.
+    # Each kind's class, the name of its weights or core, and the attribute that only it has.
     "CPModel": (CPModel, "weights", "ridge"),
     "TuckerModel": (TuckerModel, "core", "whole_modes"),
 }
 _OPTIONAL = ("center", "scale", "recurrence")
 
 
-def taken_apart(kind: str, model: Decomposition) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+def serialise(kind: str, model: Decomposition) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     _, scales, own = _KINDS[kind]
     arrays = {scales: to_numpy(model[0]), "history": model.history}
     whole = getattr(model, "whole_modes", ())  # their identity matrices are left out
@@ -29,7 +29,7 @@ def taken_apart(kind: str, model: Decomposition) -> tuple[dict[str, np.ndarray],
     return arrays, details | {"labels": [*map(labels.encode, model.labels)]}
 
 
-def assembled(kind: str, arrays: dict[str, Any], details: dict[str, Any]) -> Decomposition:
+def deserialise(kind: str, arrays: dict[str, Any], details: dict[str, Any]) -> Decomposition:
     cls, name, own = _KINDS[kind]
     scales, order = arrays[name], len(details["labels"])
     ranks = scales.shape * order if cls is CPModel else scales.shape

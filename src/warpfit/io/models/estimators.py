@@ -18,7 +18,19 @@ _LABELS = ("classes_", "feature_names_in_", "_feature_labels")
 _INNER_KINDS = {"MBPSearch": "MBPClassifier"}  # of an attribute that is an estimator
 
 
-def _parameter(name: str, value: Any) -> Any:
+def is_estimator(kind: str) -> bool:
+    """Whether it names a public estimator. `load` calls it, so nothing else may pass."""
+    public = warpfit.__all__  # type: ignore[attr-defined]
+    return kind in public and hasattr(getattr(warpfit, kind), "fit")
+
+
+def arrays_of(attribute: str, arrays: dict[str, Any]) -> dict[str, Any]:
+    """Those of the estimator in that attribute, without the prefix."""
+    prefix = f"{attribute}."
+    return {key.removeprefix(prefix): arrays[key] for key in arrays if key.startswith(prefix)}
+
+
+def _to_json(name: str, value: Any) -> Any:
     if name == "dtype" and value is not None:
         return str(checks.solver_dtype(np.empty(0), value)).removeprefix("torch.")
     if isinstance(value, (np.random.RandomState, np.random.Generator)):
@@ -32,16 +44,16 @@ def _parameter(name: str, value: Any) -> Any:
     if hasattr(value, "ndim") and value.ndim > 0:
         return (to_numpy(value) if value.ndim > 1 else value).tolist()
     if isinstance(value, Iterable) and not isinstance(value, str):
-        return [_parameter(name, item) for item in value]
+        return [_to_json(name, item) for item in value]
     return value.item() if isinstance(value, np.generic) else value
 
 
-def taken_apart(kind: str, model: Estimator) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+def serialise(kind: str, model: Estimator) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     check_is_fitted(model, model._fitted)
     parameters = {name: getattr(model, name) for name in getattr(warpfit, kind)._get_param_names()}
     arrays: dict[str, np.ndarray] = {}
     details: dict[str, Any] = {
-        "parameters": {name: _parameter(name, value) for name, value in parameters.items()},
+        "parameters": {name: _to_json(name, value) for name, value in parameters.items()},
         "tuples": [name for name, value in parameters.items() if isinstance(value, tuple)],
         "dicts": [name for name, value in parameters.items() if isinstance(value, Mapping)],
         "labels": {
@@ -60,15 +72,15 @@ def taken_apart(kind: str, model: Estimator) -> tuple[dict[str, np.ndarray], dic
             arrays |= {f"{name}.{i}": array for i, array in enumerate(value)}
             details["lists"][name] = len(value)
         elif isinstance(value, Estimator):
-            inner, about = taken_apart(type(value).__name__, value)
+            inner, inner_details = serialise(type(value).__name__, value)
             arrays |= {f"{name}.{part}": array for part, array in inner.items()}
-            details["models"][name] = about
+            details["models"][name] = inner_details
         else:
             details["attributes"][name] = value
     return arrays, details
 
 
-def assembled(kind: str, arrays: dict[str, Any], details: dict[str, Any]) -> Estimator:
+def deserialise(kind: str, arrays: dict[str, Any], details: dict[str, Any]) -> Estimator:
     tuples = {name: tuple(details["parameters"][name]) for name in details.get("tuples", [])}
     dicts = {name: dict(details["parameters"][name]) for name in details.get("dicts", [])}
     model = getattr(warpfit, kind)(**details["parameters"] | tuples | dicts)
@@ -76,10 +88,8 @@ def assembled(kind: str, arrays: dict[str, Any], details: dict[str, Any]) -> Est
     found |= {name: labels.decode(entry) for name, entry in details["labels"].items()}
     for name, length in details.get("lists", {}).items():
         found[name] = [arrays[f"{name}.{i}"] for i in range(length)]
-    for name, about in details.get("models", {}).items():
-        prefix = f"{name}."
-        inner = {key.removeprefix(prefix): arrays[key] for key in arrays if key.startswith(prefix)}
-        found[name] = assembled(_INNER_KINDS[kind], inner, about)
+    for name, inner_details in details.get("models", {}).items():
+        found[name] = deserialise(_INNER_KINDS[kind], arrays_of(name, arrays), inner_details)
     for name in model._fitted:
         setattr(model, name, found[name])
     if "feature_names_in_" in found:

@@ -3,41 +3,28 @@
 from typing import Any
 
 import numpy as np
-from sklearn.base import is_regressor
+from sklearn.base import is_classifier, is_regressor
 
 from warpfit.estimators.table import TableModel
 from warpfit.io.models import estimators
 
-KINDS = (
-    "MLPClassifier",
-    "MLPRegressor",
-    "MBPClassifier",
-    "MBPRegressor",
-    "RBFClassifier",
-    "RBFRegressor",
-    "SVC",
-)
-_PREFIX = "estimator."
 
-
-def taken_apart(kind: str, model: TableModel) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    inner = type(model.estimator).__name__
-    arrays, about = estimators.taken_apart(inner, model.estimator)
-    arrays = {_PREFIX + name: array for name, array in arrays.items()}
+def serialise(kind: str, model: TableModel) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    inner_kind = type(model.estimator).__name__
+    inner, inner_details = estimators.serialise(inner_kind, model.estimator)
+    arrays = {f"estimator.{name}": array for name, array in inner.items()}
+    arrays |= {"means": model.means, "scales": model.scales}
     details = {name: getattr(model, name) for name in ("target", "numeric", "categories")}
-    return arrays | {"means": model.means, "scales": model.scales}, details | {
-        "kind": inner,
-        "estimator": about,
-    }
+    return arrays, details | {"kind": inner_kind, "estimator": inner_details}
 
 
-def assembled(kind: str, arrays: dict[str, Any], details: dict[str, Any]) -> TableModel:
-    if details["kind"] not in KINDS:
-        raise ValueError(f"it holds a {details['kind']!r}")
-    inner = {
-        name.removeprefix(_PREFIX): a for name, a in arrays.items() if name.startswith(_PREFIX)
-    }
-    estimator = estimators.assembled(details["kind"], inner, details["estimator"])
+def deserialise(kind: str, arrays: dict[str, Any], details: dict[str, Any]) -> TableModel:
+    inner_kind, inner = details["kind"], estimators.arrays_of("estimator", arrays)
+    if not estimators.is_estimator(inner_kind):
+        raise ValueError(f"it holds a {inner_kind!r}")
+    estimator = estimators.deserialise(inner_kind, inner, details["estimator"])
+    if not (is_classifier(estimator) or is_regressor(estimator)):
+        raise ValueError(f"its {inner_kind} predicts no target")
     numeric, means, scales = details["numeric"], arrays["means"], arrays["scales"]
     if {means.shape, scales.shape} != {(len(numeric) + is_regressor(estimator),)}:
         raise ValueError("its means and scales do not match its columns")

@@ -7,20 +7,20 @@ import numpy as np
 import pandas as pd
 
 from warpfit.data.inputs.labels import default_axes
-from warpfit.io.paths import Options, by_a_library, optional
+from warpfit.io.paths import Options, import_optional, parsing_as
 from warpfit.io.tables.header import has_text, header_of
 from warpfit.io.tables.table import Table, text_of
 from warpfit.runtime.warning import keeping_filters
 
 _FIRST_ROWS = 200
-_OF_STYLES = ("Workbook contains no", ".* extension is not supported")  # openpyxl's warnings
+_STYLE_WARNINGS = ("Workbook contains no", ".* extension is not supported")  # openpyxl's warnings
 
 
 def workbook(path: Path, options: Options) -> Table:
     """The key names a sheet."""
     with (
-        by_a_library("an Excel workbook"),
-        keeping_filters(*_OF_STYLES),
+        parsing_as("an Excel workbook"),
+        keeping_filters(*_STYLE_WARNINGS),
         path.open("rb") as file,
         pd.ExcelFile(file, "openpyxl") as book,
     ):
@@ -48,8 +48,8 @@ def _plain(column: pd.Series) -> np.ndarray:
 def parquet(path: Path, options: Options) -> Table:
     """An index from pandas becomes the first columns, as it would in CSV."""
     options.refuse_key()
-    optional("pyarrow", "parquet", "reading Parquet")
-    with by_a_library("Parquet"), path.open("rb") as file:
+    import_optional("pyarrow", "parquet", "reading Parquet")
+    with parsing_as("Parquet"), path.open("rb") as file:
         cells = pd.read_parquet(file)
     names = [*map(text_of, cells.columns)]
     is_numbered = names == [*map(str, range(len(names)))]

@@ -18,13 +18,13 @@ _STARTS_AS_A_NUMBER = re.compile(r"\W{0,3}\d")
 _AMOUNT = re.compile(r"\D{1,8}\d[\d.,]*[.,]\d+|([A-Z]{3} |[A-Z]{1,2}\$ ?)-?\d+")  # EUR 3.5
 _CODE = re.compile(r"0\d+")
 _WHOLE = re.compile(r"(-?\d+)\.0*")
-_COUNTER = re.compile(
+_ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(id|idx|index|nr\.?|no\.|row(names?|[\W_]?num\w*)?)|unnamed.*|#)|.*[a-z]I[dD]|No"
 )
 
 
 def _values(table: Table, place: int) -> list[str]:
-    """The distinct ones."""
+    """The distinct texts of a column, without those that mean a missing value."""
     return [cell for cell in table.labels(place)[1] if not is_missing(cell)]
 
 
@@ -48,7 +48,7 @@ def _warn_of_amounts(values: list[str], name: str) -> None:
 def frame(
     table: Table, numeric: Sequence[str], text: Sequence[str], remedy: str = ""
 ) -> pd.DataFrame:
-    """Of text only an empty cell is missing, and stays empty: None and NA may be meant."""
+    """In a text column only an empty cell is missing, since None or NA may be a real value."""
     values = table.numbers(table.places(numeric), remedy)
     if np.isinf(values).any():
         row, column = np.argwhere(np.isinf(values))[0]
@@ -58,18 +58,18 @@ def frame(
     return pd.concat([pd.DataFrame(values, columns=numeric), *columns], axis=1)
 
 
-def _numbers_the_rows(column: pd.Series, is_first: bool) -> bool:
+def _is_row_number(column: pd.Series, is_first: bool) -> bool:
     if not column.is_unique:
         return False
     counts = column.min() in (0, 1) and column.max() - column.min() == len(column) - 1
-    is_named = bool(_COUNTER.fullmatch(str(column.name)))
+    is_named = bool(_ID_NAME.fullmatch(str(column.name)))
     return is_named or (counts and (is_first or column.is_monotonic_increasing))
 
 
 def features(
     table: Table, left_out: Sequence[str], as_text: Sequence[str], kept: Sequence[str]
 ) -> pd.DataFrame:
-    """All other columns, but for row numbers that are not `kept`. One with no name is an index."""
+    """The columns to learn from. An unnamed index, and row numbers not `kept`, are left out."""
     skipped, forced, wanted = map(table.places, (left_out, as_text, kept))
     names = {i: name for i, name in enumerate(table.header) if name and i not in skipped}
     if not names:
@@ -98,7 +98,7 @@ def features(
     whole = {*found[numeric].columns[(found[numeric] % 1 == 0).all()]}
     for place, name in names.items():
         is_free = name in whole and place not in wanted and found.shape[1] > 1
-        if is_free and _numbers_the_rows(found[name], not place):
+        if is_free and _is_row_number(found[name], not place):
             message = f"column {name!r} only numbers the rows, so it is left out"
             warn(f"{message}. To learn from it, pass --keep {name}")
             del found[name]

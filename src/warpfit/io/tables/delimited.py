@@ -13,23 +13,21 @@ from typing import IO, Any
 import numpy as np
 import pandas as pd
 
-from warpfit.io.paths import Options, as_text, extension_of
+from warpfit.io.paths import Options, extension_of, open_text
 from warpfit.io.tables.header import Header, Record, has_text, header_of, usual_width
-from warpfit.io.tables.numbers import decimals_for, is_missing, is_two_faced, value_of
+from warpfit.io.tables.numbers import as_number, decimal_marks, is_ambiguous, is_missing
 from warpfit.io.tables.table import Numeric, Table
 from warpfit.runtime.warning import warn
 
 SEPARATORS = "\t;,|"
 _SEP_LINE = re.compile(r'"?sep=(.)"?\s*', re.I)  # Excel's
-_OF_GEO = re.compile(
-    r"!(series|sample)_", re.I
-)  # lines around the Gene Expression Omnibus's tables
+_GEO_METADATA = re.compile(r"!(series|sample)_", re.I)  # of the Gene Expression Omnibus
 _FIRST_LINES, _FIRST_BYTES, _LEAST_LINES = 500, 1 << 17, 12
 _BLOCK = 1 << 20
-_WIDE = 10  # with so many columns for each row, pandas spends more on them than on the cells
+_WIDE_RATIO = 10  # from so many columns a row, pandas's cost for each column dominates
 # From 3.1, pandas rounds every number correctly, and warns of this option.
-_ROUNDS_WELL = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
-_EXACTLY = {} if _ROUNDS_WELL else {"float_precision": "round_trip"}
+_ROUNDS_CORRECTLY = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
+_EXACT_PARSING = {} if _ROUNDS_CORRECTLY else {"float_precision": "round_trip"}
 
 
 def _reader(lines: Iterable[str], sep: str, strict: bool = False) -> Any:
@@ -38,7 +36,7 @@ def _reader(lines: Iterable[str], sep: str, strict: bool = False) -> Any:
 
 
 def _records(lines: list[str], sep: str) -> dict[int, Record]:
-    """By the line that they end on, without the empty ones."""
+    """The records that are not empty, by the number of their last line."""
     found, reader = {}, _reader(lines, sep)
     with suppress(csv.Error):  # with a wrong separator, a field may be too long
         for record in filter(has_text, reader):
@@ -72,9 +70,9 @@ def _separator(lines: list[str], extension: str) -> str:
 
 
 def _first_lines(text: IO[str]) -> list[str]:
-    """Those that GEO puts above a table become empty."""
+    """With GEO's metadata lines blanked, so that the others keep their numbers."""
     lines = []
-    while _OF_GEO.match(line := text.readline()) or line == "\n":
+    while _GEO_METADATA.match(line := text.readline()) or line == "\n":
         lines.append("\n")
     lines += [line, *islice(text, _LEAST_LINES)]
     return lines + text.readlines(_FIRST_BYTES)[:_FIRST_LINES]
@@ -91,13 +89,13 @@ class _Body:
 
     @contextmanager
     def text(self) -> Iterator[IO[str]]:
-        with as_text(self.path, self.encoding) as text:
+        with open_text(self.path, self.encoding) as text:
             for _ in range(self.header.line):
                 text.readline()
             yield text
 
     def records(self) -> Iterator[tuple[int, Record]]:
-        """With their lines, the empty ones too."""
+        """With their line numbers. Empty records are included."""
         with self.text() as text:
             reader = _reader(text, self.sep, strict=True)
             try:
@@ -113,7 +111,7 @@ class _Body:
         return next(islice(self.records(), index, None))[0]
 
     def count_if_regular(self) -> int | None:
-        """A quick test that every line has just its separators, and none within quotes."""
+        """The fast path of `count`. None unless each line has just the header's separators."""
         others, block = bytes({*range(256)} - {*f'{self.sep}"\n\0'.encode()}), ""
         with self.text() as text:
             blocks = iter(partial(text.read, _BLOCK), "")
@@ -127,12 +125,12 @@ class _Body:
         return count if block and self.sep != " " and marks == each * count else None
 
     def count(self) -> int:
-        """Of the records above any notes. pandas would fill up a short one in silence."""
+        """The number of records above any notes. pandas would pad a short one in silence."""
         width, after_gap, records, count = len(self.header.names), False, self.records(), 0
         for index, (line, record) in enumerate(records):
             if len(record) != width and has_text(record):
                 rest = [len(later) for _, later in records if has_text(later)]
-                if _OF_GEO.match(record[0]) and not rest:  # the end of a table from GEO
+                if _GEO_METADATA.match(record[0]) and not rest:  # the end of a table from GEO
                     break
                 if not (after_gap and count) or width in rest:
                     raise self._wrong_width(line, len(record), is_last=width not in rest)
@@ -154,7 +152,7 @@ class _Body:
         )
 
     def texts(self, count: int) -> Iterable[np.ndarray]:
-        if count > (width := len(self.header.names)) // _WIDE:
+        if count > (width := len(self.header.names)) // _WIDE_RATIO:
             return self.columns(count, dtype=object, na_filter=False)
         rows = (row if has_text(row) else [""] * width for _, row in islice(self.records(), count))
         return np.array([*rows], object).T
@@ -176,21 +174,22 @@ class _Body:
         return [c.array if c.dtype == "category" else c.to_numpy() for _, c in cells.items()]
 
 
-def _with_numbers(
+def _parse_columns(
     body: _Body, count: int, rows: list[Record], numeric: Numeric, decimal: str | None
 ) -> tuple[Iterable[np.ndarray], str | None]:
-    """The columns, with pandas's numbers where the first `rows` have plain ones; and their mark."""
-    if count <= len(names := body.header.names) // _WIDE:
+    """The columns and the decimal mark. pandas parses those with plain numbers in `rows`."""
+    if count <= len(names := body.header.names) // _WIDE_RATIO:
         return body.texts(count), decimal
     columns = [*zip(*rows, strict=True)]
     first = next((i for i, cells in enumerate(columns) if has_text((names[i], *cells))), 0)
     places = [
         i
         for i, cells in enumerate(columns)
-        if numeric(i - first, names[i]) and (is_missing(cells[0]) or value_of(cells[0]) is not None)
+        if numeric(i - first, names[i])
+        and (is_missing(cells[0]) or as_number(cells[0]) is not None)
     ]
     seen = {cell for i in places for cell in columns[i]}
-    if places and len(marks := [decimal] if decimal else decimals_for(seen)) == 1:
+    if places and len(marks := [decimal] if decimal else decimal_marks(seen)) == 1:
         missing = ["", "NA", "NaN", "nan", *filter(is_missing, seen)]
         # Texts that repeat are kept as codes, in a fraction of the memory.
         texts = {i: object if 2 * len({*c}) > len(c) else "category" for i, c in enumerate(columns)}
@@ -201,15 +200,15 @@ def _with_numbers(
                 na_values=dict.fromkeys(places, missing),
                 keep_default_na=False,
                 decimal=marks[0],
-                **_EXACTLY,
+                **_EXACT_PARSING,
             ), decimal or ("," if marks == [","] else None)
     return body.texts(count), decimal
 
 
-def _warn_of_points(rows: list[Record]) -> None:
+def _warn_of_ambiguous_points(rows: list[Record]) -> None:
     """Where semicolons separate columns, points often separate thousands."""
-    marked = [c for row in rows for c in row if ("." in c or "," in c) and value_of(c) is not None]
-    if marked and all("." in cell and is_two_faced(cell) for cell in marked):
+    marked = [c for row in rows for c in row if ("." in c or "," in c) and as_number(c) is not None]
+    if marked and all("." in cell and is_ambiguous(cell) for cell in marked):
         warn(
             f"the point in {marked[0].strip()} is taken as a decimal mark. If it separates "
             "thousands, pass --decimal , or decimal=','"
@@ -217,9 +216,9 @@ def _warn_of_points(rows: list[Record]) -> None:
 
 
 def load(path: Path, options: Options, numeric: Numeric, titles: int = 0) -> Table:
-    """The first lines may be known to be `titles`."""
+    """`titles` is the number of first lines to skip."""
     options.refuse_key()
-    with as_text(path, options.encoding) as text:
+    with open_text(path, options.encoding) as text:
         lines, sep = _first_lines(text), options.sep
     if lines and (declared := _SEP_LINE.fullmatch(lines[0])):
         titles, sep = max(titles, 1), sep or declared[1]
@@ -235,6 +234,6 @@ def load(path: Path, options: Options, numeric: Numeric, titles: int = 0) -> Tab
         raise ValueError("it has a header, but no rows")
     rows = [row for later, row in records.items() if later > line and len(row) == len(names)]
     if sep == ";" and not options.decimal:
-        _warn_of_points(rows)
-    columns, decimal = _with_numbers(body, count, rows, numeric, options.decimal)
+        _warn_of_ambiguous_points(rows)
+    columns, decimal = _parse_columns(body, count, rows, numeric, options.decimal)
     return Table(names, columns, body.line_of, decimal, "," if sep == ";" else None)

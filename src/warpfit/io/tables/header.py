@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from warpfit.io.tables.numbers import has_words, is_missing, is_ordered, value_of
+from warpfit.io.tables.numbers import as_number, has_words, is_missing, is_monotonic
 
 Record = list[str]
 
@@ -23,13 +23,13 @@ def _filled(cells: Iterable[str]) -> int:
 
 
 def usual_width(records: Iterable[Record]) -> tuple[int, int]:
-    """That of the records which hold most of the fields, and how many those are."""
+    """The width that accounts for the most fields, and the number of records that have it."""
     widths = Counter(map(len, records))
     return max(widths.items(), key=lambda pair: (pair[0] * pair[1], pair[0]), default=(0, 0))
 
 
 def _names(record: Record, rows: list[Record], width: int, like_r: bool) -> Record | None:
-    """None unless it names the columns, but for the first and any that only has a few remarks."""
+    """The record as a header, or None. Only the first column and remarks may lack a name."""
     if len(record) == width - 1 > 1 and rows:
         if not has_text(row[-1] for row in rows):
             record = [*record, ""]
@@ -51,14 +51,14 @@ def _names(record: Record, rows: list[Record], width: int, like_r: bool) -> Reco
 
 
 def _is_a_header(names: Record, row: Record, above: Record) -> bool:
-    """Beyond doubt, where the line `above` might be a header with a fault, and `names` data."""
+    """Whether `names` is surely the header, and not data below the faulty header `above`."""
     over_numbers = [
-        n for n, cell in zip(names[1:], row[1:], strict=True) if value_of(cell) is not None
+        n for n, cell in zip(names[1:], row[1:], strict=True) if as_number(cell) is not None
     ]
     if not (over_numbers and names[0].strip()) or all(has_words([n]) for n in over_numbers):
         return True
     is_short = 2 * _filled(above) <= len(names)
-    return is_short and not any(map(is_missing, over_numbers)) and is_ordered(over_numbers)
+    return is_short and not any(map(is_missing, over_numbers)) and is_monotonic(over_numbers)
 
 
 def _no_header(line: int, record: Record, width: int) -> ValueError:
@@ -74,7 +74,7 @@ def _no_header(line: int, record: Record, width: int) -> ValueError:
 
 
 def header_of(records: Mapping[int, Record], *, like_r: bool = False) -> Header:
-    """`records` are by line, with no empty one. `like_r`, the first column's name may be absent."""
+    """`records` are by line, none empty. If `like_r`, the header may lack its first field."""
     if not records:
         raise ValueError("it is empty")
     width, doubtful = usual_width(records.values())[0], None

@@ -7,7 +7,7 @@ import numpy as np
 
 from warpfit.data.inputs.spelling import warn_of_twins
 from warpfit.data.inputs.wrappers import Labelled
-from warpfit.io.formats.contents import require_memory
+from warpfit.io.checks import require_memory
 from warpfit.io.tables.table import Table
 from warpfit.io.tables.totals import warn_of_named_totals
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from warpfit.data.inputs.wrappers import Labelled
-from warpfit.io.tables.numbers import has_words, is_missing, is_ordered, value_of
+from warpfit.io.tables.numbers import as_number, has_words, is_missing, is_monotonic
 from warpfit.io.tables.table import Table
 from warpfit.io.tables.totals import warn_of_totals
 from warpfit.runtime.warning import warn
@@ -17,7 +17,7 @@ _LEAST_AXIS = 5  # fewer numbers are often in order by chance
 
 
 def _are_numbers(texts: Sequence[str]) -> bool:
-    return all(value_of(text) is not None for text in texts)
+    return all(as_number(text) is not None for text in texts)
 
 
 def _are_codes(labels: Sequence[str]) -> bool:
@@ -29,23 +29,23 @@ def _has_fractions(values: np.ndarray) -> bool:
 
 
 def _could_be_an_axis(labels: Sequence[str], values: np.ndarray) -> bool:
-    """Such as times, wavelengths, or sample numbers beside data that is not whole."""
+    """Whether numeric labels look like times, wavelengths, or sample numbers beside fractions."""
     if not _are_numbers(labels):
         return False
     if _are_codes(labels) and _has_fractions(values):
         return True
-    numbers = np.array([*map(value_of, labels)])
+    numbers = np.array([*map(as_number, labels)])
     is_apart = (numbers > np.fmax.reduce(values, None, initial=0)).all()
-    is_even = len(labels) > 2 and _is_even(numbers)
-    return is_ordered(labels) and (len(labels) >= _LEAST_AXIS or is_even or bool(is_apart))
+    is_regular = len(labels) > 2 and _is_equispaced(numbers)
+    return is_monotonic(labels) and (len(labels) >= _LEAST_AXIS or is_regular or bool(is_apart))
 
 
-def _is_even(numbers: np.ndarray) -> bool:
+def _is_equispaced(numbers: np.ndarray) -> bool:
     return np.allclose(steps := np.diff(numbers), steps[0]) and steps[0] != 0
 
 
-def _bare(table: Table) -> Labelled | None:
-    """Numbers alone, of which the header is the first row. None if they hold labels."""
+def _unlabelled(table: Table) -> Labelled | None:
+    """The table as numbers alone, with its header as the first row. None if it has labels."""
     corner, *first = table.header
     below = table.texts(0).tolist()
     if has_words(below[:1]) or (is_missing(corner) and has_words([*first, *below])):
@@ -61,7 +61,7 @@ def _bare(table: Table) -> Labelled | None:
                 "name in the corner, or save it as .npy"
             )
     if not corner and all(first) and all(below):
-        if not (is_ordered(first) or is_ordered(below)):
+        if not (is_monotonic(first) or is_monotonic(below)):
             warn("its first row and column are taken as labels. If they are data, write NA first")
         return None
     if is_missing(corner):
@@ -88,20 +88,20 @@ def _has_only_text(table: Table, place: int) -> bool:
     )
 
 
-def _roles(table: Table) -> tuple[int, list[int]]:
+def _label_and_value_columns(table: Table) -> tuple[int, list[int]]:
     """The column of labels, and those of numbers."""
     places, first = range(len(table.header)), table.labels(0)[1]
     texts = [
         place
         for place, cell in enumerate(table.row(0))
-        if place and not table.is_numeric(place) and value_of(cell) is None
+        if place and not table.is_numeric(place) and as_number(cell) is None
         if _has_only_text(table, place)
     ]
     own, skipped = 0, [*texts]
     if texts and _are_numbers(first) and len(table.labels(texts[0])[1]) == len(table):
         if not table.header[0] and _are_codes(first):  # a program's index, before the labels
             own, skipped = texts.pop(0), [0, *texts]
-        elif not (is_ordered(first) or _are_codes(first)):
+        elif not (is_monotonic(first) or _are_codes(first)):
             own = texts.pop(0)
     if texts and (4 * len(texts) >= len(places) or len(table.labels(own)[1]) < len(table)):
         return 0, [*places[1:]]  # as in a long table, which is refused
@@ -111,7 +111,9 @@ def _roles(table: Table) -> tuple[int, list[int]]:
 
 
 def _starts_with_an_axis(values: np.ndarray) -> bool:
-    if min(values.shape) < 3 or not _is_even(values[0]) or any(map(_is_even, values[1:3])):
+    if min(values.shape) < 3 or not _is_equispaced(values[0]):
+        return False
+    if any(map(_is_equispaced, values[1:3])):
         return False
     return values.shape[1] >= _LEAST_AXIS or values[0].min() > values[1:].max()
 
@@ -142,10 +144,10 @@ def matrix(table: Table) -> Labelled:
             f"it has only one column, {table.header[0][:40]!r}, but needs labels and numbers. "
             "Check the separator"
         )
-    if not has_words(table.header[:1]) and (bare := _bare(table)):
-        return bare
+    if not has_words(table.header[:1]) and (unlabelled := _unlabelled(table)):
+        return unlabelled
     _refuse_pairs(table)
-    own, places = _roles(table)
+    own, places = _label_and_value_columns(table)
     corner, rows = table.header[own], table.texts(own).tolist()
     columns, values = [table.header[i] for i in places], table.numbers(places, _IF_LONG)
     if "" in columns:

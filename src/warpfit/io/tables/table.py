@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from warpfit.data.inputs.spelling import tidy
-from warpfit.io.tables.numbers import decimals_for, has_words, is_two_faced, number, value_of
+from warpfit.io.tables.numbers import as_number, decimal_marks, has_words, is_ambiguous, number
 from warpfit.runtime.warning import warn
 
 _MOST_LISTED = 12
@@ -28,7 +28,7 @@ def text_of(cell: Any) -> str:
     return cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
 
 
-def _factorised(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _factorise(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     codes, distinct = pd.factorize(cells)
     if len(codes) and codes.min() < 0:  # the option is slow, so it waits for a missing cell
         return pd.factorize(cells, use_na_sentinel=False)
@@ -38,12 +38,12 @@ def _factorised(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _is_empty(column: np.ndarray) -> np.ndarray:
     if column.dtype.kind != "O":
         return pd.isna(column)
-    codes, cells = _factorised(column)
+    codes, cells = _factorise(column)
     return np.array([not text_of(cell) for cell in cells], bool)[codes]
 
 
 class Table:
-    """Without the empty rows of `columns`, notes below them, and columns with no name or number.
+    """Named columns. Empty rows, notes below the data and unnamed remarks are dropped.
 
     `line_of` gives a row's line in the file. `decimal` may be unknown, and `likely_decimal` then
     settles what 1,234 is.
@@ -121,7 +121,7 @@ class Table:
         return tidy(name).casefold() in map(str.casefold, self.header)
 
     def places(self, names: Sequence[str]) -> list[int]:
-        """Of the columns with these names, or else with them in another letter case."""
+        """The positions of the named columns. Without an exact match, case is ignored."""
         folded = [*map(str.casefold, self.header)]
         exact, loose = (
             (Counter(known), {name: i for i, name in enumerate(known)})
@@ -147,7 +147,7 @@ class Table:
 
     def labels(self, place: int) -> tuple[np.ndarray, list[str]]:
         """Each row's code, and the distinct texts in their order of first appearance."""
-        codes, cells = _factorised(self._columns[place])
+        codes, cells = _factorise(self._columns[place])
         known: dict[str, int] = {}
         joined = [known.setdefault(text, len(known)) for text in map(text_of, cells)]
         return np.array(joined)[codes] if len(known) < len(cells) else codes, [*known]
@@ -169,8 +169,8 @@ class Table:
         return found
 
     def numbers_in_header(self) -> list[float]:
-        """After `numbers`, which finds the decimal mark."""
-        decimal = self._decimal or [*decimals_for(self.header), "."][0]
+        """The header as a row of data. Call `numbers` first, which finds the decimal mark."""
+        decimal = self._decimal or [*decimal_marks(self.header), "."][0]
         values = [number(name, decimal) for name in self.header]
         if None in values:
             raise ValueError(
@@ -185,43 +185,43 @@ class Table:
         if self._decimal != ",":
             with suppress(ValueError, TypeError):
                 return cells.astype(float)
-        codes, distinct = _factorised(cells.ravel())
+        codes, distinct = _factorise(cells.ravel())
         # A workbook's numbers stand beside its texts, and have no decimal mark.
         texts = ["" if isinstance(cell, (int, float)) else text_of(cell) for cell in distinct]
 
-        def fault(code: int, cause: str) -> ValueError:
+        def error_at(code: int, cause: str) -> ValueError:
             row, column = divmod(int(np.argmax(codes == code)), len(places))
             return ValueError(
                 f"line {self.line(row)} has {texts[code][:40]!r} in column "
                 f"{self.header[places[column]]!r}, which {cause}"
             )
 
-        decimal = self._decimal or self._decimal_of(texts, fault)
+        decimal = self._decimal or self._decimal_of(texts, error_at)
         values = [
             cell if isinstance(cell, (int, float)) else number(text, decimal)
             for cell, text in zip(distinct, texts, strict=True)
         ]
         if None in values:
             wrong, is_text = values.index(None), np.array([v is None for v in values])[codes]
-            if value_of(texts[wrong]) is not None:
+            if as_number(texts[wrong]) is not None:
                 remedy = f"Its decimal mark is not {decimal!r}, but all numbers need the same"
             elif not (is_text[len(places) :].any() or any(map(str.isdigit, texts[wrong]))):
                 remedy = f"If that line holds units or more names, remove it. {remedy}".strip()
-            raise fault(wrong, f"is not a number. {remedy or 'Correct it, or leave it empty'}")
+            raise error_at(wrong, f"is not a number. {remedy or 'Correct it, or leave it empty'}")
         return np.array(values, float)[codes].reshape(cells.shape)
 
-    def _decimal_of(self, texts: list[str], fault: Callable[[int, str], ValueError]) -> str:
+    def _decimal_of(self, texts: list[str], error_at: Callable[[int, str], ValueError]) -> str:
         """A number like 1.234 has a mark between thousands only on good evidence."""
-        marks = decimals_for(texts) or ["."]
+        marks = decimal_marks(texts) or ["."]
         decimal = self._likely_decimal if self._likely_decimal in marks else marks[0]
         other = "," if decimal == "." else "."
         grouped = [i for i, text in enumerate(texts) if other in text and number(text, decimal)]
         if (
             grouped
             and decimal != self._likely_decimal
-            and all(is_two_faced(texts[i]) for i in grouped)
+            and all(is_ambiguous(texts[i]) for i in grouped)
         ):
-            raise fault(
+            raise error_at(
                 grouped[0],
                 "may have a decimal mark or a mark between thousands. Give the decimal mark with "
                 "--decimal or decimal=",

@@ -17,7 +17,7 @@ def _warn(subject: str) -> None:
     warn(f"{subject} seems to sum up the others, but is taken as data. If so, remove it")
 
 
-def _sums_up(values: np.ndarray, place: int, is_named: bool) -> bool:
+def _is_total(values: np.ndarray, place: int, is_named: bool) -> bool:
     if not (own := np.nan_to_num(values[place])).any():
         return False
     with np.errstate(all="ignore"):
@@ -32,14 +32,14 @@ def _sums_up(values: np.ndarray, place: int, is_named: bool) -> bool:
 
 
 def warn_of_totals(values: np.ndarray, kind: str, labels: Sequence[Any]) -> None:
-    """In the first or last row of `values`, which is a `kind` of the file."""
+    """Look at the first and last row of `values`. `kind` is "row" or "column" in the file."""
     for place in {0, len(values) - 1}:
-        if _sums_up(values, place, bool(_NAME.fullmatch(label := str(labels[place])))):
+        if _is_total(values, place, bool(_NAME.fullmatch(label := str(labels[place])))):
             _warn(f"{kind} {label!r}")
 
 
 def warn_of_named_totals(mode: str, labels: Sequence[str]) -> None:
-    """Among the slices of a long table."""
+    """Look at the labels of a mode of a long table."""
     for label in labels:
         if _NAME.fullmatch(label) and label.lower() not in ("mean", "average"):
             _warn(f"the {mode} {label!r}")

@@ -1,4 +1,4 @@
-"""What the readers of files check before they trust them."""
+"""Checks of a file's contents that the readers share."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -50,8 +50,8 @@ def sparse_tensor(indices: np.ndarray, values: np.ndarray, shape: Any) -> Any:
     return scipy.sparse.coo_array((values, places), tuple(map(int, shape)))
 
 
-def chosen_key(shapes: Mapping[str, Sequence[int]], key: str | None) -> str:
-    """Of the numeric arrays in a file. Scalars and vectors need their key."""
+def choose_key(shapes: Mapping[str, Sequence[int]], key: str | None) -> str:
+    """The array to read: `key`, or else the only matrix or tensor among `shapes`."""
     if key is not None and key in shapes:
         return key
     tensors = [name for name, shape in shapes.items() if sum(n > 1 for n in shape) > 1]

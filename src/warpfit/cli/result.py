@@ -1,4 +1,4 @@
-"""A fit with all that is to be said about it."""
+"""A fitted model, with what the command reports about it as text, JSON and tables."""
 
 import re
 from dataclasses import dataclass
@@ -17,12 +17,12 @@ _LONGEST_NAME = 40
 
 
 @dataclass
-class Finding:
+class FitResult:
     source: str  # the data's name
     model: Any
     modes: list[Mode]
-    facts: dict[str, Any]
-    summary: list[str]
+    fields: dict[str, Any]  # of the JSON output
+    summary: list[str]  # lines of text
     columns: dict[str, Any]  # a value for each component, or None
     warnings: list[str]
     choice: Any = None  # from `select_rank`
@@ -42,14 +42,14 @@ class Finding:
         return "\n".join(lines)
 
     def as_json(self) -> dict[str, Any]:
-        found = self.facts | {"components": self.components.to_dict("records")}
+        found = self.fields | {"components": self.components.to_dict("records")}
         if self.choice:
             ranks = self.choice.table.reset_index().to_dict("records")
             found |= {"ranks": ranks, "reason": self.choice.reason}
         return found | {"warnings": self.warnings}
 
     def tables(self) -> dict[str, "pd.DataFrame"]:
-        """By file name."""
+        """Those of --export, by file name."""
         import pandas as pd
 
         found = {}

@@ -9,74 +9,71 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import warpfit as wf
-
-if TYPE_CHECKING:
-    from warpfit.cli.finding import Finding
-    from warpfit.data.inputs.wrappers import Labels
+from warpfit.cli.result import FitResult
+from warpfit.data.inputs.wrappers import Labels
+from warpfit.data.storage.container import check_room, is_ours
+from warpfit.data.storage.files import try_destination
+from warpfit.io.models.labels import encode
+from warpfit.runtime.warning import warn
 
 _EXPORTED = re.compile(r"(factor-\d+.*|components|core|ranks)\.csv")
-_NO_MODELS = dict.fromkeys([".npy", ".npz"], "a NumPy file")
-_NO_MODELS |= dict.fromkeys([".csv", ".tsv", ".xlsx"], "a table, as --export writes")
+_NOT_MODEL_SUFFIXES = dict.fromkeys([".npy", ".npz"], "a NumPy file")
+_NOT_MODEL_SUFFIXES |= dict.fromkeys([".csv", ".tsv", ".xlsx"], "a table, as --export writes")
 
 
 @contextmanager
-def noting_warnings() -> Iterator[list[str]]:
+def recording_warnings() -> Iterator[list[str]]:
     """Warnings are shown as usual, each once, and listed too."""
-    noted: list[str] = []
+    warned: list[str] = []
     show = warnings.showwarning
 
-    def note(message: Any, *details: Any, **more: Any) -> None:
-        if str(message) not in noted:
-            noted.append(str(message))
+    def record(message: Any, *details: Any, **more: Any) -> None:
+        if str(message) not in warned:
+            warned.append(str(message))
             show(message, *details, **more)
 
-    warnings.showwarning = note
+    warnings.showwarning = record
     try:
-        yield noted
+        yield warned
     finally:
         warnings.showwarning = show
 
 
-def _plain(value: Any) -> Any:
-    """JSON has no NaN."""
+def _json_safe(value: Any) -> Any:
+    """Arrays become lists, and NaN and infinity, which JSON lacks, become null."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items()}
+        return {name: _json_safe(item) for name, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [*map(_plain, value)]
+        return [*map(_json_safe, value)]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def print_json(facts: dict[str, Any]) -> None:
-    print(json.dumps(_plain(facts), default=str))
+def print_json(fields: dict[str, Any]) -> None:
+    print(json.dumps(_json_safe(fields), default=str))
 
 
 def check_model_destination(output: Path, *inputs: Path) -> None:
-    from warpfit.data.storage.container import is_ours
-    from warpfit.data.storage.files import try_destination
-
     try_destination(output, *inputs)
-    if kind := _NO_MODELS.get(output.suffix.lower()):
+    if kind := _NOT_MODEL_SUFFIXES.get(output.suffix.lower()):
         raise ValueError(f"a model is not {kind}. Use -o {output.with_suffix('.safetensors')}")
     if output.exists() and output.stat().st_size and not is_ours(output):
         raise ValueError(f"-o would replace {output}, which is no model. Give another name")
 
 
-def _real(path: Path) -> Path:
+def _realpath(path: Path) -> Path:
     return Path(os.path.realpath(path))  # `resolve` raises for a loop of links
 
 
 def _check_export(folder: Path, in_use: list[Path]) -> None:
-    from warpfit.data.storage.files import try_destination
-
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"--export needs a folder, but {folder} is a file")
     try_destination(folder / "components.csv" if folder.exists() else folder)
     for path in in_use:
-        if path.parent == _real(folder) and _EXPORTED.fullmatch(path.name):
+        if path.parent == _realpath(folder) and _EXPORTED.fullmatch(path.name):
             raise ValueError(f"--export could write over {path}. Give another folder")
     for path in folder.glob("*.csv"):
         if _EXPORTED.fullmatch(path.name):
@@ -94,15 +91,13 @@ class Outputs:
 
     def check(self, *inputs: Path, others: tuple[Path, ...] = ()) -> None:
         """Before the fit, so that no work is lost. `others` are further outputs."""
-        from warpfit.data.storage.files import try_destination
-
-        files = [_real(path) for path in (self.model, self.report, self.export, *others) if path]
+        files = [*map(_realpath, filter(None, (self.model, self.report, self.export, *others)))]
         if not (files or self.as_json):
             raise ValueError(
                 "say what to write: -o MODEL, --report FILE.html, --export DIR or --json"
             )
         if self.checkpoint:
-            files.append(_real(self.checkpoint))
+            files.append(_realpath(self.checkpoint))
         if len({*files}) < len(files):
             raise ValueError("two outputs have the same name. Give each its own")
         for path in filter(None, (self.checkpoint, self.report, *others)):
@@ -112,38 +107,35 @@ class Outputs:
         if self.report and self.report.suffix.lower() not in (".html", ".htm"):
             raise ValueError(f"--report writes a web page. Use {self.report.with_suffix('.html')}")
         if self.export:
-            _check_export(self.export, [*map(_real, inputs), *files])
+            _check_export(self.export, [*map(_realpath, inputs), *files])
 
-    def check_labels(self, labels: "Labels") -> None:
-        """Those that the model will hold."""
-        from warpfit.data.storage.container import check_room
-        from warpfit.io.models.labels import encode
-
+    def check_labels(self, labels: Labels) -> None:
+        """Before the fit: that the model's file has room for them."""
         if self.model:
             check_room(self.model, json.dumps([*map(encode, labels)]))
 
-    def publish(self, finding: "Finding", others: tuple[Path, ...] = ()) -> None:
+    def write(self, result: FitResult, others: tuple[Path, ...] = ()) -> None:
         written = []
         if self.model:
-            wf.save(finding.model, self.model)
+            wf.save(result.model, self.model)
             written.append(self.model)
         written += others
         if self.export:
             from warpfit.io.export import write_csv
 
-            _real(self.export).mkdir(exist_ok=True)
-            for name, table in finding.tables().items():
+            _realpath(self.export).mkdir(exist_ok=True)
+            for name, table in result.tables().items():
                 write_csv(self.export / name, table)
                 written.append(self.export / name)
             earlier = sorted({*self.export.iterdir()} - {*written})
             if stale := [path.name for path in earlier if _EXPORTED.fullmatch(path.name)]:
-                warnings.warn(f"{self.export} also holds {stale}, from another fit", stacklevel=1)
+                warn(f"{self.export} also holds {stale}, from another fit")
         if self.report:
             from warpfit.cli.report import write_report
 
-            write_report(self.report, finding)
+            write_report(self.report, result)
             written.append(self.report)
         if self.as_json:
-            print_json(finding.as_json() | {"files": written})
+            print_json(result.as_json() | {"files": written})
         elif not self.quiet:
-            print(finding.as_text(), *(f"wrote {path}" for path in written), sep="\n")
+            print(result.as_text(), *(f"wrote {path}" for path in written), sep="\n")

@@ -23,14 +23,15 @@ from warpfit.runtime.memory import parse_budget
 
 
 @dataclass
-class Launch:
+class Processes:
     device: str | torch.device
     group: Group
-    is_shared: bool
+    is_distributed: bool
 
-    def own_part(self, data: Labelled, max_memory: str | None) -> Labelled:
+    def local_shard(self, data: Labelled, max_memory: str | None) -> Labelled:
+        """This process's slices of `data`, in memory if they are on disk and fit."""
         values, group = data.values, self.group
-        if self.is_shared:
+        if self.is_distributed:
             if not isinstance(values, (np.ndarray, DiskArray)):
                 raise ValueError("sparse data cannot be sharded. Run warpfit without torchrun")
             if values.ndim < 2 or 0 in values.shape:  # which the fit refuses
@@ -44,13 +45,13 @@ class Launch:
             budget = parse_budget(max_memory) if on_host else None
             if values.nbytes <= spare_memory(torch.device("cpu"), budget):
                 values = np.asarray(values)
-        if self.is_shared:
+        if self.is_distributed:
             values = Shard(values, mode, data.values.shape, group)
         return data._replace(values=values)
 
 
-def _own_device(requested: str) -> torch.device:
-    processes, GPUs = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
+def _local_device(requested: str) -> torch.device:
+    processes, gpus = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
     if (device := choose_device(requested)).type == "cpu" or processes == 1:
         return device
     if ":" in requested:
@@ -58,30 +59,29 @@ def _own_device(requested: str) -> torch.device:
             f"{processes} processes cannot share {requested}. Leave out --device, and choose their "
             "GPUs with CUDA_VISIBLE_DEVICES"
         )
-    if processes > GPUs:
+    if processes > gpus:
         raise ValueError(
-            f"{processes} processes need a GPU each, but PyTorch sees {GPUs}. Start fewer, or "
+            f"{processes} processes need a GPU each, but PyTorch sees {gpus}. Start fewer, or "
             "give --device cpu"
         )
     return choose_device(f"cuda:{os.environ['LOCAL_RANK']}")
 
 
 @contextmanager
-def launched(device: str) -> Iterator[Launch]:
-    """Only the first process shows warnings."""
+def join_processes(device: str) -> Iterator[Processes]:
+    """Join torchrun's process group, if there is one. Only its first process shows warnings."""
     if not (dist.is_available() and dist.is_torchelastic_launched()):
-        yield Launch(
-            device if device == "auto" else choose_device(device), Group(), is_shared=False
-        )
+        chosen = device if device == "auto" else choose_device(device)
+        yield Processes(chosen, Group(), is_distributed=False)
         return
-    if (own := _own_device(device)).type == "cuda":
+    if (own := _local_device(device)).type == "cuda":
         torch.cuda.set_device(own)
     dist.init_process_group("nccl" if own.type == "cuda" else "gloo")
     if dist.get_rank():
         warnings.simplefilter("ignore")
     group = Group(dist.group.WORLD, own)
     try:
-        yield Launch(own, group, is_shared=True)
+        yield Processes(own, group, is_distributed=True)
     except BaseException:
         if own.type == "cpu":  # NCCL could wait for the others
             group.close()
@@ -89,6 +89,6 @@ def launched(device: str) -> Iterator[Launch]:
     group.close()
 
 
-def resumption(checkpoint: Path | None) -> list[str]:
+def resume_note(checkpoint: Path | None) -> list[str]:
     """A line for the summary of a fit that is about to start, if it will resume."""
     return [f"resumed from {checkpoint}"] if checkpoint and checkpoint.exists() else []
