@@ -71,7 +71,7 @@ def check_processes_may_differ_in_layout_and_memory():
         return as_dtensor(own.mT.contiguous().mT if IS_LAST else own, 1, x.shape)
 
     with (
-        patch.object(dense_source.DenseSource, "_can_be_held", lambda _: RANK > 0),
+        patch.object(dense_source.DenseBuilder, "_fits_on_device", lambda _: RANK > 0),
         patch.object(stream, "_LARGEST_SLAB", 4000),
     ):
         for name in FITS:

@@ -14,7 +14,7 @@ import torch
 
 import warpfit as wf
 from tests.helpers import low_rank
-from warpfit.data.inputs.source import Source
+from warpfit.data.operands.make.dense import DenseBuilder
 from warpfit.data.storage import container, files
 from warpfit.runtime import host
 from warpfit.runtime.memory import working_on
@@ -53,7 +53,7 @@ def test_options_and_outputs_are_checked_before_any_fit(arguments, words, warpfi
     Path("link").symlink_to("no/m"), Path("loop").symlink_to("loop")
     Path("out/factor-0-sample.csv").mkdir(parents=True)
     before = sorted(os.listdir())
-    monkeypatch.setattr(Source, "operand", lambda *_, **__: pytest.fail("a fit began"))
+    monkeypatch.setattr(DenseBuilder, "operand", lambda *_, **__: pytest.fail("a fit began"))
     status, out, err = warpfit("nmf", "m.npy", "-r", "2:3", *arguments.split())
     assert (status, out, err.count("\n"), sorted(os.listdir())) == (1, "", 1, before)
     assert words in err
@@ -136,7 +136,7 @@ def test_too_many_labels_are_refused_before_the_fit(warpfit, monkeypatch):
     monkeypatch.setattr(container, "_LARGEST_DETAILS", 1000)
     with pytest.raises(ValueError, match=r"its labels take 1\.\d KB"):
         wf.save(model, "m")
-    monkeypatch.setattr(Source, "operand", lambda *_, **__: pytest.fail("a fit began"))
+    monkeypatch.setattr(DenseBuilder, "operand", lambda *_, **__: pytest.fail("a fit began"))
     assert "its labels take" in warpfit("cp", "t.csv", "-r", 1, "-o", "m")[2]
 
 

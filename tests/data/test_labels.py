@@ -175,7 +175,9 @@ def test_estimators_refuse_numbered_columns_in_another_order(make, tmp_path):
 def test_column_names_are_checked_before_the_work(monkeypatch):
     x = pd.DataFrame(abs(blobs(20, 3)[0]), columns=[*"abc"])
     model = wf.NMF(1).fit(x)
-    monkeypatch.setattr(wf.NMF, "_operand", lambda *_: pytest.fail("the work began"))
+    monkeypatch.setattr(
+        "warpfit.estimators.nmf.operand_of", lambda *_: pytest.fail("the work began")
+    )
     with pytest.raises(ValueError, match="unseen at fit time"):
         model.transform(x.rename(columns={"a": "z"}))
     with pytest.raises(TypeError, match="string names"):

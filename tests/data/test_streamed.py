@@ -45,7 +45,7 @@ def force(monkeypatch, loads):
             create(self, *arguments)
             self._spare = spare
 
-        monkeypatch.setattr(dense_source.DenseSource, "_can_be_held", lambda _: False)
+        monkeypatch.setattr(dense_source.DenseBuilder, "_fits_on_device", lambda _: False)
         monkeypatch.setattr(stream, "_LARGEST_SLAB", 8000)
         monkeypatch.setattr(stream, "axis_to_cut", lambda array, _: axis % array.ndim)
         monkeypatch.setattr(stream.Stream, "__init__", created)

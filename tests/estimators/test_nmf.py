@@ -14,7 +14,6 @@ from sklearn.utils.estimator_checks import check_estimator
 import warpfit as wf
 from tests.helpers import distance
 from tests.nmf import RULES, divergence_of, planted, quotient_sums
-from warpfit.solvers.nmf import restarts
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -153,7 +152,7 @@ def test_restarts_keep_the_best_whatever_fits_at_once(rule, device, monkeypatch)
     one, many = fit().fit(x), fit(n_init=9).fit(x)
     assert many.reconstruction_err_ < one.reconstruction_err_
     assert np.array_equal(fit(n_init=9).fit(x).components_, many.components_)
-    monkeypatch.setattr(restarts, "_MOST_AT_ONCE", 4)
+    monkeypatch.setattr("warpfit.solvers.nmf.fit._LARGEST_WAVE", 4)
     assert distance(fit(n_init=9).fit(x).components_, many.components_) < 1e-6
 
 

@@ -8,21 +8,23 @@ import torch
 
 import warpfit as wf
 from tests.helpers import DTYPES, distance, low_rank
-from warpfit.data.inputs.source import Source
+from warpfit.data.inputs.source import Placement, Source
+from warpfit.data.operands.make import make_operand
 from warpfit.ops import als_update, fold_update
-from warpfit.runtime.cuda.graph import Replay
-from warpfit.solvers.als import compiled, sweeps
+from warpfit.runtime.cuda.graph import Graphs
+from warpfit.solvers.als import compiled
 from warpfit.solvers.als.folds import Folds
 from warpfit.solvers.als.settings import Settings
-from warpfit.solvers.als.trials import Trial, fit_trials
+from warpfit.solvers.als.trials import Trial, Trials
 from warpfit.solvers.als.updates import updates_for
+from warpfit.solvers.driver import Driver
 
 X = low_rank((14, 9, 12), 3, noise=0.1, draw="standard_normal")
 
 
 def folds_of(x, count, dtype=torch.float64, device="cpu"):
-    whole = Source(x, None).operand(dtype, torch.device(device), "highest", None)
-    return Folds(whole, count, np.random.default_rng(0), None)
+    whole = make_operand(Source(x, None), Placement(dtype, torch.device(device)))
+    return Folds(whole, count, np.random.default_rng(0))
 
 
 @pytest.mark.parametrize("shape", [(14, 9, 12), (2, 3, 30), (20, 7), (4, 5, 3, 6)])
@@ -51,18 +53,14 @@ def test_blocks_take_the_steps_of_a_normal_matrix_for_each_row(
     shape, ranks, count, nonnegative, dtype, device, monkeypatch
 ):
     # No graph, which compute-sanitizer's uncached memory would not allow.
-    monkeypatch.setattr(
-        sweeps, "Replay", lambda step, place, **_: Replay(step, place, capture=False)
-    )
+    monkeypatch.setattr(Graphs, "replay", lambda _, step, *__, **___: step)
     monkeypatch.setattr(compiled, "applies", lambda *_: False)
     x = low_rank(shape, 3, noise=0.2)
     settings = Settings(range(len(shape)), 6, 0, 0.01, updates_for(len(shape), nonnegative))
 
     def fitted(chosen, dtype, device):
         trials = [Trial(fold, rank, 7) for fold in chosen for rank in ranks]
-        return dict(
-            fit_trials(folds_of(x, count, dtype, device), trials, settings, None, lambda: 0)
-        )
+        return dict(Trials(folds_of(x, count, dtype, device), trials, settings).results(Driver()))
 
     for chosen in ([0, count - 1], [-1]):
         found = fitted(chosen, dtype, device)
@@ -85,7 +83,7 @@ def test_a_fold_is_fitted_in_a_graph_as_cp_fits_it_with_a_mask(device):
         Settings(range(3), 500, 1e-10, 0, updates_for(3)),
     )
     trials = [Trial(fold, 3, seed) for fold in range(3) for seed in range(4)]
-    fits = dict(fit_trials(folds, trials, settings, None, lambda: 0))
+    fits = dict(Trials(folds, trials, settings).results(Driver()))
     for fold, part in enumerate(folds.training):
         mask = part.ttm_chain([None] * 3).numpy(force=True) != 0
         found = min(fits[trial].traces[0].rel_error for trial in trials if trial.fold == fold)

@@ -1,6 +1,5 @@
 """Consensus NMF: the components that recur across many restarts."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,14 +19,15 @@ from warpfit.estimators.nmf.options import (
     operand_of,
     settings_of,
     source_of,
-    warn_of_no_convergence,
+    warn_unless,
 )
 from warpfit.runtime.memory import require, working_on
 from warpfit.runtime.precision import Precision
-from warpfit.runtime.warning import keeping_filters
+from warpfit.runtime.warning import keeping_filters, warn
+from warpfit.solvers.driver import Driver
 from warpfit.solvers.nmf.encode import encode
+from warpfit.solvers.nmf.fit import Nmf
 from warpfit.solvers.nmf.problem import Problem
-from warpfit.solvers.nmf.restarts import Restarts
 from warpfit.solvers.subspace import eigenpairs, unit_rows
 
 _NEIGHBOUR_SHARE = 0.3  # of the restarts
@@ -67,8 +67,7 @@ def _recurring(distances: np.ndarray, rank: int, n_init: int) -> np.ndarray:
     kept = np.flatnonzero(nearest.mean(1) <= _FARTHEST)
     if len(kept) > rank:
         return kept
-    message = "almost no component recurs across the restarts. Lower n_components, or raise n_init"
-    warnings.warn(message, stacklevel=4)
+    warn("almost no component recurs across the restarts. Lower n_components, or raise n_init")
     return np.arange(len(distances))
 
 
@@ -123,24 +122,20 @@ def consensus_nmf(
     n_init, rng = checks.starts(n_init, 2), legacy_generator(random_state)
     settings = settings_of("cd" if beta_of(beta_loss) == 2 else "mu", beta_loss, tol, max_iter)
     source = source_of(x, "x")
-    names = source.labels
     if source.shards.mode is not None:
         raise ValueError("a consensus cannot take sharded data. Use one process, which streams it")
     require_room_to_cluster(rank, n_init)
     chosen = source.device_for(device, rank, n_init * settings.likely_sweeps)
+    placement = source.placement(dtype, chosen, precision, max_memory)
     with working_on(chosen):
-        operand = operand_of(
-            source, rank, settings, chosen, dtype=dtype, precision=precision, max_memory=max_memory
-        )
-        warn_of_unseen_slices(operand, names, [0, 1])
+        operand = operand_of(source, placement, rank, settings)
+        warn_of_unseen_slices(operand, source, [0, 1])
         found, converged = {}, 0
-        for fitted in Restarts(Problem(operand, settings), rank, n_init, "random", rng).each(
-            progress
-        ):
+        method = Nmf(Problem(operand, settings), rank, n_init, "random", rng)
+        for fitted in Driver(progress).each(method):
             found[fitted.number] = unit_rows(fitted.factors[1].double())[0]
             converged += fitted.converged
-        if 2 * converged < n_init:
-            warn_of_no_convergence(settings)
+        warn_unless(2 * converged >= n_init, settings)
         pooled = torch.cat([found.pop(number) for number in range(n_init)])
         with keeping_filters("Number of distinct clusters"):
             components, stability = _clustered(pooled, rank, n_init, rng)
@@ -156,6 +151,6 @@ def consensus_nmf(
             stability=stability[order.numpy(force=True)],
             labels=usages.argmax(1).where(usages.any(1), -1).numpy(force=True),
             rel_error=rel_error,
-            sample_names=names[0],
-            feature_names=names[1],
+            sample_names=source.labels[0],
+            feature_names=source.labels[1],
         )

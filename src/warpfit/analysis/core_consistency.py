@@ -4,14 +4,14 @@ import math
 
 import torch
 
-from warpfit.data.operands.protocols import Operand
+from warpfit.data.operands.protocols import TtmOperand
 from warpfit.ops.multilinear import mode_products
 from warpfit.solvers.als.state import State
 
 _MOST_CELLS = 1 << 24
 
 
-def core_consistency(operand: Operand, fit: State) -> float:
+def core_consistency(operand: TtmOperand, fit: State) -> float:
     """100 if the best Tucker core for the model's factors is its diagonal one, and less if not.
 
     Missing cells take the model's values. It is NaN for a matrix, or a core too large to form.

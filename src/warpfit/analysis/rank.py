@@ -12,17 +12,20 @@ from warpfit.analysis.rank_rule import recommended
 from warpfit.analysis.rank_table import compared
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.source import Source
+from warpfit.data.inputs.work import likely_sweeps
 from warpfit.data.operands.dense import DenseOperand
-from warpfit.data.operands.work import likely_sweeps
+from warpfit.data.operands.make import make_operand
+from warpfit.data.operands.make.sparse import densified
 from warpfit.decomposition import options
 from warpfit.decomposition.cp_init import update_order
 from warpfit.decomposition.cp_model import CPModel
 from warpfit.decomposition.cp_result import as_model, warn_if_degenerate
-from warpfit.runtime.memory import parse_budget, working_on
-from warpfit.runtime.precision import Precision, check_precision
+from warpfit.runtime.memory import working_on
+from warpfit.runtime.precision import Precision
 from warpfit.solvers.als.folds import Folds
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.updates import updates_for
+from warpfit.solvers.driver import warn_of_no_convergence
 
 _MOST_FOLDS = 100
 _MOST_RANKS = 1000
@@ -89,9 +92,8 @@ def select_rank(
         raise ValueError(f"x must have at least two modes longer than 1, but has shape {shape}")
     if len(sizes) == 2:  # a higher rank adds nothing to a matrix
         ranks = [rank for rank in ranks if rank <= min(sizes)] or ranks[:1]
-    names, labels = source.names, source.labels
-    bounded = options.nonnegative_modes(is_nmf or nonnegative, names)
-    standard = options.standard_for(center, scale, names, bounded)
+    bounded = options.nonnegative_modes(is_nmf or nonnegative, source.names)
+    standard = options.standard_for(center, scale, source.names, bounded)
     if is_nmf and (len(shape) != 2 or standard or ridge or mask is not None):
         raise ValueError(
             "model='nmf' takes a matrix, with NaN in missing cells, and no mask, center, scale or "
@@ -104,31 +106,29 @@ def select_rank(
         ridge=checks.non_negative(ridge, "ridge"),
         updates=updates_for(len(shape), bounded),
     )
-    check_precision(precision)
-    kind, count = source.dtype_for(dtype), len(ranks) * n_init * (n_folds + 1)
+    count = len(ranks) * n_init * (n_folds + 1)
     sweeps = count * likely_sweeps(settings.max_iter, settings.tol)
     chosen = source.device_for(device, sum(ranks) // len(ranks), sweeps)
-    budget, rng = parse_budget(max_memory), checks.generator(random_state)
+    placement = source.placement(dtype, chosen, precision, max_memory)
+    rng = checks.generator(random_state)
 
     with working_on(chosen):
-        source = source.densified(kind, chosen, budget)
-        whole = source.operand(kind, chosen, precision, budget, standard)
+        whole = make_operand(densified(source, placement), placement, standard)
         assert isinstance(whole, DenseOperand)
         if whole.missing:
-            options.warn_of_unseen_slices(whole, labels, range(len(shape)))
+            options.warn_of_unseen_slices(whole, source, range(len(shape)))
             settings = replace(settings, ridge=settings.ridge * whole.missing.observed_share)
-        folds, seeds = Folds(whole, n_folds, rng, budget), rng.integers(2**63, size=n_init).tolist()
-        table, fits = compared(folds, ranks, seeds, settings, budget, progress)
+        folds, seeds = Folds(whole, n_folds, rng), rng.integers(2**63, size=n_init).tolist()
+        table, fits = compared(folds, ranks, seeds, settings, progress)
         del folds
         rank, reason = recommended(table, by_stability=len(sizes) > 2, lowest=is_nmf)
         if not is_nmf:
             warn_if_degenerate(whole, fits[rank][0])
         models = {
-            r: as_model(x, (names, labels), whole, fits[r], settings, None, standard, ridge)
-            for r in ranks
+            r: as_model(source, whole, fits[r], settings, None, standard, ridge) for r in ranks
         }
     if tol and not models[rank].converged:
-        options.warn_of_no_convergence(model.upper(), max_iter)
+        warn_of_no_convergence(model.upper(), max_iter)
     if is_nmf:
         given = {"dtype": dtype, "precision": precision, "device": device}
         table = table.drop(columns="core_consistency")

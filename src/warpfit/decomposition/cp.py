@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -11,19 +12,19 @@ import torch
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.labels import mode_set
 from warpfit.data.inputs.source import Source
-from warpfit.data.operands.protocols import Operand
-from warpfit.data.operands.work import likely_sweeps
+from warpfit.data.inputs.work import likely_sweeps
+from warpfit.data.operands.make import make_operand
+from warpfit.data.storage.checkpoint import checkpoint_for
 from warpfit.decomposition import options
 from warpfit.decomposition.cp_init import check_init, update_order
 from warpfit.decomposition.cp_model import CPModel
 from warpfit.decomposition.cp_result import as_model, warn_if_degenerate
-from warpfit.decomposition.job import checkpoint_for, shared_callback
-from warpfit.runtime.memory import parse_budget, working_on
-from warpfit.runtime.precision import Precision, check_precision
-from warpfit.solvers.als.search import bytes_to_start, search
+from warpfit.runtime.memory import working_on
+from warpfit.runtime.precision import Precision
+from warpfit.solvers.als.search import least_workspace, search
 from warpfit.solvers.als.settings import Settings
-from warpfit.solvers.als.sweeps import bytes_needed
 from warpfit.solvers.als.updates import updates_for
+from warpfit.solvers.driver import Driver, warn_of_no_convergence
 
 
 def cp(
@@ -86,27 +87,20 @@ def cp(
     source = Source(x, mask)
     shape, group = source.shape, source.shards.group
     rank, n_init = checks.at_least(rank, "rank", 1), checks.starts(n_init)
-    mode_names, labels = source.names, source.labels
-    bounded = options.nonnegative_modes(nonnegative, mode_names)
-    fixed = mode_set(fixed_modes, mode_names, "fixed_modes")
-    check_precision(precision)
-    callback = shared_callback(callback, group)
+    bounded = options.nonnegative_modes(nonnegative, source.names)
+    fixed = mode_set(fixed_modes, source.names, "fixed_modes")
     max_iter, tol = checks.at_least(max_iter, "max_iter", 1), checks.non_negative(tol, "tol")
-    is_default, dtype = dtype is None, source.dtype_for(dtype)
+    ridge, rng = (
+        checks.non_negative(ridge, "ridge"),
+        group.broadcast(checks.generator(random_state)),
+    )
     device = source.device_for(device, rank, n_init * likely_sweeps(max_iter, tol))
-    budget, rng = parse_budget(max_memory), group.of_first(checks.generator(random_state))
-    standard = options.standard_for(center, scale, mode_names, bounded)
+    placement = source.placement(dtype, device, precision, max_memory)
+    standard = options.standard_for(center, scale, source.names, bounded)
 
     with working_on(device):
         given = check_init(init, source, rank, fixed)
-        settings = Settings(
-            modes=update_order(shape, fixed, given),
-            max_iter=max_iter,
-            tol=tol,
-            ridge=checks.non_negative(ridge, "ridge"),
-            updates=updates_for(len(shape), bounded),
-            watched=callback is not None,
-        )
+        start, modes = given or init, update_order(shape, fixed, given)
         saving = checkpoint_for(
             checkpoint,
             group,
@@ -115,36 +109,37 @@ def cp(
             shape=shape,
             rank=rank,
             n_init=n_init,
-            ridge=settings.ridge,
+            ridge=ridge,
             fixed_modes=sorted(fixed),
             nonnegative=bounded,
             center=standard.center_mode,
             scale=standard.scale_mode,
-            init=given or init,
-            max_iter=settings.max_iter,
-            tol=settings.tol,
-            dtype=dtype,
+            init=start,
+            max_iter=max_iter,
+            tol=tol,
+            dtype=placement.dtype,
             precision=precision,
         )
-        dtype = saving.dtype_for(dtype, is_default)
+        driver, updates = (
+            Driver(progress, callback, saving, group),
+            updates_for(len(shape), bounded),
+        )
+        settings = Settings(modes, max_iter, tol, ridge, updates, driver.has_callback)
 
-        def needs(operand: Operand) -> int:
-            to_start = bytes_to_start(operand, rank, given or init, settings)
-            return max(bytes_needed(operand, rank, 1, settings), to_start)
+        workspace = partial(least_workspace, rank=rank, init=start, settings=settings)
+        operand = make_operand(source, saving.adopt(placement, dtype), standard, workspace)
+        options.warn_of_unseen_slices(operand, source, sorted(modes))
 
-        operand = source.operand(dtype, device, precision, budget, standard, needs)
-        share = operand.missing.observed_share if operand.missing else 1
-        options.warn_of_unseen_slices(operand, labels, sorted(settings.modes))
         # With missing cells the squared error has fewer terms, so the penalty shrinks with it.
-        settings = replace(settings, ridge=settings.ridge * share)
-        shown = False if group.rank else progress
+        share = operand.missing.observed_share if operand.missing else 1
+        settings = replace(settings, ridge=ridge * share)
         with saving.resuming():
-            start = given or init
-            found = search(operand, rank, n_init, start, settings, rng, shown, callback, saving)
-        fits, ridge = found.fits, ridge or found.ridge / share
-        model = as_model(x, (mode_names, labels), operand, fits, settings, given, standard, ridge)
-        warn_if_degenerate(operand, fits[0])
+            fits, used_ridge = search(operand, rank, n_init, start, settings, rng, driver)
 
-    if settings.tol > 0 and not (model.converged or found.interrupted):
-        options.warn_of_no_convergence("CP", max_iter)
+        model = as_model(
+            source, operand, fits, settings, given, standard, ridge or used_ridge / share
+        )
+        warn_if_degenerate(operand, fits[0])
+    if tol > 0 and not (model.converged or driver.interrupted):
+        warn_of_no_convergence("CP", max_iter)
     return model

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from warpfit.data.operands.protocols import Operand
+from warpfit.data.operands.protocols import FullOperand
 from warpfit.decomposition.model import Decomposition
 from warpfit.ops.reconstruct import reconstruct
 from warpfit.solvers.loadings import cp_loadings
@@ -104,7 +104,7 @@ class CPModel(Decomposition):
     def _reconstruct(self, weights: Tensor, *factors: Tensor) -> Tensor:
         return reconstruct([factor.T for factor in (factors[0] * weights, *factors[1:])])
 
-    def _loadings(self, operand: Operand, mode: int) -> Tensor:
+    def _loadings(self, operand: FullOperand, mode: int) -> Tensor:
         scales, factors = self._float64(self.weights, operand.device), []
         for m, factor in enumerate(self.factors):
             if m == mode:

@@ -1,18 +1,17 @@
 """Turn the solver's best model into the user's: order, signs, units and warnings."""
 
-import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from warpfit.data.inputs.arrays import like
-from warpfit.data.inputs.wrappers import Labels, Names
+from warpfit.data.inputs.arrays import like, times_power_of_two
+from warpfit.data.inputs.source import Source
 from warpfit.data.operands.make.standard import Standard
-from warpfit.data.operands.protocols import Operand, times_power_of_two
+from warpfit.data.operands.protocols import CPOperand
 from warpfit.decomposition.congruence import recurrence
 from warpfit.decomposition.cp_model import CPModel
+from warpfit.runtime.warning import warn
 from warpfit.solvers.als.runaway import growth, relative_weights
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start
@@ -23,7 +22,7 @@ _MOST_GROWTH = 2  # of the root mean square, from the observed cells to all
 
 
 def _standard_form(
-    operand: Operand, best: State, settings: Settings, given: Start | None
+    operand: CPOperand, best: State, settings: Settings, given: Start | None
 ) -> tuple[Tensor, list[Tensor]]:
     """Weights and factors `(size, rank)`, on the host.
 
@@ -52,18 +51,17 @@ def _standard_form(
 
 
 def as_model(
-    x: Any,
-    naming: tuple[Names, Labels],
-    operand: Operand,
+    source: Source,
+    operand: CPOperand,
     fits: Sequence[State],
     settings: Settings,
     given: Start | None,
     standard: Standard,
     ridge: float,
 ) -> CPModel:
-    """From the first of `fits`. `x` and `ridge` are the user's, and `naming` is that of `x`."""
+    """From the first of `fits`. `ridge` is in the user's terms."""
     weights, factors = _standard_form(operand, fits[0], settings, given)
-    (trace,), (mode_names, labels) = fits[0].traces, naming
+    (trace,), x = fits[0].traces, source.original
     return CPModel(
         weights=like(weights, x),
         factors=[like(factor, x) for factor in factors],
@@ -71,8 +69,8 @@ def as_model(
         history=trace.history(),
         n_iter=fits[0].sweeps,
         converged=trace.converged,
-        mode_names=mode_names,
-        labels=labels,
+        mode_names=source.names,
+        labels=source.labels,
         nonnegative=tuple(settings.nonnegative),
         center=standard.center,
         scale=standard.scale,
@@ -81,16 +79,15 @@ def as_model(
     )
 
 
-def warn_if_degenerate(operand: Operand, best: State) -> None:
+def warn_if_degenerate(operand: CPOperand, best: State) -> None:
     """Warn of components that grow in missing cells, or while they cancel each other."""
     if operand.squared_norm == 0:
         return
     if operand.missing and (grown := growth(operand, best)) > _MOST_GROWTH:
-        warnings.warn(
+        warn(
             f"the CP model is over {grown:.2g} times as large in the missing cells as the data, "
             "so do not trust its values there. Use several starts (n_init=8), set ridge, or lower "
-            "the rank",
-            stacklevel=3,
+            "the rank"
         )
         return
     if sum(size > 1 for size in operand.shape) < 3:
@@ -98,9 +95,8 @@ def warn_if_degenerate(operand: Operand, best: State) -> None:
     shares = relative_weights(operand, best)
     large = torch.minimum(shares[:, None], shares) > 0.1
     if (large & (best.cosines() < -0.85)).any() or shares.square().sum() > 20:
-        warnings.warn(
+        warn(
             "the CP model is degenerate: some components are large and cancel each other, so do "
             "not interpret them one by one. Set ridge (1e-3 is a good start) or nonnegative, or "
-            "lower the rank",
-            stacklevel=3,
+            "lower the rank"
         )

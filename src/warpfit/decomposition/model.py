@@ -12,13 +12,14 @@ from torch import Tensor
 
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.alignment import aligned
-from warpfit.data.inputs.arrays import as_array, float_type, like, to_tensor
+from warpfit.data.inputs.arrays import as_array, float_type, like, times_power_of_two, to_tensor
 from warpfit.data.inputs.labels import labels_of, mode_of
-from warpfit.data.inputs.source import Source
+from warpfit.data.inputs.source import Placement, Source
 from warpfit.data.inputs.wrappers import Labelled, Labels, Names, unwrapped
+from warpfit.data.operands.make import make_operand
 from warpfit.data.operands.make.standard import Standard
-from warpfit.data.operands.protocols import Operand, times_power_of_two
-from warpfit.decomposition.job import require_same
+from warpfit.data.operands.protocols import FullOperand, Operand
+from warpfit.data.storage.checkpoint import require_same
 from warpfit.decomposition.options import warn_of_unseen_slices
 from warpfit.products.inputs import common_device, common_dtype
 from warpfit.runtime.memory import require, working_on
@@ -55,7 +56,7 @@ class Decomposition:
     def _reconstruct(self, weights_or_core: Tensor, /, *factors: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def _loadings(self, operand: Operand, mode: int) -> Tensor:
+    def _loadings(self, operand: FullOperand, mode: int) -> Tensor:
         raise NotImplementedError
 
     @property
@@ -145,15 +146,15 @@ class Decomposition:
         require_same(source.shards.group, mode=mode, model=[*arrays, self.center, self.scale])
         with working_on(chosen):
             standard = partial(Standard.for_new_slices, self.center, self.scale, mode)
-            placed = partial(source.operand, device=chosen, precision="highest", budget=None)
             wide = float_type(source.values) is None and source.dtype_for(None) == torch.float64
-            operand = placed(
-                torch.float64 if wide else dtype, standard=standard(), needs=_workspace_bytes
-            )
+            placement = Placement(torch.float64 if wide else dtype, chosen)
+            operand = make_operand(source, placement, standard(), _workspace_bytes)
             if operand.missing and operand.dtype != torch.float64:  # a row may be near singular
                 del operand
-                operand = placed(torch.float64, standard=standard(), needs=_workspace_bytes)
-            warn_of_unseen_slices(operand, source.labels, [mode], "new")
+                operand = make_operand(
+                    source, Placement(torch.float64, chosen), standard(), _workspace_bytes
+                )
+            warn_of_unseen_slices(operand, source, [mode])
             loadings = times_power_of_two(self._loadings(operand, mode), operand.exponent)
             return like(loadings.to(dtype).contiguous(), new)
 

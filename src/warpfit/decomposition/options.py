@@ -1,6 +1,5 @@
 """The arguments that `cp` and `tucker` share."""
 
-import warnings
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -13,9 +12,10 @@ from warpfit.data.inputs.alignment import Arrangement, aligned_factor, arrangeme
 from warpfit.data.inputs.arrays import as_array, to_tensor
 from warpfit.data.inputs.labels import mode_of, mode_set
 from warpfit.data.inputs.source import Source
-from warpfit.data.inputs.wrappers import Labels, Names, is_instance, unwrapped
+from warpfit.data.inputs.wrappers import Names, is_instance, unwrapped
 from warpfit.data.operands.make.standard import Standard
 from warpfit.data.operands.protocols import Operand
+from warpfit.runtime.warning import warn
 
 _MOST_NAMED = 10
 
@@ -97,25 +97,15 @@ def init_array(part: Any, name: str, wanted: tuple[int, ...]) -> Tensor:
     return tensor
 
 
-def warn_of_unseen_slices(
-    operand: Operand, labels: Labels, modes: Iterable[int], name: str = "x"
-) -> None:
+def warn_of_unseen_slices(operand: Operand, source: Source, modes: Iterable[int]) -> None:
     if operand.missing is None:
         return
     for mode in modes:
         if unseen := (~operand.missing.seen[mode]).nonzero()[:, 0].tolist():
-            shown, known = unseen[:_MOST_NAMED], labels[mode]
+            shown, known = unseen[:_MOST_NAMED], source.labels[mode]
             names = ", ".join(map(str, shown if known is None else known[shown]))
             more = f" and {len(unseen) - len(shown):,} more" if len(unseen) > len(shown) else ""
-            warnings.warn(
-                f"along mode {mode}, {name} has no observed cell in slice {names}{more}. Such a "
-                "slice gets zero loadings",
-                stacklevel=3,
+            warn(
+                f"along mode {mode}, {source.name} has no observed cell in slice {names}{more}. "
+                "Such a slice gets zero loadings"
             )
-
-
-def warn_of_no_convergence(method: str, max_iter: int) -> None:
-    from sklearn.exceptions import ConvergenceWarning  # importing it takes a second
-
-    message = f"{method} did not converge in {max_iter} sweeps. Raise max_iter or tol"
-    warnings.warn(message, ConvergenceWarning, stacklevel=3)

@@ -10,22 +10,23 @@ import numpy as np
 import torch
 
 from warpfit.data.inputs import checks
-from warpfit.data.inputs.arrays import like
+from warpfit.data.inputs.arrays import like, times_power_of_two
 from warpfit.data.inputs.source import Source
-from warpfit.data.operands.protocols import Operand, times_power_of_two
+from warpfit.data.inputs.work import likely_sweeps
+from warpfit.data.operands.make import make_operand
+from warpfit.data.operands.protocols import TtmOperand
 from warpfit.data.operands.sparse import NO_TUCKER
-from warpfit.data.operands.work import likely_sweeps
+from warpfit.data.storage.checkpoint import checkpoint_for
 from warpfit.decomposition import options
-from warpfit.decomposition.job import checkpoint_for, shared_callback
 from warpfit.decomposition.tucker_init import begin, check_init, check_ranks, resume
 from warpfit.decomposition.tucker_model import TuckerModel
 from warpfit.decomposition.tucker_result import standard_form, without_idle_slices
 from warpfit.ops.multilinear import converted, transposes
-from warpfit.runtime.memory import parse_budget, require, working_on
-from warpfit.runtime.precision import Precision, check_precision
-from warpfit.runtime.progress import progress_bar
+from warpfit.runtime.memory import require, working_on
+from warpfit.runtime.precision import Precision
+from warpfit.solvers.driver import Driver, warn_of_no_convergence
 from warpfit.solvers.history import error_history
-from warpfit.solvers.tucker.fit import Course, fit
+from warpfit.solvers.tucker.fit import Tucker
 from warpfit.solvers.tucker.hooi import Hooi
 from warpfit.solvers.tucker.ranks import bases_within
 from warpfit.solvers.tucker.start import Ranks
@@ -69,8 +70,7 @@ def tucker(
     """
     source = Source(x, mask)
     shape, order, group = source.shape, len(source.shape), source.shards.group
-    mode_names, labels = source.names, source.labels
-    bounded = options.nonnegative_modes(nonnegative, mode_names)
+    bounded = options.nonnegative_modes(nonnegative, source.names)
     if source.stored_only:
         raise ValueError(NO_TUCKER)
     if (rank is None) == (rel_error is None):
@@ -81,15 +81,13 @@ def tucker(
     else:
         rel_error = _check_bound(rel_error, bounded, init)
     max_iter, tol = checks.at_least(max_iter, "max_iter", 1), checks.non_negative(tol, "tol")
-    check_precision(precision)
-    callback = shared_callback(callback, group)
-    is_default, dtype = dtype is None, source.dtype_for(dtype)
     # Ranks that are yet to be chosen are taken to be an eighth of the sizes.
     guess = [size // 8 + 1 for size in shape] if rel_error else ranks
     sweeps = likely_sweeps(max_iter, tol, _USUAL_SWEEPS * (_SLOWER if bounded else 1))
     device = source.device_for(device, max(rank or 0 for rank in guess), sweeps, _SLOWER)
-    budget, rng = parse_budget(max_memory), group.of_first(checks.generator(random_state))
-    standard = options.standard_for(center, scale, mode_names, bounded)
+    placement = source.placement(dtype, device, precision, max_memory)
+    rng = group.broadcast(checks.generator(random_state))
+    standard = options.standard_for(center, scale, source.names, bounded)
     saving = checkpoint_for(
         checkpoint,
         group,
@@ -104,51 +102,35 @@ def tucker(
         init=init if rel_error else start,
         max_iter=max_iter,
         tol=tol,
-        dtype=dtype,
+        dtype=placement.dtype,
         precision=precision,
     )
-    dtype = saving.dtype_for(dtype, is_default)
+    driver = Driver(progress, callback, saving, group)
 
-    def record() -> dict[str, Any]:
-        factors = source.shards.joined(sweeper.factors)
-        return {"course": vars(course), "core": sweeper.core, "factors": factors}
-
-    def observe() -> bool:
-        sweeps, error = len(course.falls), math.sqrt(course.loss)
-        update(sweeps, f"error {error:.6g}")
-        saving.offer(record)
-        if stopped := callback is not None and bool(callback(sweeps, error)):
-            saving.offer(record, now=True)
-        return stopped
-
-    shown = False if group.rank else progress
-    bar = progress_bar("Tucker sweeps", max_iter, shown)
-    with working_on(device), bar as update, saving.resuming():
-        operand = source.operand(
-            dtype, device, precision, budget, standard, partial(bytes_needed, ranks=guess)
-        )
-        options.warn_of_unseen_slices(operand, labels, range(order))
+    with working_on(device), saving.resuming():
+        workspace = partial(bytes_needed, ranks=guess)
+        operand = make_operand(source, saving.adopt(placement, dtype), standard, workspace)
+        options.warn_of_unseen_slices(operand, source, range(order))
         if rel_error is None:
             _require_room(operand, ranks, source.home)
         sweeper: Sweeper
-        course = Course()
         if saved := saving.resumed(operand):
-            course = Course(**saved["course"])
-            sweeper, first = resume(operand, saved["core"], saved["factors"], bounded)
+            sweeper, filled = resume(operand, saved["core"], saved["factors"], bounded)
         elif rel_error is None:
-            sweeper, first = begin(operand, ranks, start, bounded, rng)
+            sweeper, filled = begin(operand, ranks, start, bounded, rng)
         else:
-            sweeper, first = _begin_within(operand, rel_error), operand
+            sweeper, filled = _begin_within(operand, rel_error), operand
         if rel_error is not None:
             ranks = [None if factor is None else len(factor) for factor in sweeper.factors]
             _require_room(operand, ranks, source.home)
-        fit(operand, first, sweeper, course, max_iter, tol, observe, callback is not None)
+        method = Tucker(operand, filled, sweeper, max_iter, tol, driver.has_callback)
+        (history,) = driver.fit(method, saved)
 
         core, factors = standard_form(operand, sweeper)
         if rel_error is not None:
             core, factors = without_idle_slices(core, factors)
         model = sweeper.core, sweeper.factors
-        if course.loss < 1e4 * operand.noise:  # then rounding the model may show in its error
+        if history.loss < 1e4 * operand.noise:  # then rounding the model may show in its error
             wide = (device, torch.float64)
             model = core.to(*wide), transposes(converted(factors, *wide))
         loss = operand.tucker_residual(*model) / (operand.squared_norm or 1)
@@ -160,21 +142,21 @@ def tucker(
         if operand.exponent and not times_power_of_two(core, operand.exponent).isfinite().all():
             raise ValueError("the core is too large for the dtype. Scale x down, or use float64")
 
-    if tol > 0 and not (course.converged or course.interrupted):
-        options.warn_of_no_convergence("Tucker", max_iter)
+    if tol > 0 and not (history.converged or driver.interrupted):
+        warn_of_no_convergence("Tucker", max_iter)
     columns = [
-        torch.eye(size, dtype=dtype, device=source.home) if factor is None else factor
+        torch.eye(size, dtype=core.dtype, device=source.home) if factor is None else factor
         for factor, size in zip(factors, shape, strict=True)
     ]
     return TuckerModel(
         core=like(core, x),
         factors=[like(factor, x) for factor in columns],
         rel_error=math.sqrt(loss),
-        history=error_history(loss, course.falls),
-        n_iter=len(course.falls),
-        converged=course.converged,
-        mode_names=mode_names,
-        labels=labels,
+        history=error_history(loss, history.falls),
+        n_iter=len(history.falls),
+        converged=history.converged,
+        mode_names=source.names,
+        labels=source.labels,
         nonnegative=bounded,
         center=standard.center,
         scale=standard.scale,
@@ -190,20 +172,20 @@ def _check_bound(rel_error: Any, bounded: Sequence[int], init: Any) -> float:
     return bound
 
 
-def _begin_within(operand: Operand, rel_error: float) -> Hooi:
+def _begin_within(operand: TtmOperand, rel_error: float) -> Hooi:
     """Sweeps only lower the error from there."""
     if operand.missing:
         raise ValueError("rel_error cannot go with missing cells. Give a rank")
     if rel_error < (least := float(f"{_LEAST_ERROR * operand.noise:.1e}")):
         raise ValueError(f"rel_error must be at least {least:.1e} at this dtype and precision")
     allowed = (0.999 * rel_error - least / 2) ** 2 * operand.squared_norm
-    reserve = partial(operand.require, remedy="Raise rel_error, or use dtype='float32'")
+    reserve = partial(operand.budget.require, remedy="Raise rel_error, or use dtype='float32'")
     return Hooi(bases_within(operand, allowed, reserve), operand.squared_norm)
 
 
-def _require_room(operand: Operand, ranks: Ranks, home: torch.device | None) -> None:
-    operand.require(bytes_needed(operand, ranks), "Lower the ranks, or use dtype='float32'")
+def _require_room(operand: TtmOperand, ranks: Ranks, home: torch.device | None) -> None:
+    operand.budget.require(bytes_needed(operand, ranks), "Lower the ranks, or use dtype='float32'")
     cells = sum(size**2 for size, rank in zip(operand.shape, ranks, strict=True) if rank is None)
     remedy = "A mode that is left alone gets an identity matrix: give long modes a rank"
-    with operand.shards.group.together():
+    with operand.shards.group.sharing_errors():
         require(cells * operand.dtype.itemsize, home or torch.device("cpu"), remedy)

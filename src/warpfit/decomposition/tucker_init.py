@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from warpfit.data.inputs import checks
+from warpfit.data.inputs.arrays import times_power_of_two
 from warpfit.data.inputs.source import Source
-from warpfit.data.operands.protocols import Operand, times_power_of_two
+from warpfit.data.operands.protocols import TtmOperand
 from warpfit.decomposition.options import init_arrangement, init_array, init_factor, init_parts
 from warpfit.ops.multilinear import Matrices, converted, mode_product
 from warpfit.ops.orthonormalise import orthonormalise
@@ -23,7 +24,7 @@ from warpfit.solvers.tucker.sweeps import Sweeper
 _FILLING_SWEEPS = 10
 
 
-class Given(NamedTuple):
+class InitialModel(NamedTuple):
     core: Tensor | None
     factors: Matrices  # (rank, size)
 
@@ -46,7 +47,7 @@ def check_ranks(rank: Any, shape: tuple[int, ...]) -> Ranks:
     return ranks
 
 
-def check_init(init: Any, source: Source, ranks: Ranks) -> Given | None:
+def check_init(init: Any, source: Source, ranks: Ranks) -> InitialModel | None:
     if (parts := init_parts(init, "core")) is None:
         return None
     # A list of matrices in second place makes a pair; a matrix written as lists does not.
@@ -65,7 +66,7 @@ def check_init(init: Any, source: Source, ranks: Ranks) -> Given | None:
         for mode, order in enumerate(orders):
             if order is not None and modes[mode] in getattr(init, "whole_modes", ()):
                 core, orders[mode] = core.index_select(mode, torch.from_numpy(order)), None
-    return Given(
+    return InitialModel(
         core if core is None else core.contiguous(),
         [
             None if rank is None else init_factor(factors, arrangement, source, mode, rank)
@@ -75,17 +76,17 @@ def check_init(init: Any, source: Source, ranks: Ranks) -> Given | None:
 
 
 def begin(
-    operand: Operand,
+    operand: TtmOperand,
     ranks: Ranks,
-    init: Given | str,
+    init: InitialModel | str,
     bounded: Sequence[int],
     rng: np.random.Generator,
-) -> tuple[Sweeper, Operand]:
+) -> tuple[Sweeper, TtmOperand]:
     """A sweeper, and the operand with a first guess in any missing cells."""
     if init == "svd":
         return _from_svd(operand, ranks, bounded)
-    if not isinstance(init, Given):
-        init = Given(None, start.random_factors(operand, ranks, rng))
+    if not isinstance(init, InitialModel):
+        init = InitialModel(None, start.random_factors(operand, ranks, rng))
     core, factors = init.core, _zeroed(converted(init.factors, operand.device), operand)
     if core is not None:
         core = times_power_of_two(core.to(operand.device, copy=True), -operand.exponent)
@@ -93,18 +94,18 @@ def begin(
         for mode, seen in enumerate(operand.missing.seen):
             if factors[mode] is None:
                 core.movedim(mode, 0)[~seen] = 0
-        first = operand.missing.filled(core, factors)
+        filled = operand.missing.filled(core, factors)
     else:
-        first = start.filled_with_mean(operand)
+        filled = start.filled_with_mean(operand)
     if bounded:
-        return _bounded(operand, first, core, factors, bounded), first
+        return _bounded(operand, filled, core, factors, bounded), filled
     bases = [f if f is None else orthonormalise(unit_rows(f)[0]) for f in factors]
-    return Hooi(bases, operand.squared_norm), first
+    return Hooi(bases, operand.squared_norm), filled
 
 
 def resume(
-    operand: Operand, core: Tensor, factors: Matrices, bounded: Sequence[int]
-) -> tuple[Sweeper, Operand]:
+    operand: TtmOperand, core: Tensor, factors: Matrices, bounded: Sequence[int]
+) -> tuple[Sweeper, TtmOperand]:
     """The same, from where a sweep left the model."""
     sweeper = (
         Nonnegative(operand, factors, bounded) if bounded else Hooi(factors, operand.squared_norm)
@@ -113,24 +114,30 @@ def resume(
     return sweeper, operand.missing.filled(core, factors) if operand.missing else operand
 
 
-def _from_svd(operand: Operand, ranks: Ranks, bounded: Sequence[int]) -> tuple[Sweeper, Operand]:
-    first = start.filled_with_mean(operand)
-    free = Hooi(start.hosvd(first, ranks, operand.squared_norm), operand.squared_norm)
+def _from_svd(
+    operand: TtmOperand, ranks: Ranks, bounded: Sequence[int]
+) -> tuple[Sweeper, TtmOperand]:
+    filled = start.filled_with_mean(operand)
+    free = Hooi(start.hosvd(filled, ranks, operand.squared_norm), operand.squared_norm)
     if not bounded:
-        return free, first
+        return free, filled
     if operand.missing:  # the parts that a bounded fit starts with decide where it ends
         for _ in range(_FILLING_SWEEPS):
-            next(free.sweeps(first, 1))
-            first = operand.missing.filled(free.core, free.factors)
+            next(free.sweeps(filled, 1))
+            filled = operand.missing.filled(free.core, free.factors)
     factors = [
         start.nonnegative_basis(factor) if factor is not None and mode in bounded else factor
         for mode, factor in enumerate(operand.shards.joined(free.factors))
     ]
-    return _bounded(operand, first, None, factors, bounded), first
+    return _bounded(operand, filled, None, factors, bounded), filled
 
 
 def _bounded(
-    operand: Operand, first: Operand, core: Tensor | None, factors: Matrices, bounded: Sequence[int]
+    operand: TtmOperand,
+    filled: TtmOperand,
+    core: Tensor | None,
+    factors: Matrices,
+    bounded: Sequence[int],
 ) -> Nonnegative:
     """The core is kept only if the factors are within their bounds."""
     units = [*factors]
@@ -145,11 +152,11 @@ def _bounded(
         core = core.clamp(min=0)
     units = [f if f is None else unit_rows(f)[0] for f in _zeroed(units, operand)]
     sweeper = Nonnegative(operand, units, bounded)
-    sweeper.start_core(first, core)
+    sweeper.start_core(filled, core)
     return sweeper
 
 
-def _zeroed(factors: Matrices, operand: Operand) -> Matrices:
+def _zeroed(factors: Matrices, operand: TtmOperand) -> Matrices:
     """With zero loadings for slices that have no observed cell."""
     if (missing := operand.missing) is None:
         return factors

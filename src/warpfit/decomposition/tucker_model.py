@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.arrays import as_array
-from warpfit.data.operands.protocols import Operand
+from warpfit.data.operands.protocols import FullOperand
 from warpfit.decomposition.model import Decomposition
 from warpfit.ops.multilinear import mode_product, mode_products, unfold
 from warpfit.runtime.memory import require
@@ -99,7 +99,7 @@ class TuckerModel(Decomposition):
         matrices = [None if m in self.whole_modes else f for m, f in enumerate(factors)]
         return mode_products(core, matrices)
 
-    def _loadings(self, operand: Operand, mode: int) -> Tensor:
+    def _loadings(self, operand: FullOperand, mode: int) -> Tensor:
         device, whole = operand.device, mode in self.whole_modes
         ranks = self.rank[:mode] + self.rank[mode + 1 :]
         factors = [

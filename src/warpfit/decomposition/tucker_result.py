@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.operands.protocols import Operand
+from warpfit.data.operands.protocols import TtmOperand
 from warpfit.ops.multilinear import Matrices
 from warpfit.solvers.tucker.hooi import Hooi
 from warpfit.solvers.tucker.sweeps import Sweeper
@@ -23,7 +23,7 @@ def _eigenvectors(symmetric: Any) -> Any:
     return torch.linalg.eigh(placed).eigenvectors.to(symmetric.device)
 
 
-def standard_form(operand: Operand, sweeper: Sweeper) -> tuple[Tensor, list[Tensor | None]]:
+def standard_form(operand: TtmOperand, sweeper: Sweeper) -> tuple[Tensor, list[Tensor | None]]:
     """The core and `(size, rank)` factors, rounded to the operand's type, in its units.
 
     Along each mode the slices of the core fall in norm. For orthonormal factors they are also

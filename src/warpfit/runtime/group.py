@@ -13,14 +13,14 @@ from warpfit.runtime.memory import working_on
 
 Item = TypeVar("Item")
 
-_TOLD = (ValueError, TypeError, MemoryError, OSError)
+_SHARED_ERRORS = (ValueError, TypeError, MemoryError, OSError)
 
 
 class Group:
-    """`wire` is the device whose tensors the backend sends. No `processes` means one alone."""
+    """`device` is the device whose tensors the backend sends. No `processes` means one alone."""
 
-    def __init__(self, processes: Any = None, wire: torch.device | None = None) -> None:
-        self._processes, self._wire = processes, wire or torch.device("cpu")
+    def __init__(self, processes: Any = None, device: torch.device | None = None) -> None:
+        self._processes, self._device = processes, device or torch.device("cpu")
         self.rank: int = 0 if processes is None else processes.rank()
         self.size: int = 1 if processes is None else processes.size()
 
@@ -32,7 +32,7 @@ class Group:
     @contextmanager
     def _exchanging(self) -> Iterator[None]:
         try:
-            with working_on(self._wire):
+            with working_on(self._device):
                 yield
         except RuntimeError as error:
             # Gloo puts a source file's name before its first sentence.
@@ -42,7 +42,7 @@ class Group:
     def all_reduce(self, values: Tensor) -> Tensor:
         if self._processes is None:
             return values
-        summed = values.to(self._wire, memory_format=torch.contiguous_format, copy=True)
+        summed = values.to(self._device, memory_format=torch.contiguous_format, copy=True)
         with self._exchanging():
             dist.all_reduce(summed, group=self._processes)
         return summed.to(values.device)
@@ -54,16 +54,16 @@ class Group:
     def any(self, flag: bool) -> bool:
         if self._processes is None:
             return flag
-        return bool(self.all_reduce(torch.tensor([float(flag)], device=self._wire)))
+        return bool(self.all_reduce(torch.tensor([float(flag)], device=self._device)))
 
-    def gathered(self, item: Item) -> list[Item]:
+    def all_gather(self, item: Item) -> list[Item]:
         items = [item] * self.size
         if self._processes is not None:
             with self._exchanging():
                 dist.all_gather_object(items, item, self._processes)
         return items
 
-    def of_first(self, item: Item) -> Item:
+    def broadcast(self, item: Item) -> Item:
         if self._processes is None:
             return item
         items = [item]
@@ -72,19 +72,19 @@ class Group:
         return items[0] if self.rank else item
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def sharing_errors(self) -> Iterator[None]:
         """An error in the block is raised in every process. The block must exchange nothing."""
         try:
             yield
         except Exception as error:
-            kind = next((kind for kind in _TOLD if isinstance(error, kind)), RuntimeError)
-            self.gathered(kind(f"{error} (in process {self.rank})"))
+            kind = next((kind for kind in _SHARED_ERRORS if isinstance(error, kind)), RuntimeError)
+            self.all_gather(kind(f"{error} (in process {self.rank})"))
             raise
-        if told := next(filter(None, self.gathered(None)), None):
-            raise told
+        if elsewhere := next(filter(None, self.all_gather(None)), None):
+            raise elsewhere
 
     def require_same(self, facts: dict[str, Any]) -> None:
-        first, *others = self.gathered(facts)
+        first, *others = self.all_gather(facts)
         for rank, theirs in enumerate(others, 1):
             for name, value in first.items():
                 if theirs.get(name) != value:
@@ -92,3 +92,6 @@ class Group:
                         f"{name} must be the same in every process, but is {value} in process 0 "
                         f"and {theirs.get(name)} in process {rank}"
                     )
+
+
+ALONE = Group()

@@ -3,7 +3,9 @@
 import math
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from numbers import Real
+from typing import Self
 
 import numpy as np
 import torch
@@ -70,6 +72,37 @@ def most_at_once(
 ) -> int:
     """How many of `count` jobs side by side have the bytes `needed`, or 1."""
     return halved(count, lambda count: room(device, size := needed(count), budget) >= size)
+
+
+@dataclass
+class Budget:
+    """The memory of a job on `device`: at most `limit` bytes, of which `held` are taken."""
+
+    device: torch.device
+    limit: int | None = None
+    held: int = 0
+
+    def require(self, needed: int, remedy: str) -> None:
+        """Raise MemoryError unless so many more bytes can be had."""
+        require(needed, self.device, remedy, self.limit, self.held)
+
+    def make_room(self, needed: int) -> bool:
+        """Whether so many more bytes can be had. What is kept only for speed gives way to them."""
+        spare = None if self.limit is None else self.limit - self.held
+        return room(self.device, needed, spare) >= needed
+
+    def most_at_once(self, count: int, needed: Callable[[int], int]) -> int:
+        return halved(count, lambda count: self.make_room(needed(count)))
+
+    def reserve_wave(self, count: int, needed: Callable[[int], int], remedy: str) -> int:
+        """How many of `count` models can be fitted side by side. It raises if not even one can."""
+        self.require(needed(size := self.most_at_once(count, needed)), remedy)
+        return size
+
+    def after(self, taken: int, remedy: str) -> Self:
+        """What is left once so many more bytes are taken."""
+        self.require(taken, remedy)
+        return replace(self, held=self.held + taken)
 
 
 def empty(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:

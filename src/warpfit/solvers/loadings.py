@@ -6,7 +6,7 @@ from functools import partial, reduce
 import torch
 from torch import Tensor
 
-from warpfit.data.operands.protocols import Operand
+from warpfit.data.operands.protocols import MttkrpOperand, TtmOperand
 from warpfit.ops.multilinear import Matrices, converted, grams, normal_matrix, unfold, without
 from warpfit.ops.nnls import SETTLED
 from warpfit.ops.row_step import row_step
@@ -31,7 +31,7 @@ def solve_rows(
 
 
 def cp_loadings(
-    operand: Operand, factors: Sequence[Tensor], mode: int, ridge: float, nonnegative: bool
+    operand: MttkrpOperand, factors: Sequence[Tensor], mode: int, ridge: float, nonnegative: bool
 ) -> Tensor:
     """`factors` are float64 rows of length 1. That of `mode` only gives its shape."""
     models = [factor[None].to(operand.dtype).contiguous() for factor in factors]
@@ -39,13 +39,13 @@ def cp_loadings(
     if operand.missing is None:
         normal = reduce(Tensor.mul, (f @ f.T for m, f in enumerate(factors) if m != mode))[None]
     else:
-        normal = next(operand.row_grams(models, [mode]))[0]
+        normal = next(operand.missing.row_grams(models, [mode]))[0]
         ridge *= operand.missing.observed_share
     normal.diagonal(0, 1, 2).add_(ridge)
     return solve_rows(normal, target, nonnegative, operand.noise)
 
 
-def projections(operand: Operand, factors: Matrices, mode: int) -> Tensor:
+def projections(operand: TtmOperand, factors: Matrices, mode: int) -> Tensor:
     """Each slice on the other modes' factors, as a float64 row."""
     return unfold(
         operand.ttm_chain(converted(without(factors, mode), operand.dtype)), mode
@@ -53,7 +53,7 @@ def projections(operand: Operand, factors: Matrices, mode: int) -> Tensor:
 
 
 def tucker_loadings(
-    operand: Operand, core: Tensor, factors: Matrices, mode: int, nonnegative: bool
+    operand: TtmOperand, core: Tensor, factors: Matrices, mode: int, nonnegative: bool
 ) -> Tensor:
     """`factors` are float64 rows of length 1, and the core is of about the size of the data."""
     slices = unfold(core, mode)

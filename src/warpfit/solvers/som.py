@@ -1,7 +1,6 @@
 """Self-organising maps: the grid, and the batch and online rules."""
 
 import math
-from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +11,8 @@ from warpfit.ops.clusters import cluster_sums
 from warpfit.ops.distances import nearest, prepare
 from warpfit.ops.distances.points import Points
 from warpfit.ops.online_map import online_map
-from warpfit.runtime.cuda.graph import Replay
-from warpfit.runtime.progress import progress_bar
+from warpfit.runtime.cuda.graph import Graphs
+from warpfit.solvers.driver import Driver, Method, Step
 from warpfit.solvers.kmeans.lloyd import ROUND_BYTES
 
 TOUCHING = 1.5  # units that are closer on either grid share a side or a corner
@@ -56,25 +55,43 @@ class _Blur:
         return lattice.flatten(0, 1).index_select(0, self._cells)
 
 
+class _BatchMap(Method[Tensor]):
+    title = "SOM"
+
+    def __init__(self, x: Points, units: Tensor, grid: Grid, radii: np.ndarray) -> None:
+        self._x, self._units, self._radii, self.max_iter = x, units, radii, len(radii)
+        self._blur, self._sharpness = (
+            _Blur(grid, units.device),
+            units.new_zeros((), dtype=torch.float64),
+        )
+
+    def _epoch(self) -> None:
+        x, units = self._x, self._units
+        sums = cluster_sums(x.values, nearest(x, prepare(units, x.precision)), len(units))
+        near = self._blur(torch.cat(sums, 1).double(), self._sharpness)
+        units.copy_(torch.where(near[:, -1:] > _OUT_OF_REACH, near[:, :-1] / near[:, -1:], units))
+
+    def stepper(self, graphs: Graphs) -> Step:
+        def step(count: int) -> None:
+            self._sharpness.item()  # the queue holds one epoch, so that Ctrl-C is soon heard
+            self._sharpness.fill_(0.5 / self._radii[self.n_iter] ** 2)
+            replay()
+
+        units, workspace = self._units, ROUND_BYTES * len(self._x) + 64 * self._units.numel()
+        replay = graphs.replay(
+            self._epoch, units.device, capture=units.is_cuda, workspace=workspace
+        )
+        return step
+
+    def finish(self, models: list[int]) -> list[Tensor]:
+        return [self._units]
+
+
 def batch_map(
     x: Points, units: Tensor, grid: Grid, radii: np.ndarray, progress: bool | None
 ) -> None:
     """An epoch for each radius: each unit goes to the mean of the samples in its neighbourhood."""
-    blur, sharpness = _Blur(grid, units.device), units.new_zeros((), dtype=torch.float64)
-
-    def epoch() -> None:
-        labels = nearest(x, prepare(units, x.precision))
-        near = blur(torch.cat(cluster_sums(x.values, labels, len(units)), 1).double(), sharpness)
-        units.copy_(torch.where(near[:, -1:] > _OUT_OF_REACH, near[:, :-1] / near[:, -1:], units))
-
-    workspace = ROUND_BYTES * len(x) + 64 * units.numel()
-    replay = Replay(epoch, units.device, capture=units.is_cuda, workspace=workspace)
-    with closing(replay), progress_bar("SOM", len(radii), progress) as update:
-        for done, radius in enumerate(radii, 1):
-            sharpness.item()  # the queue holds one epoch, so that Ctrl-C is soon heard
-            sharpness.fill_(0.5 / radius**2)
-            replay()
-            update(done, f"radius {radius:.3g}")
+    Driver(progress).fit(_BatchMap(x, units, grid, radii))
 
 
 def online(x: Tensor, units: Tensor, grid: Grid, rates: np.ndarray, radii: np.ndarray) -> None:

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from warpfit.data.operands.protocols import Operand
+from warpfit.data.operands.protocols import SvdOperand
 
 _OVERSAMPLING = 8
 _ITERATIONS = 2
@@ -58,14 +58,14 @@ def _iterates(size: int, count: int) -> bool:
     return size > 2 * _ITERATIONS * (count + _OVERSAMPLING)
 
 
-def bytes_needed(operand: Operand, mode: int, count: int) -> int:
+def bytes_needed(operand: SvdOperand, mode: int, count: int) -> int:
     """What `leading_subspace` allocates, as far as it grows with the data."""
     size = operand.shape[mode]
     width = count + _OVERSAMPLING if _iterates(size, count) else 1
     return operand.gram_workspace(mode, width) + 4 * operand.dtype.itemsize * width * size
 
 
-def leading_subspace(operand: Operand, mode: int, count: int) -> Tensor:
+def leading_subspace(operand: SvdOperand, mode: int, count: int) -> Tensor:
     """Up to `count` orthonormal float64 rows: fewer if the rest would be rounding noise.
 
     They are on the host, which is quicker than a GPU at algebra this small.

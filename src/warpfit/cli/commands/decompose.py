@@ -82,7 +82,7 @@ def _run(method: str, given: dict[str, Any], **own: Any) -> None:
     outputs = Outputs(*(given[name] for name in _OUTPUT_OPTIONS))
     mask_file = None if given["mask"] in (None, "stored") else Path(given["mask"])
     with join_processes(given["device"]) as processes, recording_warnings() as warned:
-        with processes.group.together():
+        with processes.group.sharing_errors():
             if not processes.group.rank:
                 outputs.check(*files, *filter(None, [mask_file]))
             if init not in (None, "svd", "random"):

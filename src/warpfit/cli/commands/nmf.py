@@ -171,7 +171,7 @@ def nmf(
     }
 
     with join_processes(device) as processes, recording_warnings() as warned:
-        with processes.group.together():
+        with processes.group.sharing_errors():
             if not processes.group.rank:
                 outputs.check(file, others=others)
             data = read_labelled([file], reading, lazy=True)

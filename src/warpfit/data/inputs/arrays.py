@@ -144,3 +144,9 @@ def like(result: Tensor, template: Any) -> Any:
 def to_numpy(x: Any) -> np.ndarray:
     array = as_array(x, "x")
     return array.numpy(force=True) if isinstance(array, Tensor) else array
+
+
+def times_power_of_two(values: Tensor, exponent: int) -> Tensor:
+    """Scale `values` in place and exactly, in two steps since the power may be out of range."""
+    half = exponent // 2
+    return values.mul_(2.0**half).mul_(2.0 ** (exponent - half))

@@ -2,14 +2,15 @@
 
 import math
 import mmap
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
+from warpfit.data.inputs.arrays import Array
 from warpfit.data.inputs.wrappers import is_instance
 from warpfit.ops.tiling import ceil_div
+from warpfit.runtime.warning import warn
 
 _MOST_READS = 4  # of one chunk in a pass, without a warning
 
@@ -55,10 +56,9 @@ class DiskArray:
             return wanted - wanted % chunk
         reads = ceil_div(chunk, max(most, wanted))
         if reads > _MOST_READS:
-            warnings.warn(
+            warn(
                 f"each chunk of {self.dataset.name} is read {reads} times in a pass, which is "
-                f"slow. Raise max_memory, or save it in chunks smaller than {self.dataset.chunks}",
-                stacklevel=2,
+                f"slow. Raise max_memory, or save it in chunks smaller than {self.dataset.chunks}"
             )
         return ceil_div(chunk, reads)
 
@@ -84,6 +84,13 @@ class DiskArray:
                 f"h5py lacks ({error})"
             ) from None
         return np.asarray(values, dtype).transpose(self.axes)
+
+
+Stored = Array | DiskArray
+
+
+def in_memory(array: Stored) -> Array:
+    return np.asarray(array) if isinstance(array, DiskArray) else array
 
 
 def left_on_disk(x: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from warpfit.data.inputs.wrappers import is_instance
-from warpfit.runtime.group import Group
+from warpfit.runtime.group import ALONE, Group
 
 Factor = TypeVar("Factor", Tensor, Tensor | None)
 
@@ -105,14 +105,14 @@ class Shards:
         return [f if f is None else self.whole(f, mode) for mode, f in enumerate(factors)]
 
 
-UNSHARDED = Shards(Group(), None, [1])
+UNSHARDED = Shards(ALONE, None, [1])
 
 
 def shards_of(shard: Shard, name: str) -> Shards:
     """Every process learns the others' sizes, and refuses those that do not fit together."""
     group, mode, shape = shard.group, shard.mode, shard.shape
     advice = "Give DTensor.from_local the whole shape and stride if the shards are uneven"
-    found = group.gathered((tuple(shard.values.shape), mode, shape))
+    found = group.all_gather((tuple(shard.values.shape), mode, shape))
     for rank, (local, *whole) in enumerate(found):
         if whole != [mode, shape]:
             raise ValueError(

@@ -8,14 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.inputs.arrays import Array, needs_copy, to_tensor
-from warpfit.data.inputs.disk import DiskArray
+from warpfit.data.inputs.arrays import needs_copy, to_tensor
+from warpfit.data.inputs.disk import DiskArray, Stored, in_memory
 from warpfit.data.inputs.shards import Shards
 from warpfit.ops.observed import slab_cells
 from warpfit.ops.tensor_stats import TensorStats, tensor_stats
 from warpfit.runtime.slabs import slabs
-
-Stored = Array | DiskArray  # with its axes from the slowest in memory to the fastest
 
 
 class Slab(NamedTuple):
@@ -34,7 +32,7 @@ class Cells(Protocol):
     device: torch.device
 
     def __iter__(self) -> Iterator[Slab]:
-        """Each is good until the next."""
+        """Each is valid until the next. Its axes go from the slowest in memory to the fastest."""
 
     def edit(self, change: Callable[[Slab], object]) -> None:
         """From now on, the values are those that `change` leaves, in place, in a copy."""
@@ -54,11 +52,7 @@ def bytes_to_place(array: Stored | None, dtype: torch.dtype, device: torch.devic
     return math.prod(array.shape) * dtype.itemsize * needs_copy(array, dtype, device)
 
 
-def in_memory(array: Stored) -> Array:
-    return np.asarray(array) if isinstance(array, DiskArray) else array
-
-
-class Held:
+class ResidentCells:
     """`Cells` that are all on the device, as one slab."""
 
     def __init__(
@@ -89,11 +83,11 @@ class Held:
 
 def stats_of(cells: Cells, shards: Shards) -> tuple[TensorStats, bool]:
     """Of all processes' cells, and whether a mask hides any."""
-    with shards.group.together():  # a file may turn out to be damaged
+    with shards.group.sharing_errors():  # a file may turn out to be damaged
         found = [
             (tensor_stats(x, mask), mask is not None and not mask.all()) for _, x, mask in cells
         ]
-    shared = shards.group.gathered([] if shards.idle else found)
+    shared = shards.group.all_gather([] if shards.idle else found)
     parts, hides = zip(*(pair for pairs in shared for pair in pairs), strict=True)
     peaks, squares, nans, lows = zip(*parts, strict=True)
     return TensorStats(max(peaks), sum(squares), any(nans), min(lows)), any(hides)

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from warpfit.data.operands.protocols import Missing, Operand
+from warpfit.data.operands.protocols import FullOperand
 from warpfit.ops import beta_divergence, mttkrp
 from warpfit.ops.divergence import Divergence
 from warpfit.ops.gram import gram
@@ -16,6 +16,7 @@ from warpfit.ops.tensor_stats import tensor_stats
 from warpfit.ops.tiling import around
 from warpfit.ops.ttm import ttm
 from warpfit.runtime.device import spec_for
+from warpfit.runtime.memory import Budget
 from warpfit.runtime.precision import Precision, rounding_noise
 
 
@@ -25,10 +26,10 @@ def _worth_contracting(ratios: dict[int, float]) -> list[int]:
     return [axis for axis, ratio in ratios.items() if ratio <= limit]
 
 
-class DenseOperand(Operand):
-    """An `Operand` on a contiguous `x`, whose axes are the given `modes`.
+class DenseOperand(FullOperand):
+    """The axes of the contiguous `x` are the given `modes`, so a transposed array needs no copy.
 
-    So a transposed array needs no copy. `peak` bounds the values, if that is known.
+    `peak` bounds the values, if that is known.
     """
 
     def __init__(
@@ -37,26 +38,14 @@ class DenseOperand(Operand):
         self._x, self.modes, self.precision, self._peak = x, modes, precision, peak
         self.shape = tuple(x.shape[axis] for axis in self._axes(range(x.ndim)))
         self.dtype, self.device = x.dtype, x.device
+        self.budget = Budget(x.device)
         self._observed: Observed | None = None
         self.capturable = spec_for(x) is not None
         self.noise = rounding_noise(precision if self.capturable else "highest", x.dtype)
 
-    @property
-    def missing(self) -> Missing | None:
-        return None
-
     @cached_property
     def squared_norm(self) -> float:
         return tensor_stats(self._x, self._observed.mask if self._observed else None).squared_norm
-
-    def restricted(self, kept: Tensor) -> Operand:
-        """The same data, with the cells missing too where `kept`, which broadcasts, is False."""
-        from warpfit.data.operands.masked import MaskedOperand
-
-        mask = kept.permute(self.modes).expand_as(self._x).contiguous()
-        if self._observed is not None:
-            mask = mask & self._observed.where(self._x, (slice(None),))
-        return MaskedOperand(self._x, self.modes, self.precision, self._peak, mask)
 
     def _axes(self, modes: Sequence[int]) -> tuple[int, ...]:
         return tuple(map(self.modes.index, modes))
@@ -75,7 +64,7 @@ class DenseOperand(Operand):
     def mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         return self._mttkrps(factors, schedule, self._peak, self._observed)
 
-    def workspace(self, columns: int, schedule: Sequence[int]) -> int:
+    def mttkrp_workspace(self, columns: int, schedule: Sequence[int]) -> int:
         elements = mttkrp.config.workspace(self._x.shape, columns, self._axes(schedule))
         return elements * self.dtype.itemsize
 
@@ -145,7 +134,7 @@ class DenseOperand(Operand):
     def gram_workspace(self, mode: int, rows: int) -> int:
         return self._x.nbytes // self.shape[mode] * rows
 
-    def truncated(self, mode: int, basis: Tensor) -> Operand:
+    def truncated(self, mode: int, basis: Tensor) -> "DenseOperand":
         smaller = self._along(self._x, self.modes.index(mode), basis)
         return DenseOperand(smaller, self.modes, self.precision)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from warpfit.data.operands.dense import DenseOperand
-from warpfit.data.operands.protocols import Counting, Missing, Operand
+from warpfit.data.operands.incomplete import Incomplete
 from warpfit.ops.multilinear import Matrices
 from warpfit.ops.observed import Observed, slab_cells
 from warpfit.ops.residual import tucker_residual
@@ -24,8 +24,8 @@ def _gram(factor: Tensor) -> Tensor:
     return (wide := factor.double()) @ wide.mT
 
 
-class MaskedOperand(DenseOperand, Counting):
-    """An `Operand`, and its own `Missing`. Cells are missing where `mask` is False, or else NaN."""
+class MaskedOperand(Incomplete, DenseOperand):
+    """Cells are missing where `mask` is False, or else NaN."""
 
     _observed: Observed
 
@@ -41,11 +41,15 @@ class MaskedOperand(DenseOperand, Counting):
         self._observed = Observed(mask)
         self._whole: Tensor | None = None
 
-    @property
-    def missing(self) -> Missing:
-        return self
+    @classmethod
+    def within(cls, data: DenseOperand, kept: Tensor) -> "MaskedOperand":
+        """The same data, with the cells missing too where `kept`, which broadcasts, is False."""
+        mask = kept.permute(data.modes).expand_as(data._x).contiguous()
+        if data._observed is not None:
+            mask = mask & data._observed.where(data._x, (slice(None),))
+        return cls(data._x, data.modes, data.precision, data._peak, mask)
 
-    def counted(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
+    def mask_mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         return self._mttkrps(factors, schedule, 1.0, self._observed._replace(ones=True))
 
     @cached_property
@@ -84,8 +88,8 @@ class MaskedOperand(DenseOperand, Counting):
     def _slab_bytes(self) -> int:
         return min(slab_cells(self._x), self._x.numel()) * (self.dtype.itemsize + 1)
 
-    def workspace(self, columns: int, schedule: Sequence[int]) -> int:
-        return super().workspace(columns, schedule) + self._slab_bytes
+    def mttkrp_workspace(self, columns: int, schedule: Sequence[int]) -> int:
+        return super().mttkrp_workspace(columns, schedule) + self._slab_bytes
 
     def chain_workspace(self, ranks: Sequence[int | None]) -> int:
         return super().chain_workspace(ranks) + self._x.nbytes + 3 * self._slab_bytes
@@ -112,7 +116,7 @@ class MaskedOperand(DenseOperand, Counting):
         parts = (norm.double().square() for norm in norms)
         return sum(parts, next(parts))
 
-    def refilled(self, core: Tensor, factors: Matrices) -> tuple[Operand, Tensor]:
+    def refilled(self, core: Tensor, factors: Matrices) -> tuple[DenseOperand, Tensor]:
         """`filled`, which always uses the same memory, and `tucker_residual` from the same pass."""
         if self._whole is None:
             self._whole = torch.empty_like(self._x)
@@ -120,5 +124,5 @@ class MaskedOperand(DenseOperand, Counting):
         residual = tucker_residual(self._x, *model, self._observed, self._whole)
         return DenseOperand(self._whole, self.modes, self.precision), residual
 
-    def filled(self, core: Tensor, factors: Matrices) -> Operand:
+    def filled(self, core: Tensor, factors: Matrices) -> DenseOperand:
         return self.refilled(core, factors)[0]

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from warpfit.data.operands.dense import DenseOperand
-from warpfit.data.operands.protocols import Counting, Missing, Operand
+from warpfit.data.operands.incomplete import Incomplete
+from warpfit.data.operands.protocols import FullOperand, TtmOperand
 from warpfit.ops.divergence import Divergence
 from warpfit.ops.multilinear import Matrices
-from warpfit.runtime.memory import halved
 from warpfit.runtime.precision import Precision
 
 
@@ -37,13 +37,13 @@ class Part:
         return self.cells(core) if factors[self._cut] is None else core, self.matrices(factors)
 
     @property
-    def missing(self) -> Missing:
-        assert self.operand.missing is not None
-        return self.operand.missing
+    def missing(self) -> Incomplete:
+        assert isinstance(self.operand, Incomplete)
+        return self.operand
 
 
-class PartitionedOperand(Operand, Counting):
-    """If `incomplete`, it is its own `Missing`. `modes` are those of the parts' axes in memory."""
+class PartitionedOperand(Incomplete, FullOperand):
+    """`modes` are those of the parts' axes in memory."""
 
     capturable = False
 
@@ -64,7 +64,7 @@ class PartitionedOperand(Operand, Counting):
         ).tolist()
 
     @property
-    def missing(self) -> Missing | None:
+    def missing(self) -> Incomplete | None:
         return self if self._incomplete else None
 
     @cached_property
@@ -95,8 +95,8 @@ class PartitionedOperand(Operand, Counting):
         cells = self._stored_chain(self._only(mode, matrix)).contiguous()
         return DenseOperand(cells, self.modes, self.precision)
 
-    def truncated(self, mode: int, basis: Tensor) -> Operand:
-        fits = self.make_room(self._bytes_along(mode, len(basis)))
+    def truncated(self, mode: int, basis: Tensor) -> TtmOperand:
+        fits = self.budget.make_room(self._bytes_along(mode, len(basis)))
         return self._along(mode, basis) if fits else self
 
     def gram(self, mode: int, basis: Tensor | None = None) -> Tensor:
@@ -105,7 +105,7 @@ class PartitionedOperand(Operand, Counting):
         # Slices of different parts never meet, so this takes two passes: (basis X) Xᵀ.
         if basis is None:
             basis = torch.eye(self.shape[mode], dtype=self.dtype, device=self.device)
-        count = halved(len(basis), lambda rows: self.make_room(self._bytes_along(mode, rows)))
+        count = self.budget.most_at_once(len(basis), partial(self._bytes_along, mode))
         return torch.cat(
             [
                 self.cross(mode, self.ttm_chain(self._only(mode, rows)))

@@ -2,15 +2,33 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
+from typing import Self
 
 from torch import Tensor
 
 from warpfit.data.inputs.shards import Shards
 from warpfit.data.operands.partitioned import Dense, Part, PartitionedOperand
-from warpfit.data.operands.protocols import Operand
+from warpfit.data.operands.protocols import TtmOperand
 from warpfit.ops.multilinear import Matrices
+from warpfit.runtime.group import Group
+from warpfit.runtime.memory import Budget
 
 Serve = Callable[[Sequence[Tensor], Sequence[int]], Iterator[Tensor]]
+
+
+class _SharedBudget(Budget):
+    """Every process has its own memory, but all must come to the same answer."""
+
+    def __init__(self, own: Budget, group: Group) -> None:
+        super().__init__(own.device, own.limit, own.held)
+        self._own, self._group = own, group
+
+    def require(self, needed: int, remedy: str) -> None:
+        with self._group.sharing_errors():
+            self._own.require(needed, remedy)
+
+    def make_room(self, needed: int) -> bool:
+        return not self._group.any(not self._own.make_room(needed))
 
 
 class ShardedOperand(PartitionedOperand):
@@ -28,10 +46,10 @@ class ShardedOperand(PartitionedOperand):
         self._part = Part(own, cut, lambda values, axis: shards.own(values, cut, axis))
         self.shape = (*own.shape[:cut], sum(shards.sizes), *own.shape[cut + 1 :])
         self.dtype, self.device, self.noise = own.dtype, own.device, own.noise
-        self.allocated, self.budget = own.allocated, own.budget
+        self.budget = _SharedBudget(own.budget, shards.group)
 
     @property
-    def local(self) -> Operand:
+    def local(self) -> Self:
         local = copy(self)
         local._joins = False
         return local
@@ -52,13 +70,6 @@ class ShardedOperand(PartitionedOperand):
     def _for_mode(self, work: Callable[[Part], Tensor], mode: int) -> Tensor:
         return self._of_mode(work(self._part), mode)
 
-    def require(self, needed: int, remedy: str) -> None:
-        with self.shards.group.together():
-            self._part.operand.require(needed, remedy)
-
-    def make_room(self, needed: int) -> bool:
-        return not self.shards.group.any(not self._part.operand.make_room(needed))
-
     def _served(
         self, serve: Serve, factors: Sequence[Tensor], schedule: Sequence[int]
     ) -> Iterator[Tensor]:
@@ -71,12 +82,12 @@ class ShardedOperand(PartitionedOperand):
     def mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         return self._served(self._part.operand.mttkrps, factors, schedule)
 
-    def counted(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
-        return self._served(self._part.missing.counted, factors, schedule)
+    def mask_mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
+        return self._served(self._part.missing.mask_mttkrps, factors, schedule)
 
-    def workspace(self, columns: int, schedule: Sequence[int]) -> int:
+    def mttkrp_workspace(self, columns: int, schedule: Sequence[int]) -> int:
         sums = 3 * columns * max(self.shape) * self.dtype.itemsize
-        return self._part.operand.workspace(columns, schedule) + sums
+        return self._part.operand.mttkrp_workspace(columns, schedule) + sums
 
     def ttm_chains(self, matrices: Matrices, schedule: Sequence[int]) -> Iterator[Tensor]:
         own, cut = self._part.matrices(matrices), self._cut
@@ -94,16 +105,16 @@ class ShardedOperand(PartitionedOperand):
             return self._bytes_along(mode, 1)
         return self._part.operand.gram_workspace(mode, rows)
 
-    def truncated(self, mode: int, basis: Tensor) -> Operand:
+    def truncated(self, mode: int, basis: Tensor) -> TtmOperand:
         if mode == self._cut:
             return super().truncated(mode, basis)
         own = self._part.operand
         smaller = own.truncated(mode, basis)
         return self if self.shards.group.any(smaller is own) else self._around(smaller)
 
-    def filled(self, core: Tensor, factors: Matrices) -> Operand:
+    def filled(self, core: Tensor, factors: Matrices) -> TtmOperand:
         return self._around(self._part.missing.filled(*self._part.model(core, factors)))
 
-    def _around(self, own: Operand) -> "ShardedOperand":
+    def _around(self, own: TtmOperand) -> "ShardedOperand":
         assert isinstance(own, Dense)
         return ShardedOperand(own, self.shards)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.entries import CHAIN_COLUMNS, GRAM_COLUMNS, Entries, coalesced
-from warpfit.data.operands.protocols import Missing, Operand
-from warpfit.data.operands.work import sweep_work
+from warpfit.data.operands.incomplete import Incomplete
+from warpfit.data.operands.protocols import FullOperand, TtmOperand
 from warpfit.ops import beta_divergence
 from warpfit.ops.divergence import Divergence
 from warpfit.ops.multilinear import Matrices, grams, mode_products, without
@@ -20,6 +20,7 @@ from warpfit.ops.spmm import spmm
 from warpfit.ops.spmm.config import LEAST_RUN, LONGEST_ROW
 from warpfit.ops.spmm.matrix import SparseMatrix
 from warpfit.runtime.device import spec_for
+from warpfit.runtime.memory import Budget
 
 _FEW_CELLS = 1 << 22
 _RESOLVED = 1e-3  # a loss under this share of its terms is taken again in float64
@@ -60,28 +61,19 @@ def _divergence(
     return (sizes + squared_norm * loss.scale**2) / 2 - overlaps, sizes
 
 
-class SparseOperand(Operand):
-    """An `Operand` whose absent cells are zeros.
-
-    `extra` entries add only to its chains and Gram matrices.
-    """
+class SparseOperand(FullOperand):
+    """Absent cells are zeros. `extra` entries add only to its chains and Gram matrices."""
 
     def __init__(self, entries: Entries, extra: Entries | None = None) -> None:
         self.entries, self._extra = entries, extra
         self.shape, values = entries.shape, entries.values
         self.dtype, self.device = values.dtype, values.device
+        self.nnz, self.budget = len(values), Budget(values.device)
         self.capturable, self.noise = spec_for(values) is not None, torch.finfo(self.dtype).eps
-
-    @property
-    def missing(self) -> Missing | None:
-        return None
 
     @cached_property
     def squared_norm(self) -> float:
         return _squares(piece.double() for piece in self.entries.values.split(1 << 22))
-
-    def sweep_work(self, rank: int) -> int:
-        return sweep_work(self.shape, len(self.entries.values), rank)
 
     def mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         if len(self.shape) > 2 or factors[0].shape[1] * self.dtype.itemsize > LONGEST_ROW:
@@ -89,7 +81,7 @@ class SparseOperand(Operand):
         matrix = self.entries.matrix
         return (spmm(matrix(m), factors[m], factors[1 - m], "plain") for m in schedule)
 
-    def workspace(self, columns: int, schedule: Sequence[int]) -> int:
+    def mttkrp_workspace(self, columns: int, schedule: Sequence[int]) -> int:
         run = LEAST_RUN if len(self.shape) == 2 and self.device.type == "cuda" else 100
         rows = 2 * sum(self.shape) + 2 * max(self.shape) + len(self.entries.values) // run
         return (columns + 4) * rows * self.dtype.itemsize
@@ -102,7 +94,7 @@ class SparseOperand(Operand):
         return (self.ttm_chain(without(matrices, mode)) for mode in schedule)
 
     def chain_workspace(self, ranks: Sequence[int | None]) -> int:
-        return self.workspace(CHAIN_COLUMNS, [])
+        return self.mttkrp_workspace(CHAIN_COLUMNS, [])
 
     @cached_property
     def _all_entries(self) -> Entries:
@@ -124,7 +116,7 @@ class SparseOperand(Operand):
     def gram_workspace(self, mode: int, rows: int) -> int:
         return len(self.entries.values) * (GRAM_COLUMNS * self.dtype.itemsize + 32)
 
-    def truncated(self, mode: int, basis: Tensor) -> Operand:
+    def truncated(self, mode: int, basis: Tensor) -> TtmOperand:
         cells = math.prod(self.shape) // self.shape[mode] * len(basis)
         if cells > max(len(self.entries.values), _FEW_CELLS):
             return self
@@ -141,8 +133,8 @@ class SparseOperand(Operand):
         return max(self.squared_norm - 2 * overlap + _cp_squared_norm(weights, wide), 0)
 
     def tucker_residual(self, core: Tensor, factors: Matrices) -> float:
-        slope = mode_products(core, grams(factors)) - 2 * self.entries.ttm_chain(factors)
-        return max(self.squared_norm + float((core * slope).sum()), 0)
+        gradient = mode_products(core, grams(factors)) - 2 * self.entries.ttm_chain(factors)
+        return max(self.squared_norm + float((core * gradient).sum()), 0)
 
     # Only the squared error and Kullback-Leibler sum over absent cells in closed form. Other
     # losses, and missing cells, take a few dense rows at a time.
@@ -190,8 +182,8 @@ class SparseOperand(Operand):
         return losses.clamp(min=0)
 
 
-class StoredOperand(SparseOperand):
-    """An `Operand` whose absent cells are missing, and its own `Missing`."""
+class StoredOperand(Incomplete, SparseOperand):
+    """Only the stored entries are observed."""
 
     def __init__(self, entries: Entries) -> None:
         super().__init__(entries)
@@ -199,14 +191,10 @@ class StoredOperand(SparseOperand):
         self.observed_share = len(entries.values) / math.prod(self.shape)
         self.seen = [count > 0 for count in _slice_counts(entries)]
 
-    @property
-    def missing(self) -> Missing:
-        return self
-
-    def counted(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
+    def mask_mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         return _mttkrps(self._ones, factors, schedule)
 
-    def filled(self, core: Tensor, factors: Matrices) -> Operand:
+    def filled(self, core: Tensor, factors: Matrices) -> TtmOperand:
         raise ValueError(NO_TUCKER)
 
     def _mark_missing(self, first: int, rows: Tensor) -> None:
@@ -216,8 +204,8 @@ class StoredOperand(SparseOperand):
         return _squares(self.entries.cp_at(weights, factors), self.entries.values)
 
 
-class SparseMaskedOperand(SparseOperand):
-    """An `Operand` whose absent cells are zeros except for some `holes`, and its own `Missing`."""
+class SparseMaskedOperand(Incomplete, SparseOperand):
+    """Absent cells are zeros, except for the missing ones at the indices `holes`."""
 
     def __init__(self, entries: Entries, holes: Tensor) -> None:
         super().__init__(entries)
@@ -226,17 +214,13 @@ class SparseMaskedOperand(SparseOperand):
         self.observed_share = 1 - holes.shape[1] / cells
         self.seen = [count < float(cells // len(count)) for count in _slice_counts(self._holes)]
 
-    @property
-    def missing(self) -> Missing:
-        return self
-
-    def counted(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
+    def mask_mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         for mode in schedule:  # in float64, since it is a difference
             wide = [factor.double() for factor in factors]
             sums = [factor.sum(2, keepdim=True) for m, factor in enumerate(wide) if m != mode]
             yield reduce(Tensor.mul, sums) - next(_mttkrps(self._holes, wide, [mode]))
 
-    def filled(self, core: Tensor, factors: Matrices) -> Operand:
+    def filled(self, core: Tensor, factors: Matrices) -> TtmOperand:
         values = torch.cat([*self._holes.tucker_at(core, factors)]).to(self.dtype)
         return SparseOperand(self.entries, Entries(self._holes.indices, values, self.shape))
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from warpfit.data.inputs.arrays import shared
-from warpfit.data.inputs.disk import DiskArray, is_on_disk
-from warpfit.data.operands.cells import Slab, Stored, bytes_to_place, in_memory
+from warpfit.data.inputs.disk import DiskArray, Stored, in_memory, is_on_disk
+from warpfit.data.operands.cells import Slab, bytes_to_place
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.cuda.pinning import may_pin, pinned
 from warpfit.runtime.cuda.upload import Uploader, copy_into
@@ -39,11 +39,11 @@ def axis_to_cut(array: Stored, cells: int) -> int:
     return max(range(len(shape)), key=merit)
 
 
-def spare_memory(device: torch.device, budget: int | None) -> int:
+def spare_memory(device: torch.device, max_memory: int | None) -> int:
     """What a stream may take. A host keeps half of its free memory for the disk's cache."""
     free = room(device, 1 << 60)
-    if budget or device.type == "cuda":
-        return min(budget or free, free * 9 // 10)
+    if max_memory or device.type == "cuda":
+        return min(max_memory or free, free * 9 // 10)
     return free // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun's, on this host
 
 
@@ -59,11 +59,11 @@ class Stream:
         mask: Stored | None,
         dtype: torch.dtype,
         device: torch.device,
-        budget: int | None,
+        max_memory: int | None,
     ) -> None:
-        self._values, self._mask = values, mask
+        self._values, self._mask, self.max_memory = values, mask, max_memory
         self.shape, self.dtype, self.device = tuple(values.shape), dtype, device
-        memory, cell_bytes = spare_memory(device, budget), dtype.itemsize + (mask is not None)
+        memory, cell_bytes = spare_memory(device, max_memory), dtype.itemsize + (mask is not None)
         cells = min(memory // _SLABS_IN_ROOM, _LARGEST_SLAB) // cell_bytes
         self.axis = axis_to_cut(values, cells)
         size = self.shape[self.axis]

@@ -11,7 +11,7 @@ from warpfit.data.operands.cells import Slab
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.masked import MaskedOperand
 from warpfit.data.operands.partitioned import Part, PartitionedOperand
-from warpfit.data.operands.protocols import Operand
+from warpfit.data.operands.protocols import TtmOperand
 from warpfit.data.operands.stream import Stream
 from warpfit.ops import mttkrp
 from warpfit.ops.mttkrp import config
@@ -19,7 +19,23 @@ from warpfit.ops.multilinear import Matrices, without
 from warpfit.ops.observed import Observed
 from warpfit.ops.residual import tucker_residual
 from warpfit.ops.tiling import around
+from warpfit.runtime.memory import Budget
 from warpfit.runtime.precision import Precision
+
+
+class _StreamBudget(Budget):
+    """Slabs stay on the device in what a solver has not asked for."""
+
+    def __init__(self, stream: Stream) -> None:
+        super().__init__(stream.device, stream.max_memory, stream.allocated)
+        self._stream = stream
+
+    def require(self, needed: int, remedy: str) -> None:
+        self._stream.reserve(needed)
+        super().require(needed, remedy)
+
+    def make_room(self, needed: int) -> bool:
+        return self._stream.lend(needed)
 
 
 class StreamedOperand(PartitionedOperand):
@@ -34,7 +50,7 @@ class StreamedOperand(PartitionedOperand):
         self._peak: float | None = peak
         self._filling: tuple[Tensor, Matrices] | None = None  # a model for the missing cells
         self.shape = tuple(stream.shape[modes.index(mode)] for mode in range(len(modes)))
-        self.allocated = stream.allocated
+        self.budget = _StreamBudget(stream)
         blank = torch.empty((), dtype=self.dtype, device=self.device)
         self._samples = [self._operand(blank.expand(shape), None) for shape in stream.slab_shapes]
         self.noise = self._samples[0].noise
@@ -78,13 +94,6 @@ class StreamedOperand(PartitionedOperand):
         assert out is not None
         return out
 
-    def require(self, needed: int, remedy: str) -> None:
-        self._stream.reserve(needed)
-        super().require(needed, remedy)
-
-    def make_room(self, needed: int) -> bool:
-        return self._stream.lend(needed)
-
     def _stored(self, modes: Sequence[int]) -> tuple[int, ...]:
         return tuple(map(self.modes.index, modes))
 
@@ -111,7 +120,7 @@ class StreamedOperand(PartitionedOperand):
         self, factors: Sequence[Tensor], schedule: Sequence[int], ones: bool
     ) -> Iterator[Tensor]:
         def directly(part: Part) -> Tensor:
-            serve = part.missing.counted if ones else part.operand.mttkrps
+            serve = part.missing.mask_mttkrps if ones else part.operand.mttkrps
             return next(serve(part.factors(factors), [mode]))
 
         stream, columns = self._stream, [factors[mode].flatten(0, 1) for mode in self.modes]
@@ -133,11 +142,13 @@ class StreamedOperand(PartitionedOperand):
     def mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         return self._mttkrps(factors, schedule, ones=False)
 
-    def counted(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
+    def mask_mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         return self._mttkrps(factors, schedule, ones=True)
 
-    def workspace(self, columns: int, schedule: Sequence[int]) -> int:
-        own = max(part.workspace(columns, [mode]) for part in self._samples for mode in {*schedule})
+    def mttkrp_workspace(self, columns: int, schedule: Sequence[int]) -> int:
+        own = max(
+            part.mttkrp_workspace(columns, [mode]) for part in self._samples for mode in {*schedule}
+        )
         return own + 2 * columns * max(self.shape) * self.dtype.itemsize
 
     def ttm_chains(self, matrices: Matrices, schedule: Sequence[int]) -> Iterator[Tensor]:
@@ -151,7 +162,7 @@ class StreamedOperand(PartitionedOperand):
             }
             for mode in sorted(runs, key=lambda mode: -len(runs[mode][0])):
                 run, matrix = runs[mode]
-                if len(run) > 1 and self.make_room(self._bytes_along(mode, len(matrix))):
+                if len(run) > 1 and self.budget.make_room(self._bytes_along(mode, len(matrix))):
                     partial = self._along(mode, matrix)
                     for turn in run:
                         yield partial.ttm_chain(without(without(matrices, mode), turn))
@@ -168,7 +179,7 @@ class StreamedOperand(PartitionedOperand):
             return self._bytes_along(mode, 1)
         return max(part.gram_workspace(mode, rows) for part in self._samples)
 
-    def filled(self, core: Tensor, factors: Matrices) -> Operand:
+    def filled(self, core: Tensor, factors: Matrices) -> TtmOperand:
         whole = copy(self)
         whole._incomplete, whole._peak, whole._filling = False, None, (core, [*factors])
         vars(whole).pop("squared_norm", None)

@@ -1,10 +1,13 @@
 """A fit's state in a file: saved at intervals, and resumed for the same data and settings."""
 
+import hashlib
 import json
 import math
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
+from os import PathLike
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -13,10 +16,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.operands.protocols import Operand
+from warpfit.data.inputs.source import Placement
+from warpfit.data.operands.protocols import MttkrpOperand
 from warpfit.data.storage import container
 from warpfit.data.storage.files import try_destination
-from warpfit.runtime.group import Group
+from warpfit.runtime.group import ALONE, Group
 
 _LAYOUT = 1  # of the solvers' states
 _LONGEST_WAIT = 60  # seconds
@@ -58,7 +62,7 @@ def _checksum(arrays: dict[str, np.ndarray], details: dict[str, Any]) -> int:
     return total
 
 
-def _fingerprint(operand: Operand) -> list[float]:
+def _fingerprint(operand: MttkrpOperand) -> list[float]:
     """The norm, and the distance to a fixed random tensor, which depends on every cell's place."""
     rng = np.random.RandomState(0)  # whose numbers NumPy never changes
     rows = [torch.from_numpy(rng.randn(1, size) / math.sqrt(size)) for size in operand.shape]
@@ -77,9 +81,9 @@ class Checkpoint:
         self._content, self._data, self._is_unproven = None, [0.0], False
         self._began = self._due = monotonic()
         if path is not None:
-            with group.together():
+            with group.sharing_errors():
                 content = None if group.rank else self._read(path)
-            self._content = group.of_first(content)
+            self._content = group.broadcast(content)
 
     def _refusal(self, cause: str) -> ValueError:
         return ValueError(
@@ -111,13 +115,16 @@ class Checkpoint:
             if name in names and (saved := details["settings"].get(name)) != value:
                 raise self._refusal(f"has other settings: its {name} is {saved}, not {value}")
 
-    def dtype_for(self, dtype: torch.dtype, is_default: bool) -> torch.dtype:
-        """The type to fit in. A fit that began in float32 by default goes on in it."""
+    def adopt(self, placement: Placement, requested_dtype: Any) -> Placement:
+        """A fit that began in float32 by default goes on in it."""
         if self._content is not None:
-            if is_default and self._content[1]["settings"].get("dtype") == "float32":
-                dtype, self._settings["dtype"] = torch.float32, "float32"
+            if requested_dtype is None and self._content[1]["settings"].get("dtype") == "float32":
+                placement, self._settings["dtype"] = (
+                    placement._replace(dtype=torch.float32),
+                    "float32",
+                )
             self._require_same(self._content[1], ["dtype"])
-        return dtype
+        return placement
 
     @contextmanager
     def resuming(self) -> Iterator[None]:
@@ -129,13 +136,13 @@ class Checkpoint:
                 raise
             raise self._refusal(f"is damaged ({error!r})") from error
 
-    def resumed(self, operand: Operand) -> Any:
+    def resumed(self, operand: MttkrpOperand) -> dict[str, Any]:
         """The state that was saved, if any, with its tensors on the operand's device."""
         if self._path is None:
-            return None
+            return {}
         self._data, content, self._content = _fingerprint(operand), self._content, None
         if content is None:
-            return None
+            return {}
         arrays, details = content
         self._is_unproven = "checksum" not in details
         if not np.allclose(details["data"], self._data, _SAME_DATA, 0):
@@ -150,7 +157,7 @@ class Checkpoint:
         before, details = monotonic(), {"state": _taken_apart(state(), arrays)}
         details |= {"layout": _LAYOUT, "settings": self._settings, "data": self._data}
         details["checksum"] = _checksum(arrays, details)
-        with self._group.together():
+        with self._group.sharing_errors():
             if not self._group.rank:
                 container.write(self._path, container.CHECKPOINT, arrays, details)
         after = monotonic()
@@ -158,4 +165,32 @@ class Checkpoint:
         self._due = after + max(wanted, (after - before) / _MOST_COST)
 
 
-NO_CHECKPOINT = Checkpoint(None, {}, Group())
+NO_CHECKPOINT = Checkpoint(None, {}, ALONE)
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, Tensor):
+        value = value.numpy(force=True)
+    if isinstance(value, np.ndarray):
+        return f"array {hashlib.sha256(value.tobytes()).hexdigest()[:12]}"
+    if isinstance(value, (np.random.Generator, np.random.RandomState)):
+        return f"generator {deepcopy(value).bytes(6).hex()}"
+    if isinstance(value, (list, tuple)):
+        return f"[{', '.join(map(_described, value))}]"
+    return str(value).removeprefix("torch.")
+
+
+def require_same(group: Group, **settings: Any) -> None:
+    if group.size > 1:
+        group.require_same({name: _described(value) for name, value in settings.items()})
+
+
+def checkpoint_for(path: Any, group: Group, random_state: Any, **settings: Any) -> Checkpoint:
+    """`settings` are all that shapes the result. They must be the same in every process."""
+    if not (path is None or isinstance(path, (str, PathLike))):
+        raise TypeError(f"checkpoint must be a path, not {path!r}")
+    require_same(group, **settings)
+    if (path := group.broadcast(path)) is None:
+        return NO_CHECKPOINT
+    settings["random_state"] = random_state  # of which only the first process's is used
+    return Checkpoint(Path(path), {name: _described(v) for name, v in settings.items()}, group)

@@ -1,4 +1,3 @@
-import warnings
 from dataclasses import replace
 from os import PathLike
 from typing import Any, Self
@@ -10,8 +9,7 @@ from warpfit.data.inputs import checks
 from warpfit.data.inputs.alignment import aligned_factor
 from warpfit.data.inputs.arrays import like
 from warpfit.data.inputs.source import Source
-from warpfit.data.storage.checkpoint import Checkpoint
-from warpfit.decomposition.job import checkpoint_for
+from warpfit.data.storage.checkpoint import checkpoint_for
 from warpfit.decomposition.options import warn_of_unseen_slices
 from warpfit.estimators.base import legacy_generator
 from warpfit.estimators.nmf.base import NMFBase
@@ -20,14 +18,17 @@ from warpfit.estimators.nmf.options import (
     as_result,
     init_for,
     nonnegative_factor,
+    operand_of,
     settings_of,
-    warn_of_no_convergence,
+    warn_unless,
 )
 from warpfit.runtime.memory import working_on
 from warpfit.runtime.precision import Precision
+from warpfit.runtime.warning import warn
+from warpfit.solvers.driver import Driver
 from warpfit.solvers.nmf.encode import polished
+from warpfit.solvers.nmf.fit import Nmf
 from warpfit.solvers.nmf.problem import Problem, Settings
-from warpfit.solvers.nmf.restarts import Restarts
 
 
 def _custom_start(W: Any, H: Any, rank: int | None, source: Source) -> list[Tensor]:
@@ -119,12 +120,9 @@ class NMF(NMFBase):
             start = _custom_start(W, H, rank, source)
             return len(start[1]), start
         if W is not None or H is not None:
-            warnings.warn("W and H are ignored unless init='custom'", RuntimeWarning, stacklevel=4)
+            warn("W and H are ignored unless init='custom'", RuntimeWarning)
         if self.init == "nndsvd" and self.solver != "cd":
-            message = (
-                f"solver {self.solver!r} cannot move the zeros of init='nndsvd'. Use 'nndsvda'"
-            )
-            warnings.warn(message, stacklevel=4)
+            warn(f"solver {self.solver!r} cannot move the zeros of init='nndsvd'. Use 'nndsvda'")
         rank = rank or shape[1]
         return rank, init_for(self.init, rank, shape)
 
@@ -137,32 +135,34 @@ class NMF(NMFBase):
         """The same, and return W: torch or CuPy for such input, and otherwise NumPy."""
         return like(self._fit(X, W, H), X)
 
-    def _checkpoint(self, source: Source, dtype: torch.dtype, **start: Any) -> Checkpoint:
-        return checkpoint_for(
+    def _fit(self, X: Any, W: Any, H: Any) -> Tensor:
+        settings, n_init, source = self._settings(), checks.starts(self.n_init), self._source(X)
+        (rank, init), group = self._start(W, H, source), source.shards.group
+        rng = group.broadcast(legacy_generator(self.random_state))
+        device = source.device_for(self.device, rank, n_init * settings.likely_sweeps)
+        placement = source.placement(self.dtype, device, self.precision, self.max_memory)
+        saving = checkpoint_for(
             self.checkpoint,
-            source.shards.group,
+            group,
             self.random_state,
             method="NMF",
             shape=source.shape,
-            **start,
-            n_init=checks.starts(self.n_init),
-            **vars(self._settings()),
-            dtype=dtype,
+            n_components=rank,
+            init=init,
+            n_init=n_init,
+            **vars(settings),
+            dtype=placement.dtype,
             precision=self.precision,
         )
-
-    def _fit(self, X: Any, W: Any, H: Any) -> Tensor:
-        settings, count, source = self._settings(), checks.starts(self.n_init), self._source(X)
-        (rank, init), dtype = self._start(W, H, source), source.dtype_for(self.dtype)
-        rng = source.shards.group.of_first(legacy_generator(self.random_state))
-        device = source.device_for(self.device, rank, count * settings.likely_sweeps)
-        saving = self._checkpoint(source, dtype, n_components=rank, init=init)
-        dtype = saving.dtype_for(dtype, self.dtype is None)
         with working_on(device), saving.resuming():
-            operand = self._operand(source, rank, device, dtype)
-            warn_of_unseen_slices(operand, source.labels, [0, 1], "X")
+            operand = operand_of(source, saving.adopt(placement, self.dtype), rank, settings)
+            warn_of_unseen_slices(operand, source, [0, 1])
             problem = Problem(operand, settings, None if isinstance(init, str) else init[1])
-            best = Restarts(problem, rank, count, init, rng).best(self._progress, saving)
+            method, driver = (
+                Nmf(problem, rank, n_init, init, rng),
+                Driver(self._progress, None, saving, group),
+            )
+            (best,) = driver.fit(method, saving.resumed(operand))
             (w, h), divergence = polished(problem, best, self._progress)
             w = as_result(problem.in_users_units(w, 0).T, operand.dtype)
             h = as_result(problem.in_users_units(h, 1), operand.dtype)
@@ -170,8 +170,7 @@ class NMF(NMFBase):
         self.components_, self.n_components_ = h.numpy(force=True), rank
         self.n_iter_, self.reconstruction_err_ = best.n_iter, problem.error(divergence)
         if any(settings.alphas) and operand.squared_norm and not w.any():
-            message = "the penalties made every component zero. Lower alpha_W and alpha_H"
-            warnings.warn(message, stacklevel=3)
-        elif not best.converged:
-            warn_of_no_convergence(settings)
+            warn("the penalties made every component zero. Lower alpha_W and alpha_H")
+        else:
+            warn_unless(best.converged, settings)
         return w

@@ -5,15 +5,13 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-import torch
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.arrays import as_array, float_type, like, to_tensor
 from warpfit.data.inputs.source import Source
-from warpfit.data.operands.protocols import Operand
-from warpfit.decomposition.job import require_same
+from warpfit.data.storage.checkpoint import require_same
 from warpfit.decomposition.options import warn_of_unseen_slices
 from warpfit.estimators.base import Estimator
 from warpfit.estimators.nmf.options import (
@@ -21,7 +19,7 @@ from warpfit.estimators.nmf.options import (
     nonnegative_factor,
     operand_of,
     source_of,
-    warn_of_no_convergence,
+    warn_unless,
 )
 from warpfit.runtime.memory import require, working_on
 from warpfit.runtime.precision import Precision
@@ -39,10 +37,6 @@ class NMFBase(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
 
     def _settings(self) -> Settings:
         raise NotImplementedError
-
-    def _operand(self, source: Source, rank: int, device: torch.device, dtype: Any) -> Operand:
-        options = {"dtype": dtype, "precision": self.precision, "max_memory": self.max_memory}
-        return operand_of(source, rank, self._settings(), device, **options)
 
     def _source(self, X: Any) -> Source:
         """Of a fit, which records the features only once it has succeeded."""
@@ -77,11 +71,11 @@ class NMFBase(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
             dtype = "float32"  # however large the integers are
         require_same(source.shards.group, components_=h, dtype=self.dtype, **vars(settings))
         with working_on(device):
-            operand = self._operand(source, len(h), device, dtype)
-            warn_of_unseen_slices(operand, source.labels, [0], "X")
+            placement = source.placement(dtype, device, self.precision, self.max_memory)
+            operand = operand_of(source, placement, rank, settings)
+            warn_of_unseen_slices(operand, source, [0])
             problem, fitted = encode(operand, settings, h.to(device), self._progress)
-            if not fitted.converged:
-                warn_of_no_convergence(settings)
+            warn_unless(fitted.converged, settings)
             return like(as_result(problem.in_users_units(fitted.factors[0], 0).T, operand.dtype), X)
 
     def inverse_transform(self, X: Any) -> Any:

@@ -1,26 +1,24 @@
 """The arguments and warnings that `NMF`, `SemiSupervisedNMF` and `consensus_nmf` share."""
 
 import math
-import warnings
 from functools import partial
 from numbers import Real
 from typing import Any
 
 import torch
-from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.disk import DiskArray, left_on_disk
 from warpfit.data.inputs.labels import labels_of
 from warpfit.data.inputs.shards import is_sharded
-from warpfit.data.inputs.source import Source
+from warpfit.data.inputs.source import Placement, Source
 from warpfit.data.inputs.wrappers import Labelled, unwrapped
-from warpfit.data.operands.protocols import Operand
+from warpfit.data.operands.make import make_operand
+from warpfit.data.operands.protocols import NmfOperand
 from warpfit.decomposition.options import init_array
 from warpfit.estimators.base import as_samples
-from warpfit.runtime.memory import parse_budget
-from warpfit.runtime.precision import Precision, check_precision
+from warpfit.solvers.driver import warn_of_no_convergence
 from warpfit.solvers.nmf.problem import Settings
 from warpfit.solvers.nmf.steps import bytes_needed
 
@@ -68,26 +66,14 @@ def source_of(x: Any, name: str = "X") -> Source:
     return Source(Labelled(x, *named), None, name, signed=False)
 
 
-def operand_of(
-    source: Source,
-    rank: int,
-    settings: Settings,
-    device: torch.device,
-    *,
-    dtype: Any,
-    precision: Precision,
-    max_memory: int | str | None = None,
-) -> Operand:
-    check_precision(precision)
-    dtype, budget = source.dtype_for(dtype), parse_budget(max_memory)
-    needs = partial(bytes_needed, rank=rank, models=1, settings=settings)
-    return source.operand(dtype, device, precision, budget, needs=needs)
+def operand_of(source: Source, placement: Placement, rank: int, settings: Settings) -> NmfOperand:
+    workspace = partial(bytes_needed, rank=rank, models=1, settings=settings)
+    return make_operand(source, placement, None, workspace)
 
 
-def warn_of_no_convergence(settings: Settings) -> None:
-    if settings.tol:
-        message = f"NMF did not converge in {settings.max_iter} iterations. Raise max_iter or tol"
-        warnings.warn(message, ConvergenceWarning, stacklevel=4)
+def warn_unless(converged: bool, settings: Settings) -> None:
+    if settings.tol and not converged:
+        warn_of_no_convergence("NMF", settings.max_iter, "iterations")
 
 
 def nonnegative_factor(factor: Any, name: str, shape: tuple[int, int]) -> Tensor:

@@ -13,18 +13,14 @@ from warpfit.data.inputs.wrappers import is_instance
 from warpfit.decomposition.options import warn_of_unseen_slices
 from warpfit.estimators.base import as_samples, legacy_generator
 from warpfit.estimators.nmf.base import NMFBase
-from warpfit.estimators.nmf.options import (
-    INITS,
-    init_for,
-    settings_of,
-    warn_of_no_convergence,
-)
+from warpfit.estimators.nmf.options import INITS, init_for, operand_of, settings_of, warn_unless
 from warpfit.runtime.memory import working_on
 from warpfit.runtime.precision import Precision
 from warpfit.runtime.progress import progress_bar
 from warpfit.runtime.warning import keeping_filters
+from warpfit.solvers.driver import Driver
+from warpfit.solvers.nmf.fit import Nmf
 from warpfit.solvers.nmf.problem import Problem, Settings
-from warpfit.solvers.nmf.restarts import Restarts
 from warpfit.solvers.subspace import unit_rows
 
 
@@ -95,14 +91,13 @@ class SemiSupervisedNMF(NMFBase):
         rank = checks.at_least(self.n_components_per_class, "n_components_per_class", 1)
         init, rng = checks.one_of(self.init, "init", INITS), legacy_generator(self.random_state)
         source, samples = self._source(X), as_samples(X)
-        classes, dtype = _classes(y, source.shape[0]), source.dtype_for(self.dtype)
+        classes = _classes(y, source.shape[0])
         device = source.device_for(self.device, rank, settings.likely_sweeps)
+        placement = source.placement(self.dtype, device, self.precision, None)
         bases, fits = [], []
         with working_on(device):
             # Checked whole, so that an error gives a place in X.
-            whole = self._operand(source, rank, device, dtype)
-            warn_of_unseen_slices(whole, source.labels, [1], "X")
-            del whole
+            warn_of_unseen_slices(operand_of(source, placement, rank, settings), source, [1])
             if is_sparse(samples):
                 samples = (
                     samples.to_sparse_coo() if isinstance(X, torch.Tensor) else samples.tocsr()
@@ -111,16 +106,15 @@ class SemiSupervisedNMF(NMFBase):
                 for done, (name, rows) in enumerate(classes.items()):
                     update(done, "")
                     part = Source(_rows(samples, rows), None, f"class {name} of X")
-                    problem = Problem(self._operand(part, rank, device, dtype), settings)
+                    problem = Problem(operand_of(part, placement, rank, settings), settings)
                     start = init_for(init, rank, part.shape)
-                    best = Restarts(problem, rank, count, start, rng).best(progress=False)
+                    (best,) = Driver().fit(Nmf(problem, rank, count, start, rng))
                     bases.append(unit_rows(best.factors[1])[0])
                     fits.append(best._replace(factors=[]))
         self._note_features(X, samples, reset=True)
         self.classes_, self.components_ = np.array([*classes]), torch.cat(bases).numpy(force=True)
         self.n_components_, self.n_iter_ = len(self.components_), max(f.n_iter for f in fits)
-        if not all(fitted.converged for fitted in fits):
-            warn_of_no_convergence(settings)
+        warn_unless(all(fitted.converged for fitted in fits), settings)
         return self
 
     def __sklearn_tags__(self) -> Any:

@@ -3,7 +3,7 @@
 import gc
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 
 import torch
@@ -87,6 +87,19 @@ class Replay:
                 self._graph.reset()
                 self._graph = self._pool = None
                 self._whole = False
+
+
+class Graphs(ExitStack):
+    """Makes replays that end with it."""
+
+    def replay(
+        self, step: Callable[[], None], device: torch.device, *, capture: bool, workspace: int = 0
+    ) -> Replay:
+        replay = Replay(step, device, capture=capture, workspace=workspace)
+        # The step's owner holds the replay too, and that cycle would keep the data alive.
+        self.callback(delattr, replay, "_step")
+        self.callback(replay.close)
+        return replay
 
 
 class Readback:

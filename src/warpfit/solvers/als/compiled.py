@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from warpfit.data.inputs.work import is_small, sweep_work
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.masked import MaskedOperand
-from warpfit.data.operands.protocols import Operand
+from warpfit.data.operands.protocols import CPOperand
 from warpfit.data.operands.sparse import SparseOperand, StoredOperand
-from warpfit.data.operands.work import is_small
 from warpfit.ops.tiling import around
 from warpfit.runtime.cpu.threads import share, threads_for
 from warpfit.solvers.als.settings import Settings
@@ -21,34 +21,30 @@ _KINDS = (DenseOperand, MaskedOperand, SparseOperand, StoredOperand)
 _MOST_RANK = 32  # it solves a system for each row even where the rows could share one
 
 
-def applies(operands: list[Operand], rank: int, settings: Settings) -> bool:
+def applies(operands: list[CPOperand], rank: int, settings: Settings) -> bool:
     first = operands[0]
     if not (first.device.type == "cpu" and type(first) in _KINDS and rank <= _MOST_RANK):
         return False
-    numbers = (
-        first.entries.indices.numel()
-        if isinstance(first, SparseOperand)
-        else math.prod(first.shape)
-    )
+    numbers = math.prod(first.shape) if first.nnz is None else first.nnz * len(first.shape)
     return (
         all(type(update) in (LeastSquares, Nonnegative) for update in settings.updates)
-        and is_small(first.sweep_work(rank), incomplete=bool(first.missing))
-        and first.make_room(24 * numbers * len({*operands}))
+        and is_small(sweep_work(first.shape, first.nnz, rank), incomplete=bool(first.missing))
+        and first.budget.make_room(24 * numbers * len({*operands}))
     )
 
 
-def _dense(operand: Operand, order: list[int], cut: int) -> tuple[np.ndarray, np.ndarray] | None:
+def _dense(operand: CPOperand, order: list[int], cut: int) -> tuple[np.ndarray, np.ndarray] | None:
     """The cells, with zeros where they are missing, as a matrix whose rows are the modes before
     the cut; and its transpose.
     """
-    if isinstance(operand, SparseOperand):
+    if not isinstance(operand, DenseOperand):
         return None
     cells = operand.ttm_chain([None] * len(order)).numpy().transpose(order)
     matrix = np.array(cells, np.float64, order="C").reshape(math.prod(cells.shape[:cut]), -1)
     return matrix, matrix.T.copy()
 
 
-def _sparse(operand: Operand, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool] | None:
+def _sparse(operand: CPOperand, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool] | None:
     """Each entry's columns among the factors, its value, and whether absent cells are missing."""
     if not isinstance(operand, SparseOperand):
         return None
@@ -56,7 +52,7 @@ def _sparse(operand: Operand, starts: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return places, operand.entries.values.numpy().astype(np.float64), bool(operand.missing)
 
 
-def _marks(operand: Operand, others: list[list[int]]) -> tuple[np.ndarray, ...] | None:
+def _marks(operand: CPOperand, others: list[list[int]]) -> tuple[np.ndarray, ...] | None:
     """All modes' `Marks`: the words, and `of_missing`, end to end; the `others`, with the marked
     ones first; and where each mode's words and slices begin, the words' shape, and how many modes
     are marked.
@@ -76,7 +72,7 @@ def _marks(operand: Operand, others: list[list[int]]) -> tuple[np.ndarray, ...] 
 
 
 class CompiledSweeper(Sweeper):
-    def __init__(self, operands: list[Operand], state: State, settings: Settings) -> None:
+    def __init__(self, operands: list[CPOperand], state: State, settings: Settings) -> None:
         from warpfit.ops.small_fits.cp import sweeps
 
         shape, modes = operands[0].shape, settings.modes
@@ -93,7 +89,7 @@ class CompiledSweeper(Sweeper):
         }
         self._cells = [prepared[operand] for operand in operands]
         self._factors = [factor.numpy() for factor in state.factors]
-        self._work = operands[0].sweep_work(state.weights.shape[1])
+        self._work = sweep_work(shape, operands[0].nnz, state.weights.shape[1])
         # Components that only pad a model to the others' rank are left out.
         used = np.any([factor.any(2) for factor in self._factors], 0)
         self._ranks = [1 + int(np.flatnonzero(row).max(initial=0)) for row in used]
@@ -114,6 +110,3 @@ class CompiledSweeper(Sweeper):
         for factor, first in zip(self._factors, self._plan[0], strict=False):
             factor[:] = factors[..., first : first + factor.shape[2]]
         return log.swapaxes(0, 1)
-
-    def close(self) -> None:
-        pass

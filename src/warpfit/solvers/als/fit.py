@@ -1,93 +1,116 @@
-"""The host's side of ALS: checks between runs of sweeps."""
+"""CP by alternating least squares, as a method for the driver."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any
 
 import numpy as np
 
-from warpfit.data.operands.protocols import Operand
+from warpfit.data.operands.protocols import CPOperand
+from warpfit.runtime.cuda.graph import Graphs
 from warpfit.solvers.als import compiled
 from warpfit.solvers.als.settings import Settings
+from warpfit.solvers.als.start import Start
 from warpfit.solvers.als.state import State
-from warpfit.solvers.als.sweeps import OperandSweeper, Sweeper, run_length
+from warpfit.solvers.als.sweeps import OperandSweeper, Sweeper, bytes_needed, run_length
+from warpfit.solvers.driver import Method, Step
 
-CHECK_INTERVAL = 6
-Assign = Callable[[State], tuple[list[Operand], Settings]]
-
-
-def fit(
-    operand: Operand,
-    state: State,
-    settings: Settings,
-    observe: Callable[[State], bool],
-    assign: Assign | None = None,
-) -> Iterator[State]:
-    """Iterate, and yield each model as it finishes, with its loss taken from the cells.
-
-    `observe` sees the models at each check, and stops them by returning True. A fit can go on from
-    the state that it sees. `assign` gives each model its own part of `operand`, with the settings
-    for those.
-    """
-    shards, stopped = operand.shards, False
-    state = state.with_factors(shards.owned(state.factors))
-    while True:
-        operands, own = assign(state) if assign else ([operand.local] * len(state.traces), settings)
-        small = compiled.applies(operands, state.weights.shape[1], own)
-        kind = compiled.CompiledSweeper if small else OperandSweeper
-        with closing(kind(operands, state, own)) as sweeper:
-            while True:
-                over = stopped or state.sweeps == settings.max_iter
-                for finished in _ending(operands, state, settings, over=over):
-                    yield finished.with_factors(shards.joined(finished.factors))
-                running = [model for model, trace in enumerate(state.traces) if not trace.ended]
-                # Dropping finished models costs a new graph, so it waits until they are half.
-                if 2 * len(running) <= len(state.traces):
-                    break
-                sweeps = min(CHECK_INTERVAL, settings.max_iter - state.sweeps)
-                _advance(sweeper, operands, state, settings, sweeps)
-                _check(operands, state, settings, sweeps)
-                stopped = observe(state)
-        if not running:
-            return
-        state = state.select(running)
+_REMEDY = "Lower the rank, or use dtype='float32'"
 
 
-def _advance(
-    sweeper: Sweeper, operands: list[Operand], state: State, settings: Settings, sweeps: int
-) -> None:
-    """Run more sweeps, wait for them, and extend the traces."""
-    traces, first, rank = state.traces, operands[0], state.weights.shape[1]
-    # With missing cells the normal matrices are products too, and have their noise.
-    least = max(4 * first.noise * (rank if first.missing else 1), 1e-12 * rank)
-    controls = np.empty((sweeps, len(traces), 2))
-    controls[:] = [(trace.relaxation, trace.damping(first.noise, least)) for trace in traces]
-    if state.sweeps == 0:  # a start has no direction worth extrapolating
-        controls[: run_length(settings.modes), :, 0] = 1
-    log = sweeper.run(controls).T / np.array([[data.squared_norm or 1] for data in operands])
-    for trace, gains, penalties in zip(traces, *log.tolist(), strict=True):
-        trace.advance(gains, penalties)
+class Als(Method[State]):
+    """Fits `n_init` of the `starts`, all at once. A result's loss is taken from the cells."""
 
+    title, check_interval = "CP sweeps", 6
 
-def _ending(
-    operands: list[Operand], state: State, settings: Settings, *, over: bool
-) -> Iterator[State]:
-    """The models that end now, one by one."""
-    due = {m: t for m, t in enumerate(state.traces) if (over or t.converged) and not t.ended}
-    stale = [model for model, trace in due.items() if trace.measured_after < state.sweeps]
-    for model, loss in state.measure(operands, stale, settings.ridge).items():
-        due[model].anchor(loss)
-    for model, trace in due.items():
-        trace.ended = True
-        yield state.select([model])
+    def __init__(
+        self, operand: CPOperand, settings: Settings, starts: Iterator[Start], n_init: int
+    ) -> None:
+        self._operand, self._settings, self._starts = operand, settings, starts
+        self.max_iter, self.n_init, self.wave_size = settings.max_iter, n_init, n_init
 
+    def plan(self, rank: int) -> None:
+        """Make the waves fit the memory, so that a job too large fails before any work."""
+        self._needed = partial(bytes_needed, self._operand, rank, settings=self._settings)
+        self.wave_size = self._operand.budget.reserve_wave(self.n_init, self._needed, _REMEDY)
 
-def _check(operands: list[Operand], state: State, settings: Settings, sweeps: int) -> None:
-    running = {model: trace for model, trace in enumerate(state.traces) if not trace.ended}
-    matters = settings.tol > 0 or settings.watched
-    unsure = [
-        m for m, t in running.items() if matters and t.is_uncertain(sweeps, operands[m].noise)
-    ]
-    measured = state.measure(operands, unsure, settings.ridge)
-    for model, trace in running.items():
-        trace.check(sweeps, settings.tol, operands[model].noise, measured.get(model))
-        trace.adapt(operands[model].noise)
+    def start(self, numbers: range) -> None:
+        starts = [*islice(self._starts, len(numbers))]
+        self._take_up(State.begin(self._operand, starts, self._settings.ridge))
+
+    def _take_up(self, wave: State) -> None:
+        self._wave = wave.with_factors(self._operand.shards.owned(wave.factors))
+        self.n_iter, self.statuses = wave.sweeps, wave.traces
+
+    def _assignment(self) -> tuple[list[CPOperand], Settings]:
+        """Each model's operand, and the settings that they are swept with."""
+        return [self._operand.local] * len(self.statuses), self._settings
+
+    def stepper(self, graphs: Graphs) -> Step:
+        self._operands, settings = self._assignment()
+        if compiled.applies(self._operands, self._wave.weights.shape[1], settings):
+            return partial(
+                self._step, compiled.CompiledSweeper(self._operands, self._wave, settings)
+            )
+        return partial(self._step, OperandSweeper(self._operands, self._wave, settings, graphs))
+
+    def _step(self, sweeper: Sweeper, sweeps: int) -> None:
+        traces, first, rank = self._wave.traces, self._operands[0], self._wave.weights.shape[1]
+        # With missing cells the normal matrices are products too, and have their noise.
+        least = max(4 * first.noise * (rank if first.missing else 1), 1e-12 * rank)
+        controls = np.empty((sweeps, len(traces), 2))
+        controls[:] = [(trace.relaxation, trace.damping(first.noise, least)) for trace in traces]
+        if self.n_iter == 0:  # a start has no direction worth extrapolating
+            controls[: run_length(self._settings.modes), :, 0] = 1
+        norms = np.array([[operand.squared_norm or 1] for operand in self._operands])
+        log = sweeper.run(controls).T / norms
+        for trace, gains, penalties in zip(traces, *log.tolist(), strict=True):
+            trace.advance(gains, penalties)
+        self._check(sweeps)
+
+    def _check(self, sweeps: int) -> None:
+        operands, settings = self._operands, self._settings
+        running = {model: trace for model, trace in enumerate(self._wave.traces) if not trace.ended}
+        matters = settings.tol > 0 or settings.has_callback
+        unsure = [
+            m for m, t in running.items() if matters and t.is_uncertain(sweeps, operands[m].noise)
+        ]
+        measured = self._wave.measure(operands, unsure, settings.ridge)
+        for model, trace in running.items():
+            trace.check(sweeps, settings.tol, operands[model].noise, measured.get(model))
+            trace.adapt(operands[model].noise)
+
+    def finish(self, models: list[int]) -> Iterator[State]:
+        wave = self._wave
+        stale = [model for model in models if wave.traces[model].measured_after < self.n_iter]
+        for model, loss in wave.measure(self._operands, stale, self._settings.ridge).items():
+            wave.traces[model].anchor(loss)
+        return (self._joined(wave.select([model])) for model in models)
+
+    def _joined(self, state: State) -> State:
+        return state.with_factors(self._operand.shards.joined(state.factors))
+
+    def loss(self, model: State) -> float:
+        return model.loss
+
+    def runner_up(self, model: State) -> State:
+        return model.on_host() if self.wave_size < self.n_init else model
+
+    def keep(self, models: list[int]) -> None:
+        self._take_up(self._wave.select(models))
+
+    def rel_error(self, ended: Sequence[State]) -> float:
+        running = [trace for trace in self._wave.traces if not trace.ended]
+        return min(trace.rel_error for trace in running + [s.traces[0] for s in ended[:1]])
+
+    def state(self, ended: Sequence[State]) -> dict[str, Any]:
+        wave, ridge = self._joined(self._wave).record(), self._settings.ridge
+        return {"ended": [state.record() for state in ended], "wave": wave, "ridge": ridge}
+
+    def resume(self, saved: dict[str, Any]) -> list[State]:
+        self._operand.budget.require(self._needed(len(saved["wave"]["traces"])), _REMEDY)
+        self._take_up(State.of(saved["wave"]))
+        self._starts = islice(self._starts, saved["begun"], None)
+        ended = [*map(State.of, saved["ended"])]
+        return [*ended[:1], *map(self.runner_up, ended[1:])]

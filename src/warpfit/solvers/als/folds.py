@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from warpfit.data.operands.dense import DenseOperand
+from warpfit.data.operands.masked import MaskedOperand
 from warpfit.ops.fold_update.layout import Blocks
 from warpfit.ops.tiling import ceil_div
-from warpfit.runtime.memory import require
 
 _LEAST_CLASSES = 6  # with fewer, the held-out blocks are so large that components hide in them
 
@@ -20,22 +20,19 @@ class Folds:
     A fibre's cells cannot then vouch for one another, which would favour too high a rank.
     """
 
-    def __init__(
-        self, whole: DenseOperand, count: int, rng: np.random.Generator, budget: int | None
-    ) -> None:
+    def __init__(self, whole: DenseOperand, count: int, rng: np.random.Generator) -> None:
         shape, device = whole.shape, whole.device
         classes = count * ceil_div(_LEAST_CLASSES, count)
         self._fold_of = np.arange(classes) * count // classes
         self._classes = [rng.permutation(size) * classes // size for size in shape]
         if len(shape) > 2:
             self._classes[shape.index(min(shape))][:] = 0
-        self.allocated = (count + 2) * int(np.prod(shape))
-        require(self.allocated, device, "Use fewer folds", budget, whole.allocated)
+        self.budget = whole.budget.after((count + 2) * int(np.prod(shape)), "Use fewer folds")
         places = (torch.from_numpy(c).to(device, torch.uint8) for c in np.ix_(*self._classes))
         diagonal = reduce(lambda total, part: (total + part).remainder_(classes), places)
         fold = diagonal.floor_divide_(classes // count)
         self.whole = whole
-        self.training = [whole.restricted(fold != number) for number in range(count)]
+        self.training = [MaskedOperand.within(whole, fold != number) for number in range(count)]
 
     @property
     def classes(self) -> int:

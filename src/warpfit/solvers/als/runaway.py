@@ -5,8 +5,7 @@ import math
 import numpy as np
 from torch import Tensor
 
-from warpfit.data.operands.protocols import Operand
-from warpfit.runtime.memory import halved
+from warpfit.data.operands.protocols import CPOperand
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start, admissible, random_start
 from warpfit.solvers.als.state import State
@@ -21,13 +20,13 @@ _FALL = 3  # of the ridge from one stage to the next
 _MOST_STAGES = 20
 
 
-def relative_weights(operand: Operand, state: State) -> Tensor:
+def relative_weights(operand: CPOperand, state: State) -> Tensor:
     """Each component's root mean square over all cells, over that of the observed data."""
     observed = operand.missing.observed_share if operand.missing else 1
     return state.weights[0].cpu() * math.sqrt(observed / (operand.squared_norm or 1))
 
 
-def growth(operand: Operand, state: State) -> float:
+def growth(operand: CPOperand, state: State) -> float:
     """The root mean square of one model over all cells, over that of the observed data."""
     shares = relative_weights(operand, state)
     return abs(float(shares @ state.cosines() @ shares)) ** 0.5
@@ -41,7 +40,7 @@ def noise_ridge(shape: tuple[int, ...], rank: int, rel_error: float) -> float:
     return _NOISE_RIDGE * rank * rel_error**2 * max(shape) / math.prod(shape)
 
 
-def held_back(operand: Operand, best: State, settings: Settings) -> tuple[Start, float] | None:
+def ridge_start(operand: CPOperand, best: State, settings: Settings) -> tuple[Start, float] | None:
     """If `best` has run away, a start and a ridge for a fit that does not.
 
     A large model has not run away if the data holds it there: the missing cells may be the large
@@ -55,12 +54,12 @@ def held_back(operand: Operand, best: State, settings: Settings) -> tuple[Start,
     if grown <= _LOOSE * growth(operand, shrunk):
         return None
     stage, ridge = bounded_if_possible(operand, settings), operand.missing.observed_share
-    count = halved(_STARTS, lambda n: operand.make_room(bytes_needed(operand, rank, n, stage)))
+    count = operand.budget.most_at_once(_STARTS, lambda n: bytes_needed(operand, rank, n, stage))
     drawn = (random_start(operand.shape, rank, rng) for _ in range(count))
     starts = [admissible(operand, start, stage.modes, stage.nonnegative) for start in drawn]
     for _ in range(_MOST_STAGES):
         ends = under_ridge(operand, starts, stage, ridge)
-        leader = min(ends, key=lambda state: state.traces[0].loss)
+        leader = min(ends, key=lambda state: state.loss)
         wanted = noise_ridge(operand.shape, rank, leader.traces[0].rel_error)
         if 1.5 * wanted > ridge:
             break

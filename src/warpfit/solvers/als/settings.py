@@ -11,7 +11,7 @@ class Settings:
     tol: float
     ridge: float
     updates: Sequence[Update]  # for each mode, also a fixed one
-    watched: bool = False  # whether the error must be right at every check, even with tol=0
+    has_callback: bool = False  # then the error must be right at every check, even with tol=0
 
     @property
     def nonnegative(self) -> tuple[int, ...]:

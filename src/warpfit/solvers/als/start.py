@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from warpfit.data.operands.protocols import Operand, times_power_of_two
+from warpfit.data.inputs.arrays import times_power_of_two
+from warpfit.data.operands.protocols import CPOperand
 from warpfit.solvers.subspace import leading_subspace, positive_parts, scramble, signs, unit_rows
 
 # Singular vectors of structured data can be exactly orthogonal to it, which ALS never leaves.
@@ -29,7 +30,7 @@ def random_start(shape: Sequence[int], rank: int, rng: np.random.Generator) -> S
     return Start(factors[0].new_zeros(rank), factors)
 
 
-def given_start(operand: Operand, model: Start, rng: np.random.Generator) -> Start:
+def given_start(operand: CPOperand, model: Start, rng: np.random.Generator) -> Start:
     """From the user's model, with rows of any length. A zero row gets a random direction."""
     weights, factors = model.weights.clone(), []
     for factor in model.factors:
@@ -41,7 +42,7 @@ def given_start(operand: Operand, model: Start, rng: np.random.Generator) -> Sta
 
 
 def admissible(
-    operand: Operand, start: Start, free: Sequence[int], nonnegative: Collection[int]
+    operand: CPOperand, start: Start, free: Sequence[int], nonnegative: Collection[int]
 ) -> Start:
     """Within the bounds, and with zero loadings for slices that have no observed cell."""
     weights, factors = start.weights, [*start.factors]
@@ -54,7 +55,9 @@ def admissible(
     return Start(weights, factors)
 
 
-def svd_start(operand: Operand, rank: int, modes: Sequence[int], rng: np.random.Generator) -> Start:
+def svd_start(
+    operand: CPOperand, rank: int, modes: Sequence[int], rng: np.random.Generator
+) -> Start:
     """Leading singular vectors, padded with random rows."""
     bases = {mode: leading_subspace(operand, mode, rank) for mode in modes[1:]}
     if len(bases) > 1 and min(map(len, bases.values())) > 0:
@@ -72,7 +75,7 @@ def svd_start(operand: Operand, rank: int, modes: Sequence[int], rng: np.random.
     return Start(factors[0].new_zeros(rank), factors)
 
 
-def _pair_up(operand: Operand, bases: dict[int, Tensor], unsolved: int) -> None:
+def _pair_up(operand: CPOperand, bases: dict[int, Tensor], unsolved: int) -> None:
     """Turn the two largest bases within their spans, so that their r-th rows belong together.
 
     Where singular values are close, each mode's vectors are an arbitrary mix of the components,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpfit.data.operands.protocols import Operand
+from warpfit.data.operands.protocols import CPOperand
 from warpfit.solvers.als.start import Start
 from warpfit.solvers.als.trace import Trace
 
@@ -21,7 +21,7 @@ class State:
     grams: Tensor | None = None  # as in `Models`, once there have been sweeps
 
     @classmethod
-    def begin(cls, operand: Operand, starts: Sequence[Start], ridge: float) -> "State":
+    def begin(cls, operand: CPOperand, starts: Sequence[Start], ridge: float) -> "State":
         weights = torch.stack([start.weights for start in starts]).to(operand.device)
         by_mode = zip(*(start.factors for start in starts), strict=True)
         factors = [torch.stack(rows).to(operand.device, operand.dtype) for rows in by_mode]
@@ -43,6 +43,11 @@ class State:
     @property
     def sweeps(self) -> int:
         return len(self.traces[0].gains)
+
+    @property
+    def loss(self) -> float:
+        """Of the first model."""
+        return self.traces[0].loss
 
     def select(self, models: list[int]) -> "State":
         """A copy of some of the models, or this state if they are all."""
@@ -74,7 +79,9 @@ class State:
     def on_host(self) -> "State":
         return State(self.weights.cpu(), [factor.cpu() for factor in self.factors], self.traces)
 
-    def measure(self, operands: list[Operand], models: list[int], ridge: float) -> dict[int, float]:
+    def measure(
+        self, operands: list[CPOperand], models: list[int], ridge: float
+    ) -> dict[int, float]:
         """The losses of some models, from the cells. Those of one operand share a pass over it."""
         losses = {}
         for operand, sharing in groupby(models, operands.__getitem__):

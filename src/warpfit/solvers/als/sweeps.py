@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.operands.protocols import Operand
+from warpfit.data.operands.protocols import CPOperand
 from warpfit.ops.als_update.models import Models
-from warpfit.runtime.cuda.graph import Replay
+from warpfit.runtime.cuda.graph import Graphs
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.state import State
 from warpfit.solvers.als.updates import Equations
@@ -25,21 +25,19 @@ class Sweeper(Protocol):
         The controls may change only after a whole `run_length`.
         """
 
-    def close(self) -> None: ...
-
 
 def run_length(modes: Sequence[int]) -> int:
     """After how many sweeps the dimension tree's passes repeat."""
     return 3 if len(modes) == 4 else 2
 
 
-def bytes_needed(operand: Operand, rank: int, models: int, settings: Settings) -> int:
+def bytes_needed(operand: CPOperand, rank: int, models: int, settings: Settings) -> int:
     """An upper estimate of what a state and its sweeps allocate."""
     schedule, masked = list(settings.modes) * run_length(settings.modes), bool(operand.missing)
     state = 8 * models * rank * (2 * sum(operand.shape) + 2 * len(operand.shape) * rank)
-    products = operand.workspace(models * rank, schedule)
-    if masked:
-        products += operand.row_grams_workspace(models, rank, schedule)
+    products = operand.mttkrp_workspace(models * rank, schedule)
+    if operand.missing:
+        products += operand.missing.row_grams_workspace(models, rank, schedule)
     sizes = zip(settings.updates, operand.shape, strict=True)
     updates = (update.workspace(models, rank, n, masked, operand.device) for update, n in sizes)
     return state + products + max(updates)
@@ -48,7 +46,9 @@ def bytes_needed(operand: Operand, rank: int, models: int, settings: Settings) -
 class OperandSweeper(Sweeper):
     """Each model has its operand. Neighbours with the same one share its passes over the data."""
 
-    def __init__(self, operands: list[Operand], state: State, settings: Settings) -> None:
+    def __init__(
+        self, operands: list[CPOperand], state: State, settings: Settings, graphs: Graphs
+    ) -> None:
         (count, rank), modes, first = state.weights.shape, settings.modes, operands[0]
         self._operands, self._modes, self._updates = operands, list(modes), settings.updates
         self._length, self._shards, self._controls = run_length(modes), first.shards, np.empty(0)
@@ -66,7 +66,7 @@ class OperandSweeper(Sweeper):
         self._log = state.weights.new_zeros(self._length, len(modes) + 1, count)
         masked, updates = bool(first.missing), [settings.updates[mode] for mode in modes]
         self._by_rows = masked and any(update.needs_row_grams for update in updates)
-        self._replay = Replay(
+        self._replay = graphs.replay(
             lambda: self._sweep(self._length),
             first.device,
             capture=first.capturable
@@ -87,7 +87,7 @@ class OperandSweeper(Sweeper):
         models.weights[:], models.grams[mode], gain[:] = weights, self._gram(mode), squares[:, -1]
 
     def _from_each(
-        self, serve: Callable[[Operand, list[Tensor], Tensor], Iterator[Tensor]]
+        self, serve: Callable[[CPOperand, list[Tensor], Tensor], Iterator[Tensor]]
     ) -> Iterator[Tensor]:
         """What `serve` yields for each operand's factors and Gram matrices, side by side."""
         streams, first = [], 0
@@ -99,10 +99,15 @@ class OperandSweeper(Sweeper):
 
     def _sweep(self, sweeps: int) -> None:
         models, schedule = self._models, self._modes * sweeps
+
+        def row_grams_of(data: CPOperand, factors: list[Tensor], grams: Tensor) -> Iterator[Tensor]:
+            assert data.missing is not None
+            return data.missing.row_grams(factors, schedule, grams)
+
         products = self._from_each(lambda data, factors, _: data.mttkrps(factors, schedule))
         row_grams: Iterator[Tensor | None] = repeat(None)
         if self._by_rows:
-            row_grams = self._from_each(lambda data, f, grams: data.row_grams(f, schedule, grams))
+            row_grams = self._from_each(row_grams_of)
         for log in self._log[:sweeps]:
             for mode, gain in zip(self._modes, log, strict=False):
                 self._updates[mode](models, Equations(mode, next(products), next(row_grams)), gain)
@@ -124,10 +129,6 @@ class OperandSweeper(Sweeper):
             logs.append(self._log.clone())
         log = self._shards.group.agreed(torch.cat(logs)).numpy(force=True)[:sweeps]
         return np.stack([log[:, :-1].sum(1), log[:, -1]], 2)
-
-    def close(self) -> None:
-        self._replay.close()
-        del self._replay  # it refers back to us, and the cycle would keep the data alive
 
 
 def _side_by_side(parts: Sequence[Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""One model's course: its loss, when it stops, and how far it extrapolates.
+"""One model's progress: its loss, when it stops, and how far it extrapolates.
 
 The loss is (‖x − model‖² + penalty) / ‖x‖². Each update reports its *gain*, the fall of the
 loss, to full relative accuracy, so most checks need no pass over the data.
@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from warpfit.solvers.driver import Status
 from warpfit.solvers.history import error_history
 
 FIRST_RELAXATION = 1.5
@@ -17,13 +18,11 @@ _MOST_DAMPING = 1e-2
 
 
 @dataclass
-class Trace:
+class Trace(Status):
     loss: float
     measured_loss: float  # the last loss that was taken from the cells, and after which sweep
     measured_after: int = 0
     relaxation: float = FIRST_RELAXATION
-    converged: bool = False
-    ended: bool = False
     number: int = 0  # for a caller that must know which model has ended
     gains: list[float] = field(default_factory=list)  # one entry a sweep
     penalties: list[float] = field(default_factory=list)

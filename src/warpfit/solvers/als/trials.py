@@ -1,6 +1,6 @@
 """Ranks, restarts and folds side by side. A lower rank is padded with components at zero."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -10,21 +10,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from warpfit.data.operands.protocols import Operand
+from warpfit.data.operands.protocols import CPOperand
 from warpfit.ops import fold_update
 from warpfit.ops.als_update.models import Models
 from warpfit.ops.fold_update.layout import Blocks
-from warpfit.runtime.memory import most_at_once, require
 from warpfit.solvers.als import compiled
-from warpfit.solvers.als.fit import fit
+from warpfit.solvers.als.fit import Als
 from warpfit.solvers.als.folds import Folds
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.state import State
 from warpfit.solvers.als.sweeps import bytes_needed
 from warpfit.solvers.als.trace import Trace
 from warpfit.solvers.als.updates import Equations, Update
+from warpfit.solvers.driver import Driver
 
-_MOST_AT_ONCE = 2048
+_LARGEST_WAVE = 2048
 
 
 class Trial(NamedTuple):
@@ -33,7 +33,7 @@ class Trial(NamedTuple):
     seed: int
 
 
-def _data(folds: Folds, trial: Trial) -> Operand:
+def _data(folds: Folds, trial: Trial) -> CPOperand:
     return folds.whole if trial.fold < 0 else folds.training[trial.fold]
 
 
@@ -58,19 +58,6 @@ class _AroundBlocks(Update):
         return True
 
 
-def _assign(
-    folds: Folds, trials: list[Trial], settings: Settings, state: State
-) -> tuple[list[Operand], Settings]:
-    trials, rank = [trials[trace.number] for trace in state.traces], state.weights.shape[1]
-    operands = [_data(folds, trial) for trial in trials]
-    if compiled.applies(operands, rank, settings) or not _in_blocks(folds, rank):
-        return operands, settings
-    chosen, ranks, _ = map(list, zip(*trials, strict=True))
-    blocks = folds.blocks(chosen, ranks, state.factors)
-    updates = [_AroundBlocks(blocks, update.nonnegative) for update in settings.updates]
-    return operands, replace(settings, updates=updates)
-
-
 def _begin(folds: Folds, trials: list[Trial], settings: Settings) -> State:
     """A trial's start depends only on its seed, whatever is fitted beside it."""
     whole, width = folds.whole, max(trial.rank for trial in trials)
@@ -91,37 +78,44 @@ def _begin(folds: Folds, trials: list[Trial], settings: Settings) -> State:
     )
 
 
-def fit_trials(
-    folds: Folds,
-    trials: list[Trial],
-    settings: Settings,
-    budget: int | None,
-    report: Callable[[], None],
-) -> Iterator[tuple[Trial, State]]:
-    """Yield each trial with its model as it ends. All have a fold, or none has."""
-    whole, left = folds.whole, sorted(trials, key=lambda trial: -trial.rank)
-    held = whole.allocated + folds.allocated
+class Trials(Als):
+    """All trials have a fold, or none has. A wave is as wide as its highest rank."""
 
-    def observe(state: State) -> bool:
-        report()
-        return False
+    def __init__(self, folds: Folds, trials: list[Trial], settings: Settings) -> None:
+        super().__init__(folds.whole, settings, iter(()), len(trials))
+        self._folds, self._trials = folds, sorted(trials, key=lambda trial: -trial.rank)
+        self.wave_size = _LARGEST_WAVE
 
-    while left:
-        rank = left[0].rank
-        sample = whole if _in_blocks(folds, rank) else _data(folds, left[0])
-        needed = partial(_bytes_needed, sample, rank, folds.classes, settings)
-        spare = None if budget is None else budget - held
-        count = most_at_once(min(len(left), _MOST_AT_ONCE), needed, whole.device, spare)
-        require(needed(count), whole.device, "Lower the ranks", budget, held)
-        wave, left = sorted(left[:count]), left[count:]
-        assign = partial(_assign, folds, wave, settings)
-        for state in fit(whole, _begin(folds, wave, settings), settings, observe, assign):
-            trial = wave[state.traces[0].number]
+    def start(self, numbers: range) -> None:
+        folds, first = self._folds, self._trials[numbers.start]
+        sample = folds.whole if _in_blocks(folds, first.rank) else _data(folds, first)
+        needed = partial(_bytes_needed, sample, first.rank, folds.classes, self._settings)
+        count = folds.budget.reserve_wave(len(numbers), needed, "Lower the ranks")
+        self._begun = sorted(self._trials[numbers.start :][:count])
+        self._take_up(_begin(folds, self._begun, self._settings))
+
+    def _assignment(self) -> tuple[list[CPOperand], Settings]:
+        folds, settings, rank = self._folds, self._settings, self._wave.weights.shape[1]
+        trials = [self._begun[trace.number] for trace in self._wave.traces]
+        operands = [_data(folds, trial) for trial in trials]
+        if compiled.applies(operands, rank, settings) or not _in_blocks(folds, rank):
+            return operands, settings
+        chosen, ranks, _ = map(list, zip(*trials, strict=True))
+        blocks = folds.blocks(chosen, ranks, self._wave.factors)
+        updates = [_AroundBlocks(blocks, update.nonnegative) for update in settings.updates]
+        return operands, replace(settings, updates=updates)
+
+    def results(self, driver: Driver) -> Iterator[tuple[Trial, State]]:
+        """Yield each trial with its model, without the padding, as it ends."""
+        for state in driver.each(self):
+            trial = self._begun[state.traces[0].number]
             factors = [factor[:, : trial.rank] for factor in state.factors]
             yield trial, replace(state, weights=state.weights[:, : trial.rank], factors=factors)
 
 
-def _bytes_needed(sample: Operand, rank: int, classes: int, settings: Settings, count: int) -> int:
+def _bytes_needed(
+    sample: CPOperand, rank: int, classes: int, settings: Settings, count: int
+) -> int:
     grams = 16 * count * classes * len(sample.shape) * rank**2
     return (
         2 * bytes_needed(sample, rank, count, settings)

@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from warpfit.data.operands.protocols import Operand
-from warpfit.solvers.als.fit import fit
+from warpfit.data.operands.protocols import CPOperand
+from warpfit.solvers.als.fit import Als
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start, admissible
 from warpfit.solvers.als.state import State
 from warpfit.solvers.als.updates import updates_for
+from warpfit.solvers.driver import Driver
 
 _AMPLE_CELLS = 50  # observed for each loading
 _RIDGES = (1, 0.3, 0.1, 0.03, 0.01, 0.003)
@@ -18,19 +19,19 @@ _NOISE_BELOW_ZERO = 0.05  # of the peak: data that goes no lower counts as non-n
 _BOUNDED_SWEEPS, _BOUNDED_TOL = 30, 1e-4
 
 
-def _ends(operand: Operand, starts: Sequence[Start], stage: Settings) -> list[State]:
-    begun = State.begin(operand, starts, stage.ridge)
-    return [*fit(operand, begun, replace(stage, watched=False), lambda _: False)]
+def _ends(operand: CPOperand, starts: Sequence[Start], stage: Settings) -> list[State]:
+    method = Als(operand, replace(stage, has_callback=False), iter(starts), len(starts))
+    return [*Driver().each(method)]
 
 
 def under_ridge(
-    operand: Operand, starts: Sequence[Start], settings: Settings, ridge: float
+    operand: CPOperand, starts: Sequence[Start], settings: Settings, ridge: float
 ) -> list[State]:
     """Each start after a few sweeps."""
     return _ends(operand, starts, replace(settings, max_iter=_SWEEPS, tol=0, ridge=ridge))
 
 
-def bounded_if_possible(operand: Operand, settings: Settings) -> Settings:
+def bounded_if_possible(operand: CPOperand, settings: Settings) -> Settings:
     """With a bound on every mode, if the data is non-negative.
 
     That keeps components from growing while they cancel each other, which is slow to undo.
@@ -41,7 +42,7 @@ def bounded_if_possible(operand: Operand, settings: Settings) -> Settings:
     return settings
 
 
-def warmed_up(operand: Operand, start: Start, settings: Settings) -> Start:
+def warmed_up(operand: CPOperand, start: Start, settings: Settings) -> Start:
     """After sweeps under a falling ridge if few cells are observed, and under a bound.
 
     Without the ridge, a component can move into the missing cells and grow there.

@@ -1,7 +1,6 @@
 """Starting centres. With the same seed, `plus_plus` and `at_random` pick what scikit-learn does."""
 
 import math
-from contextlib import closing
 
 import numpy as np
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from warpfit.ops.distances import pairwise
 from warpfit.ops.distances.points import Points
-from warpfit.runtime.cuda.graph import Replay
+from warpfit.runtime.cuda.graph import Graphs
 
 _STEPS_A_WAIT = 64  # so that Ctrl-C finds few in the queue
 _LEAST_TO_CAPTURE = 16
@@ -48,7 +47,8 @@ def plus_plus(x: Points, weights: Tensor | None, count: int, rng: np.random.Rand
         chosen.index_copy_(0, turn.add_(1), candidates.index_select(0, best))
 
     capture, workspace = x.values.is_cuda and count >= _LEAST_TO_CAPTURE, 16 * trials * len(x)
-    with closing(Replay(step, device, capture=capture, workspace=workspace)) as replay:
+    with Graphs() as graphs:
+        replay = graphs.replay(step, device, capture=capture, workspace=workspace)
         for done in range(1, count):
             replay()
             if done % _STEPS_A_WAIT == 0:

@@ -7,10 +7,10 @@ from itertools import product
 import numpy as np
 from torch import Tensor
 
+from warpfit.data.inputs.work import is_small, sweep_work
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.masked import MaskedOperand
 from warpfit.data.operands.sparse import SparseOperand
-from warpfit.data.operands.work import is_small
 from warpfit.runtime.cpu.threads import share, threads_for
 from warpfit.solvers.nmf.problem import Problem
 from warpfit.solvers.nmf.steps import Steps, rule_for
@@ -23,8 +23,10 @@ class _CompiledSteps(Steps):
     def __init__(self, problem: Problem, values: list[Tensor]) -> None:
         self.values, self.has_iterated = values, False
         self._rules = [rule_for(problem, values[0].shape[1], mode) for mode in range(2)]
-        self._slopes = np.zeros((len(values[0]), 2))
-        self._work = len(values[0]) * problem.operand.sweep_work(values[0].shape[1])
+        self._gradient_norms = np.zeros((len(values[0]), 2))
+        self._work = len(values[0]) * sweep_work(
+            problem.operand.shape, problem.operand.nnz, values[0].shape[1]
+        )
 
     def _run(self, count: int, rules: Rules) -> None:
         raise NotImplementedError
@@ -40,10 +42,7 @@ class _CompiledSteps(Steps):
             factor.copy_(factor[:, order])
 
     def gradient_norms(self) -> np.ndarray:
-        return self._slopes.T
-
-    def close(self) -> None:
-        pass
+        return self._gradient_norms.T
 
 
 class _DenseSteps(_CompiledSteps):
@@ -65,7 +64,7 @@ class _DenseSteps(_CompiledSteps):
         def work(models: Iterator[int]) -> None:
             for m in models:
                 wide = w[m].astype(float), h[m].astype(float)
-                iterate(self._cells, self._marks, wide, rules, count, self._slopes[m])
+                iterate(self._cells, self._marks, wide, rules, count, self._gradient_norms[m])
                 w[m], h[m] = wide
 
         share(work, range(len(w)), threads_for(count * self._work))
@@ -115,7 +114,7 @@ class _SparseSteps(_CompiledSteps):
 
     def _run(self, count: int, rules: Rules) -> None:
         for _ in range(count):
-            self._slopes = self._update(0, rules[0]) + self._update(1, rules[1])
+            self._gradient_norms = self._update(0, rules[0]) + self._update(1, rules[1])
 
 
 def steps_for(problem: Problem, rank: int) -> type[_CompiledSteps] | None:
@@ -124,6 +123,6 @@ def steps_for(problem: Problem, rank: int) -> type[_CompiledSteps] | None:
         return None
     if type(operand) is SparseOperand:
         return _SparseSteps if rank <= _MOST_SPARSE_RANK else None
-    small = is_small(operand.sweep_work(rank), incomplete=bool(operand.missing))
+    small = is_small(sweep_work(operand.shape, None, rank), incomplete=bool(operand.missing))
     dense = isinstance(operand, DenseOperand)
-    return _DenseSteps if dense and small and operand.make_room(24 * cells) else None
+    return _DenseSteps if dense and small and operand.budget.make_room(24 * cells) else None

@@ -1,20 +1,17 @@
 """The best W for a fixed H. Factors are `(rank, size)`, in a problem's units."""
 
-from collections.abc import Callable
-from contextlib import closing
-
 from torch import Tensor
 
-from warpfit.data.operands.protocols import Operand
+from warpfit.data.operands.protocols import NmfOperand
 from warpfit.ops import nmf_update
 from warpfit.ops.nnls import SETTLED
-from warpfit.runtime.cuda.graph import Replay
-from warpfit.runtime.progress import progress_bar
+from warpfit.runtime.cuda.graph import Graphs
+from warpfit.solvers.driver import Driver, Method, Step
 from warpfit.solvers.loadings import solve_rows
 from warpfit.solvers.nmf.fit import Fitted
 from warpfit.solvers.nmf.problem import Problem, Settings
 from warpfit.solvers.nmf.steps import bytes_needed, multiplicative_rule
-from warpfit.solvers.nmf.stopping import CHECK_EVERY
+from warpfit.solvers.nmf.stopping import CHECK_INTERVAL
 from warpfit.solvers.subspace import unit_rows
 
 _MOMENTUM = 0.85
@@ -31,7 +28,7 @@ def _least_squares(problem: Problem, h: Tensor, l1: float, l2: float, settled: f
         normal = (units @ units.T)[None]
     else:
         factors = [h.new_zeros(1, len(h), len(targets)), units[None].to(h.dtype)]
-        normal = next(operand.row_grams(factors, [0]))[0]
+        normal = next(operand.missing.row_grams(factors, [0]))[0]
     normal *= lengths * lengths[:, None]
     normal.diagonal(0, 1, 2).add_(l2)
     rows = solve_rows(normal, targets, True, max(operand.noise, _LEAST_NOISE), settled)
@@ -47,31 +44,43 @@ def _multiplicative_start(problem: Problem, h: Tensor) -> Tensor:
     return _least_squares(problem, h, 0, 0, _ROUGH).lerp_(even, _EVEN_SHARE)
 
 
-def _multiplicative(problem: Problem, h: Tensor, report: Callable[[int], None]) -> Fitted:
+class _MultiplicativeUsages(Method[Fitted]):
     """The plain rule crawls. With H fixed, momentum is safe, and spares most updates."""
-    operand, settings, shards = problem.operand.local, problem.settings, problem.operand.shards
-    rule = multiplicative_rule(problem, 0)
-    w = shards.own(_multiplicative_start(problem, h), 0)[None]
-    ahead = w.clone()
 
-    def step() -> None:
-        nmf_update.rescale(ahead, *operand.gradient_parts([ahead, h[None]], 0, problem.loss), rule)
-        ratio = (ahead / w).nan_to_num_(1).clamp_(0.5, 2)
-        w.copy_(ahead)
-        ahead.mul_(ratio.pow_(_MOMENTUM))
+    title, check_interval = "NMF usages", CHECK_INTERVAL
 
-    first = last = problem.errors([w, h[None]])[0]
-    done, converged = 0, False
-    with closing(Replay(step, operand.device, capture=operand.capturable)) as replay:
-        while done < settings.max_iter and not converged:
-            replay()
-            done += 1
-            if done % CHECK_EVERY == 0:
-                report(done)
-                before, last = last, problem.errors([w, h[None]])[0]
-                converged = settings.tol > 0 and abs(before - last) <= settings.tol * first
-    w = shards.whole(w[0], 0)
-    return Fitted(0, [w.masked_fill(w <= rule.least, 0), h], done, converged)
+    def __init__(self, problem: Problem, h: Tensor) -> None:
+        self._problem, self._h, self.max_iter = problem, h[None], problem.settings.max_iter
+        self._rule = multiplicative_rule(problem, 0)
+        self._w = problem.operand.shards.own(_multiplicative_start(problem, h), 0)[None]
+
+    def stepper(self, graphs: Graphs) -> Step:
+        problem, operand, w, h = self._problem, self._problem.operand.local, self._w, self._h
+        ahead, tol = w.clone(), problem.settings.tol
+        first = last = problem.errors([w, h])[0]
+
+        def update() -> None:
+            sums = operand.gradient_parts([ahead, h], 0, problem.loss)
+            nmf_update.rescale(ahead, *sums, self._rule)
+            ratio = (ahead / w).nan_to_num_(1).clamp_(0.5, 2)
+            w.copy_(ahead)
+            ahead.mul_(ratio.pow_(_MOMENTUM))
+
+        def step(count: int) -> None:
+            nonlocal last
+            for _ in range(count):
+                replay()
+            if count == CHECK_INTERVAL:
+                before, last = last, problem.errors([w, h])[0]
+                self.statuses[0].converged = tol > 0 and abs(before - last) <= tol * first
+
+        replay = graphs.replay(update, operand.device, capture=operand.capturable)
+        return step
+
+    def finish(self, models: list[int]) -> list[Fitted]:
+        w = self._problem.operand.shards.whole(self._w[0], 0)
+        factors = [w.masked_fill(w <= self._rule.least, 0), self._h[0]]
+        return [Fitted(0, factors, self.n_iter, self.statuses[0].converged)]
 
 
 def usages(problem: Problem, h: Tensor, progress: bool | None) -> Fitted:
@@ -79,9 +88,8 @@ def usages(problem: Problem, h: Tensor, progress: bool | None) -> Fitted:
     if settings.beta == 2 and not (problem.operand.missing and settings.solver != "cd"):
         settled = max((settings.tol / 100) ** 2, SETTLED)
         return Fitted(0, [_least_squares(problem, h, *problem.penalties(0), settled), h], 1, True)
-    shown = False if problem.operand.shards.group.rank else progress
-    with progress_bar("NMF usages", settings.max_iter, shown) as update:
-        return _multiplicative(problem, h, lambda done: update(done, ""))
+    driver = Driver(progress, group=problem.operand.shards.group)
+    return driver.fit(_MultiplicativeUsages(problem, h))[0]
 
 
 def polished(problem: Problem, fitted: Fitted, progress: bool | None) -> tuple[list[Tensor], float]:
@@ -97,10 +105,10 @@ def polished(problem: Problem, fitted: Fitted, progress: bool | None) -> tuple[l
 
 
 def encode(
-    operand: Operand, settings: Settings, h: Tensor, progress: bool | None
+    operand: NmfOperand, settings: Settings, h: Tensor, progress: bool | None
 ) -> tuple[Problem, Fitted]:
     """A fit that keeps `h`, which is in the user's units, and the problem that has the fit's."""
     remedy = "Transform fewer samples at a time"
-    operand.require(bytes_needed(operand, len(h), 1, settings), remedy)
+    operand.budget.require(bytes_needed(operand, len(h), 1, settings), remedy)
     problem = Problem(operand, settings, h)
     return problem, usages(problem, problem.in_own_units(h, 1), progress)

@@ -1,26 +1,26 @@
-"""Iterate models side by side until each has converged."""
+"""NMF as a method for the driver."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from functools import partial
+from itertools import repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from warpfit.runtime.cuda.graph import Graphs
+from warpfit.solvers.driver import Method, Status, Step
 from warpfit.solvers.nmf import compiled
 from warpfit.solvers.nmf.problem import Problem
-from warpfit.solvers.nmf.steps import OperandSteps, Steps, balanced, tidied
-from warpfit.solvers.nmf.stopping import CHECK_EVERY, Stopping
+from warpfit.solvers.nmf.start import first_start, random_starts
+from warpfit.solvers.nmf.steps import OperandSteps, Steps, balanced, bytes_needed, tidied
+from warpfit.solvers.nmf.stopping import CHECK_INTERVAL, Stopping
 
 _PLAIN = 3  # iterations before descent is over-relaxed
-
-
-def _steps(problem: Problem, values: list[Tensor]) -> closing[Steps]:
-    return closing(
-        (compiled.steps_for(problem, values[0].shape[1]) or OperandSteps)(problem, values)
-    )
+_LARGEST_WAVE = 1024
+_REMEDY = "Lower n_components, or use dtype='float32'"
 
 
 class Fitted(NamedTuple):
@@ -30,63 +30,132 @@ class Fitted(NamedTuple):
     converged: bool
 
 
-@dataclass
-class Batch:
-    """All that a fit needs to go on."""
+class Nmf(Method[Fitted]):
+    """The first of `n_init` fits starts from `init`, and the rest at random."""
 
-    values: list[Tensor]  # (models, rank, size)
-    numbers: np.ndarray  # each model's place among the starts
-    running: np.ndarray
-    marks: np.ndarray  # of `Stopping`
-    order: np.ndarray  # where shuffling has left the components
-    done: int
+    title, check_interval = "NMF iterations", CHECK_INTERVAL
 
-    @classmethod
-    def begin(cls, problem: Problem, values: list[Tensor], first: int) -> "Batch":
-        """After the first iterations. The models are numbered from `first`."""
-        (models, rank, _), done = values[0].shape, min(_PLAIN, problem.settings.max_iter)
-        stopping = Stopping(problem)
-        with _steps(problem, problem.operand.shards.owned(values)) as steps:
-            marks = stopping.marks_before(steps)
+    def __init__(
+        self,
+        problem: Problem,
+        rank: int,
+        n_init: int,
+        init: str | list[Tensor],
+        rng: np.random.RandomState,
+    ) -> None:
+        self._problem, self._rank, self._init, self._rng = problem, rank, init, rng
+        self._operand, self._settings = problem.operand, problem.settings
+        self._stopping, self.max_iter, self.n_init = (
+            Stopping(problem),
+            self._settings.max_iter,
+            n_init,
+        )
+        self._needed = partial(bytes_needed, self._operand, rank, settings=self._settings)
+        most = min(n_init, _LARGEST_WAVE)
+        self.wave_size = self._operand.budget.reserve_wave(most, self._needed, _REMEDY)
+
+    def _starts(self, numbers: range) -> list[Tensor]:
+        if numbers.start == 0:
+            init = first_start(self._problem, self._rank, self._init, self._rng)
+            self._seeds = self._rng.randint(2**31, size=self.n_init - 1).tolist()
+            self._first_shuffle = self._rng.get_state(legacy=False)
+        elif self._settings.shuffle:  # so that a start's iterates are the same in any wave
+            self._rng.set_state(self._first_shuffle)
+        seeds = self._seeds[max(numbers.start - 1, 0) : numbers.stop - 1]
+        values = random_starts(self._problem, self._rank, seeds)
+        if numbers.start > 0:
+            return values
+        pairs = zip(init, values, strict=True)
+        return [torch.cat([first[None].to(rest), rest]).contiguous() for first, rest in pairs]
+
+    def _steps(self, values: list[Tensor], graphs: Graphs) -> Steps:
+        if kind := compiled.steps_for(self._problem, self._rank):
+            return kind(self._problem, values)
+        return OperandSteps(self._problem, values, graphs)
+
+    def start(self, numbers: range) -> None:
+        """It makes the first iterations too, which set the scale of the stopping rule."""
+        super().start(numbers)
+        self._values, self.n_iter = [], min(_PLAIN, self.max_iter)
+        self._numbers = np.array(numbers)
+        self._order = np.arange(self._rank)  # where shuffling has left the components
+        with Graphs() as graphs:
+            steps = self._steps(self._operand.shards.owned(self._starts(numbers)), graphs)
+            self._measures = self._stopping.errors_before(steps)
             steps.run(1, relaxed=False)
-            stopping.after_first(steps, marks)
-            steps.run(done - 1, relaxed=False)
-        numbers, running = first + np.arange(models), np.ones(models, bool)
-        return cls(balanced(problem, steps.values), numbers, running, marks, np.arange(rank), done)
+            self._stopping.after_first(steps, self._measures)
+            steps.run(self.n_iter - 1, relaxed=False)
+            if self.n_iter == self.max_iter and self._settings.solver != "cd":
+                self._check(steps, self.n_iter)
+        self._values = balanced(self._problem, steps.values)  # (models, rank, size)
 
-    def drop_finished(self) -> None:
-        kept = np.flatnonzero(self.running)
-        self.values = [factor[kept] for factor in self.values]
-        self.numbers, self.running = self.numbers[kept], self.running[kept]
-        self.marks = self.marks[:, kept]
+    def stepper(self, graphs: Graphs) -> Step:
+        return partial(self._step, self._steps(self._values, graphs))
 
+    def _step(self, steps: Steps, count: int) -> None:
+        if self._settings.shuffle and self._settings.solver == "cd":
+            for _ in range(count):
+                shuffled = self._rng.permutation(self._rank)
+                steps.reorder(torch.from_numpy(shuffled).to(self._operand.device))
+                self._order = self._order[shuffled]
+                steps.run(1)
+        else:
+            steps.run(count)
+        self._check(steps, self.n_iter + count)
 
-def fit(
-    problem: Problem, batch: Batch, report: Callable[[Batch], None], rng: np.random.RandomState
-) -> Iterator[Fitted]:
-    """Yield each model as it ends. `rng` is for shuffling."""
-    operand, settings, rank = problem.operand, problem.settings, batch.values[0].shape[1]
-    stopping, batch.values = Stopping(problem), operand.shards.owned(batch.values)
-    while True:
-        with _steps(problem, batch.values) as steps:
-            # Finished models ride along until they are half of the batch.
-            while 2 * batch.running.sum() > len(batch.running):
-                due = min(batch.done - batch.done % CHECK_EVERY + CHECK_EVERY, settings.max_iter)
-                if settings.shuffle and settings.solver == "cd":
-                    for _ in range(batch.done, due):
-                        shuffled = rng.permutation(rank)
-                        steps.reorder(torch.from_numpy(shuffled).to(operand.device))
-                        batch.order = batch.order[shuffled]
-                        steps.run(1)
-                else:
-                    steps.run(due - batch.done)
-                met, batch.done = stopping.met(steps, batch.marks, due), due
-                for model in np.flatnonzero(batch.running & (met | (due == settings.max_iter))):
-                    factors = [factor[model, batch.order.argsort()] for factor in batch.values]
-                    factors = tidied(problem, operand.shards.joined(factors))
-                    batch.running[model] = False
-                    yield Fitted(int(batch.numbers[model]), factors, due, bool(met[model]))
-                report(batch)
-        if not batch.running.any():
-            return
-        batch.drop_finished()
+    def _check(self, steps: Steps, n_iter: int) -> None:
+        met = self._stopping.met(steps, self._measures, n_iter)
+        for status, converged in zip(self.statuses, met.tolist(), strict=True):
+            status.converged = converged
+
+    def finish(self, models: list[int]) -> Iterator[Fitted]:
+        for model in models:
+            factors = [factor[model, self._order.argsort()] for factor in self._values]
+            factors = tidied(self._problem, self._operand.shards.joined(factors))
+            if not all(factor.isfinite().all() for factor in factors):
+                raise ValueError(
+                    "the fit overflowed. Use dtype='float64', a beta_loss nearer to 1, or a start "
+                    "nearer to the data"
+                )
+            converged = self.statuses[model].converged
+            yield Fitted(int(self._numbers[model]), factors, self.n_iter, converged)
+
+    def loss(self, model: Fitted) -> float:
+        return self._problem.objective(model.factors, self._problem.divergence(model.factors))
+
+    def keep(self, models: list[int]) -> None:
+        self._values, self._numbers = [f[models] for f in self._values], self._numbers[models]
+        self._measures, self.statuses = (
+            self._measures[:, models],
+            [self.statuses[m] for m in models],
+        )
+
+    def state(self, ended: Sequence[Fitted]) -> dict[str, Any]:
+        wave = {
+            "values": self._operand.shards.joined(self._values),
+            "numbers": self._numbers,
+            "running": [not status.ended for status in self.statuses],
+            "converged": [status.converged for status in self.statuses],
+            "marks": self._measures,
+            "order": self._order,
+            "done": self.n_iter,
+        }
+        random = {"first_shuffle": self._first_shuffle, "rng": self._rng.get_state(legacy=False)}
+        return {"batch": wave, "seeds": self._seeds, "best": ended and ended[0]} | random
+
+    def resume(self, saved: dict[str, Any]) -> list[Fitted]:
+        wave, self._seeds, self._first_shuffle = (
+            saved["batch"],
+            saved["seeds"],
+            saved["first_shuffle"],
+        )
+        self._operand.budget.require(self._needed(len(wave["running"])), _REMEDY)
+        self._values, self._numbers = self._operand.shards.owned(wave["values"]), wave["numbers"]
+        self._measures, self._order, self.n_iter = wave["marks"], wave["order"], wave["done"]
+        # Older releases saved only after the converged models had ended.
+        flags = zip(wave["running"], wave.get("converged", repeat(False)), strict=False)
+        self.statuses = [Status(converged=met, ended=not running) for running, met in flags]
+        if self._settings.shuffle:
+            self._rng = deepcopy(self._rng)  # it may be NumPy's global one
+            self._rng.set_state(saved["rng"])
+        return [Fitted(*saved["best"])] if saved["best"] else []

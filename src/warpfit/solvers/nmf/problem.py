@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.operands.protocols import Operand, times_power_of_two
-from warpfit.data.operands.work import likely_sweeps
+from warpfit.data.inputs.arrays import times_power_of_two
+from warpfit.data.inputs.work import likely_sweeps
+from warpfit.data.operands.protocols import NmfOperand
 from warpfit.ops.divergence import Divergence
 
 _MOST_PENALTY = 1e20  # in these units it leaves nothing, and is still far from overflow
@@ -44,7 +45,7 @@ class Problem:
     So floors and the range of float32 suit data of any scale. A given `h` sets the unit of H.
     """
 
-    def __init__(self, operand: Operand, settings: Settings, h: Tensor | None = None) -> None:
+    def __init__(self, operand: NmfOperand, settings: Settings, h: Tensor | None = None) -> None:
         self.operand, self.settings = operand, settings
         if settings.beta <= 0 and operand.extremes[0] == 0:
             raise ValueError(

@@ -88,3 +88,14 @@ def random_starts(problem: Problem, rank: int, seeds: Sequence[int]) -> list[Ten
     share(work, range(len(seeds)), torch.get_num_threads())
     placed = (to_tensor(factor, operand.dtype, operand.device) for factor in draws)
     return [factor.abs() * math.sqrt(problem.mean / rank) for factor in placed]
+
+
+def first_start(
+    problem: Problem, rank: int, init: str | list[Tensor], rng: np.random.RandomState
+) -> list[Tensor]:
+    """By the method that `init` names, or from the user's factors."""
+    if init == "random":
+        return random_start(problem, rank, rng)
+    if isinstance(init, str):
+        return nndsvd(problem, rank, init, rng)
+    return [problem.in_own_units(factor, mode) for mode, factor in enumerate(init)]

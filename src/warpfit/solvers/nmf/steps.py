@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.operands.protocols import Operand
+from warpfit.data.operands.protocols import NmfOperand
 from warpfit.ops import nmf_update
 from warpfit.ops.nmf_update.factor import Factor, FactorUpdate
 from warpfit.ops.nnls import LARGEST_RANK
 from warpfit.ops.tiling import ceil_div
-from warpfit.runtime.cuda.graph import Replay
+from warpfit.runtime.cuda.graph import Graphs
 from warpfit.solvers.nmf.problem import Problem, Settings
 
 _RELAXATION = 1.8
@@ -20,14 +20,16 @@ _PASSES = (2, 6)
 _LEAST = 1e-16  # a multiplicative rule cannot leave zero, and a CPU is slow near it
 
 
-def bytes_needed(operand: Operand, rank: int, models: int, settings: Settings) -> int:
+def bytes_needed(operand: NmfOperand, rank: int, models: int, settings: Settings) -> int:
     """An estimate: factors, units, products, their parts and the results."""
     columns = models * rank
-    products = operand.workspace(columns, [0, 1])
+    products = operand.mttkrp_workspace(columns, [0, 1])
     needed = 8 * columns * (sum(operand.shape) * operand.dtype.itemsize + 8 * rank)
     if operand.missing and settings.solver == "cd":
         needed += 8 * columns * (rank + 4) * max(operand.shape)
-        products = max(products, operand.row_grams_workspace(models, rank, [0, 1]))  # in turn
+        products = max(
+            products, operand.missing.row_grams_workspace(models, rank, [0, 1])
+        )  # in turn
     elif operand.device.type == "cuda" and settings.solver != "cd":
         needed += 128 * ceil_div(rank, 8) * models * max(operand.shape)  # the quotient op's copy
     return needed + products
@@ -88,13 +90,11 @@ class Steps(Protocol):
     def gradient_norms(self) -> np.ndarray:
         """`(2, models)`: the sums of both factors' own, from the last descent."""
 
-    def close(self) -> None: ...
-
 
 class OperandSteps(Steps):
     """For any operand and rule. On a GPU, relaxed iterations are replayed as a graph."""
 
-    def __init__(self, problem: Problem, values: list[Tensor]) -> None:
+    def __init__(self, problem: Problem, values: list[Tensor], graphs: Graphs) -> None:
         self._problem, self.values = problem, values
         self._rules = [rule_for(problem, values[0].shape[1], mode) for mode in range(2)]
         self.has_iterated = False
@@ -106,7 +106,7 @@ class OperandSteps(Steps):
         for mode in range(len(self._factors)):
             self._join(mode)
         operand, (models, rank, _) = problem.operand, values[0].shape
-        self._replay = Replay(
+        self._replay = graphs.replay(
             partial(self._iterate, relaxed=True),
             operand.device,
             capture=operand.capturable and rank <= LARGEST_RANK,
@@ -116,10 +116,6 @@ class OperandSteps(Steps):
     def run(self, count: int, *, relaxed: bool = True) -> None:
         for _ in range(count):
             self._replay() if relaxed else self._iterate(relaxed=False)
-
-    def close(self) -> None:
-        self._replay.close()
-        del self._replay  # it refers back to us, and the cycle would keep the data alive
 
     def _join(self, mode: int) -> None:
         """Each process has taken its own slices for the whole factor."""
@@ -142,7 +138,7 @@ class OperandSteps(Steps):
             own, other, grams = factors[mode], factors[1 - mode], None
             if operand.missing:  # a mode's own Gram matrix is not read
                 cosines = other.cosines.expand(2, -1, -1, -1)
-                grams = next(operand.row_grams(units, [mode], cosines))
+                grams = next(operand.missing.row_grams(units, [mode], cosines))
             nmf_update.least_squares(own, other, products, loss.scale, rule, grams)
             self._join(mode)
 

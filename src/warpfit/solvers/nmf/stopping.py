@@ -6,17 +6,17 @@ import torch
 from warpfit.solvers.nmf.problem import Problem
 from warpfit.solvers.nmf.steps import Steps
 
-CHECK_EVERY = 10
-# scikit-learn sums slopes during a pass, which makes its first sum smaller than ours. With this
-# factor, one `tol` takes the loss about as low as there, or lower.
+CHECK_INTERVAL = 10
+# scikit-learn sums the projected gradient during a pass, which makes its first sum smaller than
+# ours. With this factor, one `tol` takes the loss about as low as there, or lower.
 _STRICTER = 0.3
 
 
 class Stopping:
-    """Descent ends when its free slopes are `tol` of the first. The other rules end when the error
-    falls between two checks by less than `tol` of the first error.
+    """Descent ends when its projected gradient is `tol` of the first. The other rules end when
+    the error falls between two checks by less than `tol` of the first error.
 
-    Its `marks (2, models)` are each model's first measure, and its last.
+    The `measures (2, models)` are each model's first gradient norm or error, and its latest.
     """
 
     def __init__(self, problem: Problem) -> None:
@@ -24,26 +24,26 @@ class Stopping:
         self._problem = problem
         self._last_check = torch.cuda.Event() if problem.operand.device.type == "cuda" else None
 
-    def marks_before(self, steps: Steps) -> np.ndarray:
+    def errors_before(self, steps: Steps) -> np.ndarray:
         if self._descends or not self._tol:
             return np.zeros((2, len(steps.values[0])))
         return np.stack([self._problem.errors(steps.values)] * 2)
 
-    def after_first(self, steps: Steps, marks: np.ndarray) -> None:
+    def after_first(self, steps: Steps, measures: np.ndarray) -> None:
         if self._descends and self._tol:
-            marks[0] = _STRICTER * steps.gradient_norms()[0]
+            measures[0] = _STRICTER * steps.gradient_norms()[0]
 
-    def met(self, steps: Steps, marks: np.ndarray, done: int) -> np.ndarray:
-        first, last = marks
+    def met(self, steps: Steps, measures: np.ndarray, done: int) -> np.ndarray:
+        first, last = measures
         if not self._tol:
             if self._last_check is not None:  # far ahead of the GPU, the host would miss Ctrl-C
                 self._last_check.synchronize()
                 self._last_check.record()
             return np.zeros(len(first), bool)
         if self._descends:
-            slopes, products = steps.gradient_norms()
+            gradient, products = steps.gradient_norms()
             floor = 4 * self._problem.operand.noise * products  # what rounding alone would leave
-            return (slopes <= np.maximum(self._tol * first, floor)) & steps.has_iterated
+            return (gradient <= np.maximum(self._tol * first, floor)) & steps.has_iterated
         before, last[:] = last.copy(), self._problem.errors(steps.values)
-        interval = (done - 1) % CHECK_EVERY + 1  # the last may be short
-        return abs(before - last) <= self._tol * first * interval / CHECK_EVERY
+        interval = (done - 1) % CHECK_INTERVAL + 1  # the last may be short
+        return abs(before - last) <= self._tol * first * interval / CHECK_INTERVAL

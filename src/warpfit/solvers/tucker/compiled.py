@@ -7,22 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from warpfit.data.inputs.work import is_small, sweep_work
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.masked import MaskedOperand
-from warpfit.data.operands.work import is_small
 from warpfit.solvers.tucker import hooi, nonnegative
 
 
 def applies(operand: DenseOperand, sweeper: hooi.Hooi | nonnegative.Nonnegative) -> bool:
     cells, rank = math.prod(operand.shape), max(len(f) for f in sweeper.factors if f is not None)
-    small = is_small(operand.sweep_work(rank), incomplete=bool(operand.missing))
-    return operand.device.type == "cpu" and small and operand.make_room(33 * cells)
+    small = is_small(sweep_work(operand.shape, None, rank), incomplete=bool(operand.missing))
+    return operand.device.type == "cpu" and small and operand.budget.make_room(33 * cells)
 
 
 def sweeps(
     operand: DenseOperand, sweeper: hooi.Hooi | nonnegative.Nonnegative
 ) -> Iterator[tuple[Tensor, float | None]]:
-    """The parts of each `Report`. The sweeper's model changes in place."""
+    """The parts of each `SweepResult`. The sweeper's model changes in place."""
     from warpfit.ops.small_fits import tucker
 
     def own(values: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warpfit.data.inputs.shards import Shards
-from warpfit.data.operands.protocols import Operand
+from warpfit.data.operands.protocols import TtmOperand
 from warpfit.ops.multilinear import Matrices, converted, fold
 from warpfit.ops.orthonormalise import orthonormalise
 from warpfit.ops.subspace_steps import reference, subspace_steps
@@ -32,7 +32,7 @@ class Hooi:
         self.factors = [*factors]
         self._scale = (squared_norm or 1) ** -0.5
 
-    def sweeps(self, operand: Operand, count: int) -> Iterator[Tensor]:
+    def sweeps(self, operand: TtmOperand, count: int) -> Iterator[Tensor]:
         """Yield, for each sweep, the share of the squared norm that is fitted.
 
         It is `(updates, 2)`: before and after each, on the same products, so that their difference

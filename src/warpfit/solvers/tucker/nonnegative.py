@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from warpfit.data.operands.protocols import Operand
+from warpfit.data.operands.protocols import TtmOperand
 from warpfit.ops.core_step import core_step
 from warpfit.ops.multilinear import (
     Matrices,
@@ -29,13 +29,13 @@ class Nonnegative:
 
     core: Tensor
 
-    def __init__(self, operand: Operand, factors: Matrices, modes: Collection[int]) -> None:
+    def __init__(self, operand: TtmOperand, factors: Matrices, modes: Collection[int]) -> None:
         self._whole, self._shards = operand.squared_norm or 1, operand.shards
         self.factors, self.bounded = self._shards.owned(factors), modes
         self._modes = [mode for mode, factor in enumerate(factors) if factor is not None]
         self.damping = max(100 * operand.noise, 1e-12)
 
-    def start_core(self, operand: Operand, core: Tensor | None) -> None:
+    def start_core(self, operand: TtmOperand, core: Tensor | None) -> None:
         projection = operand.ttm_chain(converted(self.factors, operand.dtype)).double()
         self.core = torch.zeros_like(projection) if core is None else core
         self._update_core(projection)
@@ -44,7 +44,7 @@ class Nonnegative:
         total = self._shards.all_reduce
         return [gram if gram is None else total(gram, m) for m, gram in enumerate(grams(factors))]
 
-    def sweeps(self, operand: Operand, count: int) -> Iterator[Tensor]:
+    def sweeps(self, operand: TtmOperand, count: int) -> Iterator[Tensor]:
         """As `Hooi.sweeps`."""
         matrices = converted(self.factors, operand.dtype)
         chains = operand.local.ttm_chains(matrices, self._modes * count)
@@ -82,13 +82,13 @@ class Nonnegative:
 
     def _update_core(self, projection: Tensor) -> tuple[Tensor, Tensor]:
         normals = self._grams(self.factors)
-        slope = projection - mode_products(self.core, normals)
+        descent = projection - mode_products(self.core, normals)  # the negative gradient
         if len(self.bounded) == projection.ndim:
-            step = core_step(self.core, slope, normals)
+            step = core_step(self.core, descent, normals)
         else:
-            step = mode_products(slope, [n if n is None else self._inverse(n) for n in normals])
-        gain = (step * (2 * slope - mode_products(step, normals))).sum()
-        explained = (self.core * (projection + slope)).sum() + gain.clamp(min=0)
+            step = mode_products(descent, [n if n is None else self._inverse(n) for n in normals])
+        gain = (step * (2 * descent - mode_products(step, normals))).sum()
+        explained = (self.core * (projection + descent)).sum() + gain.clamp(min=0)
         self.core = (self.core + step).where(gain > 0, self.core)  # momentum may overshoot
         return gain.clamp(min=0), explained
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warpfit.data.operands.dense import DenseOperand
-from warpfit.data.operands.protocols import Operand
+from warpfit.data.operands.protocols import TtmOperand
 from warpfit.ops.multilinear import unfold
 from warpfit.solvers.subspace import eigenpairs
 from warpfit.solvers.tucker.start import iterated_basis
@@ -22,7 +22,7 @@ Reserve = Callable[[int], None]  # raises unless so many more bytes can be had
 Spectrum = tuple[Tensor, Tensor]  # falling squared singular values, and their vectors as rows
 
 
-def _leading(operand: Operand, mode: int, spare: float, reserve: Reserve) -> Spectrum:
+def _leading(operand: TtmOperand, mode: int, spare: float, reserve: Reserve) -> Spectrum:
     """Enough of the spectrum to leave out well under `spare`."""
     size, count = operand.shape[mode], 32
     while True:
@@ -42,7 +42,7 @@ def _leading(operand: Operand, mode: int, spare: float, reserve: Reserve) -> Spe
         count = min(2 * math.ceil(least), size, _LARGEST_RANK)
 
 
-def _fine(operand: Operand, mode: int, share: float, reserve: Reserve) -> Spectrum:
+def _fine(operand: TtmOperand, mode: int, share: float, reserve: Reserve) -> Spectrum:
     """From an unfolding in float64, without squaring it if that would lose `share` of the whole."""
     cells = math.prod(operand.shape)
     if cells > _SLAB_ELEMENTS and not isinstance(operand, DenseOperand):
@@ -67,7 +67,7 @@ def _fine(operand: Operand, mode: int, share: float, reserve: Reserve) -> Spectr
     return values.square(), vectors
 
 
-def bases_within(operand: Operand, allowed: float, reserve: Reserve) -> list[Tensor | None]:
+def bases_within(operand: TtmOperand, allowed: float, reserve: Reserve) -> list[Tensor | None]:
     """Orthonormal factors whose model has a squared error of at most `allowed`."""
     whole, order = operand.squared_norm or 1, len(operand.shape)
     factors: list[Tensor | None] = [None] * order

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.operands.protocols import Operand
+from warpfit.data.operands.protocols import TtmOperand
 from warpfit.ops.multilinear import converted
 from warpfit.ops.orthonormalise import orthonormalise
 from warpfit.ops.subspace_steps import subspace_steps
@@ -25,7 +25,7 @@ def _short_scramble(rank: int, size: int, device: torch.device) -> Tensor:
     return scramble(rank, size, 0).to(device)
 
 
-def iterated_basis(operand: Operand, mode: int, rank: int, squared_norm: float) -> Tensor:
+def iterated_basis(operand: TtmOperand, mode: int, rank: int, squared_norm: float) -> Tensor:
     """Nearly the leading singular vectors, by subspace iteration that never waits for the device.
 
     `squared_norm` is that of the operand, or a bound on it.
@@ -40,7 +40,7 @@ def iterated_basis(operand: Operand, mode: int, rank: int, squared_norm: float) 
     return basis
 
 
-def hosvd(operand: Operand, ranks: Ranks, squared_norm: float) -> list[Tensor | None]:
+def hosvd(operand: TtmOperand, ranks: Ranks, squared_norm: float) -> list[Tensor | None]:
     """Sequentially truncated: each mode's basis shrinks the data for the next."""
     factors: list[Tensor | None] = [None] * len(ranks)
     wanted = [(rank / operand.shape[mode], mode, rank) for mode, rank in enumerate(ranks) if rank]
@@ -51,7 +51,9 @@ def hosvd(operand: Operand, ranks: Ranks, squared_norm: float) -> list[Tensor | 
     return factors
 
 
-def random_factors(operand: Operand, ranks: Ranks, rng: np.random.Generator) -> list[Tensor | None]:
+def random_factors(
+    operand: TtmOperand, ranks: Ranks, rng: np.random.Generator
+) -> list[Tensor | None]:
     draws = [
         torch.from_numpy(rng.standard_normal((rank, size))) if rank else None
         for rank, size in zip(ranks, operand.shape, strict=True)
@@ -75,7 +77,7 @@ def nonnegative_basis(basis: Tensor) -> Tensor:
     return positive_parts(torch.linalg.solve(rows[:, pure], rows).clamp(min=0)).to(basis.device)
 
 
-def filled_with_mean(operand: Operand) -> Operand:
+def filled_with_mean(operand: TtmOperand) -> TtmOperand:
     """Slices with no observed cell get zeros, and then keep them."""
     if (missing := operand.missing) is None:
         return operand

@@ -1,8 +1,7 @@
 """An endless run of sweeps. After the first few it goes into a graph, or a compiled loop."""
 
 import math
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -11,9 +10,9 @@ from torch import Tensor
 
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.masked import MaskedOperand
-from warpfit.data.operands.protocols import Operand
+from warpfit.data.operands.protocols import TtmOperand
 from warpfit.ops.row_step.config import LARGEST_RANK, is_long
-from warpfit.runtime.cuda.graph import Replay
+from warpfit.runtime.cuda.graph import Graphs
 from warpfit.solvers.tucker import compiled
 from warpfit.solvers.tucker.hooi import Hooi
 from warpfit.solvers.tucker.nonnegative import Nonnegative
@@ -25,12 +24,12 @@ _SHORT_FIT = 4  # sweeps that HOOI often needs for complete data, too few to rep
 _MOST_CELLS_REPLAYED = 1 << 25  # above which sharing passes saves more than a graph does
 
 
-class Report(NamedTuple):
+class SweepResult(NamedTuple):
     shares: Tensor  # as `Hooi.sweeps` yields them
     residual: Tensor | float | None  # the squared error of the observed cells, if it came for free
 
 
-def bytes_needed(operand: Operand, ranks: Sequence[int | None]) -> int:
+def bytes_needed(operand: TtmOperand, ranks: Sequence[int | None]) -> int:
     """An upper estimate."""
     sizes = [rank or size for rank, size in zip(ranks, operand.shape, strict=True)]
     core = math.prod(sizes)
@@ -40,20 +39,22 @@ def bytes_needed(operand: Operand, ranks: Sequence[int | None]) -> int:
     return operand.chain_workspace(ranks) + (16 + operand.dtype.itemsize) * chain + small
 
 
-def _plain(operand: Operand, filled: Operand, sweeper: Sweeper) -> Iterator[Report]:
+def _plain(operand: TtmOperand, filled: TtmOperand, sweeper: Sweeper) -> Iterator[SweepResult]:
     while operand.missing is None:
-        yield from (Report(shares, None) for shares in sweeper.sweeps(operand, _RUN))
+        yield from (SweepResult(shares, None) for shares in sweeper.sweeps(operand, _RUN))
     while True:
         (shares,) = sweeper.sweeps(filled, 1)
         if isinstance(operand, MaskedOperand):
             filled, residual = operand.refilled(sweeper.core, sweeper.factors)
-            yield Report(shares, residual)
+            yield SweepResult(shares, residual)
         else:
-            yield Report(shares, None)
+            yield SweepResult(shares, None)
             filled = operand.missing.filled(sweeper.core, sweeper.factors)
 
 
-def _replayed(operand: DenseOperand, sweeper: Sweeper, workspace: int) -> Iterator[Report]:
+def _replayed(
+    operand: DenseOperand, sweeper: Sweeper, graphs: Graphs, workspace: int
+) -> Iterator[SweepResult]:
     """The model stays in the tensors that it has now, and so do the filled cells."""
     core = sweeper.core.clone(memory_format=torch.contiguous_format)
     factors = [factor if factor is None else factor.clone() for factor in sweeper.factors]
@@ -72,10 +73,10 @@ def _replayed(operand: DenseOperand, sweeper: Sweeper, workspace: int) -> Iterat
         if masked is not None:
             residual.copy_(masked.refilled(core, factors)[1])
 
-    with closing(Replay(step, operand.device, capture=True, workspace=workspace)) as replay:
-        while True:
-            replay()
-            yield Report(shares.clone(), None if masked is None else residual)
+    replay = graphs.replay(step, operand.device, capture=True, workspace=workspace)
+    while True:
+        replay()
+        yield SweepResult(shares.clone(), None if masked is None else residual)
 
 
 def _has_kernels(size: int, rank: int | None) -> bool:
@@ -83,8 +84,10 @@ def _has_kernels(size: int, rank: int | None) -> bool:
     return rank is None or (rank <= LARGEST_RANK and not is_long((1, size, rank)))
 
 
-def sweeps(operand: Operand, filled: Operand, sweeper: Sweeper) -> Generator[Report, None, None]:
-    """`filled` is the operand, with something in any missing cells. Close the result."""
+def sweeps(
+    operand: TtmOperand, filled: TtmOperand, sweeper: Sweeper, graphs: Graphs
+) -> Iterator[SweepResult]:
+    """`filled` is the operand, with something in any missing cells."""
     ranks = [factor if factor is None else len(factor) for factor in sweeper.factors]
     plain, cells = _plain(operand, filled, sweeper), math.prod(operand.shape)
     is_short = isinstance(sweeper, Hooi) and operand.missing is None
@@ -92,13 +95,13 @@ def sweeps(operand: Operand, filled: Operand, sweeper: Sweeper) -> Generator[Rep
     if not isinstance(operand, DenseOperand):
         yield from plain
     elif compiled.applies(operand, sweeper):
-        yield from (Report(*report) for report in compiled.sweeps(operand, sweeper))
+        yield from (SweepResult(*result) for result in compiled.sweeps(operand, sweeper))
     elif (
         operand.capturable
         and all(map(_has_kernels, operand.shape, ranks))
         and (operand.missing or cells <= _MOST_CELLS_REPLAYED)
     ):
         del plain
-        yield from _replayed(operand, sweeper, bytes_needed(operand, ranks))
+        yield from _replayed(operand, sweeper, graphs, bytes_needed(operand, ranks))
     else:
         yield from plain

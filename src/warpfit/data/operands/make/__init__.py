@@ -1,1 +1,42 @@
 """From checked input to its operand."""
+
+import torch
+
+from warpfit.data.inputs.arrays import float_type
+from warpfit.data.inputs.source import Placement, Source
+from warpfit.data.operands.make.dense import DenseBuilder, Workspace
+from warpfit.data.operands.make.sparse import densified, sparse_operand
+from warpfit.data.operands.make.standard import Standard
+from warpfit.data.operands.make.values import ValueChecks
+from warpfit.data.operands.protocols import FullOperand
+
+_IN_FLOAT64 = Placement(torch.float64, torch.device("cpu"))
+
+
+def make_operand(
+    source: Source,
+    placement: Placement,
+    standard: Standard | None = None,
+    workspace: Workspace | None = None,
+) -> FullOperand:
+    """`standard` centres and scales the data, and learns whatever it does not know yet.
+
+    Dense data is streamed if it does not fit beside a solver's `workspace`.
+    """
+
+    def had_values() -> bool:
+        return make_operand(source, _IN_FLOAT64, None, lambda _: 0).squared_norm > 0
+
+    if source.sparse is not None and standard:
+        source, workspace = densified(source, placement), None
+    narrowed = (float_type(source.values), placement.dtype) == (torch.float64, torch.float32)
+    checks = ValueChecks(
+        source.name, source.signed, placement.dtype, had_values if narrowed else None
+    )
+    if source.sparse is None:
+        operand = DenseBuilder(source, placement, checks).operand(standard, workspace)
+    else:
+        operand = sparse_operand(source, placement, checks)
+    if operand.missing and not operand.missing.seen[0].any():
+        raise ValueError(f"{source.name} has no observed cell: all are missing")
+    return operand

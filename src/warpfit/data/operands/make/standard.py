@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from warpfit.data.inputs.arrays import times_power_of_two
 from warpfit.data.inputs.shards import Shards
 from warpfit.data.operands.cells import Cells, Slab
-from warpfit.data.operands.protocols import times_power_of_two
 from warpfit.ops.observed import Observed, slab_cells
 from warpfit.runtime.slabs import slabs
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-LESS = "Use less data, another device or dtype='float32'"
+USE_LESS = "Use less data, another device or dtype='float32'"
 
 
 def exponent_for(peak: float, dtype: torch.dtype) -> int:
@@ -16,7 +16,7 @@ def exponent_for(peak: float, dtype: torch.dtype) -> int:
 
 
 @dataclass(frozen=True)
-class Rules:
+class ValueChecks:
     name: str  # the argument's
     signed: bool
     dtype: torch.dtype

@@ -8,9 +8,9 @@ _USUAL_SWEEPS = 200
 _MOST_IN_A_LOOP = 1 << 25  # above this, BLAS on several threads repays PyTorch's calls
 
 
-def sweep_work(shape: tuple[int, ...], entries: int | None, rank: int) -> int:
-    """Two passes over the cells, or one for each mode over the `entries`; and the rows' solves."""
-    visits = 2 * math.prod(shape) if entries is None else _ENTRY * len(shape) * entries
+def sweep_work(shape: tuple[int, ...], nnz: int | None, rank: int) -> int:
+    """Two passes over the cells, or one for each mode over the entries; and the rows' solves."""
+    visits = 2 * math.prod(shape) if nnz is None else _ENTRY * len(shape) * nnz
     return visits * (rank + _READ) + 10 * sum(shape) * rank**2
 
 
