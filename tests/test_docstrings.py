@@ -69,7 +69,10 @@ def test_the_example_runs_and_fitted_attributes_are_described(name, tmp_path, mo
 
     if inspect.isclass(value):
         models = [model for model in example.globs.values() if type(model) is value]
-        names = {*getattr(value, "_fitted", ()), *(n for model in models for n in vars(model))}
+        names = {
+            *getattr(value, "_fitted_attributes", ()),
+            *(n for model in models for n in vars(model)),
+        }
         names |= {n for n in dir(value) if any(hasattr(model, n) for model in models)}
         fitted = {n for n in names if n.endswith("_") and not n.startswith("_")}
         assert not fitted - set(described(value, "Attributes"))

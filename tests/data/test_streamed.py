@@ -13,7 +13,7 @@ from warpfit.data.inputs.disk import DiskArray, left_on_disk
 from warpfit.data.operands import stream
 from warpfit.data.operands.make import dense as dense_source
 from warpfit.io.arrays import read_labelled
-from warpfit.io.paths import Options
+from warpfit.io.paths import ReadOptions
 from warpfit.ops.mttkrp import config
 from warpfit.runtime.cuda import pinning
 
@@ -124,7 +124,7 @@ def test_links_lead_to_the_same_data_when_it_is_left_on_the_disk(tmp_path):
         file["raw"], file["x"] = X, 7 * X
     with h5py.File(tmp_path / "links.h5", "w") as file:
         file["far"], file["x"] = h5py.ExternalLink("target.h5", "raw"), h5py.SoftLink("/far")
-    assert np.array_equal(read_labelled([tmp_path / "links.h5"], Options("x"), lazy=True)[0], X)
+    assert np.array_equal(read_labelled([tmp_path / "links.h5"], ReadOptions("x"), lazy=True)[0], X)
 
 
 def test_slabs_follow_the_chunks_or_a_warning_says_why_not(loads, tmp_path):

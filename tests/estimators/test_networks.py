@@ -175,7 +175,7 @@ def test_an_interrupted_fit_keeps_the_earlier_model(model, monkeypatch):
     def interrupt(*arguments, **options):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("warpfit.solvers.networks.epochs.Epochs.run", interrupt)
+    monkeypatch.setattr("warpfit.solvers.networks.epochs.EpochRunner.run", interrupt)
     monkeypatch.setattr("warpfit.ops.mbp.trainer", interrupt)
     with pytest.raises(KeyboardInterrupt):
         model.fit(X[:, :3], Y)

@@ -13,7 +13,7 @@ from scipy.io.matlab import MatlabObject
 
 import warpfit as wf
 from warpfit.io.arrays import read_labelled
-from warpfit.io.paths import Options
+from warpfit.io.paths import ReadOptions
 
 X = np.arange(24.0).reshape(2, 3, 4)
 
@@ -188,7 +188,9 @@ def test_anndata_gives_its_matrix_and_names():
     np.testing.assert_equal(found.values, X[1])
     assert (found["obs"].values.tolist(), found["var"].values.tolist()) == ([*"abµ"], [*"wxyz"])
     np.testing.assert_equal(wf.read("m.h5ad", key="layers/counts").toarray(), X[0])
-    assert read_labelled([Path("m.h5ad")], Options("layers/counts")).labels[1].tolist() == [*"wxyz"]
+    assert read_labelled([Path("m.h5ad")], ReadOptions("layers/counts")).labels[1].tolist() == [
+        *"wxyz"
+    ]
     with h5py.File("m.h5ad", "r+") as file:
         file["layers/counts/indices"][0] = 99
     with pytest.raises(ValueError, match="indices"):

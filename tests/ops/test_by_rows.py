@@ -9,7 +9,7 @@ import torch
 import warpfit as wf
 from tests.helpers import DTYPES, TOLERANCE, distance, normal, wide
 from tests.ops.test_als_update import make_models
-from warpfit.data.inputs.source import Placement, Source
+from warpfit.data.inputs.checked import CheckedInput, Placement
 from warpfit.data.operands import masked
 from warpfit.data.operands.make import make_operand
 from warpfit.ops import als_update, core_step, nmf_update, row_step
@@ -62,7 +62,7 @@ def test_row_grams_are_sums_over_the_observed_cells(shape, kind, rank, dtype, de
     factors = [normal(2, rank, n, device=device, seed=m) for m, n in enumerate(shape)]
     factors = [torch.nn.functional.normalize(f, dim=2).to(dtype) for f in factors]
     for given in [(np.ones(shape), mask), (np.asfortranarray(np.where(mask, 1, np.nan)), None)]:
-        operand = make_operand(Source(*given), Placement(dtype, torch.device(device)))
+        operand = make_operand(CheckedInput(*given), Placement(dtype, torch.device(device)))
         for mode, found in zip(modes, operand.row_grams(factors, modes), strict=True):
             expected = summed_over_cells(mask, factors, mode)
             assert abs(wide(found) - expected).max() < 2 * TOLERANCE[dtype]
@@ -78,7 +78,9 @@ def test_row_grams_are_accurate_where_a_component_lies_in_missing_cells(
     mask, factors = mask_of(shape, 0.1), [normal(2, rank, n, device=device) for n in shape]
     mask[:3, 0], factors[1][1, -1, 0] = False, 3e4 if dtype == torch.float32 else 1e9
     factors = [torch.nn.functional.normalize(f, dim=2).to(dtype) for f in factors]
-    operand = make_operand(Source(np.ones(shape), mask), Placement(dtype, torch.device(device)))
+    operand = make_operand(
+        CheckedInput(np.ones(shape), mask), Placement(dtype, torch.device(device))
+    )
     found, expected = (
         wide(next(operand.row_grams(factors, [0]))),
         summed_over_cells(mask, factors, 0),
@@ -97,7 +99,9 @@ def test_a_feature_far_larger_than_the_rest_may_be_missing(device):
 
 def test_a_mask_of_whole_fibres_is_marked_once_for_them_all(device):
     x = np.where(mask_of((8, 9, 40), (2,)), 1.0, np.nan)
-    marks = make_operand(Source(x, None), Placement(torch.float64, torch.device(device))).marks
+    marks = make_operand(
+        CheckedInput(x, None), Placement(torch.float64, torch.device(device))
+    ).marks
     assert [tuple(m.words.shape) for m in marks] == [(8, 1, 1), (9, 1, 1), (1, 8, 1)]
 
 

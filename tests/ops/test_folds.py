@@ -8,7 +8,7 @@ import torch
 
 import warpfit as wf
 from tests.helpers import DTYPES, distance, low_rank
-from warpfit.data.inputs.source import Placement, Source
+from warpfit.data.inputs.checked import CheckedInput, Placement
 from warpfit.data.operands.make import make_operand
 from warpfit.ops import als_update, fold_update
 from warpfit.runtime.cuda.graph import Graphs
@@ -23,7 +23,7 @@ X = low_rank((14, 9, 12), 3, noise=0.1, draw="standard_normal")
 
 
 def folds_of(x, count, dtype=torch.float64, device="cpu"):
-    whole = make_operand(Source(x, None), Placement(dtype, torch.device(device)))
+    whole = make_operand(CheckedInput(x, None), Placement(dtype, torch.device(device)))
     return Folds(whole, count, np.random.default_rng(0))
 
 

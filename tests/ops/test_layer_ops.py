@@ -11,7 +11,7 @@ from warpfit.ops.layers import Program, config, reference
 from warpfit.ops.layers.noise import with_noise
 from warpfit.ops.layers.passes import Noise, OptimiserSettings
 from warpfit.solvers.networks import steps
-from warpfit.solvers.networks.epochs import Epochs
+from warpfit.solvers.networks.epochs import EpochRunner
 from warpfit.solvers.networks.layer import Layer
 from warpfit.solvers.networks.steps import Optimiser, Targets
 
@@ -37,7 +37,7 @@ def targets_for(output, count, width, like):
 def epochs_of(phases, optimiser, count, batch, precision="highest", weights=None):
     shuffle = np.random.RandomState(2).permutation
     program = Program(phases, precision)
-    return Epochs(program, optimiser, np.arange(count), batch, shuffle, 3, weights)
+    return EpochRunner(program, optimiser, np.arange(count), batch, shuffle, 3, weights)
 
 
 def key_of_first_step():

@@ -13,7 +13,12 @@ from warpfit.ops.mbp import config
 from warpfit.ops.mbp import shape as layout
 from warpfit.ops.mbp.shape import Patterns, Shape, Stopping
 from warpfit.solvers.networks import population
-from warpfit.solvers.networks.population import Candidate, TrainingState, views, with_first_width
+from warpfit.solvers.networks.population import (
+    Candidate,
+    PopulationTrainer,
+    views,
+    with_first_width,
+)
 
 NEVER = Stopping(math.inf, 0.0)
 SHAPES = [
@@ -160,7 +165,7 @@ def test_steps_follow_the_rules(shape, device):
 def trained(candidates, device, count=90, dtype=torch.float32, epochs=150, plateau=math.inf):
     shape = candidates[0].shape
     sets = patterns(shape, count, dtype, device), patterns(shape, 20, dtype, device, 5)
-    return TrainingState(*sets, Stopping(8, 1e-3, plateau), epochs).train(
+    return PopulationTrainer(*sets, Stopping(8, 1e-3, plateau), epochs).train(
         candidates, lambda *_: None
     )
 

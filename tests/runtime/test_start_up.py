@@ -11,7 +11,7 @@ import torch
 
 import warpfit as wf
 from tests.helpers import low_rank
-from warpfit.data.inputs.source import Source
+from warpfit.data.inputs.checked import CheckedInput
 from warpfit.runtime import device as devices
 
 X = low_rank(noise=0.05)
@@ -75,4 +75,4 @@ def test_a_small_job_never_asks_for_a_gpu(job, monkeypatch):
 def test_auto_goes_by_the_size_of_the_job(x, sweeps, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(devices, "_checked", torch.device)
-    assert Source(x, None).device_for("auto", 8, sweeps).type == expected
+    assert CheckedInput(x, None).device_for("auto", 8, sweeps).type == expected

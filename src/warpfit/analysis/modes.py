@@ -34,14 +34,14 @@ def modes_of(model: Any) -> list[Mode]:
         ]
     # These import scikit-learn, which takes a second, and which `warpfit cp` does not need.
     from warpfit.analysis.consensus import Consensus
-    from warpfit.estimators.nmf.base import NMFBase
+    from warpfit.estimators.nmf.base import BaseNMF
 
     if isinstance(model, Consensus):
         return [
             Mode(0, "sample", model.sample_names, to_numpy(model.usages)),
             Mode(1, "feature", model.feature_names, to_numpy(model.components).T),
         ]
-    if isinstance(model, NMFBase) and hasattr(model, "components_"):
+    if isinstance(model, BaseNMF) and hasattr(model, "components_"):
         return [Mode(1, "feature", getattr(model, "feature_names_in_", None), model.components_.T)]
     raise TypeError(
         "model must be a CPModel or a TuckerModel, a consensus or a fitted NMF, not "

@@ -11,7 +11,7 @@ import torch
 from warpfit.analysis.rank_rule import recommended
 from warpfit.analysis.rank_table import compared
 from warpfit.data.inputs import checks
-from warpfit.data.inputs.source import Source
+from warpfit.data.inputs.checked import CheckedInput
 from warpfit.data.inputs.work import likely_sweeps
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.make import make_operand
@@ -33,10 +33,53 @@ _MOST_RANKS = 1000
 
 @dataclass(eq=False, repr=False)
 class RankChoice:
+    """The result of `select_rank`: a recommended rank, its evidence, and the models.
+
+    Printing it shows the table and the reason.
+
+    Attributes
+    ----------
+    rank : int
+        The recommended rank.
+    reason : str
+        Why it is recommended, and any doubt about it, in a few sentences.
+    table : pandas.DataFrame
+        A row for each rank, indexed by the rank, with these columns:
+
+        - `train_error`: the relative error of that rank's model in `models`.
+        - `held_out_error`: the relative error over all cells, each predicted by the best start
+          of the fold that held it out.
+        - `stability`: the median congruence of the other starts with the best one, at most 1.
+          The congruence of two components is the absolute product of their cosines in each
+          mode. That of two fits is the mean over their matched components.
+        - `core_consistency`: Bro and Kiers's diagnostic, up to 100. It takes no part in the
+          recommendation. It is NaN for a matrix, and is absent for NMF.
+    models : dict of int to CPModel or NMF
+        For each rank, the best of the starts that were fitted to all the data.
+
+    See Also
+    --------
+    select_rank : Make one.
+    plot.rank_choice : Draw the table.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import warpfit as wf
+    >>> rng = np.random.default_rng(0)
+    >>> x = np.einsum("ir,jr,kr->ijk", *rng.normal(size=(3, 12, 2)))
+    >>> x += rng.normal(0, 0.1, x.shape)
+    >>> choice = wf.select_rank(x, [1, 2], n_init=4, random_state=0)
+    >>> choice.table["held_out_error"].round(2).to_dict()
+    {1: 0.65, 2: 0.09}
+    >>> choice.models[choice.rank].shape
+    (12, 12, 12)
+    """
+
     rank: int
     reason: str
-    table: pd.DataFrame  # a row for each rank
-    models: dict[int, Any]  # by rank: the best start, fitted to all the data
+    table: pd.DataFrame
+    models: dict[int, Any]
 
     def __repr__(self) -> str:
         return f"{self.table.to_string(float_format='{:.4g}'.format)}\n{self.reason}"
@@ -72,17 +115,137 @@ def select_rank(
     random_state: Any = None,
     progress: bool | None = None,
 ) -> RankChoice:
-    """Compare `ranks` by held-out error and by stability, and recommend one. See docs/rank.md.
+    """Compare ranks by cross-validation and by stability, and recommend one.
 
-    Args:
-        model: "cp", or "nmf" for a matrix of samples × features.
-        n_init: random starts for each rank and fold.
-        n_folds: parts of the cells, which are held out in turn.
+    Every rank is fitted from `n_init` random starts, to all the data and to each of `n_folds`
+    training sets. The fits run side by side. The result has the recommendation, the table that
+    it rests on, and the best model of each rank.
 
-    The other arguments are those of `cp`.
+    Parameters
+    ----------
+    x : array or sparse tensor
+        Real numbers with two or more modes longer than 1, from NumPy, SciPy, pandas, xarray,
+        AnnData, pyttb, torch or CuPy. NaN and the masked cells of a `numpy.ma` array are
+        missing. It is held dense and whole: it is neither streamed nor sharded.
+    ranks : iterable of int
+        The ranks to compare, such as `range(1, 9)`; at most 1,000 of them. For a matrix, those
+        above its shorter side are left out.
+    model : {"cp", "nmf"}, default="cp"
+        The kind of model. "nmf" is for a non-negative matrix of samples × features, under the
+        squared error. It takes no `mask`, `center`, `scale` or `ridge`.
+    n_init : int, default=10
+        The number of random starts for each rank and fold; at least 2.
+    n_folds : int, default=3
+        The number of parts, from 2 to 100, that are held out in turn. A part consists of whole
+        fibres along the shortest mode, or of single cells for a matrix.
+    mask : array of the shape of `x`, or "stored", default=None
+        False or 0 where a cell is missing. The absent cells of a sparse tensor count as zeros,
+        unless `mask="stored"`, which makes them missing.
+    nonnegative : bool or sequence of int or str, default=False
+        True keeps every CP factor non-negative. A list of modes, by number or name, bounds
+        only their factors.
+    center : int or str, default=None
+        A mode, by number or name. Each slice along it has the mean of its observed cells
+        subtracted. That takes off a term of rank 1, so if the means were part of the
+        components, the centred data needs one component more.
+    scale : int or str, default=None
+        A mode, by number or name. Each slice along it is divided by its root mean square,
+        after any centring.
+    ridge : float, default=0
+        Adds `ridge * sum(weights**2)` to the squared error. It has no unit: 1e-3 is mild. The
+        fits to the folds always have at least a ridge in proportion to the noise, so that a
+        loading that few cells determine cannot grow without bound.
+    max_iter : int, default=1000
+        The most sweeps of a fit to all the data. The fits to the folds get a fifth as many,
+        since only their error counts.
+    tol : float, default=1e-6
+        A fit to all the data stops when its error falls by less than `tol` times itself per
+        sweep. The fits to the folds use five times `tol`.
+    dtype : {"float32", "float64"}, default=None
+        The type of the arithmetic and of the result. None takes float64 for float64 data and
+        for integers beyond 65,536, and otherwise float32, which is about twice as fast.
+    precision : {"highest", "high", "fast"}, default="highest"
+        The accuracy of float32 products on a GPU. "highest" is that of float32, and "high" is
+        the same here. "fast" rounds products to about 1e-3, so the error stalls near that.
+    device : str or torch.device, default="auto"
+        "cpu", "cuda" or "cuda:N". "auto" is the device of a torch or CuPy input. Other input
+        goes to the GPU if there is one, unless a CPU core would finish in the two seconds or
+        so that it takes to start the GPU.
+    max_memory : int or str, default=None
+        The most memory to allocate: bytes, or a string such as "4GB". None goes by what the
+        device has free. The data must fit, with a byte for each cell and fold. Fits that do
+        not fit together run in groups.
+    random_state : int, numpy.random.Generator or numpy.random.RandomState, default=None
+        Decides the folds and the starts. One seed gives the same ones on every device.
+    progress : bool, default=None
+        Whether to show a progress bar. None shows one after two seconds, at a terminal or in a
+        notebook.
+
+    Returns
+    -------
+    choice : RankChoice
+        The recommended `rank`, the `reason` for it, the `table` of all ranks and their
+        `models`.
+
+    Warns
+    -----
+    ConvergenceWarning
+        If the model of the recommended rank reached `max_iter`. The other ranks do not warn.
+    UserWarning
+        If the recommended CP model is degenerate or far larger in the missing cells than the
+        data, or if a slice has no observed cell.
+
+    See Also
+    --------
+    RankChoice : The result, and the meaning of the table's columns.
+    plot.rank_choice : Draw the table.
+    cp : Fit one rank.
+
+    Notes
+    -----
+    For CP, the ranks with a stability of 0.9 or more compete. The smallest whose held-out
+    error is within 1 % of their lowest is recommended. Held-out error alone often goes on
+    falling, as spare components pick up small effects that no two starts describe alike. If no
+    rank is stable, all compete, and the reason says so. A matrix's components can be rotated,
+    so stability is ignored there. For NMF, the lowest held-out error wins. Errors under 1e-4
+    count as equal.
+
+    Starts also disagree when they stop early. If a rank that predicts better is called
+    unstable, try `tol=1e-8, max_iter=3000`, or `ridge=0.01`. A held-out error far above the
+    training error means that a fibre cannot be predicted from the others. A low rank is then
+    recommended, though a higher one may still summarise the data well.
+
+    Complete data is quickest, up to rank 64 and 16 folds. Missing cells make a sweep about
+    `rank / 2` times as costly.
+
+    References
+    ----------
+    Williams, A. H. et al. (2018). Unsupervised discovery of demixed, low-dimensional neural
+    dynamics across multiple timescales through tensor component analysis. Neuron 98(6),
+    1099-1115. https://doi.org/10.1016/j.neuron.2018.05.015
+
+    Bro, R. and Kiers, H. A. L. (2003). A new efficient method for determining the number of
+    components in PARAFAC models. Journal of Chemometrics 17(5), 274-286.
+    https://doi.org/10.1002/cem.801
+
+    Examples
+    --------
+    Find the rank of a noisy tensor that has two components:
+
+    >>> import numpy as np
+    >>> import warpfit as wf
+    >>> rng = np.random.default_rng(0)
+    >>> x = np.einsum("ir,jr,kr->ijk", *rng.normal(size=(3, 12, 2)))
+    >>> x += rng.normal(0, 0.1, x.shape)
+    >>> choice = wf.select_rank(x, [1, 2, 3], n_init=4, max_iter=100, random_state=0)
+    >>> choice.rank
+    2
+    >>> model = choice.models[choice.rank]
+    >>> round(model.rel_error, 2)
+    0.08
     """
     is_nmf = checks.one_of(model, "model", ["cp", "nmf"]) == "nmf"
-    source, ranks = Source(x, mask, signed=not is_nmf), _checked_ranks(ranks)
+    source, ranks = CheckedInput(x, mask, signed=not is_nmf), _checked_ranks(ranks)
     if source.shards.mode is not None:
         raise ValueError("ranks cannot be compared on sharded data. Give one rank, or use a sample")
     shape, n_init = source.shape, checks.starts(n_init, 2)

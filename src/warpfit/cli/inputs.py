@@ -9,19 +9,19 @@ import numpy as np
 from warpfit.cli.options import names_in
 from warpfit.data.inputs.wrappers import Labelled
 from warpfit.io.arrays import is_table, read_labelled, reading_table
-from warpfit.io.paths import Options
+from warpfit.io.paths import ReadOptions
 
 
-def reading_options(given: dict[str, Any]) -> Options:
+def reading_options(given: dict[str, Any]) -> ReadOptions:
     """From a command's arguments, by name."""
     modes = names_in([given["modes"]]) if given.get("modes") else None
     own = {name: given.get(name) for name in ("key", "value", "sep", "decimal")}
-    return Options(**own, modes=modes, encoding=given["encoding"])
+    return ReadOptions(**own, modes=modes, encoding=given["encoding"])
 
 
-def read_mask(path: Path, of_data: Options) -> Labelled:
+def read_mask(path: Path, of_data: ReadOptions) -> Labelled:
     """A table is read as the data's was, but may have its own separator and column of values."""
-    options = Options(encoding=of_data.encoding)
+    options = ReadOptions(encoding=of_data.encoding)
     if not is_table(path, options):
         return read_labelled([path], options, lazy=True)
     from warpfit.io.tables.delimited import SEPARATORS

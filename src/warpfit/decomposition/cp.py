@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from warpfit.data.inputs import checks
+from warpfit.data.inputs.checked import CheckedInput
 from warpfit.data.inputs.labels import mode_set
-from warpfit.data.inputs.source import Source
 from warpfit.data.inputs.work import likely_sweeps
 from warpfit.data.operands.make import make_operand
 from warpfit.data.storage.checkpoint import checkpoint_for
@@ -50,41 +50,164 @@ def cp(
     progress: bool | None = None,
     callback: Callable[[int, float], bool | None] | None = None,
 ) -> CPModel:
-    """Decompose the tensor `x` into `rank` weighted outer products.
+    """Decompose a tensor into a sum of weighted outer products.
 
-    Args:
-        x: NumPy, pandas, xarray, AnnData, pyttb, torch or CuPy, dense or sparse, with at least 2
-            modes. NaN and the masked cells of `numpy.ma` are missing. It may also be a memory map,
-            an HDF5 data set or a sharded DTensor: see docs/large.md.
-        rank: the number of components.
-        n_init: how many starts are fitted side by side. The best is returned.
-        ridge: adds `ridge * sum(weights**2)` to the squared error. It has no unit. With 0, a model
-            that runs away in missing cells is fitted again under a ridge, which it then reports.
-        fixed_modes: modes, by number or name, whose factors stay as `init` has them.
-        mask: False where a cell is missing; or "stored" if a sparse tensor's absent cells are. A
-            mask or an `init` with labels is put in the order of the labels of `x`.
-        nonnegative: True, or the modes whose factors must not be negative.
-        center, scale: a mode's number or name. Each slice along it, such as a gene, has its mean
-            taken off, or is divided by its root mean square.
-        init: the first start: "svd", "random", a model, `(weights, factors)` or a list of
-            factors. Further starts are random.
-        max_iter: the most sweeps. Reaching it gives scikit-learn's `ConvergenceWarning`.
-        tol: stop when the error falls by less than `tol` times itself a sweep. With 0, exactly
-            `max_iter` sweeps run.
-        dtype: "float32" or "float64". None keeps float64, takes it for integers beyond 65,536, and
-            makes all else float32.
-        precision: "highest", "high" or "fast", for float32 on a GPU.
-        device: "cpu", "cuda" or "cuda:N". "auto" is where a torch or CuPy input lives; for
-            other input, the GPU if there is one, unless the job is too small to repay waking it.
-        max_memory: the most to allocate, in bytes or as a string such as "4GB". Dense data that
-            does not fit is streamed. None is what the device has free.
-        checkpoint: a file to save the fit in at intervals. If it exists, the fit goes on from it.
-        random_state: gives the same starts on every device.
-        progress: whether to show a bar. None shows it for long fits at a terminal.
-        callback: called as `callback(n_iter, rel_error)` every few sweeps, with the lowest
-            error so far. Returning True stops the fit.
+    This is the CP (CANDECOMP/PARAFAC) decomposition, fitted by alternating least squares
+    (ALS). For three modes it is `x[i, j, k] ≈ sum(weights * a[i] * b[j] * c[k])`, where the
+    factors `a`, `b` and `c` have a column for each component. ALS finds a local minimum, so
+    use several starts (`n_init`) on real data.
+
+    Parameters
+    ----------
+    x : array or sparse tensor
+        Real numbers with two or more modes. It may come from NumPy, pandas, xarray, AnnData,
+        pyttb, torch or CuPy, or be a COO tensor from SciPy, torch or pydata's `sparse`, or a
+        sparse matrix in any format. A memory map, an HDF5 data set or a `DTensor` that is
+        sharded along one mode serves for data that is larger than the device. NaN and the
+        masked cells of a `numpy.ma` array are missing; infinity is refused. The model keeps
+        the mode names and labels. A sparse tensor's repeated entries add up. `x` is never
+        changed.
+    rank : int
+        The number of components. `select_rank` helps to choose it.
+    n_init : int, default=1
+        The number of starts, up to 1,000,000. They are fitted side by side, sharing each pass
+        over `x`, and the best is returned.
+    ridge : float, default=0
+        The fit minimises `‖x - model‖² + ridge * sum(weights**2)`. The penalty has no unit:
+        1e-3 is mild, and 1 halves the weights. With missing cells it is multiplied by the
+        share of the cells that are observed. With 0, the fit may still choose one: see Notes.
+    fixed_modes : sequence of int or str, default=()
+        Modes, by number or name, whose factors stay exactly as `init` has them. The components
+        then keep their order, and the first free mode takes the signs.
+    mask : array of the shape of `x`, or "stored", default=None
+        False or 0 where a cell is missing. What `x` holds there changes nothing. A mask with
+        labels is put in the order of the labels of `x`. The absent cells of a sparse tensor
+        count as zeros, unless `mask="stored"`, which makes them missing.
+    nonnegative : bool or sequence of int or str, default=False
+        True keeps every factor non-negative. A list of modes, by number or name, bounds only
+        their factors. `x` itself may have negative values. A column of a start that has both
+        signs is replaced by its larger one-signed part.
+    center : int or str, default=None
+        A mode, by number or name. Each slice along it, such as a gene, has the mean of its
+        observed cells subtracted before the fit. It cannot go with a model that is
+        non-negative in every mode. It copies the data, and makes sparse data dense.
+    scale : int or str, default=None
+        A mode, by number or name. Each slice along it is divided by its root mean square,
+        after any centring. With the same mode for both, every slice has mean 0 and standard
+        deviation 1, and a constant slice stays at zero. It copies the data as `center` does.
+    init : {"svd", "random"}, model, tuple or list, default="svd"
+        The first start; any others are random. "svd" takes each mode's leading singular
+        vectors. A start of your own is a CP model from warpfit, TensorLy or pyttb, a pair
+        `(weights, factors)`, or a list of factors of shape `(size, rank)`. Rows are matched to
+        `x` by label where both have labels, and otherwise by position. Pass `tuple(model)` to
+        ignore a model's labels.
+    max_iter : int, default=1000
+        The most sweeps. A sweep updates each mode's factor once.
+    tol : float, default=1e-6
+        Every six sweeps, the fit stops if its error fell by less than `tol` times itself per
+        sweep, or is down to rounding. With `ridge`, the test is on the root of the penalised
+        loss. With 0, exactly `max_iter` sweeps run.
+    dtype : {"float32", "float64"}, default=None
+        The type of the arithmetic and of the result. None takes float64 for float64 data and
+        for integers beyond 65,536, and otherwise float32, which is about twice as fast.
+    precision : {"highest", "high", "fast"}, default="highest"
+        The accuracy of float32 products on a GPU. "highest" is that of float32, and "high" is
+        the same here. "fast" rounds products to about 1e-3, so the error stalls near that.
+        It gains little unless `rank * n_init` is above about 64.
+    device : str or torch.device, default="auto"
+        "cpu", "cuda" or "cuda:N". "auto" is the device of a torch or CuPy input. Other input
+        goes to the GPU if there is one, unless a CPU core would finish in the two seconds or
+        so that it takes to start the GPU.
+    max_memory : int or str, default=None
+        The most memory to allocate, for any copy of `x` and the workspace: bytes, or a string
+        such as "4GB" or "4GiB". None goes by what the device has free. Dense data that does
+        not fit is streamed, and starts that do not fit together run in groups.
+    checkpoint : str or path, default=None
+        A file in which the fit saves its state at intervals. If it exists, the same call
+        resumes from it; one of other data or settings is refused. The file stays after the
+        fit. It is not a model, so `load` does not open it.
+    random_state : int, numpy.random.Generator or numpy.random.RandomState, default=None
+        One seed gives the same starts on every device, and the same result on the same device.
+        `init="svd"` uses it only to pad a mode that has fewer than `rank` singular vectors.
+    progress : bool, default=None
+        Whether to show a progress bar. None shows one after two seconds, at a terminal or in a
+        notebook.
+    callback : callable, default=None
+        Called as `callback(n_iter, rel_error)` at each test of convergence, with the lowest
+        error so far. If it returns True, the fit ends.
+
+    Returns
+    -------
+    model : CPModel
+        The best fit. It unpacks as `weights, factors = model`. These are torch or CuPy, on the
+        device of `x`, for such input, and otherwise NumPy.
+
+    Raises
+    ------
+    MemoryError
+        If even one start does not fit in memory. The message gives the size that is needed.
+
+    Warns
+    -----
+    ConvergenceWarning
+        If `max_iter` is reached and `tol` is above 0. Raise it, or go on with `init=model`.
+        The class is scikit-learn's.
+    UserWarning
+        If the model is degenerate, with large components that cancel each other: set `ridge`
+        or `nonnegative`, or lower the rank. Also if it is over twice as large in the missing
+        cells as the data, and if a slice has no observed cell and so gets zero loadings.
+
+    See Also
+    --------
+    CPModel : The result, with `to_dense` and `transform`.
+    select_rank : Compare ranks by held-out error and stability.
+    tucker : A decomposition with a core and a rank for each mode.
+
+    Notes
+    -----
+    Where most cells are missing, a component can grow without bound in them. So if the model's
+    root mean square over all cells is more than 1.1 times that of the observed data, a ridge
+    in proportion to the noise is tried. If it shrinks the model by a quarter or more, the fit
+    is repeated under a ridge, which `model.ridge` reports. This is not done if you give
+    `ridge`, a start of your own, or `tol=0`.
+
+    A contiguous array of the working type is used in place on its own device, and other arrays
+    are copied once. The workspace is about `rank * n_init / (length of a mode)` of the tensor,
+    plus a few copies of the factors. A long mode between short ones counts as short, so move
+    it to one end. Above rank 128, or 64 with missing cells, a GPU takes a slower path.
+
+    Unlike TensorLy's `parafac`, the factors are always normalised and sorted by weight, `tol`
+    is relative to the error, and `ridge` is not on the scale of `l2_reg`.
+
+    References
+    ----------
+    Kolda, T. G. and Bader, B. W. (2009). Tensor decompositions and applications. SIAM Review
+    51(3), 455-500. https://doi.org/10.1137/07070111X
+
+    Examples
+    --------
+    Recover a tensor of rank 3 from data with 10 % noise:
+
+    >>> import numpy as np
+    >>> import warpfit as wf
+    >>> rng = np.random.default_rng(0)
+    >>> clean = np.einsum("ir,jr,kr->ijk", *rng.normal(size=(3, 20, 3)))
+    >>> x = clean + rng.normal(0, 0.1 * clean.std(), clean.shape)
+    >>> model = wf.cp(x, 3, n_init=4, random_state=0)
+    >>> weights, factors = model
+    >>> [factor.shape for factor in factors]
+    [(20, 3), (20, 3), (20, 3)]
+    >>> round(model.rel_error, 2)
+    0.1
+
+    Hide a third of the cells, and predict them from the others:
+
+    >>> observed = rng.random(clean.shape) > 1 / 3
+    >>> model = wf.cp(clean, 3, mask=observed, random_state=0)
+    >>> np.allclose(model.to_dense()[~observed], clean[~observed], atol=1e-3)
+    True
     """
-    source = Source(x, mask)
+    source = CheckedInput(x, mask)
     shape, group = source.shape, source.shards.group
     rank, n_init = checks.at_least(rank, "rank", 1), checks.starts(n_init)
     bounded = options.nonnegative_modes(nonnegative, source.names)

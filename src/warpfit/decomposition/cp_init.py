@@ -4,12 +4,12 @@ from collections.abc import Collection
 from typing import Any
 
 from warpfit.data.inputs.arrays import as_array
-from warpfit.data.inputs.source import Source
+from warpfit.data.inputs.checked import CheckedInput
 from warpfit.decomposition.options import init_arrangement, init_array, init_factor, init_parts
 from warpfit.solvers.als.start import Start
 
 
-def check_init(init: Any, source: Source, rank: int, fixed: Collection[int]) -> Start | None:
+def check_init(init: Any, source: CheckedInput, rank: int, fixed: Collection[int]) -> Start | None:
     """The model that the user gave, or None for the name of a method."""
     if (factors := init_parts(init, "weights")) is None:
         return None

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from warpfit.data.inputs.arrays import like, times_power_of_two
-from warpfit.data.inputs.source import Source
-from warpfit.data.operands.make.standard import Standard
+from warpfit.data.inputs.checked import CheckedInput
+from warpfit.data.operands.make.standardisation import Standardisation
 from warpfit.data.operands.protocols import CPOperand
 from warpfit.decomposition.congruence import recurrence
 from warpfit.decomposition.cp_model import CPModel
@@ -51,12 +51,12 @@ def _standard_form(
 
 
 def as_model(
-    source: Source,
+    source: CheckedInput,
     operand: CPOperand,
     fits: Sequence[State],
     settings: Settings,
     given: Start | None,
-    standard: Standard,
+    standard: Standardisation,
     ridge: float,
 ) -> CPModel:
     """From the first of `fits`. `ridge` is in the user's terms."""

@@ -13,11 +13,11 @@ from torch import Tensor
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.alignment import aligned
 from warpfit.data.inputs.arrays import as_array, float_type, like, times_power_of_two, to_tensor
+from warpfit.data.inputs.checked import CheckedInput, Placement
 from warpfit.data.inputs.labels import labels_of, mode_of
-from warpfit.data.inputs.source import Placement, Source
 from warpfit.data.inputs.wrappers import Labelled, Labels, Names, unwrapped
 from warpfit.data.operands.make import make_operand
-from warpfit.data.operands.make.standard import Standard
+from warpfit.data.operands.make.standardisation import Standardisation
 from warpfit.data.operands.protocols import FullOperand, Operand
 from warpfit.data.storage.checkpoint import require_same
 from warpfit.decomposition.options import warn_of_unseen_slices
@@ -145,7 +145,7 @@ class Decomposition:
         chosen = source.device_for(device, rank, sweeps=1, if_incomplete=rank)
         require_same(source.shards.group, mode=mode, model=[*arrays, self.center, self.scale])
         with working_on(chosen):
-            standard = partial(Standard.for_new_slices, self.center, self.scale, mode)
+            standard = partial(Standardisation.for_new_slices, self.center, self.scale, mode)
             wide = float_type(source.values) is None and source.dtype_for(None) == torch.float64
             placement = Placement(torch.float64 if wide else dtype, chosen)
             operand = make_operand(source, placement, standard(), _workspace_bytes)
@@ -158,14 +158,14 @@ class Decomposition:
             loadings = times_power_of_two(self._loadings(operand, mode), operand.exponent)
             return like(loadings.to(dtype).contiguous(), new)
 
-    def _new_slices(self, new: Any, mask: Any, mode: int) -> Source:
+    def _new_slices(self, new: Any, mask: Any, mode: int) -> CheckedInput:
         own, wanted = labels_of(new, len(self.shape)), (self.mode_names, self.labels)
         ordered = aligned(new, wanted, "new", free=mode)
         if ordered is not new and not (mask is None or isinstance(mask, str)):
             mask = unwrapped(aligned(mask, own, "mask"), "mask")
             if np.shape(mask) == unwrapped(new, "new").shape:  # else the source refuses it
                 mask = Labelled(mask, *own)
-        return Source(ordered, aligned(mask, wanted, "mask", free=mode), "new")
+        return CheckedInput(ordered, aligned(mask, wanted, "mask", free=mode), "new")
 
     def _arrays(self) -> list[Any]:
         return [as_array(part, "the model") for part in (self[0], *self.factors)]

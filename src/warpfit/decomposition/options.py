@@ -10,10 +10,10 @@ from torch import Tensor
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.alignment import Arrangement, aligned_factor, arrangement_of
 from warpfit.data.inputs.arrays import as_array, to_tensor
+from warpfit.data.inputs.checked import CheckedInput
 from warpfit.data.inputs.labels import mode_of, mode_set
-from warpfit.data.inputs.source import Source
 from warpfit.data.inputs.wrappers import Names, is_instance, unwrapped
-from warpfit.data.operands.make.standard import Standard
+from warpfit.data.operands.make.standardisation import Standardisation
 from warpfit.data.operands.protocols import Operand
 from warpfit.runtime.warning import warn
 
@@ -26,7 +26,9 @@ def nonnegative_modes(nonnegative: Any, names: Names) -> tuple[int, ...]:
     return tuple(sorted(mode_set(nonnegative, names, "nonnegative")))
 
 
-def standard_for(center: Any, scale: Any, names: Names, nonnegative: Sequence[int]) -> Standard:
+def standard_for(
+    center: Any, scale: Any, names: Names, nonnegative: Sequence[int]
+) -> Standardisation:
     def mode(given: Any, argument: str) -> int | None:
         if given is True:
             raise TypeError(
@@ -34,7 +36,7 @@ def standard_for(center: Any, scale: Any, names: Names, nonnegative: Sequence[in
             )
         return None if given is None or given is False else mode_of(given, names, argument)
 
-    standard = Standard(mode(center, "center"), mode(scale, "scale"))
+    standard = Standardisation(mode(center, "center"), mode(scale, "scale"))
     if standard.center_mode is not None and len(nonnegative) == len(names):
         raise ValueError(
             "centred data has negative values, which a non-negative model cannot fit. Leave out "
@@ -57,7 +59,7 @@ def init_parts(init: Any, scales: str) -> list[Any] | None:
     return list(init)
 
 
-def init_arrangement(init: Any, source: Source, fixed: Collection[int] = ()) -> Arrangement:
+def init_arrangement(init: Any, source: CheckedInput, fixed: Collection[int] = ()) -> Arrangement:
     """Of a model's modes and labels. It may be of other samples, in a mode that is not fixed."""
     modes = range(len(source.shape))
     if len(getattr(init, "mode_names", ())) != len(modes):
@@ -69,7 +71,7 @@ def init_arrangement(init: Any, source: Source, fixed: Collection[int] = ()) -> 
 def init_factor(
     factors: Sequence[Any],
     arrangement: Arrangement,
-    source: Source,
+    source: CheckedInput,
     mode: int,
     rank: int,
     *,
@@ -97,7 +99,7 @@ def init_array(part: Any, name: str, wanted: tuple[int, ...]) -> Tensor:
     return tensor
 
 
-def warn_of_unseen_slices(operand: Operand, source: Source, modes: Iterable[int]) -> None:
+def warn_of_unseen_slices(operand: Operand, source: CheckedInput, modes: Iterable[int]) -> None:
     if operand.missing is None:
         return
     for mode in modes:

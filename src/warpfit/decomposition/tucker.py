@@ -1,6 +1,5 @@
 """`tucker`: check the arguments, choose a start, sweep."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from os import PathLike
@@ -10,8 +9,7 @@ import numpy as np
 import torch
 
 from warpfit.data.inputs import checks
-from warpfit.data.inputs.arrays import like, times_power_of_two
-from warpfit.data.inputs.source import Source
+from warpfit.data.inputs.checked import CheckedInput
 from warpfit.data.inputs.work import likely_sweeps
 from warpfit.data.operands.make import make_operand
 from warpfit.data.operands.protocols import TtmOperand
@@ -20,12 +18,10 @@ from warpfit.data.storage.checkpoint import checkpoint_for
 from warpfit.decomposition import options
 from warpfit.decomposition.tucker_init import begin, check_init, check_ranks, resume
 from warpfit.decomposition.tucker_model import TuckerModel
-from warpfit.decomposition.tucker_result import standard_form, without_idle_slices
-from warpfit.ops.multilinear import converted, transposes
+from warpfit.decomposition.tucker_result import as_model
 from warpfit.runtime.memory import require, working_on
 from warpfit.runtime.precision import Precision
 from warpfit.solvers.driver import Driver, warn_of_no_convergence
-from warpfit.solvers.history import error_history
 from warpfit.solvers.tucker.fit import Tucker
 from warpfit.solvers.tucker.hooi import Hooi
 from warpfit.solvers.tucker.ranks import bases_within
@@ -57,18 +53,152 @@ def tucker(
     progress: bool | None = None,
     callback: Callable[[int, float], bool | None] | None = None,
 ) -> TuckerModel:
-    """Decompose the tensor `x` into a small core times a factor along each mode.
+    """Decompose a tensor into a small core times a factor matrix along each mode.
 
-    Args:
-        x: dense or sparse, as for `cp`.
-        rank: the core's size along every mode, or along each. None there leaves a mode alone.
-        rel_error: in place of `rank`: choose ranks whose relative error is at most this.
-        nonnegative: True for a non-negative core and factors, or the modes whose factors are.
-        init: "svd", "random", a model, `(core, factors)` or a list of factors.
+    The fit starts from the sequentially truncated higher-order SVD (HOSVD), and goes on by
+    higher-order orthogonal iteration (HOOI). Give either the size of the core (`rank`) or the
+    error that you accept (`rel_error`).
 
-    The other arguments are those of `cp`, except that `mask` cannot be "stored".
+    Parameters
+    ----------
+    x : array or sparse tensor
+        Real numbers with two or more modes. It may come from NumPy, pandas, xarray, AnnData,
+        pyttb, torch or CuPy, or be a COO tensor from SciPy, torch or pydata's `sparse`, or a
+        sparse matrix in any format. A memory map, an HDF5 data set or a `DTensor` that is
+        sharded along one mode serves for data that is larger than the device. NaN and the
+        masked cells of a `numpy.ma` array are missing; infinity is refused. The model keeps
+        the mode names and labels. A sparse tensor's repeated entries add up. `x` is never
+        changed.
+    rank : int or sequence of int or None, default=None
+        The size of the core: one number for every mode, or one for each, at most the mode's
+        length. None in the sequence leaves that mode uncompressed.
+    rel_error : float, default=None
+        In place of `rank`: choose the ranks so that the model's relative error is at most
+        this, between 0 and 1. The ranks are small, but not always the smallest that would do.
+        It cannot go with missing cells, `nonnegative` or `init`.
+    mask : array of the shape of `x`, default=None
+        False or 0 where a cell is missing. What `x` holds there changes nothing. A mask with
+        labels is put in the order of the labels of `x`. Missing cells are filled from the
+        model after each sweep, so the more are missing, the more sweeps it takes. The absent
+        cells of a sparse tensor count as zeros: `mask="stored"` is only for `cp`.
+    nonnegative : bool or sequence of int or str, default=False
+        True keeps the core and every factor non-negative. A list of modes, by number or name,
+        bounds only their factors, and the core too if it has every mode. `x` itself may have
+        negative values. Such a fit converges slowly and has local minima: `tol=1e-4` is often
+        enough, and `init="random"` gives other starts.
+    center : int or str, default=None
+        A mode, by number or name. Each slice along it, such as a gene, has the mean of its
+        observed cells subtracted before the fit. It cannot go with a model that is
+        non-negative in every mode. It copies the data, and makes sparse data dense.
+    scale : int or str, default=None
+        A mode, by number or name. Each slice along it is divided by its root mean square,
+        after any centring. With the same mode for both, every slice has mean 0 and standard
+        deviation 1, and a constant slice stays at zero. It copies the data as `center` does.
+    init : {"svd", "random"}, model, tuple or list, default="svd"
+        The start. "svd" is the truncated HOSVD. A start of your own is a Tucker model from
+        warpfit, TensorLy or pyttb, a pair `(core, factors)`, or a list of factors of shape
+        `(size, rank)`. Rows are matched to `x` by label where both have labels, and otherwise
+        by position.
+    max_iter : int, default=1000
+        The most sweeps. A sweep updates each mode's factor once.
+    tol : float, default=1e-6
+        The fit stops when a sweep lowers the error by less than `tol` times itself, or the
+        error is down to rounding. With 0, exactly `max_iter` sweeps run.
+    dtype : {"float32", "float64"}, default=None
+        The type of the arithmetic and of the result. None takes float64 for float64 data and
+        for integers beyond 65,536, and otherwise float32, which is about twice as fast.
+    precision : {"highest", "high", "fast"}, default="highest"
+        The accuracy of float32 products on a GPU. "highest" is that of float32, and "high" is
+        the same here. "fast" rounds products to about 1e-3, so the error stalls near that.
+    device : str or torch.device, default="auto"
+        "cpu", "cuda" or "cuda:N". "auto" is the device of a torch or CuPy input. Other input
+        goes to the GPU if there is one, unless a CPU core would finish in the two seconds or
+        so that it takes to start the GPU.
+    max_memory : int or str, default=None
+        The most memory to allocate, for any copy of `x` and the workspace: bytes, or a string
+        such as "4GB" or "4GiB". None goes by what the device has free. Dense data that does
+        not fit is streamed.
+    checkpoint : str or path, default=None
+        A file in which the fit saves its state at intervals. If it exists, the same call
+        resumes from it; one of other data or settings is refused. The file stays after the
+        fit. It is not a model, so `load` does not open it.
+    random_state : int, numpy.random.Generator or numpy.random.RandomState, default=None
+        Only `init="random"` uses it. One seed gives the same start on every device, and the
+        same result on the same device.
+    progress : bool, default=None
+        Whether to show a progress bar. None shows one after two seconds, at a terminal or in a
+        notebook.
+    callback : callable, default=None
+        Called as `callback(n_iter, rel_error)` after each sweep. If it returns True, the fit
+        ends.
+
+    Returns
+    -------
+    model : TuckerModel
+        The fit. It unpacks as `core, factors = model`. These are torch or CuPy, on the device
+        of `x`, for such input, and otherwise NumPy.
+
+    Raises
+    ------
+    MemoryError
+        If the workspace does not fit in memory. The message gives the size that is needed.
+
+    Warns
+    -----
+    ConvergenceWarning
+        If `max_iter` is reached and `tol` is above 0. Raise it, or go on with `init=model`.
+        The class is scikit-learn's.
+    UserWarning
+        If a slice has no observed cell, and so gets zero loadings.
+
+    See Also
+    --------
+    TuckerModel : The result, with `to_dense` and `transform`.
+    cp : A decomposition into components that can be read one by one.
+
+    Notes
+    -----
+    `rel_error` must be at least 2.4e-6 in float32 and 4.4e-15 in float64. Under about 1e-2 in
+    float32 or 1e-6 in float64, choosing the ranks takes more time and a copy of the tensor,
+    and a sparse tensor of over 4 million cells is refused. Along a mode longer than 1,024,
+    only ranks up to 2,048 are tried.
+
+    The workspace is about `rank / length` of the tensor, for the mode where that ratio is the
+    second smallest. It includes a copy of the tensor if only one mode is compressed, or if a
+    dense tensor has missing cells. An uncompressed mode costs its length squared, for its
+    identity matrix. Above rank 64, a GPU takes a slower path.
+
+    References
+    ----------
+    De Lathauwer, L., De Moor, B. and Vandewalle, J. (2000). On the best rank-1 and
+    rank-(R1, R2, ..., RN) approximation of higher-order tensors. SIAM Journal on Matrix
+    Analysis and Applications 21(4), 1324-1342. https://doi.org/10.1137/S0895479898346995
+
+    Vannieuwenhoven, N., Vandebril, R. and Meerbergen, K. (2012). A new truncation strategy for
+    the higher-order singular value decomposition. SIAM Journal on Scientific Computing 34(2),
+    A1027-A1052. https://doi.org/10.1137/110836067
+
+    Examples
+    --------
+    Compress a smooth tensor of 48,000 cells:
+
+    >>> import numpy as np
+    >>> import warpfit as wf
+    >>> x = 1 / (1 + np.indices((40, 40, 30)).sum(0))
+    >>> model = wf.tucker(x, (5, 5, 4))
+    >>> core, factors = model
+    >>> core.shape, [factor.shape for factor in factors]
+    ((5, 5, 4), [(40, 5), (40, 5), (30, 4)])
+    >>> round(model.rel_error, 3)
+    0.002
+
+    Or let it choose the ranks for an error of at most 5 %:
+
+    >>> model = wf.tucker(x, rel_error=0.05)
+    >>> model.rank, round(model.rel_error, 3)
+    ((3, 3, 3), 0.017)
     """
-    source = Source(x, mask)
+    source = CheckedInput(x, mask)
     shape, order, group = source.shape, len(source.shape), source.shards.group
     bounded = options.nonnegative_modes(nonnegative, source.names)
     if source.stored_only:
@@ -125,43 +255,10 @@ def tucker(
             _require_room(operand, ranks, source.home)
         method = Tucker(operand, filled, sweeper, max_iter, tol, driver.has_callback)
         (history,) = driver.fit(method, saved)
-
-        core, factors = standard_form(operand, sweeper)
-        if rel_error is not None:
-            core, factors = without_idle_slices(core, factors)
-        model = sweeper.core, sweeper.factors
-        if history.loss < 1e4 * operand.noise:  # then rounding the model may show in its error
-            wide = (device, torch.float64)
-            model = core.to(*wide), transposes(converted(factors, *wide))
-        loss = operand.tucker_residual(*model) / (operand.squared_norm or 1)
-        if rel_error is not None and loss > rel_error**2:
-            raise ValueError(
-                f"rounding kept the error at {math.sqrt(loss):.3g}, above rel_error. Raise it, or "
-                "use float64"
-            )
-        if operand.exponent and not times_power_of_two(core, operand.exponent).isfinite().all():
-            raise ValueError("the core is too large for the dtype. Scale x down, or use float64")
-
+        model = as_model(source, operand, sweeper, history, standard, bounded, rel_error)
     if tol > 0 and not (history.converged or driver.interrupted):
         warn_of_no_convergence("Tucker", max_iter)
-    columns = [
-        torch.eye(size, dtype=core.dtype, device=source.home) if factor is None else factor
-        for factor, size in zip(factors, shape, strict=True)
-    ]
-    return TuckerModel(
-        core=like(core, x),
-        factors=[like(factor, x) for factor in columns],
-        rel_error=math.sqrt(loss),
-        history=error_history(loss, history.falls),
-        n_iter=len(history.falls),
-        converged=history.converged,
-        mode_names=source.names,
-        labels=source.labels,
-        nonnegative=bounded,
-        center=standard.center,
-        scale=standard.scale,
-        whole_modes=tuple(mode for mode in range(order) if ranks[mode] is None),
-    )
+    return model
 
 
 def _check_bound(rel_error: Any, bounded: Sequence[int], init: Any) -> float:

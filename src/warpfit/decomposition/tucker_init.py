@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.arrays import times_power_of_two
-from warpfit.data.inputs.source import Source
+from warpfit.data.inputs.checked import CheckedInput
 from warpfit.data.operands.protocols import TtmOperand
 from warpfit.decomposition.options import init_arrangement, init_array, init_factor, init_parts
 from warpfit.ops.multilinear import Matrices, converted, mode_product
@@ -47,7 +47,7 @@ def check_ranks(rank: Any, shape: tuple[int, ...]) -> Ranks:
     return ranks
 
 
-def check_init(init: Any, source: Source, ranks: Ranks) -> InitialModel | None:
+def check_init(init: Any, source: CheckedInput, ranks: Ranks) -> InitialModel | None:
     if (parts := init_parts(init, "core")) is None:
         return None
     # A list of matrices in second place makes a pair; a matrix written as lists does not.

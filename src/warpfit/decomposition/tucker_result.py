@@ -1,13 +1,20 @@
 """Turn the solver's Tucker model into the user's: order, signs and units."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from warpfit.data.inputs.arrays import like, times_power_of_two
+from warpfit.data.inputs.checked import CheckedInput
+from warpfit.data.operands.make.standardisation import Standardisation
 from warpfit.data.operands.protocols import TtmOperand
-from warpfit.ops.multilinear import Matrices
+from warpfit.decomposition.tucker_model import TuckerModel
+from warpfit.ops.multilinear import Matrices, converted, transposes
+from warpfit.solvers.history import error_history
+from warpfit.solvers.tucker.fit import LossHistory
 from warpfit.solvers.tucker.hooi import Hooi
 from warpfit.solvers.tucker.sweeps import Sweeper
 
@@ -23,7 +30,7 @@ def _eigenvectors(symmetric: Any) -> Any:
     return torch.linalg.eigh(placed).eigenvectors.to(symmetric.device)
 
 
-def standard_form(operand: TtmOperand, sweeper: Sweeper) -> tuple[Tensor, list[Tensor | None]]:
+def _standard_form(operand: TtmOperand, sweeper: Sweeper) -> tuple[Tensor, list[Tensor | None]]:
     """The core and `(size, rank)` factors, rounded to the operand's type, in its units.
 
     Along each mode the slices of the core fall in norm. For orthonormal factors they are also
@@ -57,10 +64,55 @@ def standard_form(operand: TtmOperand, sweeper: Sweeper) -> tuple[Tensor, list[T
     return given(core), factors
 
 
-def without_idle_slices(core: Tensor, factors: Matrices) -> tuple[Tensor, list[Tensor | None]]:
+def _without_idle_slices(core: Tensor, factors: Matrices) -> tuple[Tensor, list[Tensor | None]]:
     """In standard form, no more slices can be orthogonal than each has cells: the rest are zero."""
     ranks = [min(rank, core.numel() // rank) for rank in core.shape]
     columns = [
         f if f is None else f[:, :r].contiguous() for f, r in zip(factors, ranks, strict=True)
     ]
     return core[tuple(map(slice, ranks))].contiguous(), columns
+
+
+def as_model(
+    source: CheckedInput,
+    operand: TtmOperand,
+    sweeper: Sweeper,
+    history: LossHistory,
+    standard: Standardisation,
+    nonnegative: tuple[int, ...],
+    rel_error: float | None,
+) -> TuckerModel:
+    """`rel_error` is the user's bound, if that chose the ranks."""
+    core, factors = _standard_form(operand, sweeper)
+    if rel_error is not None:
+        core, factors = _without_idle_slices(core, factors)
+    model = sweeper.core, sweeper.factors
+    if history.loss < 1e4 * operand.noise:  # then rounding the model may show in its error
+        wide = (operand.device, torch.float64)
+        model = core.to(*wide), transposes(converted(factors, *wide))
+    loss = operand.tucker_residual(*model) / (operand.squared_norm or 1)
+    if rel_error is not None and loss > rel_error**2:
+        raise ValueError(
+            f"rounding kept the error at {math.sqrt(loss):.3g}, above rel_error. Raise it, or use "
+            "float64"
+        )
+    if operand.exponent and not times_power_of_two(core, operand.exponent).isfinite().all():
+        raise ValueError("the core is too large for the dtype. Scale x down, or use float64")
+    columns = [
+        torch.eye(size, dtype=core.dtype, device=source.home) if factor is None else factor
+        for factor, size in zip(factors, source.shape, strict=True)
+    ]
+    return TuckerModel(
+        core=like(core, source.original),
+        factors=[like(factor, source.original) for factor in columns],
+        rel_error=math.sqrt(loss),
+        history=error_history(loss, history.falls),
+        n_iter=len(history.falls),
+        converged=history.converged,
+        mode_names=source.names,
+        labels=source.labels,
+        nonnegative=nonnegative,
+        center=standard.center,
+        scale=standard.scale,
+        whole_modes=tuple(mode for mode, factor in enumerate(factors) if factor is None),
+    )

@@ -136,7 +136,12 @@ class DenoisingAutoencoder(UnsupervisedNetwork):
     [[1.0, 1.0, 1.0, 0.0, 0.0, 0.0]]
     """
 
-    _fitted = (*UnsupervisedNetwork._fitted, "coefs_", "intercepts_", "activations_")
+    _fitted_attributes = (
+        *UnsupervisedNetwork._fitted_attributes,
+        "coefs_",
+        "intercepts_",
+        "activations_",
+    )
 
     hidden_layer_sizes: Any = (256,)
     _: KW_ONLY

@@ -160,7 +160,7 @@ class KMeans(ClusterMixin, VectorQuantiser):
     2.5
     """
 
-    _fitted = ("n_features_in_", "cluster_centers_", "labels_", "inertia_", "n_iter_")
+    _fitted_attributes = ("n_features_in_", "cluster_centers_", "labels_", "inertia_", "n_iter_")
 
     n_clusters: int = 8
     _: KW_ONLY

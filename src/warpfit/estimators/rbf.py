@@ -25,7 +25,7 @@ _GROWTH = 10  # max_centers="auto" over n_centers
 class BaseRBF(DenseEstimator):
     """The parameters and the fit that `RBFClassifier` and `RBFRegressor` share."""
 
-    _fitted: ClassVar[tuple[str, ...]] = (
+    _fitted_attributes: ClassVar[tuple[str, ...]] = (
         *("n_features_in_", "centers_", "widths_", "coef_", "intercept_", "n_iter_"),
         *("center_targets_", "center_counts_"),
     )
@@ -236,7 +236,7 @@ class RBFClassifier(ClassifierMixin, BaseRBF):
     1.0
     """
 
-    _fitted = (*BaseRBF._fitted, "classes_")
+    _fitted_attributes = (*BaseRBF._fitted_attributes, "classes_")
     _default_novel_error = 0.25
 
     def _targets(self, y: Any, x: Tensor, classes: Any = None, *, fresh: bool) -> Tensor:

@@ -173,8 +173,13 @@ class RBM(BaseRBM):
     (100, 4)
     """
 
-    _fitted = (
-        *(*UnsupervisedNetwork._fitted, "components_", "intercept_hidden_", "intercept_visible_"),
+    _fitted_attributes = (
+        *(
+            *UnsupervisedNetwork._fitted_attributes,
+            "components_",
+            "intercept_hidden_",
+            "intercept_visible_",
+        ),
         *("h_samples_", "_moments", "_steps", "_seed", "_calls"),
     )
 
@@ -447,7 +452,12 @@ class DBN(BaseRBM):
     [[0, 0, 0, 1, 1, 1], [1, 1, 1, 0, 0, 0]]
     """
 
-    _fitted = (*UnsupervisedNetwork._fitted, "coefs_", "intercepts_", "intercepts_visible_")
+    _fitted_attributes = (
+        *UnsupervisedNetwork._fitted_attributes,
+        "coefs_",
+        "intercepts_",
+        "intercepts_visible_",
+    )
 
     hidden_layer_sizes: Any = (256, 256)
 

@@ -128,7 +128,7 @@ class SOM(VectorQuantiser):
     (0.5, 0.0)
     """
 
-    _fitted = (
+    _fitted_attributes = (
         *("n_features_in_", "cluster_centers_", "shape_", "topology_", "labels_"),
         *("n_iter_", "n_samples_seen_"),
     )

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import scipy  # which loads each submodule when it is first used
 
 from warpfit.data.inputs.wrappers import Labelled
-from warpfit.io.paths import Options, extension_of, is_compressed, open_text, reading
+from warpfit.io.paths import ReadOptions, extension_of, is_compressed, open_text, reading
 from warpfit.io.stack import stacked
 from warpfit.runtime.warning import keeping_filters
 
@@ -46,7 +46,7 @@ _SIGNATURES = {
 _SIGNATURE_LENGTH = 4096  # characters
 
 
-def _format_of(path: Path, options: Options) -> str:
+def _format_of(path: Path, options: ReadOptions) -> str:
     if path.is_dir():
         return "tenx"
     kind = _FORMATS.get(extension := extension_of(path))
@@ -62,12 +62,12 @@ def _format_of(path: Path, options: Options) -> str:
     return kind
 
 
-def is_table(path: Path, options: Options) -> bool:
+def is_table(path: Path, options: ReadOptions) -> bool:
     with reading(path):
         return _format_of(path, options) in _TABLES
 
 
-def _table(path: Path, kind: str, options: Options, numeric: "Numeric") -> "Table":
+def _table(path: Path, kind: str, options: ReadOptions, numeric: "Numeric") -> "Table":
     from warpfit.io.tables import binary, delimited  # pandas is slow to import
 
     if kind == "delimited":
@@ -76,7 +76,9 @@ def _table(path: Path, kind: str, options: Options, numeric: "Numeric") -> "Tabl
 
 
 @contextmanager
-def reading_table(path: Path, options: Options, expected: Sequence[str] = ()) -> Iterator["Table"]:
+def reading_table(
+    path: Path, options: ReadOptions, expected: Sequence[str] = ()
+) -> Iterator["Table"]:
     """Errors in the block name the file too. libsvm may omit `expected` columns of zeros."""
     with reading(path):
         if (kind := _format_of(path, options)) == "libsvm":
@@ -87,7 +89,7 @@ def reading_table(path: Path, options: Options, expected: Sequence[str] = ()) ->
             raise ValueError("a table must be CSV or the like, .xlsx, Parquet or libsvm's text")
 
 
-def _from_table(path: Path, kind: str, options: Options) -> Labelled:
+def _from_table(path: Path, kind: str, options: ReadOptions) -> Labelled:
     from warpfit.io.tables.long import tensor
     from warpfit.io.tables.matrix import matrix
 
@@ -104,7 +106,7 @@ def _from_table(path: Path, kind: str, options: Options) -> Labelled:
     return tensor(table, modes, value)
 
 
-def _read_file(path: Path, options: Options, lazy: bool, finish: Callable[[Any], Any]) -> Any:
+def _read_file(path: Path, options: ReadOptions, lazy: bool, finish: Callable[[Any], Any]) -> Any:
     """`finish` takes a `Labelled` or 10x's `Counts`. Its errors name the file too."""
     with reading(path), ExitStack() as stack:
         if (kind := _format_of(path, options)) in _READ_BY_PANDAS:
@@ -126,7 +128,7 @@ def _read_file(path: Path, options: Options, lazy: bool, finish: Callable[[Any],
         return finish(data)
 
 
-def read_labelled(paths: Sequence[Path], options: Options, *, lazy: bool = False) -> Labelled:
+def read_labelled(paths: Sequence[Path], options: ReadOptions, *, lazy: bool = False) -> Labelled:
     """Several files are stacked. If `lazy`, one dense array in .npy or HDF5 is left on the disk."""
 
     def labelled(found: Any) -> Labelled:
@@ -240,7 +242,7 @@ def read(
     >>> x.dims, x.values.tolist()
     (('gene', 'day'), [[1.0, 2.0], [3.0, nan]])
     """
-    options = Options(key, modes, value, sep, decimal, encoding)
+    options = ReadOptions(key, modes, value, sep, decimal, encoding)
 
     def as_array(found: Any) -> Any:
         with keeping_filters():

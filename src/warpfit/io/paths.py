@@ -16,7 +16,7 @@ _DAMAGED = (ValueError, EOFError, OverflowError, zlib.error, lzma.LZMAError)
 
 
 @dataclass(frozen=True)
-class Options:
+class ReadOptions:
     """How to read a file: the arguments of `wf.read`."""
 
     key: str | None = None

@@ -21,8 +21,11 @@ def _beta_loss(text: str) -> str | float:
 
 def _check_final_fit(data: "Labelled", ranks: range, consensus: bool, **given: Any) -> None:
     """Raise before the long search for a rank what the fit after it would raise."""
+    import torch
+
     from warpfit.analysis.consensus import require_room_to_cluster
     from warpfit.data.inputs import checks
+    from warpfit.data.inputs.checked import Placement
     from warpfit.estimators.base import legacy_generator
     from warpfit.estimators.nmf.options import init_for, source_of
     from warpfit.runtime.warning import keeping_filters
@@ -34,8 +37,9 @@ def _check_final_fit(data: "Labelled", ranks: range, consensus: bool, **given: A
         given["solver"] = "mu"  # which takes every loss
     model = wf.NMF(1, verbose=-1, **given)
     legacy_generator(model.random_state)
-    dtype, init = source.dtype_for(model.dtype), init_for(model.init, highest, source.shape)
-    model._checkpoint(source, dtype, init=init).dtype_for(dtype, model.dtype is None)
+    placement = Placement(source.dtype_for(model.dtype), torch.device("cpu"))
+    init = init_for(model.init, highest, source.shape)
+    model._checkpoint(source, placement, init=init).adopt(placement, model.dtype)
     if model._settings().beta <= 0:  # such a loss refuses data with zeros
         with keeping_filters(""):
             model.set_params(max_iter=1, n_init=1, checkpoint=None).fit(data)

@@ -14,9 +14,9 @@ def _matrix(path: Path, encoding: str) -> Any:
 
     from warpfit.data.inputs.checks import as_matrix
     from warpfit.io.arrays import read_labelled
-    from warpfit.io.paths import Options
+    from warpfit.io.paths import ReadOptions
 
-    found = read_labelled([path], Options(encoding=encoding)).values
+    found = read_labelled([path], ReadOptions(encoding=encoding)).values
     if scipy.sparse.issparse(found):
         return found
     dense = np.asarray(as_matrix(found, str(path)))

@@ -97,7 +97,7 @@ def train(
     from warpfit.cli.inputs import reading_options
     from warpfit.cli.outputs import check_model_destination, print_json, recording_warnings
     from warpfit.data.inputs.checks import one_of
-    from warpfit.estimators.base.targets import share_of_each
+    from warpfit.estimators.base.targets import stratified_holdout
     from warpfit.estimators.table import TableModel
     from warpfit.io.arrays import reading_table
     from warpfit.io.tables import columns
@@ -131,7 +131,7 @@ def train(
         estimator = getattr(wf, kind)(random_state=seed, device=device, verbose=-quiet)
         estimator.set_params(**chosen)
         began, strata = perf_counter(), np.zeros(len(y)) if is_numeric else y.factorize()[0]
-        held, score = share_of_each(strata, test_size, np.random.default_rng(seed)), {}
+        held, score = stratified_holdout(strata, test_size, np.random.default_rng(seed)), {}
         if held.sum() > 1:
             trial = TableModel.fitted(clone(estimator), x[~held], y[~held])
             with keeping_filters(""):  # ignore warnings of texts that only held-out rows have

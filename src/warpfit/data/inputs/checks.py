@@ -110,6 +110,9 @@ def generator(random_state: Any) -> np.random.Generator:
     """Random numbers come from the host, so that every device gets the same ones."""
     if isinstance(random_state, np.random.RandomState):
         random_state = random_state.randint(2**31)
-    if random_state is not None and not isinstance(random_state, np.random.Generator):
+    if not (random_state is None or isinstance(random_state, np.random.Generator)):
+        if not isinstance(random_state, Integral):
+            kinds = "None, a whole number, or NumPy's Generator or RandomState"
+            raise TypeError(f"random_state must be {kinds}, not {random_state!r}")
         at_least(random_state, "random_state", 0)
     return np.random.default_rng(random_state)

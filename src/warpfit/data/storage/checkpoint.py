@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.inputs.source import Placement
+from warpfit.data.inputs.checked import Placement
 from warpfit.data.operands.protocols import MttkrpOperand
 from warpfit.data.storage import container
 from warpfit.data.storage.files import try_destination

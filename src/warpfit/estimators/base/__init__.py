@@ -57,7 +57,7 @@ class Estimator(BaseEstimator):
     device: str | torch.device
     verbose: int
     # What a fit always sets, and a saved file must hold.
-    _fitted: ClassVar[tuple[str, ...]]
+    _fitted_attributes: ClassVar[tuple[str, ...]]
     # The features' labels, if scikit-learn ignores them, as it does numbers and dates.
     _feature_labels: np.ndarray | None = None
 
@@ -71,7 +71,7 @@ class Estimator(BaseEstimator):
         """Raise ValueError if loaded attributes do not belong together."""
         raise NotImplementedError
 
-    def _note_features(self, X: Any, samples: Any, *, reset: bool) -> None:
+    def _check_features(self, X: Any, samples: Any, *, reset: bool) -> None:
         """Record the number and names of the features, or compare them with those of the fit."""
         named, labels = X, labels_along(X, 1)
         if not hasattr(X, "columns"):

@@ -78,7 +78,7 @@ class DenseEstimator(Estimator):
             check_precision(self.precision)
             check_seed(self.random_state)  # also where this fit draws nothing
             samples = Samples(given := as_samples(X), allow_nan=self._allows_nan)
-            self._note_features(X, given, reset=fresh)
+            self._check_features(X, given, reset=fresh)
             dtype = (
                 samples.dtype_for(self.dtype, self._integer_limit) if fresh else self._fitted_dtype
             )
@@ -93,7 +93,7 @@ class DenseEstimator(Estimator):
     def _map_blocks(self, X: Any, prepare: Prepare, dtype: torch.dtype | None = None) -> Tensor:
         """Apply the model to `X` in blocks of rows. The result is on the device where `X` is."""
         check_is_fitted(self)
-        self._note_features(X, given := as_samples(X), reset=False)
+        self._check_features(X, given := as_samples(X), reset=False)
         samples = Samples(given, allow_nan=self._allows_nan)
         dtype = dtype or self._fitted_dtype
         device = choose_device(self._device_after_fit, samples.home)

@@ -102,7 +102,7 @@ def predicted_classes(scores: torch.Tensor) -> torch.Tensor:
     return scores.argmax(1) if scores.shape[1] > 1 else (scores[:, 0] > 0).long()
 
 
-def share_of_each(
+def stratified_holdout(
     strata: np.ndarray, share: float, generator: np.random.RandomState | np.random.Generator
 ) -> np.ndarray:
     """A mask with that share of each stratum. Each keeps a sample to train on."""

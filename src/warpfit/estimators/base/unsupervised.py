@@ -20,7 +20,7 @@ from warpfit.solvers.networks.unsupervised import ADAM, Scaling, TrainingSetting
 class UnsupervisedNetwork(DenseTransformer, BaseNetwork):
     """A network that learns features from Bernoulli or Gaussian visible units."""
 
-    _fitted: ClassVar[tuple[str, ...]] = (
+    _fitted_attributes: ClassVar[tuple[str, ...]] = (
         *("n_features_in_", "visible_", "mean_", "scale_", "loss_curve_", "n_iter_"),
     )
     loss_curve_: list[float]

@@ -150,7 +150,7 @@ class MBPClassifier(ClassifierMixin, BaseMBP):
     True
     """
 
-    _fitted = (*BaseMBP._fitted, "classes_")
+    _fitted_attributes = (*BaseMBP._fitted_attributes, "classes_")
 
     def _targets(self, y: Any, x: Tensor) -> tuple[Tensor, np.ndarray]:
         """The target outputs, and each sample's class. It sets `classes_`."""
@@ -353,7 +353,7 @@ class MBPRegressor(MultiOutputMixin, RegressorMixin, BaseMBP):
     True
     """
 
-    _fitted = (*BaseMBP._fitted, "target_center_", "target_scale_")
+    _fitted_attributes = (*BaseMBP._fitted_attributes, "target_center_", "target_scale_")
     _linear_outputs = True
 
     def fit(self, X: Any, y: Any) -> Self:

@@ -14,7 +14,7 @@ from warpfit.data.inputs import checks
 from warpfit.estimators.base import legacy_generator
 from warpfit.estimators.base.dense import on_host, require_shapes
 from warpfit.estimators.base.network import BaseNetwork, for_each_layer, hidden_widths
-from warpfit.estimators.base.targets import share_of_each
+from warpfit.estimators.base.targets import stratified_holdout
 from warpfit.ops.mbp.shape import Patterns, Shape, Stopping
 from warpfit.runtime.memory import require
 from warpfit.runtime.precision import Precision
@@ -22,7 +22,7 @@ from warpfit.runtime.progress import progress_bar
 from warpfit.runtime.warning import warn
 from warpfit.solvers.driver import warn_of_no_convergence
 from warpfit.solvers.networks import population
-from warpfit.solvers.networks.population import Candidate, TrainedNetwork, TrainingState
+from warpfit.solvers.networks.population import Candidate, PopulationTrainer, TrainedNetwork
 from warpfit.solvers.networks.unsupervised import Scaling
 
 _PLATEAU = 0.95  # of the loss of a constant prediction
@@ -35,7 +35,7 @@ def to_unit_range(x: Tensor) -> Scaling:
 
 
 def _held_out(strata: np.ndarray, share: float, generator: np.random.RandomState) -> np.ndarray:
-    held = share_of_each(strata, share, generator)
+    held = stratified_holdout(strata, share, generator)
     if not held.any():
         raise ValueError(
             f"validation_fraction={share} of n_samples={len(strata)} leaves none to validate on. "
@@ -52,7 +52,7 @@ def _split_biases(matrices: list[Tensor]) -> tuple[list[np.ndarray], list[np.nda
 class BaseMBP(BaseNetwork):
     """The parameters and the fit that `MBPClassifier` and `MBPRegressor` share."""
 
-    _fitted: ClassVar[tuple[str, ...]] = (
+    _fitted_attributes: ClassVar[tuple[str, ...]] = (
         *("coefs_", "intercepts_", "selective_", "space_coefs_", "space_intercepts_"),
         *("input_coefs_", "input_intercepts_", "n_features_in_", "center_", "scale_", "mean_"),
         *("n_iter_", "loss_curve_", "validation_curve_", "init_losses_"),
@@ -83,7 +83,7 @@ class BaseMBP(BaseNetwork):
 
     def _prepare_training(
         self, x: Tensor, targets: Tensor, strata: np.ndarray, generator: np.random.RandomState
-    ) -> tuple[Shape, TrainingState]:
+    ) -> tuple[Shape, PopulationTrainer]:
         """The network's shape, and the scaled and split data. It also stores the scaling."""
         widths, selective = self._hidden_layers()
         epochs = checks.at_least(self.max_iter, "max_iter", 1)
@@ -100,13 +100,15 @@ class BaseMBP(BaseNetwork):
         shape = Shape(all_widths, (*selective, False), bool(x.isnan().any()), self._linear_outputs)
         if not stops:
             never = Stopping(math.inf, tol)
-            return shape, TrainingState(Patterns(x, targets), None, never, epochs, self.precision)
+            return shape, PopulationTrainer(
+                Patterns(x, targets), None, never, epochs, self.precision
+            )
         held = torch.from_numpy(_held_out(strata, share, generator)).to(x.device)
         training, held_out = (Patterns(x[rows], targets[rows]) for rows in (~held, held))
         # Networks soon learn the targets' means, and may then idle long before they learn more.
         baseline_loss = float(training.targets.var(0, correction=0).sum()) / 2
         stopping = Stopping(patience, tol, _PLATEAU * baseline_loss or math.inf)
-        return shape, TrainingState(training, held_out, stopping, epochs, self.precision)
+        return shape, PopulationTrainer(training, held_out, stopping, epochs, self.precision)
 
     def _fit(self, x: Tensor, targets: Tensor, strata: np.ndarray) -> None:
         count = checks.starts(self.n_init)

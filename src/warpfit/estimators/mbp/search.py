@@ -21,8 +21,8 @@ from warpfit.runtime.precision import Precision
 from warpfit.runtime.progress import progress_bar
 from warpfit.solvers.networks.population import (
     Candidate,
+    PopulationTrainer,
     TrainedNetwork,
-    TrainingState,
     scores,
     with_first_width,
 )
@@ -152,7 +152,7 @@ class MBPSearch(ClassifierMixin, BaseNetwork):
     True
     """
 
-    _fitted = (
+    _fitted_attributes = (
         *("best_estimator_", "best_index_", "best_score_", "n_features_in_", "classes_", "_table"),
     )
     _allows_nan = True
@@ -211,7 +211,7 @@ class MBPSearch(ClassifierMixin, BaseNetwork):
     def _search(
         self,
         shape: Shape,
-        trainer: TrainingState,
+        trainer: PopulationTrainer,
         sizes: list[int],
         generator: np.random.RandomState,
         report: Callable[[int, str], None],

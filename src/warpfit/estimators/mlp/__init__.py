@@ -211,7 +211,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
     0.97
     """
 
-    _fitted = (*BaseMLP._fitted, "classes_")
+    _fitted_attributes = (*BaseMLP._fitted_attributes, "classes_")
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -26,7 +26,7 @@ from warpfit.runtime.precision import Precision
 from warpfit.runtime.progress import progress_bar
 from warpfit.solvers.driver import warn_of_no_convergence
 from warpfit.solvers.networks import loss_checks
-from warpfit.solvers.networks.epochs import Epochs
+from warpfit.solvers.networks.epochs import EpochRunner
 from warpfit.solvers.networks.layer import Layer, propagate, require_network_memory
 from warpfit.solvers.networks.pretraining import pretrain
 from warpfit.solvers.networks.steps import Optimiser, Targets, backpropagation
@@ -59,7 +59,7 @@ def _merge_duplicates(
 class BaseMLP(BaseNetwork):
     """The parameters and the fit that `MLPClassifier` and `MLPRegressor` share."""
 
-    _fitted: ClassVar[tuple[str, ...]] = (
+    _fitted_attributes: ClassVar[tuple[str, ...]] = (
         *("coefs_", "intercepts_", "n_features_in_", "n_outputs_", "n_layers_", "out_activation_"),
         *("loss_", "loss_curve_", "best_loss_", "validation_scores_", "best_validation_score_"),
         *("n_iter_", "t_", "_activations", "_moments", "_steps", "_rate_factor", "_idle_epochs"),
@@ -176,7 +176,7 @@ class BaseMLP(BaseNetwork):
         seed = int(generator.randint(2**31)) if options.dropout else 0
         shuffle = generator.permutation if options.shuffle else None
         program = Program(phases, self.precision)
-        epochs = Epochs(program, optimiser, rows, batch, shuffle, seed, weights)
+        epochs = EpochRunner(program, optimiser, rows, batch, shuffle, seed, weights)
 
         name, limit = type(self).__name__, 1 if one_epoch else options.max_iter
         with progress_bar(name, limit, False if one_epoch else self._progress) as report:
@@ -226,7 +226,7 @@ class BaseMLP(BaseNetwork):
         if more.shape[1] != x.shape[1]:
             raise ValueError(f"X_unlabeled has {more.shape[1]} features, but X has {x.shape[1]}")
         if hasattr(unlabelled, "columns") or hasattr(unlabelled, "coords"):
-            self._note_features(unlabelled, given, reset=False)
+            self._check_features(unlabelled, given, reset=False)
         require(x.nbytes + 2 * math.prod(more.shape) * x.itemsize, x.device, "Use fewer rows")
         return torch.cat([x, more.place(x.dtype, x.device)])
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warpfit.estimators.mlp.options import MLPOptions
 from warpfit.solvers.networks import lbfgs
-from warpfit.solvers.networks.epochs import Epochs
+from warpfit.solvers.networks.epochs import EpochRunner
 from warpfit.solvers.networks.layer import Layer
 from warpfit.solvers.networks.loss_checks import require_finite, warn_if_diverged
 
@@ -29,7 +29,7 @@ class TrainingLoop:
     model: Any
     options: MLPOptions
     layers: list[Layer]
-    epochs: Epochs
+    epochs: EpochRunner
     samples: int  # of an epoch
     score: Callable[[], float] | None  # on held-out samples
     report: Callable[[int, str], None]

@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.arrays import as_array, float_type, like, to_tensor
-from warpfit.data.inputs.source import Source
+from warpfit.data.inputs.checked import CheckedInput
 from warpfit.data.storage.checkpoint import require_same
 from warpfit.decomposition.options import warn_of_unseen_slices
 from warpfit.estimators.base import Estimator
@@ -27,7 +27,7 @@ from warpfit.solvers.nmf.encode import encode
 from warpfit.solvers.nmf.problem import Settings
 
 
-class NMFBase(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
+class BaseNMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     components_: np.ndarray
     n_components_: int
     dtype: Any
@@ -38,10 +38,10 @@ class NMFBase(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     def _settings(self) -> Settings:
         raise NotImplementedError
 
-    def _source(self, X: Any) -> Source:
+    def _source(self, X: Any) -> CheckedInput:
         """Of a fit, which records the features only once it has succeeded."""
         source = source_of(X)
-        copy(self)._note_features(X, source, reset=True)
+        copy(self)._check_features(X, source, reset=True)
         return source
 
     @property
@@ -53,9 +53,26 @@ class NMFBase(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
             raise ValueError("its components do not match its sizes")
 
     def transform(self, X: Any) -> Any:
-        """W for new samples, with the components fixed. NaN is left out."""
+        """Find W for new samples, with the components fixed.
+
+        It minimises the loss of the fit over each sample's observed cells. To project onto known
+        components, assign them to the `components_` of a fitted estimator.
+
+        Parameters
+        ----------
+        X : array or sparse matrix of shape (n_samples, n_features)
+            Non-negative data from NumPy, SciPy, pandas, xarray, AnnData, torch or CuPy. NaN and
+            the masked cells of a `numpy.ma` array are missing. The absent cells of a sparse matrix
+            are zeros. The features are those of the fit, in the same order.
+
+        Returns
+        -------
+        W : array of shape (n_samples, n_components)
+            How much of each component each sample uses. It is dense: torch or CuPy, on the device
+            of `X`, for such input, and otherwise NumPy.
+        """
         check_is_fitted(self)
-        self._note_features(X, source := source_of(X), reset=False)
+        self._check_features(X, source := source_of(X), reset=False)
         settings, rank = self._settings(), len(self.components_)
         sweeps = rank if settings.solver == "cd" else settings.likely_sweeps
         device = source.device_for(self._device_after_fit, rank, sweeps)
@@ -79,7 +96,19 @@ class NMFBase(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
             return like(as_result(problem.in_users_units(fitted.factors[0], 0).T, operand.dtype), X)
 
     def inverse_transform(self, X: Any) -> Any:
-        """The data that the usages `X` stand for: `X @ components_`."""
+        """Rebuild the data from W, as `X @ components_`.
+
+        Parameters
+        ----------
+        X : array or sparse matrix of shape (n_samples, n_components)
+            W, as `transform` returns it.
+
+        Returns
+        -------
+        data : array of shape (n_samples, n_features)
+            The model's value in every cell, the missing ones included. It is torch or CuPy for
+            such input, and otherwise NumPy.
+        """
         check_is_fitted(self)
         w = as_array(X.toarray() if scipy.sparse.issparse(X) else X, "X")
         rank, features = self.components_.shape

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from warpfit.data.inputs import checks
+from warpfit.data.inputs.checked import CheckedInput, Placement
 from warpfit.data.inputs.disk import DiskArray, left_on_disk
 from warpfit.data.inputs.labels import labels_of
 from warpfit.data.inputs.shards import is_sharded
-from warpfit.data.inputs.source import Placement, Source
 from warpfit.data.inputs.wrappers import Labelled, unwrapped
 from warpfit.data.operands.make import make_operand
 from warpfit.data.operands.protocols import NmfOperand
@@ -56,17 +56,19 @@ def init_for(init: str | None, rank: int, shape: tuple[int, ...]) -> str:
     return init
 
 
-def source_of(x: Any, name: str = "X") -> Source:
+def source_of(x: Any, name: str = "X") -> CheckedInput:
     """As scikit-learn takes samples, but an HDF5 data set or a shard is left where it is."""
     named = labels_of(x, 2)
     if not (is_sharded(x := left_on_disk(unwrapped(x, name))) or isinstance(x, DiskArray)):
         x = as_samples(x, name)
     elif x.ndim != 2:
         raise ValueError(f"{name} must be samples x features, but has shape {tuple(x.shape)}")
-    return Source(Labelled(x, *named), None, name, signed=False)
+    return CheckedInput(Labelled(x, *named), None, name, signed=False)
 
 
-def operand_of(source: Source, placement: Placement, rank: int, settings: Settings) -> NmfOperand:
+def operand_of(
+    source: CheckedInput, placement: Placement, rank: int, settings: Settings
+) -> NmfOperand:
     workspace = partial(bytes_needed, rank=rank, models=1, settings=settings)
     return make_operand(source, placement, None, workspace)
 

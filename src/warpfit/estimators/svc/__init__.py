@@ -166,7 +166,7 @@ class SVC(ClassifierMixin, DenseEstimator):
     0.97
     """
 
-    _fitted = (
+    _fitted_attributes = (
         *("n_features_in_", "classes_", "class_weight_", "support_", "support_vectors_"),
         *("n_support_", "dual_coef_", "intercept_", "kernel_", "n_iter_", "fit_status_"),
     )

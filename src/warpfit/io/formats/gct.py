@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from warpfit.data.inputs.wrappers import Labelled
-from warpfit.io.paths import Options, open_text
+from warpfit.io.paths import ReadOptions, open_text
 from warpfit.io.tables import delimited
 
 
-def load(path: Path, options: Options, lazy: bool) -> Labelled:
+def load(path: Path, options: ReadOptions, lazy: bool) -> Labelled:
     with open_text(path, options.encoding) as text:
         version, sizes = text.readline().split(), text.readline().split()
     counts = {"#1.2": 2, "#1.3": 4}.get(version[0] if version else "")

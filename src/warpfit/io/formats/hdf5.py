@@ -12,7 +12,7 @@ import scipy.sparse
 from warpfit.data.inputs.disk import left_on_disk
 from warpfit.data.inputs.wrappers import Labelled
 from warpfit.io.checks import checked_sparse, choose_key, require_memory
-from warpfit.io.paths import Options
+from warpfit.io.paths import ReadOptions
 from warpfit.runtime.warning import warn
 
 _CF_ATTRIBUTES = ("_FillValue", "missing_value", "scale_factor", "add_offset")
@@ -115,7 +115,7 @@ def _names(table: Any, count: int) -> np.ndarray | None:
     return np.array(_decoded(names), str)
 
 
-def load(path: Path, options: Options, lazy: bool) -> Labelled:
+def load(path: Path, options: ReadOptions, lazy: bool) -> Labelled:
     key, is_anndata = options.key, path.suffix.lower() == ".h5ad"
     with open_file(path) as file:
         linked = {key.strip("/"): file[key]} if key and key in file else {}

@@ -10,7 +10,7 @@ from sklearn.datasets import load_svmlight_file
 
 from warpfit.data.inputs.wrappers import Labelled
 from warpfit.io.checks import require_memory
-from warpfit.io.paths import Options, open_file, parsing_as
+from warpfit.io.paths import ReadOptions, open_file, parsing_as
 from warpfit.io.tables.table import Table
 
 TARGET = "y"
@@ -27,7 +27,7 @@ def _parse(path: Path) -> tuple[Any, np.ndarray, np.ndarray]:
     return scipy.sparse.csr_array(x[:, first:]), np.arange(first, x.shape[1]), y
 
 
-def load(path: Path, options: Options, lazy: bool) -> Labelled:
+def load(path: Path, options: ReadOptions, lazy: bool) -> Labelled:
     """Samples × features, or with the key "y" their targets."""
     if options.key not in (None, "X", TARGET):
         raise ValueError(f"it has no array {options.key!r}. Its keys are 'X' and {TARGET!r}")
@@ -37,7 +37,7 @@ def load(path: Path, options: Options, lazy: bool) -> Labelled:
     return Labelled(x, ("sample", "feature"), (None, indices))
 
 
-def table(path: Path, options: Options, expected: Sequence[str]) -> Table:
+def table(path: Path, options: ReadOptions, expected: Sequence[str]) -> Table:
     """Its columns are the target and the indices. Those `expected` and absent hold zeros."""
     options.refuse_key()
     x, indices, y = _parse(path)

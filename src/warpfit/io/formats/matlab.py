@@ -11,7 +11,7 @@ import scipy.sparse
 from warpfit.data.inputs.wrappers import Labelled
 from warpfit.io.checks import checked_sparse, choose_key
 from warpfit.io.formats import hdf5, matlab_5
-from warpfit.io.paths import Options, parsing_as
+from warpfit.io.paths import ReadOptions, parsing_as
 from warpfit.runtime.apart import called_apart
 
 
@@ -58,7 +58,7 @@ def _version_7_3(path: Path, key: str | None, lazy: bool) -> Any:
         )
 
 
-def load(path: Path, options: Options, lazy: bool) -> Labelled:
+def load(path: Path, options: ReadOptions, lazy: bool) -> Labelled:
     with parsing_as(matlab_5.KIND), path.open("rb") as file:
         is_hdf5 = scipy.io.matlab.matfile_version(file)[0] == 2
     if is_hdf5:

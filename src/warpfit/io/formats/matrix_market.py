@@ -13,7 +13,7 @@ import scipy.sparse
 from warpfit.data.inputs.wrappers import Labelled
 from warpfit.io.checks import require_memory
 from warpfit.io.formats.lines import Columns, Lines, next_data_line, read_records
-from warpfit.io.paths import Options, open_text
+from warpfit.io.paths import ReadOptions, open_text
 
 _FIELDS: dict[str, Columns] = {
     "real": [("value", np.float64)],
@@ -110,7 +110,7 @@ def _sparse(lines: Lines, field: str, symmetry: str, height: int, width: int, co
     return scipy.sparse.csr_array((values, places), (height, width))
 
 
-def load(path: Path, options: Options, lazy: bool) -> Labelled:
+def load(path: Path, options: ReadOptions, lazy: bool) -> Labelled:
     """A CSR array for coordinates, or an ndarray."""
     options.refuse_key()
     with open_text(path, options.encoding, "replace") as text:

@@ -11,7 +11,7 @@ from warpfit.data.inputs.labels import labels_of
 from warpfit.data.inputs.wrappers import Labelled
 from warpfit.io.checks import choose_key, require_memory
 from warpfit.io.formats import hdf5
-from warpfit.io.paths import Options, parsing_as
+from warpfit.io.paths import ReadOptions, parsing_as
 
 _DEFAULT_FILL = 9.969209968386869e36  # in cells that were never written, which xarray leaves
 
@@ -28,7 +28,7 @@ def _with_decoded_times(found: xr.DataArray) -> xr.DataArray:
     return found
 
 
-def load(path: Path, options: Options, lazy: bool) -> Labelled:
+def load(path: Path, options: ReadOptions, lazy: bool) -> Labelled:
     group, _, key = (options.key or "").strip("/").rpartition("/")
     with path.open("rb") as file:
         is_classic = file.read(3) == b"CDF"

@@ -13,13 +13,13 @@ from numpy.lib.npyio import NpzFile
 
 from warpfit.data.inputs.wrappers import Labelled
 from warpfit.io.checks import checked_sparse, require_memory
-from warpfit.io.paths import Options
+from warpfit.io.paths import ReadOptions
 
 _DAMAGED = (ValueError, EOFError, OSError, RuntimeError, BadZipFile, ZlibError)
 _BAD_HEADER = (TokenError, SyntaxError, TypeError)
 
 
-def load(path: Path, options: Options, lazy: bool) -> Labelled:
+def load(path: Path, options: ReadOptions, lazy: bool) -> Labelled:
     with path.open("rb") as file:
         is_plain = file.read(len(MAGIC_PREFIX)) == MAGIC_PREFIX
         file.seek(0)

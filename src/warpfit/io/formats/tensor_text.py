@@ -13,7 +13,7 @@ import numpy as np
 from warpfit.data.inputs.wrappers import Labelled
 from warpfit.io.checks import sparse_tensor
 from warpfit.io.formats.lines import Lines, next_data_line, read_records
-from warpfit.io.paths import Options, open_text
+from warpfit.io.paths import ReadOptions, open_text
 from warpfit.runtime.warning import warn
 
 
@@ -82,7 +82,7 @@ def _parse(lines: Lines) -> Any:
     )
 
 
-def load(path: Path, options: Options, lazy: bool) -> Labelled:
+def load(path: Path, options: ReadOptions, lazy: bool) -> Labelled:
     """An n-D COO array, or an ndarray for the Tensor Toolbox's dense kind."""
     options.refuse_key()
     with open_text(path, options.encoding, "replace") as text:

@@ -10,7 +10,7 @@ import scipy.sparse
 from warpfit.data.inputs.wrappers import Labelled
 from warpfit.io.checks import checked_sparse
 from warpfit.io.formats import hdf5, matrix_market
-from warpfit.io.paths import Options, import_optional, open_text, reading, uncompressed
+from warpfit.io.paths import ReadOptions, import_optional, open_text, reading, uncompressed
 from warpfit.runtime.warning import warn
 
 _MATRIX = "matrix.mtx"
@@ -56,13 +56,13 @@ def _sibling(matrix: Path, *names: str) -> Path | None:
     return next(filter(Path.is_file, paths), None)
 
 
-def _columns(path: Path, options: Options) -> list[list[str]]:
+def _columns(path: Path, options: ReadOptions) -> list[list[str]]:
     with reading(path), open_text(path, options.encoding) as text:
         rows = [line.rstrip("\n").split("\t") for line in text if line.strip()]
     return [[*column] for column in zip(*rows, strict=False)] or [[]]
 
 
-def _in_folder(folder: Path, options: Options) -> Counts:
+def _in_folder(folder: Path, options: ReadOptions) -> Counts:
     """The key is what stands before the files' names."""
     paths = sorted(folder.glob(f"*{_MATRIX}*"), reverse=True)
     found = {
@@ -83,7 +83,7 @@ def _in_folder(folder: Path, options: Options) -> Counts:
     ids, *more = _columns(genes, options)
     about = dict(zip(("gene_ids", "feature_types"), [ids, *more[1:]], strict=False))
     with reading(matrix):
-        values = matrix_market.load(matrix, Options(encoding=options.encoding), False).values
+        values = matrix_market.load(matrix, ReadOptions(encoding=options.encoding), False).values
     barcodes = _columns(cells, options)[0]
     return Counts(scipy.sparse.csr_array(values.T), barcodes, more[0] if more else ids, about)
 
@@ -119,12 +119,12 @@ def _in_hdf5(path: Path, key: str | None) -> Counts | None:
         )
 
 
-def counts_in(path: Path, options: Options) -> Counts | None:
+def counts_in(path: Path, options: ReadOptions) -> Counts | None:
     """None for HDF5 of another kind."""
     return _in_folder(path, options) if path.is_dir() else _in_hdf5(path, options.key)
 
 
-def with_names(matrix: Path, data: Labelled, options: Options) -> Labelled:
+def with_names(matrix: Path, data: Labelled, options: ReadOptions) -> Labelled:
     """Label a matrix.mtx from the files beside it. Read alone, it stays genes × cells."""
     cells, genes = _sibling(matrix, "barcodes.tsv"), _sibling(matrix, "features.tsv", "genes.tsv")
     if cells is None or genes is None or not scipy.sparse.issparse(data.values):

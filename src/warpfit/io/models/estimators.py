@@ -49,7 +49,7 @@ def _to_json(name: str, value: Any) -> Any:
 
 
 def serialise(kind: str, model: Estimator) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    check_is_fitted(model, model._fitted)
+    check_is_fitted(model, model._fitted_attributes)
     parameters = {name: getattr(model, name) for name in getattr(warpfit, kind)._get_param_names()}
     arrays: dict[str, np.ndarray] = {}
     details: dict[str, Any] = {
@@ -63,7 +63,7 @@ def serialise(kind: str, model: Estimator) -> tuple[dict[str, np.ndarray], dict[
         "lists": {},
         "models": {},
     }
-    for name in model._fitted:
+    for name in model._fitted_attributes:
         if name in _LABELS:
             continue
         if isinstance(value := getattr(model, name), np.ndarray):
@@ -90,7 +90,7 @@ def deserialise(kind: str, arrays: dict[str, Any], details: dict[str, Any]) -> E
         found[name] = [arrays[f"{name}.{i}"] for i in range(length)]
     for name, inner_details in details.get("models", {}).items():
         found[name] = deserialise(_INNER_KINDS[kind], arrays_of(name, arrays), inner_details)
-    for name in model._fitted:
+    for name in model._fitted_attributes:
         setattr(model, name, found[name])
     if "feature_names_in_" in found:
         model.feature_names_in_ = found["feature_names_in_"].astype(object)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from warpfit.data.inputs.labels import default_axes
-from warpfit.io.paths import Options, import_optional, parsing_as
+from warpfit.io.paths import ReadOptions, import_optional, parsing_as
 from warpfit.io.tables.header import has_text, header_of
 from warpfit.io.tables.table import Table, text_of
 from warpfit.runtime.warning import keeping_filters
@@ -16,7 +16,7 @@ _FIRST_ROWS = 200
 _STYLE_WARNINGS = ("Workbook contains no", ".* extension is not supported")  # openpyxl's warnings
 
 
-def workbook(path: Path, options: Options) -> Table:
+def workbook(path: Path, options: ReadOptions) -> Table:
     """The key names a sheet."""
     with (
         parsing_as("an Excel workbook"),
@@ -45,7 +45,7 @@ def _plain(column: pd.Series) -> np.ndarray:
     return values if is_text else np.array([*map(text_of, column)], object)
 
 
-def parquet(path: Path, options: Options) -> Table:
+def parquet(path: Path, options: ReadOptions) -> Table:
     """An index from pandas becomes the first columns, as it would in CSV."""
     options.refuse_key()
     import_optional("pyarrow", "parquet", "reading Parquet")

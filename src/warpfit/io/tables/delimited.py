@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 import pandas as pd
 
-from warpfit.io.paths import Options, extension_of, open_text
+from warpfit.io.paths import ReadOptions, extension_of, open_text
 from warpfit.io.tables.header import Header, Record, has_text, header_of, usual_width
 from warpfit.io.tables.numbers import as_number, decimal_marks, is_ambiguous, is_missing
 from warpfit.io.tables.table import Numeric, Table
@@ -215,7 +215,7 @@ def _warn_of_ambiguous_points(rows: list[Record]) -> None:
         )
 
 
-def load(path: Path, options: Options, numeric: Numeric, titles: int = 0) -> Table:
+def load(path: Path, options: ReadOptions, numeric: Numeric, titles: int = 0) -> Table:
     """`titles` is the number of first lines to skip."""
     options.refuse_key()
     with open_text(path, options.encoding) as text:

@@ -16,7 +16,7 @@ class Equations(NamedTuple):
 
     mode: int
     product: Tensor  # the MTTKRP
-    row_grams: Tensor | None  # where cells are missing. See `Operand.row_grams`
+    row_grams: Tensor | None  # where cells are missing. See `Missing.row_grams`
 
 
 class Update(Protocol):

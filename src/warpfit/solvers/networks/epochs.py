@@ -14,7 +14,7 @@ _PROBED_ROWS = 256
 
 
 @dataclass
-class Epochs:
+class EpochRunner:
     program: Program
     optimiser: Optimiser
     rows: np.ndarray  # the samples to train on

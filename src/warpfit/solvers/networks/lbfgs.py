@@ -7,7 +7,7 @@ import scipy.optimize
 import torch
 from torch import Tensor
 
-from warpfit.solvers.networks.epochs import Epochs
+from warpfit.solvers.networks.epochs import EpochRunner
 from warpfit.solvers.networks.layer import Layer
 
 _STALLED = 2  # SciPy's status for a line search that found no lower point
@@ -18,7 +18,7 @@ def _flat(matrices: list[Tensor]) -> np.ndarray:
 
 
 def minimise(
-    layers: list[Layer], epochs: Epochs, report: Callable[[int, str], None], **options: float
+    layers: list[Layer], epochs: EpochRunner, report: Callable[[int, str], None], **options: float
 ) -> tuple[list[float], bool]:
     """The first loss and each iteration's, and whether it converged within the limits in `options`.
 

@@ -109,7 +109,7 @@ def with_first_width(shape: Shape, width: int) -> Shape:
 
 
 @dataclass
-class TrainingState:
+class PopulationTrainer:
     """What every network is trained on, and for how long."""
 
     data: Patterns

@@ -13,7 +13,7 @@ from warpfit.ops.layers.passes import OptimiserSettings, Phases
 from warpfit.runtime.memory import require
 from warpfit.runtime.precision import Precision
 from warpfit.runtime.progress import progress_bar
-from warpfit.solvers.networks.epochs import Epochs
+from warpfit.solvers.networks.epochs import EpochRunner
 from warpfit.solvers.networks.loss_checks import require_finite, warn_if_diverged
 from warpfit.solvers.networks.steps import Optimiser
 
@@ -88,7 +88,7 @@ def train(
     """Each epoch's mean loss or, for a step that has none, the `error` after it."""
     program, fresh = Program(phases, settings.precision), optimiser.steps == 0
     batch, seed = len(phases[0][0].out), int(generator.randint(2**31))
-    epochs = Epochs(program, optimiser, np.arange(count), batch, generator.permutation, seed)
+    epochs = EpochRunner(program, optimiser, np.arange(count), batch, generator.permutation, seed)
     remedy = f"Use a learning_rate below {optimiser.rate:.3g}"
     measure = error or epochs.probe
     before, curve, limit = measure(), [], settings.epochs_for(count)

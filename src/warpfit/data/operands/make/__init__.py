@@ -3,10 +3,10 @@
 import torch
 
 from warpfit.data.inputs.arrays import float_type
-from warpfit.data.inputs.source import Placement, Source
+from warpfit.data.inputs.checked import CheckedInput, Placement
 from warpfit.data.operands.make.dense import DenseBuilder, Workspace
 from warpfit.data.operands.make.sparse import densified, sparse_operand
-from warpfit.data.operands.make.standard import Standard
+from warpfit.data.operands.make.standardisation import Standardisation
 from warpfit.data.operands.make.values import ValueChecks
 from warpfit.data.operands.protocols import FullOperand
 
@@ -14,9 +14,9 @@ _IN_FLOAT64 = Placement(torch.float64, torch.device("cpu"))
 
 
 def make_operand(
-    source: Source,
+    source: CheckedInput,
     placement: Placement,
-    standard: Standard | None = None,
+    standard: Standardisation | None = None,
     workspace: Workspace | None = None,
 ) -> FullOperand:
     """`standard` centres and scales the data, and learns whatever it does not know yet.

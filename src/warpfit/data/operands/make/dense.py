@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from warpfit.data.inputs.arrays import memory_order, times_power_of_two, transposed
+from warpfit.data.inputs.checked import CheckedInput, Placement
 from warpfit.data.inputs.disk import DiskArray, is_on_disk
-from warpfit.data.inputs.source import Placement, Source
 from warpfit.data.operands.cells import Cells, ResidentCells, bytes_to_place, first_cell, stats_of
 from warpfit.data.operands.dense import DenseOperand
-from warpfit.data.operands.make.standard import Standard
+from warpfit.data.operands.make.standardisation import Standardisation
 from warpfit.data.operands.make.values import USE_LESS, ValueChecks, exponent_for
 from warpfit.data.operands.masked import MaskedOperand
 from warpfit.data.operands.partitioned import Dense
@@ -29,7 +29,7 @@ Workspace = Callable[[FullOperand], int]  # the least bytes that a solver needs 
 class DenseBuilder:
     """It works on this process's own values and mask, in the order of their memory."""
 
-    def __init__(self, source: Source, placement: Placement, checks: ValueChecks) -> None:
+    def __init__(self, source: CheckedInput, placement: Placement, checks: ValueChecks) -> None:
         self.dtype, self.device, self.precision, self.max_memory = placement
         self.shards, self.checks = source.shards, checks
         values = source.values.detach() if isinstance(source.values, Tensor) else source.values
@@ -40,7 +40,7 @@ class DenseBuilder:
         held += bytes_to_place(self.mask, torch.bool, self.device)
         self._budget = Budget(self.device, self.max_memory, held)  # if the cells are resident
 
-    def operand(self, standard: Standard | None, workspace: Workspace | None) -> FullOperand:
+    def operand(self, standard: Standardisation | None, workspace: Workspace | None) -> FullOperand:
         """Without `workspace` it is never streamed."""
         dtype, group, count = self.dtype, self.shards.group, math.prod(self.values.shape)
         with group.sharing_errors():

@@ -5,8 +5,8 @@ import math
 import torch
 
 from warpfit.data.inputs.arrays import times_power_of_two, to_tensor
+from warpfit.data.inputs.checked import CheckedInput, Placement
 from warpfit.data.inputs.disk import in_memory
-from warpfit.data.inputs.source import Placement, Source
 from warpfit.data.operands.entries import Entries, coalesced
 from warpfit.data.operands.make.values import USE_LESS, ValueChecks
 from warpfit.data.operands.sparse import SparseMaskedOperand, SparseOperand, StoredOperand
@@ -14,7 +14,7 @@ from warpfit.ops.csr import index_type
 from warpfit.runtime.memory import Budget, require
 
 
-def densified(source: Source, placement: Placement) -> Source:
+def densified(source: CheckedInput, placement: Placement) -> CheckedInput:
     if source.sparse is None:
         return source
     dtype, device, _, max_memory = placement
@@ -24,10 +24,12 @@ def densified(source: Source, placement: Placement) -> Source:
     indices, values = coalesced(torch.stack(places), values)
     cells = values.new_full(source.shape, math.nan if source.stored_only else 0)
     cells[*indices] = values
-    return Source(cells, source.mask, source.name, signed=source.signed)
+    return CheckedInput(cells, source.mask, source.name, signed=source.signed)
 
 
-def sparse_operand(source: Source, placement: Placement, checks: ValueChecks) -> SparseOperand:
+def sparse_operand(
+    source: CheckedInput, placement: Placement, checks: ValueChecks
+) -> SparseOperand:
     x, (dtype, device, _, max_memory), holes = source.sparse, placement, None
     assert x is not None
     if source.mask is not None:

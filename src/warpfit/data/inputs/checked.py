@@ -30,7 +30,7 @@ class Placement(NamedTuple):
     max_memory: int | None = None
 
 
-class Source:
+class CheckedInput:
     """`name` is the argument's, for errors. Unless `signed`, negative values are refused.
 
     Of a sharded `x`, `shape` is the whole and `values` are this process's.

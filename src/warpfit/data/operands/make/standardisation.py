@@ -41,7 +41,7 @@ def _sums(cells: Cells, axis: int, power: int, exponent: int) -> Tensor:
 
 
 @dataclass
-class Standard:
+class Standardisation:
     """`center` and `scale` are float64, and broadcast against the data. `apply` learns them."""
 
     center_mode: int | None
