@@ -11,9 +11,9 @@ import torch
 import warpfit as wf
 from benchmarks.matrices import GENERATED, LARGEST, REAL
 from benchmarks.measure import Row, bytes_per_ms, call_ms, checked, distance, peak_bytes, timed
+from benchmarks.spgemm_ablations import EDITS, without
 from warpfit.ops import spgemm
 from warpfit.ops.csr import Csr
-from warpfit.ops.spgemm.config import Refinements
 
 
 def arrays(x):
@@ -109,21 +109,19 @@ def squares(name, makers):
 
 
 def refinements(makers):
-    """The time with each refinement off. This goes below the public call, which has no switch."""
+    """The time with each refinement off. It leaves out the public call's conversions."""
     cases = {}
     for name, make in makers.items():
         a = make()
         x = Csr(*arrays(a), tuple(a.shape))
-        expected, case = spgemm.multiply(x, x), {"error": 0}
-        for off in (None, *Refinements._fields):
-            chosen = Refinements(**{off: False} if off else {})
-            call = partial(spgemm.multiply, x, x, None, chosen)
-            case["error"] = max(case["error"], checked(error_against(call(), expected), 1e-13))
-            case[f"no {off}" if off else "ours"] = call_ms(call, 9)
+        call = partial(spgemm.multiply, x, x)
+        expected, case = call(), {"error": 0, "ours": call_ms(call, 9)}
+        for off in EDITS:
+            with without(off):
+                case["error"] = max(case["error"], checked(error_against(call(), expected), 1e-13))
+                case[f"no {off}"] = call_ms(call, 9)
         cases[name] = case
-    return summary(
-        "A·A without each refinement", cases, [f"no {off}" for off in Refinements._fields]
-    )
+    return summary("A·A without each refinement", cases, [f"no {off}" for off in EDITS])
 
 
 def on_cpu():

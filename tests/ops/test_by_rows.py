@@ -169,8 +169,8 @@ def test_descent_by_rows_follows_its_reference(shape, dtype, device):
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 4, 2), (40, 3), (11, 12, 13), (2, 3, 2, 3, 2)])
 def test_core_step_follows_its_reference(shape, device):
-    core, slope = normal(*shape, device=device).abs(), normal(*shape, device=device, seed=1)
+    core, gradient = normal(*shape, device=device).abs(), normal(*shape, device=device, seed=1)
     normals = [None, *(normal_matrices(1, 1, n, device)[0, 0].abs() for n in shape[1:])]
-    found = core_step.core_step(core, slope, normals)
-    assert distance(found, core_step.reference.core_step(core, slope, normals)) < 1e-13
+    found = core_step.core_step(core, gradient, normals)
+    assert distance(found, core_step.reference.core_step(core, gradient, normals)) < 1e-13
     assert (core + found >= 0).all()

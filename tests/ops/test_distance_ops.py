@@ -171,25 +171,25 @@ def test_a_working_set_shrinks_its_gap_tenfold_within_its_bounds(size, dtype, de
     duals, x = duals_for(3, size + 9, device), points(size, 6, dtype, device)
     sets = torch.arange(size, device=device).flip(0).repeat(3, 1)
     kernel = torch.tensor(np.exp(-squares(x, x) / 6), device=device, dtype=dtype).repeat(3, 1, 1)
-    duals.slope.add_(1e9)  # only differences matter
+    duals.gradient.add_(1e9)  # only differences matter
     for gap in (0.2, 0.02, 0.002):
         before = duals.beta.clone()
         changes = smo.solve_sets(duals, sets, kernel, 1e-9, 10**9)
         assert torch.allclose(duals.beta, before.scatter_add(1, sets, changes), 0, 1e-15)
-        duals.slope.scatter_add_(1, sets, -(kernel.double() @ changes[..., None])[..., 0])
-        beta, slope, low, high = (wide(part[:, :size]) for part in duals[1:5])
+        duals.gradient.scatter_add_(1, sets, -(kernel.double() @ changes[..., None])[..., 0])
+        beta, gradient, low, high = (wide(part[:, :size]) for part in duals[1:5])
         assert ((low <= beta) & (beta <= high)).all()
         assert abs(beta.sum(1)).max() < 1e-11
-        top = np.where(beta < high, slope, -np.inf).max(1)
-        assert (top - np.where(beta > low, slope, np.inf).min(1) < 1.01 * gap).all()
+        top = np.where(beta < high, gradient, -np.inf).max(1)
+        assert (top - np.where(beta > low, gradient, np.inf).min(1) < 1.01 * gap).all()
 
 
 def test_working_sets_reach_the_optimum_or_their_step_limit(device):
     duals, x = duals_for(1, 20, device), points(20, 3, torch.float64, device)
     sets, kernel = torch.arange(20, device=device)[None], np.exp(-squares(x, x))
-    labels, matrix = wide(duals.slope[0]).copy(), torch.tensor(kernel, device=device)[None]
+    labels, matrix = wide(duals.gradient[0]).copy(), torch.tensor(kernel, device=device)[None]
     for most in (3, 3, *[10**6] * 12):
-        duals.slope.sub_(smo.solve_sets(duals, sets, matrix, 1e-10, most) @ matrix[0])
+        duals.gradient.sub_(smo.solve_sets(duals, sets, matrix, 1e-10, most) @ matrix[0])
         assert most > 3 or duals.steps.item() == 3
     best = minimize(
         lambda beta: beta @ kernel @ beta / 2 - labels @ beta,
@@ -202,14 +202,14 @@ def test_working_sets_reach_the_optimum_or_their_step_limit(device):
 
 
 @each_type
-@pytest.mark.parametrize("update", [smo.update_slopes, smo_reference.update_slopes])
-def test_slopes_take_the_rows_that_have_slots(update, dtype, device):
+@pytest.mark.parametrize("update", [smo.update_gradients, smo_reference.update_gradients])
+def test_gradients_take_the_rows_that_have_slots(update, dtype, device):
     duals, rows = duals_for(2, 300, device), normal(9, 310, dtype=dtype, device=device)
     slots, changes = np.random.default_rng(0).integers(-1, 9, (2, 37)), normal(2, 37, device=device)
     whole = np.einsum("pk,pkn->pn", wide(changes) * (slots >= 0), wide(rows)[slots])
-    wanted = wide(duals.slope) - np.take_along_axis(whole, duals.members.numpy(force=True), 1)
+    wanted = wide(duals.gradient) - np.take_along_axis(whole, duals.members.numpy(force=True), 1)
     update(duals, rows, torch.tensor(slots, device=device), changes)
-    assert distance(duals.slope, wanted) < 1e-14
+    assert distance(duals.gradient, wanted) < 1e-14
 
 
 @each_type

@@ -105,8 +105,8 @@ def test_gradients_equal_autograd(shape, count, dtype, device):
         {"chunk_tiles": 1, "ways": 32},
         {"tile": 32, "chunk_tiles": 2, "ways": 2},
         {"chunk_tiles": 100},
-        {"near_weights": False},
-        {"near_weights": False, "near_units": False, "chunk_tiles": 3},
+        {"shared_weights": False},
+        {"shared_weights": False, "shared_units": False, "chunk_tiles": 3},
     ],
     ids=str,
 )

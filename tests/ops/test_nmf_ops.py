@@ -203,8 +203,8 @@ def test_least_squares(shape, rule, dtype, device):
     grams, targets = wide(other.values) @ wide(other.values).mT, 4 * wide(other.values) @ wide(x)
     if rule.passes:
         expected = [descended(*model, rule) for model in zip(old, grams, targets, strict=True)]
-        slopes = targets - rule.l1 - grams @ old - rule.l2 * old
-        free = np.where(old > 0, abs(slopes), slopes.clip(0)).sum((1, 2))
+        gradients = targets - rule.l1 - grams @ old - rule.l2 * old
+        free = np.where(old > 0, abs(gradients), gradients.clip(0)).sum((1, 2))
         assert distance(own.gradient_norms, np.stack([free, targets.sum((1, 2))], 1)) < 1e-5
     else:
         expected = multiplied(old, targets, grams @ old, rule)[:, None]

@@ -60,8 +60,8 @@ def test_bounded_rows_match_scipy(rank, shared, device):
 
 
 def test_nnls_makes_the_passes_of_its_reference(device):
-    *_, gram, slope = least_squares(40, False, device)
-    arguments = (gram, slope, slope.abs() / 50, gram.diagonal(0, 2, 3).reciprocal(), 2)
+    *_, gram, gradient = least_squares(40, False, device)
+    arguments = (gram, gradient, gradient.abs() / 50, gram.diagonal(0, 2, 3).reciprocal(), 2)
     assert distance(nnls.nnls(*arguments), nnls.reference.nnls(*arguments, nnls.SETTLED)) < 1e-13
 
 

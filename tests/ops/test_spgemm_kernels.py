@@ -6,6 +6,7 @@ import scipy.sparse as sp
 import torch
 
 import warpfit as wf
+from benchmarks.spgemm_ablations import EDITS, without
 from tests.helpers import H100, RTX_3060
 from tests.sparse import assert_is_product, on, product_with_rows, random_csr, with_values
 from warpfit.ops import spgemm
@@ -64,8 +65,8 @@ def first_bin(plan, entries, products, columns):
 
 def at_every_edge(dtype, index, spec):
     plans = [
-        config.symbolic(index.itemsize, spec, config.Refinements()),
-        config.numeric(np.dtype(dtype).itemsize, index.itemsize, spec, config.Refinements()),
+        config.symbolic(index.itemsize, spec),
+        config.numeric(np.dtype(dtype).itemsize, index.itemsize, spec),
     ]
     recipes = [recipe for plan in plans for recipe in edges(plan, np.random.default_rng(0))]
     return plans, recipes
@@ -160,11 +161,11 @@ def through_op(multiply, a, b, device, *options):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", config.Refinements._fields)
-def test_each_refinement_can_be_turned_off(name):
+@pytest.mark.parametrize("name", EDITS)
+def test_the_benchmarks_ablations_give_the_product(name):
     a, b = random_csr((600, 900), 5000, skew=3), random_csr((900, 200_000), 20_000, skew=3)
-    without = config.Refinements(**{name: False})
-    assert_is_product(through_op(spgemm.multiply, a, b, "cuda", None, without), a, b)
+    with without(name):
+        assert_is_product(through_op(spgemm.multiply, a, b, "cuda"), a, b)
 
 
 @pytest.mark.parametrize("budget", [None, 3_000_000])

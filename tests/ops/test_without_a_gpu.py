@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -42,7 +43,6 @@ from warpfit.ops.perturb.noise import Noise
 from warpfit.ops.residual import residual, tucker_residual
 from warpfit.ops.row_grams.marks import marks_of
 from warpfit.ops.sparse_mttkrp import sparse_mttkrp
-from warpfit.ops.spgemm.config import Refinements
 from warpfit.ops.spgemm.kernels import kernels_for
 from warpfit.ops.spmm.matrix import SparseMatrix
 from warpfit.ops.ttm import ttm
@@ -52,8 +52,9 @@ from warpfit.runtime import device as devices
 pytest.importorskip("triton")
 pytest.importorskip("cuda.core")
 
-from tests import test_distance_ops, test_layer_ops, test_mbp_ops
+from benchmarks.spgemm_ablations import EDITS, without
 from tests.offline import compile_only, machine_code, resources
+from tests.ops import test_distance_ops, test_layer_ops, test_mbp_ops
 from tests.ops.test_als_update import make_models
 from warpfit.ops.tensor_stats import gpu as tensor_stats_kernel
 from warpfit.runtime.cuda import nvrtc
@@ -176,7 +177,7 @@ def launch_fold_update(dtype):
         fold_update.fold_update(models, blocks, 0, models.factors[0], ones, nonnegative)
 
 
-def launch_quotients(dtype):
+def launch_beta_divergence(dtype):
     x = torch.ones(8, 8, dtype=dtype)
     for rank, axis, beta, observed in [
         (32, 0, 1, None),
@@ -254,7 +255,7 @@ def launch_distances(dtype):
         distances.pairwise(x, y, function)
         distances.combine(x, y, function, ones)
     duals, sets = test_distance_ops.duals_for(1, 32, "cpu"), torch.arange(32)[None]
-    smo.update_slopes(duals, ones, sets, smo.solve_sets(duals, sets, ones, 1.0, 1))
+    smo.update_gradients(duals, ones, sets, smo.solve_sets(duals, sets, ones, 1.0, 1))
     online_map(ones, ones, ones, ones)
 
 
@@ -279,7 +280,12 @@ def launch_distances(dtype):
         (launch_fold_update, torch.float64),
         *[
             (launch, dtype)
-            for launch in (launch_sparse_mttkrp, launch_quotients, launch_spmm, launch_nmf_update)
+            for launch in (
+                launch_sparse_mttkrp,
+                launch_beta_divergence,
+                launch_spmm,
+                launch_nmf_update,
+            )
             for dtype in DTYPES
         ],
         *[(launch_small_gemm, dtype) for dtype in GEMM_DTYPES],
@@ -331,8 +337,8 @@ def test_layers_compile_in_float64_and_overlap_their_products_on_hopper(monkeypa
     assert 0 < 8 * code.count("WARPGROUP.DEPBAR") <= code.count("HGMMA")
 
 
-@pytest.mark.parametrize("launch", [launch_ttm, launch_quotients, launch_nmf_update])
-def test_early_kernels_wait_before_they_touch_memory(launch, monkeypatch, tmp_path):
+@pytest.mark.parametrize("launch", [launch_ttm, launch_beta_divergence, launch_nmf_update])
+def test_dependent_launches_wait_before_they_touch_memory(launch, monkeypatch, tmp_path):
     monkeypatch.setattr(devices, "spec_of", lambda device: H100)
     with compile_only(90) as compiled:
         launch(torch.float32)
@@ -344,21 +350,22 @@ def test_early_kernels_wait_before_they_touch_memory(launch, monkeypatch, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("spec", "dtype", "index", "refined"),
+    ("spec", "dtype", "index", "ablations"),
     [
-        (H100, torch.float64, torch.int32, True),
-        (A100, torch.float32, torch.int64, True),
-        (RTX_3060, torch.complex128, torch.int64, True),
-        (B200, torch.complex64, torch.int32, False),
+        (H100, torch.float64, torch.int32, ()),
+        (A100, torch.float32, torch.int64, ()),
+        (RTX_3060, torch.complex128, torch.int64, ()),
+        (B200, torch.complex64, torch.int32, EDITS),
     ],
 )
-def test_sparse_kernels_compile_without_spills(spec, dtype, index, refined, tmp_path):
-    kernels = kernels_for(dtype, index, index, spec, Refinements(*[refined] * 4))
-    entries = [kernels.check, kernels.measure]
-    for step in (kernels.symbolic, kernels.numeric):
-        entries += [step.tally, *(server.entry for server in step.servers)]
-    for entry in entries:
-        cubin = bytes(nvrtc.compile_module(entry.module).code)
+def test_sparse_kernels_compile_without_spills(spec, dtype, index, ablations, tmp_path):
+    with without(*ablations) if ablations else nullcontext():
+        kernels = kernels_for(dtype, index, index, spec)
+        entries = [kernels.check, kernels.measure]
+        for step in (kernels.symbolic, kernels.numeric):
+            entries += [step.tally, *(kernel.entry for kernel in step.row_kernels)]
+        cubins = [bytes(nvrtc.compile_module(entry.module).code) for entry in entries]
+    for entry, cubin in zip(entries, cubins, strict=True):
         for name, (_, stack) in resources(cubin, tmp_path).items():
             assert stack <= MOST_STACK, (name, entry.module.macros)
         assert entry.shared + 256 <= spec.shared_memory

@@ -2,6 +2,15 @@
 
 Mode n of a C-ordered tensor is the middle axis of the view `(before, size, after)`, so no op
 unfolds anything. Factors are stored a component to a row: `(rank, size)`.
+
+Words that the least-squares ops share:
+
+- A step's *gain* is the fall of the loss. `gradient` is that of half the gain, target − normal·x,
+  so it points downhill.
+- A *stretched* step is over-relaxed: it is multiplied by a relaxation factor of up to 2.
+- A *team* is a group of neighbouring threads that work on one row.
+
+`include/` has the CUDA headers that several ops share, and `tiling.py` the planners' constants.
 """
 
 # What `warpfit info` shows for a GPU that runs our kernels.

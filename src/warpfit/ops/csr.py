@@ -97,11 +97,8 @@ def sort_entries(rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int
 
 
 def same_sizes(x: Csr, y: Csr) -> bool:
-    return (x.shape, x.columns.shape, x.columns.dtype) == (
-        y.shape,
-        y.columns.shape,
-        y.columns.dtype,
-    )
+    same_columns = x.columns.shape == y.columns.shape and x.columns.dtype == y.columns.dtype
+    return x.shape == y.shape and same_columns
 
 
 def same_pattern(x: Csr, y: Csr) -> bool:

@@ -24,8 +24,8 @@ class Divergence(NamedTuple):
         model.clamp_(min=self.floor(model.dtype))
         if self.beta == 1:
             return torch.div(x, model, out=model), None
-        below = model.pow(self.beta - 1)
-        return torch.div(x, model, out=model).mul_(below), below
+        denominator = model.pow(self.beta - 1)
+        return torch.div(x, model, out=model).mul_(denominator), denominator
 
     def terms(self, x: Tensor, model: Tensor) -> Tensor:
         """Each cell's divergence, for a float64 `model`."""

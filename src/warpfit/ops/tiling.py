@@ -7,6 +7,9 @@ from torch import Tensor
 
 from warpfit.runtime.device import DeviceSpec
 
+WARP = 32
+MOST_GRID_ROWS = 65535  # blocks along a grid's second or third axis
+BLOCK_OVERHEAD = 1024  # bytes of shared memory that the driver takes for each block
 _LEAST_STEPS = 8  # fewer do not repay a second stage
 
 
@@ -17,6 +20,11 @@ def ceil_div(count: int, size: int) -> int:
 def smallest_tile(extent: int, choices: Sequence[int]) -> int:
     """The first of `choices` that covers `extent`, else the last."""
     return next((tile for tile in choices if tile >= extent), choices[-1])
+
+
+def lanes_for(vectors: int) -> int:
+    """A lane for each vector of a row, as a power of two up to a warp."""
+    return smallest_tile(vectors, (1, 2, 4, 8, 16, WARP))
 
 
 def vector_width(contiguous: int, itemsize: int) -> int:
@@ -35,10 +43,10 @@ def steps_per_split(steps: int, programs: int, spec: DeviceSpec, resident: int =
     return ceil_div(steps, splits)
 
 
-def spread(shared: int, blocks: int, spec: DeviceSpec) -> int:
+def padded_shared_memory(shared: int, blocks: int, spec: DeviceSpec) -> int:
     """The `shared` bytes of a block, padded so that no multiprocessor can take over its share.
 
-    Blocks that are launched early would otherwise crowd onto those that are free first.
+    Blocks of a programmatic dependent launch would otherwise crowd onto those that are free first.
     """
     return max(shared, spec.shared_memory // (ceil_div(blocks, spec.multiprocessors) + 1))
 

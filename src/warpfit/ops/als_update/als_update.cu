@@ -7,14 +7,12 @@
 //
 // Of a PADDED x PADDED matrix, thread (y, x) holds the entries (y + SIDE a, x + SIDE b).
 
-using Index = long long;
+#include "../include/common.cuh"
 
 constexpr int THREADS = SIDE * SIDE;
 constexpr int SPAN = PADDED / SIDE;
 constexpr int RESIDENT = SPAN == 1 ? 4 : SPAN == 2 ? 3 : SPAN == 4 ? 2 : 1;  // blocks of `step`
 static_assert(PADDED % SIDE == 0 && THREADS % PADDED == 0, "threads must tile the matrix");
-
-#define UNROLLED(name) _Pragma("unroll") for (int name = 0; name < SPAN; ++name)
 
 struct Controls {
   double relaxation, damping;
@@ -47,16 +45,16 @@ __device__ void invert(const double* grams, Index stride, int modes, int mode, i
 
   // Multiply the other modes' Gram matrices, and scale the diagonal to at most 1.
   double entry[SPAN][SPAN];
-  UNROLLED(a) UNROLLED(b) entry[a][b] = y + SIDE * a < rank && x + SIDE * b < rank;
+  UNROLLED(a, SPAN) UNROLLED(b, SPAN) entry[a][b] = y + SIDE * a < rank && x + SIDE * b < rank;
 #pragma unroll(SPAN <= 2 ? 2 : 1)
   for (int other = 0; other < modes - 1; ++other) {
     const double* gram = grams + (other + (other >= mode)) * stride;
     // Clamped, not skipped: loads without branches are in flight together.
-    UNROLLED(a) UNROLLED(b)
+    UNROLLED(a, SPAN) UNROLLED(b, SPAN)
       entry[a][b] *= gram[min(y + SIDE * a, rank - 1) * rank + min(x + SIDE * b, rank - 1)];
   }
   const double scale = 1 / (1 + ridge + damping);
-  UNROLLED(a) UNROLLED(b) {
+  UNROLLED(a, SPAN) UNROLLED(b, SPAN) {
     const bool diagonal = a == b && y == x && y + SIDE * a < rank;
     out.normal[y + SIDE * a][x + SIDE * b] = entry[a][b] += diagonal ? ridge : 0;
     entry[a][b] = (entry[a][b] + (diagonal ? damping : 0)) * scale;
@@ -66,19 +64,20 @@ __device__ void invert(const double* grams, Index stride, int modes, int mode, i
   // row, one rank-1 update serves every entry, and the result is 2I minus the inverse. The
   // row's two buffers make one barrier a pivot enough.
   __shared__ double pivot_rows[2][PADDED];
-  UNROLLED(band) {
+  UNROLLED(band, SPAN) {
     for (int lane = 0; lane < SIDE && lane + SIDE * band < rank; ++lane) {
       double* row = pivot_rows[lane % 2];
-      if (y == lane) UNROLLED(b) row[x + SIDE * b] = entry[band][b] - (b == band && x == lane);
+      if (y == lane) UNROLLED(b, SPAN)
+        row[x + SIDE * b] = entry[band][b] - (b == band && x == lane);
       __syncthreads();
       const double reciprocal = __drcp_rn(row[lane + SIDE * band] + 1);
-      UNROLLED(a) {
+      UNROLLED(a, SPAN) {
         const double left = row[y + SIDE * a] * reciprocal;
-        UNROLLED(b) entry[a][b] -= left * row[x + SIDE * b];
+        UNROLLED(b, SPAN) entry[a][b] -= left * row[x + SIDE * b];
       }
     }
   }
-  UNROLLED(a) UNROLLED(b) {
+  UNROLLED(a, SPAN) UNROLLED(b, SPAN) {
     const bool diagonal = a == b && y == x && y + SIDE * a < rank;
     out.inverse[y + SIDE * a][x + SIDE * b] = ((diagonal ? 2 : 0) - entry[a][b]) * scale;
   }
@@ -97,9 +96,9 @@ __device__ void multiply(const double (&symmetric)[PADDED][PADDED], const Tile& 
   for (int band = 0; band < rank; band += SIDE) {  // whole bands, since the padding is zero
 #pragma unroll
     for (int s = band; s < band + SIDE; ++s)
-      UNROLLED(i) sums[i] += symmetric[s][r] * tile[s][first_row + i];
+      UNROLLED(i, SPAN) sums[i] += symmetric[s][r] * tile[s][first_row + i];
   }
-  UNROLLED(i) out[r][first_row + i] = sums[i];
+  UNROLLED(i, SPAN) out[r][first_row + i] = sums[i];
   __syncthreads();
 }
 
@@ -113,13 +112,14 @@ struct Share {
     __syncthreads();
 #pragma unroll(SPAN <= 2 ? SIDE : 1)
     for (int i = 0; i < SIDE; ++i)
-      UNROLLED(a) UNROLLED(b) gram[a][b] += values[y + SIDE * a][i] * values[x + SIDE * b][i];
+      UNROLLED(a, SPAN) UNROLLED(b, SPAN)
+        gram[a][b] += values[y + SIDE * a][i] * values[x + SIDE * b][i];
     __syncthreads();
   }
 
   __device__ void write(double* gram_parts, double* gain_parts, Index rank) const {
     const Index part = Index(blockIdx.x) * gridDim.y + blockIdx.y;
-    UNROLLED(a) UNROLLED(b) {
+    UNROLLED(a, SPAN) UNROLLED(b, SPAN) {
       const int r = threadIdx.y + SIDE * a, s = threadIdx.x + SIDE * b;
       if (r < rank && s < rank) gram_parts[(part * rank + r) * rank + s] = gram[a][b];
     }
@@ -147,30 +147,30 @@ step(const REAL* __restrict__ product, const REAL* __restrict__ factor,
   invert(grams + model * rank * rank, gridDim.x * rank * rank, modes, mode, rank, ridge, damping,
          matrices);
 
-  __shared__ Tile values, slopes;
+  __shared__ Tile values, gradients;
   Share share;
   for (Index first = Index(blockIdx.y) * SIDE; first < size; first += Index(gridDim.y) * SIDE) {
     const Index row = first + x;
-    double value[SPAN], slope[SPAN];
-    UNROLLED(a) {
+    double value[SPAN], gradient[SPAN];
+    UNROLLED(a, SPAN) {
       const int r = y + SIDE * a;
       const Index component = model * rank + r;
       const bool inside = r < rank && row < size;
       value[a] = inside ? factor[component * size + row] * weights[component] : 0;
-      slope[a] = inside ? product[component * size + row] : 0;
+      gradient[a] = inside ? product[component * size + row] : 0;
       values[r][x] = value[a];
     }
 
-    // slope = M - V A
-    multiply(matrices.normal, values, rank, slopes);
-    UNROLLED(a) slopes[y + SIDE * a][x] = slope[a] -= slopes[y + SIDE * a][x];
+    // gradient = M - V A
+    multiply(matrices.normal, values, rank, gradients);
+    UNROLLED(a, SPAN) gradients[y + SIDE * a][x] = gradient[a] -= gradients[y + SIDE * a][x];
 
-    // A += relaxation (V + damping)^-1 slope
-    multiply(matrices.inverse, slopes, rank, values);
-    UNROLLED(a) {
+    // A += relaxation (V + damping)^-1 gradient
+    multiply(matrices.inverse, gradients, rank, values);
+    UNROLLED(a, SPAN) {
       const int r = y + SIDE * a;
       const double move = relaxation * values[r][x];
-      share.gain += move * (slope[a] * (2 - relaxation) + move * damping);
+      share.gain += move * (gradient[a] * (2 - relaxation) + move * damping);
       values[r][x] = value[a] += move;
       if (r < rank && row < size) scaled[(model * rank + r) * size + row] = value[a];
     }
@@ -189,7 +189,7 @@ gather(const double* __restrict__ scaled, const double* __restrict__ row_gains,
   Share share;
   for (Index first = Index(blockIdx.y) * SIDE; first < size; first += Index(gridDim.y) * SIDE) {
     const Index row = first + x;
-    UNROLLED(a) {
+    UNROLLED(a, SPAN) {
       const int r = y + SIDE * a;
       values[r][x] = r < rank && row < size ? scaled[(model * rank + r) * size + row] : 0;
     }

@@ -1,6 +1,7 @@
 // A factor's step where each row has its own normal matrix, or a bound. `gather` and `normalise`
 // in als_update.cu finish the update. Macros: those of row_step.cuh, REAL, PASSES and TRACE.
 
+#include "../include/common.cuh"
 #include "../row_step/row_step.cuh"
 
 // With no `row_grams`, the normal matrix is the product of the other modes' `grams`.

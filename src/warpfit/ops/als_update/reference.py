@@ -26,9 +26,9 @@ def _update(library: Any, mode: int, ridge: float, *arrays: Any) -> None:
     grams[mode] = 1
     normal = grams.prod(0) + ridge * identity
     scaled = factor * weights[..., None]
-    slope = product - normal @ scaled
-    step = relaxation * (library.linalg.inv(normal + damping * identity) @ slope)
-    gain[...] = (step * (slope * (2 - relaxation) + step * damping)).sum((1, 2))
+    gradient = product - normal @ scaled
+    step = relaxation * (library.linalg.inv(normal + damping * identity) @ gradient)
+    gain[...] = (step * (gradient * (2 - relaxation) + step * damping)).sum((1, 2))
     scaled += step
 
     gram = scaled @ scaled.mT

@@ -52,8 +52,8 @@ def gradient_parts(
     """
     outputs = 1 if loss.beta == 1 and observed is None else 2
     sums = _on_gpu(x, factors, axis, outputs, loss, observed, precision == "fast")
-    above, below = sums or reference.gradient_parts(x, factors, axis, loss, observed)
-    return above, below
+    numerator, denominator = sums or reference.gradient_parts(x, factors, axis, loss, observed)
+    return numerator, denominator
 
 
 def divergence(

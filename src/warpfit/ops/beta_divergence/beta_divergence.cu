@@ -7,14 +7,13 @@
 // is contiguous along the depth), MISSING (whether NaN is left out), and OUTPUTS: 1 for the
 // numerator, 2 for the denominator too, and 0 for the divergence itself.
 
-#include "../async_copy.cuh"
-#include "../divergence.cuh"
-#include "../early_launch.cuh"
-#include "../warp_mma.cuh"
+#include "../include/common.cuh"
+#include "../include/async_copy.cuh"
+#include "../include/divergence.cuh"
+#include "../include/programmatic_dependent_launch.cuh"
+#include "../include/warp_mma.cuh"
 
-using Index = long long;
-
-constexpr int WARP = 32, THREADS = WARPS * WARP, ROWS = WARPS * TILES * 16;
+constexpr int THREADS = WARPS * WARP, ROWS = WARPS * TILES * 16;
 constexpr int STRIPS = DEPTH / 8;
 // In memory a tile is LINES contiguous runs of LENGTH cells. The padding avoids bank conflicts.
 constexpr int LINES = DEPTH_LAST ? ROWS : DEPTH, LENGTH = DEPTH_LAST ? DEPTH : ROWS;
@@ -67,18 +66,19 @@ __device__ __forceinline__ void add_strip(const Stage& stage, int strip, int row
   Left terms[2][TILES];
   REAL loss = 0;
   UNROLLED(tile, TILES) {
-    Quotients q[4];
+    GradientParts q[4];
     UNROLLED(i, 4) {
       const int r = row + 16 * tile + i / 2 * 8, k = 8 * strip + lane % 4 * 2 + i % 2;
       const REAL x = (DEPTH_LAST ? stage.x[r][k] : stage.x[k][r]) * scale;
       const REAL model = CHAINS == 1 ? models[tile][0][i]
                                      : models[tile][0][i] + models[tile][CHAINS - 1][i];
       const bool observed = !MISSING || x == x;
-      q[i] = observed ? gradient_parts(x, model) : Quotients{};
+      q[i] = observed ? gradient_parts(x, model) : GradientParts{};
       if (OUTPUTS == 0 && observed) loss += divergence(x, model);
     }
-    terms[0][tile] = left_of(q[0].above, q[2].above, q[1].above, q[3].above);
-    terms[1][tile] = left_of(q[0].below, q[2].below, q[1].below, q[3].below);
+    terms[0][tile] = left_of(q[0].numerator, q[2].numerator, q[1].numerator, q[3].numerator);
+    terms[1][tile] =
+        left_of(q[0].denominator, q[2].denominator, q[1].denominator, q[3].denominator);
   }
   if constexpr (OUTPUTS == 0) totals.loss += loss;
 
@@ -154,7 +154,7 @@ contract(const REAL* x, const REAL* factor, const Packed* packed, void* out, Ind
   }
 
   if constexpr (OUTPUTS == 0) {
-    for (int gap = WARP / 2; gap; gap /= 2) totals.loss += __shfl_xor_sync(~0u, totals.loss, gap);
+    totals.loss = warp_sum(totals.loss);
     const Index block = Index(blockIdx.y) * gridDim.x + blockIdx.x;
     if (threadIdx.x % WARP == 0) ((double*)out)[block * WARPS + threadIdx.x / WARP] = totals.loss;
   }

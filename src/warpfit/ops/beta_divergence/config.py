@@ -2,7 +2,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
 
-from warpfit.ops.tiling import ceil_div, vector_width
+from warpfit.ops.tiling import BLOCK_OVERHEAD, ceil_div, vector_width
 from warpfit.runtime.device import DeviceSpec
 
 _MOST_HELD = 192  # registers for a thread's rows of the factor and its sums
@@ -72,6 +72,6 @@ def plan(
     blocks = [(8, 1)] if tiles == 1 else [(4, 2), (4, 1)]
     for (warps, resident), pipeline in product(blocks, [(32, 3), (32, 2), (16, 3), (16, 2)]):
         found = Plan(itemsize, axis == 0, outputs, vector, bands, tiles, warps, resident, *pipeline)
-        if resident * found.shared_memory + (resident - 1) * 1024 <= spec.shared_memory:
+        if resident * found.shared_memory + (resident - 1) * BLOCK_OVERHEAD <= spec.shared_memory:
             return _with_splits(found, rows, depth, models, spec)
     return None

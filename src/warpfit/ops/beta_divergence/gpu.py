@@ -6,7 +6,7 @@ from torch import Tensor
 from warpfit.ops.beta_divergence.config import Plan
 from warpfit.ops.divergence import Divergence
 from warpfit.ops.sums import add_rows
-from warpfit.ops.tiling import ceil_div, spread
+from warpfit.ops.tiling import WARP, ceil_div, padded_shared_memory
 from warpfit.runtime.cuda import nvrtc
 from warpfit.runtime.device import DeviceSpec
 
@@ -48,8 +48,8 @@ def contract(
     steps, tiles = ceil_div(depth, plan.depth), ceil_div(rows, plan.rows)
     packed = x.new_empty(models * steps * plan.packed_bytes // x.itemsize)
     grid = (steps, plan.depth // 8, models)
-    module.launch("pack", grid, (32, plan.bands), other, packed, rank, depth, pdl=True)
-    shared_below = [add_rows(other[None], spec.capability)] if plan.outputs == 1 else []
+    module.launch("pack", grid, (WARP, plan.bands), other, packed, rank, depth, pdl=True)
+    shared_denominator = [add_rows(other[None], spec.capability)] if plan.outputs == 1 else []
 
     splits = ceil_div(steps, plan.steps)
     if plan.outputs:
@@ -59,12 +59,12 @@ def contract(
     module.launch(
         "contract",
         (tiles * models, splits),
-        (32 * plan.warps,),
+        (WARP * plan.warps,),
         *(x, own, packed, out),
         *(models, rank, rows, depth, plan.steps, loss.scale),
-        shared=spread(plan.shared_memory, tiles * models * splits, spec),
+        shared=padded_shared_memory(plan.shared_memory, tiles * models * splits, spec),
         pdl=True,
     )
     if not plan.outputs:
         return (out.sum((0, 2)),)
-    return (*out.unbind(1), *shared_below)
+    return (*out.unbind(1), *shared_denominator)

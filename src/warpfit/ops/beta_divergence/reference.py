@@ -28,10 +28,16 @@ def gradient_parts(
         cells, known = x[i, j], observed and observed.where(x, (i, j))
         if known is not None:
             cells = cells.where(known, 0)
-        above, below = loss.gradient_parts(cells * loss.scale, left.mT @ right)
+        numerator, denominator = loss.gradient_parts(cells * loss.scale, left.mT @ right)
         if known is not None:
-            below = known.to(x.dtype).expand_as(above) if below is None else below.mul_(known)
-        for sums, terms in zip(out, [above] if below is None else [above, below], strict=True):
+            denominator = (
+                known.to(x.dtype).expand_as(numerator)
+                if denominator is None
+                else denominator.mul_(known)
+            )
+        for sums, terms in zip(
+            out, [numerator] if denominator is None else [numerator, denominator], strict=True
+        ):
             if axis == 0:
                 sums[some, :, i] += right @ terms.mT
             else:

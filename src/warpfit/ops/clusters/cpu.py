@@ -1,4 +1,3 @@
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -7,7 +6,7 @@ from torch import Tensor
 
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.cpu.jit import compiled
-from warpfit.runtime.cpu.threads import share
+from warpfit.runtime.cpu.threads import for_each
 
 _CELLS_A_PIECE = 1 << 20
 _ROWS_A_CLUSTER = 32  # in a piece, at least: each piece has sums of its own
@@ -27,10 +26,9 @@ def cluster_sums(x: Tensor, labels: Tensor, count: int, weights: Tensor) -> tupl
     arrays = [part.numpy() for part in (x, labels, weights)]
     sums = np.zeros((ceil_div(len(x), step), count, x.shape[1] + 1))
 
-    def work(pieces: Iterator[int]) -> None:
-        for piece in pieces:
-            _add(*(array[piece * step : (piece + 1) * step] for array in arrays), sums[piece])
+    def work(piece: int) -> None:
+        _add(*(array[piece * step : (piece + 1) * step] for array in arrays), sums[piece])
 
-    share(work, range(len(sums)), torch.get_num_threads())
+    for_each(work, range(len(sums)), torch.get_num_threads())
     whole = torch.from_numpy(sums.sum(0)).to(x.dtype)
     return whole[:, :-1], whole[:, -1:]

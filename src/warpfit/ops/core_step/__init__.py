@@ -7,13 +7,13 @@ from warpfit.ops.multilinear import Matrices
 from warpfit.runtime.device import spec_of
 
 
-def core_step(core: Tensor, slope: Tensor, normals: Matrices) -> Tensor:
-    """A step d ≥ −core that raises 2 slope·d − d·(d times `normals`). All is float64.
+def core_step(core: Tensor, gradient: Tensor, normals: Matrices) -> Tensor:
+    """A step d ≥ −core that raises 2 gradient·d − d·(d times `normals`). All is float64.
 
     The normal matrices have no negative entry.
     """
     if (spec := spec_of(core.device)) is None or not config.suits_one_block(core.shape):
-        return reference.core_step(core, slope, normals)
+        return reference.core_step(core, gradient, normals)
     from warpfit.ops.core_step import gpu
 
-    return gpu.core_step(core, slope, normals, spec)
+    return gpu.core_step(core, gradient, normals, spec)

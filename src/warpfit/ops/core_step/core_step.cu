@@ -1,6 +1,6 @@
 // All of reference.py in one block. Macros: STEPS and SIZE_BITS.
 
-using Index = long long;
+#include "../include/common.cuh"
 
 #define SHARED_OUT(cell) for (int cell = threadIdx.x; cell < cells; cell += blockDim.x)
 #define EACH_MODE(size)                                      \
@@ -9,7 +9,7 @@ using Index = long long;
 
 // `normals` lie end to end. `work` has room for four cores, of which the first takes the step.
 extern "C" __global__ void __launch_bounds__(1024)
-core_step(const double* __restrict__ core, const double* __restrict__ slope,
+core_step(const double* __restrict__ core, const double* __restrict__ gradient,
           const double* __restrict__ normals, double* work, Index count, Index sizes) {
   const int cells = count;
   double *const step = work, *const ahead = work + cells, *const products = work + 2 * cells;
@@ -19,13 +19,13 @@ core_step(const double* __restrict__ core, const double* __restrict__ slope,
   const double* normal = normals;
   EACH_MODE(size) {
     double largest = 0;
-    for (int r = threadIdx.x % 32; r < size; r += 32) {
+    for (int r = threadIdx.x % WARP; r < size; r += WARP) {
       double sum = 0;
       for (int s = 0; s < size; ++s) sum += normal[s * size + r];
       largest = max(largest, sum);
     }
-    for (int reach = 16; reach > 0; reach /= 2)
-      largest = max(largest, __shfl_xor_sync(~0u, largest, reach));
+    for (int reach = WARP / 2; reach > 0; reach /= 2)
+      largest = max(largest, __shfl_xor_sync(FULL_MASK, largest, reach));
     bound *= largest, normal += size * size;
   }
 
@@ -48,7 +48,7 @@ core_step(const double* __restrict__ core, const double* __restrict__ slope,
     }
     // There are two modes at least, so no thread still reads `ahead`.
     SHARED_OUT(cell) {
-      const double latest = max(ahead[cell] + (slope[cell] - from[cell]) / bound, -core[cell]);
+      const double latest = max(ahead[cell] + (gradient[cell] - from[cell]) / bound, -core[cell]);
       ahead[cell] = latest + turn / (turn + 3.0) * (latest - step[cell]);
       step[cell] = latest;
     }

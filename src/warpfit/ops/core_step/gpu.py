@@ -11,7 +11,7 @@ from warpfit.runtime.device import DeviceSpec
 _SOURCE = Path(__file__).with_name("core_step.cu")
 
 
-def core_step(core: Tensor, slope: Tensor, normals: Matrices, spec: DeviceSpec) -> Tensor:
+def core_step(core: Tensor, gradient: Tensor, normals: Matrices, spec: DeviceSpec) -> Tensor:
     matrices = [
         torch.eye(size, dtype=core.dtype, device=core.device) if normal is None else normal
         for size, normal in zip(core.shape, normals, strict=True)
@@ -22,7 +22,12 @@ def core_step(core: Tensor, slope: Tensor, normals: Matrices, spec: DeviceSpec) 
         "core_step",
         (1,),
         (threads(core.numel()),),
-        *(core.contiguous(), slope.contiguous(), torch.cat([m.flatten() for m in matrices]), work),
+        *(
+            core.contiguous(),
+            gradient.contiguous(),
+            torch.cat([m.flatten() for m in matrices]),
+            work,
+        ),
         *(core.numel(), sizes),
     )
     return work[0]

@@ -1,6 +1,5 @@
 """The steps of fold_update.cu. Inner loops run along a class's slices, where they vectorise."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from warpfit.ops.als_update.models import VANISHED, Models
 from warpfit.ops.fold_update.layout import Blocks
 from warpfit.ops.row_step.config import PASSES, TINY
 from warpfit.runtime.cpu.jit import compiled
-from warpfit.runtime.cpu.threads import share
+from warpfit.runtime.cpu.threads import for_each
 
 _WORK_A_PIECE = 1 << 20
 _compiled = compiled("contract", "reassoc")
@@ -61,8 +60,8 @@ def _inverse(matrix: Any, damping: float) -> Any:
 
 
 @_compiled
-def _gains(normal: Any, slope: Any, step: Any) -> Any:
-    rest, gains = 2 * slope, np.zeros(step.shape[1])
+def _gains(normal: Any, gradient: Any, step: Any) -> Any:
+    rest, gains = 2 * gradient, np.zeros(step.shape[1])
     _add_product(rest, -1.0, normal, step)
     for r in range(len(step)):
         for i in range(len(gains)):
@@ -71,8 +70,8 @@ def _gains(normal: Any, slope: Any, step: Any) -> Any:
 
 
 @_compiled
-def _bounded_step(normal: Any, slope: Any, rows: Any, relaxation: float, damping: float) -> Any:
-    step, rest, change = np.zeros_like(rows), slope.copy(), np.empty((1, rows.shape[1]))
+def _bounded_step(normal: Any, gradient: Any, rows: Any, relaxation: float, damping: float) -> Any:
+    step, rest, change = np.zeros_like(rows), gradient.copy(), np.empty((1, rows.shape[1]))
     for _ in range(PASSES):
         for r in range(len(rows)):
             inverse = 1 / (normal[r, r] + damping)
@@ -81,8 +80,8 @@ def _bounded_step(normal: Any, slope: Any, rows: Any, relaxation: float, damping
                 change[0, i], step[r, i] = moved - step[r, i], moved
             _add_product(rest, -1.0, normal[r].reshape(-1, 1), change)
     stretched = np.maximum(relaxation * step, -rows)
-    least = relaxation * (2 - relaxation) / 2 * _gains(normal, slope, step)
-    return np.where(_gains(normal, slope, stretched) >= least, stretched, step)
+    least = relaxation * (2 - relaxation) / 2 * _gains(normal, gradient, step)
+    return np.where(_gains(normal, gradient, stretched) >= least, stretched, step)
 
 
 @_compiled
@@ -100,22 +99,24 @@ def _update(own: Any, shared: Any, mode: int, ridge: float, bounded: bool, span:
                 continue
             for other in range(classes):
                 normal += seen[model, (group + other) % classes] * sums[other]
-            rows, slope = np.empty((rank, len(members))), np.empty((rank, len(members)))
+            rows, gradient = np.empty((rank, len(members))), np.empty((rank, len(members)))
             for r in range(rank):
                 for i, member in enumerate(members):
                     rows[r, i] = factor[model, r, member] * weights[model, r]
-                    slope[r, i] = product[model, r, member]
-            _add_product(slope, -1.0, normal, rows)
+                    gradient[r, i] = product[model, r, member]
+            _add_product(gradient, -1.0, normal, rows)
             shift = damping * np.trace(normal) / rank + TINY
             if bounded:
-                step = _bounded_step(normal, slope, rows, relaxation, shift)
-                gain[model] += _gains(normal, slope, step).sum()
+                step = _bounded_step(normal, gradient, rows, relaxation, shift)
+                gain[model] += _gains(normal, gradient, step).sum()
             else:
                 step, fall = np.zeros_like(rows), 0.0
-                _add_product(step, relaxation, _inverse(normal, shift), slope)
+                _add_product(step, relaxation, _inverse(normal, shift), gradient)
                 for r in range(rank):
                     for i in range(len(members)):
-                        fall += step[r, i] * (slope[r, i] * (2 - relaxation) + step[r, i] * shift)
+                        fall += step[r, i] * (
+                            gradient[r, i] * (2 - relaxation) + step[r, i] * shift
+                        )
                 gain[model] += fall
             for r in range(rank):
                 for i, member in enumerate(members):
@@ -158,8 +159,7 @@ def fold_update(
     count, rank, size = product.shape
     step = max(_WORK_A_PIECE // (rank**2 * (size + 8 * rank)), 1)
 
-    def work(firsts: Iterator[int]) -> None:
-        for first in firsts:
-            _update(own, shared, mode, models.ridge, nonnegative, (first, min(first + step, count)))
+    def work(first: int) -> None:
+        _update(own, shared, mode, models.ridge, nonnegative, (first, min(first + step, count)))
 
-    share(work, range(0, count, step), torch.get_num_threads())
+    for_each(work, range(0, count, step), torch.get_num_threads())

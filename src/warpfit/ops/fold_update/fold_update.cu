@@ -5,17 +5,10 @@
 //
 // Macros: REAL, THREADS, CLASSES, BOUNDED, PASSES, TINY, VANISHED.
 
-using Index = long long;
-
-constexpr int WARP = 32;
+#include "../include/common.cuh"
 
 #define EACH(name, count) for (int name = 0; name < (count); ++name)
 #define SHARED_OUT(name, count) for (int name = threadIdx.x; name < (count); name += THREADS)
-
-__device__ double warp_sum(double value) {
-  for (int reach = WARP / 2; reach > 0; reach /= 2) value += __shfl_xor_sync(~0u, value, reach);
-  return value;
-}
 
 // A vector with an entry for each component.
 struct Column {
@@ -32,10 +25,10 @@ struct Column {
 
 // Of the step that `step(r)` gives.
 template <typename Step>
-__device__ double gain_of(const double* normal, int rank, Column slope, Step step) {
+__device__ double gain_of(const double* normal, int rank, Column gradient, Step step) {
   double gain = 0;
   EACH(r, rank) {
-    double rest = 2 * slope[r];
+    double rest = 2 * gradient[r];
     EACH(s, rank) rest -= normal[r * rank + s] * step(s);
     gain += step(r) * rest;
   }
@@ -43,16 +36,16 @@ __device__ double gain_of(const double* normal, int rank, Column slope, Step ste
 }
 
 // Coordinate descent, stretched if the bound does not spoil that. Returns the gain.
-__device__ double bounded_step(const double* normal, int rank, Column row, Column slope,
+__device__ double bounded_step(const double* normal, int rank, Column row, Column gradient,
                                Column step, double relaxation, double shift) {
   EACH(r, rank) step[r] = 0;
   EACH(pass, PASSES) EACH(r, rank) {
-    const double rest = slope[r] - step.dot(normal + r * rank, rank);
+    const double rest = gradient[r] - step.dot(normal + r * rank, rank);
     step[r] = max(step[r] + rest / (normal[r * rank + r] + shift), -row[r]);
   }
   auto stretched = [&](int r) { return max(relaxation * step[r], -row[r]); };
-  const double plain = gain_of(normal, rank, slope, [&](int r) { return step[r]; });
-  const double other = gain_of(normal, rank, slope, stretched);
+  const double plain = gain_of(normal, rank, gradient, [&](int r) { return step[r]; });
+  const double other = gain_of(normal, rank, gradient, stretched);
   const bool better = 2 * other >= relaxation * (2 - relaxation) * plain;
   EACH(r, rank) row[r] += better ? stretched(r) : step[r];
   return better ? other : plain;
@@ -126,14 +119,15 @@ fold_update(REAL* factor, const REAL* product, double* weights, const double* co
     }
 
     for (Index i = starts[group] + threadIdx.x; i < starts[group + 1]; i += THREADS) {
-      const Column row{scratch + i, size}, slope{&row[width], size}, step{&slope[width], size};
+      const Column row{scratch + i, size}, gradient{&row[width], size};
+      const Column step{&gradient[width], size};
       EACH(r, rank) row[r] = factor[r * size + order[i]] * weights[r];
-      EACH(r, rank) slope[r] = product[r * size + order[i]] - row.dot(normal + r * rank, rank);
+      EACH(r, rank) gradient[r] = product[r * size + order[i]] - row.dot(normal + r * rank, rank);
       if constexpr (BOUNDED) {
-        gain += bounded_step(normal, rank, row, slope, step, relaxation, shift);
+        gain += bounded_step(normal, rank, row, gradient, step, relaxation, shift);
       } else EACH(r, rank) {
-        const double move = relaxation * slope.dot(inverse + r * rank, rank);
-        gain += move * (slope[r] * (2 - relaxation) + move * shift);
+        const double move = relaxation * gradient.dot(inverse + r * rank, rank);
+        gain += move * (gradient[r] * (2 - relaxation) + move * shift);
         row[r] += move;
       }
     }

@@ -6,18 +6,14 @@
 //
 // Macros: REAL, LINES_ARE_ROWS, VECTOR (elements a load), THREADS, LANES, UNROLL and ROWS.
 
-#define UNROLLED(name, count) _Pragma("unroll") for (int name = 0; name < (count); ++name)
+#include "../include/common.cuh"
 
-using Index = long long;
 enum Activation { IDENTITY, RELU, SIGMOID, TANH };
 
-constexpr int WARP = 32;
 constexpr int GROUPS = THREADS / LANES;
 static_assert(THREADS % LANES == 0 && (LANES & (LANES - 1)) == 0, "groups must tile the warps");
 
-struct alignas(VECTOR * sizeof(REAL)) Vector {
-  REAL at[VECTOR];
-};
+using Vector = AlignedVector<REAL, VECTOR>;
 
 __device__ Vector load(const REAL* __restrict__ line, Index vector, Index step) {
   return *(const Vector*)(line + vector * (VECTOR > 1 ? VECTOR : step));
@@ -25,9 +21,10 @@ __device__ Vector load(const REAL* __restrict__ line, Index vector, Index step) 
 
 // The sum over the lanes of a warp that differ only in the bits from LOW to just under HIGH.
 template <int LOW, int HIGH>
-__device__ REAL warp_sum(REAL value) {
+__device__ REAL strided_sum(REAL value) {
 #pragma unroll
-  for (int bit = LOW; bit < HIGH && bit < WARP; bit *= 2) value += __shfl_xor_sync(~0u, value, bit);
+  for (int bit = LOW; bit < HIGH && bit < WARP; bit *= 2)
+    value += __shfl_xor_sync(FULL_MASK, value, bit);
   return value;
 }
 
@@ -64,7 +61,7 @@ gemv(const REAL* __restrict__ a, const REAL* __restrict__ x, const REAL* __restr
   }
 
   // Add across the warp, then across a group's warps. Lane r finishes the r-th line.
-  UNROLLED(r, ROWS) sums[r] = warp_sum<1, LANES>(sums[r]);
+  UNROLLED(r, ROWS) sums[r] = strided_sum<1, LANES>(sums[r]);
   if (LANES > WARP) {
     __shared__ REAL of_warps[ROWS][THREADS / WARP];
     if (lane % WARP == 0) UNROLLED(r, ROWS) of_warps[r][threadIdx.x / WARP] = sums[r];
@@ -72,7 +69,7 @@ gemv(const REAL* __restrict__ a, const REAL* __restrict__ x, const REAL* __restr
     if (lane >= WARP) return;
     UNROLLED(r, ROWS) {
       const REAL part = lane < LANES / WARP ? of_warps[r][group * (LANES / WARP) + lane] : 0;
-      sums[r] = warp_sum<1, WARP>(part);
+      sums[r] = strided_sum<1, WARP>(part);
     }
   }
   UNROLLED(round, (ROWS + LANES - 1) / LANES) {
@@ -105,7 +102,7 @@ gemv(const REAL* __restrict__ a, const REAL* __restrict__ x, const REAL* __restr
   // Add across a warp's groups, then across the warps.
   constexpr int WIDTH = LANES < WARP ? WARP : LANES, LAYERS = THREADS / WIDTH;
   __shared__ Vector layers[LAYERS][LANES];
-  UNROLLED(i, VECTOR) sums.at[i] = warp_sum<LANES, WARP>(sums.at[i]);
+  UNROLLED(i, VECTOR) sums.at[i] = strided_sum<LANES, WARP>(sums.at[i]);
   if (threadIdx.x % WIDTH < LANES) layers[threadIdx.x / WIDTH][lane] = sums;
   __syncthreads();
   for (int i = threadIdx.x; i < LANES * VECTOR; i += THREADS) {

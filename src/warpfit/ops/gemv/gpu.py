@@ -6,7 +6,7 @@ from torch import Tensor
 
 from warpfit.ops.gemv.config import Plan, plan_second_stage
 from warpfit.ops.gemv.reference import ACTIVATIONS
-from warpfit.ops.tiling import ceil_div
+from warpfit.ops.tiling import WARP, ceil_div
 from warpfit.runtime.cuda import nvrtc
 
 _SOURCE = Path(__file__).with_name("gemv.cu")
@@ -32,15 +32,9 @@ def _stage(
     launch = nvrtc.launcher(module, "gemv", grid, (plan.threads,), 0, device.index)
     vectors = lines.length // plan.vector
     # Shares are whole warps' loads, so that each starts on a cache line if the sum does.
-    share = 32 * ceil_div(vectors if lines.are_rows else lines.number, 32 * plan.splits)
-    layout = (
-        lines.number,
-        vectors,
-        lines.stride,
-        lines.step,
-        share,
-        [*ACTIVATIONS].index(activation),
-    )
+    share = WARP * ceil_div(vectors if lines.are_rows else lines.number, WARP * plan.splits)
+    function = [*ACTIVATIONS].index(activation)
+    layout = (lines.number, vectors, lines.stride, lines.step, share, function)
     return lambda a, x, bias, out: launch(a, x, bias, out, *layout)
 
 

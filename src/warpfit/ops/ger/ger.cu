@@ -4,13 +4,9 @@
 // Macros: REAL, COUNTER (a type that can count the vectors; 32-bit division is much cheaper),
 // VECTOR (elements a load), THREADS and UNROLL (vectors a thread).
 
-#define UNROLLED(name, count) _Pragma("unroll") for (int name = 0; name < (count); ++name)
+#include "../include/common.cuh"
 
-using Index = long long;
-
-struct alignas(VECTOR * sizeof(REAL)) Vector {
-  REAL at[VECTOR];
-};
+using Vector = AlignedVector<REAL, VECTOR>;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 ger(REAL* a, const REAL* __restrict__ across, const Vector* __restrict__ along, double alpha,

@@ -6,13 +6,10 @@
 // Macros: REAL, M, N, P, Q, BAND, TALL (rows of a thread's tile), BLOCK (threads), PREFETCH, and
 // TRANSPOSED (whether the factors are stored as M x P and N x Q).
 
-#include "../async_copy.cuh"
+#include "../include/common.cuh"
+#include "../include/async_copy.cuh"
 
-using Index = long long;
-
-struct alignas(16) Quad {
-  REAL at[4];
-};
+using Quad = AlignedVector<REAL, 4, 16>;
 
 // Its rows are an odd number of quads apart, which spreads a column over the banks.
 template <int ROWS, int COLUMNS>
@@ -61,8 +58,9 @@ struct Stage {
 
 // Grid (blocks that share the samples, bands).
 extern "C" __global__ void __launch_bounds__(BLOCK)
-kron_matmul(const REAL* __restrict__ x, const REAL* __restrict__ left, const REAL* __restrict__ right,
-         const REAL* __restrict__ bias, REAL* __restrict__ out, Index count) {
+kron_matmul(const REAL* __restrict__ x, const REAL* __restrict__ left,
+            const REAL* __restrict__ right, const REAL* __restrict__ bias, REAL* __restrict__ out,
+            Index count) {
   extern __shared__ Stage stages[];
   Stage& stage = stages[0];
   const int first = blockIdx.y * BAND;

@@ -4,14 +4,16 @@
 // The network is data, not code: one compilation serves every shape and activation.
 //
 // Macros: those of the includes; VARIANTS (the products, as `VARIANT(number, function)`);
-// LOAD_COLUMNS; and CACHED_PASSES (how many records fit in shared memory after ROOM).
+// LOAD_COLUMNS; and CACHED_PASSES (how many records fit in shared memory after SCRATCH_BYTES).
 
-#include "../barrier.cuh"
+#include "../include/common.cuh"
+#include "../include/barrier.cuh"
 #include "pass.cuh"
 #include "product.cuh"
 #include "finish.cuh"
 
-// A warp copies LOAD_COLUMNS cells of one sample. Nothing writes the source, so it is read early.
+// A warp copies LOAD_COLUMNS cells of one sample. No pass writes the source, so the loads come
+// before the barrier.
 __device__ void load(const Pass& pass, int tile, Barrier& barrier, const Sample* batch,
                      double key) {
   const int row = tile % pass.row_tiles * WARPS + threadIdx.x / WARP;
@@ -41,23 +43,23 @@ __device__ REAL compare_rows(const Pass& pass, int tile, const Sample* batch) {
 }
 
 // Returns what the tile adds to the loss.
-__device__ __forceinline__ REAL product(const Pass& pass, int number, REAL* room, Barrier& barrier,
-                                        const Step& step, const Sample* batch) {
+__device__ __forceinline__ REAL product(const Pass& pass, int number, REAL* scratch,
+                                        Barrier& barrier, const Step& step, const Sample* batch) {
   Tile tile;
 #define VARIANT(variant, ...) \
-  case variant: tile = __VA_ARGS__(pass, number, room, barrier); break;
+  case variant: tile = __VA_ARGS__(pass, number, scratch, barrier); break;
   switch (pass.variant) {
     VARIANTS
     default: __builtin_unreachable();
   }
   switch (pass.kind) {
-    case ACTIVATE: activate(pass, tile, room, step, batch); return 0;
-    case DIFFERENTIATE: differentiate(pass, tile, room, step); return 0;
-    case COMPARE: return compare(pass, tile, room, batch);
+    case ACTIVATE: activate(pass, tile, scratch, step, batch); return 0;
+    case DIFFERENTIATE: differentiate(pass, tile, scratch, step); return 0;
+    case COMPARE: return compare(pass, tile, scratch, batch);
     default:
       constexpr int MOST = WIDE ? 2 : 4;
-      if (tile.quads() < MOST * THREADS) return update<1>(pass, tile, room, step);
-      return update<MOST>(pass, tile, room, step);
+      if (tile.quads() < MOST * THREADS) return update<1>(pass, tile, scratch, step);
+      return update<MOST>(pass, tile, scratch, step);
   }
 }
 
@@ -66,9 +68,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 train(const Pass* passes, Index pass_count, const Sample* samples, Index batch_size,
       const Step* steps, Index step_count, unsigned* arrivals, double* losses) {
   extern __shared__ __align__(128) Quad shared[];
-  REAL* const room = shared->at;
+  REAL* const scratch = shared->at;
   // Each wait empties the first-level cache, so records in global memory would be far away.
-  Pass* const cached = (Pass*)(room + ROOM / sizeof(REAL));
+  Pass* const cached = (Pass*)(scratch + SCRATCH_BYTES / sizeof(REAL));
   Barrier barrier = {arrivals};
   double loss = 0;
   for (int s = -1; s < int(step_count); ++s) {
@@ -95,7 +97,7 @@ train(const Pass* passes, Index pass_count, const Sample* samples, Index batch_s
             barrier.wait();
             loss += step.count * compare_rows(pass, tile, batch);
           } else {
-            loss += step.count * product(pass, tile, room, barrier, step, batch);
+            loss += step.count * product(pass, tile, scratch, barrier, step, batch);
           }
         }
         if (s >= 0 && ends_phase) barrier.arrive();
@@ -103,5 +105,5 @@ train(const Pass* passes, Index pass_count, const Sample* samples, Index batch_s
     }
     if (s < 0) barrier.arrive();
   }
-  report(loss, (double*)room, losses);
+  report(loss, (double*)scratch, losses);
 }

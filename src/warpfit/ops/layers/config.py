@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warpfit.ops.tiling import ceil_div
+from warpfit.ops.tiling import WARP, ceil_div
 from warpfit.runtime.device import DeviceSpec
 
 THREADS = 256
-WARPS = THREADS // 32
+WARPS = THREADS // WARP
 LOAD_COLUMNS = 256
 WIDEST_SOFTMAX = 32  # a wider one has a phase of its own, rather than a few large tiles
 RECORD_BYTES = 8 << 10  # of shared memory, kept for the passes
@@ -42,11 +42,11 @@ class Tiling(NamedTuple):
     def by_groups(self, itemsize: int, spec: DeviceSpec) -> bool:
         return spec.capability == 90 and itemsize == 4 and self.rows >= 64
 
-    def fits(self, itemsize: int, room: int) -> bool:
+    def fits(self, itemsize: int, scratch: int) -> bool:
         depth = self.depth_bytes // itemsize
         stage = sum(max(n * (depth + 8), depth * (n + 4)) for n in (self.rows, self.columns))
         sums = WARPS // self.patches * self.rows * (self.columns + 8)
-        return max(2 * stage, sums) * itemsize <= room
+        return max(2 * stage, sums) * itemsize <= scratch
 
 
 TILINGS = (
@@ -58,12 +58,12 @@ TILINGS = (
 )
 
 
-def room(spec: DeviceSpec) -> int:
+def scratch_bytes(spec: DeviceSpec) -> int:
     return spec.shared_memory - RECORD_BYTES
 
 
 def tilings(itemsize: int, spec: DeviceSpec) -> list[Tiling]:
-    return [tiling for tiling in TILINGS if tiling.fits(itemsize, room(spec))]
+    return [tiling for tiling in TILINGS if tiling.fits(itemsize, scratch_bytes(spec))]
 
 
 class Job(NamedTuple):

@@ -15,9 +15,9 @@ struct Place {
 
   __device__ unsigned cell(const Pass& pass) const { return unsigned(row) * pass.columns + column; }
 
-  __device__ Quad sums(const Tile& tile, const REAL* room) const {
+  __device__ Quad sums(const Tile& tile, const REAL* scratch) const {
     const int gap = tile.rows * (tile.columns() + 8);
-    auto part = [&](int i) { return (const Quad&)room[offset + i * gap]; };
+    auto part = [&](int i) { return (const Quad&)scratch[offset + i * gap]; };
     Quad total = part(0);
     auto add = [&](const Quad& terms) { UNROLLED(j, 4) total.at[j] += terms.at[j]; };
     if (tile.parts > 1) add(part(1));
@@ -36,14 +36,14 @@ struct Place {
   }
 };
 
-__device__ void activate(const Pass& pass, const Tile& tile, const REAL* room, const Step& step,
+__device__ void activate(const Pass& pass, const Tile& tile, const REAL* scratch, const Step& step,
                          const Sample* batch) {
   const Source source(pass, step.key);
   for (int i = threadIdx.x; i < tile.quads(); i += THREADS) {
     const Place place(pass, tile, i);
     if (place.count <= 0) continue;
     const double own_share = pass.other.cells ? batch[place.row].share : 0;
-    Quad units = place.sums(tile, room);
+    Quad units = place.sums(tile, scratch);
     apply(pass.function, units.at);
     Quad noisy = units;
     source.add_to(noisy.at, place.cell(pass));
@@ -56,36 +56,37 @@ __device__ void activate(const Pass& pass, const Tile& tile, const REAL* room, c
   }
 }
 
-__device__ void differentiate(const Pass& pass, const Tile& tile, const REAL* room,
+__device__ void differentiate(const Pass& pass, const Tile& tile, const REAL* scratch,
                               const Step& step) {
   const Source source(pass, step.key);
-  const Slope slope(pass);
+  const Derivative derivative(pass);
   auto units_at = [&](int i) { return Place(pass, tile, i).read(pass.other); };
   Quad coming[2] = {units_at(threadIdx.x), units_at(threadIdx.x + THREADS)};
   for (int i = threadIdx.x; i < tile.quads(); i += THREADS) {
     const Place place(pass, tile, i);
-    Quad deltas = place.sums(tile, room);
+    Quad deltas = place.sums(tile, scratch);
     source.add_to(deltas.at, place.cell(pass));
-    UNROLLED(j, 4) deltas.at[j] *= slope.at(coming[0].at[j]);
+    UNROLLED(j, 4) deltas.at[j] *= derivative.at(coming[0].at[j]);
     coming[0] = coming[1], coming[1] = units_at(i + 2 * THREADS);
     place.write(pass.out, deltas);
   }
 }
 
 // Returns the loss. A softmax's rows lie within the tile, and so within a warp.
-__device__ REAL compare(const Pass& pass, const Tile& tile, const REAL* room, const Sample* batch) {
+__device__ REAL compare(const Pass& pass, const Tile& tile, const REAL* scratch,
+                        const Sample* batch) {
   REAL loss = 0;
   for (int i = threadIdx.x; i < tile.quads(); i += THREADS) {
     const Place place(pass, tile, i);
     const Quad targets = place.read(pass.other);
     const double share = place.count > 0 ? batch[place.row].share : 0;
-    Quad scores = place.sums(tile, room), losses;
+    Quad scores = place.sums(tile, scratch), losses;
     if (pass.function == SOFTMAX) {
       REAL peak = LOWEST, total = 0;
       UNROLLED(j, 4) peak = fmax(peak, j < place.count ? scores.at[j] : LOWEST);
-      peak = peak_over(tile.columns() / 4, peak);
+      peak = warp_max(peak, tile.columns() / 4);
       UNROLLED(j, 4) total += j < place.count ? exp(scores.at[j] - peak) : 0;
-      const Normaliser softmax = {peak, log(sum_over(tile.columns() / 4, total))};
+      const Normaliser softmax = {peak, log(warp_sum(total, tile.columns() / 4))};
       UNROLLED(j, 4) scores.at[j] = softmax.from(scores.at[j]);
     }
     subtract_targets(pass.function, scores.at, targets.at, losses.at);
@@ -100,7 +101,7 @@ __device__ REAL compare(const Pass& pass, const Tile& tile, const REAL* room, co
 
 // Returns the penalty. The loads for AT_ONCE places are in flight together.
 template <int AT_ONCE>
-__device__ REAL update(const Pass& pass, const Tile& tile, const REAL* room, const Step& step) {
+__device__ REAL update(const Pass& pass, const Tile& tile, const REAL* scratch, const Step& step) {
   const Optimiser optimiser(pass, step);
   REAL squares = 0;
   for (int first = threadIdx.x; first < tile.quads(); first += AT_ONCE * THREADS) {
@@ -114,7 +115,7 @@ __device__ REAL update(const Pass& pass, const Tile& tile, const REAL* room, con
     UNROLLED(i, AT_ONCE) {
       const Place& place = places[i];
       const int decaying = place.row < pass.option ? place.count - 1 : 0;
-      squares += optimiser.move(cells[i], place.sums(tile, room), decaying);
+      squares += optimiser.move(cells[i], place.sums(tile, scratch), decaying);
     }
     UNROLLED(i, AT_ONCE) {
       places[i].write(pass.out, cells[i].weights);

@@ -60,7 +60,7 @@ def _module(name: str, update: Update, spec: DeviceSpec, **macros: object) -> nv
         WIDE=int(update.out.itemsize == 8),
         WARPS=config.WARPS,
         PREFETCH=128,
-        RULE=update.rule.kind.upper(),
+        OPTIMISER=update.rule.kind.upper(),
         **macros,
     )
 
@@ -123,7 +123,7 @@ def _in_batches(phases: Phases, update: Update, precision: Precision, spec: Devi
         update,
         spec,
         COARSE=int(precision == "fast" and itemsize == 4),
-        ROOM=config.room(spec),
+        SCRATCH_BYTES=config.scratch_bytes(spec),
         VARIANTS=" ".join(f"VARIANT({i}, {variant})" for i, variant in enumerate(variants)),
         LOAD_COLUMNS=config.LOAD_COLUMNS,
         CACHED_PASSES=config.RECORD_BYTES // len(records[0]),

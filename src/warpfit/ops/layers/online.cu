@@ -10,6 +10,7 @@
 //
 // Macros: those of pass.cuh.
 
+#include "../include/common.cuh"
 #include "pass.cuh"
 
 using Word = unsigned long long;
@@ -68,17 +69,17 @@ struct Owned {
   Quad *inputs, *cells;
   REAL* deltas;
 
-  __device__ Owned(const Layer& layer, REAL* room)
+  __device__ Owned(const Layer& layer, REAL* scratch)
       : first(blockIdx.x * layer.owned),
         count(max(min(int(layer.owned), layer.update.rows - first), 0)),
         quads((layer.update.columns + 3) / 4), plane(layer.owned * quads),
-        inputs((Quad*)(room + layer.inputs)), cells((Quad*)(room + layer.cells)),
-        deltas(room + layer.deltas) {}
+        inputs((Quad*)(scratch + layer.inputs)), cells((Quad*)(scratch + layer.cells)),
+        deltas(scratch + layer.deltas) {}
 };
 
 // Between global and shared memory.
-__device__ void exchange(const Layer& layer, REAL* room, bool inwards) {
-  const Owned own(layer, room);
+__device__ void exchange(const Layer& layer, REAL* scratch, bool inwards) {
+  const Owned own(layer, scratch);
   const Pass& update = layer.update;
   UNROLLED(m, 1 + MOMENTS) {
     REAL* const matrix = m ? update.other.at(0) + (m - 1) * update.moment_stride : update.out.at(0);
@@ -96,9 +97,9 @@ __device__ void stage(const Pass& load, Index row, REAL* to) {
 }
 
 // Posts this block's units, and collects all of the layer's in `outputs`.
-__device__ void forward(const Layer& layer, REAL* room, REAL* outputs, const Mail& mail,
+__device__ void forward(const Layer& layer, REAL* scratch, REAL* outputs, const Mail& mail,
                         double key) {
-  const Owned own(layer, room);
+  const Owned own(layer, scratch);
   const Pass& pass = layer.forward;
   for (int unit = threadIdx.x / WARP; unit < own.count; unit += WARPS) {
     Quad sums = {};
@@ -107,7 +108,7 @@ __device__ void forward(const Layer& layer, REAL* room, REAL* outputs, const Mai
       const Quad weights = own.cells[unit * own.quads + i], inputs = own.inputs[i];
       UNROLLED(j, 4) sums.at[j] += weights.at[j] * inputs.at[j];
     }
-    REAL value[] = {sum_over(WARP, sums.at[0] + sums.at[1] + (sums.at[2] + sums.at[3]))};
+    REAL value[] = {warp_sum(sums.at[0] + sums.at[1] + (sums.at[2] + sums.at[3]))};
     if (pass.kind == ACTIVATE) apply(pass.function, value);
     Source(pass, key).add_to(value, own.first + unit);
     if (threadIdx.x % WARP == 0) mail.post(layer.outputs_box + own.first + unit, value[0]);
@@ -122,9 +123,9 @@ __device__ void forward(const Layer& layer, REAL* room, REAL* outputs, const Mai
 }
 
 // Sets the deltas of this block's output units, and returns their loss.
-__device__ REAL compare(const Layer& layer, REAL* room, const REAL* scores, const REAL* targets,
+__device__ REAL compare(const Layer& layer, REAL* scratch, const REAL* scores, const REAL* targets,
                         bool labels, REAL share) {
-  const Owned own(layer, room);
+  const Owned own(layer, scratch);
   const Pass& pass = layer.forward;
   if (threadIdx.x / WARP * WARP >= own.count) return 0;
   Normaliser softmax = {};
@@ -139,8 +140,8 @@ __device__ REAL compare(const Layer& layer, REAL* room, const REAL* scores, cons
 }
 
 // Posts what this block's units add to the gradients of the layer's inputs.
-__device__ void backward(const Layer& layer, REAL* room, const Mail& mail) {
-  const Owned own(layer, room);
+__device__ void backward(const Layer& layer, REAL* scratch, const Mail& mail) {
+  const Owned own(layer, scratch);
   const int inputs = layer.update.columns - 1;
   for (int i = threadIdx.x; own.count && i < inputs; i += THREADS) {
     REAL sum = 0;
@@ -151,9 +152,9 @@ __device__ void backward(const Layer& layer, REAL* room, const Mail& mail) {
 }
 
 // Adds up those parts into the deltas of this block's units in the layer below.
-__device__ void differentiate(const Layer& below, const Layer& above, REAL* room, const Mail& mail,
-                              double key) {
-  const Owned own(below, room);
+__device__ void differentiate(const Layer& below, const Layer& above, REAL* scratch,
+                              const Mail& mail, double key) {
+  const Owned own(below, scratch);
   const Pass& pass = below.forward;
   for (int unit = threadIdx.x / WARP; unit < own.count; unit += WARPS) {
     const int column = own.first + unit;
@@ -164,15 +165,15 @@ __device__ void differentiate(const Layer& below, const Layer& above, REAL* room
                    WARP * Index(pass.columns), (int(above.owners) - owner + WARP - 1) / WARP);
       UNROLLED(j, 5) sum += parts[j];
     }
-    REAL delta[] = {sum_over(WARP, sum) * Slope(pass).at(room[above.inputs + column])};
+    REAL delta[] = {warp_sum(sum) * Derivative(pass).at(scratch[above.inputs + column])};
     Source(pass, key).add_to(delta, column);
     if (threadIdx.x % WARP == 0) own.deltas[unit] = delta[0];
   }
 }
 
 // Returns the penalty.
-__device__ REAL update(const Layer& layer, REAL* room, const Step& step) {
-  const Owned own(layer, room);
+__device__ REAL update(const Layer& layer, REAL* scratch, const Step& step) {
+  const Owned own(layer, scratch);
   const Optimiser optimiser(layer.update, step);
   const int decaying = layer.update.columns - 1;
   REAL squares = 0;
@@ -194,23 +195,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 train(const Index* record, Index words, const Sample* samples, Index unused_batch_size,
       const Step* steps, Index step_count, Word* boxes, double* losses) {
   extern __shared__ Quad shared[];
-  REAL* const room = shared->at;
-  for (int i = threadIdx.x; i < words; i += THREADS) ((Index*)room)[i] = record[i];
+  REAL* const scratch = shared->at;
+  for (int i = threadIdx.x; i < words; i += THREADS) ((Index*)scratch)[i] = record[i];
   __syncthreads();
-  const Network& network = *(const Network*)room;
+  const Network& network = *(const Network*)scratch;
   const Layer *const bottom = network.layers, *const top = bottom + network.depth - 1;
   for (const Layer* layer = bottom; layer <= top; ++layer) {
-    exchange(*layer, room, true);
+    exchange(*layer, scratch, true);
     const int one = layer->update.columns - 1;
     if (threadIdx.x < 4 - one % 4)
-      room[layer->inputs + one + threadIdx.x] = threadIdx.x == 0;
+      scratch[layer->inputs + one + threadIdx.x] = threadIdx.x == 0;
   }
 
   // The next sample is on its way to shared memory, and its successor's number to a register.
   const Index last = step_count - 1, target_pitch = network.targets.columns;
   auto fetch = [&](Index row, int parity) {
-    stage(network.inputs, row, room + network.staged_inputs);
-    stage(network.targets, row, room + network.staged_targets + parity * target_pitch);
+    stage(network.inputs, row, scratch + network.staged_inputs);
+    stage(network.targets, row, scratch + network.staged_targets + parity * target_pitch);
     commit_copies();
   };
   fetch(samples[0].row, 0);
@@ -224,9 +225,9 @@ train(const Index* record, Index words, const Sample* samples, Index unused_batc
     await_copies<0>();
     __syncthreads();  // the last update has used the inputs
     for (int i = threadIdx.x; i < network.inputs.columns; i += THREADS) {
-      REAL value[] = {room[network.staged_inputs + i]};
+      REAL value[] = {scratch[network.staged_inputs + i]};
       source.add_to(value, i);
-      room[bottom->inputs + i] = value[0];
+      scratch[bottom->inputs + i] = value[0];
     }
     __syncthreads();
     fetch(next_row, (s + 1) % 2);
@@ -235,27 +236,27 @@ train(const Index* record, Index words, const Sample* samples, Index unused_batc
     next_step = steps[min(Index(s + 1), last)];
 
     for (const Layer* layer = bottom; layer <= top; ++layer) {
-      REAL* const outputs = room + (layer < top ? layer[1].inputs : network.outputs);
-      forward(*layer, room, outputs, mail, step.key);
+      REAL* const outputs = scratch + (layer < top ? layer[1].inputs : network.outputs);
+      forward(*layer, scratch, outputs, mail, step.key);
     }
-    const REAL* const targets = room + network.staged_targets + s % 2 * target_pitch;
+    const REAL* const targets = scratch + network.staged_targets + s % 2 * target_pitch;
     const bool labels = network.targets.function;
-    REAL own = compare(*top, room, room + network.outputs, targets, labels, share);
+    REAL own = compare(*top, scratch, scratch + network.outputs, targets, labels, share);
     for (int i = network.depth - 1; i >= 0; --i) {  // a pointer below the first would wrap
       const Layer* const layer = bottom + i;
       __syncthreads();
       if (layer > bottom) {
-        backward(*layer, room, mail);
+        backward(*layer, scratch, mail);
         __syncthreads();
       }
-      own += update(*layer, room, step);  // while the parts travel
-      if (layer > bottom) differentiate(layer[-1], *layer, room, mail, step.key);
+      own += update(*layer, scratch, step);  // while the parts travel
+      if (layer > bottom) differentiate(layer[-1], *layer, scratch, mail, step.key);
     }
     loss += step.count * own;
   }
 
   await_copies<0>();
   __syncthreads();
-  for (const Layer* layer = bottom; layer <= top; ++layer) exchange(*layer, room, false);
-  report(loss, (double*)room, losses);
+  for (const Layer* layer = bottom; layer <= top; ++layer) exchange(*layer, scratch, false);
+  report(loss, (double*)scratch, losses);
 }

@@ -1,14 +1,14 @@
 // The records of passes.py, and the arithmetic on one cell. reference.py has the same in PyTorch.
 //
-// Macros: REAL, WIDE (whether it is double), WARPS (of a block), RULE.
+// Macros: REAL, WIDE (whether it is double), WARPS (of a block), OPTIMISER.
 
-#include "../units.cuh"
+#include "../include/training.cuh"
 
 constexpr int THREADS = WARPS * WARP;
 
 enum Kind { LOAD, ACTIVATE, COMPARE, DIFFERENTIATE, UPDATE, COMPARE_ROWS };
 enum Noise { NONE, DROP, GAUSSIAN, BERNOULLI };
-enum Rule { SGD, NESTEROV, ADAM, ADAPTIVE, SUM };
+enum OptimiserKind { SGD, NESTEROV, ADAM, ADAPTIVE, SUM };
 
 struct Matrix {
   REAL* cells;
@@ -22,7 +22,7 @@ struct Matrix {
 
 struct Pass {
   int kind;
-  int function;  // an activation, a rule, or for a load whether it has labels
+  int function;  // an activation, an optimiser, or for a load whether it has labels
   int option;    // the rows that decay, or for a load whether it is ahead
   int noise, stream;
   int rows, columns, depth;
@@ -106,11 +106,11 @@ __device__ REAL residual(int activation, REAL score, REAL target, REAL& loss) {
 }
 
 // An activation's derivative, from its output after dropout.
-struct Slope {
+struct Derivative {
   int activation;
   REAL kept;
 
-  __device__ Slope(const Pass& pass)
+  __device__ Derivative(const Pass& pass)
       : activation(pass.function), kept(quotient(REAL(1), pass.gain)) {}
 
   __device__ REAL at(REAL output) const {
@@ -119,9 +119,10 @@ struct Slope {
   }
 };
 
-// As `sum_over`.
-__device__ REAL peak_over(int lanes, REAL value) {
-  for (int gap = lanes / 2; gap; gap /= 2) value = fmax(value, __shfl_xor_sync(~0u, value, gap));
+// As `warp_sum`.
+__device__ REAL warp_max(REAL value, int lanes = WARP) {
+  for (int gap = lanes / 2; gap; gap /= 2)
+    value = fmax(value, __shfl_xor_sync(FULL_MASK, value, gap));
   return value;
 }
 
@@ -137,14 +138,14 @@ struct Normaliser {
 __device__ Normaliser normaliser(const REAL* scores, int count) {
   REAL peak = LOWEST, total = 0;
   for (int i = threadIdx.x % WARP; i < count; i += WARP) peak = fmax(peak, scores[i]);
-  peak = peak_over(WARP, peak);
+  peak = warp_max(peak);
   for (int i = threadIdx.x % WARP; i < count; i += WARP) total += exp(scores[i] - peak);
-  return {peak, log(sum_over(WARP, total))};
+  return {peak, log(warp_sum(total))};
 }
 
 // ---- Optimisers ----
 
-constexpr int MOMENTS = RULE == ADAM ? 2 : RULE == ADAPTIVE ? 3 : 1;
+constexpr int MOMENTS = OPTIMISER == ADAM ? 2 : OPTIMISER == ADAPTIVE ? 3 : 1;
 struct Cells {
   Quad weights, moments[MOMENTS];
 };
@@ -164,20 +165,20 @@ struct Optimiser {
       const REAL penalised = i < decaying ? weight : 0;
       const REAL gradient = gradients.at[i] + decay * penalised;
       squares += penalised * penalised;
-      if constexpr (RULE == SUM) {
+      if constexpr (OPTIMISER == SUM) {
         first += rate * gradient;
-      } else if constexpr (RULE == ADAM) {
+      } else if constexpr (OPTIMISER == ADAM) {
         REAL& second = cells.moments[MOMENTS - 1].at[i];
         first += fresh_1 * (gradient - first);
         second += fresh_2 * (gradient * gradient - second);
         weight -= rate * quotient(first, root(second) + epsilon);
-      } else if constexpr (RULE == ADAPTIVE) {
+      } else if constexpr (OPTIMISER == ADAPTIVE) {
         REAL &last = cells.moments[MOMENTS / 2].at[i], &size = cells.moments[MOMENTS - 1].at[i];
         size = size > 0 ? size : rate;
         adaptive_step(weight, first, last, size, gradient, momentum);
       } else {
         first = momentum * first - rate * gradient;
-        weight += RULE == NESTEROV ? momentum * first - rate * gradient : first;
+        weight += OPTIMISER == NESTEROV ? momentum * first - rate * gradient : first;
       }
     }
     return squares;
@@ -188,7 +189,7 @@ struct Optimiser {
 
 // Each block's part of the loss, added up in a fixed order. `parts` is free shared memory.
 __device__ void report(double loss, double* parts, double* losses) {
-  loss = sum_over(WARP, loss);
+  loss = warp_sum(loss);
   __syncthreads();
   if (threadIdx.x % WARP == 0) parts[threadIdx.x / WARP] = loss;
   __syncthreads();

@@ -12,7 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# In the order of the enumerations in ../units.cuh and pass.cuh.
+from warpfit.ops.tiling import ceil_div
+
+# In the order of the enumerations in training.cuh and pass.cuh.
 ACTIVATIONS = ("identity", "logistic", "tanh", "relu", "exp", "softmax")
 NOISES = ("none", "drop", "gaussian", "bernoulli")
 MOMENTS = {"sgd": 1, "nesterov": 1, "adam": 2, "adaptive": 3, "sum": 1}  # for each rule
@@ -22,7 +24,7 @@ def padded(*shape: int, like: Tensor) -> Tensor:
     """Zeros whose rows start at multiples of four cells, and long ones on a cache line."""
     *leading, length = shape
     multiple = 32 if length > 32 else 4
-    pitch = -(-length // multiple) * multiple
+    pitch = ceil_div(length, multiple) * multiple
     storage = torch.zeros(*leading, pitch, dtype=like.dtype, device=like.device)
     return storage[..., :length]
 

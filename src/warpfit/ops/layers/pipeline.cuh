@@ -3,9 +3,9 @@
 // A sum does not care about the order of its terms. So of each eight, lane 4g + t takes terms 2t
 // and 2t + 1, which are one read where the depth is contiguous.
 //
-// Macros: those of warp_mma.cuh, and ROOM (bytes of shared memory).
+// Macros: those of warp_mma.cuh, and SCRATCH_BYTES (of shared memory).
 
-#include "../warp_mma.cuh"
+#include "../include/warp_mma.cuh"
 
 __device__ Left left_of(const Pair& upper, const Pair& lower) {
   return left_of(upper.first, lower.first, upper.second, lower.second);
@@ -57,7 +57,7 @@ struct Tile {
   __device__ int quads() const { return rows << log_columns - 2; }
 };
 
-// Its stages lie after the first RESERVED bytes of the room.
+// Its stages lie after the first RESERVED bytes of scratch memory.
 template <int ROWS, int COLUMNS, int DEPTH, bool LEFT_DEPTH_LAST, bool RIGHT_DEPTH_LAST,
           int RESERVED = 0>
 struct Pipeline {
@@ -75,18 +75,18 @@ struct Pipeline {
       return right_of(terms.first, terms.second);
     }
   };
-  static constexpr int FITTING = (ROOM - RESERVED) / sizeof(Stage);
+  static constexpr int FITTING = (SCRATCH_BYTES - RESERVED) / sizeof(Stage);
   static constexpr int STAGES = FITTING < 4 ? FITTING : 4;
   static_assert(STAGES >= 2, "one is read while another arrives");
 
-  REAL* const room;
+  REAL* const scratch;
   const int first_row, first_column;
   typename Rows::Reader left;
   typename Columns::Reader right;
   int unfetched, turn = 0;
 
-  __device__ Pipeline(const Pass& pass, int tile, REAL* room, Barrier& barrier)
-      : room(room), first_row(tile % pass.row_tiles * ROWS),
+  __device__ Pipeline(const Pass& pass, int tile, REAL* scratch, Barrier& barrier)
+      : scratch(scratch), first_row(tile % pass.row_tiles * ROWS),
         first_column(tile / pass.row_tiles * COLUMNS), left(pass.left, first_row, pass.rows),
         right(pass.right, first_column, pass.columns), unfetched(pass.depth) {
     barrier.wait();
@@ -94,7 +94,7 @@ struct Pipeline {
     for (int i = 1; i < STAGES; ++i) fetch();
   }
 
-  __device__ Stage& stage(int i) const { return ((Stage*)((char*)room + RESERVED))[i]; }
+  __device__ Stage& stage(int i) const { return ((Stage*)((char*)scratch + RESERVED))[i]; }
 
   // Once after each `next`.
   __device__ void fetch() {
@@ -117,12 +117,12 @@ struct Pipeline {
   template <int STRIPS, int BANDS>
   __device__ Tile finish(const REAL (&totals)[STRIPS][BANDS][4], int part, int row, int column) {
     constexpr int PITCH = COLUMNS + 8, PARTS = WARPS * STRIPS * 16 * BANDS * 8 / (ROWS * COLUMNS);
-    static_assert(PARTS * ROWS * PITCH * sizeof(REAL) <= ROOM, "the sums fit");
+    static_assert(PARTS * ROWS * PITCH * sizeof(REAL) <= SCRATCH_BYTES, "the sums fit");
     row += part * ROWS + threadIdx.x % WARP / 4, column += threadIdx.x % 4 * 2;
     __syncthreads();
     UNROLLED(strip, STRIPS) UNROLLED(band, BANDS) UNROLLED(half, 2) {
       const REAL* const two = totals[strip][band] + 2 * half;
-      (Pair&)room[(row + strip * 16 + half * 8) * PITCH + column + band * 8] = {two[0], two[1]};
+      (Pair&)scratch[(row + strip * 16 + half * 8) * PITCH + column + band * 8] = {two[0], two[1]};
     }
     __syncthreads();
     return {first_row, first_column, ROWS, __ffs(COLUMNS) - 1, PARTS};

@@ -4,12 +4,13 @@
 
 // Warps share out the tile in patches, and those that are left over share out its depth.
 template <int ROWS, int COLUMNS, int PATCH_ROWS, int PATCH_COLUMNS, int DEPTH, bool... DEPTH_LAST>
-__device__ __forceinline__ Tile by_warps(const Pass& pass, int tile, REAL* room, Barrier& barrier) {
+__device__ __forceinline__ Tile by_warps(const Pass& pass, int tile, REAL* scratch,
+                                         Barrier& barrier) {
   constexpr int DOWN = ROWS / PATCH_ROWS, PATCHES = DOWN * COLUMNS / PATCH_COLUMNS;
   constexpr int STRIPS = PATCH_ROWS / 16, BANDS = PATCH_COLUMNS / 8;
   constexpr int SHARE = DEPTH * PATCHES / WARPS;
   constexpr int RUN = WIDE ? 1 : 2;  // products between two exact additions
-  Pipeline<ROWS, COLUMNS, DEPTH, DEPTH_LAST...> pipeline(pass, tile, room, barrier);
+  Pipeline<ROWS, COLUMNS, DEPTH, DEPTH_LAST...> pipeline(pass, tile, scratch, barrier);
   const int warp = threadIdx.x / WARP, part = warp / PATCHES;
   const int row = warp % DOWN * PATCH_ROWS, column = warp % PATCHES / DOWN * PATCH_COLUMNS;
   REAL totals[STRIPS][BANDS][4] = {};
@@ -59,17 +60,17 @@ __device__ void group_multiply(float (*sums)[4], const unsigned (&a)[4], unsigne
 // The two groups share out the rows, or else the depth. Each value is split into parts only once:
 // those of one stage are prepared while the tensor cores work on the last.
 template <int ROWS, int COLUMNS, int DEPTH, bool... DEPTH_LAST>
-__device__ __forceinline__ Tile by_groups(const Pass& pass, int tile, REAL* room,
+__device__ __forceinline__ Tile by_groups(const Pass& pass, int tile, REAL* scratch,
                                           Barrier& barrier) {
   constexpr int STRIPS = ROWS / 16, BANDS = COLUMNS / 8, SLICES = DEPTH / 8;
   constexpr int SHARE = SLICES * STRIPS / WARPS;
   struct Planes {
     unsigned high[SLICES][2][BANDS][WARP], cross[SLICES][2][BANDS][WARP];
   };
-  Planes* const planes = (Planes*)room;
+  Planes* const planes = (Planes*)scratch;
   using Stages = Pipeline<ROWS, COLUMNS, DEPTH, DEPTH_LAST..., 2 * sizeof(Planes)>;
-  Stages pipeline(pass, tile, room, barrier);
-  const int warp = __shfl_sync(~0u, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
+  Stages pipeline(pass, tile, scratch, barrier);
+  const int warp = __shfl_sync(FULL_MASK, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
   const int part = warp / STRIPS, row = warp % STRIPS * 16;
   Pair coming[SHARE][2];
   auto prepare = [&](const typename Stages::Stage& stage, Planes& to) {

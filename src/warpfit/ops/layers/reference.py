@@ -29,7 +29,7 @@ ACTIVATE: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda scores: scores.softmax(1),
 }
 # From the units' outputs.
-_SLOPES: dict[str, Callable[[Tensor], Tensor]] = {
+_DERIVATIVES: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": torch.ones_like,
     "logistic": lambda y: y * (1 - y),
     "tanh": lambda y: 1 - y * y,
@@ -123,8 +123,8 @@ def _apply(work: Pass, step: Step, following: Step) -> Tensor | float:
             return losses.sum() * work.scale
         case Differentiate():
             units = work.units if work.noise.gain == 1 else work.units / work.noise.gain
-            slopes = _SLOPES[work.activation](units)
-            torch.mul(with_noise(sums, work.noise, step.key), slopes, out=work.out)
+            derivatives = _DERIVATIVES[work.activation](units)
+            torch.mul(with_noise(sums, work.noise, step.key), derivatives, out=work.out)
         case Update():
             return _update(work, sums, step)
     return 0.0

@@ -50,12 +50,12 @@ def epochs_at_once(shape: Shape, x: Tensor, networks: int) -> int:
 
 def workspace(shape: Shape, x: Tensor, networks: int) -> int:
     """The bytes for that many networks, their state included, with `x` as all the inputs."""
-    rows = config.rooms(shape).all_rows
+    rows = config.tile_layout(shape).all_rows
     if (spec := spec_for(x)) is None:
         return (networks * len(PLANES) * shape.size + 2 * len(x) * rows) * x.itemsize
     plan = config.plan(shape, len(x), x.itemsize, spec)
     chunks = min(plan.chunks(len(x)) * plan.chunk_tiles, plan.resident * spec.multiprocessors)
-    data = 3 * config.rooms(shape).tile_rows * len(x)
-    far_rooms = 0 if plan.near_units else min(networks * (chunks + 1), spec.multiprocessors)
-    far = far_rooms * rows * (plan.tile + 4)
-    return (networks * (2 * len(PLANES) + chunks) * shape.size + data + far) * x.itemsize
+    data = 3 * config.tile_layout(shape).tile_rows * len(x)
+    blocks = 0 if plan.shared_units else min(networks * (chunks + 1), spec.multiprocessors)
+    scratch = blocks * rows * (plan.tile + 4)
+    return (networks * (2 * len(PLANES) + chunks) * shape.size + data + scratch) * x.itemsize

@@ -4,18 +4,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from warpfit.ops.mbp.shape import Shape, bands, pitch
-from warpfit.ops.tiling import ceil_div
+from warpfit.ops.tiling import BLOCK_OVERHEAD, WARP, ceil_div
 from warpfit.runtime.device import DeviceSpec
 
 _THREADS = 512  # of a multiprocessor, for the registers that each may take
 _MOST_RESIDENT = 4
-_BLOCK_OVERHEAD = 1024  # bytes of shared memory that the driver takes
 _GRADIENT_CELLS = 1 << 25  # of one network, in all its chunks
 _CHUNKS_A_LANE = 16
 _ALONE_FROM = 0.6  # networks for each multiprocessor
 
 
-class Rooms(NamedTuple):
+class TileLayout(NamedTuple):
     """The numbers of `Network` and of each `Layer` in tile.cuh."""
 
     network: tuple[int, ...]
@@ -24,7 +23,7 @@ class Rooms(NamedTuple):
     all_rows: int
 
 
-def rooms(shape: Shape) -> Rooms:
+def tile_layout(shape: Shape) -> TileLayout:
     features, used = shape.widths[0], 0
 
     def reserve(rows: int) -> int:
@@ -47,7 +46,7 @@ def rooms(shape: Shape) -> Rooms:
     reserve(1)  # for a patch that overhangs
     sizes = features, targets, tile_rows, used, shape.size // 4
     selectors = shape.starts[-2] if shape.missing else -1
-    return Rooms((len(layers), shape.linear, *sizes, selectors), layers, tile_rows, used)
+    return TileLayout((len(layers), shape.linear, *sizes, selectors), layers, tile_rows, used)
 
 
 class Grid(NamedTuple):
@@ -61,8 +60,8 @@ class Plan:
     """It does not depend on the number of networks, since it fixes the order of every sum."""
 
     tile: int  # patterns
-    near_units: bool
-    near_weights: bool
+    shared_units: bool
+    shared_weights: bool
     shared: int
     resident: int  # blocks on a multiprocessor
     chunk_tiles: int
@@ -76,7 +75,7 @@ class Plan:
         return ((patterns - 1) % self.tile // 16).bit_length()
 
     def grid(self, networks: int, chunks: int, spec: DeviceSpec) -> Grid:
-        in_order = self.chunk_tiles == self.ways == 1 and self.near_units
+        in_order = self.chunk_tiles == self.ways == 1 and self.shared_units
         alone = in_order and (chunks == 1 or networks >= spec.multiprocessors * _ALONE_FROM)
         items = networks if alone else networks * chunks
         crowd = min(self.resident, _power_of_two(ceil_div(items, spec.multiprocessors)))
@@ -94,7 +93,7 @@ def record_bytes(shape: Shape) -> int:
 
 
 def plan(shape: Shape, patterns: int, itemsize: int, spec: DeviceSpec) -> Plan:
-    rows = rooms(shape).all_rows
+    rows = tile_layout(shape).all_rows
 
     def bytes_for(tile: int, units: bool, weights: bool) -> int:
         return record_bytes(shape) + (units * rows * (tile + 4) + weights * shape.size) * itemsize
@@ -103,10 +102,10 @@ def plan(shape: Shape, patterns: int, itemsize: int, spec: DeviceSpec) -> Plan:
     chosen = next((choice for choice in choices if bytes_for(*choice) <= spec.shared_memory), None)
     if chosen is None:
         raise ValueError(f"{len(shape.selective)} layers are too many for this GPU")
-    (tile, near_units, _), shared = chosen, bytes_for(*chosen)
-    fitting = (spec.shared_memory + _BLOCK_OVERHEAD) // (shared + _BLOCK_OVERHEAD)
-    resident = min(_power_of_two(fitting + 1) // 2, _MOST_RESIDENT) if near_units else 1
+    (tile, shared_units, _), shared = chosen, bytes_for(*chosen)
+    fitting = (spec.shared_memory + BLOCK_OVERHEAD) // (shared + BLOCK_OVERHEAD)
+    resident = min(_power_of_two(fitting + 1) // 2, _MOST_RESIDENT) if shared_units else 1
     most_chunks = max(min(resident * spec.multiprocessors, _GRADIENT_CELLS // shape.size), 1)
     chunk_tiles = ceil_div(patterns, tile * most_chunks)
-    ways = min(_power_of_two(ceil_div(patterns, tile * chunk_tiles * _CHUNKS_A_LANE)), 32)
+    ways = min(_power_of_two(ceil_div(patterns, tile * chunk_tiles * _CHUNKS_A_LANE)), WARP)
     return Plan(*chosen, shared, resident, chunk_tiles, ways)

@@ -41,20 +41,20 @@ class Trainer:
         spec: DeviceSpec,
     ) -> None:
         x, counts = data.inputs, (len(data.inputs), len(held_out.inputs) if held_out else 0)
-        plan, rooms = config.plan(shape, len(x), x.itemsize, spec), config.rooms(shape)
+        plan, layout = config.plan(shape, len(x), x.itemsize, spec), config.tile_layout(shape)
         self._plan, self._spec, self._chunks = plan, spec, sum(map(plan.chunks, counts))
-        far_rooms = 0 if plan.near_units else plan.grid(networks, self._chunks, spec).blocks
+        scratch_blocks = 0 if plan.shared_units else plan.grid(networks, self._chunks, spec).blocks
         self._buffers = (  # the record holds only their addresses
             torch.cat([_tiles(part, plan) for part in (data, held_out) if part]),
             x.new_zeros(networks, plan.chunks(len(x)), shape.size),  # nothing writes the padding
             x.new_empty(networks, self._chunks, dtype=torch.float64),
-            x.new_empty(far_rooms, rooms.all_rows, plan.tile + 4),
+            x.new_empty(scratch_blocks, layout.all_rows, plan.tile + 4),
         )
         sets = [
             (ceil_div(n, plan.tile), plan.chunks(n), plan.last_log_strips(n), 1 / max(n, 1))
             for n in counts
         ]
-        numbers = [*rooms.network, *chain(*rooms.layers)]
+        numbers = [*layout.network, *chain(*layout.layers)]
         record = pack(
             f"3qd3qd2q3d4q{len(numbers)}i",
             *(*chain(*sets), plan.chunk_tiles, plan.ways, *stopping),
@@ -69,8 +69,8 @@ class Trainer:
             WIDE=int(x.itemsize == 8),
             COARSE=int(precision == "fast" and x.itemsize == 4),
             TILE=plan.tile,
-            NEAR_UNITS=int(plan.near_units),
-            NEAR_WEIGHTS=int(plan.near_weights),
+            SHARED_UNITS=int(plan.shared_units),
+            SHARED_WEIGHTS=int(plan.shared_weights),
             PREFETCH=128,
             MOMENTUM=MOMENTUM,
             SETBACK=SETBACK,

@@ -106,9 +106,9 @@ def _advance(
     adaptive_step(weights, velocity, last, step, gradient, layout.MOMENTUM)
 
 
-def _after(before: Progress, loss: float, held: float, outputs: int, rule: Stopping) -> Progress:
+def _after(before: Progress, loss: float, held: float, outputs: int, stop: Stopping) -> Progress:
     error = math.sqrt(2 * held / outputs)
-    going = error < before.mark - rule.tol or before.best_loss > rule.plateau
+    going = error < before.mark - stop.tol or before.best_loss > stop.plateau
     mark, idle = (error, 0) if going else (before.mark, before.idle + 1)
     best = min(before.best_loss, loss), min(before.best_held_loss, held)
     return Progress(before.epochs + 1, *best, mark, idle)

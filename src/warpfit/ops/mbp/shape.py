@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from warpfit.ops.tiling import ceil_div
+
 # The planes of a state, (planes, networks, size). SAVED is at the best training loss, and KEPT at
 # the best held-out one.
 PLANES = WEIGHTS, VELOCITY, LAST_GRADIENT, STEP, SAVED, SAVED_GRADIENT, KEPT = range(7)
@@ -45,7 +47,7 @@ class Parts(NamedTuple):
 
 
 def bands(count: int) -> int:
-    return -(-count // 8)
+    return ceil_div(count, 8)
 
 
 def pitch(inputs: int) -> int:

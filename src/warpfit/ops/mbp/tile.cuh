@@ -3,7 +3,7 @@
 // Warps multiply patches on the tensor cores, in an order that depends on nothing but the shape.
 // Of a patch, lane 4g + t has rows 2g and 2g + 1, and terms 2t and 2t + 1, to read them in pairs.
 
-#include "../warp_mma.cuh"
+#include "../include/warp_mma.cuh"
 
 constexpr int AT_ONCE = 32 / sizeof(REAL);  // loads in flight, for the registers that there are
 
@@ -15,7 +15,7 @@ struct alignas(16) Row {
 
 // A matrix has a row of `pitch` cells for each unit. Units come in bands of eight.
 struct Weights {
-  int start, pitch, inputs, input_bands;  // `inputs` is a row of the room
+  int start, pitch, inputs, input_bands;  // `inputs` is a row of scratch memory
 };
 
 // Its `units` are followed by a row of ones. Its activations and importances turn into their
@@ -25,7 +25,7 @@ struct Layer {
   Weights main, space;
 };
 
-// A tile of the data lies first in the room: its inputs with a row of ones, its targets, and a row
+// Scratch memory starts with a tile of the data: its inputs and a row of ones, targets, and a row
 // that is 1 for real patterns. Unless the inputs are selective, both networks read them in place.
 struct Network {
   int depth, linear, features, targets, tile_rows, all_rows, quads;
@@ -50,7 +50,7 @@ __device__ void accumulate(REAL (&totals)[4], const Left& a, const Right& b) {
 
 struct Tile {
   const Network& network;
-  Row* room;
+  Row* scratch;
   const REAL* weights;
   REAL* gradient;
   bool adds;  // to the gradient of the tiles before
@@ -66,11 +66,11 @@ struct Tile {
   }
 
   __device__ void store(int rows, Patch at, int j, const REAL (&values)[4]) const {
-    room[rows + at.unit + j].pair(at.pattern) = {values[j], values[2 + j]};
+    scratch[rows + at.unit + j].pair(at.pattern) = {values[j], values[2 + j]};
   }
   __device__ void load(int rows, Patch at, REAL (&values)[4]) const {
     UNROLLED(j, 2) {
-      const Pair two = room[rows + at.unit + j].pair(at.pattern);
+      const Pair two = scratch[rows + at.unit + j].pair(at.pattern);
       values[j] = two.first, values[2 + j] = two.second;
     }
   }
@@ -112,12 +112,12 @@ struct Tile {
   __device__ void select() const {
     for (int i = threadIdx.x; i < network.features * TILE; i += blockDim.x) {
       const int k = i / TILE;
-      const REAL x = room[k].at[i % TILE];
+      const REAL x = scratch[k].at[i % TILE];
       const Quad w = (const Quad&)weights[network.selectors + 8 * k];
       REAL both[] = {w.at[0] * x + w.at[1], w.at[2] * x + w.at[3]};
       apply(TANH, both);
-      room[network.layers[0].main.inputs + k].at[i % TILE] = x == x ? both[0] : 0;
-      room[network.layers[0].space.inputs + k].at[i % TILE] = x == x ? both[1] : 0;
+      scratch[network.layers[0].main.inputs + k].at[i % TILE] = x == x ? both[0] : 0;
+      scratch[network.layers[0].space.inputs + k].at[i % TILE] = x == x ? both[1] : 0;
     }
   }
 
@@ -146,7 +146,7 @@ struct Tile {
   __device__ void compare(const Layer layer, int turn) const {
     share_out(layer.bands << log_strips, turn, [&](int i) {
       const Patch at = patch(i);
-      const Pair real = room[network.targets + layer.width].pair(at.pattern);
+      const Pair real = scratch[network.targets + layer.width].pair(at.pattern);
       REAL y[4] = {}, errors[4];
       load(network.targets, at, errors);
       add_scores<1>(&y, at, layer.main);
@@ -165,7 +165,7 @@ struct Tile {
     double total = 0;
     for (int i = threadIdx.x % WARP; i < 8 * top.width << log_strips; i += WARP) {
       const Pair errors =
-          room[top.units + (i / 8 >> log_strips)].pair(2 * i & (16 << log_strips) - 1);
+          scratch[top.units + (i / 8 >> log_strips)].pair(2 * i & (16 << log_strips) - 1);
       total += errors.first * errors.first + errors.second * errors.second;
     }
     return total;
@@ -198,7 +198,8 @@ struct Tile {
       REAL* const cells = gradient + matrix.start + unit * matrix.pitch + first + 4 * t;
       Quad before[2] = {};
       if (adds && inside) UNROLLED(j, 2) before[j] = (const Quad&)cells[j * matrix.pitch];
-      const Row *const left = room + deltas + unit, *const right = room + matrix.inputs + first;
+      const Row* const left = scratch + deltas + unit;
+      const Row* const right = scratch + matrix.inputs + first;
       REAL sums[2][4] = {};
 #pragma unroll 1
       for (int strip = 0; strip < 1 << log_strips; ++strip) UNROLLED(half, 2) {
@@ -238,14 +239,15 @@ struct Tile {
         }
       }
       UNROLLED(j, 2) UNROLLED(k, 2) {
-        for (int gap = 4; gap < WARP; gap *= 2) sums[j][k] += __shfl_xor_sync(~0u, sums[j][k], gap);
+        for (int gap = 4; gap < WARP; gap *= 2)
+          sums[j][k] += __shfl_xor_sync(FULL_MASK, sums[j][k], gap);
         REAL& cell = gradient[network.selectors + 8 * (first + j) + 2 * space + k];
         if (g == 0 && first + j < network.features) cell = (adds ? cell : 0) + sums[j][k];
       }
     });
   }
 
-  // Returns the last warp's shares of the squared errors. The room is free afterwards.
+  // Returns the last warp's shares of the squared errors. Scratch memory is free afterwards.
   __device__ double run(bool learns) const {
     const Layer* const layers = network.layers;
     const int top = network.depth - 1;

@@ -5,11 +5,12 @@
 // small networks are many, each has a block `alone`, which adds its chunks in that same order as it
 // goes, and waits for no other.
 //
-// Macros: those of warp_mma.cuh, TILE, NEAR_UNITS and NEAR_WEIGHTS (whether they are in shared
+// Macros: those of warp_mma.cuh, TILE, SHARED_UNITS and SHARED_WEIGHTS (whether they are in shared
 // memory), and the constants MOMENTUM and SETBACK.
 
-#include "../barrier.cuh"
-#include "../units.cuh"
+#include "../include/common.cuh"
+#include "../include/barrier.cuh"
+#include "../include/training.cuh"
 #include "tile.cuh"
 
 // As in shape.py.
@@ -36,35 +37,35 @@ struct Job {
   const Row* data;
   Quad* gradients;  // (networks, training chunks, quads)
   double* squares;  // (networks, chunks)
-  Row* far_rooms;
+  Row* global_scratch;
   Network network;
 };
 
 constexpr int ROW_QUADS = sizeof(Row) / sizeof(Quad);
 
-template <bool NEAR>
+template <bool TO_SHARED>
 __device__ void copy(Quad* to, const Quad* from, int count) {
   for (int i = threadIdx.x; i < count; i += blockDim.x) {
-    if constexpr (NEAR) UNROLLED(half, sizeof(Quad) / 16)
+    if constexpr (TO_SHARED) UNROLLED(half, sizeof(Quad) / 16)
       copy_async<16>((uint4*)(to + i) + half, (const uint4*)(from + i) + half, true);
     else to[i] = from[i];
   }
 }
 
 // Zeros, and the biases' rows of ones.
-__device__ void prepare(const Network& network, Row* room) {
+__device__ void prepare(const Network& network, Row* scratch) {
   for (Index i = threadIdx.x; i < network.all_rows * Index(ROW_QUADS); i += blockDim.x)
-    ((Quad*)room)[i] = {};
+    ((Quad*)scratch)[i] = {};
   __syncthreads();
   if (threadIdx.x >= TILE) return;
-  room[network.layers[0].space.inputs + network.features].at[threadIdx.x] = 1;
+  scratch[network.layers[0].space.inputs + network.features].at[threadIdx.x] = 1;
   for (int i = 0; i < network.depth; ++i) {
     const int inputs = i ? network.layers[i - 1].width : network.features;
-    room[network.layers[i].main.inputs + inputs].at[threadIdx.x] = 1;
+    scratch[network.layers[i].main.inputs + inputs].at[threadIdx.x] = 1;
   }
 }
 
-__device__ void take_chunk(const Job& job, int slot, const Quad* weights, int chunk, Row* room,
+__device__ void take_chunk(const Job& job, int slot, const Quad* weights, int chunk, Row* scratch,
                            bool alone) {
   const Network& network = job.network;
   const int learning = job.training.chunks, chunks = learning + job.held_out.chunks;
@@ -78,16 +79,16 @@ __device__ void take_chunk(const Job& job, int slot, const Quad* weights, int ch
   double squares = 0;
   for (Index tile = first; tile < min(first + job.chunk_tiles, last); ++tile) {
     const int quads = network.tile_rows * ROW_QUADS;
-    copy<NEAR_UNITS>((Quad*)room, (const Quad*)job.data + tile * quads, quads);
+    copy<SHARED_UNITS>((Quad*)scratch, (const Quad*)job.data + tile * quads, quads);
     commit_copies();
     await_copies<0>();
     __syncthreads();
     const bool adds = tile > (alone ? 0 : first);
     const int log_strips = tile + 1 < last ? __ffs(TILE / 16) - 1 : set.last_log_strips;
-    squares += Tile{network, room, weights->at, gradient->at, adds, log_strips}.run(learns);
+    squares += Tile{network, scratch, weights->at, gradient->at, adds, log_strips}.run(learns);
   }
   if (threadIdx.x + WARP < blockDim.x) return;
-  squares = sum_over(WARP, squares);
+  squares = warp_sum(squares);
   if (threadIdx.x % WARP == 0) job.squares[Index(slot) * chunks + chunk] = squares;
 }
 
@@ -100,8 +101,8 @@ __device__ Losses losses_of(const Job& job, int slot) {
     const double squares = job.squares[Index(slot) * chunks + chunk];
     loss += chunk < learning ? squares : 0, held += chunk < learning ? 0 : squares;
   }
-  loss = sum_over(WARP, loss) * job.training.share / 2;
-  held = sum_over(WARP, held) * job.held_out.share / 2;
+  loss = warp_sum(loss) * job.training.share / 2;
+  held = warp_sum(held) * job.held_out.share / 2;
   return {loss, chunks > learning ? held : loss};
 }
 
@@ -130,7 +131,7 @@ __device__ Losses advance(const Job& job, int slot, Quad* state, Index count, in
     UNROLLED(j, AT_ONCE) UNROLLED(i, 4) gradient.at[i] += some[j].at[i];
   }
   const Losses losses = losses_of(job, slot);
-  UNROLLED(i, 4) gradient.at[i] = sum_over(ways, gradient.at[i]) * REAL(job.training.share);
+  UNROLLED(i, 4) gradient.at[i] = warp_sum(gradient.at[i], ways) * REAL(job.training.share);
   if (lane != quad * ways || before.idle >= job.patience) return losses;
 
   if (losses.held_out < before.best_held_loss) plane(KEPT) = weights;
@@ -165,10 +166,10 @@ train(const Quad* record, Index record_quads, Quad* state, Index count, Progress
   __syncthreads();
   const Job& job = *(const Job*)shared;
   const int quads = job.network.quads, rows = job.network.all_rows;
-  Row* const room = NEAR_UNITS ? (Row*)(shared + record_quads)
-                                 : job.far_rooms + Index(blockIdx.x) * rows;
-  Quad* const near_weights = (Quad*)(room + rows);
-  prepare(job.network, room);
+  Row* const scratch = SHARED_UNITS ? (Row*)(shared + record_quads)
+                                    : job.global_scratch + Index(blockIdx.x) * rows;
+  Quad* const shared_weights = (Quad*)(scratch + rows);
+  prepare(job.network, scratch);
 
   const unsigned chunks = job.training.chunks + job.held_out.chunks;
   const unsigned warps = (quads * job.ways + WARP - 1) / WARP;  // for each network
@@ -184,11 +185,12 @@ train(const Quad* record, Index record_quads, Quad* state, Index count, Progress
       const Quad* const weights = state + Index(slot) * quads;
       if (i == my_chunks.first || chunk == 0) {
         await_copies<0>();  // of a network that had stopped
-        if (NEAR_WEIGHTS) copy<true>(near_weights, weights, quads);
+        if (SHARED_WEIGHTS) copy<true>(shared_weights, weights, quads);
         commit_copies();
         going = before[slot].idle < job.patience;
       }
-      if (going) take_chunk(job, slot, NEAR_WEIGHTS ? near_weights : weights, chunk, room, alone);
+      if (going)
+        take_chunk(job, slot, SHARED_WEIGHTS ? shared_weights : weights, chunk, scratch, alone);
     }
     barrier.arrive();
     barrier.wait();

@@ -9,14 +9,14 @@ from warpfit.ops.tiling import add_splits
 from warpfit.runtime.device import spec_for
 
 
-def rescale(values: Tensor, above: Tensor, below: Tensor, rule: FactorUpdate) -> None:
+def rescale(values: Tensor, numerator: Tensor, denominator: Tensor, rule: FactorUpdate) -> None:
     """The multiplicative update, from the two sums of `gradient_parts`."""
     if (spec := spec_for(values)) is None:
-        reference.rescale(values, add_splits(above), add_splits(below), rule)
+        reference.rescale(values, add_splits(numerator), add_splits(denominator), rule)
     else:
         from warpfit.ops.nmf_update import gpu
 
-        gpu.rescale(values, above, below, rule, spec)
+        gpu.rescale(values, numerator, denominator, rule, spec)
 
 
 def least_squares(

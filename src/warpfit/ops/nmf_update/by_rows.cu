@@ -1,14 +1,15 @@
 // Coordinate descent where each row has its own normal matrix. It follows `descend` in
 // reference.py. Macros: those of row_step.cuh, REAL and DEAD.
 
+#include "../include/common.cuh"
 #include "../row_step/row_step.cuh"
 
 // `products` and `row_grams` are of the other factor's units, whose lengths `other_gram` gives.
-// `wide` takes the new values too, and `slopes` is (models, 2, size).
+// `wide` takes the new values too, and `norms` is (models, 2, size).
 extern "C" __global__ void __launch_bounds__(THREADS)
 by_rows(REAL* __restrict__ values, const REAL* __restrict__ products,
         const double* __restrict__ other_gram, const double* __restrict__ row_grams,
-        double* __restrict__ wide, double* __restrict__ slopes, Index models, Index size,
+        double* __restrict__ wide, double* __restrict__ norms, Index models, Index size,
         Index rank, Index gram_count, Index passes, double scale, double l1, double l2,
         double relaxation) {
   const Place place = place_among(models, size);
@@ -37,11 +38,11 @@ by_rows(REAL* __restrict__ values, const REAL* __restrict__ products,
   OWNED(a, r) if (r < rank && place.inside) {
     // A component whose partner is zero stays as it is, so that the partner can return.
     const bool alive = lengths[r] * lengths[r] + l2 > DEAD;
-    if (alive) free += before[a] > 0 ? abs(row.slope[a]) : max(row.slope[a], 0.0);
+    if (alive) free += before[a] > 0 ? abs(row.gradient[a]) : max(row.gradient[a], 0.0);
     const REAL value = !alive ? before[a] : row.target[a] > 0 ? row.values[a] : 0;
     wide[cell(r)] = values[cell(r)] = value;
   }
   free = team_sum(free), targets = team_sum(targets);
   if (place.inside && lane() < 2)
-    slopes[(2 * model + lane()) * size + place.row] = lane() ? targets : free;
+    norms[(2 * model + lane()) * size + place.row] = lane() ? targets : free;
 }

@@ -1,6 +1,5 @@
 """Coordinate descent on a tile of rows at once, with a row in each lane."""
 
-from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor
 from warpfit.ops.nmf_update.factor import DEAD, Factor, FactorUpdate
 from warpfit.runtime.cpu.jit import compiled, inner
 from warpfit.runtime.cpu.lanes import WIDTH, if_greater, larger, load, store, total, zeros
-from warpfit.runtime.cpu.threads import share
+from warpfit.runtime.cpu.threads import for_each
 
 _TILE = 4 * WIDTH
 _WORK_A_PIECE = 1 << 23
@@ -19,7 +18,7 @@ _VALUES, _TARGETS, _OLD, _FIRST, _LAST = range(5)  # the planes of `work (5, ran
 
 
 @inner()
-def _slope(work: Any, normal: Any, k: int, plane: int) -> None:
+def _gradient(work: Any, normal: Any, k: int, plane: int) -> None:
     """Of component k. Four sums side by side hide the latency of each."""
     a, b = load(work, (_TARGETS, k, 0)), load(work, (_TARGETS, k, WIDTH))
     c, d = load(work, (_TARGETS, k, 2 * WIDTH)), load(work, (_TARGETS, k, 3 * WIDTH))
@@ -76,7 +75,7 @@ def descend_rows(factor: Any, targets: Any, gram: Any, rule: Any, span: Any) -> 
             normal[k, j] = gram[k, j] + (l2 if j == k else 0)
         roots[k] = np.sqrt(normal[k, k]) if normal[k, k] > DEAD else 0
     for start in range(first, stop, _TILE):
-        count, slopes, sums = min(stop - start, _TILE), zeros(work), zeros(work)
+        count, violations, sums = min(stop - start, _TILE), zeros(work), zeros(work)
         for k in range(rank):
             for i in range(0, _TILE, WIDTH):
                 if i + WIDTH <= count:
@@ -94,11 +93,11 @@ def descend_rows(factor: Any, targets: Any, gram: Any, rule: Any, span: Any) -> 
                 store(work, (_TARGETS, k, i), target - l1)
                 sums += target
 
-        for turn in range(passes + 2):  # the first and the last only take slopes
+        for turn in range(passes + 2):  # the first and the last only take gradients
             for k in range(rank):
                 if not roots[k]:
                     continue
-                _slope(work, normal, k, _LAST if turn else _FIRST)
+                _gradient(work, normal, k, _LAST if turn else _FIRST)
                 inverse = 1 / normal[k, k]
                 for i in range(0, _TILE if turn <= passes else 0, WIDTH):
                     value = load(work, (_VALUES, k, i))
@@ -106,15 +105,15 @@ def descend_rows(factor: Any, targets: Any, gram: Any, rule: Any, span: Any) -> 
                         moved = value + load(work, (_LAST, k, i)) * inverse
                         store(work, (_VALUES, k, i), larger(moved, 0))
                     else:
-                        slope = load(work, (_FIRST, k, i))
-                        slopes += larger(slope, if_greater(value, 0, 0 - slope, 0))
+                        gradient = load(work, (_FIRST, k, i))
+                        violations += larger(gradient, if_greater(value, 0, 0 - gradient, 0))
         for i in range(0, count, WIDTH):
             _stretch(work, roots, i, stretch)
         for k in range(rank):
             row = factor[k, start:]
             for i in range(count):
                 row[i] = work[_VALUES, k, i]
-        free, whole = free + total(slopes), whole + total(sums)
+        free, whole = free + total(violations), whole + total(sums)
     return free, whole
 
 
@@ -125,13 +124,11 @@ def descend(own: Factor, gram: Tensor, targets: Tensor, rule: FactorUpdate) -> N
     each = max(_WORK_A_PIECE // work_a_row // _TILE, 1) * _TILE
     sums = np.zeros((models, len(range(0, size, each)), 2))
 
-    def work(pieces: Iterator[tuple[int, int]]) -> None:
-        for m, first in pieces:
-            span = first, min(first + each, size), 0
-            sums[m, first // each] = descend_rows(
-                values[m], wanted[m], grams[m], rule.of_descent, span
-            )
+    def work(piece: tuple[int, int]) -> None:
+        m, first = piece
+        span = first, min(first + each, size), 0
+        sums[m, first // each] = descend_rows(values[m], wanted[m], grams[m], rule.of_descent, span)
 
     threads = min(torch.get_num_threads(), models * size * work_a_row // _WORK_A_PIECE)
-    share(work, product(range(models), range(0, size, each)), threads)
+    for_each(work, product(range(models), range(0, size, each)), threads)
     own.gradient_norms.numpy()[:] = sums.sum(1)

@@ -31,8 +31,8 @@ class Factor(NamedTuple):
     values: Tensor  # (models, rank, size)
     units: Tensor  # each component at length 1, or 0
     gram: Tensor  # (models, rank, rank) in float64
-    # (models, 2) in float64, from before the last descent: the summed size of the slopes that no
-    # bound blocks, and of the products that they came from.
+    # (models, 2) in float64, from before the last descent: the 1-norms of the projected gradient
+    # and of the products that it came from.
     gradient_norms: Tensor
 
     @staticmethod

@@ -9,7 +9,7 @@ from warpfit.ops.als_update.gpu import normalise
 from warpfit.ops.nmf_update.config import MOST_THREADS, Plan
 from warpfit.ops.nmf_update.factor import DEAD, SHRINK, Factor, FactorUpdate
 from warpfit.ops.row_step import config as rows
-from warpfit.ops.tiling import ceil_div
+from warpfit.ops.tiling import WARP, ceil_div
 from warpfit.runtime.cuda import nvrtc
 from warpfit.runtime.device import DeviceSpec
 
@@ -17,20 +17,20 @@ _FINISHERS, _PIECE, _ACROSS = 256, 16, 16
 
 
 def rescale(
-    values: Tensor, above: Tensor, below: Tensor, rule: FactorUpdate, spec: DeviceSpec
+    values: Tensor, numerator: Tensor, denominator: Tensor, rule: FactorUpdate, spec: DeviceSpec
 ) -> None:
     models, rank, size = values.shape
-    source, shared = Path(__file__).with_name("rescale.cu"), int(below.shape != above.shape)
-    real = nvrtc.C_TYPES[values.dtype]
+    source, real = Path(__file__).with_name("rescale.cu"), nvrtc.C_TYPES[values.dtype]
+    shared = int(denominator.shape != numerator.shape)
     module = nvrtc.module(
         source, spec.capability, REAL=real, SHARED=shared, SHRINK=SHRINK, THREADS=sums.THREADS
     )
-    block = sums.block_for(len(above))
+    block = sums.block_for(len(numerator))
     module.launch(
         "rescale",
         (models * rank * ceil_div(size, block[0]),),
         block,
-        *(values, above, below, len(above), above.stride(0), size),
+        *(values, numerator, denominator, len(numerator), numerator.stride(0), size),
         *map(float, (rule.l1, rule.l2, rule.step, rule.power, rule.least)),
         pdl=True,
     )
@@ -62,12 +62,12 @@ def least_squares(
         SHRINK=SHRINK,
     )
     gram_parts = products.new_empty(models, plan.blocks, plan.padded, plan.padded)
-    slope_parts = own.gradient_norms.new_empty(models, plan.blocks, plan.threads // 32, 2)
+    norm_parts = own.gradient_norms.new_empty(models, plan.blocks, plan.threads // WARP, 2)
     module.launch(
         "update",
         (plan.blocks, models),
         (plan.threads,),
-        *(own.values, products, other.gram, gram_parts, slope_parts, rank, size, rule.passes),
+        *(own.values, products, other.gram, gram_parts, norm_parts, rank, size, rule.passes),
         *map(float, (scale, rule.l1, rule.l2, rule.step, rule.least)),
         shared=plan.shared_memory(products.itemsize),
         pdl=True,
@@ -76,8 +76,8 @@ def least_squares(
         "finish",
         (ceil_div(size, _PIECE * _FINISHERS) + ceil_div(rank, _ACROSS) + 1, rank, models),
         (_FINISHERS,),
-        *(own.values, gram_parts, slope_parts, own.units, own.gram, own.gradient_norms),
-        *(rank, size, plan.blocks, plan.threads // 32),
+        *(own.values, gram_parts, norm_parts, own.units, own.gram, own.gradient_norms),
+        *(rank, size, plan.blocks, plan.threads // WARP),
     )
 
 
@@ -93,17 +93,17 @@ def by_rows(
 ) -> None:
     models, rank, size = own.values.shape
     source, real = Path(__file__).with_name("by_rows.cu"), nvrtc.C_TYPES[products.dtype]
-    wide, slopes = own.gram.new_empty(models, rank, size), own.gram.new_empty(models, 2, size)
+    wide, norms = own.gram.new_empty(models, rank, size), own.gram.new_empty(models, 2, size)
     nvrtc.module(source, spec.capability, REAL=real, DEAD=DEAD, **teams.macros).launch(
         "by_rows",
         (teams.blocks(models * size),),
         (teams.threads,),
-        *(own.values, products, other.gram, row_grams, wide, slopes),
+        *(own.values, products, other.gram, row_grams, wide, norms),
         *(models, size, rank, row_grams.shape[1], rule.passes),
         *map(float, (scale, rule.l1, rule.l2, rule.step)),
         shared=teams.shared_memory(rank),
     )
-    torch.sum(slopes, 2, out=own.gradient_norms)
+    torch.sum(norms, 2, out=own.gradient_norms)
     lengths = own.gram.new_empty(models, rank, 1)
     normalise(wide, (own.units, lengths, own.gram), als_config.plan(models, rank, size, spec))
     own.gram.mul_(lengths * lengths.mT)

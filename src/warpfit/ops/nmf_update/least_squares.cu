@@ -3,25 +3,20 @@
 // A team of LANES holds EACH rows of the factor, and member m has the components m, m + LANES and
 // so on, SPAN of them. Neighbouring lanes are in different teams, so they read the same part of the
 // normal matrix, which shared memory serves at twice the rate. Each equation is divided by its
-// diagonal, so a slope is also the step that would bring it to zero.
+// diagonal, so a gradient is also the step that would bring it to zero.
 
-#include "../early_launch.cuh"
+#include "../include/common.cuh"
+#include "../include/programmatic_dependent_launch.cuh"
 #include "rescale.cuh"
 
-#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
-
-using Index = long long;
-
-constexpr int WARP = 32, TEAMS = WARP / LANES;
+constexpr int TEAMS = WARP / LANES;
 constexpr int RANK = LANES * SPAN;
 constexpr int WIDTH = 16 / sizeof(REAL), VECTORS = (SPAN + WIDTH - 1) / WIDTH;
 constexpr int SIDE = (RANK + 3) / 4, PADDED = 4 * SIDE;  // the Gram matrix, in patches of 4 x 4
 constexpr int PATCHES = SIDE * (SIDE + 1) / 2;           // on and above its diagonal
 
 template <int COUNT>
-struct alignas(16) Run {
-  REAL at[COUNT];
-};
+using Run = AlignedVector<REAL, COUNT, 16>;
 struct Shared {
   Run<WIDTH> normal[RANK][VECTORS][LANES];
   REAL diagonal[PADDED], root[PADDED], inverse[PADDED];  // of its diagonal
@@ -50,9 +45,9 @@ __device__ __forceinline__ void entries(Index first_row, Index rank, Index size,
   }
 }
 
-// For each component in turn, its holder says how far it `moves`, and the team's slopes follow.
+// For each component in turn, its holder says how far it `moves`, and the team's gradients follow.
 template <typename Move>
-__device__ __forceinline__ void sweep(const Shared& shared, int rank, Rows& slopes, Move moves) {
+__device__ __forceinline__ void sweep(const Shared& shared, int rank, Rows& gradients, Move moves) {
   const int member = threadIdx.x % WARP / TEAMS, team = threadIdx.x % TEAMS;
   __syncwarp();  // or the compiler holds the whole matrix in registers between sweeps
   UNROLLED(a, SPAN) {
@@ -62,48 +57,50 @@ __device__ __forceinline__ void sweep(const Shared& shared, int rank, Rows& slop
       REAL move[EACH];
       UNROLLED(r, EACH) {
         move[r] = moves(r, a, member == holder);
-        if (LANES > 1) move[r] = __shfl_sync(~0u, move[r], holder * TEAMS + team);
+        if (LANES > 1) move[r] = __shfl_sync(FULL_MASK, move[r], holder * TEAMS + team);
       }
       UNROLLED(v, VECTORS) {
         const Run<WIDTH> normal = shared.normal[a * LANES + holder][v][member];
         UNROLLED(j, WIDTH) UNROLLED(r, v * WIDTH + j < SPAN ? EACH : 0)
-          slopes[r][v * WIDTH + j] -= move[r] * normal.at[j];
+          gradients[r][v * WIDTH + j] -= move[r] * normal.at[j];
       }
     }
   }
 }
 
-// Rows at `values` with these slopes take several passes, and then stretch their whole step.
-__device__ __forceinline__ void descend(const Shared& shared, int rank, Rows& values, Rows& slopes,
-                                        int passes, REAL stretch) {
+// Rows at `values` with these gradients take several passes, and then stretch their whole step.
+__device__ __forceinline__ void descend(const Shared& shared, int rank, Rows& values,
+                                        Rows& gradients, int passes, REAL stretch) {
   const int member = threadIdx.x % WARP / TEAMS;
   Rows olds, firsts;
-  UNROLLED(r, EACH) UNROLLED(a, SPAN) firsts[r][a] = slopes[r][a], olds[r][a] = values[r][a];
+  UNROLLED(r, EACH) UNROLLED(a, SPAN) firsts[r][a] = gradients[r][a], olds[r][a] = values[r][a];
 #pragma unroll 1
   for (int pass = 0; pass < passes; ++pass) {
-    sweep(shared, rank, slopes, [&](int r, int a, bool mine) {
-      const REAL move = fmax(slopes[r][a], -values[r][a]);
+    sweep(shared, rank, gradients, [&](int r, int a, bool mine) {
+      const REAL move = fmax(gradients[r][a], -values[r][a]);
       if (mine) values[r][a] += move;
       return move;
     });
   }
 
   // Clipping at zero may spoil a stretched step, so a row keeps it only if it gains half of what it
-  // should. Slopes are linear along the step, which gives all of the gain but the square term of
+  // should. Gradients are linear along the step, which gives all of the gain but the square term of
   // the clipping. Cauchy-Schwarz bounds that, and spares a sweep.
   const REAL needed = stretch * (2 - stretch) / 2;
   UNROLLED(r, EACH) {
     REAL margin = 0, length = 0, stretched[SPAN];
     UNROLLED(a, SPAN) {
-      const REAL step = values[r][a] - olds[r][a], first = firsts[r][a], last = slopes[r][a];
+      const REAL step = values[r][a] - olds[r][a], first = firsts[r][a], last = gradients[r][a];
       const REAL far = olds[r][a] + stretch * step, there = first + stretch * (last - first);
       const REAL clip = fmax(-far, REAL(0)), root = shared.root[a * LANES + member];
       const REAL gain = step * (stretch * (first + there) - needed * (first + last));
       margin += root * root * (gain + 2 * clip * there), length += root * clip;
       stretched[a] = far + clip;
     }
-    for (int gap = TEAMS; gap < WARP; gap *= 2)
-      margin += __shfl_xor_sync(~0u, margin, gap), length += __shfl_xor_sync(~0u, length, gap);
+    for (int gap = TEAMS; gap < WARP; gap *= 2) {
+      margin += __shfl_xor_sync(FULL_MASK, margin, gap);
+      length += __shfl_xor_sync(FULL_MASK, length, gap);
+    }
     UNROLLED(a, SPAN) if (margin >= length * length) values[r][a] = stretched[a];
   }
 }
@@ -122,7 +119,7 @@ __device__ __forceinline__ void add_gram(const Shared& shared, Run<4>* gram, boo
       UNROLLED(i, 4) UNROLLED(j, 4) sums[i].at[j] += a.at[i] * b.at[j];
     }
     for (int gap = 1; gap < slices; gap *= 2)
-      UNROLLED(i, 4) UNROLLED(j, 4) sums[i].at[j] += __shfl_xor_sync(~0u, sums[i].at[j], gap);
+      UNROLLED(i, 4) UNROLLED(j, 4) sums[i].at[j] += __shfl_xor_sync(FULL_MASK, sums[i].at[j], gap);
     if (number >= PATCHES || slice > 0) continue;
     Run<4>* const totals = gram + 4 * down * SIDE + across;
     if (!first) UNROLLED(i, 4) UNROLLED(j, 4) sums[i].at[j] += totals[i * SIDE].at[j];
@@ -161,10 +158,10 @@ __device__ __forceinline__ void stage(Shared& shared, const double* gram, int ra
 }
 
 // Grid (blocks, models). `products` were taken with the other factor's unit components. Each block
-// leaves its part of the new Gram matrix, and each warp its part of the Factor's `slopes`.
+// leaves its part of the new Gram matrix, and each warp its part of `gradient_norms`.
 extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1)
 update(REAL* factor, const REAL* products, const double* other_gram, REAL* gram_parts,
-       double* slope_parts, Index rank, Index size, Index passes, double scale,
+       double* norm_parts, Index rank, Index size, Index passes, double scale,
        double l1, double l2, double step, double least) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
@@ -186,27 +183,28 @@ update(REAL* factor, const REAL* products, const double* other_gram, REAL* gram_
   REAL violation = 0, magnitude = 0;
   for (bool first = true; first_row < size; first = false) {
     __syncthreads();  // the normal matrix is ready, and the tile is free
-    Rows slopes;
+    Rows gradients;
     unsigned repelled[EACH] = {};  // a bit for each entry whose best value is 0 in any case
     UNROLLED(r, EACH) UNROLLED(a, SPAN) {
       const int k = a * LANES + member;
       targets[r][a] *= shared.weight[k];
-      slopes[r][a] = (DESCEND ? targets[r][a] : 0) - REAL(l1) * shared.inverse[k];
-      repelled[r] |= (slopes[r][a] <= 0 && shared.inverse[k] > 0) << a;
+      gradients[r][a] = (DESCEND ? targets[r][a] : 0) - REAL(l1) * shared.inverse[k];
+      repelled[r] |= (gradients[r][a] <= 0 && shared.inverse[k] > 0) << a;
       magnitude += shared.diagonal[k] * targets[r][a];
     }
-    sweep(shared, rank, slopes, [&](int r, int a, bool) { return values[r][a]; });
+    sweep(shared, rank, gradients, [&](int r, int a, bool) { return values[r][a]; });
 
     if constexpr (DESCEND) {
       UNROLLED(r, EACH) UNROLLED(a, SPAN) {
-        const REAL free = values[r][a] > 0 ? fabs(slopes[r][a]) : fmax(slopes[r][a], REAL(0));
+        const REAL free = values[r][a] > 0 ? fabs(gradients[r][a]) : fmax(gradients[r][a], REAL(0));
         violation += shared.diagonal[a * LANES + member] * free;
       }
-      descend(shared, rank, values, slopes, passes, step);
+      descend(shared, rank, values, gradients, passes, step);
     }
     entries(first_row, rank, size, [&](int r, int a, Index place, bool inside) {
       REAL& value = values[r][a];
-      if constexpr (!DESCEND) value = rescaled(value, targets[r][a], -slopes[r][a], step, 1, least);
+      if constexpr (!DESCEND)
+        value = rescaled(value, targets[r][a], -gradients[r][a], step, 1, least);
       else if (repelled[r] >> a & 1) value = 0;
       if (inside) factor[place] = value;
       ((REAL*)shared.tile[own_row() + r * TEAMS])[a * LANES + member] = value;
@@ -219,9 +217,9 @@ update(REAL* factor, const REAL* products, const double* other_gram, REAL* gram_
 
   UNROLLED(i, 2) {
     double total = i ? magnitude : violation;
-    for (int gap = WARP / 2; gap; gap /= 2) total += __shfl_xor_sync(~0u, total, gap);
+    total = warp_sum(total);
     const Index warp = (block * blockDim.x + threadIdx.x) / WARP;
-    if (threadIdx.x % WARP == 0) slope_parts[2 * warp + i] = total;
+    if (threadIdx.x % WARP == 0) norm_parts[2 * warp + i] = total;
   }
 }
 
@@ -233,7 +231,7 @@ __device__ double column_sum(const Part* parts, Index pitch, int count) {
   double sum = 0;
 #pragma unroll 8
   for (int i = threadIdx.x / COLUMNS; i < count; i += FINISHERS / COLUMNS) sum += parts[i * pitch];
-  for (int gap = COLUMNS; gap < WARP; gap *= 2) sum += __shfl_xor_sync(~0u, sum, gap);
+  for (int gap = COLUMNS; gap < WARP; gap *= 2) sum += __shfl_xor_sync(FULL_MASK, sum, gap);
   if (threadIdx.x % WARP < COLUMNS) by_warp[threadIdx.x / WARP][column] = sum;
   __syncthreads();
   sum = 0;
@@ -242,11 +240,11 @@ __device__ double column_sum(const Part* parts, Index pitch, int count) {
 }
 
 // Grid (pieces of the size + pieces of the rank + 1, rank, models), for three jobs: the unit
-// components (PIECE entries for each thread), the Gram matrix (ACROSS for each block), and slopes.
+// components (PIECE entries for each thread), the Gram matrix (ACROSS for each block), and norms.
 extern "C" __global__ void __launch_bounds__(FINISHERS)
-finish(const REAL* factor, const REAL* gram_parts, const double* slope_parts, REAL* units,
-       double* gram, double* slopes, Index rank, Index size, Index blocks, Index warps) {
-  follow_previous_kernel();  // for the next one: launching this one early gains nothing
+finish(const REAL* factor, const REAL* gram_parts, const double* norm_parts, REAL* units,
+       double* gram, double* norms, Index rank, Index size, Index blocks, Index warps) {
+  follow_previous_kernel();  // for the next one: PDL gains nothing for this one
   const Index k = blockIdx.y, model = blockIdx.z;
   const int pieces = gridDim.x - (rank + ACROSS - 1) / ACROSS - 1;
   gram_parts += (model * blocks * PADDED + k) * PADDED;
@@ -267,7 +265,7 @@ finish(const REAL* factor, const REAL* gram_parts, const double* slope_parts, RE
     if (j < rank && threadIdx.x < ACROSS) gram[k * rank + j] = gram[j * rank + k] = sum;
   } else if (k == 0) {
     const int count = blocks * warps;
-    const double sum = column_sum<2>(slope_parts + 2 * model * count + threadIdx.x % 2, 2, count);
-    if (threadIdx.x < 2) slopes[2 * model + threadIdx.x] = sum;
+    const double sum = column_sum<2>(norm_parts + 2 * model * count + threadIdx.x % 2, 2, count);
+    if (threadIdx.x < 2) norms[2 * model + threadIdx.x] = sum;
   }
 }

@@ -5,15 +5,15 @@ from warpfit.ops.nmf_update.factor import DEAD, SHRINK, Factor, FactorUpdate
 from warpfit.ops.row_step.reference import row_step, times
 
 
-def rescale(values: Tensor, above: Tensor, below: Tensor, rule: FactorUpdate) -> None:
+def rescale(values: Tensor, numerator: Tensor, denominator: Tensor, rule: FactorUpdate) -> None:
     if rule.l1 or rule.l2:
-        below = below + rule.l1 + rule.l2 * values
-    ratio = (above / below).masked_fill_(below == 0, 1)
+        denominator = denominator + rule.l1 + rule.l2 * values
+    ratio = (numerator / denominator).masked_fill_(denominator == 0, 1)
     if rule.power != 1:
         ratio.pow_(rule.power)
     if rule.step != 1:
         ratio = torch.maximum(rule.step * ratio + (1 - rule.step), ratio.clamp(max=SHRINK))
-    zeros = torch.minimum(values, above) == 0
+    zeros = torch.minimum(values, numerator) == 0
     values.mul_(ratio).clamp_(min=rule.least).masked_fill_(zeros, 0)
 
 
@@ -22,9 +22,9 @@ def descend(own: Factor, normal: Tensor, targets: Tensor, rule: FactorUpdate) ->
     if rule.l2:
         normal = normal.diagonal_scatter(normal.diagonal(0, 2, 3) + rule.l2, 0, 2, 3)
     rows, wanted = own.values.mT.double(), targets.mT.double() - rule.l1
-    slopes = wanted - times(normal, rows)
+    gradients = wanted - times(normal, rows)
     alive = (normal.diagonal(0, 2, 3) > DEAD).any(1, keepdim=True)
-    free = slopes.abs().where(rows > 0, slopes.clamp(min=0)) * alive
+    free = gradients.abs().where(rows > 0, gradients.clamp(min=0)) * alive
     own.gradient_norms.copy_(torch.stack([free.sum((1, 2)), targets.sum((1, 2))], 1))
     moved, _ = row_step(
         normal, wanted, rows, nonnegative=True, relaxation=rule.step, damping=0, passes=rule.passes

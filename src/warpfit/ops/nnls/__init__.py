@@ -11,26 +11,27 @@ LARGEST_RANK = 1024  # for the kernel, whose rows leave the registers from about
 
 def nnls(
     normal: Tensor,
-    slope: Tensor,
+    gradient: Tensor,
     current: Tensor,
     inverse: Tensor,
     passes: int,
     settled: float = SETTLED,
 ) -> Tensor:
-    """A step d ≥ −current that raises 2 slope·d − d·normal·d, for each row. All is float64.
+    """A step d ≥ −current that raises 2 gradient·d − d·normal·d, for each row. All is float64.
 
-    `slope` and `current` are `(models, rows, rank)`. `normal` is `(models, 1 or rows, rank, rank)`,
-    and `inverse` holds the reciprocals of its diagonals, or less. A row makes up to `passes`,
-    and stops once one moves it by less than `settled` of its whole step, in squares.
+    `gradient` and `current` are `(models, rows, rank)`. `normal` is
+    `(models, 1 or rows, rank, rank)`, and `inverse` holds the reciprocals of its diagonals, or
+    less. A row makes up to `passes`, and stops once one moves it by less than `settled` of its
+    whole step, in squares.
     """
-    arrays = [part.contiguous() for part in (normal, slope, current, inverse)]
-    spec = spec_of(slope.device)
-    if spec is not None and slope.shape[2] <= LARGEST_RANK:
+    arrays = [part.contiguous() for part in (normal, gradient, current, inverse)]
+    spec = spec_of(gradient.device)
+    if spec is not None and gradient.shape[2] <= LARGEST_RANK:
         from warpfit.ops.nnls import gpu
 
         return gpu.nnls(*arrays, passes=passes, settled=settled, spec=spec)
-    if slope.is_cpu:
+    if gradient.is_cpu:
         from warpfit.ops.nnls import cpu
 
         return cpu.nnls(*arrays, passes=passes, settled=settled)
-    return reference.nnls(normal, slope, current, inverse, passes, settled)
+    return reference.nnls(normal, gradient, current, inverse, passes, settled)

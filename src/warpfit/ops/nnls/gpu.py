@@ -2,7 +2,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from warpfit.ops.tiling import ceil_div
+from warpfit.ops.tiling import WARP, ceil_div
 from warpfit.runtime.cuda import nvrtc
 from warpfit.runtime.device import DeviceSpec
 
@@ -11,11 +11,11 @@ _WARPS = 4
 
 
 def nnls(*arrays: Tensor, passes: int, settled: float, spec: DeviceSpec) -> Tensor:
-    normal, slope = arrays[:2]
-    models, rows, rank = slope.shape
-    span = ceil_div(rank, 32)
+    normal, gradient = arrays[:2]
+    models, rows, rank = gradient.shape
+    span = ceil_div(rank, WARP)
     module = nvrtc.module(_SOURCE, spec.capability, SPAN=span, WARPS=_WARPS)
-    step = slope.new_empty(slope.shape)
+    step = gradient.new_empty(gradient.shape)
     sizes = (models * rows, rows // normal.shape[1], rank, passes, settled)
-    module.launch("nnls", (ceil_div(sizes[0], _WARPS),), (32 * _WARPS,), *arrays, step, *sizes)
+    module.launch("nnls", (ceil_div(sizes[0], _WARPS),), (WARP * _WARPS,), *arrays, step, *sizes)
     return step

@@ -3,7 +3,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from warpfit.ops.tiling import ceil_div
+from warpfit.ops.tiling import WARP, ceil_div
 from warpfit.runtime.cuda import nvrtc
 from warpfit.runtime.device import DeviceSpec
 
@@ -19,7 +19,7 @@ def online_map(
     module.launch(
         "online_map",
         (min(ceil_div(len(units), _WARPS), spec.multiprocessors),),
-        (32 * _WARPS,),
+        (WARP * _WARPS,),
         *(units, places, x, schedule, winners, arrivals),
         *(len(units), len(x), x.shape[1]),
         cooperative=True,

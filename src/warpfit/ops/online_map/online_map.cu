@@ -4,12 +4,10 @@
 //
 // Macros: REAL, WARPS.
 
-#include "../barrier.cuh"
+#include "../include/common.cuh"
+#include "../include/barrier.cuh"
 
-using Index = long long;
 using Key = unsigned long long;  // a squared distance as a float, then the unit
-
-constexpr int WARP = 32;
 
 // `winners` has a key for each sample, with all bits set at first.
 extern "C" __global__ void __launch_bounds__(WARPS * WARP, 1)
@@ -38,8 +36,7 @@ online_map(REAL* __restrict__ units, const REAL* __restrict__ places, const REAL
         weights[k] = moved;
         square += (ahead[k] - moved) * (ahead[k] - moved);
       }
-      for (int reach = WARP / 2; reach > 0; reach /= 2)
-        square += __shfl_xor_sync(~0u, square, reach);
+      square = warp_sum(square);
       best = min(best, Key(__float_as_uint(square)) << 32 | unit);
     }
     if (next == samples) break;

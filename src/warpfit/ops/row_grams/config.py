@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import torch
 
-from warpfit.ops.tiling import ceil_div
+from warpfit.ops.tiling import WARP, ceil_div
 from warpfit.runtime.device import DeviceSpec
 
 LARGEST_RANK = 64  # a slice's sums must fit a warp's registers
@@ -21,6 +21,9 @@ def rounding_for(dtype: torch.dtype) -> tuple[float, float]:
     second is left of an entry of the diagonal, the slice is summed over its observed cells instead.
     """
     return 2 * torch.finfo(dtype).eps, 1e-4 if dtype == torch.float64 else 1 / 32
+
+
+FLOAT64_ROUNDING = rounding_for(torch.float64)  # for compiled loops
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ def plan(words: tuple[int, ...], most: int, models: int, rank: int, spec: Device
     wanted = spec.multiprocessors * (96 if bands <= 4 else 32)
     splits = min(max(wanted // (models * words[0]), 1), ceil_div(length + most, _LEAST_WORK))
     run = min(ceil_div(length, splits), _LONGEST_RUN)
-    run = 32 * ceil_div(run, 32)
+    run = WARP * ceil_div(run, WARP)
     return Plan(spec.capability, bands, run, ceil_div(length, run))
 
 

@@ -1,6 +1,6 @@
 """Sums along each fibre first, so that a marked cell costs one addition for each pair."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
@@ -13,7 +13,7 @@ from warpfit.ops.row_grams.marks import WORD, Marks
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.cpu.jit import compiled, inner
 from warpfit.runtime.cpu.lanes import WIDTH, load, store, zeros
-from warpfit.runtime.cpu.threads import share
+from warpfit.runtime.cpu.threads import for_each
 
 
 @inner()
@@ -92,10 +92,10 @@ def row_grams(
     words, of_missing = marks.arrays
     out, each = grams.new_empty(models, slices, rank, rank), ceil_div(slices * models, threads)
 
-    def work(pieces: Iterator[tuple[int, int]]) -> None:
-        for model, first in pieces:
-            part, own = slice(first, first + each), (array[model] for array in arrays)
-            slice_grams(words[part], of_missing[part], *own, rounding, out[model, part].numpy())
+    def work(piece: tuple[int, int]) -> None:
+        model, first = piece
+        part, own = slice(first, first + each), (array[model] for array in arrays)
+        slice_grams(words[part], of_missing[part], *own, rounding, out[model, part].numpy())
 
-    share(work, product(range(models), range(0, slices, each)), threads)
+    for_each(work, product(range(models), range(0, slices, each)), threads)
     return out

@@ -7,7 +7,7 @@ from torch import Tensor
 from warpfit.ops.row_grams.config import WARPS, Plan
 from warpfit.ops.row_grams.marks import Marks
 from warpfit.ops.sums import add_parts
-from warpfit.ops.tiling import ceil_div
+from warpfit.ops.tiling import WARP, ceil_div
 from warpfit.runtime.cuda import nvrtc
 
 _SOURCE = Path(__file__).with_name("row_grams.cu")
@@ -40,8 +40,8 @@ def row_grams(
     table = inner.new_empty(models, rows, shares, slots)
     module.launch(
         "tabulate",
-        (ceil_div(models * rows * 8, 32 * WARPS),),
-        (32 * WARPS,),
+        (ceil_div(models * rows * 8, WARP * WARPS),),
+        (WARP * WARPS,),
         *(inner.contiguous(), 0 if outer is None else outer.contiguous(), table),
         *(models, rank, length, fibres),
     )
@@ -51,7 +51,7 @@ def row_grams(
         module.launch(
             "row_grams",
             (ceil_div(plan.splits * models * slices, WARPS),),
-            (32 * WARPS,),
+            (WARP * WARPS,),
             *(marks.words, marks.of_missing, table, grams, earlier, parts),
             *(plan.splits, models, slices, fibres, words, length, rank, plan.run, grams.stride(0)),
             *(sum(1 << mode for mode in modes) for modes in (marks.modes, constant)),

@@ -7,14 +7,10 @@
 // (in a row of the table), WARPS, and OUTER (whether z has a factor for the fibre beside the one
 // along it).
 
-#include "../half_parts.cuh"
-#include "../warp_mma.cuh"
+#include "../include/common.cuh"
+#include "../include/half_parts.cuh"
+#include "../include/warp_mma.cuh"
 
-#define UNROLLED(name, count) _Pragma("unroll") for (int name = 0; name < (count); ++name)
-
-using Index = long long;
-
-constexpr int WARP = 32;
 constexpr int LIST = 128;  // cells. The tensor cores' truncation would show in a longer sum
 constexpr int PAIRS = (BANDS + 1) / 2;  // of bands: the 16 rows of a tile
 constexpr int PLANES = BANDS / SLOTS;
@@ -25,9 +21,7 @@ constexpr bool LOPSIDED = !WIDE && PAIRS == 1;
 constexpr int RESIDENT = BANDS <= (WIDE ? 1 : 3 - OUTER) ? 6 : 1;  // blocks
 
 // Lane 4g + t needs component g of each band, and finds them in share g of each plane.
-struct alignas(SLOTS * sizeof(REAL)) Share {
-  REAL at[SLOTS];
-};
+using Share = AlignedVector<REAL, SLOTS>;
 struct Row {
   Share shares[SHARES];
 };
@@ -122,9 +116,7 @@ struct Table {
 // `count` is rounded up to a whole product, and the list has zero rows up to there.
 __device__ __forceinline__ void add_cells(const unsigned* list, int count, const Table& table,
                                           Sums& totals) {
-  struct alignas(4 * DEPTH) Cells {
-    unsigned at[DEPTH];
-  };
+  using Cells = AlignedVector<unsigned, DEPTH>;
   const unsigned along = (1u << table.bits) - 1;
   Sums partial = {}, twice = {};
   __syncwarp();
@@ -151,7 +143,8 @@ __device__ __forceinline__ void add_cells(const unsigned* list, int count, const
 __device__ __forceinline__ REAL symmetric(const Sums& sums, int band, int i) {
   const int g = threadIdx.x % WARP / 4, across = (threadIdx.x % 4 * 2 + i % 2) * 4 + g / 2;
   const REAL* const two = sums[0][min(i / 2, BANDS - 1)] + 2 * band;
-  const REAL even = __shfl_sync(~0u, two[0], across), odd = __shfl_sync(~0u, two[1], across);
+  const REAL even = __shfl_sync(FULL_MASK, two[0], across);
+  const REAL odd = __shfl_sync(FULL_MASK, two[1], across);
   return (sums[0][band][i] + (g % 2 ? odd : even)) / 2;
 }
 
@@ -188,7 +181,7 @@ row_grams(const unsigned* __restrict__ words, const bool* __restrict__ of_missin
       const double whole = over_modes(grams + entry, gram_stride, marked_modes | constant_modes);
       spoilt |= earlier[entry] < least_left * whole;
     }
-    if (!__any_sync(~0u, spoilt)) return;
+    if (!__any_sync(FULL_MASK, spoilt)) return;
   }
 
   __shared__ alignas(16) unsigned lists[WARPS][LIST];
@@ -216,10 +209,10 @@ row_grams(const unsigned* __restrict__ words, const bool* __restrict__ of_missin
     // Where this lane's cells go in the list.
     int slot = __popc(word);
     UNROLLED(level, 5) {
-      const int below = __shfl_up_sync(~0u, slot, 1 << level);
+      const int below = __shfl_up_sync(FULL_MASK, slot, 1 << level);
       if (lane >= 1 << level) slot += below;
     }
-    const int count = __shfl_sync(~0u, slot, WARP - 1);
+    const int count = __shfl_sync(FULL_MASK, slot, WARP - 1);
     slot += listed - __popc(word);
     const unsigned origin = (fibre << table.bits) + along * WARP;
     for (listed += count;; listed -= LIST, slot -= LIST) {

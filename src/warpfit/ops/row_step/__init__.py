@@ -23,11 +23,11 @@ def row_step(
     `(models, 1 or rows, rank, rank)`. `relaxation`, from 1 to 2, stretches the step, and `damping`
     is relative to a normal matrix's mean diagonal. `passes` and `settled` are as in `nnls`.
     """
-    rule = (nonnegative, relaxation, damping, passes, settled)
+    settings = (nonnegative, relaxation, damping, passes, settled)
     spec = config.spec_for(rank := target.shape[2], target.device)
     # One factorisation for all rows is less work than one for each, unless launches are the cost.
     if spec is None or (normal.shape[1] == 1 and not nonnegative and config.is_long(target.shape)):
-        return reference.row_step(normal, target, current, *rule)
+        return reference.row_step(normal, target, current, *settings)
     from warpfit.ops.row_step import gpu
 
-    return gpu.row_step(normal, target, current, *rule, config.plan(rank, spec))
+    return gpu.row_step(normal, target, current, *settings, config.plan(rank, spec))

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 import torch
 
-from warpfit.ops.tiling import ceil_div, smallest_tile
+from warpfit.ops.tiling import WARP, ceil_div, smallest_tile
 from warpfit.runtime.device import DeviceSpec, spec_of
 
 PASSES = 8  # cheap beside a pass over the data, and enough to nearly solve most rows
@@ -35,7 +35,7 @@ def spec_for(rank: int, device: torch.device) -> DeviceSpec | None:
 
 
 def plan(rank: int, spec: DeviceSpec) -> Plan:
-    lanes = smallest_tile(rank, (8, 16, 32))
+    lanes = smallest_tile(rank, (8, 16, WARP))
     span = ceil_div(rank, lanes)
     return Plan(spec.capability, lanes, span, threads=64 // span)
 

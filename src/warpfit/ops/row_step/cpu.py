@@ -9,7 +9,7 @@ from warpfit.runtime.cpu.jit import inner
 from warpfit.runtime.cpu.lanes import WIDTH, if_greater, larger, load, store, total, zeros
 
 # The planes of `work (planes, rank, WIDTH)`. The normal matrices take the rest.
-_ROWS, _SLOPE, _STEP, _REST, _INVERSE, _NORMAL = range(6)
+_ROWS, _GRADIENT, _STEP, _REST, _INVERSE, _NORMAL = range(6)
 
 
 @inner()
@@ -34,7 +34,7 @@ def _solve(work: Any, shift: Any, relaxation: float) -> Any:
         store(work, (_REST, k, 0), rest)
         move = relaxation * rest
         store(work, (_STEP, k, 0), move)
-        gain += move * (load(work, (_SLOPE, k, 0)) * (2 - relaxation) + move * shift)
+        gain += move * (load(work, (_GRADIENT, k, 0)) * (2 - relaxation) + move * shift)
     return gain
 
 
@@ -56,10 +56,10 @@ def _descend(work: Any, shift: Any, relaxation: float, passes: int) -> Any:
 
     for k in range(rank):  # the stretched step takes the place of the rest
         step = load(work, (_STEP, k, 0))
-        plain += step * (load(work, (_SLOPE, k, 0)) + load(work, (_REST, k, 0)))
+        plain += step * (load(work, (_GRADIENT, k, 0)) + load(work, (_REST, k, 0)))
         store(work, (_REST, k, 0), larger(relaxation * step, 0 - load(work, (_ROWS, k, 0))))
     for k in range(rank):
-        rest = 2 * load(work, (_SLOPE, k, 0))
+        rest = 2 * load(work, (_GRADIENT, k, 0))
         for s in range(rank):
             rest -= load(work, (_NORMAL + k, s, 0)) * load(work, (_REST, s, 0))
         other += load(work, (_REST, k, 0)) * rest
@@ -71,9 +71,9 @@ def _descend(work: Any, shift: Any, relaxation: float, passes: int) -> Any:
 
 
 @inner()
-def step_rows(normals: Any, targets: Any, rows: Any, rule: Any, passes: int) -> float:
+def step_rows(normals: Any, targets: Any, rows: Any, settings: Any, passes: int) -> float:
     """Move `rows (rank, size)` in place, and return the gain. `normals` are one, or one a row."""
-    (bounded, ridge, relaxation, damping), (rank, size) = rule, rows.shape
+    (bounded, ridge, relaxation, damping), (rank, size) = settings, rows.shape
     work = np.empty((_NORMAL + rank, rank, WIDTH))
     gain = zeros(work)
     for first in range(0, size, WIDTH):
@@ -82,23 +82,26 @@ def step_rows(normals: Any, targets: Any, rows: Any, rule: Any, passes: int) -> 
             inside, own = row < size, min(row, len(normals) - 1)
             for r in range(rank):
                 work[_ROWS, r, lane] = rows[r, row] if inside else 0
-                work[_SLOPE, r, lane] = targets[r, row] if inside else 0
+                work[_GRADIENT, r, lane] = targets[r, row] if inside else 0
                 for s in range(rank):
                     work[_NORMAL + r, s, lane] = normals[own, r, s]
         trace = largest = zeros(work)
         for r in range(rank):
-            entry, slope = load(work, (_NORMAL + r, r, 0)) + ridge, load(work, (_SLOPE, r, 0))
-            entry, largest = larger(entry, 0 - entry), larger(largest, larger(slope, 0 - slope))
+            entry, gradient = load(work, (_NORMAL + r, r, 0)) + ridge, load(work, (_GRADIENT, r, 0))
+            entry, largest = (
+                larger(entry, 0 - entry),
+                larger(largest, larger(gradient, 0 - gradient)),
+            )
             store(work, (_NORMAL + r, r, 0), entry)
             for s in range(rank):
-                slope -= load(work, (_NORMAL + r, s, 0)) * load(work, (_ROWS, s, 0))
-            store(work, (_SLOPE, r, 0), slope)
+                gradient -= load(work, (_NORMAL + r, s, 0)) * load(work, (_ROWS, s, 0))
+            store(work, (_GRADIENT, r, 0), gradient)
             trace += entry
         empty = 0 if bounded else -1  # under a bound, a slice of zeros gets exactly zeros
         for r in range(rank):
-            value, slope = load(work, (_ROWS, r, 0)), load(work, (_SLOPE, r, 0))
+            value, gradient = load(work, (_ROWS, r, 0)), load(work, (_GRADIENT, r, 0))
             store(work, (_STEP, r, 0), if_greater(largest, empty, 0, 0 - value))
-            store(work, (_REST, r, 0), if_greater(largest, empty, slope, 0))
+            store(work, (_REST, r, 0), if_greater(largest, empty, gradient, 0))
         shift = damping * trace / rank + TINY
         gain += (
             _descend(work, shift, relaxation, passes)

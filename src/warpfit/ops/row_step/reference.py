@@ -24,13 +24,13 @@ def row_step(
     shared = normal.shape[1] == 1
 
     def gain_of(step: Tensor) -> Tensor:
-        return (step * (2 * slope - times(normal, step))).sum(2, keepdim=True)
+        return (step * (2 * gradient - times(normal, step))).sum(2, keepdim=True)
 
-    slope = target - times(normal, current)
+    gradient = target - times(normal, current)
     diagonal = normal.diagonal(0, 2, 3)
     damped = diagonal.abs() + (damping * diagonal.abs().mean(2, keepdim=True) + TINY)
     if nonnegative:
-        step = nnls(normal, slope, current, damped.reciprocal(), passes, settled)
+        step = nnls(normal, gradient, current, damped.reciprocal(), passes, settled)
         step = step.where(target.any(2, keepdim=True), -current)  # exactly, for a slice of zeros
         stretched = torch.maximum(relaxation * step, -current)
         gain, other = gain_of(step), gain_of(stretched)
@@ -39,7 +39,7 @@ def row_step(
         step, gain = stretched.where(better, step), other.where(better, gain)
     else:
         system = normal.diagonal_scatter(damped, 0, 2, 3)
-        sides = slope.mT[:, None] if shared else slope[..., None]
+        sides = gradient.mT[:, None] if shared else gradient[..., None]
         solved = torch.linalg.solve_ex(system, sides).result
         step = relaxation * (solved[:, 0].mT if shared else solved[..., 0])
         gain = gain_of(step)

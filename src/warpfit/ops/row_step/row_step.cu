@@ -1,5 +1,6 @@
 // `row_step` for matrices and rows that are given as they are.
 
+#include "../include/common.cuh"
 #include "row_step.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)

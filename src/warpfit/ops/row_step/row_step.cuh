@@ -4,7 +4,6 @@
 //
 // Macros: LANES, SPAN, THREADS, TINY.
 
-using Index = long long;
 using Vector = double[SPAN];
 
 constexpr int PITCH = LANES * SPAN;
@@ -17,13 +16,10 @@ constexpr int PITCH = LANES * SPAN;
 
 __device__ int lane() { return threadIdx.x % LANES; }
 __device__ double from_lane(int owner, double value) {
-  return __shfl_sync(~0u, value, owner, LANES);
+  return __shfl_sync(FULL_MASK, value, owner, LANES);
 }
 
-__device__ double team_sum(double value) {
-  for (int reach = LANES / 2; reach > 0; reach /= 2) value += __shfl_xor_sync(~0u, value, reach);
-  return value;
-}
+__device__ double team_sum(double value) { return warp_sum(value, LANES); }
 
 // A team past the last row repeats that row, and must write nothing.
 struct Place {
@@ -37,7 +33,7 @@ __device__ Place place_among(Index models, Index rows) {
   return {number / rows, number % rows, team == number};
 }
 
-struct Rule {
+struct StepSettings {
   bool bounded;
   double relaxation, damping;
   int passes;
@@ -52,7 +48,7 @@ class Row {
  public:
   // The caller sets these two, with zeros beyond the rank. `step` moves the values.
   Vector target, values;
-  Vector slope;  // from before the step
+  Vector gradient;  // from before the step
 
   // `entry(s, r)` gives the normal matrix.
   template <typename Entry>
@@ -70,12 +66,12 @@ class Row {
   }
 
   // Returns the gain.
-  __device__ double step(const Rule& rule) {
+  __device__ double step(const StepSettings& settings) {
     double trace = 0;
-    OWNED(a, r) slope[a] = target[a], trace += diagonal[a];
-    subtract_product(slope, values);
-    const double shift = rule.damping * team_sum(trace) / rank + TINY;
-    return rule.bounded ? descend(rule, shift) : solve(rule.relaxation, shift);
+    OWNED(a, r) gradient[a] = target[a], trace += diagonal[a];
+    subtract_product(gradient, values);
+    const double shift = settings.damping * team_sum(trace) / rank + TINY;
+    return settings.bounded ? descend(settings, shift) : solve(settings.relaxation, shift);
   }
 
  private:
@@ -90,7 +86,7 @@ class Row {
   __device__ double solve(double relaxation, double shift) {
     Vector side, inverse = {};
     OWNED(a, r) {
-      side[a] = slope[a];
+      side[a] = gradient[a];
       if (r < rank) normal[r * PITCH + r] = diagonal[a] + shift;
     }
     COMPONENTS(b, owner, k) {
@@ -103,13 +99,11 @@ class Row {
         // Four at a time, since the compiler may not move a load above a store.
         for (int first = k + 1; first < rank; first += 4) {
           double entries[4];
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
+          UNROLLED(i, 4) {
             const double* const line = normal + min(first + i, rank - 1) * PITCH;
             entries[i] = line[r] - factor * line[k];
           }
-#pragma unroll
-          for (int i = 0; i < 4; ++i)
+          UNROLLED(i, 4)
             if (first + i < rank) normal[(first + i) * PITCH + r] = entries[i];
         }
       }
@@ -124,24 +118,24 @@ class Row {
     double gain = 0;
     OWNED(a, r) {
       const double move = relaxation * side[a] * inverse[a];
-      gain += move * (slope[a] * (2 - relaxation) + move * shift);
+      gain += move * (gradient[a] * (2 - relaxation) + move * shift);
       values[a] += move;
     }
     return team_sum(gain);
   }
 
   // Coordinate descent, stretched if the bound does not spoil that.
-  __device__ double descend(const Rule& rule, double shift) {
+  __device__ double descend(const StepSettings& settings, double shift) {
     Vector move, rest, inverse;
     double size = 0;
     OWNED(a, r) size += abs(target[a]);
     const bool empty = team_sum(size) == 0;  // a slice of zeros, whose row is exactly zero
     OWNED(a, r) {
       move[a] = empty ? -values[a] : 0;
-      rest[a] = empty ? 0 : slope[a];
+      rest[a] = empty ? 0 : gradient[a];
       inverse[a] = __drcp_rn(diagonal[a] + shift);
     }
-    for (int pass = 0; pass < rule.passes; ++pass) {
+    for (int pass = 0; pass < settings.passes; ++pass) {
       double latest = 0, whole = 0;
       COMPONENTS(b, owner, k) {
         const double wanted = move[b] + rest[b] * inverse[b];
@@ -151,25 +145,26 @@ class Row {
         latest += change * change;
         OWNED(a, r) rest[a] -= normal[k * PITCH + r] * change;
       }
-      if (rule.settled > 0) {
+      if (settings.settled > 0) {
         OWNED(a, r) whole += move[a] * move[a];
         // A row that has settled stands still, so that its neighbours do not change its result.
-        const bool settled = latest <= rule.settled * team_sum(whole);
+        const bool settled = latest <= settings.settled * team_sum(whole);
         OWNED(a, r) if (settled) inverse[a] = 0;
-        if (__all_sync(~0u, settled)) break;
+        if (__all_sync(FULL_MASK, settled)) break;
       }
     }
 
     Vector stretched, beyond;
-    OWNED(a, r) stretched[a] = max(rule.relaxation * move[a], -values[a]), beyond[a] = slope[a];
+    OWNED(a, r)
+      stretched[a] = max(settings.relaxation * move[a], -values[a]), beyond[a] = gradient[a];
     subtract_product(beyond, stretched);
     double plain = 0, other = 0;
     OWNED(a, r) {
-      plain += move[a] * (slope[a] + rest[a]);
-      other += stretched[a] * (slope[a] + beyond[a]);
+      plain += move[a] * (gradient[a] + rest[a]);
+      other += stretched[a] * (gradient[a] + beyond[a]);
     }
     plain = team_sum(plain), other = team_sum(other);
-    const bool better = 2 * other >= rule.relaxation * (2 - rule.relaxation) * plain;
+    const bool better = 2 * other >= settings.relaxation * (2 - settings.relaxation) * plain;
     OWNED(a, r) values[a] += better ? stretched[a] : move[a];
     return better ? other : plain;
   }

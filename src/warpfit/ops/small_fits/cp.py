@@ -7,19 +7,16 @@ A model's factors lie side by side, `(rank, all sizes)`, and mode m has the colu
 from typing import Any
 
 import numpy as np
-import torch
 
 from warpfit.ops.als_update.models import VANISHED
-from warpfit.ops.row_grams.config import rounding_for
+from warpfit.ops.row_grams.config import FLOAT64_ROUNDING
 from warpfit.ops.row_grams.cpu import slice_grams
 from warpfit.ops.row_step.config import PASSES
 from warpfit.ops.row_step.cpu import step_rows
-from warpfit.ops.small_fits.products import multiply
+from warpfit.ops.small_fits.products import FAST_MATH, multiply
 from warpfit.runtime.cpu.jit import compiled, inner
 
-_LIBERTIES = ("contract", "reassoc", "nsz")
-_inner = inner(*_LIBERTIES)
-_ROUNDING = rounding_for(torch.float64)
+_inner = inner(*FAST_MATH)
 
 
 @_inner
@@ -87,7 +84,7 @@ def _marked_normals(marks: Any, mode: int, factors: Any, starts: Any, grams: Any
         _khatri_rao(factors, starts, modes[: count - 1]),
         _khatri_rao(factors, starts, modes[count - 1 : count]),
         products,
-        _ROUNDING,
+        FLOAT64_ROUNDING,
         normals,
     )
     return normals
@@ -145,7 +142,7 @@ def _take_gram(factors: Any, starts: Any, mode: int, grams: Any) -> None:
             grams[mode, r, s] = grams[mode, s, r] = total
 
 
-@compiled(*_LIBERTIES)
+@compiled(*FAST_MATH)
 def sweeps(
     dense: Any,
     sparse: Any,
@@ -187,8 +184,8 @@ def sweeps(
 
             rows = _scaled(factor, weights)
             relaxation, damping = controls[sweep, 0], controls[sweep, 1]
-            rule = (bounded[turn], ridge, relaxation, damping)
-            log[sweep, 0] += step_rows(normals, targets, rows, rule, PASSES)
+            settings = (bounded[turn], ridge, relaxation, damping)
+            log[sweep, 0] += step_rows(normals, targets, rows, settings, PASSES)
             _normalise(rows, factor, weights)
             _take_gram(factors, starts, mode, grams)
         for r in range(rank):

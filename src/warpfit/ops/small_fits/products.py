@@ -6,7 +6,8 @@ import numpy as np
 
 from warpfit.runtime.cpu.jit import inner
 
-_inner = inner("contract", "reassoc", "nsz")
+FAST_MATH = ("contract", "reassoc", "nsz")
+_inner = inner(*FAST_MATH)
 
 
 @_inner

@@ -11,11 +11,10 @@ import numpy as np
 from warpfit.ops.core_step.config import STEPS
 from warpfit.ops.row_step.config import PASSES
 from warpfit.ops.row_step.cpu import step_rows
-from warpfit.ops.small_fits.products import dots, gram_of, multiply, transposed
+from warpfit.ops.small_fits.products import FAST_MATH, dots, gram_of, multiply, transposed
 from warpfit.runtime.cpu.jit import compiled, inner
 
-_LIBERTIES = ("contract", "reassoc", "nsz")
-_inner = inner(*_LIBERTIES)
+_inner = inner(*FAST_MATH)
 
 
 @_inner
@@ -101,7 +100,7 @@ def _orthonormalise(rows: Any, out: Any) -> None:
         _reflect(out, k, rows[k])
 
 
-@compiled(*_LIBERTIES)
+@compiled(*FAST_MATH)
 def hooi(
     cells: Any, shape: Any, factors: Any, core: Any, steps: int, scale: float
 ) -> tuple[float, float]:
@@ -124,12 +123,12 @@ def hooi(
 
 
 @_inner
-def _solved(normal: Any, targets: Any, rows: Any, rule: Any) -> float:
-    return float(step_rows(normal.reshape(1, len(normal), -1), targets, rows, rule, PASSES))
+def _solved(normal: Any, targets: Any, rows: Any, settings: Any) -> float:
+    return float(step_rows(normal.reshape(1, len(normal), -1), targets, rows, settings, PASSES))
 
 
 @_inner
-def _step_factor(chain: Any, slices: Any, normal: Any, factor: Any, rule: Any) -> Any:
+def _step_factor(chain: Any, slices: Any, normal: Any, factor: Any, settings: Any) -> Any:
     """The gain, and a diagonal matrix of the lengths that the core must take over."""
     targets, rows, rank = dots(slices, chain), np.empty(factor.shape), len(factor)
     sizes, lengths = np.empty(rank), np.zeros((rank, rank))
@@ -140,7 +139,7 @@ def _step_factor(chain: Any, slices: Any, normal: Any, factor: Any, rule: Any) -
             normal[r, s] = normal[r, s] / sizes[r] / sizes[s]
         for i in range(rows.shape[1]):
             targets[r, i], rows[r, i] = targets[r, i] / sizes[r], factor[r, i] * sizes[r]
-    gain = _solved(normal, targets, rows, rule)
+    gain = _solved(normal, targets, rows, settings)
     for r in range(rank):
         length = np.sqrt(_inner_product(rows[r], rows[r]))
         lengths[r, r] = length / sizes[r]
@@ -150,7 +149,7 @@ def _step_factor(chain: Any, slices: Any, normal: Any, factor: Any, rule: Any) -
 
 
 @_inner
-def _bounded_step(core: Any, ranks: Any, slope: Any, grams: Any) -> Any:
+def _bounded_step(core: Any, ranks: Any, gradient: Any, grams: Any) -> Any:
     step, ahead, bound = np.zeros(len(core)), np.zeros(len(core)), 1.0
     for gram in grams:
         largest = 0.0
@@ -160,23 +159,23 @@ def _bounded_step(core: Any, ranks: Any, slope: Any, grams: Any) -> Any:
     for turn in range(STEPS):
         product = _mode_products(ahead, ranks, grams, np.int64(0), np.int64(-1))
         for i in range(len(core)):
-            latest = max(ahead[i] + (slope[i] - product[i]) / bound, -core[i])
+            latest = max(ahead[i] + (gradient[i] - product[i]) / bound, -core[i])
             step[i], ahead[i] = latest, latest + turn / (turn + 3) * (latest - step[i])
     return step
 
 
 @_inner
-def _free_step(ranks: Any, slope: Any, grams: Any, damping: float) -> Any:
+def _free_step(ranks: Any, gradient: Any, grams: Any, damping: float) -> Any:
     for mode in range(len(ranks)):
         inverse = gram = grams[mode]
         for _ in range(2 if len(gram) else 0):
             targets, inverse = inverse, np.zeros(gram.shape)
             _solved(gram, targets, inverse, (False, 0.0, 1.0, damping))
-        slope = _mode_product(slope, ranks, mode, inverse)
-    return slope
+        gradient = _mode_product(gradient, ranks, mode, inverse)
+    return gradient
 
 
-@compiled(*_LIBERTIES)
+@compiled(*FAST_MATH)
 def nonnegative(
     cells: Any, shape: Any, model: Any, bounded: Any, relaxation: float, damping: float
 ) -> tuple[float, float]:
@@ -191,29 +190,29 @@ def nonnegative(
             normal = dots(
                 _unfold(_mode_products(core, ranks, grams, first, mode), ranks, mode), slices
             )
-            rule = (bounded[mode], 0.0, relaxation, damping)
-            own_gain, lengths = _step_factor(chain, slices, normal, factor, rule)
+            settings = (bounded[mode], 0.0, relaxation, damping)
+            own_gain, lengths = _step_factor(chain, slices, normal, factor, settings)
             gain += own_gain
             _assign(core, _mode_product(core, ranks, mode, lengths))
             _assign(grams[mode], gram_of(factor))
             cells = _mode_product(cells, shape, mode, factor)
 
-    fitted, slope = _mode_products(core, ranks, grams, first, none), np.empty(len(core))
+    fitted, gradient = _mode_products(core, ranks, grams, first, none), np.empty(len(core))
     for i in range(len(core)):
-        slope[i] = cells[i] - fitted[i]
-    explained = _inner_product(core, cells) + _inner_product(core, slope)
+        gradient[i] = cells[i] - fitted[i]
+    explained = _inner_product(core, cells) + _inner_product(core, gradient)
     if bounded.all():
-        step = _bounded_step(core, ranks, slope, grams)
+        step = _bounded_step(core, ranks, gradient, grams)
     else:
-        step = _free_step(ranks, slope, grams, damping)
+        step = _free_step(ranks, gradient, grams, damping)
     curved = _inner_product(step, _mode_products(step, ranks, grams, first, none))
-    own_gain = max(2 * _inner_product(step, slope) - curved, 0.0)
+    own_gain = max(2 * _inner_product(step, gradient) - curved, 0.0)
     for i in range(len(core) if own_gain else 0):
         core[i] += step[i]
     return gain + own_gain, explained + own_gain
 
 
-@compiled(*_LIBERTIES)
+@compiled(*FAST_MATH)
 def refill(cells: Any, observed: Any, factors: Any, core: Any, ranks: Any) -> float:
     """Put the model in the missing cells, and return its squared error in the others."""
     shape, squares = ranks.copy(), 0.0

@@ -5,13 +5,12 @@ from itertools import product
 import torch
 
 from warpfit.ops.layout import Layout, lines_of
-from warpfit.ops.tiling import ceil_div
+from warpfit.ops.tiling import WARP, ceil_div
 from warpfit.runtime.device import KERNEL_DTYPES, DeviceSpec
 
 LARGEST = 32
 MOST_BATCH_AXES = 3
 LEAST_CPU_BATCH = 4096
-_WARP = 32
 _BLOCK_BYTES = 20_000
 
 
@@ -55,7 +54,7 @@ def _vendor_is_faster(
 ) -> bool:
     """cuBLAS has the float64 tensor cores of data-centre GPUs, if it needs no copy."""
     plain = len(c.shape) == 3 and all(lines_of(x).step == 1 for x in (a, b, c))
-    wide = dtype in (torch.float64, torch.complex128) and spec.capability in (80, 90, 100)
+    wide = dtype in (torch.float64, torch.complex128) and spec.slowdown(8) == 1
     return plain and wide and math.prod(_sizes(a, b)) >= 28**3
 
 
@@ -99,7 +98,7 @@ def _tile(a: Layout, b: Layout, dtype: torch.dtype) -> tuple[int, int]:
         loads = reads(a, tile[0]) + reads(b.transposed, tile[1]) + sum(tile) * itemsize / 4
         team = ceil_div(m, tile[0]) * ceil_div(n, tile[1])
         # A warp that straddles matrices unevenly meets more bank conflicts.
-        return team * (products + 2 * loads) * (1.1 if team % _WARP and _WARP % team else 1)
+        return team * (products + 2 * loads) * (1.1 if team % WARP and WARP % team else 1)
 
     tiles = product(range(1, min(m, 8) + 1), range(1, min(n, 8) + 1))
     return min(((i, j) for i, j in tiles if i * j <= most), key=instructions)
@@ -155,10 +154,10 @@ def plan(
     unit = max(s.copy // math.gcd(s.copy, s.lines * s.length) for s in operands)
     team = ceil_div(m, tile[0]) * ceil_div(n, tile[1])
     triple = itemsize * sum(s.spacing for s in operands)
-    most = max(_BLOCK_BYTES // triple, min(ceil_div(2 * _WARP, team), 2 * _BLOCK_BYTES // triple))
+    most = max(_BLOCK_BYTES // triple, min(ceil_div(2 * WARP, team), 2 * _BLOCK_BYTES // triple))
     most = min(most, 512) if len(c.shape) > 3 else most  # each then needs its address kept
     groups = range(unit * max(round(most / unit), 1), most // 2, -unit) or [unit]
-    group = max(groups, key=lambda g: round(g * team / (_WARP * ceil_div(g * team, _WARP)), 1))
-    warps = ceil_div(group * team, _WARP)
-    threads = _WARP * ceil_div(warps, ceil_div(warps, 8))  # equal rounds of at most 8 warps
+    group = max(groups, key=lambda g: round(g * team / (WARP * ceil_div(g * team, WARP)), 1))
+    warps = ceil_div(group * team, WARP)
+    threads = WARP * ceil_div(warps, ceil_div(warps, 8))  # equal rounds of at most 8 warps
     return Plan(spec.capability, swapped, c.shape[:-2], tile, group, threads, operands)

@@ -1,6 +1,6 @@
 """A loop compiled for each shape, which holds a row of the result in vector registers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from warpfit.ops.layout import Layout, lines_of
 from warpfit.runtime.cpu.jit import compiled
-from warpfit.runtime.cpu.threads import share
+from warpfit.runtime.cpu.threads import for_each
 
 _ELEMENTS_PER_PART = 1 << 20  # enough to repay waking a thread
 
@@ -135,10 +135,6 @@ def gemm(
         (real(alpha), real(beta)),
     )
 
-    def work(pieces: Iterator[tuple[int, int]]) -> None:
-        for piece in pieces:
-            run(*piece)
-
     threads = torch.get_num_threads()
     parts = min(threads, count * (m * k + k * n + m * n) // _ELEMENTS_PER_PART)
     if parts <= 1:
@@ -146,4 +142,4 @@ def gemm(
     else:
         cuts = [count * part // parts for part in range(parts + 1)]
         run(0, 0)  # compile here, where Ctrl-C is heard
-        share(work, pairwise(cuts), parts)
+        for_each(lambda piece: run(*piece), pairwise(cuts), parts)

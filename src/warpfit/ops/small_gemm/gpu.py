@@ -14,7 +14,7 @@ _ELEMENTS = {
     torch.complex64: "Complex<float>",
     torch.complex128: "Complex<double>",
     torch.float16: "Half",
-    torch.bfloat16: "BrainHalf",
+    torch.bfloat16: "BFloat16",
 }
 
 

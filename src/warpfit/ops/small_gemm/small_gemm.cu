@@ -7,9 +7,7 @@
 // Macros: ELEMENT, A_STAGING, B_STAGING and C_STAGING (the arguments of Staging), TILE_M and
 // TILE_N (a thread's part of a result), GROUP, THREADS, BATCH_AXES and ACCUMULATE (beta != 0).
 
-#define UNROLLED(name, count) _Pragma("unroll") for (int name = 0; name < (count); ++name)
-
-using Index = long long;
+#include "../include/common.cuh"
 
 // ---- Elements, and the types in which they are summed ----
 
@@ -18,10 +16,10 @@ struct Half {
   Half() = default;
   __device__ Half(float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
 };
-struct BrainHalf {
+struct BFloat16 {
   unsigned short bits;
-  BrainHalf() = default;
-  __device__ BrainHalf(float value) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
+  BFloat16() = default;
+  __device__ BFloat16(float value) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
 };
 template <class Real>
 struct alignas(2 * sizeof(Real)) Complex {
@@ -30,7 +28,7 @@ struct alignas(2 * sizeof(Real)) Complex {
 
 template <class T>
 __device__ T widen(T value) { return value; }
-__device__ float widen(BrainHalf value) { return __uint_as_float(unsigned(value.bits) << 16); }
+__device__ float widen(BFloat16 value) { return __uint_as_float(unsigned(value.bits) << 16); }
 __device__ float widen(Half value) {
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
@@ -59,9 +57,7 @@ __device__ void add_product(Complex<Real>& sum, Complex<Real> a, Complex<Real> b
 }
 
 template <int COUNT>
-struct alignas(COUNT * sizeof(Element)) Vector {
-  Element at[COUNT];
-};
+using Vector = AlignedVector<Element, COUNT>;
 
 // ---- One operand in shared memory. config.py explains the parameters. ----
 

@@ -6,13 +6,11 @@ from warpfit.ops.smo import reference
 from warpfit.ops.smo.duals import Duals
 from warpfit.runtime.device import spec_for
 
-LARGEST_SET = 1024
-
 
 def solve_sets(duals: Duals, sets: Tensor, kernel: Tensor, tol: float, most_steps: int) -> Tensor:
     """Improve the variables `sets (problems, size)`, whose matrices are `kernel`.
 
-    Returns their changes. It updates `beta` and `steps`, but not `slope`. A problem whose gap is
+    Returns their changes. It updates `beta` and `steps`, but not `gradient`. A problem whose gap is
     under `tol`, or that has made `most_steps`, does not move.
     """
     if (spec := spec_for(kernel)) is not None:
@@ -28,15 +26,15 @@ def solve_sets(duals: Duals, sets: Tensor, kernel: Tensor, tol: float, most_step
     return changes.to(kernel.device)
 
 
-def update_slopes(duals: Duals, rows: Tensor, slots: Tensor, changes: Tensor) -> None:
+def update_gradients(duals: Duals, rows: Tensor, slots: Tensor, changes: Tensor) -> None:
     """Subtract each change times its kernel row, `rows[slot]`. A negative slot is skipped."""
     if spec_for(rows) is not None:
         from warpfit.ops.smo import gpu
 
-        gpu.update_slopes(duals, rows, slots, changes)
+        gpu.update_gradients(duals, rows, slots, changes)
     elif rows.is_cpu:
         from warpfit.ops.smo import cpu
 
-        cpu.update_slopes(duals, rows, slots, changes)
+        cpu.update_gradients(duals, rows, slots, changes)
     else:
-        reference.update_slopes(duals, rows, slots, changes)
+        reference.update_gradients(duals, rows, slots, changes)

@@ -1,4 +1,3 @@
-from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from warpfit.ops.smo.duals import FLAT, SHRINKAGE, STEPS_EACH, Duals
 from warpfit.runtime.cpu.jit import compiled
-from warpfit.runtime.cpu.threads import share
+from warpfit.runtime.cpu.threads import for_each
 from warpfit.runtime.slabs import slabs
 
 _COLUMNS_A_PIECE = 1 << 12
@@ -16,14 +15,16 @@ _CELLS_A_PIECE = 1 << 16
 
 
 @compiled()
-def _solve(kernel: Any, beta: Any, slope: Any, low: Any, high: Any, tol: float, most: int) -> int:
+def _solve(
+    kernel: Any, beta: Any, gradient: Any, low: Any, high: Any, tol: float, most: int
+) -> int:
     diagonal, size = np.diag(kernel).astype(np.float64), len(beta)
     for step in range(most):
         i, top, bottom = 0, -np.inf, np.inf
         for k in range(size):
-            if slope[k] > top and beta[k] < high[k]:
-                i, top = k, slope[k]
-            bottom = min(bottom, slope[k] if beta[k] > low[k] else np.inf)
+            if gradient[k] > top and beta[k] < high[k]:
+                i, top = k, gradient[k]
+            bottom = min(bottom, gradient[k] if beta[k] > low[k] else np.inf)
         if step == 0:
             tol = max(tol, SHRINKAGE * (top - bottom))
         if not top - bottom >= tol:
@@ -32,24 +33,24 @@ def _solve(kernel: Any, beta: Any, slope: Any, low: Any, high: Any, tol: float, 
         for k in range(size):
             curvature = diagonal[i] + diagonal[k] - 2 * kernel[i, k]
             curvature = curvature if curvature > 0 else FLAT
-            gain = (top - slope[k]) ** 2
-            if gain > best * curvature and slope[k] < top and beta[k] > low[k]:
+            gain = (top - gradient[k]) ** 2
+            if gain > best * curvature and gradient[k] < top and beta[k] > low[k]:
                 j, best, bend = k, gain / curvature, curvature
         rise, fall = high[i] - beta[i], beta[j] - low[j]
-        move = min((top - slope[j]) / bend, rise, fall)
+        move = min((top - gradient[j]) / bend, rise, fall)
         beta[i] = high[i] if move == rise else beta[i] + move
         beta[j] = low[j] if move == fall else beta[j] - move
         for k in range(size):
-            slope[k] -= move * (np.float64(kernel[i, k]) - kernel[j, k])
+            gradient[k] -= move * (np.float64(kernel[i, k]) - kernel[j, k])
     return most
 
 
 @compiled()
 def _solve_each(arrays: Any, steps: Any, tol: float, most_steps: int) -> None:
-    kernel, beta, slope, low, high = arrays
+    kernel, beta, gradient, low, high = arrays
     for p in range(len(steps)):
         most = min(STEPS_EACH * beta.shape[1], most_steps - steps[p])
-        steps[p] += _solve(kernel[p], beta[p], slope[p], low[p], high[p], tol, most)
+        steps[p] += _solve(kernel[p], beta[p], gradient[p], low[p], high[p], tol, most)
 
 
 def _spans(count: int, step: int) -> list[slice]:
@@ -57,14 +58,13 @@ def _spans(count: int, step: int) -> list[slice]:
 
 
 def solve_sets(duals: Duals, sets: Tensor, kernel: Tensor, tol: float, most_steps: int) -> Tensor:
-    parts = [part.gather(1, sets) for part in (duals.beta, duals.slope, duals.low, duals.high)]
+    parts = [part.gather(1, sets) for part in (duals.beta, duals.gradient, duals.low, duals.high)]
     before, arrays = parts[0].clone(), [part.numpy() for part in (kernel, *parts)]
 
-    def work(pieces: Iterator[slice]) -> None:
-        for some in pieces:
-            _solve_each(tuple(a[some] for a in arrays), duals.steps.numpy()[some], tol, most_steps)
+    def work(some: slice) -> None:
+        _solve_each(tuple(a[some] for a in arrays), duals.steps.numpy()[some], tol, most_steps)
 
-    share(work, _spans(len(sets), _CELLS_A_PIECE // kernel[0].numel()), torch.get_num_threads())
+    for_each(work, _spans(len(sets), _CELLS_A_PIECE // kernel[0].numel()), torch.get_num_threads())
     duals.beta.scatter_(1, sets, parts[0])
     return parts[0] - before
 
@@ -88,23 +88,23 @@ def _subtract_run(run: Any, rows: Any, first: int, slots: Any, changes: Any) -> 
 @compiled()
 def _subtract(arrays: Any, rows: Any, start: int, stop: int) -> None:
     """Members come in a few runs of neighbouring samples, which vectorise."""
-    slopes, members, slots, changes = arrays
-    for p in range(len(slopes)):
+    gradients, members, slots, changes = arrays
+    for p in range(len(gradients)):
         held, first, samples = slots[p] >= 0, start, members[p]
         places, amounts = slots[p][held], changes[p][held]
         for end in range(start + 1, stop + 1):
             if end == stop or samples[end] != samples[end - 1] + 1:
-                _subtract_run(slopes[p, first:end], rows, samples[first], places, amounts)
+                _subtract_run(gradients[p, first:end], rows, samples[first], places, amounts)
                 first = end
 
 
-def update_slopes(duals: Duals, rows: Tensor, slots: Tensor, changes: Tensor) -> None:
-    arrays = [part.numpy() for part in (duals.slope, duals.members, slots, changes)]
-    problems, length = duals.slope.shape
+def update_gradients(duals: Duals, rows: Tensor, slots: Tensor, changes: Tensor) -> None:
+    arrays = [part.numpy() for part in (duals.gradient, duals.members, slots, changes)]
+    problems, length = duals.gradient.shape
 
-    def work(pieces: Iterator[tuple[slice, slice]]) -> None:
-        for some, columns in pieces:
-            _subtract(tuple(a[some] for a in arrays), rows.numpy(), *columns.indices(length)[:2])
+    def work(piece: tuple[slice, slice]) -> None:
+        some, columns = piece
+        _subtract(tuple(a[some] for a in arrays), rows.numpy(), *columns.indices(length)[:2])
 
     pieces = product(_spans(problems, _COLUMNS_A_PIECE // length), _spans(length, _COLUMNS_A_PIECE))
-    share(work, pieces, torch.get_num_threads())
+    for_each(work, pieces, torch.get_num_threads())

@@ -11,12 +11,13 @@ class Duals(NamedTuple):
 
     members: Tensor  # each variable's sample
     beta: Tensor  # a multiplier times its label. This and the next three are float64
-    slope: Tensor  # y − Kβ
+    gradient: Tensor  # y − Kβ
     low: Tensor
     high: Tensor
     steps: Tensor  # one count for each problem
 
 
+LARGEST_SET = 1024  # variables that one block of a GPU holds
 # A working set is left once its gap has shrunk by this much, or after so many steps a variable.
 SHRINKAGE = 0.1
 STEPS_EACH = 16

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warpfit.ops.smo.duals import FLAT, SHRINKAGE, STEPS_EACH, Duals
+from warpfit.ops.smo.duals import FLAT, LARGEST_SET, SHRINKAGE, STEPS_EACH, Duals
 from warpfit.ops.tiles import tile_count, tile_indices
-from warpfit.ops.tiling import ceil_div
+from warpfit.ops.tiling import WARP, ceil_div
 from warpfit.runtime.cuda import nvrtc
 from warpfit.runtime.device import DeviceSpec
 
@@ -19,16 +19,14 @@ def solve_sets(
     duals: Duals, sets: Tensor, kernel: Tensor, tol: float, most_steps: int, spec: DeviceSpec
 ) -> Tensor:
     problems, size = sets.shape
-    real = nvrtc.C_TYPES[kernel.dtype]
-    module = nvrtc.module(
-        _SOURCE, spec.capability, REAL=real, EACH=_EACH, SHRINKAGE=SHRINKAGE, FLAT=FLAT
-    )
+    macros = {"EACH": _EACH, "LARGEST_SET": LARGEST_SET, "SHRINKAGE": SHRINKAGE, "FLAT": FLAT}
+    module = nvrtc.module(_SOURCE, spec.capability, REAL=nvrtc.C_TYPES[kernel.dtype], **macros)
     changes = duals.beta.new_empty(sets.shape)
     module.launch(
         "solve_sets",
         (problems,),
-        (32 * ceil_div(size, 32 * _EACH),),
-        *(kernel, sets, duals.beta, duals.slope, duals.low, duals.high, duals.steps, changes),
+        (WARP * ceil_div(size, WARP * _EACH),),
+        *(kernel, sets, duals.beta, duals.gradient, duals.low, duals.high, duals.steps, changes),
         *(size, duals.beta.shape[1], most_steps, STEPS_EACH * size, tol),
     )
     return changes
@@ -36,7 +34,7 @@ def solve_sets(
 
 @triton.jit(do_not_specialize=["length", "size", "samples"])
 def _subtract(
-    slopes: tl.tensor,
+    gradients: tl.tensor,
     members: tl.tensor,
     rows: tl.tensor,
     slots: tl.tensor,
@@ -56,13 +54,13 @@ def _subtract(
         slot = tl.load(slots + problem * size + k, k < size, -1)[:, None]
         change = tl.load(changes + problem * size + k, k < size, 0.0)[:, None]
         total += change * tl.load(rows + slot * samples + sample[None, :], slot >= 0, 0.0)
-    tl.store(slopes + place, tl.load(slopes + place, inside) - tl.sum(total, 0), inside)
+    tl.store(gradients + place, tl.load(gradients + place, inside) - tl.sum(total, 0), inside)
 
 
-def update_slopes(duals: Duals, rows: Tensor, slots: Tensor, changes: Tensor) -> None:
-    problems, length = duals.slope.shape
+def update_gradients(duals: Duals, rows: Tensor, slots: Tensor, changes: Tensor) -> None:
+    problems, length = duals.gradient.shape
     _subtract[ceil_div(length, _COLUMNS), problems](
-        *(duals.slope, duals.members, rows, slots, changes),
+        *(duals.gradient, duals.members, rows, slots, changes),
         *(length, slots.shape[1], rows.shape[1]),
         ROWS=_ROWS,
         COLUMNS=_COLUMNS,

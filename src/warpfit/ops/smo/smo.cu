@@ -3,13 +3,11 @@
 // The variables stay in registers. A step costs two barriers and two rows of the kernel matrix:
 // it picks the variable i that most wants to rise, then the partner j that gains most.
 //
-// Macros: REAL (of the matrix), EACH (variables a thread), SHRINKAGE, FLAT.
+// Macros: REAL (of the matrix), EACH (variables a thread), LARGEST_SET, SHRINKAGE, FLAT.
 
-using Index = long long;
+#include "../include/common.cuh"
 
-#define UNROLLED(name, count) _Pragma("unroll") for (int name = 0; name < (count); ++name)
-
-constexpr int WARP = 32, LARGEST_SET = 1024, WARPS = LARGEST_SET / EACH / WARP;
+constexpr int WARPS = LARGEST_SET / EACH / WARP;
 
 // A choice need not be exact. So a key is a float's leading bits, then the variable, and one
 // integer instruction finds a warp's best. Zero stands for no variable.
@@ -25,36 +23,37 @@ __device__ float value_of(unsigned key) {
   return __uint_as_float(bits & -LARGEST_SET);
 }
 
-__device__ unsigned warp_max(unsigned key) { return __reduce_max_sync(~0u, key); }
+__device__ unsigned warp_max(unsigned key) { return __reduce_max_sync(FULL_MASK, key); }
 
 // What the others need to know of a chosen variable.
-struct Offer {
-  double slope, room, curvature;
+struct Candidate {
+  double gradient, slack, curvature;
 };
 
-struct Election {
+struct ArgMax {
   unsigned keys[WARPS];
-  Offer offers[WARPS];
+  Candidate candidates[WARPS];
 
   // After a barrier.
   __device__ unsigned winner() const {
     return warp_max(threadIdx.x % WARP < blockDim.x / WARP ? keys[threadIdx.x % WARP] : 0);
   }
-  __device__ Offer offer_of(int variable) const { return offers[variable / EACH / WARP]; }
+  __device__ Candidate candidate(int variable) const { return candidates[variable / EACH / WARP]; }
 };
 
 extern "C" __global__ void __launch_bounds__(LARGEST_SET / EACH, 1)
-solve_sets(const REAL* __restrict__ kernel, const Index* sets, double* betas, const double* slopes,
-           const double* lows, const double* highs, Index* steps, double* changes, Index size,
-           Index length, Index most_steps, Index steps_a_set, double tol) {
-  __shared__ Election rising, falling, lowest;
+solve_sets(const REAL* __restrict__ kernel, const Index* sets, double* betas,
+           const double* gradients, const double* lows, const double* highs, Index* steps,
+           double* changes, Index size, Index length, Index most_steps,
+           Index steps_a_set, double tol) {
+  __shared__ ArgMax rising, falling, lowest;
   __shared__ double origin;
   const int first = threadIdx.x * EACH, warp = threadIdx.x / WARP, width = size;
   const bool leader = threadIdx.x % WARP == 0;
   kernel += blockIdx.x * size * size;
   sets += blockIdx.x * size;
 
-  double beta[EACH], slope[EACH], low[EACH], high[EACH], diagonal[EACH];
+  double beta[EACH], gradient[EACH], low[EACH], high[EACH], diagonal[EACH];
   int column[EACH];
   UNROLLED(e, EACH) {
     column[e] = min(first + e, width - 1);
@@ -63,38 +62,38 @@ solve_sets(const REAL* __restrict__ kernel, const Index* sets, double* betas, co
     beta[e] = inside ? betas[place] : 0;
     low[e] = inside ? lows[place] : 0;
     high[e] = inside ? highs[place] : 0;
-    slope[e] = slopes[place];
+    gradient[e] = gradients[place];
     diagonal[e] = kernel[column[e] * (width + 1)];
   }
   const int most = min(steps_a_set, most_steps - steps[blockIdx.x]);
 
-  // Only differences of slopes matter. Taken from the top one, they lose nothing in a key. Each
+  // Only differences of gradients matter. Taken from the top one, they lose nothing in a key. Each
   // pass finds the top to 14 more bits.
   for (int pass = 0; pass < 4; ++pass) {
     unsigned key = 0;
-    UNROLLED(e, EACH) if (beta[e] < high[e]) key = max(key, key_of(slope[e], first + e));
+    UNROLLED(e, EACH) if (beta[e] < high[e]) key = max(key, key_of(gradient[e], first + e));
     key = warp_max(key);
     if (leader) rising.keys[warp] = key;
     __syncthreads();
     const int top = variable_of(rising.winner());
     if (threadIdx.x == 0 && top >= width) origin = 0;
-    UNROLLED(e, EACH) if (first + e == top && top < width) origin = slope[e];
+    UNROLLED(e, EACH) if (first + e == top && top < width) origin = gradient[e];
     __syncthreads();
-    UNROLLED(e, EACH) slope[e] -= origin;
+    UNROLLED(e, EACH) gradient[e] -= origin;
   }
 
   int step = 0;
   for (; step < most; ++step) {
     unsigned key = 0, bottom = 0;
     UNROLLED(e, EACH) {
-      if (beta[e] < high[e]) key = max(key, key_of(slope[e], first + e));
-      if (beta[e] > low[e]) bottom = max(bottom, key_of(-float(slope[e]), first + e));
+      if (beta[e] < high[e]) key = max(key, key_of(gradient[e], first + e));
+      if (beta[e] > low[e]) bottom = max(bottom, key_of(-float(gradient[e]), first + e));
     }
     key = warp_max(key), bottom = warp_max(bottom);
     if (leader) rising.keys[warp] = key, lowest.keys[warp] = bottom;
     UNROLLED(e, EACH) {
       if (first + e == variable_of(key))
-        rising.offers[warp] = {slope[e], high[e] - beta[e], diagonal[e]};
+        rising.candidates[warp] = {gradient[e], high[e] - beta[e], diagonal[e]};
     }
     __syncthreads();
     key = rising.winner(), bottom = lowest.winner();
@@ -102,8 +101,8 @@ solve_sets(const REAL* __restrict__ kernel, const Index* sets, double* betas, co
     const int i = variable_of(key);
     double row[EACH];
     UNROLLED(e, EACH) row[e] = kernel[i * width + column[e]];
-    const Offer up = rising.offer_of(i);
-    const double gap = up.slope + value_of(bottom);
+    const Candidate up = rising.candidate(i);
+    const double gap = up.gradient + value_of(bottom);
     if (step == 0) tol = max(tol, SHRINKAGE * gap);
     if (!(gap >= tol)) break;
 
@@ -112,26 +111,27 @@ solve_sets(const REAL* __restrict__ kernel, const Index* sets, double* betas, co
     UNROLLED(e, EACH) {
       curvature[e] = up.curvature + diagonal[e] - 2 * row[e];
       if (!(curvature[e] > 0)) curvature[e] = FLAT;
-      const float gain = float(up.slope - slope[e]) * rsqrtf(curvature[e]);
-      if (beta[e] > low[e] && slope[e] < up.slope) key = max(key, key_of(gain, first + e));
+      const float gain = float(up.gradient - gradient[e]) * rsqrtf(curvature[e]);
+      if (beta[e] > low[e] && gradient[e] < up.gradient) key = max(key, key_of(gain, first + e));
     }
     key = warp_max(key);
     if (leader) falling.keys[warp] = key;
     UNROLLED(e, EACH) {
       if (first + e == variable_of(key))
-        falling.offers[warp] = {slope[e], beta[e] - low[e], curvature[e]};
+        falling.candidates[warp] = {gradient[e], beta[e] - low[e], curvature[e]};
     }
     __syncthreads();
     key = falling.winner();
     if (key == 0) break;
     const int j = variable_of(key);
     UNROLLED(e, EACH) row[e] -= kernel[j * width + column[e]];
-    const Offer down = falling.offer_of(j);
-    const double move = min((up.slope - down.slope) / down.curvature, min(up.room, down.room));
+    const Candidate down = falling.candidate(j);
+    const double move =
+        min((up.gradient - down.gradient) / down.curvature, min(up.slack, down.slack));
     UNROLLED(e, EACH) {
-      slope[e] -= move * row[e];
-      if (first + e == i) beta[e] = move == up.room ? high[e] : beta[e] + move;
-      if (first + e == j) beta[e] = move == down.room ? low[e] : beta[e] - move;
+      gradient[e] -= move * row[e];
+      if (first + e == i) beta[e] = move == up.slack ? high[e] : beta[e] + move;
+      if (first + e == j) beta[e] = move == down.slack ? low[e] : beta[e] - move;
     }
   }
 

@@ -1,15 +1,8 @@
-from warpfit.ops.tiling import smallest_tile
-
 MOST_FACTORS = 10  # whose addresses fit among a kernel's arguments
 THREADS = 256
 CHUNK = 128  # entries that a group of lanes adds in turn
 _COPIES_BYTES = 16 << 20  # they should stay in the cache
 _MOST_COPIES = 64
-
-
-def lanes_for(vectors: int) -> int:
-    """A group has a lane for each 16 bytes of a row, up to a warp."""
-    return smallest_tile(vectors, (1, 2, 4, 8, 16, 32))
 
 
 def copies_for(out_bytes: int, blocks: int) -> int:

@@ -1,4 +1,4 @@
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warpfit.runtime.cpu.jit import compiled
-from warpfit.runtime.cpu.threads import share
+from warpfit.runtime.cpu.threads import for_each
 
 _WORK_A_PIECE = 1 << 21
 
@@ -50,9 +50,9 @@ def sparse_mttkrp(
     if rows_rise:  # threads take whole rows
         cuts = np.unique(keys.searchsorted(keys[cuts]))
 
-    def work(pieces: Iterator[tuple[int, int]]) -> None:
-        for piece in pieces:
-            _add(keys, places, values.numpy(), matrices, out.numpy(), *piece)
+    def work(piece: tuple[int, int]) -> None:
+        _add(keys, places, values.numpy(), matrices, out.numpy(), *piece)
 
-    share(work, pairwise([*cuts.tolist(), len(keys)]), torch.get_num_threads() if rows_rise else 1)
+    threads = torch.get_num_threads() if rows_rise else 1
+    for_each(work, pairwise([*cuts.tolist(), len(keys)]), threads)
     return out

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from warpfit.ops.sparse_mttkrp import config
-from warpfit.ops.tiling import add_splits, ceil_div
+from warpfit.ops.tiling import add_splits, ceil_div, lanes_for
 from warpfit.runtime.cuda import nvrtc
 from warpfit.runtime.device import DeviceSpec
 
@@ -30,7 +30,7 @@ def sparse_mttkrp(
     columns, factors = factors[0].shape[1], [*map(_in_vectors, factors)]
     width = factors[0].shape[1]
     vectors = width * values.itemsize // 16
-    lanes, count = config.lanes_for(vectors), len(values)
+    lanes, count = lanes_for(vectors), len(values)
 
     def blocks_for(count: int) -> int:
         return ceil_div(count * lanes, config.CHUNK * config.THREADS) * ceil_div(vectors, lanes)

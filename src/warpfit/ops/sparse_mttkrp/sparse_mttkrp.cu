@@ -4,12 +4,12 @@
 // carry, and the others are added plainly. The carries are entries in their turn, which the next
 // launch adds up (CARRIED), so the result repeats to the last bit. Other rows need ATOMIC adds.
 
+#include "../include/common.cuh"
+
 constexpr int WIDTH = 16 / sizeof(REAL);
 constexpr int BATCH = FACTORS <= 3 ? 4 : 2;  // entries in flight
 
-struct alignas(16) Vector {
-  REAL at[WIDTH];
-};
+using Vector = AlignedVector<REAL, WIDTH>;
 
 struct Problem {
   const INDEX* rows;
@@ -17,10 +17,8 @@ struct Problem {
   const INDEX* indices[FACTORS];
   const Vector* factors[FACTORS];
   Vector *out, *carries;
-  long long count, spacing, size, vectors, copies;  // entry i is in rows[i * spacing]
+  Index count, spacing, size, vectors, copies;  // entry i is in rows[i * spacing]
 };
-
-#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < count; ++i)
 
 __device__ void add(Vector* place, Vector sum) {
 #if ATOMIC && __CUDA_ARCH__ >= 900
@@ -46,12 +44,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 sparse_mttkrp(const Problem p) {
   // Blocks of one tile of columns run together, so that its part of the factors stays cached.
   const unsigned blocks = gridDim.x / ((p.vectors + LANES - 1) / LANES);
-  const long long chunk = 1LL * (blockIdx.x % blocks) * (THREADS / LANES) + threadIdx.x / LANES;
-  const long long first = chunk * CHUNK, last = min(first + CHUNK, p.count) - 1;
+  const Index chunk = 1LL * (blockIdx.x % blocks) * (THREADS / LANES) + threadIdx.x / LANES;
+  const Index first = chunk * CHUNK, last = min(first + CHUNK, p.count) - 1;
   const int vector = blockIdx.x / blocks * LANES + threadIdx.x % LANES, vectors = p.vectors;
   if (first > last || vector >= vectors) return;
   Vector* const out = p.out + blockIdx.x % unsigned(p.copies) * p.size * vectors + vector;
-  const auto row_of = [&](long long entry) { return p.rows[CARRIED ? entry * p.spacing : entry]; };
+  const auto row_of = [&](Index entry) { return p.rows[CARRIED ? entry * p.spacing : entry]; };
 
   INDEX row = row_of(first);
   Vector sum = {};
@@ -61,15 +59,15 @@ sparse_mttkrp(const Problem p) {
     else add(out + 1LL * row * vectors, sum);
     carrying = false, sum = {};
   };
-  for (long long start = first; start <= last; start += BATCH) {
+  for (Index start = first; start <= last; start += BATCH) {
     INDEX rows[BATCH];
     Vector terms[BATCH];
     UNROLLED(u, BATCH) {
-      const long long entry = min(start + u, last);
+      const Index entry = min(start + u, last);
       rows[u] = row_of(entry);
       UNROLLED(j, WIDTH) terms[u].at[j] = CARRIED ? 1 : p.values[entry];
       UNROLLED(mode, FACTORS) {
-        const long long index = CARRIED ? entry : p.indices[mode][entry];
+        const Index index = CARRIED ? entry : p.indices[mode][entry];
         const Vector factor = p.factors[mode][index * vectors + vector];
         UNROLLED(j, WIDTH) terms[u].at[j] *= factor.at[j];
       }

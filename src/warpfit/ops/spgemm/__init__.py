@@ -6,10 +6,8 @@ import torch
 from warpfit.ops import csr
 from warpfit.ops.csr import Csr
 from warpfit.ops.spgemm import reference
-from warpfit.ops.spgemm.config import Refinements
 from warpfit.runtime.device import spec_of
 
-_ALL = Refinements()
 _ALWAYS_NARROW = 1 << 22
 
 
@@ -27,7 +25,7 @@ def _check(a: Csr, b: Csr) -> None:
     csr.check(b, "b")
 
 
-def multiply(a: Csr, b: Csr, budget: int | None = None, refinements: Refinements = _ALL) -> Csr:
+def multiply(a: Csr, b: Csr, budget: int | None = None) -> Csr:
     """The ordered product of matrices of one index type and value type, in any order."""
     shape, device = (a.shape[0], b.shape[1]), a.values.device
     if is_empty(a, b):
@@ -39,14 +37,14 @@ def multiply(a: Csr, b: Csr, budget: int | None = None, refinements: Refinements
         if len(used) >= 2**31:
             raise ValueError("b must have entries in fewer than 2**31 columns")
         narrow = Csr(b.pointers, numbers.to(used.dtype), b.values, (b.shape[0], len(used)))
-        c = multiply(a, narrow, budget, refinements)
+        c = multiply(a, narrow, budget)
         for piece in c.columns.split(1 << 20):
             piece.copy_(used[piece])
         return c._replace(shape=shape)
     if (spec := spec_of(device)) is not None:
         from warpfit.ops.spgemm import gpu
 
-        return gpu.multiply(a, b, budget, spec, refinements)
+        return gpu.multiply(a, b, budget, spec)
     if device.type == "cpu":
         from warpfit.ops.spgemm import cpu
 

@@ -2,6 +2,7 @@
 // the same stretch of rows in both, so neighbours stay together and share rows of b in the cache.
 // Before the numeric pass they also sum the rows' lengths into pointers.
 
+#include "../include/common.cuh"
 #include "problem.cuh"
 
 // The most that a row in a bin may have. `bytes` are those of a bitmap with its sums.
@@ -16,14 +17,13 @@ __device__ int bin_of(const Problem& p, long long i, int& outputs) {
   constexpr Limits limits[] = {LIMITS};
   constexpr int LAST = sizeof(limits) / sizeof(Limits) - 1;
   const Row row = p.rows[i];
-  const Index entries = p.a_pointers[i + 1] - p.a_pointers[i];
+  const InIndex entries = p.a_pointers[i + 1] - p.a_pointers[i];
   outputs = p.c_pointers[i + 1] - (p.summed ? p.c_pointers[i] : 0);
   if (row.first == NO_COLUMN || (!NUMERIC && outputs)) return NO_BIN;
   const int span = row.last - row.first + 1, most = NUMERIC ? outputs : min(row.products, span);
   const long long bytes =
       1LL * WORD_BYTES * bitmap_words(row.first, row.last) + 1LL * OUTPUT_BYTES * outputs;
-#pragma unroll
-  for (int bin = 0; bin < LAST; ++bin)
+  UNROLLED(bin, LAST)
     if (entries <= limits[bin].entries && row.products <= limits[bin].products &&
         most <= limits[bin].outputs && span <= limits[bin].span && bytes <= limits[bin].bytes)
       return bin;
@@ -32,10 +32,10 @@ __device__ int bin_of(const Problem& p, long long i, int& outputs) {
 
 // A row's turn in its bin. A warp counts in registers, and adds once for each of its bins.
 __device__ int take_turn(int* counters, int bin) {
-  const unsigned alike = __match_any_sync(ALL_LANES, bin);
+  const unsigned alike = __match_any_sync(FULL_MASK, bin);
   const int ahead = __popc(alike & ((1u << threadIdx.x % 32) - 1));
   const int turn = bin != NO_BIN && ahead == 0 ? atomicAdd(counters + bin, __popc(alike)) : 0;
-  return __shfl_sync(ALL_LANES, turn, __ffs(alike) - 1) + ahead;
+  return __shfl_sync(FULL_MASK, turn, __ffs(alike) - 1) + ahead;
 }
 
 // The sum over this lane and those below it.
@@ -43,7 +43,7 @@ template <class Number>
 __device__ Number sum_up_to_lane(Number value) {
 #pragma unroll
   for (int step = 1; step < 32; step *= 2) {
-    const Number before = __shfl_up_sync(ALL_LANES, value, step);
+    const Number before = __shfl_up_sync(FULL_MASK, value, step);
     if (threadIdx.x % 32 >= step) value += before;
   }
   return value;
@@ -58,8 +58,8 @@ __device__ Count sum_up_to_thread(Count value, Count& total) {
   if (threadIdx.x % 32 == 31) warp_sums[threadIdx.x / 32] = sum;
   __syncthreads();
   const Count part = warp_sums[threadIdx.x % 32], parts = sum_up_to_lane(part);
-  total = __shfl_sync(ALL_LANES, parts, 31);
-  return sum + __shfl_sync(ALL_LANES, parts - part, threadIdx.x / 32);
+  total = __shfl_sync(FULL_MASK, parts, 31);
+  return sum + __shfl_sync(FULL_MASK, parts - part, threadIdx.x / 32);
 }
 
 // Calls visit(row, bin, outputs) on every thread alike. Past the stretch, `row` is -1.
@@ -84,8 +84,7 @@ tally(const Problem p) {
   Count own = 0, total = 0;
   each_row(p, [&](long long, int bin, int outputs) {
     own += outputs;
-    if (LOCAL_COUNTERS) take_turn(sizes, bin);
-    else if (bin != NO_BIN) atomicAdd(p.bins().sizes + bin, 1);
+    take_turn(sizes, bin);
   });
   __syncthreads();
   if (NUMERIC) sum_up_to_thread(own, total);
@@ -111,9 +110,7 @@ place(const Problem p) {
   before += p.outputs_before;
   if (summing && blockIdx.x == 0 && t == 0) p.c_pointers[0] = before;
   each_row(p, [&](long long i, int bin, int outputs) {
-    int turn = 0;
-    if (LOCAL_COUNTERS) turn = take_turn(turns, bin);
-    else if (bin != NO_BIN) turn = atomicAdd(p.bins().turns + bin, 1);
+    const int turn = take_turn(turns, bin);
     if (bin != NO_BIN) p.order[starts[bin] + turn] = i;
     if (!summing) return;
     // 32-bit pointers wrap around if the result needs wider ones. The host then mends them.

@@ -1,5 +1,6 @@
 // Tests of CSR patterns that trust nothing but the lengths of the arrays.
 
+#include "../include/common.cuh"
 #include "problem.cuh"
 
 #define EACH(i, count) \
@@ -7,20 +8,20 @@
 
 // Sets `malformed`, and returns this thread's share of the columns that are out of order: those
 // that do not rise, less those of them that begin a row.
-__device__ int inspect(const Index* pointers, const Index* columns, long long rows, long long width,
-                       long long entries, bool& malformed) {
+__device__ int inspect(const InIndex* pointers, const InIndex* columns, long long rows,
+                       long long width, long long entries, bool& malformed) {
   int disorder = 0;
 #pragma unroll 4
   EACH(row, rows) {
-    const Index start = pointers[row], end = pointers[row + 1];
+    const InIndex start = pointers[row], end = pointers[row + 1];
     const bool sound = 0 <= start && start <= end && end <= entries;
     malformed |= !sound || (row == 0 && start != 0) || (row == rows - 1 && end != entries);
-    const Index head = sound && start < end ? start : 0;
-    disorder -= columns[head] <= columns[max(head - 1, Index(0))] && head > 0;
+    const InIndex head = sound && start < end ? start : 0;
+    disorder -= columns[head] <= columns[max(head - 1, InIndex(0))] && head > 0;
   }
 #pragma unroll 8
   EACH(entry, entries) {
-    const Index column = columns[entry];
+    const InIndex column = columns[entry];
     malformed |= column < 0 || column >= width;
     disorder += column <= columns[max(entry - 1, 0LL)] && entry > 0;
   }
@@ -38,7 +39,7 @@ check(const Problem p) {
                      p.a_rows == p.b_rows && p.b_rows == p.width && p.a_entries == p.b_entries;
   if (!twice) inspect(p.a_pointers, p.a_columns, p.a_rows, p.b_rows, p.a_entries, malformed);
   const int disorder = __reduce_add_sync(
-      ALL_LANES, inspect(p.b_pointers, p.b_columns, p.b_rows, p.width, p.b_entries, malformed));
+      FULL_MASK, inspect(p.b_pointers, p.b_columns, p.b_rows, p.width, p.b_entries, malformed));
   if (malformed) p.header->malformed = 1;
   if (threadIdx.x % 32 == 0) atomicAdd(&block_disorder, disorder);
   __syncthreads();
@@ -47,8 +48,8 @@ check(const Problem p) {
 
 // Sets `differs` unless two patterns of one size are equal.
 extern "C" __global__ void __launch_bounds__(THREADS)
-compare(const Index* pointers, const Index* columns, const Index* other_pointers,
-        const Index* other_columns, long long rows, long long entries, int* differs) {
+compare(const InIndex* pointers, const InIndex* columns, const InIndex* other_pointers,
+        const InIndex* other_columns, long long rows, long long entries, int* differs) {
   bool found = false;
 #pragma unroll 4
   EACH(row, rows + 1) found |= pointers[row] != other_pointers[row];

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.device import DeviceSpec
@@ -14,15 +13,6 @@ SCANNING_THREADS = 256
 BINNING_THREADS = 1024
 ANY = 1 << 40
 _STEPS = 64  # products a thread, past which a row is worth a larger team
-
-
-class Refinements(NamedTuple):
-    """The four of Guo et al. The benchmark turns each off to show what it gains."""
-
-    adaptive_lanes: bool = True
-    local_counters: bool = True
-    cheap_numeric: bool = True
-    fine_bins: bool = True
 
 
 @dataclass(frozen=True)
@@ -47,7 +37,7 @@ class Launch:
     threads: int
     resident: int  # blocks a multiprocessor, which limits their registers
     waves: int  # the most blocks, in waves; they loop over the rows
-    bins: tuple[Bin, ...]
+    bins: Sequence[Bin]
 
     @property
     def shared(self) -> int:
@@ -81,7 +71,7 @@ class _Accumulators:
 
     def line(self, team: int) -> int:
         unit = 16 if self.value else 8
-        segment = -(-(2 * self.index + self.value) // unit) * unit
+        segment = ceil_div(2 * self.index + self.value, unit) * unit
         return team * (segment + (4 if team > 32 else 0))
 
     def merge(self, ways: int, products: int) -> Bin:
@@ -118,15 +108,7 @@ class _Accumulators:
         return self.bitmap(team, memory), next(t for t in tables if t.memory <= memory)
 
 
-def _launch(
-    threads: int, resident: int, waves: int, bins: Sequence[Bin], on: Refinements
-) -> Launch:
-    if not on.fine_bins:  # a warp for a row, or a block
-        bins = [b for b in bins if b.team in (32, threads) and b.entries == ANY]
-    return Launch(threads, resident, waves, tuple(bins))
-
-
-def symbolic(index_bytes: int, spec: DeviceSpec, on: Refinements) -> Pass:
+def symbolic(index_bytes: int, spec: DeviceSpec) -> Pass:
     make = _Accumulators(0, index_bytes)
     short = [
         make.merge(5, 32),
@@ -137,10 +119,10 @@ def symbolic(index_bytes: int, spec: DeviceSpec, on: Refinements) -> Pass:
         short += make.bitmap(team, 184 * team), make.hash(team, 32 * team)
     memory = min(spec.shared_memory - 256, (128 << 10) + make.line(1024))
     long = [*make.filling(1024, memory), make.windows(1024, memory)]
-    return Pass((_launch(256, 4, 4, short, on), _launch(1024, 1, 1, long, on)), 4, 0)
+    return Pass((Launch(256, 4, 4, short), Launch(1024, 1, 1, long)), 4, 0)
 
 
-def numeric(value_bytes: int, index_bytes: int, spec: DeviceSpec, on: Refinements) -> Pass:
+def numeric(value_bytes: int, index_bytes: int, spec: DeviceSpec) -> Pass:
     make = _Accumulators(value_bytes, index_bytes)
     short = [
         make.merge(5, 32),
@@ -162,7 +144,7 @@ def numeric(value_bytes: int, index_bytes: int, spec: DeviceSpec, on: Refinement
         make.windows(1024, memory),
     ]
     resident = 4 if value_bytes + index_bytes <= 12 else 3 if value_bytes < 16 else 2
-    launches = _launch(256, resident, 64, short, on), _launch(1024, 1, 16, long, on)
+    launches = Launch(256, resident, 64, short), Launch(1024, 1, 16, long)
     return Pass(launches, 8, value_bytes + 4)
 
 

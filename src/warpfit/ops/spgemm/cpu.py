@@ -84,7 +84,7 @@ def multiply(a: Csr, b: Csr, budget: int | None) -> Csr:
     return rows.compute(a, b, allocate(torch.from_numpy(pointers), entries, a, b))
 
 
-class Repeater:
+class NumericPass:
     """Computes new values for the product `c` of the patterns of `a` and `b`."""
 
     def __init__(self, a: Csr, b: Csr, c: Csr) -> None:
@@ -96,3 +96,6 @@ class Repeater:
             return None
         c = allocate(self._c.pointers.clone(), len(self._c.columns), a, b)
         return self._rows.compute(a, b, c, self._c.columns)
+
+
+Repeater = NumericPass  # the name that released pickles of SpGEMMPlan hold

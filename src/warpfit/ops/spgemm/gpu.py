@@ -7,7 +7,6 @@ import torch
 from warpfit.ops import csr
 from warpfit.ops.csr import Csr
 from warpfit.ops.spgemm import config, workspace
-from warpfit.ops.spgemm.config import Refinements
 from warpfit.ops.spgemm.kernels import kernels_for
 from warpfit.ops.spgemm.result import allocate
 from warpfit.ops.spgemm.workspace import Workspace
@@ -24,12 +23,12 @@ def _blocks(rows: int, budget: int | None) -> Iterator[range]:
     return (range(first, min(first + size, rows)) for first in range(0, rows, size))
 
 
-def multiply(a: Csr, b: Csr, budget: int | None, spec: DeviceSpec, refinements: Refinements) -> Csr:
+def multiply(a: Csr, b: Csr, budget: int | None, spec: DeviceSpec) -> Csr:
     rows, index, dtype = a.shape[0], a.pointers.dtype, a.values.dtype
     if budget is not None:
         least = workspace.bytes_for(min(rows, _LEAST_ROWS))
         memory.require(least, a.values.device, "Free some", budget)
-    kernels = kernels_for(dtype, index, index, spec, refinements)
+    kernels = kernels_for(dtype, index, index, spec)
     pointers, entries = a.pointers.new_empty(rows + 1), 0
     for block in _blocks(rows, budget):
         work = None  # free the last block's memory first
@@ -38,7 +37,7 @@ def multiply(a: Csr, b: Csr, budget: int | None, spec: DeviceSpec, refinements: 
             work = None
             csr.check(a, "a")
             csr.check(b, "b")
-            return multiply(a, csr.ordered(b), budget, spec, refinements)
+            return multiply(a, csr.ordered(b), budget, spec)
         entries += outputs
 
     # The workspace stays well under the result, even where rows are very short.
@@ -52,14 +51,14 @@ def multiply(a: Csr, b: Csr, budget: int | None, spec: DeviceSpec, refinements: 
     del work
     if out_index != index:  # the sums have wrapped around, but their differences are right
         pointers = pointers.diff(prepend=pointers[:1]).long().cumsum_(0)
-        kernels = kernels_for(dtype, index, out_index, spec, refinements)
+        kernels = kernels_for(dtype, index, out_index, spec)
     c = allocate(pointers, entries, a, b)
     for block in _blocks(rows, min(budget or ample, ample)):
         Workspace(a, b, pointers, block, kernels).recount().compute(a, b, c)
     return c
 
 
-class Repeater:
+class NumericPass:
     """Computes new values for the product `c` of the ordered patterns of `a` and `b`."""
 
     def __init__(self, a: Csr, b: Csr, c: Csr, spec: DeviceSpec) -> None:
@@ -68,11 +67,11 @@ class Repeater:
 
     def __reduce__(self) -> tuple[type, tuple[Csr, Csr, Csr, DeviceSpec]]:
         """A copy bins its rows again, since a workspace holds addresses."""
-        return Repeater, (self._a, self._b, self._c, self._spec)
+        return NumericPass, (self._a, self._b, self._c, self._spec)
 
     def _bin(self, dtype: torch.dtype) -> tuple[Workspace, nvrtc.Entry]:
         a, b, c = self._a, self._b, self._c
-        kernels = kernels_for(dtype, a.columns.dtype, c.columns.dtype, self._spec, Refinements())
+        kernels = kernels_for(dtype, a.columns.dtype, c.columns.dtype, self._spec)
         return Workspace(a, b, c.pointers, range(a.shape[0]), kernels).recount(), kernels.compare
 
     def __call__(self, a: Csr, b: Csr) -> Csr | None:
@@ -96,3 +95,6 @@ def _addresses(x: Csr, y: Csr) -> tuple[int, ...]:
     """The arguments that compare two patterns."""
     arrays = (x.pointers, x.columns, y.pointers, y.columns)
     return (*[array.data_ptr() for array in arrays], x.shape[0], x.columns.numel())
+
+
+Repeater = NumericPass  # the name that released pickles of SpGEMMPlan hold

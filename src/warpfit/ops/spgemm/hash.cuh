@@ -32,20 +32,18 @@ struct Hash {
   }
 
 #if NUMERIC
-  static __device__ void list_in_order(Memory& table, int outputs) {
+  static __device__ void list_in_order(Memory& table) {
     constexpr int EACH = SLOTS / SIZE;
     int keys[EACH], count = 0, total;
-#pragma unroll
-    for (int i = 0; i < EACH; ++i) {
+    UNROLLED(i, EACH) {
       keys[i] = table.keys[i * SIZE + team::rank()];
       count += keys[i] != NO_COLUMN;
     }
     team::fill(table.list, sizeof table.list, NO_COLUMN);
     int place = team::scan(count, total);
-#pragma unroll
-    for (int i = 0; i < EACH; ++i)
+    UNROLLED(i, EACH)
       if (keys[i] != NO_COLUMN) table.list[place++] = keys[i];
-    sort_list<SIZE, CAPACITY>(table.list, outputs);
+    sort_list<SIZE, CAPACITY>(table.list);
   }
 
   static __device__ void compute(const Problem& p, const Job& job, Memory& table) {
@@ -56,7 +54,7 @@ struct Hash {
       accumulate(table.sums + insert(table.keys, product.column, added), product);
     });
     team::sync();
-    if (!p.known_columns) list_in_order(table, job.outputs);
+    if (!p.known_columns) list_in_order(table);
 #pragma unroll 1
     for (int i = team::rank(); i < job.outputs; i += SIZE) {
       const int column = p.known_columns ? p.known_columns[job.c_start + i] : table.list[i];

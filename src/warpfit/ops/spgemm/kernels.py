@@ -8,14 +8,15 @@ from typing import NamedTuple
 import torch
 
 from warpfit.ops.spgemm import config
-from warpfit.ops.spgemm.config import Refinements
 from warpfit.runtime.cuda import nvrtc
 from warpfit.runtime.cuda.nvrtc import Entry
 from warpfit.runtime.device import DeviceSpec
 
+_FOLDER = Path(__file__).parent
 
-class Server(NamedTuple):
-    """A kernel that serves several bins."""
+
+class RowKernel(NamedTuple):
+    """A kernel that computes the rows of several bins."""
 
     entry: Entry
     teams: Sequence[tuple[int, int]]  # each bin's number, and its rows for a block
@@ -25,7 +26,7 @@ class Server(NamedTuple):
 class Pass(NamedTuple):
     tally: Entry
     place: Entry
-    servers: Sequence[Server]
+    row_kernels: Sequence[RowKernel]
 
 
 class Kernels(NamedTuple):
@@ -38,17 +39,11 @@ class Kernels(NamedTuple):
 
 
 def _module(name: str, spec: DeviceSpec, **macros: object) -> nvrtc.Module:
-    plain = {"NUMERIC": 0, "REAL": "float", "COMPLEX": 0}
-    return nvrtc.module(Path(__file__).with_name(name), spec.capability, **plain | macros)
+    plain = {"NUMERIC": 0, "REAL": "float", "COMPLEX": 0, "MOST_BINS": config.MOST_BINS}
+    return nvrtc.module(_FOLDER / name, spec.capability, **plain | macros)
 
 
-def _pass(
-    plan: config.Pass,
-    dtype: torch.dtype | None,
-    spec: DeviceSpec,
-    on: Refinements,
-    **macros: object,
-) -> Pass:
+def _pass(plan: config.Pass, dtype: torch.dtype | None, spec: DeviceSpec, **macros: object) -> Pass:
     macros["NUMERIC"] = int(dtype is not None)
     limits = (",".join(map(str, b.limits)) for b in plan.bins)
     binning = _module(
@@ -58,12 +53,11 @@ def _pass(
         LIMITS=",".join(f"{{{each}}}" for each in limits),
         WORD_BYTES=plan.word_bytes,
         OUTPUT_BYTES=plan.output_bytes,
-        LOCAL_COUNTERS=int(on.local_counters),
         THREADS=config.BINNING_THREADS,
     )
     if dtype is not None:
         macros |= {"REAL": nvrtc.C_TYPES[dtype.to_real()], "COMPLEX": int(dtype.is_complex)}
-    servers, first = [], 0
+    row_kernels, first = [], 0
     for launch in plan.launches:
         # The longest rows start first, so that short ones fill the gaps at the end.
         numbered = [*enumerate(launch.bins, first)][::-1]
@@ -76,23 +70,18 @@ def _pass(
             THREADS=launch.threads,
             RESIDENT=launch.resident,
             SHARED=launch.shared,
-            ADAPTIVE_LANES=int(on.adaptive_lanes),
-            CHEAP_NUMERIC=int(on.cheap_numeric),
         )
         entry = Entry(module, "product", launch.threads, launch.shared)
         teams = [(i, launch.threads // b.team) for i, b in numbered]
-        servers.append(Server(entry, teams, launch.waves * launch.resident * spec.multiprocessors))
+        most_blocks = launch.waves * launch.resident * spec.multiprocessors
+        row_kernels.append(RowKernel(entry, teams, most_blocks))
     tally, place = (Entry(binning, name, config.BINNING_THREADS) for name in ("tally", "place"))
-    return Pass(tally, place, servers[::-1])
+    return Pass(tally, place, row_kernels[::-1])
 
 
 @cache
 def kernels_for(
-    dtype: torch.dtype,
-    index: torch.dtype,
-    out_index: torch.dtype,
-    spec: DeviceSpec,
-    on: Refinements,
+    dtype: torch.dtype, index: torch.dtype, out_index: torch.dtype, spec: DeviceSpec
 ) -> Kernels:
     """Each is compiled at its first launch."""
     types = {"INDEX": nvrtc.C_TYPES[index], "OUT_INDEX": nvrtc.C_TYPES[out_index]}
@@ -107,13 +96,13 @@ def kernels_for(
         FEW_PRODUCTS=config.FEW_PRODUCTS,
         SORTED_SPAN=config.sorted_span(config.FEW_PRODUCTS),
     )
-    symbolic = config.symbolic(index.itemsize, spec, on)
-    numeric = config.numeric(dtype.itemsize, index.itemsize, spec, on)
+    symbolic = config.symbolic(index.itemsize, spec)
+    numeric = config.numeric(dtype.itemsize, index.itemsize, spec)
     return Kernels(
         Entry(checks, "check", threads),
         Entry(checks, "compare", threads),
         Entry(measure, "measure", threads),
-        _pass(symbolic, None, spec, on, **types),
-        _pass(numeric, dtype, spec, on, **types),
+        _pass(symbolic, None, spec, **types),
+        _pass(numeric, dtype, spec, **types),
         spec,
     )

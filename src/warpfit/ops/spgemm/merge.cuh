@@ -14,34 +14,29 @@ struct Merge {
 #endif
   };
 
-  Index next[WAYS], end[WAYS];
+  InIndex next[WAYS], end[WAYS];
   int heads[WAYS];
 
   __device__ Merge(const Problem& p, const Job& job) {
-    Index inner[WAYS] = {};
-#pragma unroll
-    for (int way = 0; way < WAYS; ++way)
+    InIndex inner[WAYS] = {};
+    UNROLLED(way, WAYS)
       if (way < job.entries) inner[way] = p.a_columns[job.a_start + way];
-#pragma unroll
-    for (int way = 0; way < WAYS; ++way) {
+    UNROLLED(way, WAYS) {
       next[way] = p.b_pointers[inner[way]];
       end[way] = p.b_pointers[inner[way] + (way < job.entries)];
     }
-#pragma unroll
-    for (int way = 0; way < WAYS; ++way)
+    UNROLLED(way, WAYS)
       heads[way] = next[way] < end[way] ? p.b_columns[next[way]] : NO_COLUMN;
   }
 
   __device__ int least() const {
     int column = NO_COLUMN;
-#pragma unroll
-    for (int way = 0; way < WAYS; ++way) column = min(column, heads[way]);
+    UNROLLED(way, WAYS) column = min(column, heads[way]);
     return column;
   }
 
   __device__ void pass(const Problem& p, int column) {
-#pragma unroll
-    for (int way = 0; way < WAYS; ++way) {
+    UNROLLED(way, WAYS) {
       const bool taken = heads[way] == column;
       next[way] += taken;
       if (taken) heads[way] = NO_COLUMN;
@@ -53,23 +48,20 @@ struct Merge {
   static __device__ void compute(const Problem& p, const Job& job, Memory& own) {
     Merge merge(p, job);
     Value scales[WAYS] = {};
-#pragma unroll
-    for (int way = 0; way < WAYS; ++way)
+    UNROLLED(way, WAYS)
       if (way < job.entries) scales[way] = p.a_values[job.a_start + way];
     const int lane = threadIdx.x % 32;
-    for (int done = 0; __any_sync(ALL_LANES, done < job.outputs); done += ROUND) {
+    for (int done = 0; __any_sync(FULL_MASK, done < job.outputs); done += ROUND) {
 #pragma unroll 1
       for (int i = 0; i < min(ROUND, job.outputs - done); ++i) {
         // All loads are issued before any is used.
         const int column = merge.least();
         Value sum = {}, values[WAYS] = {};
         bool taken[WAYS];
-#pragma unroll
-        for (int way = 0; way < WAYS; ++way)
+        UNROLLED(way, WAYS)
           if ((taken[way] = merge.heads[way] == column)) values[way] = p.b_values[merge.next[way]];
         merge.pass(p, column);
-#pragma unroll
-        for (int way = 0; way < WAYS; ++way)
+        UNROLLED(way, WAYS)
           if (taken[way]) sum = sum + scales[way] * values[way];
         own.columns[i] = column, own.sums[i] = sum;
       }
@@ -78,8 +70,8 @@ struct Merge {
       for (int step = 0; step < ROUND; ++step) {
         const int owner = (32 * step + lane) / ROUND, i = lane % ROUND;
         const Memory& held = (&own)[owner - lane];
-        const OutIndex start = __shfl_sync(ALL_LANES, job.c_start, owner);
-        if (done + i < __shfl_sync(ALL_LANES, job.outputs, owner))
+        const OutIndex start = __shfl_sync(FULL_MASK, job.c_start, owner);
+        if (done + i < __shfl_sync(FULL_MASK, job.outputs, owner))
           p.write(start + done + i, held.columns[i], held.sums[i]);
       }
       __syncwarp();
@@ -104,19 +96,17 @@ struct Copy {
 
   static __device__ void compute(const Problem& p, const Job& job, Memory&) {
     if (job.entries == 0) return;
-    const Index start = p.b_pointers[p.a_columns[job.a_start]];
+    const InIndex start = p.b_pointers[p.a_columns[job.a_start]];
     const Value scale = p.a_values[job.a_start];
     // With no stores between them, the loads of a batch are in flight together.
     for (long long first = Team<SIZE>::rank(); first < job.outputs; first += BATCH * SIZE) {
       int columns[BATCH];
       Value values[BATCH];
-#pragma unroll
-      for (int u = 0; u < BATCH; ++u) {
-        const Index entry = start + min(first + u * SIZE, job.outputs - 1LL);
+      UNROLLED(u, BATCH) {
+        const InIndex entry = start + min(first + u * SIZE, job.outputs - 1LL);
         columns[u] = p.b_columns[entry], values[u] = p.b_values[entry];
       }
-#pragma unroll
-      for (int u = 0; u < BATCH; ++u)
+      UNROLLED(u, BATCH)
         if (first + u * SIZE < job.outputs)
           p.write(job.c_start + first + u * SIZE, columns[u], scale * values[u]);
     }

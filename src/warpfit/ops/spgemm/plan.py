@@ -22,16 +22,16 @@ def _afresh(own_a: Csr, own_b: Csr, a: Csr, b: Csr) -> Csr | None:
     return spgemm.multiply(a, b) if same else None
 
 
-def _repeater(a: Csr, b: Csr, c: Csr) -> Callable[[Csr, Csr], Csr | None]:
+def _numeric_pass(a: Csr, b: Csr, c: Csr) -> Callable[[Csr, Csr], Csr | None]:
     if not (spgemm.is_empty(a, b) or spgemm.is_wide(b)):
         if (spec := spgemm.spec_of(a.values.device)) is not None:
             from warpfit.ops.spgemm import gpu
 
-            return gpu.Repeater(a, b, c, spec)
+            return gpu.NumericPass(a, b, c, spec)
         if a.values.is_cpu:
             from warpfit.ops.spgemm import cpu
 
-            return cpu.Repeater(a, b, c)
+            return cpu.NumericPass(a, b, c)
 
     return partial(_afresh, a, b)
 
@@ -42,7 +42,7 @@ class Plan:
         c = spgemm.multiply(a, b)
         self._a = _own_pattern(a)
         self._b = self._a if csr.same_pattern(a, b) else _own_pattern(b)
-        self._repeat = _repeater(self._a, self._b, c._replace(values=self._a.values))
+        self._repeat = _numeric_pass(self._a, self._b, c._replace(values=self._a.values))
 
     def __call__(self, a: Csr, b: Csr) -> Csr:
         own_a, own_b = self._a, self._b

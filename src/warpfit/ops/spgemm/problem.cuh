@@ -1,12 +1,12 @@
 // The one argument of every kernel, and what it points to. workspace.py lays these out.
+//
+// Macros: INDEX, OUT_INDEX, REAL, COMPLEX, NUMERIC (the pass) and MOST_BINS.
 
-using Index = INDEX;         // of the operands
+using InIndex = INDEX;       // of the operands
 using OutIndex = OUT_INDEX;  // of the result
 using Count = unsigned long long;
 
-constexpr unsigned ALL_LANES = 0xffffffff;
 constexpr int NO_COLUMN = 0x7fffffff;  // sorts after every column
-constexpr int MOST_BINS = 32;
 
 #if COMPLEX
 struct alignas(2 * sizeof(REAL)) Value {
@@ -38,7 +38,7 @@ struct Row {
 // Bin i is order[starts[i]] and the sizes[i] - 1 rows after it.
 struct Bins {
   int sizes[MOST_BINS], starts[MOST_BINS];
-  int turns[MOST_BINS];  // used only without LOCAL_COUNTERS
+  int spare[MOST_BINS];
 };
 
 // It starts as zeros. The host reads it up to the numeric pass's sizes.
@@ -54,7 +54,7 @@ struct Stretch {
 };
 
 struct Problem {
-  const Index *a_pointers, *a_columns, *b_pointers, *b_columns;
+  const InIndex *a_pointers, *a_columns, *b_pointers, *b_columns;
   long long a_rows, a_entries, b_rows, b_entries, width;
   // `count` rows of a are in hand, and a_pointers and c_pointers begin at the first of them.
   long long count, rows_per_block, rows_per_stretch;

@@ -1,6 +1,7 @@
 // The symbolic pass, which counts each row's outputs, or the NUMERIC one, which computes them.
 // One launch serves several BINS, so that a few rows in one do not leave the GPU idle.
 
+#include "../include/common.cuh"
 #include "problem.cuh"
 #include "team.cuh"
 #include "walk.cuh"
@@ -16,7 +17,7 @@ struct Bin {
   static_assert(TEAMS * sizeof(Memory) <= SHARED, "config.py must give each team its memory");
 
   // A task is a row for each team of a block. `task` counts on through the bins of a launch.
-  static __device__ void serve(const Problem& p, unsigned& task) {
+  static __device__ void run(const Problem& p, unsigned& task) {
     extern __shared__ int4 shared[];
     const unsigned size = p.bins().sizes[BIN], tasks = (size + TEAMS - 1) / TEAMS;
     if (task < tasks) {
@@ -44,12 +45,12 @@ struct Bin {
 };
 
 template <class... Each>
-__device__ void serve_in_turn(const Problem& p) {
+__device__ void run_bins(const Problem& p) {
   unsigned task = blockIdx.x;
-  (Each::serve(p, task), ...);
+  (Each::run(p, task), ...);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 product(const Problem p) {
-  serve_in_turn<BINS>(p);
+  run_bins<BINS>(p);
 }

@@ -11,8 +11,7 @@ struct Bitonic {
 
   template <int STRIDE, bool MIRRORED>
   static __device__ void merge_within(Keys& keys) {
-#pragma unroll
-    for (int i = 0; i < EACH; ++i) {
+    UNROLLED(i, EACH) {
       if (i & STRIDE) continue;
       const int j = i ^ (MIRRORED ? 2 * STRIDE - 1 : STRIDE), low = min(keys.at[i], keys.at[j]);
       keys.at[j] = max(keys.at[i], keys.at[j]), keys.at[i] = low;
@@ -36,11 +35,9 @@ struct Bitonic {
       other = list[team::rank() ^ partner];
       team::sync();
     } else {
-#pragma unroll
-      for (int i = 0; i < EACH; ++i) other.at[i] = __shfl_xor_sync(ALL_LANES, keys.at[i], partner);
+      UNROLLED(i, EACH) other.at[i] = __shfl_xor_sync(FULL_MASK, keys.at[i], partner);
     }
-#pragma unroll
-    for (int i = 0; i < EACH; ++i) {
+    UNROLLED(i, EACH) {
       const int key = other.at[MIRRORED ? EACH - 1 - i : i];
       keys.at[i] = team::rank() & stride ? max(keys.at[i], key) : min(keys.at[i], key);
     }
@@ -61,29 +58,12 @@ struct Bitonic {
   }
 };
 
-// Sorts a list of `count` keys, which NO_COLUMN pads to CAPACITY. Barriers come before and after.
+// Sorts a list of keys, which NO_COLUMN pads to CAPACITY. Barriers come before and after.
 template <int SIZE, int CAPACITY>
-__device__ void sort_list(int* list, int count) {
-  using team = Team<SIZE>;
-  constexpr int EACH = CAPACITY / SIZE;
-  team::sync();
-  if constexpr (CHEAP_NUMERIC) {
-    Bitonic<SIZE, EACH>::sort(list);
-  } else {  // the usual way: count the smaller keys
-    int keys[EACH], places[EACH] = {};
-#pragma unroll
-    for (int i = 0; i < EACH; ++i) keys[i] = list[i * SIZE + team::rank()];
-    for (int j = 0; j < count; ++j)
-#pragma unroll
-      for (int i = 0; i < EACH; ++i) places[i] += list[j] < keys[i];
-    team::sync();
-    team::fill(list, 4 * CAPACITY, NO_COLUMN);
-    team::sync();
-#pragma unroll
-    for (int i = 0; i < EACH; ++i)
-      if (keys[i] != NO_COLUMN) list[places[i]] = keys[i];
-  }
-  team::sync();
+__device__ void sort_list(int* list) {
+  Team<SIZE>::sync();
+  Bitonic<SIZE, CAPACITY / SIZE>::sort(list);
+  Team<SIZE>::sync();
 }
 
 // A row of up to PLACES products, sorted by keys that hold both their column and their place.
@@ -107,7 +87,7 @@ struct Sort {
       memory.keys[product.place] = (product.column - job.first) * PLACES + product.place;
       memory.products[product.place] = product.value;
     });
-    sort_list<SIZE, PLACES>(memory.keys, job.products);
+    sort_list<SIZE, PLACES>(memory.keys);
 
     // The first product of each column adds up the others.
     OutIndex written = job.c_start;
@@ -115,7 +95,7 @@ struct Sort {
     for (int i = team::rank(); team::goes_on(i - team::rank() < job.products); i += SIZE) {
       const unsigned key = memory.keys[i];
       const bool leads = key != NO_COLUMN && (i == 0 || (key ^ memory.keys[i - 1]) >= PLACES);
-      const unsigned leaders = team::own_bits(__ballot_sync(ALL_LANES, leads));
+      const unsigned leaders = team::own_bits(__ballot_sync(FULL_MASK, leads));
       if (leads) {
         Value sum = memory.products[key % PLACES];
         for (int j = i + 1; j < PLACES && (key ^ memory.keys[j]) < PLACES; ++j)

@@ -26,12 +26,12 @@ struct Team {
 
   // This team's part of a word with a bit for each lane of the warp.
   static __device__ unsigned own_bits(unsigned bits) {
-    return bits >> threadIdx.x % 32 / LANES * LANES & ALL_LANES >> (32 - LANES);
+    return bits >> threadIdx.x % 32 / LANES * LANES & FULL_MASK >> (32 - LANES);
   }
 
   // Whether to go round a loop again, given whether this team needs to.
   static __device__ bool goes_on(bool needed) {
-    return SIZE < 32 ? __any_sync(ALL_LANES, needed) : needed;
+    return SIZE < 32 ? __any_sync(FULL_MASK, needed) : needed;
   }
 
   // The sum over lower ranks, and over all. It is a barrier, and needs one before its next use.
@@ -40,19 +40,19 @@ struct Team {
     int sum = value;
 #pragma unroll
     for (int step = 1; step < LANES; step *= 2) {
-      const int before = __shfl_up_sync(ALL_LANES, sum, step, LANES);
+      const int before = __shfl_up_sync(FULL_MASK, sum, step, LANES);
       if (lane >= step) sum += before;
     }
     if constexpr (SIZE <= 32) {
       sync();
-      total = __shfl_sync(ALL_LANES, sum, LANES - 1, LANES);
+      total = __shfl_sync(FULL_MASK, sum, LANES - 1, LANES);
     } else {
       int* sums = warp_sums + threadIdx.x / SIZE * (SIZE / 32);
       if (lane == 31) sums[rank() / 32] = sum;
       sync();
       const int part = lane < SIZE / 32 ? sums[lane] : 0;
-      total = __reduce_add_sync(ALL_LANES, part);
-      sum += __reduce_add_sync(ALL_LANES, lane < rank() / 32 ? part : 0);
+      total = __reduce_add_sync(FULL_MASK, part);
+      sum += __reduce_add_sync(FULL_MASK, lane < rank() / 32 ? part : 0);
     }
     return sum - value;
   }

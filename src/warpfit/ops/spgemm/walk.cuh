@@ -5,7 +5,7 @@ constexpr int BATCH = 4;  // products that a thread has in flight
 
 // A team with no row gets a job of zeros, so that all lanes of its warp keep in step.
 struct Job : Row {
-  Index a_start, entries;
+  InIndex a_start, entries;
   OutIndex c_start;  // this and `outputs` are known in the numeric pass
   int outputs;
 };
@@ -13,7 +13,7 @@ struct Job : Row {
 // One row of b on the line. Place i, if before `end`, is entry offset + i of b.
 struct alignas(NUMERIC ? 16 : 8) Segment {
   int end;
-  Index offset;
+  InIndex offset;
 #if NUMERIC
   Value scale;
 #endif
@@ -57,18 +57,17 @@ __device__ void accumulate(Value* sum, const Product& product) {
 // each row gets as many threads as it has entries.
 template <int SIZE, Need NEED>
 __device__ int lanes_per_row(int places) {
-  if (!ADAPTIVE_LANES && NEED != LIST) return Team<SIZE>::LANES;
-  if (SIZE > 32 || NEED != SUMS || !CHEAP_NUMERIC) return 1;
+  if (SIZE > 32 || NEED != SUMS) return 1;
   const int padded = (places + SIZE - 1) & -SIZE;
-  return __reduce_add_sync(ALL_LANES, 4 * places - 3 * padded) >= 0 ? SIZE : 1;
+  return __reduce_add_sync(FULL_MASK, 4 * places - 3 * padded) >= 0 ? SIZE : 1;
 }
 
 // Bit i is set if a segment finishes with the i-th of a team's next places, from `first` on.
 template <int LANES>
 __device__ unsigned finishing(int finish, int first) {
   const unsigned last = finish - 1 - first, shift = threadIdx.x % 32 / LANES * LANES;
-  const unsigned bit = __funnelshift_lc(0, 1, last) & ALL_LANES >> (32 - LANES);  // 0 if far off
-  return Team<LANES>::own_bits(__reduce_or_sync(ALL_LANES, bit << shift));
+  const unsigned bit = __funnelshift_lc(0, 1, last) & FULL_MASK >> (32 - LANES);  // 0 if far off
+  return Team<LANES>::own_bits(__reduce_or_sync(FULL_MASK, bit << shift));
 }
 
 // Calls visit(Product). The team meets at a barrier before the first visit, and not after the last.
@@ -80,26 +79,26 @@ __device__ void walk(const Problem& p, const Job& job, Window window, Line<SIZE>
   const int rank = team::rank(), lane = rank % LANES;
   unsigned earlier = 0;  // places of the lines before this one
 #pragma unroll 1
-  for (Index left = job.entries; team::goes_on(left > 0); left -= SIZE) {
+  for (InIndex left = job.entries; team::goes_on(left > 0); left -= SIZE) {
     // Each thread lays out one row of b. An empty one takes a place too, so that no two finish
     // together.
     const bool present = rank < left;
     Segment own = {};
-    Index start = 0, end = 0;
+    InIndex start = 0, end = 0;
     if (present) {
-      const Index entry = job.a_start + (job.entries - left) + rank, inner = p.a_columns[entry];
+      const InIndex entry = job.a_start + (job.entries - left) + rank, inner = p.a_columns[entry];
       start = p.b_pointers[inner], end = p.b_pointers[inner + 1];
 #if NUMERIC
       if (NEED != COLUMNS) own.scale = p.a_values[entry];
 #endif
       if (window.narrowed && window.low > job.first)
-        start = search(start, end, [&](Index i) { return p.b_columns[i] >= window.low; });
+        start = search(start, end, [&](InIndex i) { return p.b_columns[i] >= window.low; });
       if (window.narrowed && window.high <= job.last)
-        end = search(start, end, [&](Index i) { return p.b_columns[i] >= window.high; });
+        end = search(start, end, [&](InIndex i) { return p.b_columns[i] >= window.high; });
     }
     const int length = end - start, places = max(length, int(present));
     const int lanes = lanes_per_row<SIZE, NEED>(places), padded = (places + lanes - 1) & -lanes;
-    const bool alone = CHEAP_NUMERIC && SIZE <= 32 && lanes == SIZE;
+    const bool alone = SIZE <= 32 && lanes == SIZE;
     int total;
     const int begin = team::scan(padded, total);
     int finish = begin + padded;
@@ -115,7 +114,7 @@ __device__ void walk(const Problem& p, const Job& job, Window window, Line<SIZE>
       first = rank / 32 * share, stop = min(total, first + share);
       const auto skip = [&](int stride) {
         const int tried = min(passed + (lane + 1) * stride, SIZE) - 1;
-        passed += stride * __popc(__ballot_sync(ALL_LANES, line.finishes[tried] <= first));
+        passed += stride * __popc(__ballot_sync(FULL_MASK, line.finishes[tried] <= first));
       };
       skip(SIZE / 32), skip(1);
     }
@@ -124,22 +123,20 @@ __device__ void walk(const Problem& p, const Job& job, Window window, Line<SIZE>
       int columns[BATCH];
       bool real[BATCH];
       Value scales[BATCH] = {}, values[BATCH] = {};
-#pragma unroll
-      for (int u = 0; u < BATCH; ++u) {
+      UNROLLED(u, BATCH) {
         if constexpr (SIZE > 32) finish = line.finishes[min(passed + lane, SIZE - 1)];
         const unsigned bits = finishing<LANES>(finish, first + u * LANES);
         const int place = first + u * LANES + lane, before = __popc(bits & ((1u << lane) - 1));
         const Segment segment = line.segments[min(passed + before, SIZE - 1)];
         passed += __popc(bits);
         real[u] = place < segment.end && (SIZE <= 32 || place < stop);
-        const Index entry = segment.offset + min(place, segment.end - 1);  // to load without a test
+        const InIndex entry = segment.offset + min(place, segment.end - 1);  // loads need no test
         columns[u] = p.b_columns[entry];
 #if NUMERIC
         if (NEED != COLUMNS) scales[u] = segment.scale, values[u] = p.b_values[entry];
 #endif
       }
-#pragma unroll
-      for (int u = 0; u < BATCH; ++u) {
+      UNROLLED(u, BATCH) {
         const int place = earlier + first + u * LANES + lane;
         if (real[u]) visit(Product{columns[u], place, scales[u] * values[u], alone});
         if (NEED == SUMS && SIZE <= 32) __syncwarp();

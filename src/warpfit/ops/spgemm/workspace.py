@@ -59,7 +59,7 @@ class Workspace:
             (symbolic.place, self._stretches),
         )
         # The host has not seen these bins, so blocks stay and take rows until none is left.
-        launches += [(s.entry, min(self._count, s.most_blocks)) for s in symbolic.servers]
+        launches += [(k.entry, min(self._count, k.most_blocks)) for k in symbolic.row_kernels]
         return self._finish_binning(launches, 0, outputs_before)
 
     def recount(self) -> "Workspace":
@@ -75,14 +75,14 @@ class Workspace:
         nvrtc.launch_in_turn(launches, self._device, *self._problem, summed, outputs_before)
         summary = self._memory[: _SUMMARY.size].cpu().numpy().data
         malformed, disorder, outputs, *sizes = _SUMMARY.unpack(summary)
-        self._servers = [
-            (server.entry, min(tasks, server.most_blocks))
-            for server in numeric.servers
-            if (tasks := sum([-(-sizes[i] // teams) for i, teams in server.teams]))
+        self._numeric = [
+            (kernel.entry, min(tasks, kernel.most_blocks))
+            for kernel in numeric.row_kernels
+            if (tasks := sum([ceil_div(sizes[i], teams) for i, teams in kernel.teams]))
         ]
         return None if malformed or disorder else outputs
 
     def compute(self, a: Csr, b: Csr, c: Csr, known_columns: int = 0) -> None:
         values = (a.values.data_ptr(), b.values.data_ptr())
         outputs = (known_columns, c.columns.data_ptr(), c.values.data_ptr())
-        nvrtc.launch_in_turn(self._servers, self._device, *self._problem, 1, 0, *values, *outputs)
+        nvrtc.launch_in_turn(self._numeric, self._device, *self._problem, 1, 0, *values, *outputs)

@@ -1,5 +1,4 @@
 import math
-from collections.abc import Iterator
 from itertools import pairwise, product
 from typing import Any
 
@@ -12,7 +11,7 @@ from warpfit.ops.divergence import Divergence
 from warpfit.ops.spmm.matrix import SparseMatrix, Term
 from warpfit.runtime.cpu.jit import compiled
 from warpfit.runtime.cpu.lanes import WIDTH, load, store, total, zeros
-from warpfit.runtime.cpu.threads import share
+from warpfit.runtime.cpu.threads import for_each
 
 _WORK_A_PIECE, _RESULTS_A_PIECE = 1 << 22, 1 << 15
 _RUN = 64  # entries that are added up before they join a total in float64
@@ -79,11 +78,11 @@ def spmm(x: SparseMatrix, own: Tensor, other: Tensor, term: Term, scale: float) 
     scalars = float(scale), float(Divergence(1, scale).floor(other.dtype))
     code = {"plain": PLAIN, "quotient": _QUOTIENT, "loss": _LOSS}[term]
 
-    def work(pieces: Iterator[tuple[int, tuple[int, int]]]) -> None:
-        for m, (first, stop) in pieces:
-            part = np.empty((out.shape[1], stop - first), others.dtype)
-            add_rows(matrix, owns[m], others[m], part, code, scalars, first, stop)
-            out.numpy()[m, :, first:stop] = part
+    def work(piece: tuple[int, tuple[int, int]]) -> None:
+        m, (first, stop) = piece
+        part = np.empty((out.shape[1], stop - first), others.dtype)
+        add_rows(matrix, owns[m], others[m], part, code, scalars, first, stop)
+        out.numpy()[m, :, first:stop] = part
 
-    share(work, product(range(models), pieces_of(x, rank)), torch.get_num_threads())
+    for_each(work, product(range(models), pieces_of(x, rank)), torch.get_num_threads())
     return out.sum((1, 2), dtype=torch.float64) if term == "loss" else out

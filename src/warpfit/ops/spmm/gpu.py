@@ -6,7 +6,7 @@ from torch import Tensor
 from warpfit.ops.divergence import Divergence
 from warpfit.ops.spmm.config import Plan
 from warpfit.ops.spmm.matrix import SparseMatrix, Term
-from warpfit.ops.tiling import add_splits, ceil_div
+from warpfit.ops.tiling import WARP, add_splits, ceil_div
 from warpfit.runtime.cuda import nvrtc
 from warpfit.runtime.device import DeviceSpec
 
@@ -48,7 +48,7 @@ def spmm(
     out = other.new_empty(models, panels, rows, 16 // dtype.itemsize if term == "loss" else width)
     module.launch(
         "spmm",
-        (ceil_div(rows, plan.turns * plan.threads // 32), panels, models),
+        (ceil_div(rows, plan.turns * plan.threads // WARP), panels, models),
         (plan.threads,),
         *(x.starts(plan.width), x.columns, x.values),
         *(0 if term == "plain" else _by_slice(own, width), _by_slice(other, width), out),

@@ -6,20 +6,16 @@
 // A lane holds SPAN vectors of the dense row. TERM says what stands for an entry: `plain`, its
 // `quotient` by the model, or its part of the Kullback-Leibler `loss`, which is only added up.
 
-#include "../divergence.cuh"
+#include "../include/common.cuh"
+#include "../include/divergence.cuh"
 
-#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
-
-using Index = long long;
 enum Term { plain, quotient, loss };
 
-constexpr int WARP = 32, WARPS = THREADS / WARP, GROUPS = WARP / LANES;
+constexpr int WARPS = THREADS / WARP, GROUPS = WARP / LANES;
 constexpr int WIDTH = 16 / sizeof(REAL);
 constexpr int BATCH = SPAN > 1 ? 1 : LANES < 4 ? LANES : 4;  // entries in flight for a group
 
-struct alignas(16) Vector {
-  REAL at[WIDTH];
-};
+using Vector = AlignedVector<REAL, WIDTH>;
 struct Entry {
   unsigned column;  // within the panel
   REAL value;
@@ -30,9 +26,8 @@ __device__ REAL term(REAL x, const Row& own, const Row& other) {
   if constexpr (TERM == plain) return x;
   REAL model = 0;
   UNROLLED(s, SPAN) UNROLLED(j, WIDTH) model += own[s].at[j] * other[s].at[j];
-#pragma unroll
-  for (int gap = LANES / 2; gap; gap /= 2) model += __shfl_xor_sync(~0u, model, gap);
-  const REAL ratio = gradient_parts(x, model).above;
+  model = warp_sum(model, LANES);
+  const REAL ratio = gradient_parts(x, model).numerator;
   if constexpr (TERM == quotient) return ratio;
   return ratio > 0 ? x * (log(ratio) - 1) : 0;
 }
@@ -58,7 +53,8 @@ spmm(const INDEX* __restrict__ starts, const INDEX* __restrict__ columns,
   const INDEX start = wanted ? starts[0] : 0, length = wanted ? starts[rows] - start : 0;
   INDEX place, left;
   const auto seek = [&](int turn) {
-    place = __shfl_sync(~0u, start, turn % WARP), left = __shfl_sync(~0u, length, turn % WARP);
+    place = __shfl_sync(FULL_MASK, start, turn % WARP);
+    left = __shfl_sync(FULL_MASK, length, turn % WARP);
   };
   const auto load = [&]() -> Entry {
     if (lane >= left) return {};
@@ -98,11 +94,11 @@ spmm(const INDEX* __restrict__ starts, const INDEX* __restrict__ columns,
         if (first >= count) break;
         UNROLLED(u, BATCH) {
           const int source = first + u * GROUPS + group;
-          const unsigned column = __shfl_sync(~0u, entries.column, source);
+          const unsigned column = __shfl_sync(FULL_MASK, entries.column, source);
           const Vector* const dense = panel + (STAGED ? column * VECTORS : Index(column) * VECTORS);
           Row other;
           UNROLLED(s, SPAN) other[s] = dense[min(s * LANES + member, VECTORS - 1)];
-          const REAL weight = term(__shfl_sync(~0u, entries.value, source), own, other);
+          const REAL weight = term(__shfl_sync(FULL_MASK, entries.value, source), own, other);
           if constexpr (TERM == loss) sums[0].at[0] += weight;
           else UNROLLED(s, SPAN) UNROLLED(j, WIDTH) sums[s].at[j] += weight * other[s].at[j];
         }
@@ -114,7 +110,7 @@ spmm(const INDEX* __restrict__ starts, const INDEX* __restrict__ columns,
     UNROLLED(s, TERM == loss ? 1 : SPAN) {
 #pragma unroll
       for (int gap = LANES; gap < WARP; gap *= 2) UNROLLED(j, TERM == loss ? 1 : WIDTH)
-        sums[s].at[j] += __shfl_xor_sync(~0u, sums[s].at[j], gap);
+        sums[s].at[j] += __shfl_xor_sync(FULL_MASK, sums[s].at[j], gap);
       const int vectors = TERM == loss ? 1 : VECTORS;
       if (group == 0 && s * LANES + member < vectors)
         out[row * vectors + s * LANES + member] = sums[s];

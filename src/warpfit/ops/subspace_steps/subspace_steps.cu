@@ -1,5 +1,6 @@
 // Subspace iteration in one block, with a warp for each row of the basis.
 
+#include "../include/common.cuh"
 #include "../orthonormalise/reflections.cuh"
 
 constexpr int BATCH = 16 / SPAN;  // fibres whose sums are in flight together
@@ -7,10 +8,10 @@ constexpr int BATCH = 16 / SPAN;  // fibres whose sums are in flight together
 extern "C" __global__ void __launch_bounds__(1024)
 iterate(const REAL* __restrict__ fibres, const double* __restrict__ start, double* basis,
         REAL* __restrict__ narrow, double* __restrict__ projected, double* __restrict__ squares,
-        long long number, long long size, long long steps, double scale) {
-  __shared__ double row_squares[2][32];
-  const int lane = threadIdx.x % 32, row = threadIdx.x / 32, count = blockDim.x / 32;
-  double* const mirrors = basis;  // until the end
+        Index number, Index size, Index steps, double scale) {
+  __shared__ double row_squares[2][WARP];
+  const int lane = threadIdx.x % WARP, row = threadIdx.x / WARP, count = blockDim.x / WARP;
+  double* const reflectors = basis;  // until the end
   double x[SPAN];
   EACH_COLUMN x[c] = column < size ? start[row * size + column] : 0;
 
@@ -28,16 +29,16 @@ iterate(const REAL* __restrict__ fibres, const double* __restrict__ start, doubl
       EACH_COLUMN image[c] += dot * y[c];
     }
     if (lane == 0) row_squares[step > 0][row] = square;
-    __syncthreads();  // all have finished with the last mirrors
+    __syncthreads();  // all have finished with the last reflectors
     if (step == steps) break;
 
     for (int k = 0; k < count; ++k) {
-      if (row == k) clear_after(k, image, mirrors + k * size, size);
+      if (row == k) clear_after(k, image, reflectors + k * size, size);
       __syncthreads();
-      if (row > k) reflect(image, mirrors + k * size, size);
+      if (row > k) reflect(image, reflectors + k * size, size);
     }
     EACH_COLUMN x[c] = column == row;
-    for (int k = row; k >= 0; --k) reflect(x, mirrors + k * size, size);
+    for (int k = row; k >= 0; --k) reflect(x, reflectors + k * size, size);
   }
 
   EACH_COLUMN if (column < size) narrow[row * size + column] = basis[row * size + column] = x[c];

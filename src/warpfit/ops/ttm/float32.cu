@@ -12,14 +12,13 @@
 // of each 32 x 16 patch, lane 4g + t takes the 4 x 4 square at (4g, 4t), which is four 16-byte
 // reads whichever axis is contiguous, and `pack` lays the matrix out to match.
 
-#include "../async_copy.cuh"
-#include "../early_launch.cuh"
-#include "../half_parts.cuh"
+#include "../include/common.cuh"
+#include "../include/async_copy.cuh"
+#include "../include/programmatic_dependent_launch.cuh"
+#include "../include/half_parts.cuh"
 
-using Index = long long;
 enum Format { f16, bf16, tf32 };
 
-constexpr int WARP = 32;
 constexpr int THREADS = ROWS;  // a warp owns 32 rows and all the columns
 constexpr int DEPTH = 32, SQUARES = DEPTH / 16;
 constexpr int BANDS = COLUMNS / 8;

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from warpfit.ops.observed import Observed
 from warpfit.ops.sums import add_parts
-from warpfit.ops.tiling import ceil_div, spread
+from warpfit.ops.tiling import WARP, ceil_div, padded_shared_memory
 from warpfit.ops.ttm.config import Float32Plan
 from warpfit.runtime.cuda import nvrtc
 from warpfit.runtime.device import DeviceSpec
@@ -65,7 +65,7 @@ def ttm(
     module.launch(
         "pack",
         (math.prod(tiles),),
-        (32, plan.columns // 8),
+        (WARP, plan.columns // 8),
         *(matrix, packed),
         *(columns, depth, *matrix.stride(), matrix_scale),
         pdl=True,
@@ -79,7 +79,7 @@ def ttm(
         *(x, 0 if mask is None else mask, packed, out),
         *(before * after, columns, depth, after, out_after, plan.steps),
         *(x_scale, 1 / (x_scale * matrix_scale)),
-        shared=spread(shared, blocks * splits, spec),
+        shared=padded_shared_memory(shared, blocks * splits, spec),
         pdl=True,
     )
     return add_parts(out, plan.capability)

@@ -21,13 +21,13 @@ class _Announcer(event.Listener):
 event.register("numba:compile", _Announcer())
 
 
-def compiled(*liberties: str) -> Callable[[Any], Any]:
-    """A decorator for a loop that threads may share. `liberties` are LLVM's fast-math flags."""
-    return numba.njit(nogil=True, cache=True, fastmath={*liberties}, error_model="numpy")
+def compiled(*fast_math: str) -> Callable[[Any], Any]:
+    """A decorator for a loop that threads may share. `fast_math` names LLVM's flags."""
+    return numba.njit(nogil=True, cache=True, fastmath={*fast_math}, error_model="numpy")
 
 
-def inner(*liberties: str) -> Callable[[Any], Any]:
+def inner(*fast_math: str) -> Callable[[Any], Any]:
     """The same for a loop that only other loops call, which spares compiling a way in."""
     return numba.njit(
-        fastmath={*liberties}, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
+        fastmath={*fast_math}, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
     )

@@ -48,3 +48,13 @@ def share(work: Callable[[Iterator[Piece]], None], pieces: Iterable[Piece], thre
         wait(jobs)
     for job in jobs:
         job.result()
+
+
+def for_each(work: Callable[[Piece], object], pieces: Iterable[Piece], threads: int) -> None:
+    """`share`, for work that keeps nothing from one piece to the next."""
+
+    def loop(taken: Iterator[Piece]) -> None:
+        for piece in taken:
+            work(piece)
+
+    share(loop, pieces, threads)

@@ -51,8 +51,8 @@ class Module:
     ) -> None:
         """Run a kernel on PyTorch's current stream, with `shared` bytes of dynamic memory.
 
-        See ops/early_launch.cuh for what `pdl` asks of the kernel. With `cooperative`, all blocks
-        run at once, so they may wait for one another.
+        ops/include/programmatic_dependent_launch.cuh says what `pdl` asks of the kernel. With
+        `cooperative`, all blocks run at once, so they may wait for one another.
         """
         pdl, device = pdl and self.capability >= 90, torch._C._cuda_getDevice()
         run = launcher(self, name, grid, block, shared, device, pdl, cooperative)
@@ -136,7 +136,7 @@ _thread = _Thread()
 
 
 @lru_cache(maxsize=4096)
-def _early_launch(*setting: int) -> Any:
+def _pdl_config(*setting: int) -> Any:
     """From the grid, the block, the shared memory and the stream."""
     attribute, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
     attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -179,7 +179,7 @@ def launcher(
         packer.pack_into(_thread.slots, 0, *arguments)
         stream = torch._C._cuda_getCurrentRawStream(device)
         if pdl:
-            config = _early_launch(*setting[1:], stream)
+            config = _pdl_config(*setting[1:], stream)
             result = driver.cuLaunchKernelEx(config, function, _thread.table_address, 0)
         elif cooperative:
             result = driver.cuLaunchCooperativeKernel(*setting, stream, _thread.table_address)

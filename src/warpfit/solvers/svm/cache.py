@@ -5,14 +5,14 @@ import torch
 from torch import Tensor
 
 from warpfit.ops.distances import pairwise
-from warpfit.ops.smo import update_slopes
+from warpfit.ops.smo import update_gradients
 from warpfit.ops.smo.duals import Duals
 from warpfit.runtime.memory import empty
 from warpfit.solvers.kernel_space import KernelSpace
 
 
 class RowCache:
-    """The least recently used rows make way. The host keeps the books."""
+    """Evicts the least recently used rows. Its index is on the host."""
 
     def __init__(self, space: KernelSpace, capacity: int) -> None:
         self._space, samples = space, len(space.centres)
@@ -37,12 +37,12 @@ class RowCache:
             pairwise(x, x, self._space.function, self._placed(absent), into)
 
     def apply(self, duals: Duals, moved: np.ndarray, changes: Tensor) -> None:
-        """Bring the slopes up to date. `moved` has each change's sample, or −1 for no change."""
+        """Bring the gradients up to date. `moved` has each change's sample, or −1 for no change."""
         wanted = np.unique(moved[moved >= 0])
-        # Those at hand go first, before the others push them out.
+        # Cached rows go first, before the others evict them.
         wanted = wanted[np.argsort(self._slot_of[wanted] < 0, kind="stable")]
         for first in range(0, len(wanted), len(self._rows)):
             self._fetch(wanted[first : first + len(self._rows)])
             slots = self._slot_of[moved]
             slots[self._last_use[slots] != self._clock] = -1
-            update_slopes(duals, self._rows, self._placed(slots), changes)
+            update_gradients(duals, self._rows, self._placed(slots), changes)

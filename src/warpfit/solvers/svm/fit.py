@@ -15,7 +15,9 @@ from warpfit.solvers.svm.rounds import kkt_violations, rounds
 
 
 @dataclass
-class Machines:
+class PairSolutions:
+    """The binary SVM of each pair of classes."""
+
     coefficients: Tensor  # (classes − 1, samples): against each other class in turn
     intercepts: Tensor  # this and the rest have one for each pair
     gaps: Tensor
@@ -28,7 +30,7 @@ class Machines:
         self.coefficients[against, duals.members[problem, variable]] = beta
         top, bottom = (violation.amax(1) for violation in kkt_violations(duals))
         free = (duals.low < duals.beta) & (duals.beta < duals.high)
-        mean = (duals.slope * free).sum(1) / free.sum(1)
+        mean = (duals.gradient * free).sum(1) / free.sum(1)
         self.intercepts[numbers] = torch.where(free.any(1), mean, (top - bottom) / 2)
         self.gaps[numbers], self.steps[numbers] = top + bottom, duals.steps
 
@@ -43,7 +45,7 @@ def _duals(pairs: Tensor, sizes: Tensor, bounds: Tensor, length: int) -> Duals:
     return Duals(
         members,
         beta=torch.zeros_like(limits),
-        slope=2 * positive.double() - 1,
+        gradient=2 * positive.double() - 1,
         low=-limits * ~positive,
         high=limits * positive,
         steps=torch.zeros_like(pairs[:, 0]),
@@ -60,13 +62,13 @@ def fit_pairs(
     cache_bytes: int | None,
     budget: int | None,
     progress: bool | None,
-) -> Machines:
+) -> PairSolutions:
     """`sizes` has each class's samples, and `bounds` each sample's C. An empty class never wins."""
     device, pairs = bounds.device, np.column_stack(np.triu_indices(len(sizes), 1))
     contested = np.flatnonzero(sizes[pairs].all(1))
     lengths = sizes[pairs[contested]].sum(1)
     plan = plan_for(space.centres, lengths, len(sizes), cache_bytes, budget)
-    machines = Machines(
+    solutions = PairSolutions(
         bounds.new_zeros(len(sizes) - 1, len(bounds)),
         bounds.new_tensor(np.sign(sizes[pairs[:, 0]] - sizes[pairs[:, 1]])),
         bounds.new_zeros(len(pairs)),
@@ -83,7 +85,7 @@ def fit_pairs(
             numbers = torch.from_numpy(contested[group]).to(device)
             duals = _duals(all_pairs[numbers], all_sizes, bounds, lengths[group[0]])
             for which, solved in rounds(duals, space, cache, plan.set_size, tol, most_steps, tick):
-                machines.record(numbers[which], all_pairs[numbers[which]], solved)
+                solutions.record(numbers[which], all_pairs[numbers[which]], solved)
                 done += len(which)
         tick()
-    return machines
+    return solutions

@@ -1,4 +1,4 @@
-"""Decomposition: solve a working set of each problem, update all the slopes, and repeat."""
+"""Decomposition: solve a working set of each problem, update all the gradients, and repeat."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -13,17 +13,17 @@ from warpfit.ops.smo.duals import Duals
 from warpfit.solvers.kernel_space import KernelSpace
 from warpfit.solvers.svm.cache import RowCache
 
-_UNWANTED = -1e300  # yet before a variable that is in the set already
+_AT_BOUND = -1e300  # above the −inf of a variable that is in the working set already
 _LEAST_STEPS = 100  # that a round counts as, so that a stalled problem ends too
 
 
 def kkt_violations(duals: Duals) -> tuple[Tensor, Tensor]:
-    """Of each variable to rise, and to fall. A problem's gap is the sum of the two greatest."""
-    rising = torch.where(duals.beta < duals.high, duals.slope, _UNWANTED)
-    return rising, torch.where(duals.beta > duals.low, -duals.slope, _UNWANTED)
+    """Upwards and downwards, for each variable. A problem's gap is the sum of the two greatest."""
+    rising = torch.where(duals.beta < duals.high, duals.gradient, _AT_BOUND)
+    return rising, torch.where(duals.beta > duals.low, -duals.gradient, _AT_BOUND)
 
 
-def _filled(duals: Duals, kept: Tensor, size: int) -> Tensor:
+def _working_sets(duals: Duals, kept: Tensor, size: int) -> Tensor:
     """`kept`, then the variables that are furthest from their optimum."""
     for violation, length in zip(
         kkt_violations(duals), [(kept.shape[1] + size) // 2, size], strict=True
@@ -48,7 +48,7 @@ def rounds(
     sets = torch.arange(length if length <= set_size else 0, device=device).repeat(problems, 1)
     for _ in range(most_steps // _LEAST_STEPS + _LEAST_STEPS):
         if length > set_size:  # the newer half stays, or the rounds would zigzag
-            sets = _filled(duals, sets[:, set_size // 2 :], set_size)
+            sets = _working_sets(duals, sets[:, set_size // 2 :], set_size)
         samples = duals.members.gather(1, sets)
         changes = solve_sets(
             duals, sets, among(space.centres, space.function, samples), tol, most_steps

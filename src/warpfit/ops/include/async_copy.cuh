@@ -1,6 +1,5 @@
 // Copies from global to shared memory that run beside the arithmetic. Macro: PREFETCH (bytes).
 
-#define UNROLLED(name, count) _Pragma("unroll") for (int name = 0; name < (count); ++name)
 #define QUOTE(words) #words
 #define TEXT(macro) QUOTE(macro)
 

@@ -2,17 +2,12 @@
 
 #include "async_copy.cuh"
 
-using Index = long long;
-constexpr int WARP = 32;
-
 enum Activation { IDENTITY, LOGISTIC, TANH, RELU, EXP, SOFTMAX };
 
 struct alignas(2 * sizeof(REAL)) Pair {
   REAL first, second;
 };
-struct alignas(16) Quad {
-  REAL at[4];
-};
+using Quad = AlignedVector<REAL, 4, 16>;
 
 // Within two roundings. The exact ones take a slow path at zero, which moments often are.
 __device__ float quotient(float a, float b) { return __fdividef(a, b); }
@@ -30,13 +25,6 @@ __device__ void apply(int activation, REAL (&scores)[N]) {
   else if (activation == LOGISTIC)
     UNROLLED(i, N) scores[i] = quotient(REAL(1), 1 + exp(-scores[i]));
   else if (activation == TANH) UNROLLED(i, N) scores[i] = tanh(scores[i]);
-}
-
-// Over groups of `lanes` neighbours, a power of two.
-template <typename Number>
-__device__ Number sum_over(int lanes, Number value) {
-  for (int gap = lanes / 2; gap; gap /= 2) value += __shfl_xor_sync(~0u, value, gap);
-  return value;
 }
 
 // A weight's step size grows while its gradient keeps its sign.

@@ -24,8 +24,7 @@ __device__ void multiply_add(double (&sums)[4], const Left& a, const Right& b) {
       : "+d"(sums[0]), "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3])
       : "d"(a.at[0]), "d"(a.at[1]), "d"(a.at[2]), "d"(a.at[3]), "d"(b.at[0]), "d"(b.at[1]));
 #else
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
+  UNROLLED(i, 4)
     asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
         : "+d"(sums[i % 2 * 2]), "+d"(sums[i % 2 * 2 + 1]) : "d"(a.at[i]), "d"(b.at[i / 2]));
 #endif

@@ -1,10 +1,8 @@
-// Small sums between two larger kernels. PyTorch's take twice as long, and cannot launch early.
+// Small sums between two larger kernels. PyTorch's take twice as long, and cannot use PDL.
 
-#include "early_launch.cuh"
-#include "parts.cuh"
-
-using Index = long long;
-constexpr int WARP = 32;
+#include "../include/common.cuh"
+#include "../include/programmatic_dependent_launch.cuh"
+#include "../include/split_sum.cuh"
 
 extern "C" __global__ void
 add_parts(const REAL* parts, REAL* out, Index count, Index cells) {
@@ -12,11 +10,6 @@ add_parts(const REAL* parts, REAL* out, Index count, Index cells) {
   const Index cell = Index(blockIdx.x) * blockDim.x + threadIdx.x;
   const REAL sum = sum_of_parts(parts + min(cell, cells - 1), count, cells);
   if (threadIdx.y == 0 && cell < cells) out[cell] = sum;
-}
-
-__device__ double across_warp(double value) {
-  for (int gap = WARP / 2; gap; gap /= 2) value += __shfl_xor_sync(~0u, value, gap);
-  return value;
 }
 
 // A block for each row. It runs beside the kernel before it.
@@ -27,10 +20,10 @@ add_rows(const REAL* rows, REAL* out, Index length) {
   double sum = 0;
 #pragma unroll 8
   for (Index i = threadIdx.x; i < length; i += blockDim.x) sum += rows[blockIdx.x * length + i];
-  sum = across_warp(sum);
+  sum = warp_sum(sum);
   if (threadIdx.x % WARP == 0) by_warp[threadIdx.x / WARP] = sum;
   __syncthreads();
-  sum = across_warp(threadIdx.x < blockDim.x / WARP ? by_warp[threadIdx.x] : 0);
+  sum = warp_sum(threadIdx.x < blockDim.x / WARP ? by_warp[threadIdx.x] : 0);
   await_previous_kernel();
   if (threadIdx.x == 0) out[blockIdx.x] = sum;
 }

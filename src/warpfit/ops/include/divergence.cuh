@@ -18,17 +18,17 @@ __device__ __noinline__ double quick_power(double base, double exponent) {
   return exp(log(base) * exponent);
 }
 
-// The slope of the divergence by the model is below - above.
-struct Quotients {
-  REAL above, below;
+// The divergence's derivative by the model is denominator - numerator.
+struct GradientParts {
+  REAL numerator, denominator;
 };
 
-__device__ Quotients gradient_parts(REAL x, REAL model) {
+__device__ GradientParts gradient_parts(REAL x, REAL model) {
   if constexpr (BETA == 2) return {x, model};
   model = fmax(model, REAL(FLOOR));
   const REAL inverse = reciprocal(model);
-  const REAL below = BETA == 1 ? 1 : BETA == 0 ? inverse : quick_power(model, REAL(BETA - 1));
-  return {x * inverse * below, below};
+  const REAL denominator = BETA == 1 ? 1 : BETA == 0 ? inverse : quick_power(model, REAL(BETA - 1));
+  return {x * inverse * denominator, denominator};
 }
 
 __device__ __noinline__ REAL power(REAL base, REAL exponent) { return pow(base, exponent); }

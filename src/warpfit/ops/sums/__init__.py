@@ -16,7 +16,7 @@ def _module(x: Tensor, capability: int) -> nvrtc.Module:
 
 
 def block_for(parts: int) -> tuple[int, int]:
-    """The cells and the sharers of a block that uses parts.cuh."""
+    """The cells and the sharers of a block that uses split_sum.cuh."""
     sharers = smallest_tile(ceil_div(parts, 8), (1, 2, 4, 8))
     return THREADS // sharers, sharers
 

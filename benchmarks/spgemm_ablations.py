@@ -1,0 +1,78 @@
+"""The sparse product without the refinements of Guo et al., to show what each gains.
+
+The package has no switch for them. So this compiles edited copies of its kernels.
+"""
+
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
+
+from warpfit.ops.spgemm import config, kernels
+from warpfit.runtime.cuda import nvrtc
+
+COUNT_SMALLER_KEYS = """
+  constexpr int EACH = CAPACITY / SIZE;
+  int keys[EACH], places[EACH] = {};
+  UNROLLED(i, EACH) keys[i] = list[i * SIZE + Team<SIZE>::rank()];
+  for (int j = 0; j < count; ++j) UNROLLED(i, EACH) places[i] += list[j] < keys[i];
+  Team<SIZE>::sync();
+  Team<SIZE>::fill(list, 4 * CAPACITY, NO_COLUMN);
+  Team<SIZE>::sync();
+  UNROLLED(i, EACH) if (keys[i] != NO_COLUMN) list[places[i]] = keys[i];
+"""
+# For each refinement, pieces of the source and what replaces them.
+EDITS = {
+    "adaptive_lanes": {  # up to a warp takes each row of b, however short
+        "lanes_per_row(int places) {": (
+            "lanes_per_row(int places) { if (NEED != LIST) return Team<SIZE>::LANES;"
+        ),
+    },
+    "local_counters": {  # a global atomic for each row
+        "take_turn(sizes, bin);": "if (bin != NO_BIN) atomicAdd(p.bins().sizes + bin, 1);",
+        "const int turn = take_turn(turns, bin);": (
+            "int turn = 0; if (bin != NO_BIN) turn = atomicAdd(p.bins().spare + bin, 1);"
+        ),
+    },
+    "cheap_numeric": {  # atomics always, and a quadratic sort
+        "if (SIZE > 32 || NEED != SUMS) return 1;": "return 1;",
+        "alone = SIZE <= 32 && lanes == SIZE": "alone = false",
+        "Bitonic<SIZE, CAPACITY / SIZE>::sort(list);": COUNT_SMALLER_KEYS,
+        "sort_list(int* list)": "sort_list(int* list, int count)",
+        "PLACES>(memory.keys)": "PLACES>(memory.keys, job.products)",
+        "CAPACITY>(table.list)": "CAPACITY>(table.list, outputs)",
+        "list_in_order(Memory& table)": "list_in_order(Memory& table, int outputs)",
+        "list_in_order(table)": "list_in_order(table, job.outputs)",
+    },
+    "fine_bins": {},  # it changes the plan instead
+}
+
+
+class CoarseLaunch(config.Launch):
+    """A warp for a row, or a block."""
+
+    def __init__(self, threads, resident, waves, bins):
+        bins = [b for b in bins if b.team in (32, threads) and b.entries == config.ANY]
+        super().__init__(threads, resident, waves, bins)
+
+
+@contextmanager
+def without(*refinements):
+    """Meanwhile, products on a GPU lack these."""
+    sources = {path.name: nvrtc._text(path) for path in kernels._FOLDER.glob("*.cu")}
+    for old, new in (edit for name in refinements for edit in EDITS[name].items()):
+        assert sum(text.count(old) for text in sources.values()) == 1, f"not there once: {old}"
+        sources = {name: text.replace(old, new) for name, text in sources.items()}
+    launch = CoarseLaunch if "fine_bins" in refinements else config.Launch
+    with (
+        TemporaryDirectory() as folder,
+        patch.object(kernels, "_FOLDER", Path(folder)),
+        patch.object(config, "Launch", launch),
+    ):
+        for name, text in sources.items():
+            Path(folder, name).write_text(text, encoding="utf-8")
+        kernels.kernels_for.cache_clear()
+        try:
+            yield
+        finally:
+            kernels.kernels_for.cache_clear()
