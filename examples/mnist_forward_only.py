@@ -1,9 +1,10 @@
 """Train a Tucker network on MNIST with no backward pass, after Liu et al. (2022).
 
-python examples/mnist_forward_only.py mnist.npz [EPOCHS]
+python examples/mnist_forward_only.py mnist.npz [EPOCHS [POPULATION]]
 
-The file has `x_train`, `y_train`, `x_test` and `y_test`. It takes seconds on a GPU, and minutes an
-epoch on a CPU. The settings were chosen on a validation split: `python -m benchmarks nes-settings`.
+The file has `x_train`, `y_train`, `x_test` and `y_test`. It takes seconds on a GPU. On a CPU, ask
+for a population of 16, or an epoch takes minutes. The settings were chosen on a validation split:
+`python -m benchmarks nes-settings`.
 """
 
 import sys
@@ -15,6 +16,7 @@ from torch import nn
 import warpfit as wf
 
 stored, epochs = np.load(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 25
+population = int(sys.argv[3]) if len(sys.argv) > 3 else 1024
 device = "cuda" if torch.cuda.is_available() else "cpu"
 x, x_test = (torch.tensor(stored[name], device=device) / 255 for name in ("x_train", "x_test"))
 y, y_test = (torch.tensor(stored[name], device=device).long() for name in ("y_train", "y_test"))
@@ -27,7 +29,7 @@ print(f"{ratio:.2f} times fewer parameters than the dense 784-512-10")
 
 # With a loss for each sample, the noise goes on the layers' outputs.
 loss_fn = nn.CrossEntropyLoss(reduction="none", label_smoothing=0.1)
-optimiser = wf.nn.NES(network, loss_fn, population=1024, sigma=0.02, lr=3e-3)
+optimiser = wf.nn.NES(network, loss_fn, population=population, sigma=0.02, lr=3e-3)
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, epochs * len(x.split(256)))
 for epoch in range(epochs):
     for rows in torch.randperm(len(x), device=device).split(256):

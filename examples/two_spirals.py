@@ -1,8 +1,8 @@
 """Learn the two spirals with and without selective neurons.
 
-python examples/two_spirals.py [EPOCHS]
+python examples/two_spirals.py [EPOCHS [TURNS]]
 
-The picture goes to two_spirals.png.
+TURNS is at most 3, and fewer are learnt sooner. The picture goes to two_spirals.png.
 """
 
 import sys
@@ -12,13 +12,15 @@ import numpy as np
 
 import warpfit as wf
 
-# Lang and Witbrock's task: three turns of 97 points, and their mirror image through the origin.
-steps = np.arange(97)
+epochs = int(sys.argv[1]) if len(sys.argv) > 1 else 20_000
+turns = int(sys.argv[2]) if len(sys.argv) > 2 else 3
+
+# Lang and Witbrock's task: 97 points on three turns, and their mirror image through the origin.
+steps = np.arange(32 * turns + 1)
 angles, radii = steps * np.pi / 16, 6.5 * (104 - steps) / 104
 spiral = np.column_stack([radii * np.sin(angles), radii * np.cos(angles)])
-x, y = np.vstack([spiral, -spiral]), np.repeat([0, 1], 97)
+x, y = np.vstack([spiral, -spiral]), np.repeat([0, 1], len(spiral))
 
-epochs = int(sys.argv[1]) if len(sys.argv) > 1 else 20_000
 plane = np.stack(np.meshgrid(*[np.linspace(-7, 7, 300)] * 2), -1).reshape(-1, 2)
 figure, axes = plt.subplots(1, 2, figsize=(7, 3.9), layout="constrained")
 mistakes = {}

@@ -1,3 +1,6 @@
+"""Each example runs as a script, and must reach a result that only a working method gives."""
+
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -5,12 +8,35 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-ROOT = Path(__file__).parents[1]
+import warpfit as wf
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def test_stiffness(monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["stiffness.py", "5000"])
-    names = runpy.run_path(str(ROOT / "examples/stiffness.py"))
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    """Run an example in an empty folder, and return its variables."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [f"{name}.py", *map(str, arguments)])
+        return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+
+    return run
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
+def test_an_example_has_a_test_and_uses_only_public_names(path):
+    code = path.read_text()
+    assert f"test_{path.stem}" in globals()
+    assert re.findall(r".*import.*warpfit.*|from warpfit.*", code) == ["import warpfit as wf"]
+    for name, member in re.findall(r"\bwf\.(\w+)\.?(\w*)", code):
+        assert name in wf.__all__
+        assert not member or member in getattr(wf, name).__all__
+
+
+def test_stiffness(run):
+    names = run("stiffness", 5000)
     ours, theirs, edges = (names[name].cpu() for name in ("ours", "theirs", "edges"))
     assert (ours - theirs).abs().max() < 1e-10
     # A stretch of 1 along x stores (λ + 2μ) V / 2.
@@ -20,104 +46,103 @@ def test_stiffness(monkeypatch):
     assert ((u.mT @ ours @ u).flatten() / (edges.det() / 6) - 283).abs().max() < 1e-9
 
 
-def test_multigrid(monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["multigrid.py", "15"])
-    names = runpy.run_path(str(ROOT / "examples/multigrid.py"))
+def test_multigrid(run):
+    names = run("multigrid", 15)
     # The known Galerkin coarsening of the five-point Laplacian.
     middle = names["coarse"].to_dense()[24].view(7, 7)[2:5, 2:5].cpu().numpy()
     stencil = np.array([[-1, -2, -1], [-2, 12, -2], [-1, -2, -1]]) / 16
     np.testing.assert_allclose(middle, names["conductivity"] * stencil)
 
 
-def test_triangles(monkeypatch, data):
-    monkeypatch.setattr(sys, "argv", ["triangles.py", str(data / "sparse/ego-Facebook.npz")])
-    assert runpy.run_path(str(ROOT / "examples/triangles.py"))["triangles"] == 1_612_010
+def test_triangles(run, data):
+    assert run("triangles", data / "sparse/ego-Facebook.npz")["triangles"] == 1_612_010
 
 
-def test_indian_pines(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    by_rank, by_error = runpy.run_path(str(ROOT / "examples/indian_pines.py"))["models"]
-    assert (by_rank.rel_error < 0.0571, by_error.rel_error <= 0.03) == (True, True)
-    assert (tmp_path / "indian_pines.png").exists()
+def test_indian_pines(run):
+    by_rank, by_error = run("indian_pines")["models"]
+    assert by_rank.rel_error < 0.0571
+    assert 0.029 < by_error.rel_error <= 0.03  # the ranks are no larger than the error needs
+    assert Path("indian_pines.png").exists()
 
 
-def test_face_parts(monkeypatch, tmp_path, data):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["face_parts.py", str(data / "images/cbcl_faces.npz")])
-    assert runpy.run_path(str(ROOT / "examples/face_parts.py"))["rel_error"] < 0.083
-    assert (tmp_path / "face_parts.png").exists()
+def test_face_parts(run, data):
+    names = run("face_parts", data / "images/cbcl_faces.npz")
+    assert names["rel_error"] < 0.083
+    parts = names["model"].components_
+    assert (parts < 0.1 * parts.max(1, keepdims=True)).mean() > 0.7  # each covers little of a face
+    assert Path("face_parts.png").exists()
 
 
-def test_face_recognition(monkeypatch, tmp_path, data):
+def test_face_recognition(run, data):
     faces = np.load(data / "images/orl_faces.npz")
-    np.savez(path := tmp_path / "few.npz", x=faces["x"][:80, ::4, ::4], y=faces["y"][:80])
-    monkeypatch.setattr(sys, "argv", ["face_recognition.py", str(path), "1"])
-    scores = runpy.run_path(str(ROOT / "examples/face_recognition.py"))["scores"]
-    assert min(score.mean() for score in scores.values()) > 0.85
+    np.savez("few.npz", x=faces["x"][:80, ::4, ::4], y=faces["y"][:80])  # eight people
+    scores = run("face_recognition", "few.npz", 1)["scores"]
+    assert min(score.mean() for score in scores.values()) > 0.9
 
 
-def test_gene_programmes(monkeypatch, data):
-    path = data / "genes/pbmc68k_reduced.npz"
-    monkeypatch.setattr(sys, "argv", ["gene_programmes.py", str(path)])
-    markers = runpy.run_path(str(ROOT / "examples/gene_programmes.py"))["markers"]
+def test_gene_programmes(run, data):
+    markers = run("gene_programmes", data / "genes/pbmc68k_reduced.npz")["markers"]
     # Known markers of B, natural killer and T cells lead three different programmes.
     homes = {k for gene in ("MS4A1", "NKG7", "CD3D") for k in range(6) if gene in markers[k]}
     assert len(homes) == 3
 
 
-def test_mnist(monkeypatch, tmp_path, data):
+def some_digits(data, count):
+    """A file of `count` training digits and 1,000 test digits. float32 halves the work."""
     stored = np.load(data / "images/mnist.npz")
-    np.savez(tmp_path / "few.npz", **{name: stored[name][:500] for name in stored})
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["mnist.py", "few.npz", "3"])
-    assert min(runpy.run_path(str(ROOT / "examples/mnist.py"))["accuracies"].values()) > 0.4
-    assert (tmp_path / "mnist.png").exists()
+    few = {name: stored[name][: count if name.endswith("train") else 1000] for name in stored}
+    np.savez("few.npz", **few | {name: few[name].astype("f4") for name in ("x_train", "x_test")})
+    return "few.npz"
 
 
-def test_mnist_by_forward_passes(monkeypatch, tmp_path, data):
-    stored = np.load(data / "images/mnist.npz")
-    np.savez(path := tmp_path / "few.npz", **{name: stored[name][:100] for name in stored})
-    monkeypatch.setattr(sys, "argv", ["mnist_forward_only.py", str(path), "20"])
-    names = runpy.run_path(str(ROOT / "examples/mnist_forward_only.py"))
-    assert (names["ratio"] > 2.92, names["accuracy"] > 0.4) == (True, True)
+def test_mnist(run, data):
+    names = run("mnist", some_digits(data, 3000), 3)
+    assert min(names["accuracies"].values()) > 0.84
+    occluded, restored = names["errors"]
+    assert restored < occluded
+    assert Path("mnist.png").exists()
 
 
-def test_compress_resnet(monkeypatch):
+def test_mnist_forward_only(run, data):
+    names = run("mnist_forward_only", some_digits(data, 25_000), 1, 16)
+    assert names["ratio"] > 2.92
+    assert names["accuracy"] > 0.8
+
+
+def test_compress_resnet(run):
     hub = pytest.importorskip("huggingface_hub")
     try:
         hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
     except OSError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")
-    monkeypatch.setattr(sys, "argv", ["compress_resnet.py", "8"])
-    names = runpy.run_path(str(ROOT / "examples/compress_resnet.py"))
+    names = run("compress_resnet", 3)
     assert 2 <= names["sizes"][0] / names["sizes"][1] < 2.01
     assert names["after"] < 0.8 * names["before"]
 
 
-def test_two_spirals(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["two_spirals.py", "500"])
-    assert runpy.run_path(str(ROOT / "examples/two_spirals.py"))["mistakes"]["MBP"] < 97
-    assert (tmp_path / "two_spirals.png").exists()
+def test_two_spirals(run):
+    # Of 130 points. A network that has not found the spirals gets a quarter or more wrong.
+    assert max(run("two_spirals", 7000, 2)["mistakes"].values()) <= 3
+    assert Path("two_spirals.png").exists()
 
 
-def test_satellite(monkeypatch, tmp_path, data):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["satellite.py", str(data / "tables/satellite.csv")])
-    assert min(runpy.run_path(str(ROOT / "examples/satellite.py"))["accuracies"].values()) > 0.88
-    assert (tmp_path / "satellite.png").exists()
+def test_satellite(run, data):
+    names = run("satellite", data / "tables/satellite.csv")
+    assert min(names["accuracies"].values()) > 0.88
+    assert names["adjusted_rand_score"](names["y"], names["clusters"]) > 0.5
+    assert names["som"].topographic_error(names["x"]) < 0.08
+    assert Path("satellite.png").exists()
 
 
-def test_tcell_modules(monkeypatch, tmp_path, data):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["tcell_modules.py", str(data / "genes/tcell_activation.npz")])
-    modules = runpy.run_path(str(ROOT / "examples/tcell_modules.py"))["modules"]
+def test_tcell_modules(run, data):
+    modules = run("tcell_modules", data / "genes/tcell_activation.npz")["modules"]
     # Known genes of the early response lead one module.
     assert any(
         {"CD69", "EGR1", "JUNB"} <= {*module.gene} for _, module in modules.groupby("component")
     )
 
 
-def test_horse_colic(monkeypatch, data):
-    monkeypatch.setattr(sys, "argv", ["horse_colic.py", str(data / "tables/horse_colic.csv")])
-    assert min(runpy.run_path(str(ROOT / "examples/horse_colic.py"))["accuracies"].values()) > 0.78
+def test_horse_colic(run, data):
+    names = run("horse_colic", data / "tables/horse_colic.csv")
+    assert min(names["accuracies"].values()) > 0.8  # the larger class has 0.63
+    assert names["search"].results_["f_score"].max() > 0.8

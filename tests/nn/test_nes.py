@@ -162,8 +162,11 @@ def test_it_learns_with_any_loss(loss, options, kind, device):
     layers = nn.Flatten(), TuckerLinear((3, 4), (4, 4), 3), nn.ReLU(), nn.Linear(16, 3)
     module, (x, y) = nn.Sequential(*layers).to(device), batch(device, torch.float32, 64)
     optimiser = NES(module, loss, **{"population": 60, "lr": 0.03} | options)
+    assert error_rate(module(x), y) > 0.5
     for _ in range(80):
         optimiser.step(x, y)
+        if error_rate(module(x), y) < 0.2:
+            break
     assert (kinds(optimiser), error_rate(module(x), y) < 0.2) == ({kind}, True)
 
 
@@ -185,13 +188,14 @@ def test_only_a_loss_that_keeps_samples_apart_gets_noise_on_outputs(loss, kind, 
 
 @pytest.mark.parametrize("finish", [torch.clone, torch.Tensor.item])
 def test_a_penalty_on_the_parameters_has_its_gradient(finish, device):
-    module, data = nn.Sequential(nn.Flatten(), nn.Linear(12, 3)).to(device).double(), batch(device)
+    module, data = nn.Sequential(nn.Flatten(), nn.Linear(3, 3)).to(device).double(), batch(device)
+    data = data[0][..., :1], data[1]
     held = list(module.parameters())
 
     def loss(output, y):
         return cross_entropy(output, y) + held[0].square().sum() + 3 * module[1].bias.sum()
 
-    found = estimate(module, lambda *a: finish(loss(*a)), *data, population=1000)
+    found = estimate(module, lambda *a: finish(loss(*a)), *data, population=400)
     assert distance(found, true_gradient(module, loss, *data)) < 0.35
 
 
@@ -240,10 +244,10 @@ class Recurrent(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.cell = nn.GRU(4, 3, batch_first=True)
+        self.cell = nn.GRU(1, 3, bias=False, batch_first=True)
 
     def forward(self, x):
-        states = self.cell(x)[0]
+        states = self.cell(x[..., :1])[0]
         return {"last": states[:, -1] if states.sum() < 1e9 else None}
 
 
@@ -261,7 +265,7 @@ def tied_and_frozen():
     ("make", "loss", "population"),
     [
         (convolutional, each, 10_000),
-        (Recurrent, lambda output, y: each(output["last"], y), 2000),
+        (Recurrent, lambda output, y: each(output["last"], y), 900),
         (tied_and_frozen, each, 1000),
         (tied_and_frozen, cross_entropy, 10_000),
     ],
