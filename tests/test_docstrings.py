@@ -73,7 +73,8 @@ def test_the_example_runs_and_fitted_attributes_are_described(name, tmp_path, mo
             *getattr(value, "_fitted_attributes", ()),
             *(n for model in models for n in vars(model)),
         }
-        names |= {n for n in dir(value) if any(hasattr(model, n) for model in models)}
+        properties = dict(inspect.getmembers(value, inspect.isdatadescriptor))
+        names |= {n for n in properties if any(hasattr(model, n) for model in models)}
         fitted = {n for n in names if n.endswith("_") and not n.startswith("_")}
         assert not fitted - set(described(value, "Attributes"))
 
