@@ -53,6 +53,12 @@ def divergence(x, transposed, w, h):
     h.mul_(torch.div(x, model, out=model).T @ w).div_(w.sum(0)).clamp_(min=TINY)
 
 
+def divergence_to_compile(x, w, h):
+    """With no `out=`, so that the compiler may fuse what it can."""
+    w.mul_((x / (w @ h.T)) @ h / h.sum(0)).clamp_(min=TINY)
+    h.mul_((x / (w @ h.T)).T @ w / w.sum(0)).clamp_(min=TINY)
+
+
 def transpose(x):
     if x.layout == torch.strided:
         return x.T
@@ -80,8 +86,14 @@ def iteration(x, rank, solvers, beta_loss="frobenius", n_init=1, lengths=(10, 21
     peer = euclidean if beta_loss == "frobenius" else divergence
     error = agreement(x, rank, peer, beta_loss)
     step = partial(peer, x, transpose(x))
-    layouts = product(*[(f, f.T.contiguous().T) for f in random_factors(x, rank)])
-    peer_ms = n_init * min(call_ms(partial(step, *factors), 3, calls=10) for factors in layouts)
+    layouts = [*product(*[(f, f.T.contiguous().T) for f in random_factors(x, rank)])]
+    peers = {"PyTorch": min(call_ms(partial(step, *factors), 3, calls=10) for factors in layouts)}
+    if peer is divergence:
+        torch.compiler.reset()
+        step = partial(torch.compile(divergence_to_compile, dynamic=False), x)
+        peers["torch.compile"] = min(call_ms(partial(step, *f), 3, calls=10) for f in layouts)
+    peers = {name: n_init * ms for name, ms in peers.items()}
+    peer_ms = min(peers.values())
 
     def fit(solver, iterations):
         options = {"solver": solver, "beta_loss": beta_loss, "n_init": n_init, "tol": 0}
@@ -97,7 +109,7 @@ def iteration(x, rank, solvers, beta_loss="frobenius", n_init=1, lengths=(10, 21
         whole = call_ms(partial(fit, solvers[0], 200), 3)
         note = f"{n_init} starts; a whole call of 200 iterations {whole:.0f} ms"
     floor = 2 * read_ms(x) if dense and x.nbytes > 10**8 else None
-    return Row(title, max(times.values()), {"PyTorch": peer_ms}, floor, error, note, cases=cases)
+    return Row(title, max(times.values()), peers, floor, error, note, cases=cases)
 
 
 def dense(shape, rank, solvers, dtype=torch.float32, **options):

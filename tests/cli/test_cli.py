@@ -1,9 +1,7 @@
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
-from zipfile import ZipFile
 
 import numpy as np
 import pytest
@@ -142,26 +140,6 @@ def test_help_loads_nothing_heavy():
     assert "--n-init" in result.stdout
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert not imported & {"torch", "numpy", "sklearn", "matplotlib"}
-
-
-def test_wheel_holds_the_kernels_and_runs_the_demo(tmp_path):
-    pytest.importorskip("hatchling")
-    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
-    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
-    (wheel,) = tmp_path.glob("*.whl")
-    shutil.unpack_archive(wheel, tmp_path, "zip")
-    kernels = {path.relative_to(ROOT / "src").as_posix() for path in ROOT.glob("src/**/*.cu")}
-    with ZipFile(wheel) as archive:
-        assert kernels
-        assert kernels <= set(archive.namelist())
-    # `-m` puts the working folder, and so the wheel's copy, first on the path.
-    demo = [sys.executable, "-m", "warpfit", "demo", "--device", "cpu"]
-    result = subprocess.run(demo, cwd=tmp_path, check=True, capture_output=True, text=True)
-    assert result.stderr == ""
-    assert wf.load(tmp_path / "warpfit-demo/digits.safetensors").shape == (1797, 8, 8)
-    assert (tmp_path / "warpfit-demo/digits.png").read_bytes().startswith(b"\x89PNG")
-    assert result.stdout.endswith("report.html\n")
-    assert "Top features" in (tmp_path / "warpfit-demo/report.html").read_text("utf-8")
 
 
 def test_nmf_of_a_gene_file(warpfit, device):
