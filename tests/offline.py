@@ -58,7 +58,8 @@ def machine_code(cubin, folder):
     """{kernel: its disassembly}."""
     path = folder / "kernel.cubin"
     path.write_bytes(cubin)
-    text = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "--print-code", path])
+    options = ["--print-code", "--no-dataflow"]  # that analysis is slow, and only adds labels
+    text = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, *options, path])
     _, *parts = re.split(r"(?m)^\.text\.(\w+):$", text.decode())
     assert parts
     return dict(zip(parts[::2], parts[1::2], strict=True))

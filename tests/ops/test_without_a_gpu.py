@@ -65,11 +65,10 @@ SMALL_A100, SMALL_B200 = (replace(c, shared_memory=RTX_3060.shared_memory) for c
 MOST_STACK = 128  # bytes; more means that an inner loop spills
 
 
-@pytest.mark.parametrize("name", ["test_ops.py", "test_perturb_ops.py", "test_distance_ops.py"])
-def test_triton_kernels_in_the_interpreter(name):
-    ops = Path(__file__).with_name(name)
+def test_triton_kernels_in_the_interpreter():
+    ops = [Path(__file__).with_name(f"test_{n}.py") for n in ("ops", "perturb_ops", "distance_ops")]
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", "-p", "no:cacheprovider", ops],
+        [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", "-p", "no:cacheprovider", *ops],
         env=os.environ | {"TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,
@@ -318,7 +317,7 @@ def test_kernels_compile_without_spills(launch, dtype, spec, monkeypatch, tmp_pa
     with compile_only(spec.capability) as compiled:
         launch(dtype)
     assert compiled
-    for cubin, shared in compiled:
+    for cubin, shared in set(compiled):
         for name, (registers, stack) in resources(cubin, tmp_path).items():
             report = f"{name}: {registers} registers, {stack} bytes spilled, {shared} shared"
             print(report)
@@ -331,7 +330,7 @@ def test_layers_compile_in_float64_and_overlap_their_products_on_hopper(monkeypa
     with compile_only(90) as compiled:
         launch_layers(torch.float64)
         launch_layers(torch.float32)
-    assert max(resources(cubin, tmp_path)["train"][1] for cubin, _ in compiled) <= MOST_STACK
+    assert max(resources(cubin, tmp_path)["train"][1] for cubin, _ in set(compiled)) <= MOST_STACK
     # Small changes make the compiler wait after every product.
     code = machine_code(compiled[-1][0], tmp_path)["train"]
     assert 0 < 8 * code.count("WARPGROUP.DEPBAR") <= code.count("HGMMA")
