@@ -22,7 +22,8 @@ paths = sys.argv[2:] or load_sample_images().filenames
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(0)
 
-original = timm.create_model("resnet18.a1_in1k", pretrained=True).to(device).eval()
+original = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+original.to(device, memory_format=torch.channels_last)  # quicker to decompose on a CPU
 smaller, table = wf.nn.compress(original, ratio=2)
 sizes = [sum(p.numel() for p in network.parameters()) for network in (original, smaller)]
 print(table.to_string(index=False), f"{sizes[0]:,} parameters became {sizes[1]:,}", sep="\n")
