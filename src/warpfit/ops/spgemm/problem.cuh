@@ -38,7 +38,7 @@ struct Row {
 // Bin i is order[starts[i]] and the sizes[i] - 1 rows after it.
 struct Bins {
   int sizes[MOST_BINS], starts[MOST_BINS];
-  int spare[MOST_BINS];
+  int spare[MOST_BINS];  // counters for benchmarks/spgemm_ablations.py
 };
 
 // It starts as zeros. The host reads it up to the numeric pass's sizes.
