@@ -13,6 +13,7 @@ COPIES = 3  # of the data: as placed, in its frame, and sorted or in parts
 _CPU_SET = 256
 _VARIABLE_BYTES = 96  # the duals, and the choice of a working set
 _GROUP_BYTES = 1 << 30
+_MOST_PAIRS = MOST_GRID_ROWS
 # A kernel value of few features is as quick to compute as to read, so the cache grows with them.
 _CACHE_TO_DATA = 32
 _LEAST_CACHE = 1 << 30
@@ -47,7 +48,7 @@ def plan_for(
 
     groups, left = [], np.argsort(-lengths, kind="stable")
     while len(left):
-        count = min(work // bytes_of(lengths[left[0]]), MOST_GRID_ROWS)
+        count = min(work // bytes_of(lengths[left[0]]), _MOST_PAIRS)
         groups.append(left[:count])
         left = left[count:]
     return Plan(set_size, groups, max(min(cache, spare - work) // row, min(_LEAST_ROWS, len(x))))
