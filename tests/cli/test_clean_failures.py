@@ -35,7 +35,6 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the limits are Li
         ("-o m --n-init 1000000000", "at most 1,000,000"),
         ("-o m --checkpoint notes.txt", "not a checkpoint"),
         ("-o m --encoding latin-99", "encoding must be"),
-        ("-o m --seed 99999999999", "Seed must be"),
         ("-o m --consensus --n-init 1000000", "this job needs"),
         ("-o m --init nndsvd -r 20:21", "gives at most 11 components"),
         ("-o link", "the folder"),

@@ -77,7 +77,7 @@ def test_wild_values_in_missing_cells_get_a_warning():
 def test_masks_in_many_slabs(fit, monkeypatch):
     x, mask = low_rank((9, 8, 7, 6), noise=0.1), np.random.default_rng(0).random((9, 8, 7, 6)) < 0.7
     expected = fit(x, mask=mask)
-    for module in ("data.masked", "ops.observed", "ops.row_grams.marks"):
+    for module in ("data.operands.masked", "ops.observed", "ops.row_grams.marks"):
         monkeypatch.setattr(f"warpfit.{module}.slab_cells", lambda x: 200)
     for found in (fit(x, mask=mask), fit(np.where(mask, x, np.nan))):
         assert distance(found.to_dense(), expected.to_dense()) < 1e-6
