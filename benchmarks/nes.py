@@ -14,7 +14,7 @@ import warpfit as wf
 from benchmarks import nes_peer
 from benchmarks.digits import BATCH, accuracy, by_gradients, dense_network, digits, each, epochs_of
 from benchmarks.measure import Row, call_ms, checked, graphed, timed
-from warpfit.nn.nes.on_outputs import shares
+from warpfit.nn.nes.node_perturbation import pairs_by_layer
 
 TARGET, EPOCHS, SIGMA = 0.979, 25, 0.02
 CHOSEN = {"population": 1024, "lr": 3e-3, "smoothing": 0.1}  # by `settings`
@@ -42,7 +42,10 @@ def step_times(make, noise, population, batch):
     theirs, sigma = deepcopy(ours := make()), 1e-3
     x = torch.rand(batch, ours[0].in_features, device="cuda")
     y = torch.arange(batch, device="cuda") % ours[2].out_features
-    pairs = [len(s) for s in shares([ours[0].out_features, ours[2].out_features], population // 2)]
+    pairs = [
+        len(s)
+        for s in pairs_by_layer([ours[0].out_features, ours[2].out_features], population // 2)
+    ]
     estimate = partial(getattr(nes_peer, f"on_{noise}"), theirs, x, y, pairs, sigma)
     optimiser = wf.nn.NES(ours, each, population=population, sigma=sigma, lr=0, noise=noise)
     step = partial(optimiser.step, x, y)

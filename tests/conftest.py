@@ -48,7 +48,7 @@ def device(request, monkeypatch):
 def _any_job_wakes_the_gpu(request, monkeypatch):
     """In a test of the GPU, "auto" means the GPU however small the data."""
     if request.node.get_closest_marker("gpu"):
-        monkeypatch.setattr(devices, "WAKING", -1)
+        monkeypatch.setattr(devices, "GPU_START_UP_WORK", -1)
 
 
 @pytest.fixture(autouse=True)

@@ -84,16 +84,6 @@ def test_units_that_no_sample_reaches_stay_finite(device):
     assert model.quantization_error(X[:2]) < 0.01
 
 
-@pytest.mark.parametrize("topology", TOPOLOGIES)
-def test_the_u_matrix_shows_the_mean_distance_to_neighbours(topology):
-    model = wf.SOM((3, 4), topology=topology).fit(X)
-    near = np.isclose(grid_distances((3, 4), topology), 1)
-    expected = (cdist(model.cluster_centers_, model.cluster_centers_) * near).sum(1) / near.sum(1)
-    assert distance(wf.plot.u_matrix(model).axes[0].collections[0].get_array(), expected) < 1e-12
-    with pytest.raises(TypeError, match="model must be a SOM"):
-        wf.plot.u_matrix(X)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [

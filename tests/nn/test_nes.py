@@ -11,7 +11,7 @@ from torch.nn.utils import parameters_to_vector
 
 from tests.helpers import distance, normal
 from warpfit.nn import NES, TuckerConv2d, TuckerLinear
-from warpfit.nn.nes.on_outputs import NodePerturbation
+from warpfit.nn.nes.node_perturbation import NodePerturbation
 from warpfit.nn.nes.weight_perturbation import ModuleWeightPerturbation, StackWeightPerturbation
 
 

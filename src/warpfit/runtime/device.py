@@ -13,7 +13,7 @@ import torch
 KERNEL_DTYPES = (torch.float32, torch.float64)
 # The multiplications that one core makes in the two seconds that it takes to wake a GPU and load
 # its kernels. It is a constant, so that a job goes to the same device every time.
-WAKING = 2e10
+GPU_START_UP_WORK = 2e10
 
 _chosen: ContextVar[list[torch.device]] = ContextVar("chosen")
 
@@ -29,6 +29,9 @@ class DeviceSpec:
     def slowdown(self, itemsize: int) -> int:
         """Of arithmetic, beside float32. Only data-centre GPUs are quick in float64."""
         return 32 if itemsize == 8 and self.capability not in (80, 90, 100) else 1
+
+
+Card = DeviceSpec  # the name that released pickles of SpGEMMPlan hold
 
 
 @cache
@@ -68,7 +71,7 @@ def choose_device(
     """
     if requested == "auto":
         if home is None:
-            requested = "cuda" if work > WAKING and torch.cuda.is_available() else "cpu"
+            requested = "cuda" if work > GPU_START_UP_WORK and torch.cuda.is_available() else "cpu"
         else:  # solvers need float64, which Apple GPUs lack
             requested = home if home.type == "cuda" else "cpu"
     _chosen.get([]).append(device := _checked(requested))

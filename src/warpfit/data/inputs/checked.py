@@ -16,7 +16,7 @@ from warpfit.data.inputs.labels import labels_of
 from warpfit.data.inputs.shards import UNSHARDED, Shard, local_part, shards_of
 from warpfit.data.inputs.work import sweep_work
 from warpfit.data.inputs.wrappers import unwrapped
-from warpfit.runtime.device import WAKING, choose_device
+from warpfit.runtime.device import GPU_START_UP_WORK, choose_device
 from warpfit.runtime.memory import parse_budget
 from warpfit.runtime.precision import Precision, check_precision
 
@@ -81,7 +81,11 @@ class CheckedInput:
         entries = None if self.sparse is None else self.values.shape[0]
         work = sweeps * sweep_work(self.shape, entries, rank)
         # Looking for NaN takes a pass, so it is done only where the answer decides.
-        if requested == "auto" and work <= WAKING < work * if_incomplete and self._is_incomplete():
+        if (
+            requested == "auto"
+            and work <= GPU_START_UP_WORK < work * if_incomplete
+            and self._is_incomplete()
+        ):
             work *= if_incomplete
         return choose_device(requested, self.home, work)
 

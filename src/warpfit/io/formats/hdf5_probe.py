@@ -7,7 +7,7 @@ from typing import Any
 
 import h5py
 
-from warpfit.runtime.apart import called_apart
+from warpfit.runtime.subprocesses import call_in_subprocess
 
 _NODE_SECONDS, _STRING_SECONDS = 5, 1e-5  # of processor time, which a slow disk does not add to
 
@@ -40,6 +40,6 @@ def _probe_file(path: Path) -> None:
 def refuse_if_it_crashes(path: Path) -> None:
     try:
         if h5py.is_hdf5(path):
-            called_apart(_probe_file, path.absolute())
+            call_in_subprocess(_probe_file, path.absolute())
     except ChildProcessError as error:
         raise ValueError(f"it is damaged: HDF5's reader {error}") from None

@@ -12,7 +12,7 @@ from warpfit.data.inputs.wrappers import Labelled
 from warpfit.io.checks import checked_sparse, choose_key
 from warpfit.io.formats import hdf5, matlab_5
 from warpfit.io.paths import ReadOptions, parsing_as
-from warpfit.runtime.apart import called_apart
+from warpfit.runtime.subprocesses import call_in_subprocess
 
 
 def _numbers(dataset: h5py.Dataset) -> np.ndarray:
@@ -64,6 +64,6 @@ def load(path: Path, options: ReadOptions, lazy: bool) -> Labelled:
     if is_hdf5:
         return Labelled.plain(_version_7_3(path, options.key, lazy))
     try:
-        return Labelled.plain(called_apart(matlab_5.load, path.absolute(), options.key))
+        return Labelled.plain(call_in_subprocess(matlab_5.load, path.absolute(), options.key))
     except ChildProcessError as error:
         raise ValueError(f"it is damaged: SciPy's reader {error}") from None

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from warpfit.data.inputs import checks
 from warpfit.nn.nes.batching import Loss, LossFunction
-from warpfit.nn.nes.on_outputs import NodePerturbation
+from warpfit.nn.nes.node_perturbation import NodePerturbation
 from warpfit.nn.nes.stack import Stack, as_stack
 from warpfit.nn.nes.step_plan import MAX_CACHED_PLANS, GradientEstimator, StepPlan
 from warpfit.nn.nes.tracing import tensors_in

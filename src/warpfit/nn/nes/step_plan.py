@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from warpfit.nn.nes.on_outputs import NodePerturbation
+from warpfit.nn.nes.node_perturbation import NodePerturbation
 from warpfit.nn.nes.updates import AdamUpdate, NaturalGradientUpdate, unflatten
 from warpfit.nn.nes.weight_perturbation import ModuleWeightPerturbation, StackWeightPerturbation
 from warpfit.ops import perturb

@@ -1,7 +1,6 @@
 """Sweeps of a small fit on a CPU: one compiled call for each model, on threads."""
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from warpfit.data.operands.masked import MaskedOperand
 from warpfit.data.operands.protocols import CPOperand
 from warpfit.data.operands.sparse import SparseOperand, StoredOperand
 from warpfit.ops.tiling import around
-from warpfit.runtime.cpu.threads import share, threads_for
+from warpfit.runtime.cpu.threads import for_each, threads_for
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.state import State
 from warpfit.solvers.als.sweeps import Sweeper
@@ -100,13 +99,12 @@ class CompiledSweeper(Sweeper):
         controls, all_weights = np.ascontiguousarray(controls.swapaxes(0, 1)), weights.numpy()
         log = np.zeros_like(controls)
 
-        def work(models: Iterator[int]) -> None:
-            for m in models:
-                model = factors[m, : self._ranks[m]], all_weights[m, : self._ranks[m]]
-                self._sweeps(*self._cells[m], self._plan, model, controls[m], self._ridge, log[m])
+        def work(m: int) -> None:
+            model = factors[m, : self._ranks[m]], all_weights[m, : self._ranks[m]]
+            self._sweeps(*self._cells[m], self._plan, model, controls[m], self._ridge, log[m])
 
         running = [m for m, trace in enumerate(self._state.traces) if not trace.ended]
-        share(work, running, threads_for(self._work * controls.shape[1] * len(running)))
+        for_each(work, running, threads_for(self._work * controls.shape[1] * len(running)))
         for factor, first in zip(self._factors, self._plan[0], strict=False):
             factor[:] = factors[..., first : first + factor.shape[2]]
         return log.swapaxes(0, 1)

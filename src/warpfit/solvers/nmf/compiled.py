@@ -1,7 +1,6 @@
 """Coordinate descent on a CPU in compiled loops: for small dense data, and all sparse data."""
 
 import math
-from collections.abc import Iterator
 from itertools import product
 
 import numpy as np
@@ -11,7 +10,7 @@ from warpfit.data.inputs.work import is_small, sweep_work
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.masked import MaskedOperand
 from warpfit.data.operands.sparse import SparseOperand
-from warpfit.runtime.cpu.threads import share, threads_for
+from warpfit.runtime.cpu.threads import for_each, threads_for
 from warpfit.solvers.nmf.problem import Problem
 from warpfit.solvers.nmf.steps import Steps, rule_for
 
@@ -61,13 +60,12 @@ class _DenseSteps(_CompiledSteps):
 
         w, h = (factor.numpy() for factor in self.values)
 
-        def work(models: Iterator[int]) -> None:
-            for m in models:
-                wide = w[m].astype(float), h[m].astype(float)
-                iterate(self._cells, self._marks, wide, rules, count, self._gradient_norms[m])
-                w[m], h[m] = wide
+        def work(m: int) -> None:
+            wide = w[m].astype(float), h[m].astype(float)
+            iterate(self._cells, self._marks, wide, rules, count, self._gradient_norms[m])
+            w[m], h[m] = wide
 
-        share(work, range(len(w)), threads_for(count * self._work))
+        for_each(work, range(len(w)), threads_for(count * self._work))
 
 
 class _SparseSteps(_CompiledSteps):
@@ -100,15 +98,17 @@ class _SparseSteps(_CompiledSteps):
         factor, matrix, pieces = self.values[mode].numpy(), self._matrices[mode], self._pieces[mode]
         sums = np.empty((len(factor), len(pieces), self._gram[0].size + 2))
 
-        def work(parts: Iterator[tuple[int, int]]) -> None:
-            for m, piece in parts:
-                own = factor[m], self._by_slices[mode][m]
-                other = self._by_slices[1 - mode][m], self._gram[m]
-                update_sparse_rows(
-                    matrix, own, other, self._scale, rule, *pieces[piece], sums[m, piece]
-                )
+        def work(part: tuple[int, int]) -> None:
+            m, piece = part
+            own = factor[m], self._by_slices[mode][m]
+            other = self._by_slices[1 - mode][m], self._gram[m]
+            update_sparse_rows(
+                matrix, own, other, self._scale, rule, *pieces[piece], sums[m, piece]
+            )
 
-        share(work, product(range(len(factor)), range(len(pieces))), threads_for(self._work // 2))
+        for_each(
+            work, product(range(len(factor)), range(len(pieces))), threads_for(self._work // 2)
+        )
         self._gram = sums[..., :-2].sum(1).reshape(self._gram.shape)
         return sums[..., -2:].sum(1)
 

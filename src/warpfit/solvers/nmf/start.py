@@ -1,7 +1,7 @@
 """Starting factors `(rank, size)`, in a problem's units. Every device gets the same ones."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warpfit.data.inputs.arrays import to_tensor
 from warpfit.ops.orthonormalise import orthonormalise
-from warpfit.runtime.cpu.threads import share
+from warpfit.runtime.cpu.threads import for_each
 from warpfit.solvers.nmf.problem import Problem
 from warpfit.solvers.subspace import eigenpairs, scramble, unit_rows
 
@@ -79,13 +79,12 @@ def random_starts(problem: Problem, rank: int, seeds: Sequence[int]) -> list[Ten
     operand = problem.operand
     draws = [np.empty((len(seeds), rank, size), np.float32) for size in operand.shape]
 
-    def work(models: Iterator[int]) -> None:
-        for model in models:
-            rng = np.random.default_rng(seeds[model])
-            for factor in draws:
-                rng.standard_normal(out=factor[model], dtype=np.float32)
+    def work(model: int) -> None:
+        rng = np.random.default_rng(seeds[model])
+        for factor in draws:
+            rng.standard_normal(out=factor[model], dtype=np.float32)
 
-    share(work, range(len(seeds)), torch.get_num_threads())
+    for_each(work, range(len(seeds)), torch.get_num_threads())
     placed = (to_tensor(factor, operand.dtype, operand.device) for factor in draws)
     return [factor.abs() * math.sqrt(problem.mean / rank) for factor in placed]
 

@@ -13,7 +13,7 @@ from warpfit.ops import perturb
 from warpfit.ops.perturb.noise import Noise
 
 
-def shares(widths: list[int], pairs: int) -> list[range]:
+def pairs_by_layer(widths: list[int], pairs: int) -> list[range]:
     """Each layer's antithetic pairs: at least one, and otherwise as the square root of its width.
 
     That gives the least sum of squared relative errors.
@@ -42,11 +42,11 @@ class NodePerturbation:
         self._stack, self._parameters, self._loss, self._samples = stack, parameters, loss, samples
         trained = stack.trained()
         widths = [stack.blocks[i].layer.out_features for i in trained]
-        self._shares = dict(zip(trained, shares(widths, pairs), strict=True))
+        self._pairs_of = dict(zip(trained, pairs_by_layer(widths, pairs), strict=True))
 
     def elements_per_member(self) -> int:
         """At the peak, with room for the loss."""
-        first, *later = self._stack.blocks[min(self._shares) :]
+        first, *later = self._stack.blocks[min(self._pairs_of) :]
         held = later if _fuses(first, later) else [first, *later]
         return 4 * self._samples * (max(block.layer.out_features for block in held) + 1)
 
@@ -81,7 +81,7 @@ class NodePerturbation:
     def members(self, noise: Noise) -> Tensor:
         """The outputs, `(members, samples, features)`."""
         parts, chunk = [], noise.pairs
-        for i, share in self._shares.items():
+        for i, share in self._pairs_of.items():
             if pairs := range(max(share.start, chunk.start), min(share.stop, chunk.stop)):
                 parts.append(self._with_noise_at(i, noise._replace(pairs=pairs)))
         return torch.cat(parts, 1).view(2 * len(noise.pairs), self._samples, -1)
@@ -93,7 +93,7 @@ class NodePerturbation:
         """The estimate as one vector, from `losses (2, pairs, samples)`."""
         differences = (losses[0] - losses[1]).div_(noise.sigma)
         terms: dict[Tensor, list[Tensor]] = defaultdict(list)
-        for i, share in self._shares.items():
+        for i, share in self._pairs_of.items():
             block, inputs = self._stack.blocks[i], self._inputs[i]
             weights = differences[share.start : share.stop] / (2 * len(share) * self._samples)
             grad = perturb.correlate(weights, block.layer.out_features, noise._replace(pairs=share))

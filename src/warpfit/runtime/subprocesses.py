@@ -43,7 +43,7 @@ def _end_all() -> None:
         _end(worker)
 
 
-def called_apart(function: Callable[..., Any], *arguments: Any) -> Any:
+def call_in_subprocess(function: Callable[..., Any], *arguments: Any) -> Any:
     """Its result or its error. A crash raises `ChildProcessError`. Give it absolute paths."""
     worker = _worker()
     try:
