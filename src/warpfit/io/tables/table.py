@@ -29,6 +29,10 @@ def text_of(cell: Any) -> str:
 
 
 def _factorise(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if isinstance(cells, pd.Categorical) and (used := pd.unique(cells.codes)).min(initial=0) == 0:
+        places = np.empty(len(cells.categories), used.dtype)  # narrow codes stay narrow
+        places[used] = np.arange(len(used))
+        return places[cells.codes], cells.categories.to_numpy()[used]
     codes, distinct = pd.factorize(cells)
     if len(codes) and codes.min() < 0:  # the option is slow, so it waits for a missing cell
         return pd.factorize(cells, use_na_sentinel=False)
@@ -69,13 +73,14 @@ class Table:
         self._rows, self._columns = self._rows[rows], [column[rows] for column in self._columns]
 
     def _drop_empty_rows(self) -> None:
-        empty = self._rows
-        for column in sorted(self._columns, key=lambda c: c.dtype.kind == "O"):  # numbers first
-            if not len(empty := empty[_is_empty(column[empty])]):
-                break
+        first, *others = sorted(self._columns, key=lambda c: c.dtype.kind == "O")  # numbers first
+        empty = np.flatnonzero(_is_empty(first))
+        for column in others:
+            if len(empty):
+                empty = empty[_is_empty(column[empty])]
         if len(empty):
             self._keep(np.delete(np.arange(len(self)), empty))
-        gaps = np.flatnonzero(np.diff(self._rows) > 1) + 1
+        gaps = np.flatnonzero(np.diff(self._rows) > 1) + 1 if len(empty) else empty
         if 0 < len(gaps) < len(self) - 1:
             most = max(len(self.header) // 2, 1)
             below = range(gaps[-1], len(self))
