@@ -133,3 +133,10 @@ def test_a_whole_module_gives_what_it_gave(path, weights_only):
 def test_references_to_public_names_find_them():
     for name, found in pickle.loads((FOLDER / "references.pkl").read_bytes()).items():
         assert found is reduce(getattr, name.split("."), wf), name
+
+
+@pytest.mark.gpu
+def test_a_plan_that_was_made_on_a_gpu():
+    plan = pickle.loads((FOLDER.with_name("gpu-plan-format-1.pickle")).read_bytes())
+    a = scipy.sparse.diags_array([1.0, 2.0, 3.0], offsets=[-1, 0, 2], shape=(9, 9), format="csr")
+    assert np.array_equal(plan(2 * a, a).toarray(), 2 * (a @ a).toarray())

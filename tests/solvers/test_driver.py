@@ -50,7 +50,7 @@ class Halving(Method):
         self.numbers, self.values = self.numbers[models], self.values[models]
         self.statuses = [self.statuses[model] for model in models]
 
-    def rel_error(self, ended):
+    def rel_error(self, results):
         return float(self.values.min())
 
 

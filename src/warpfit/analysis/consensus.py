@@ -259,8 +259,8 @@ def consensus_nmf(
         operand = operand_of(source, placement, rank, settings)
         warn_of_unseen_slices(operand, source, [0, 1])
         found, converged = {}, 0
-        method = Nmf(Problem(operand, settings), rank, n_init, "random", rng)
-        for fitted in Driver(progress).each(method):
+        problem = Problem(operand, settings)
+        for fitted in Driver(progress).each(Nmf(problem, rank, n_init, "random", rng)):
             found[fitted.number] = unit_rows(fitted.factors[1].double())[0]
             converged += fitted.converged
         warn_unless(2 * converged >= n_init, settings)

@@ -3,9 +3,8 @@
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Real
-from typing import Self
 
 import numpy as np
 import torch
@@ -99,10 +98,10 @@ class Budget:
         self.require(needed(size := self.most_at_once(count, needed)), remedy)
         return size
 
-    def after(self, taken: int, remedy: str) -> Self:
+    def after(self, taken: int, remedy: str) -> "Budget":
         """What is left once so many more bytes are taken."""
         self.require(taken, remedy)
-        return replace(self, held=self.held + taken)
+        return Budget(self.device, self.limit, self.held + taken)
 
 
 def empty(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:

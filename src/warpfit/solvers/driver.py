@@ -31,6 +31,7 @@ class Method(ABC, Generic[Model]):
     """A way to fit `n_init` models. It holds one wave of them, which step side by side."""
 
     title: str  # of the progress bar
+    note = ""  # beside that bar, where there is no `rel_error`
     max_iter: int
     check_interval = 1
     n_init = wave_size = 1
@@ -68,11 +69,11 @@ class Method(ABC, Generic[Model]):
 
     # For a callback and checkpoints
 
-    def rel_error(self, ended: Sequence[Model]) -> float | None:
-        """The lowest so far, if it is known without more work. `ended` has the best first."""
+    def rel_error(self, results: Sequence[Model]) -> float | None:
+        """The lowest so far, if it is known without more work. `results` has the best first."""
         return None
 
-    def state(self, ended: Sequence[Model]) -> dict[str, Any]:
+    def state(self, results: Sequence[Model]) -> dict[str, Any]:
         """All that the fit needs to go on, as nested lists and dicts of arrays and numbers."""
         raise NotImplementedError
 
@@ -99,34 +100,34 @@ class Driver:
 
     def fit(self, method: Method[Model], saved: dict[str, Any] | None = None) -> list[Model]:
         """The best result, and then any runners-up. The fit goes on from a `saved` state."""
-        ended, begun = [], 0
+        results, n_started = [], 0
         if saved:
-            ended, begun = method.resume(saved), saved.get("begun", 1)
+            results, n_started = method.resume(saved), saved.get("begun", 1)
             saved.clear()  # or its tensors would stay to the end
-        least = method.loss(ended[0]) if ended else 0.0
-        for model in self.each(method, ended, begun):
+        least = method.loss(results[0]) if results else 0.0
+        for model in self.each(method, results, n_started):
             loss = method.loss(model) if method.n_init > 1 else 0.0  # it may take a pass
-            if not ended:
-                ended.append(model)
+            if not results:
+                results.append(model)
                 least = loss
                 continue
             if loss < least:
-                ended[0], model, least = model, ended[0], loss
+                results[0], model, least = model, results[0], loss
             if (kept := method.runner_up(model)) is not None:
-                ended.append(kept)
-        return ended
+                results.append(kept)
+        return results
 
     def each(
-        self, method: Method[Model], ended: Sequence[Model] = (), begun: int = 0
+        self, method: Method[Model], results: Sequence[Model] = (), n_started: int = 0
     ) -> Iterator[Model]:
-        """Yield every result as it ends. If starts have `begun`, their last wave is under way."""
+        """Yield every result as it ends. If `n_started` is above 0, a wave is under way."""
 
         def state() -> dict[str, Any]:
-            return method.state(ended) | {"begun": begun}
+            return method.state(results) | {"begun": n_started}
 
         def after_check() -> None:
-            error, earlier = method.rel_error(ended), (begun - 1) // method.wave_size
-            note = "" if error is None else f"error {error:.6g}"
+            error, earlier = method.rel_error(results), (n_started - 1) // method.wave_size
+            note = method.note if error is None else f"error {error:.6g}"
             update(earlier * method.max_iter + method.n_iter, note)
             self.checkpoint.offer(state)
             if self.has_callback and error is not None and self._stops(method.n_iter, error):
@@ -135,11 +136,11 @@ class Driver:
 
         total = ceil_div(method.n_init, method.wave_size) * method.max_iter
         with progress_bar(method.title, total, self._progress) as update:
-            if begun:
+            if n_started:
                 yield from self._wave(method, after_check)
-            while begun < method.n_init and not self.interrupted:
-                method.start(range(begun, min(begun + method.wave_size, method.n_init)))
-                begun += len(method.statuses)
+            while n_started < method.n_init and not self.interrupted:
+                method.start(range(n_started, min(n_started + method.wave_size, method.n_init)))
+                n_started += len(method.statuses)
                 yield from self._wave(method, after_check)
 
     def _wave(self, method: Method[Model], after_check: Callable[[], None]) -> Iterator[Model]:

@@ -74,7 +74,8 @@ class _BatchMap(Method[Tensor]):
     def stepper(self, graphs: Graphs) -> Step:
         def step(count: int) -> None:
             self._sharpness.item()  # the queue holds one epoch, so that Ctrl-C is soon heard
-            self._sharpness.fill_(0.5 / self._radii[self.n_iter] ** 2)
+            self._sharpness.fill_(0.5 / (radius := self._radii[self.n_iter]) ** 2)
+            self.note = f"radius {radius:.3g}"
             replay()
 
         units, workspace = self._units, ROUND_BYTES * len(self._x) + 64 * self._units.numel()

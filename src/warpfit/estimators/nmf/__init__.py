@@ -345,11 +345,8 @@ class NMF(BaseNMF):
             operand = operand_of(source, saving.adopt(placement, self.dtype), rank, settings)
             warn_of_unseen_slices(operand, source, [0, 1])
             problem = Problem(operand, settings, None if isinstance(init, str) else init[1])
-            method, driver = (
-                Nmf(problem, rank, n_init, init, rng),
-                Driver(self._progress, None, saving, group),
-            )
-            (best,) = driver.fit(method, saving.resumed(operand))
+            driver = Driver(self._progress, None, saving, group)
+            (best,) = driver.fit(Nmf(problem, rank, n_init, init, rng), saving.resumed(operand))
             (w, h), divergence = polished(problem, best, self._progress)
             w = as_result(problem.in_users_units(w, 0).T, operand.dtype)
             h = as_result(problem.in_users_units(h, 1), operand.dtype)

@@ -37,9 +37,9 @@ class Als(Method[State]):
 
     def start(self, numbers: range) -> None:
         starts = [*islice(self._starts, len(numbers))]
-        self._take_up(State.begin(self._operand, starts, self._settings.ridge))
+        self._set_wave(State.begin(self._operand, starts, self._settings.ridge))
 
-    def _take_up(self, wave: State) -> None:
+    def _set_wave(self, wave: State) -> None:
         self._wave = wave.with_factors(self._operand.shards.owned(wave.factors))
         self.n_iter, self.statuses = wave.sweeps, wave.traces
 
@@ -98,19 +98,19 @@ class Als(Method[State]):
         return model.on_host() if self.wave_size < self.n_init else model
 
     def keep(self, models: list[int]) -> None:
-        self._take_up(self._wave.select(models))
+        self._set_wave(self._wave.select(models))
 
-    def rel_error(self, ended: Sequence[State]) -> float:
+    def rel_error(self, results: Sequence[State]) -> float:
         running = [trace for trace in self._wave.traces if not trace.ended]
-        return min(trace.rel_error for trace in running + [s.traces[0] for s in ended[:1]])
+        return min(trace.rel_error for trace in running + [s.traces[0] for s in results[:1]])
 
-    def state(self, ended: Sequence[State]) -> dict[str, Any]:
+    def state(self, results: Sequence[State]) -> dict[str, Any]:
         wave, ridge = self._joined(self._wave).record(), self._settings.ridge
-        return {"ended": [state.record() for state in ended], "wave": wave, "ridge": ridge}
+        return {"ended": [state.record() for state in results], "wave": wave, "ridge": ridge}
 
     def resume(self, saved: dict[str, Any]) -> list[State]:
         self._operand.budget.require(self._needed(len(saved["wave"]["traces"])), _REMEDY)
-        self._take_up(State.of(saved["wave"]))
+        self._set_wave(State.of(saved["wave"]))
         self._starts = islice(self._starts, saved["begun"], None)
-        ended = [*map(State.of, saved["ended"])]
-        return [*ended[:1], *map(self.runner_up, ended[1:])]
+        results = [*map(State.of, saved["ended"])]
+        return [*results[:1], *map(self.runner_up, results[1:])]

@@ -69,11 +69,12 @@ def search(
 
     saved = driver.checkpoint.resumed(operand)
     # A checkpoint with no ridge in it is of a release that never chose one.
-    steered = isinstance(init, Start) or not settings.tol or (saved and "ridge" not in saved)
+    keeps_ridge = isinstance(init, Start) or not settings.tol or (saved and "ridge" not in saved)
     fits, ridge = fitted(starts(rng), saved.get("ridge", settings.ridge))
-    if steered or ridge or driver.interrupted:
+    if keeps_ridge or ridge or driver.interrupted:
         return fits, ridge
     if (safer := ridge_start(operand, fits[0], settings)) is None:
         return fits, ridge
+    start, ridge = safer
     del fits  # their memory may be needed
-    return fitted(chain(safer[:1], islice(starts(unused), 1, None)), safer[1])
+    return fitted(chain([start], islice(starts(unused), 1, None)), ridge)

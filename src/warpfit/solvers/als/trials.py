@@ -87,16 +87,17 @@ class Trials(Als):
         self.wave_size = _LARGEST_WAVE
 
     def start(self, numbers: range) -> None:
+        vars(self).pop("_wave", None)  # its memory is needed for the next
         folds, first = self._folds, self._trials[numbers.start]
         sample = folds.whole if _in_blocks(folds, first.rank) else _data(folds, first)
         needed = partial(_bytes_needed, sample, first.rank, folds.classes, self._settings)
         count = folds.budget.reserve_wave(len(numbers), needed, "Lower the ranks")
-        self._begun = sorted(self._trials[numbers.start :][:count])
-        self._take_up(_begin(folds, self._begun, self._settings))
+        self._wave_trials = sorted(self._trials[numbers.start :][:count])
+        self._set_wave(_begin(folds, self._wave_trials, self._settings))
 
     def _assignment(self) -> tuple[list[CPOperand], Settings]:
         folds, settings, rank = self._folds, self._settings, self._wave.weights.shape[1]
-        trials = [self._begun[trace.number] for trace in self._wave.traces]
+        trials = [self._wave_trials[trace.number] for trace in self._wave.traces]
         operands = [_data(folds, trial) for trial in trials]
         if compiled.applies(operands, rank, settings) or not _in_blocks(folds, rank):
             return operands, settings
@@ -108,7 +109,7 @@ class Trials(Als):
     def results(self, driver: Driver) -> Iterator[tuple[Trial, State]]:
         """Yield each trial with its model, without the padding, as it ends."""
         for state in driver.each(self):
-            trial = self._begun[state.traces[0].number]
+            trial = self._wave_trials[state.traces[0].number]
             factors = [factor[:, : trial.rank] for factor in state.factors]
             yield trial, replace(state, weights=state.weights[:, : trial.rank], factors=factors)
 

@@ -79,7 +79,7 @@ class _MultiplicativeUsages(Method[Fitted]):
 
     def finish(self, models: list[int]) -> list[Fitted]:
         w = self._problem.operand.shards.whole(self._w[0], 0)
-        factors = [w.masked_fill(w <= self._rule.least, 0), self._h[0]]
+        factors = [w.masked_fill_(w <= self._rule.least, 0), self._h[0]]
         return [Fitted(0, factors, self.n_iter, self.statuses[0].converged)]
 
 

@@ -130,7 +130,7 @@ class Nmf(Method[Fitted]):
             [self.statuses[m] for m in models],
         )
 
-    def state(self, ended: Sequence[Fitted]) -> dict[str, Any]:
+    def state(self, results: Sequence[Fitted]) -> dict[str, Any]:
         wave = {
             "values": self._operand.shards.joined(self._values),
             "numbers": self._numbers,
@@ -141,7 +141,7 @@ class Nmf(Method[Fitted]):
             "done": self.n_iter,
         }
         random = {"first_shuffle": self._first_shuffle, "rng": self._rng.get_state(legacy=False)}
-        return {"batch": wave, "seeds": self._seeds, "best": ended and ended[0]} | random
+        return {"batch": wave, "seeds": self._seeds, "best": results and results[0]} | random
 
     def resume(self, saved: dict[str, Any]) -> list[Fitted]:
         wave, self._seeds, self._first_shuffle = (

@@ -88,7 +88,7 @@ class Steps(Protocol):
         """Put the components in this order, which is the one that coordinate descent takes."""
 
     def gradient_norms(self) -> np.ndarray:
-        """`(2, models)`: the sums of both factors' own, from the last descent."""
+        """`(2, models)`: the last descent's projected gradient, and the size of its terms."""
 
 
 class OperandSteps(Steps):

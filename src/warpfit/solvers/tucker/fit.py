@@ -43,9 +43,9 @@ class Tucker(Method[LossHistory]):
         self.check_interval = 1 if self._loss_matters or operand.missing else _QUIET_INTERVAL
 
     def start(self, numbers: range) -> None:
-        self._take_up(LossHistory())
+        self._set_wave(LossHistory())
 
-    def _take_up(self, history: LossHistory) -> None:
+    def _set_wave(self, history: LossHistory) -> None:
         self._history, self.statuses, self.n_iter = history, [history], len(history.falls)
 
     def stepper(self, graphs: Graphs) -> Step:
@@ -77,15 +77,15 @@ class Tucker(Method[LossHistory]):
         self._sweeper.factors = self._operand.shards.joined(self._sweeper.factors)
         return [self._history]
 
-    def rel_error(self, ended: Sequence[LossHistory]) -> float:
+    def rel_error(self, results: Sequence[LossHistory]) -> float:
         return math.sqrt(self._history.loss)
 
-    def state(self, ended: Sequence[LossHistory]) -> dict[str, Any]:
+    def state(self, results: Sequence[LossHistory]) -> dict[str, Any]:
         factors = self._operand.shards.joined(self._sweeper.factors)
         return {"course": vars(self._history), "core": self._sweeper.core, "factors": factors}
 
     def resume(self, saved: dict[str, Any]) -> list[LossHistory]:
         """The sweeper must have been made from the saved core and factors."""
         saved["course"].pop("interrupted", None)  # of older releases
-        self._take_up(LossHistory(**saved["course"]))
+        self._set_wave(LossHistory(**saved["course"]))
         return []
