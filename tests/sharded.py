@@ -79,7 +79,9 @@ def check_processes_may_differ_in_layout_and_memory():
 
 
 def check_each_process_gets_the_same_model_without_a_seed():
-    model = wf.cp(sharded(X), 3, init="random", max_iter=3, tol=0)
+    with warnings.catch_warnings():  # three sweeps leave some random starts degenerate
+        warnings.filterwarnings("ignore", "the CP model is degenerate")
+        model = wf.cp(sharded(X), 3, init="random", max_iter=3, tol=0)
     dist.all_gather_object(models := [None] * SIZE, model.to_dense().cpu())
     assert type(model.weights) is torch.Tensor
     assert distance(models[RANK], models[0]) < 1e-12
