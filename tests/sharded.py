@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from contextlib import suppress
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
@@ -22,6 +23,9 @@ from warpfit.data.operands import stream
 from warpfit.data.operands.make import dense as dense_source
 
 DEVICE, BACKEND, FOLDER = sys.argv[1:]
+# With more processes than cores, these checks run a quarter sooner if threads do not preempt.
+with suppress(AttributeError, OSError):  # only Linux has this policy
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 dist.init_process_group(BACKEND, timeout=timedelta(seconds=120))
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
 if DEVICE == "cuda":
