@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 from warpfit.ops.spgemm import config, kernels
-from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.cuda import rtc
 
 COUNT_SMALLER_KEYS = """
   constexpr int EACH = CAPACITY / SIZE;
@@ -35,8 +35,8 @@ EDITS = {
         ),
     },
     "cheap_numeric": {  # atomics always, and a quadratic sort
-        "if (SIZE > 32 || NEED != SUMS) return 1;": "return 1;",
-        "alone = SIZE <= 32 && lanes == SIZE": "alone = false",
+        "if (SIZE > WARP || NEED != SUMS) return 1;": "return 1;",
+        "alone = SIZE <= WARP && lanes == SIZE": "alone = false",
         "Bitonic<SIZE, CAPACITY / SIZE>::sort(list);": COUNT_SMALLER_KEYS,
         "sort_list(int* list)": "sort_list(int* list, int count)",
         "PLACES>(memory.keys)": "PLACES>(memory.keys, job.products)",
@@ -59,7 +59,7 @@ class CoarseLaunch(config.Launch):
 @contextmanager
 def without(*refinements):
     """Meanwhile, products on a GPU lack these."""
-    sources = {path.name: nvrtc._text(path) for path in kernels._FOLDER.glob("*.cu")}
+    sources = {path.name: rtc.text_of(path) for path in kernels._FOLDER.glob("*.cu")}
     for old, new in (edit for name in refinements for edit in EDITS[name].items()):
         assert sum(text.count(old) for text in sources.values()) == 1, f"not there once: {old}"
         sources = {name: text.replace(old, new) for name, text in sources.items()}

@@ -6,11 +6,18 @@ import numpy as np
 import pytest
 import torch
 
-from tests.helpers import H100, INTERPRETED, low_rank
+from tests.emulator import EMULATED, emulating
+from tests.helpers import H100, INTERPRETED, low_rank, pretending
 from warpfit.cli import main
+from warpfit.ops.dispatch import forcing
 from warpfit.runtime import device as devices
+from warpfit.runtime.cuda import rtc
 
 DATA = Path(os.environ["WARPFIT_DATA"]).resolve() if "WARPFIT_DATA" in os.environ else None
+
+
+def pytest_addoption(parser):
+    parser.addoption("--emulate", action="store_true", help="run every test of a device emulated")
 
 
 def pytest_configure(config):
@@ -32,16 +39,27 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def pytest_generate_tests(metafunc):
+    if "device" not in metafunc.fixturenames:
+        return
+    kinds = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+    if metafunc.config.getoption("--emulate"):
+        kinds += [pytest.param(w, marks=pytest.mark.emulated, id=f"warp{w}") for w in EMULATED]
+    metafunc.parametrize("device", kinds, indirect=True)
+
+
+@pytest.fixture
 def device(request, monkeypatch):
-    """Each device in turn. Under Triton's interpreter, the CPU stands in for a GPU."""
-    if INTERPRETED:
-        monkeypatch.setattr(devices, "spec_of", lambda device: H100)
-        monkeypatch.setattr(
-            "warpfit.runtime.cuda.nvrtc.Module.launch",
-            lambda *_, **__: pytest.skip("CUDA C++ needs a GPU"),
-        )
-    return request.param
+    """Each device in turn. In the emulator or Triton's interpreter, the CPU stands in for a GPU."""
+    if request.param in EMULATED:
+        with emulating(EMULATED[request.param]), forcing("kernel"):
+            yield "cpu"
+    elif INTERPRETED:
+        monkeypatch.setattr(rtc.Module, "launch", lambda *_, **__: pytest.skip("not Triton"))
+        with pretending(H100):
+            yield request.param
+    else:
+        yield request.param
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ import torch
 
 import warpfit as wf
 from warpfit.data.storage import container
-from warpfit.runtime.device import DeviceSpec
+from warpfit.runtime import device as devices
+from warpfit.runtime.device import DeviceSpec, Platform
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -17,9 +19,15 @@ H100 = DeviceSpec(capability=90, multiprocessors=132, shared_memory=232448)
 A100 = DeviceSpec(capability=80, multiprocessors=108, shared_memory=166912)
 B200 = DeviceSpec(capability=100, multiprocessors=148, shared_memory=232448)
 RTX_3060 = DeviceSpec(capability=86, multiprocessors=28, shared_memory=101376)
+RTX_5070 = DeviceSpec(capability=120, multiprocessors=48, shared_memory=101376)
 
 DTYPES = [torch.float32, torch.float64]
 TOLERANCE = {torch.float32: 1e-6, torch.float64: 1e-14}
+
+
+def pretending(spec):
+    """Meanwhile, ops take every device for this GPU."""
+    return patch.object(devices, "platform_of", lambda device: Platform(spec, obstacle=""))
 
 
 def wide(x):

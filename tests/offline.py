@@ -2,54 +2,76 @@
 
 import re
 import subprocess
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
-
-from warpfit.runtime.cuda import nvrtc
+from tests.helpers import pretending
+from warpfit.ops.dispatch import forcing
+from warpfit.runtime.cuda import rtc
 
 
-@contextmanager
-def compile_only(capability):
-    """Turn launches into compilations, and yield a list of (cubin, dynamic shared bytes)."""
+def _compile_triton_only(stack, spec, compiled):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
     driver = SimpleNamespace(
-        get_current_device=lambda: f"sm_{capability}",
+        get_current_device=lambda: f"sm_{spec.capability}",
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_target=lambda: GPUTarget("cuda", spec.capability, 32),
     )
-    compiled, run = [], JITFunction.run
+    run = triton.JITFunction.run
 
     def compile_instead(self, *args, warmup, **kwargs):
         kernel = run(self, *args, warmup=True, **kwargs)
         compiled.append((kernel.asm["cubin"], kernel.metadata.shared))
 
-    def compile_module_instead(module, name, grid, block, shared, device, *manner):
-        compiled.append((bytes(nvrtc.compile_module(module).code), shared))
-        return lambda *arguments: None
+    stack.enter_context(patch.object(triton.runtime.driver, "_active", driver))
+    stack.enter_context(patch.object(triton.JITFunction, "run", compile_instead))
 
-    def compile_in_turn(launches, device, *arguments):
+
+@contextmanager
+def compile_only(spec):
+    """Turn launches into compilations, and yield a list of (binary, dynamic shared bytes)."""
+    compiled = []
+
+    def compile_for(module, shared):
+        binary = module.vendor.compile_module(module)
+        compiled.append((binary if spec.gfx else bytes(binary.code), shared))
+
+    def launcher(module, name, grid, block, shared, device, *manner):
+        compile_for(module, shared)
+        return rtc.parameters_of(module.source, name).pack  # which checks the arguments
+
+    def launch_in_turn(launches, device, *arguments):
         for entry, _ in launches:
-            compile_module_instead(entry.module, entry.name, None, None, entry.shared, device)
+            compile_for(entry.module, entry.shared)
 
-    with (
-        patch.object(triton.runtime.driver, "_active", driver),
-        patch.object(JITFunction, "run", compile_instead),
-        patch.object(nvrtc, "launcher", compile_module_instead),
-        patch.object(nvrtc, "launch_in_turn", compile_in_turn),
-        patch("torch._C._cuda_getDevice", lambda: 0),
-    ):
+    with ExitStack() as stack:
+        for patched in (
+            pretending(spec),
+            forcing("kernel"),
+            patch.multiple(rtc, launcher=launcher, launch_in_turn=launch_in_turn),
+            patch("torch._C._cuda_getDevice", lambda: 0, create=True),
+            patch("warpfit.ops.small_gemm.config._vendor_is_faster", lambda *_: False),
+        ):
+            stack.enter_context(patched)
+        if not spec.gfx:
+            _compile_triton_only(stack, spec, compiled)
         yield compiled
+
+
+def _nvidia_tool(name, *arguments):
+    import triton
+
+    return subprocess.check_output([getattr(triton.knobs.nvidia, name).path, *arguments])
 
 
 def resources(cubin, folder):
     """{kernel: (registers, bytes of stack)}. A stack means that registers spilled."""
     path = folder / "kernel.cubin"
     path.write_bytes(cubin)
-    report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path])
+    report = _nvidia_tool("cuobjdump", "-res-usage", path)
     found = re.findall(r"Function (\w+):\s+REG:(\d+) STACK:(\d+)", report.decode())
     return {name: (int(registers), int(stack)) for name, registers, stack in found}
 
@@ -59,7 +81,7 @@ def machine_code(cubin, folder):
     path = folder / "kernel.cubin"
     path.write_bytes(cubin)
     options = ["--print-code", "--no-dataflow"]  # that analysis is slow, and only adds labels
-    text = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, *options, path])
+    text = _nvidia_tool("nvdisasm", *options, path)
     _, *parts = re.split(r"(?m)^\.text\.(\w+):$", text.decode())
     assert parts
     return dict(zip(parts[::2], parts[1::2], strict=True))

@@ -1,5 +1,7 @@
 """Rows made to reach each accumulator at its limits. The CPU and the reference take them too."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -12,6 +14,7 @@ from tests.sparse import assert_is_product, on, product_with_rows, random_csr, w
 from warpfit.ops import spgemm
 from warpfit.ops.csr import Csr
 from warpfit.ops.spgemm import config, reference
+from warpfit.runtime.device import spec_of
 
 WIDTH = 1 << 22
 TYPES = [
@@ -89,16 +92,16 @@ def check_product_and_plan(a, b, device, index=torch.int32):
 
 @pytest.mark.parametrize(("dtype", "index"), TYPES)
 def test_edges_of_the_bins(dtype, index, device):
-    _, recipes = at_every_edge(dtype, index, spgemm.spec_of(torch.device(device)) or H100)
+    _, recipes = at_every_edge(dtype, index, spec_of(torch.device(device)) or H100)
     check_product_and_plan(*product_with_rows(recipes, dtype=dtype), device, index)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])
 def test_edges_of_the_bins_of_a_small_gpu(dtype, monkeypatch):
-    spec = spgemm.spec_of(torch.device("cuda"))
-    small = type(spec)(spec.capability, spec.multiprocessors, RTX_3060.shared_memory)
-    monkeypatch.setattr(spgemm, "spec_of", lambda device: small)
+    spec = spec_of(torch.device("cuda"))
+    small = replace(spec, shared_memory=RTX_3060.shared_memory)
+    monkeypatch.setattr("warpfit.runtime.device.spec_of", lambda device: small)
     _, recipes = at_every_edge(dtype, torch.int32, small)
     check_product_and_plan(*product_with_rows(recipes, dtype=dtype), "cuda")
 
@@ -106,7 +109,7 @@ def test_edges_of_the_bins_of_a_small_gpu(dtype, monkeypatch):
 @pytest.mark.parametrize(("dtype", "index"), TYPES[::2])
 def test_one_row_in_each_bin(dtype, index, device):
     """Few enough products for racecheck."""
-    plans, recipes = at_every_edge(dtype, index, spgemm.spec_of(torch.device(device)) or H100)
+    plans, recipes = at_every_edge(dtype, index, spec_of(torch.device(device)) or H100)
     recipes.sort(key=lambda recipe: -recipe[1])
     least = {(step, first_bin(plan, *r)): r for step, plan in enumerate(plans) for r in recipes}
     two_rounds = (1100, 30_000, np.append(np.arange(25_000), WIDTH - 1))

@@ -17,7 +17,7 @@ from warpfit.data.inputs.disk import DiskArray
 from warpfit.data.inputs.shards import Shard
 from warpfit.data.inputs.wrappers import Labelled
 from warpfit.data.operands.stream import axis_to_cut, spare_memory
-from warpfit.runtime.device import choose_device
+from warpfit.runtime.device import choose_device, is_gpu
 from warpfit.runtime.group import Group
 from warpfit.runtime.memory import parse_budget
 
@@ -74,9 +74,9 @@ def join_processes(device: str) -> Iterator[Processes]:
         chosen = device if device == "auto" else choose_device(device)
         yield Processes(chosen, Group(), is_distributed=False)
         return
-    if (own := _local_device(device)).type == "cuda":
+    if is_gpu(own := _local_device(device)):
         torch.cuda.set_device(own)
-    dist.init_process_group("nccl" if own.type == "cuda" else "gloo")
+    dist.init_process_group("nccl" if is_gpu(own) else "gloo")
     if dist.get_rank():
         warnings.simplefilter("ignore")
     group = Group(dist.group.WORLD, own)

@@ -13,7 +13,7 @@ from warpfit.ops import gemv, kron_matmul
 from warpfit.ops.layout import contiguous
 from warpfit.ops.multilinear import mode_products
 from warpfit.products.dispatch import can_bypass_dispatcher
-from warpfit.runtime.device import KERNEL_DTYPES
+from warpfit.runtime.device import KERNEL_DTYPES, is_gpu
 
 
 def _checked_shape(shape: Any, name: str) -> tuple[int, ...]:
@@ -220,7 +220,7 @@ class TuckerLinear(nn.Module):
                 f"{tuple(x.shape)}. Flatten the axes of in_shape"
             )
         bias = self.bias
-        if self._two_by_two and x.is_cuda:
+        if self._two_by_two and is_gpu(x.device):
             parts = [x, self.core, *self._factors(), *([] if bias is None else [bias])]
             if can_bypass_dispatcher(parts) and x.dtype in KERNEL_DTYPES:
                 return self._by_kernels(*[part.contiguous() for part in parts])

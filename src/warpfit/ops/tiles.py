@@ -10,7 +10,11 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from warpfit.runtime.caches import folder_until_exit, is_writable
 from warpfit.runtime.notice import compiling
+
+if not is_writable(triton.knobs.cache.dir):  # Triton cannot do without a folder
+    triton.knobs.cache.dir = folder_until_exit()
 
 _others_listener = triton.knobs.compilation.listener
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from warpfit.runtime.device import DeviceSpec
 
-WARP = 32
+WARP = 32  # NVIDIA's. A portable kernel's planner reads `spec.warp` where it means a whole warp.
+MOST_THREADS = 1024  # of a block
 MOST_GRID_ROWS = 65535  # blocks along a grid's second or third axis
 BLOCK_OVERHEAD = 1024  # bytes of shared memory that the driver takes for each block
 _LEAST_STEPS = 8  # fewer do not repay a second stage

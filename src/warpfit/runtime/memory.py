@@ -9,6 +9,7 @@ from numbers import Real
 import numpy as np
 import torch
 
+from warpfit.runtime.device import is_gpu
 from warpfit.runtime.host import PREFIXES, format_bytes, free_memory
 
 # Asking the system how much is free costs more than a job this small.
@@ -37,7 +38,7 @@ def room(device: torch.device, wanted: int, budget: int | None = None) -> int:
         wanted = min(wanted, budget)
     if wanted <= _ALWAYS_FITS:
         return wanted
-    if device.type != "cuda":
+    if not is_gpu(device):
         return min(wanted, free_memory())
     free = torch.cuda.mem_get_info(device)[0]
     if free < wanted:
@@ -115,7 +116,7 @@ class working_on:
     """Make `device` current, keep autocast out, and report exhaustion as `MemoryError`."""
 
     def __init__(self, device: torch.device) -> None:
-        self._index = device.index if device.type == "cuda" else -1
+        self._index = device.index if is_gpu(device) else -1
 
     def __enter__(self) -> None:
         self._previous = torch.cuda._exchange_device(self._index)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from warpfit.ops.clusters import cluster_sums
+from warpfit.ops.dispatch import can_capture
 from warpfit.ops.distances import nearest, prepare
 from warpfit.ops.distances.points import Points
 from warpfit.ops.online_map import online_map
@@ -80,7 +81,7 @@ class _BatchMap(Method[Tensor]):
 
         units, workspace = self._units, ROUND_BYTES * len(self._x) + 64 * self._units.numel()
         replay = graphs.replay(
-            self._epoch, units.device, capture=units.is_cuda, workspace=workspace
+            self._epoch, units.device, capture=can_capture(units.device), workspace=workspace
         )
         return step
 

@@ -27,14 +27,14 @@ def demo(
 
     from warpfit.cli.outputs import Outputs, recording_warnings
     from warpfit.data.inputs.wrappers import Labelled
-    from warpfit.runtime.device import choose_device
+    from warpfit.runtime.device import choose_device, is_gpu
     from warpfit.runtime.notice import shown_on
 
     chosen = choose_device(device)
     output.mkdir(parents=True, exist_ok=True)
     outputs = Outputs(output / "digits.safetensors", report=output / "report.html")
     outputs.check(others=(figure := output / "digits.png",))
-    if chosen.type == "cuda":
+    if is_gpu(chosen):
         with shown_on(sys.stdout):
             _time_large_tensor(chosen)
     source = "Handwritten digits from scikit-learn (E. Alpaydin and C. Kaynak, UCI)"

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from warpfit.data.inputs.wrappers import is_instance, unwrapped
 from warpfit.runtime.cuda.upload import upload
+from warpfit.runtime.device import is_gpu, widest_float
 
 # An input that has been checked but not copied. Host data stays NumPy until it is placed.
 Array = np.ndarray | Tensor
@@ -118,12 +119,12 @@ def to_tensor(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A contiguous tensor, which shares the memory of `array` where it can. Do not write to it."""
     array = shared(array)
     if isinstance(array, Tensor):
-        if (array.device.type, device.type) == ("cpu", "cuda") and not array.requires_grad:
+        if array.is_cpu and is_gpu(device) and not array.requires_grad:
             return upload(array, dtype, device)
         placed = array.to(device, dtype, memory_format=torch.contiguous_format)
         return placed.contiguous().resolve_neg()
     with np.errstate(over="ignore"):  # callers that check values report the infinity
-        if device.type == "cuda":
+        if is_gpu(device):
             return upload(array, dtype, device)
         copy = np.array(array, str(dtype).removeprefix("torch."), order="C")
         return torch.from_numpy(copy).to(device)
@@ -132,7 +133,8 @@ def to_tensor(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
 def like(result: Tensor, template: Any) -> Any:
     """`result` as torch or CuPy, on the template's device, for such a template; else NumPy."""
     if isinstance(template, Tensor):
-        return result.to(template.device)
+        wide = result.dtype == torch.float64
+        return (result.to(widest_float(template.device)) if wide else result).to(template.device)
     if is_instance(template, "cupyx.scipy.sparse", "spmatrix"):
         template = template.data
     if is_instance(template, "cupy", "ndarray"):

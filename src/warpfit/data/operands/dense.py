@@ -7,6 +7,7 @@ from torch import Tensor
 
 from warpfit.data.operands.protocols import FullOperand
 from warpfit.ops import beta_divergence, mttkrp
+from warpfit.ops.dispatch import can_capture
 from warpfit.ops.divergence import Divergence
 from warpfit.ops.gram import gram
 from warpfit.ops.multilinear import Matrices, without
@@ -14,8 +15,7 @@ from warpfit.ops.observed import Observed
 from warpfit.ops.residual import residual, tucker_residual
 from warpfit.ops.tensor_stats import tensor_stats
 from warpfit.ops.tiling import around
-from warpfit.ops.ttm import ttm
-from warpfit.runtime.device import spec_for
+from warpfit.ops.ttm import spec_of_ttm, ttm
 from warpfit.runtime.memory import Budget
 from warpfit.runtime.precision import Precision, rounding_noise
 
@@ -40,8 +40,8 @@ class DenseOperand(FullOperand):
         self.dtype, self.device = x.dtype, x.device
         self.budget = Budget(x.device)
         self._observed: Observed | None = None
-        self.capturable = spec_for(x) is not None
-        self.noise = rounding_noise(precision if self.capturable else "highest", x.dtype)
+        self.capturable = can_capture(x.device)
+        self.noise = rounding_noise(precision if spec_of_ttm(x) else "highest", x.dtype)
 
     @cached_property
     def squared_norm(self) -> float:

@@ -10,6 +10,7 @@ from torch import Tensor
 from warpfit.ops.distances import prepare
 from warpfit.ops.distances.points import Points
 from warpfit.ops.tiling import ceil_div
+from warpfit.runtime.device import is_gpu
 from warpfit.runtime.memory import empty, require
 from warpfit.runtime.precision import Precision
 
@@ -46,7 +47,7 @@ class Frame:
         return inside[:, : len(self.origin)] / self.scale + self.origin
 
     def points(self, x: Tensor, precision: Precision) -> Points:
-        copies = 2 if x.is_cuda and self.origin.itemsize == 4 else 1
+        copies = 2 if is_gpu(x.device) and self.origin.itemsize == 4 else 1
         require(copies * x.numel() * self.origin.itemsize, x.device, "Use fewer samples at once")
         points = prepare(self.enter(x), precision)
         if not (4 * points.norms.max()).isfinite():

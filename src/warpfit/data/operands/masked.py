@@ -9,12 +9,12 @@ from torch import Tensor
 
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.incomplete import Incomplete
+from warpfit.ops.dispatch import spec_on
 from warpfit.ops.multilinear import Matrices
 from warpfit.ops.observed import Observed, slab_cells
 from warpfit.ops.residual import tucker_residual
 from warpfit.ops.row_grams import config, row_grams
 from warpfit.ops.row_grams.marks import Marks, constant_axes, marks_of
-from warpfit.runtime.device import spec_of
 from warpfit.runtime.precision import Precision
 
 _CELLS_A_MARK = 16  # on a CPU, BLAS multiplies so many in the time that a marked cell takes
@@ -65,7 +65,9 @@ class MaskedOperand(Incomplete, DenseOperand):
 
     def _goes_by_marks(self, rank: int) -> bool:
         if self.device.type != "cpu":
-            return spec_of(self.device) is not None and config.applies(self.shape, rank)
+            return spec_on("row_grams", self.device) is not None and config.applies(
+                self.shape, rank
+            )
         repeats = math.prod(self._x.shape[axis] for axis in self._constant_axes)
         return _CELLS_A_MARK * min(self.observed_share, 1 - self.observed_share) <= repeats
 
@@ -80,7 +82,7 @@ class MaskedOperand(Incomplete, DenseOperand):
             yield row_grams(self.marks[mode], factors, known, mode)
 
     def row_grams_workspace(self, models: int, rank: int, schedule: Sequence[int]) -> int:
-        if (spec := spec_of(self.device)) is not None and self._goes_by_marks(rank):
+        if (spec := spec_on("row_grams", self.device)) is not None and self._goes_by_marks(rank):
             return config.workspace(self.shape, models, rank, spec)
         return super().row_grams_workspace(models, rank, schedule)
 

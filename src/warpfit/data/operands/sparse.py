@@ -13,13 +13,14 @@ from warpfit.data.operands.entries import CHAIN_COLUMNS, GRAM_COLUMNS, Entries, 
 from warpfit.data.operands.incomplete import Incomplete
 from warpfit.data.operands.protocols import FullOperand, TtmOperand
 from warpfit.ops import beta_divergence
+from warpfit.ops.dispatch import can_capture
 from warpfit.ops.divergence import Divergence
 from warpfit.ops.multilinear import Matrices, grams, mode_products, without
 from warpfit.ops.observed import Observed
 from warpfit.ops.spmm import spmm
 from warpfit.ops.spmm.config import LEAST_RUN, LONGEST_ROW
 from warpfit.ops.spmm.matrix import SparseMatrix
-from warpfit.runtime.device import spec_for
+from warpfit.runtime.device import is_gpu
 from warpfit.runtime.memory import Budget
 
 _FEW_CELLS = 1 << 22
@@ -69,7 +70,7 @@ class SparseOperand(FullOperand):
         self.shape, values = entries.shape, entries.values
         self.dtype, self.device = values.dtype, values.device
         self.nnz, self.budget = len(values), Budget(values.device)
-        self.capturable, self.noise = spec_for(values) is not None, torch.finfo(self.dtype).eps
+        self.capturable, self.noise = can_capture(self.device), torch.finfo(self.dtype).eps
 
     @cached_property
     def squared_norm(self) -> float:
@@ -82,7 +83,7 @@ class SparseOperand(FullOperand):
         return (spmm(matrix(m), factors[m], factors[1 - m], "plain") for m in schedule)
 
     def mttkrp_workspace(self, columns: int, schedule: Sequence[int]) -> int:
-        run = LEAST_RUN if len(self.shape) == 2 and self.device.type == "cuda" else 100
+        run = LEAST_RUN if len(self.shape) == 2 and is_gpu(self.device) else 100
         rows = 2 * sum(self.shape) + 2 * max(self.shape) + len(self.entries.values) // run
         return (columns + 4) * rows * self.dtype.itemsize
 

@@ -14,6 +14,7 @@ from warpfit.data.operands.cells import Slab, bytes_to_place
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.cuda.pinning import may_pin, pinned
 from warpfit.runtime.cuda.upload import Uploader, copy_into
+from warpfit.runtime.device import is_gpu
 from warpfit.runtime.memory import room
 
 _SLABS_IN_ROOM, _CHUNKED_SLABS_IN_ROOM = 16, 6
@@ -42,7 +43,7 @@ def axis_to_cut(array: Stored, cells: int) -> int:
 def spare_memory(device: torch.device, max_memory: int | None) -> int:
     """What a stream may take. A host keeps half of its free memory for the disk's cache."""
     free = room(device, 1 << 60)
-    if max_memory or device.type == "cuda":
+    if max_memory or is_gpu(device):
         return min(max_memory or free, free * 9 // 10)
     return free // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun's, on this host
 
@@ -81,7 +82,7 @@ class Stream:
         self._kept: list[Slab] = []
         self._most_kept = 0
         self._buffers: list[dict[torch.dtype, Tensor]] = [{}, {}]
-        if device.type == "cuda":
+        if is_gpu(device):
             self._uploader = Uploader(self._slab_bytes // 4)
             self._copier = torch.cuda.Stream(device)
             self._pinned: dict[int, bool] = {}  # by an array's id, once it has been tried
@@ -110,12 +111,12 @@ class Stream:
 
     def _give_way(self) -> None:
         block, free = self._slab_bytes, self.lendable - self._lent
-        if self.device.type == "cuda":  # PyTorch rounds blocks up, and holds on to some freed ones
+        if is_gpu(self.device):  # PyTorch rounds blocks up, and holds on to some freed ones
             block, free = block + min(block // 4, 4 << 20), free - block
         self._most_kept = max(free, 0) // block if self._reserved else 0
         if len(self._kept) > self._most_kept:
             del self._kept[self._most_kept :]
-            if self.device.type == "cuda":  # or the blocks would stay ours, too small to be used
+            if is_gpu(self.device):  # or the blocks would stay ours, too small to be used
                 torch.cuda.empty_cache()
 
     def edit(self, change: Callable[[Slab], object]) -> None:
@@ -154,7 +155,7 @@ class Stream:
             if is_new := dtype not in buffers:
                 buffers[dtype] = torch.empty(self._slab_cells, dtype=dtype, device=self.device)
             target = buffers[dtype][: math.prod(source.shape)].view(source.shape)
-            if target.is_cuda and not (isinstance(source, Tensor) and source.is_cuda):
+            if is_gpu(self.device) and not (isinstance(source, Tensor) and is_gpu(source.device)):
                 run = math.prod(source.shape[self.axis :])
                 direct = (run >= _LEAST_RUN or not self.axis) and self._is_pinned(array)
                 with self._copying(is_new):
@@ -168,7 +169,7 @@ class Stream:
 
         x = placed(self._values, self.dtype, own=bool(self._edits))
         mask = None if self._mask is None else placed(self._mask, torch.bool, own=self._hides_nan)
-        if self.device.type == "cuda":
+        if is_gpu(self.device):
             torch.cuda.current_stream(self.device).record_event(self._last_turn)
         if mask is not None and self._hides_nan:
             mask &= x == x
@@ -181,7 +182,7 @@ class Stream:
         """Pin it as soon as that is safe, which for a map is after a pass over it."""
         if id(array) not in self._pinned and not isinstance(array, DiskArray):
             whole = shared(array)
-            if isinstance(whole, Tensor) and may_pin(whole, mapped=is_on_disk(array)):
+            if isinstance(whole, Tensor) and may_pin(whole, self.device, mapped=is_on_disk(array)):
                 self._pinned[id(array)] = pinned(whole, self.device, self)
         return self._pinned.get(id(array), False)
 

@@ -19,6 +19,7 @@ from warpfit.ops.multilinear import Matrices, without
 from warpfit.ops.observed import Observed
 from warpfit.ops.residual import tucker_residual
 from warpfit.ops.tiling import around
+from warpfit.runtime.device import is_gpu
 from warpfit.runtime.memory import Budget
 from warpfit.runtime.precision import Precision
 
@@ -126,7 +127,7 @@ class StreamedOperand(PartitionedOperand):
         stream, columns = self._stream, [factors[mode].flatten(0, 1) for mode in self.modes]
         # With missing cells, solvers draw on two of these generators at once.
         element = self.dtype.itemsize * (2 if self._incomplete else 1)
-        slabs = config.Slabs(stream.axis, stream.step, self.device.type == "cuda")
+        slabs = config.Slabs(stream.axis, stream.step, is_gpu(self.device))
         setting = (stream.shape, len(columns[0]), slabs)
         for one_pass in config.plan_in_slabs(
             *setting, self._stored(schedule), stream.lendable // element

@@ -16,6 +16,7 @@ from warpfit.data.inputs.arrays import as_array
 from warpfit.data.inputs.labels import default_axes, labels_along
 from warpfit.data.inputs.sparse import is_sparse
 from warpfit.data.inputs.wrappers import is_instance, unwrapped
+from warpfit.runtime.device import is_present
 from warpfit.runtime.warning import keeping_filters
 
 
@@ -109,6 +110,4 @@ class Estimator(BaseEstimator):
     @property
     def _device_after_fit(self) -> str | torch.device:
         """A fitted model also works on a machine that lacks its GPU."""
-        kind, _, index = str(self.device).partition(":")
-        absent = kind == "cuda" and int(index or 0) >= torch.cuda.device_count()
-        return "auto" if absent else self.device
+        return self.device if is_present(self.device) else "auto"

@@ -6,8 +6,10 @@ from warpfit.nn.nes.node_perturbation import NodePerturbation
 from warpfit.nn.nes.updates import AdamUpdate, NaturalGradientUpdate, unflatten
 from warpfit.nn.nes.weight_perturbation import ModuleWeightPerturbation, StackWeightPerturbation
 from warpfit.ops import perturb
+from warpfit.ops.dispatch import can_capture
 from warpfit.ops.perturb.noise import Noise
 from warpfit.runtime.cuda.graph import Readback, Replay
+from warpfit.runtime.device import is_gpu
 from warpfit.runtime.memory import most_at_once, require
 
 # A step calls `prepare`, then `members` and `losses` for each chunk of pairs, and then `gradient`.
@@ -15,7 +17,7 @@ GradientEstimator = NodePerturbation | StackWeightPerturbation | ModuleWeightPer
 MAX_CACHED_PLANS = 4  # each holds its graphs' memory
 
 # Larger passes are no quicker. On a CPU they only fall out of the cache.
-_DEFAULT_BUDGETS = {"cuda": 4 << 30, "cpu": 128 << 20}
+_GPU_BUDGET, _CPU_BUDGET = 4 << 30, 128 << 20
 
 
 class StepPlan:
@@ -36,7 +38,7 @@ class StepPlan:
         like, pairs = noise.sigma, len(noise.pairs)
         pair_bytes, device = 2 * estimator.elements_per_member() * like.itemsize, like.device
         require(pair_bytes, device, "Use smaller batches", budget)
-        limit = budget or _DEFAULT_BUDGETS.get(device.type, _DEFAULT_BUDGETS["cpu"])
+        limit = budget or (_GPU_BUDGET if is_gpu(device) else _CPU_BUDGET)
         at_once = most_at_once(pairs, lambda count: count * pair_bytes, device, limit)
         self._chunks = [noise.pairs[first : first + at_once] for first in range(0, pairs, at_once)]
         losses = like.new_empty(2, pairs, len(x) if isinstance(estimator, NodePerturbation) else 1)
@@ -44,7 +46,9 @@ class StepPlan:
         workspace = pairs * pair_bytes
         small = at_once == pairs and workspace * MAX_CACHED_PLANS <= limit
         is_stack = not isinstance(estimator, ModuleWeightPerturbation)
-        self._captured = capture = small and is_stack and perturb.has_kernels(like) and like.is_cuda
+        self._captured = capture = (
+            small and is_stack and perturb.has_kernels(like) and can_capture(device)
+        )
         self._x: Any = x.clone() if capture else None
         self._mean = Readback(like.dtype, capture=capture)
         self._run_forward = Replay(self._forward, device, capture=capture, workspace=workspace)

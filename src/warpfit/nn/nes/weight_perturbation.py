@@ -16,6 +16,7 @@ from warpfit.nn.nes.tracing import AllocationCounter, AttributeRestorer, TensorS
 from warpfit.nn.nes.updates import unflatten
 from warpfit.ops import perturb
 from warpfit.ops.perturb.noise import Noise
+from warpfit.runtime.device import is_gpu
 
 
 class WeightPerturbation:
@@ -121,9 +122,9 @@ class ModuleWeightPerturbation(WeightPerturbation):
         copies = zip(self._own_buffers, buffers, strict=True)
         values, device = self._by_parameter(weights) | dict(copies), weights.device
         own = {name: values[t] for name, t in self._swapped.items()}
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.random.fork_rng([device] if is_gpu(device) else []):
             torch.default_generator.manual_seed(self._seed)
-            if device.type == "cuda":
+            if is_gpu(device):
                 torch.cuda.manual_seed(self._seed)
             return functional_call(self._module, own, (_copied(self._x),), tie_weights=False)
 

@@ -14,12 +14,13 @@ from torch import Tensor
 
 from warpfit.ops.als_update import config, reference
 from warpfit.ops.als_update.models import Models
+from warpfit.ops.dispatch import spec_on
 from warpfit.ops.row_step import config as rows
-from warpfit.runtime.device import DeviceSpec, spec_of
+from warpfit.runtime.device import DeviceSpec
 
 
 def _spec_for(rank: int, device: torch.device) -> DeviceSpec | None:
-    return spec_of(device) if rank <= config.LARGEST_RANK else None
+    return spec_on("als_update", device) if rank <= config.LARGEST_RANK else None
 
 
 def is_fused(rank: int, device: torch.device) -> bool:

@@ -13,7 +13,7 @@ _ROWS_PER_CHUNK = 8192
 
 @dataclass(frozen=True)
 class Plan:
-    capability: int
+    spec: DeviceSpec
     padded_rank: int
     spill: bool  # whether the normal matrix and its inverse go to global memory
     blocks: int  # that share one model's rows in the step
@@ -25,7 +25,7 @@ def plan(models: int, rank: int, size: int, spec: DeviceSpec) -> Plan:
     padded_rank = smallest_tile(rank, _PADDED_RANKS)
     resident = spec.multiprocessors * min(LARGEST_RANK // padded_rank, 4)
     return Plan(
-        capability=spec.capability,
+        spec=spec,
         padded_rank=padded_rank,
         spill=16 * padded_rank**2 > _SHARED_BYTES,
         blocks=min(ceil_div(size, SIDE), max(resident // models, 1)),

@@ -5,17 +5,17 @@ from torch import Tensor
 from warpfit.ops.als_update.config import SIDE, Plan
 from warpfit.ops.als_update.models import TRACE, Models
 from warpfit.ops.row_step import config as rows
-from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.cuda import rtc
 
 _BLOCK = (SIDE, SIDE)
 Outputs = tuple[Tensor, Tensor, Tensor]  # rows of length 1, their lengths, and their Gram matrices
 
 
-def _module(factor: Tensor, plan: Plan) -> nvrtc.Module:
-    return nvrtc.module(
+def _module(factor: Tensor, plan: Plan) -> rtc.Module:
+    return rtc.module(
         Path(__file__).with_name("als_update.cu"),
-        plan.capability,
-        REAL=nvrtc.C_TYPES[factor.dtype],
+        plan.spec,
+        REAL=rtc.C_TYPES[factor.dtype],
         SIDE=SIDE,
         PADDED=plan.padded_rank,
         TRACE=TRACE,
@@ -79,15 +79,15 @@ def by_rows(
     (count, rank, size), (teams, plan) = product.shape, plans
     factor, weights, grams = models.factors[mode], models.weights, models.grams
     scaled, row_gains = weights.new_empty(count, rank, size), weights.new_empty(count, size)
-    source, real = Path(__file__).with_name("by_rows.cu"), nvrtc.C_TYPES[factor.dtype]
+    source, real = Path(__file__).with_name("by_rows.cu"), rtc.C_TYPES[factor.dtype]
     macros = {"REAL": real, "PASSES": rows.PASSES, "TRACE": TRACE, **teams.macros}
     normals, gram_count = (0, 1) if row_grams is None else (row_grams, row_grams.shape[1])
-    nvrtc.module(source, plan.capability, **macros).launch(
+    rtc.module(source, plan.spec, **macros).launch(
         "by_rows",
         (teams.blocks(count * size),),
         (teams.threads,),
         *(product, factor, weights, grams, normals, models.controls, scaled, row_gains),
-        *(count, size, rank, gram_count, len(grams), mode, int(nonnegative), float(models.ridge)),
+        *(count, size, rank, gram_count, len(grams), mode, int(nonnegative), models.ridge),
         shared=teams.shared_memory(rank),
     )
     normalise(scaled, (factor, weights, grams[mode]), plan, row_gains, gain)

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from warpfit.ops.beta_divergence import config, reference
+from warpfit.ops.dispatch import spec_for
 from warpfit.ops.divergence import Divergence
 from warpfit.ops.observed import Observed
 from warpfit.ops.tiling import alignment
-from warpfit.runtime.device import spec_for
 from warpfit.runtime.precision import Precision
 
 
@@ -25,7 +25,7 @@ def _on_gpu(
     coarse: bool,
 ) -> tuple[Tensor, ...] | None:
     """None where the kernel does not apply."""
-    spec = spec_for(x)
+    spec = spec_for("beta_divergence", x)
     if spec is None or (observed is not None and observed.mask is not None):
         return None
     plan = config.plan(x.shape, axis, factors[0].shape[:2], outputs, x.itemsize, alignment(x), spec)

@@ -7,7 +7,7 @@ from warpfit.ops.beta_divergence.config import Plan
 from warpfit.ops.divergence import Divergence
 from warpfit.ops.sums import add_rows
 from warpfit.ops.tiling import WARP, ceil_div, padded_shared_memory
-from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.cuda import rtc
 from warpfit.runtime.device import DeviceSpec
 
 _SOURCE = Path(__file__).with_name("beta_divergence.cu")
@@ -25,10 +25,10 @@ def contract(
 ) -> tuple[Tensor, ...]:
     """The numerator and the denominator; or with no outputs, the divergences alone."""
     (models, rank, rows), depth = own.shape, other.shape[2]
-    module = nvrtc.module(
+    module = rtc.module(
         _SOURCE,
-        spec.capability,
-        REAL=nvrtc.C_TYPES[x.dtype],
+        spec,
+        REAL=rtc.C_TYPES[x.dtype],
         WIDE=int(x.dtype == torch.float64),
         COARSE=int(coarse),
         BETA=loss.beta,
@@ -49,7 +49,7 @@ def contract(
     packed = x.new_empty(models * steps * plan.packed_bytes // x.itemsize)
     grid = (steps, plan.depth // 8, models)
     module.launch("pack", grid, (WARP, plan.bands), other, packed, rank, depth, pdl=True)
-    shared_denominator = [add_rows(other[None], spec.capability)] if plan.outputs == 1 else []
+    shared_denominator = [add_rows(other[None], spec)] if plan.outputs == 1 else []
 
     splits = ceil_div(steps, plan.steps)
     if plan.outputs:

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from warpfit.ops.core_step import config, reference
+from warpfit.ops.dispatch import spec_on
 from warpfit.ops.multilinear import Matrices
-from warpfit.runtime.device import spec_of
 
 
 def core_step(core: Tensor, gradient: Tensor, normals: Matrices) -> Tensor:
@@ -12,7 +12,9 @@ def core_step(core: Tensor, gradient: Tensor, normals: Matrices) -> Tensor:
 
     The normal matrices have no negative entry.
     """
-    if (spec := spec_of(core.device)) is None or not config.suits_one_block(core.shape):
+    if (spec := spec_on("core_step", core.device)) is None or not config.suits_one_block(
+        core.shape
+    ):
         return reference.core_step(core, gradient, normals)
     from warpfit.ops.core_step import gpu
 

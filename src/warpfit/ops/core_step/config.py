@@ -12,5 +12,5 @@ def suits_one_block(shape: tuple[int, ...]) -> bool:
     return described and math.prod(shape) * sum(shape) <= 1 << 18
 
 
-def threads(cells: int) -> int:
-    return smallest_tile(cells, (32, 128, 512, 1024))
+def threads(cells: int, warp: int) -> int:
+    return smallest_tile(cells, (warp, 128, 512, 1024))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from warpfit.ops.core_step.config import SIZE_BITS, STEPS, threads
 from warpfit.ops.multilinear import Matrices
-from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.cuda import rtc
 from warpfit.runtime.device import DeviceSpec
 
 _SOURCE = Path(__file__).with_name("core_step.cu")
@@ -18,10 +18,10 @@ def core_step(core: Tensor, gradient: Tensor, normals: Matrices, spec: DeviceSpe
     ]
     sizes = sum(size << SIZE_BITS * mode for mode, size in enumerate(core.shape))
     work = core.new_empty(4, *core.shape)
-    nvrtc.module(_SOURCE, spec.capability, STEPS=STEPS, SIZE_BITS=SIZE_BITS).launch(
+    rtc.module(_SOURCE, spec, STEPS=STEPS, SIZE_BITS=SIZE_BITS).launch(
         "core_step",
         (1,),
-        (threads(core.numel()),),
+        (threads(core.numel(), spec.warp),),
         *(
             core.contiguous(),
             gradient.contiguous(),

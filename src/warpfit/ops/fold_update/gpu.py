@@ -3,9 +3,9 @@ from pathlib import Path
 from torch import Tensor
 
 from warpfit.ops.als_update.models import VANISHED, Models
-from warpfit.ops.fold_update.layout import Blocks
+from warpfit.ops.fold_update.layout import Blocks, shared_memory
 from warpfit.ops.row_step.config import PASSES, TINY
-from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.cuda import rtc
 from warpfit.runtime.device import DeviceSpec
 
 _SOURCE = Path(__file__).with_name("fold_update.cu")
@@ -22,10 +22,10 @@ def fold_update(
     spec: DeviceSpec,
 ) -> None:
     count, rank, size = product.shape
-    module = nvrtc.module(
+    module = rtc.module(
         _SOURCE,
-        spec.capability,
-        REAL=nvrtc.C_TYPES[product.dtype],
+        spec,
+        REAL=rtc.C_TYPES[product.dtype],
         THREADS=_THREADS,
         CLASSES=blocks.seen.shape[1],
         BOUNDED=int(nonnegative),
@@ -40,6 +40,6 @@ def fold_update(
         *(models.factors[mode], product, models.weights, models.controls, gain),
         *(blocks.seen, blocks.ranks, blocks.orders[mode], blocks.starts[mode], blocks.grams),
         gain.new_empty(count, 3, rank, size),
-        *(len(models.factors), mode, rank, size, float(models.ridge)),
-        shared=3 * 8 * rank**2,
+        *(len(models.factors), mode, rank, size, models.ridge),
+        shared=shared_memory(rank),
     )

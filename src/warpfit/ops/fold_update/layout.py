@@ -15,3 +15,8 @@ class Blocks(NamedTuple):
     seen: Tensor  # (models, classes), float64: 1 for a diagonal that the model sees, or 0
     ranks: Tensor  # (models,): the components after these are zero
     grams: Tensor  # (modes, models, classes, rank, rank), float64: of each class's rows
+
+
+def shared_memory(rank: int) -> int:
+    """The bytes of the kernel's three matrices."""
+    return 3 * 8 * rank**2

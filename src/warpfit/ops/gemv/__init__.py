@@ -6,17 +6,18 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from warpfit.ops.dispatch import spec_on
 from warpfit.ops.gemv import config, reference
 from warpfit.ops.layout import Layout
-from warpfit.runtime.device import KERNEL_DTYPES, spec_of
+from warpfit.runtime.device import KERNEL_DTYPES
 
 Product = Callable[[Tensor, Tensor, Tensor | None, Tensor], None]
 
 
 def prepare(a: Layout, activation: str, dtype: torch.dtype, device: torch.device) -> Product:
     """A function `(a, x, bias, out)` of contiguous vectors; `a` says where its layout begins."""
-    spec = spec_of(device)
-    if spec is None or dtype not in KERNEL_DTYPES or 0 in a.shape:
+    spec = spec_on("gemv", device, dtype) if dtype in KERNEL_DTYPES else None
+    if spec is None or 0 in a.shape:
         return lambda start, x, bias, out: reference.gemv(a.view(start), x, bias, activation, out)
     from warpfit.ops.gemv import gpu
 

@@ -11,7 +11,7 @@ _LONGEST_SHARE = 256 << 10  # bytes; a block reads this in about the time of a s
 
 @dataclass(frozen=True)
 class Plan:
-    capability: int
+    spec: DeviceSpec
     lines: Lines
     vector: int
     threads: int
@@ -37,7 +37,7 @@ def _along_rows(lines: Lines, vector: int, itemsize: int, spec: DeviceSpec) -> P
     few = lines.number < 4 * spec.multiprocessors
     lanes = _power_of_two(max(loads / 5, min(loads, 8)), 1, 512 if few else 256)
     unroll = 4 if narrow else 2 if loads >= 100 else 1
-    plan = Plan(spec.capability, lines, vector, max(lanes, 128), lanes, unroll, rows=1, splits=1)
+    plan = Plan(spec, lines, vector, max(lanes, 128), lanes, unroll, rows=1, splits=1)
     if lines.number * lines.length * itemsize <= _CACHED_BYTES and 16 * loads <= _LONGEST_SHARE:
         return plan
     # Several rows at once keep more loads in flight, and share those of x.
@@ -55,7 +55,7 @@ def _across_columns(lines: Lines, vector: int, itemsize: int, spec: DeviceSpec) 
     deep = 64 // width  # loads in flight that make 64 bytes
 
     def strips(threads: int, lanes: int, unroll: int) -> Plan:
-        return Plan(spec.capability, lines, vector, threads, lanes, unroll, rows=1, splits=1)
+        return Plan(spec, lines, vector, threads, lanes, unroll, rows=1, splits=1)
 
     # Long lines have strips enough, and each thread sums at least four of them. Narrow loads
     # mean unaligned lines, which waste memory traffic at every edge of a strip.
@@ -91,4 +91,4 @@ def plan(a: Layout, itemsize: int, address_bits: int, spec: DeviceSpec) -> Plan:
 def plan_second_stage(first: Plan, outputs: int) -> Plan:
     """The parts are the columns of a small matrix, to be multiplied by ones."""
     parts = Lines(first.splits, outputs, outputs, 1, are_rows=False)
-    return Plan(first.capability, parts, vector=1, threads=256, lanes=8, unroll=8, rows=1, splits=1)
+    return Plan(first.spec, parts, vector=1, threads=256, lanes=8, unroll=8, rows=1, splits=1)

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from warpfit.ops.gemv.config import Plan, plan_second_stage
 from warpfit.ops.gemv.reference import ACTIVATIONS
-from warpfit.ops.tiling import WARP, ceil_div
-from warpfit.runtime.cuda import nvrtc
+from warpfit.ops.tiling import ceil_div
+from warpfit.runtime.cuda import rtc
 
 _SOURCE = Path(__file__).with_name("gemv.cu")
 
@@ -17,10 +17,10 @@ def _stage(
 ) -> Callable[..., None]:
     """One launch, which takes the addresses of a, x, bias and out. A null x stands for ones."""
     lines = plan.lines
-    module = nvrtc.module(
+    module = rtc.module(
         _SOURCE,
-        plan.capability,
-        REAL=nvrtc.C_TYPES[dtype],
+        plan.spec,
+        REAL=rtc.C_TYPES[dtype],
         LINES_ARE_ROWS=int(lines.are_rows),
         VECTOR=plan.vector,
         THREADS=plan.threads,
@@ -29,10 +29,12 @@ def _stage(
         ROWS=plan.rows,
     )
     grid = (plan.blocks, plan.splits)
-    launch = nvrtc.launcher(module, "gemv", grid, (plan.threads,), 0, device.index)
+    launch = rtc.launcher(module, "gemv", grid, (plan.threads,), 0, device.index)
     vectors = lines.length // plan.vector
     # Shares are whole warps' loads, so that each starts on a cache line if the sum does.
-    share = WARP * ceil_div(vectors if lines.are_rows else lines.number, WARP * plan.splits)
+    share = plan.spec.warp * ceil_div(
+        vectors if lines.are_rows else lines.number, plan.spec.warp * plan.splits
+    )
     function = [*ACTIVATIONS].index(activation)
     layout = (lines.number, vectors, lines.stride, lines.step, share, function)
     return lambda a, x, bias, out: launch(a, x, bias, out, *layout)

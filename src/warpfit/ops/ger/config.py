@@ -6,7 +6,7 @@ from warpfit.runtime.device import DeviceSpec
 
 @dataclass(frozen=True)
 class Plan:
-    capability: int
+    spec: DeviceSpec
     lines: Lines
     vector: int
     unroll: int  # vectors a thread
@@ -15,4 +15,4 @@ class Plan:
 
 def plan(lines: Lines, itemsize: int, address_bits: int, spec: DeviceSpec) -> Plan:
     vector = lines.vector(itemsize, address_bits)
-    return Plan(spec.capability, lines, vector, unroll=16 // (vector * itemsize))
+    return Plan(spec, lines, vector, unroll=16 // (vector * itemsize))

@@ -5,7 +5,7 @@ import torch
 
 from warpfit.ops.ger.config import Plan
 from warpfit.ops.tiling import ceil_div
-from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.cuda import rtc
 
 _SOURCE = Path(__file__).with_name("ger.cu")
 
@@ -15,15 +15,15 @@ def prepare(plan: Plan, dtype: torch.dtype, device: torch.device) -> Callable[..
     lines = plan.lines
     vectors = lines.length // plan.vector
     total = lines.number * vectors
-    module = nvrtc.module(
+    module = rtc.module(
         _SOURCE,
-        plan.capability,
-        REAL=nvrtc.C_TYPES[dtype],
+        plan.spec,
+        REAL=rtc.C_TYPES[dtype],
         COUNTER="unsigned" if total < 2**31 else "Index",
         VECTOR=plan.vector,
         THREADS=plan.threads,
         UNROLL=plan.unroll,
     )
     grid = (ceil_div(total, plan.threads * plan.unroll),)
-    launch = nvrtc.launcher(module, "ger", grid, (plan.threads,), 0, device.index)
+    launch = rtc.launcher(module, "ger", grid, (plan.threads,), 0, device.index)
     return lambda *arguments: launch(*arguments, total, vectors, lines.stride, lines.step)

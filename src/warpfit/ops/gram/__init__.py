@@ -4,9 +4,9 @@ from functools import reduce
 
 from torch import Tensor
 
+from warpfit.ops.dispatch import spec_for
 from warpfit.ops.gram import config, reference
 from warpfit.ops.ttm import ttm
-from warpfit.runtime.device import spec_for
 from warpfit.runtime.precision import Precision
 
 _SLAB_ELEMENTS = 1 << 21
@@ -14,7 +14,7 @@ _SLAB_ELEMENTS = 1 << 21
 
 def gram(x: Tensor, y: Tensor, precision: Precision) -> Tensor:
     """`(rows, columns)` from contiguous `x (before, rows, after)`, `y (before, columns, after)`."""
-    spec = spec_for(x)
+    spec = spec_for("gram", x)
     if spec is None or x.numel() == 0 or y.numel() == 0:
         return reference.gram(x, y)
     if x.shape[2] == 1 and 4 * y.shape[1] <= x.shape[1]:

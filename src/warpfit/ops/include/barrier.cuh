@@ -1,6 +1,21 @@
 // All blocks meet between two phases. A block arrives as soon as it is done, and waits as late as
 // it can: it finds its next tile and works out the addresses meanwhile.
 
+#ifdef __HIP__
+__device__ unsigned acquire(unsigned* count) { return __atomic_load_n(count, __ATOMIC_ACQUIRE); }
+__device__ void release_one(unsigned* count) { __atomic_fetch_add(count, 1, __ATOMIC_RELEASE); }
+#else
+__device__ unsigned acquire(unsigned* count) {
+  unsigned seen;
+  asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
+  return seen;
+}
+
+__device__ void release_one(unsigned* count) {
+  asm volatile("red.release.gpu.add.u32 [%0], 1;" :: "l"(count) : "memory");
+}
+#endif
+
 struct Barrier {
   unsigned* arrivals;  // zero at first. It only grows, and may wrap
   unsigned blocks = gridDim.x, due = 0;
@@ -9,9 +24,7 @@ struct Barrier {
   // Before the block uses what others wrote. It is a barrier of the block in any case.
   __device__ void wait() {
     if (pending && threadIdx.x == 0) {
-      unsigned seen;
-      do asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(seen) : "l"(arrivals) : "memory");
-      while (int(seen - due) < 0);
+      while (int(acquire(arrivals) - due) < 0) pause_polling();
     }
     pending = false;
     __syncthreads();
@@ -21,7 +34,6 @@ struct Barrier {
     wait();
     pending = blocks > 1;
     due += blocks;
-    if (pending && threadIdx.x == 0)
-      asm volatile("red.release.gpu.add.u32 [%0], 1;" :: "l"(arrivals) : "memory");
+    if (pending && threadIdx.x == 0) release_one(arrivals);
   }
 };

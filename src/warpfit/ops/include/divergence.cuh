@@ -1,6 +1,9 @@
 // The beta-divergence of a model from one cell. Macros: REAL, BETA and FLOOR, the least that a
 // model counts as. divergence.py says the same in PyTorch.
 
+#ifdef __HIP__
+__device__ REAL reciprocal(REAL value) { return 1 / value; }
+#else
 __device__ float reciprocal(float value) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
@@ -12,6 +15,7 @@ __device__ double reciprocal(double value) {
   guess += guess * (1 - value * guess);
   return guess + guess * (1 - value * guess);
 }
+#endif
 
 __device__ float quick_power(float base, float exponent) { return __powf(base, exponent); }
 __device__ __noinline__ double quick_power(double base, double exponent) {

@@ -14,8 +14,12 @@ __device__ float quotient(float a, float b) { return __fdividef(a, b); }
 __device__ double quotient(double a, double b) { return a / b; }
 __device__ double root(double value) { return sqrt(value); }
 __device__ float root(float value) {
+#ifdef __HIP__
+  return sqrtf(value);
+#else
   asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
+#endif
 }
 
 // Few warps run, so a branch costs as much as ten instructions. These take several cells at each.

@@ -6,8 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from warpfit.ops.dispatch import spec_on
 from warpfit.ops.kron_matmul import config, reference
-from warpfit.runtime.device import KERNEL_DTYPES, spec_of
+from warpfit.runtime.device import KERNEL_DTYPES
 
 Product = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
@@ -24,7 +25,7 @@ def prepare(
 
     With `transposed` it takes the factors' transposes.
     """
-    spec = spec_of(device) if dtype in KERNEL_DTYPES else None
+    spec = spec_on("kron_matmul", device, dtype) if dtype in KERNEL_DTYPES else None
     if not (spec and (plan := config.plan(count, given, made, dtype.itemsize, spec))):
         return partial(reference.kron_matmul, given, transposed)
     from warpfit.ops.kron_matmul import gpu

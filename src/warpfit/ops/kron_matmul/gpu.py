@@ -4,7 +4,7 @@ from pathlib import Path
 import torch
 
 from warpfit.ops.kron_matmul.config import THREADS, Plan
-from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.cuda import rtc
 from warpfit.runtime.device import DeviceSpec
 
 _SOURCE = Path(__file__).with_name("kron_matmul.cu")
@@ -18,10 +18,10 @@ def launcher(
     device: torch.device,
     spec: DeviceSpec,
 ) -> Callable[..., None]:
-    module = nvrtc.module(
+    module = rtc.module(
         _SOURCE,
-        spec.capability,
-        REAL=nvrtc.C_TYPES[dtype],
+        spec,
+        REAL=rtc.C_TYPES[dtype],
         **dict(zip("MNPQ", sizes, strict=True)),
         BAND=plan.band,
         TALL=plan.tall,
@@ -29,4 +29,4 @@ def launcher(
         PREFETCH=128,
         TRANSPOSED=int(transposed),
     )
-    return nvrtc.launcher(module, "kron_matmul", plan.grid, (THREADS,), plan.shared, device.index)
+    return rtc.launcher(module, "kron_matmul", plan.grid, (THREADS,), plan.shared, device.index)

@@ -5,12 +5,23 @@ from functools import partial
 
 from torch import Tensor
 
-from warpfit.ops.layers import reference
-from warpfit.ops.layers.passes import Phases, Product, Schedule
-from warpfit.runtime.device import spec_for
+from warpfit.ops.dispatch import spec_for
+from warpfit.ops.layers import gpu, reference
+from warpfit.ops.layers.passes import Phases, Product, Schedule, Update
 from warpfit.runtime.precision import Precision
 
 _TERMS_AT_ONCE = 1e10  # of the reference, between two reports of progress
+
+
+def _trainer(phases: Phases, precision: Precision) -> gpu.Trainer | None:
+    passes = [work for phase in phases for work in phase]
+    updates, like = [work for work in passes if isinstance(work, Update)], passes[0].out
+    if all(update.left.shape[1] == 1 for update in updates):
+        spec = spec_for("online_layers", like)
+        if spec and (trainer := gpu.online(passes, updates, spec)):
+            return trainer
+    spec = spec_for("batch_layers", like)
+    return gpu.in_batches(phases, updates[0], precision, spec) if spec else None
 
 
 class Program:
@@ -24,13 +35,10 @@ class Program:
 
     def __init__(self, phases: Phases, precision: Precision) -> None:
         self._phases = phases  # the kernels hold only addresses
-        if (spec := spec_for(phases[0][0].out)) is None:
+        if (trainer := _trainer(phases, precision)) is None:
             products = [work for phase in phases for work in phase if isinstance(work, Product)]
             terms = sum(max(work.out.numel() * (work.left.shape[1] + 32), 1e6) for work in products)
             self.run = partial(reference.train, phases)
             self.steps_at_once = max(int(_TERMS_AT_ONCE / terms), 1)
         else:
-            from warpfit.ops.layers import gpu
-
-            self.run = trainer = gpu.trainer(phases, precision, spec)
-            self.steps_at_once = trainer.steps_a_launch
+            self.run, self.steps_at_once = trainer, trainer.steps_a_launch

@@ -1,4 +1,4 @@
-"""Choose a kernel for a program, and launch it."""
+"""Lay a program out for one of the two kernels, and launch it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,7 @@ from warpfit.ops.layers.passes import (
     Update,
 )
 from warpfit.ops.layers.records import LAYOUTS, CompareRows, record, table
-from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.cuda import rtc
 from warpfit.runtime.device import DeviceSpec
 from warpfit.runtime.precision import Precision
 
@@ -28,7 +28,7 @@ from warpfit.runtime.precision import Precision
 class Trainer:
     """Both kernels take the same arguments."""
 
-    module: nvrtc.Module
+    module: rtc.Module
     records: Tensor
     count: int
     blocks: int
@@ -52,13 +52,13 @@ class Trainer:
         return losses
 
 
-def _module(name: str, update: Update, spec: DeviceSpec, **macros: object) -> nvrtc.Module:
-    return nvrtc.module(
+def _module(name: str, update: Update, spec: DeviceSpec, **macros: object) -> rtc.Module:
+    return rtc.module(
         Path(__file__).with_name(name),
-        spec.capability,
-        REAL=nvrtc.C_TYPES[update.out.dtype],
+        spec,
+        REAL=rtc.C_TYPES[update.out.dtype],
         WIDE=int(update.out.itemsize == 8),
-        WARPS=config.WARPS,
+        WARPS=config.THREADS // spec.warp,
         PREFETCH=128,
         OPTIMISER=update.rule.kind.upper(),
         **macros,
@@ -105,7 +105,7 @@ def _variant(
     return f"{name}<{', '.join(map(str, arguments))}>"
 
 
-def _in_batches(phases: Phases, update: Update, precision: Precision, spec: DeviceSpec) -> Trainer:
+def in_batches(phases: Phases, update: Update, precision: Precision, spec: DeviceSpec) -> Trainer:
     itemsize = update.out.itemsize
     tilings = config.tilings(itemsize, spec)
     phases = _with_wide_softmax_apart(phases, min(tilings[-1].columns, config.WIDEST_SOFTMAX))
@@ -133,10 +133,8 @@ def _in_batches(phases: Phases, update: Update, precision: Precision, spec: Devi
     return Trainer(module, placed, len(records), *setting)
 
 
-def _online(passes: list[Pass], updates: list[Update], spec: DeviceSpec) -> Trainer | None:
+def online(passes: list[Pass], updates: list[Update], spec: DeviceSpec) -> Trainer | None:
     """For back-propagation of single samples, if the network fits in shared memory."""
-    if any(update.left.shape[1] > 1 for update in updates):
-        return None
     # In order: inputs and targets are loaded ahead, layers go up, and their updates come down.
     loads = [record(work) for work in passes if isinstance(work, Load) and work.ahead]
     forward = [work for work in passes if isinstance(work, (Activate, Compare))]
@@ -157,9 +155,3 @@ def _online(passes: list[Pass], updates: list[Update], spec: DeviceSpec) -> Trai
     return Trainer(
         module, placed, len(placed), plan.blocks, plan.shared, boxes, plan.steps_a_launch
     )
-
-
-def trainer(phases: Phases, precision: Precision, spec: DeviceSpec) -> Trainer:
-    passes = [work for phase in phases for work in phase]
-    updates = [work for work in passes if isinstance(work, Update)]
-    return _online(passes, updates, spec) or _in_batches(phases, updates[0], precision, spec)

@@ -54,6 +54,7 @@ struct Mail {
         words[j][i] = j < count ? boxes[(first + j * stride) * HALVES + i] : Word(stamp) << 32;
       complete = true;
       UNROLLED(j, MOST) UNROLLED(i, HALVES) complete &= words[j][i] >> 32 == stamp;
+      if (!complete) pause_polling();
     }
     UNROLLED(j, MOST) {
       Bits bits;

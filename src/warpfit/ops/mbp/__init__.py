@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
+from warpfit.ops.dispatch import spec_for
 from warpfit.ops.mbp import config, reference
 from warpfit.ops.mbp.shape import PLANES, Patterns, Shape, Stopping
-from warpfit.runtime.device import spec_for
 from warpfit.runtime.precision import Precision
 
 # Between two looks from the host, which keeps Ctrl-C and a display alive.
@@ -30,7 +30,7 @@ def trainer(
     patience stays as it is. The result is (networks, epochs, 2), and starts with the training and
     held-out losses of the epochs that each took.
     """
-    if (spec := spec_for(data.inputs)) is None:
+    if (spec := spec_for("mbp", data.inputs)) is None:
         return partial(reference.train, shape, data, held_out, stopping)
     from warpfit.ops.mbp import gpu
 
@@ -39,7 +39,7 @@ def trainer(
 
 def epochs_at_once(shape: Shape, x: Tensor, networks: int) -> int:
     terms = networks * max(len(x) * shape.size, 1e6)
-    if (spec := spec_for(x)) is None:
+    if (spec := spec_for("mbp", x)) is None:
         epochs = _REFERENCE_TERMS / terms
     else:  # few chunks leave the GPU idle
         chunks = networks * config.plan(shape, len(x), x.itemsize, spec).chunks(len(x))
@@ -51,7 +51,7 @@ def epochs_at_once(shape: Shape, x: Tensor, networks: int) -> int:
 def workspace(shape: Shape, x: Tensor, networks: int) -> int:
     """The bytes for that many networks, their state included, with `x` as all the inputs."""
     rows = config.tile_layout(shape).all_rows
-    if (spec := spec_for(x)) is None:
+    if (spec := spec_for("mbp", x)) is None:
         return (networks * len(PLANES) * shape.size + 2 * len(x) * rows) * x.itemsize
     plan = config.plan(shape, len(x), x.itemsize, spec)
     chunks = min(plan.chunks(len(x)) * plan.chunk_tiles, plan.resident * spec.multiprocessors)

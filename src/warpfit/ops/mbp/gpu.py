@@ -11,7 +11,7 @@ from torch import Tensor
 from warpfit.ops.mbp import config
 from warpfit.ops.mbp.shape import MOMENTUM, SETBACK, Patterns, Shape, Stopping, bands
 from warpfit.ops.tiling import ceil_div
-from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.cuda import rtc
 from warpfit.runtime.device import DeviceSpec
 from warpfit.runtime.precision import Precision
 
@@ -62,10 +62,10 @@ class Trainer:
         )
         padded = bytearray(record.ljust(config.record_bytes(shape), b"\0"))
         self._record = torch.frombuffer(padded, dtype=x.dtype).to(x.device)
-        self._module = nvrtc.module(
+        self._module = rtc.module(
             Path(__file__).with_name("train.cu"),
-            spec.capability,
-            REAL=nvrtc.C_TYPES[x.dtype],
+            spec,
+            REAL=rtc.C_TYPES[x.dtype],
             WIDE=int(x.itemsize == 8),
             COARSE=int(precision == "fast" and x.itemsize == 4),
             TILE=plan.tile,

@@ -10,6 +10,7 @@ from warpfit.ops.observed import Observed
 from warpfit.ops.tiling import around
 from warpfit.ops.ttm import ttm
 from warpfit.ops.ttv import ttv
+from warpfit.runtime.device import is_gpu
 from warpfit.runtime.precision import Precision
 
 
@@ -44,7 +45,7 @@ def contract(
     """The partial result of a pass: the columns, by the modes that it keeps."""
     first, stop = one_pass.first, one_pass.stop
     view, matrix = x.view(around(x.shape, first, stop)), khatri_rao(factors[first:stop])
-    if observed is None and x.is_cuda and config.suits_cublas(x.shape, x.itemsize, first):
+    if observed is None and is_gpu(x.device) and config.suits_cublas(x.shape, x.itemsize, first):
         return matrix @ (x.T if first else x)
     return ttm(view, matrix, precision, columns_first=True, peak=peak, observed=observed)
 

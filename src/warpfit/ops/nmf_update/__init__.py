@@ -2,16 +2,16 @@
 
 from torch import Tensor
 
+from warpfit.ops.dispatch import runs_loops, spec_for
 from warpfit.ops.nmf_update import config, reference
 from warpfit.ops.nmf_update.factor import Factor, FactorUpdate
 from warpfit.ops.row_step import config as rows
 from warpfit.ops.tiling import add_splits
-from warpfit.runtime.device import spec_for
 
 
 def rescale(values: Tensor, numerator: Tensor, denominator: Tensor, rule: FactorUpdate) -> None:
     """The multiplicative update, from the two sums of `gradient_parts`."""
-    if (spec := spec_for(values)) is None:
+    if (spec := spec_for("nmf_update", values)) is None:
         reference.rescale(values, add_splits(numerator), add_splits(denominator), rule)
     else:
         from warpfit.ops.nmf_update import gpu
@@ -32,7 +32,7 @@ def least_squares(
     `products` are of the data and `other.units`. Where cells are missing, coordinate descent takes
     `row_grams (models, 1 or size, rank, rank)`: each slice's Gram matrix of those units.
     """
-    if (spec := spec_for(products)) is not None:
+    if (spec := spec_for("nmf_update", products)) is not None:
         from warpfit.ops.nmf_update import gpu
 
         if row_grams is None and (plan := config.plan(products.shape, products.itemsize, spec)):
@@ -48,7 +48,7 @@ def least_squares(
         reference.descend(own, row_grams.mul_((lengths * lengths.mT)[:, None]), targets, rule)
     elif not rule.passes:
         rescale(own.values, targets[None], (other.gram.to(targets.dtype) @ own.values)[None], rule)
-    elif targets.is_cpu:
+    elif runs_loops(targets.device):
         from warpfit.ops.nmf_update import cpu
 
         cpu.descend(own, other.gram, targets, rule)

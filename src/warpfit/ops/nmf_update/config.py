@@ -1,11 +1,11 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from warpfit.ops.tiling import WARP, ceil_div
+from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.device import DeviceSpec
 
 MOST_THREADS = 384  # on a multiprocessor, for their registers
-_LEAST_WARPS = 8  # to stage the normal matrix quickly
+_LEAST_THREADS = 256  # to stage the normal matrix quickly
 _MOST_RANK = 128
 _MOST_SPAN = {4: 10, 8: 7}  # by the size of a number, for two rows in registers
 
@@ -44,10 +44,10 @@ def plan(shape: tuple[int, ...], itemsize: int, spec: DeviceSpec) -> Plan | None
     each = 2 if lanes * models * size > at_once and span <= _MOST_SPAN[itemsize] else 1
 
     # A block fills a multiprocessor. A few models share one wave evenly, and many take several.
-    warps, waves = ceil_div(size * lanes, WARP * each), 1 if models <= 8 else 4
+    warps, waves = ceil_div(size * lanes, spec.warp * each), 1 if models <= 8 else 4
     each_block = ceil_div(warps, max(waves * spec.multiprocessors // models, 1))
-    turns = ceil_div(WARP * each_block, MOST_THREADS)
-    block_warps = max(ceil_div(each_block, turns), _LEAST_WARPS)
-    found = Plan(lanes, span, each, WARP * block_warps, ceil_div(warps, block_warps * turns))
+    turns = ceil_div(spec.warp * each_block, MOST_THREADS)
+    block_warps = max(ceil_div(each_block, turns), _LEAST_THREADS // spec.warp)
+    found = Plan(lanes, span, each, spec.warp * block_warps, ceil_div(warps, block_warps * turns))
     fits = rank <= _MOST_RANK and found.shared_memory(itemsize) <= spec.shared_memory
     return found if fits else None

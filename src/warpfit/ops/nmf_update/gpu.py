@@ -9,8 +9,8 @@ from warpfit.ops.als_update.gpu import normalise
 from warpfit.ops.nmf_update.config import MOST_THREADS, Plan
 from warpfit.ops.nmf_update.factor import DEAD, SHRINK, Factor, FactorUpdate
 from warpfit.ops.row_step import config as rows
-from warpfit.ops.tiling import WARP, ceil_div
-from warpfit.runtime.cuda import nvrtc
+from warpfit.ops.tiling import ceil_div
+from warpfit.runtime.cuda import rtc
 from warpfit.runtime.device import DeviceSpec
 
 _FINISHERS, _PIECE, _ACROSS = 256, 16, 16
@@ -20,18 +20,16 @@ def rescale(
     values: Tensor, numerator: Tensor, denominator: Tensor, rule: FactorUpdate, spec: DeviceSpec
 ) -> None:
     models, rank, size = values.shape
-    source, real = Path(__file__).with_name("rescale.cu"), nvrtc.C_TYPES[values.dtype]
+    source, real = Path(__file__).with_name("rescale.cu"), rtc.C_TYPES[values.dtype]
     shared = int(denominator.shape != numerator.shape)
-    module = nvrtc.module(
-        source, spec.capability, REAL=real, SHARED=shared, SHRINK=SHRINK, THREADS=sums.THREADS
-    )
+    module = rtc.module(source, spec, REAL=real, SHARED=shared, SHRINK=SHRINK, THREADS=sums.THREADS)
     block = sums.block_for(len(numerator))
     module.launch(
         "rescale",
         (models * rank * ceil_div(size, block[0]),),
         block,
         *(values, numerator, denominator, len(numerator), numerator.stride(0), size),
-        *map(float, (rule.l1, rule.l2, rule.step, rule.power, rule.least)),
+        *(rule.l1, rule.l2, rule.step, rule.power, rule.least),
         pdl=True,
     )
 
@@ -46,10 +44,10 @@ def least_squares(
     spec: DeviceSpec,
 ) -> None:
     models, rank, size = own.values.shape
-    module = nvrtc.module(
+    module = rtc.module(
         Path(__file__).with_name("least_squares.cu"),
-        spec.capability,
-        REAL=nvrtc.C_TYPES[products.dtype],
+        spec,
+        REAL=rtc.C_TYPES[products.dtype],
         DESCEND=int(rule.passes > 0),
         LANES=plan.lanes,
         SPAN=plan.span,
@@ -62,13 +60,13 @@ def least_squares(
         SHRINK=SHRINK,
     )
     gram_parts = products.new_empty(models, plan.blocks, plan.padded, plan.padded)
-    norm_parts = own.gradient_norms.new_empty(models, plan.blocks, plan.threads // WARP, 2)
+    norm_parts = own.gradient_norms.new_empty(models, plan.blocks, plan.threads // spec.warp, 2)
     module.launch(
         "update",
         (plan.blocks, models),
         (plan.threads,),
         *(own.values, products, other.gram, gram_parts, norm_parts, rank, size, rule.passes),
-        *map(float, (scale, rule.l1, rule.l2, rule.step, rule.least)),
+        *(scale, rule.l1, rule.l2, rule.step, rule.least),
         shared=plan.shared_memory(products.itemsize),
         pdl=True,
     )
@@ -77,7 +75,7 @@ def least_squares(
         (ceil_div(size, _PIECE * _FINISHERS) + ceil_div(rank, _ACROSS) + 1, rank, models),
         (_FINISHERS,),
         *(own.values, gram_parts, norm_parts, own.units, own.gram, own.gradient_norms),
-        *(rank, size, plan.blocks, plan.threads // WARP),
+        *(rank, size, plan.blocks, plan.threads // spec.warp),
     )
 
 
@@ -92,15 +90,15 @@ def by_rows(
     spec: DeviceSpec,
 ) -> None:
     models, rank, size = own.values.shape
-    source, real = Path(__file__).with_name("by_rows.cu"), nvrtc.C_TYPES[products.dtype]
+    source, real = Path(__file__).with_name("by_rows.cu"), rtc.C_TYPES[products.dtype]
     wide, norms = own.gram.new_empty(models, rank, size), own.gram.new_empty(models, 2, size)
-    nvrtc.module(source, spec.capability, REAL=real, DEAD=DEAD, **teams.macros).launch(
+    rtc.module(source, spec, REAL=real, DEAD=DEAD, **teams.macros).launch(
         "by_rows",
         (teams.blocks(models * size),),
         (teams.threads,),
         *(own.values, products, other.gram, row_grams, wide, norms),
         *(models, size, rank, row_grams.shape[1], rule.passes),
-        *map(float, (scale, rule.l1, rule.l2, rule.step)),
+        *(scale, rule.l1, rule.l2, rule.step),
         shared=teams.shared_memory(rank),
     )
     torch.sum(norms, 2, out=own.gradient_norms)

@@ -38,7 +38,9 @@ __device__ __forceinline__ void entries(Index first_row, Index rank, Index size,
   const int ranks_left = rank - member;
   Index place = member * size + first_row + own_row();
   UNROLLED(a, SPAN) {
+#ifndef __HIP__
     asm volatile("" : "+l"(place));  // or all the addresses are kept in registers
+#endif
     UNROLLED(r, EACH)
       visit(r, a, place + r * TEAMS, a * LANES < ranks_left && r * TEAMS < rows_left);
     place += LANES * size;

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from warpfit.ops.dispatch import runs_loops, spec_on
 from warpfit.ops.nnls import reference
-from warpfit.runtime.device import spec_of
 
 SETTLED = 1e-24
 LARGEST_RANK = 1024  # for the kernel, whose rows leave the registers from about 512
@@ -25,12 +25,12 @@ def nnls(
     whole step, in squares.
     """
     arrays = [part.contiguous() for part in (normal, gradient, current, inverse)]
-    spec = spec_of(gradient.device)
+    spec = spec_on("nnls", gradient.device)
     if spec is not None and gradient.shape[2] <= LARGEST_RANK:
         from warpfit.ops.nnls import gpu
 
         return gpu.nnls(*arrays, passes=passes, settled=settled, spec=spec)
-    if gradient.is_cpu:
+    if runs_loops(gradient.device):
         from warpfit.ops.nnls import cpu
 
         return cpu.nnls(*arrays, passes=passes, settled=settled)

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from warpfit.ops.dispatch import runs_loops, spec_for
 from warpfit.ops.online_map import reference
-from warpfit.runtime.device import spec_for
 
 
 def online_map(units: Tensor, places: Tensor, x: Tensor, schedule: Tensor) -> None:
@@ -12,11 +12,11 @@ def online_map(units: Tensor, places: Tensor, x: Tensor, schedule: Tensor) -> No
     `places` is `(units, 2)`, and `schedule` has a rate and a sharpness for each sample. All is
     contiguous and of one type.
     """
-    if (spec := spec_for(x)) is not None:
+    if (spec := spec_for("online_map", x)) is not None:
         from warpfit.ops.online_map import gpu
 
         gpu.online_map(units, places, x, schedule, spec)
-    elif x.is_cpu:
+    elif runs_loops(x.device):
         from warpfit.ops.online_map import cpu
 
         cpu.online_map(*(part.numpy() for part in (units, places, x, schedule)))

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from warpfit.ops.dispatch import spec_on
 from warpfit.ops.orthonormalise import config, reference
-from warpfit.runtime.device import spec_of
 
 
 def orthonormalise(rows: Tensor) -> Tensor:
@@ -11,7 +11,7 @@ def orthonormalise(rows: Tensor) -> Tensor:
 
     The first k rows of the result span the first k of `rows`. Their signs are arbitrary.
     """
-    spec = spec_of(rows.device)
+    spec = spec_on("orthonormalise", rows.device)
     if spec is None or len(rows) > config.MOST_ROWS:
         return reference.orthonormalise(rows)
     from warpfit.ops.orthonormalise import gpu

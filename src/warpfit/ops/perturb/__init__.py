@@ -7,13 +7,13 @@ from types import ModuleType
 
 from torch import Tensor
 
+from warpfit.ops.dispatch import spec_for
 from warpfit.ops.perturb import config, reference
 from warpfit.ops.perturb.noise import Noise
-from warpfit.runtime.device import spec_for
 
 
 def has_kernels(x: Tensor) -> bool:
-    return spec_for(x) is not None
+    return spec_for("perturb", x) is not None
 
 
 def _path(x: Tensor) -> ModuleType:

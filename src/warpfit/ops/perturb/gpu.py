@@ -2,11 +2,11 @@ from typing import Any
 
 from torch import Tensor
 
+from warpfit.ops.dispatch import spec_for
 from warpfit.ops.multilinear import mode_product
 from warpfit.ops.perturb import config, kernels
 from warpfit.ops.perturb.noise import Noise
 from warpfit.ops.tiling import ceil_div, smallest_tile
-from warpfit.runtime.device import spec_for
 
 _CELLS = 1024  # for one program
 
@@ -65,7 +65,7 @@ def product(
 ) -> Tensor:
     pairs, (outputs, inputs) = len(noise.pairs), matrix.shape
     rows = x.shape[-1] // inputs
-    spec = spec_for(x)
+    spec = spec_for("perturb", x)
     assert spec is not None
     plan = config.plan_product(rows, outputs, inputs, x.itemsize, spec)
     clean = mode_product(x.view(-1, inputs, after), matrix, 1) if x.ndim == 1 else None

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from warpfit.ops.dispatch import spec_for
 from warpfit.ops.khatri_rao import khatri_rao
 from warpfit.ops.multilinear import Matrices
 from warpfit.ops.observed import Observed
 from warpfit.ops.reconstruct import tucker_halves
 from warpfit.ops.residual import config, reference
 from warpfit.ops.tiling import around
-from warpfit.runtime.device import spec_for
 
 
 def residual(
@@ -56,7 +56,7 @@ def _of_three(
 ) -> Tensor:
     outer, middle, inner = (factor.contiguous() for factor in factors)
     x = x.view(view)
-    if spec_for(x) is None:
+    if spec_for("residual", x) is None:
         return reference.residual(x, outer, middle, inner, observed, filled)
     from warpfit.ops.residual import gpu
 

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from warpfit.ops.dispatch import spec_on
 from warpfit.ops.khatri_rao import khatri_rao
 from warpfit.ops.row_grams import config
 from warpfit.ops.row_grams.marks import Marks
-from warpfit.runtime.device import spec_of
 
 
 def row_grams(marks: Marks, factors: Sequence[Tensor], grams: Tensor, mode: int) -> Tensor:
@@ -26,7 +26,7 @@ def row_grams(marks: Marks, factors: Sequence[Tensor], grams: Tensor, mode: int)
     outer = khatri_rao(slow) if slow else None
     constant = [m for m in range(len(factors)) if m != mode and m not in marks.modes]
     rounding = config.rounding_for(inner.dtype)
-    if (spec := spec_of(inner.device)) is None:
+    if (spec := spec_on("row_grams", inner.device)) is None:
         from warpfit.ops.row_grams import cpu
 
         return cpu.row_grams(marks, outer, inner, grams, constant, rounding)

@@ -28,7 +28,7 @@ FLOAT64_ROUNDING = rounding_for(torch.float64)  # for compiled loops
 
 @dataclass(frozen=True)
 class Plan:
-    capability: int
+    spec: DeviceSpec
     bands: int  # of eight components
     run: int  # words of a slice for each warp
     splits: int
@@ -58,7 +58,7 @@ def plan(words: tuple[int, ...], most: int, models: int, rank: int, spec: Device
     splits = min(max(wanted // (models * words[0]), 1), ceil_div(length + most, _LEAST_WORK))
     run = min(ceil_div(length, splits), _LONGEST_RUN)
     run = WARP * ceil_div(run, WARP)
-    return Plan(spec.capability, bands, run, ceil_div(length, run))
+    return Plan(spec, bands, run, ceil_div(length, run))
 
 
 def workspace(shape: tuple[int, ...], models: int, rank: int, spec: DeviceSpec) -> int:

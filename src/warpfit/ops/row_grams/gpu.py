@@ -8,7 +8,7 @@ from warpfit.ops.row_grams.config import WARPS, Plan
 from warpfit.ops.row_grams.marks import Marks
 from warpfit.ops.sums import add_parts
 from warpfit.ops.tiling import WARP, ceil_div
-from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.cuda import rtc
 
 _SOURCE = Path(__file__).with_name("row_grams.cu")
 
@@ -24,10 +24,10 @@ def row_grams(
 ) -> Tensor:
     (models, rank, length), (slices, fibres, words) = inner.shape, marks.words.shape
     shares, slots = plan.table_row(inner.itemsize)
-    module = nvrtc.module(
+    module = rtc.module(
         _SOURCE,
-        plan.capability,
-        REAL=nvrtc.C_TYPES[inner.dtype],
+        plan.spec,
+        REAL=rtc.C_TYPES[inner.dtype],
         WIDE=int(inner.dtype == torch.float64),
         COARSE=0,
         BANDS=plan.bands,
@@ -57,6 +57,6 @@ def row_grams(
             *(sum(1 << mode for mode in modes) for modes in (marks.modes, constant)),
             *rounding,
         )
-        return add_parts(parts, plan.capability)
+        return add_parts(parts, plan.spec)
 
     return summed(summed(0))

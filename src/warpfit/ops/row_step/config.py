@@ -2,8 +2,9 @@ from dataclasses import dataclass
 
 import torch
 
+from warpfit.ops.dispatch import spec_on
 from warpfit.ops.tiling import WARP, ceil_div, smallest_tile
-from warpfit.runtime.device import DeviceSpec, spec_of
+from warpfit.runtime.device import DeviceSpec
 
 PASSES = 8  # cheap beside a pass over the data, and enough to nearly solve most rows
 TINY = 1e-290
@@ -14,7 +15,7 @@ LARGEST_RANK = 64  # a row's normal matrix must fit in shared memory
 class Plan:
     """For the kernels that include row_step.cuh."""
 
-    capability: int
+    spec: DeviceSpec
     lanes: int  # that share a row
     span: int  # components for each lane
     threads: int
@@ -31,13 +32,13 @@ class Plan:
 
 
 def spec_for(rank: int, device: torch.device) -> DeviceSpec | None:
-    return spec_of(device) if rank <= LARGEST_RANK else None
+    return spec_on("row_step", device) if rank <= LARGEST_RANK else None
 
 
 def plan(rank: int, spec: DeviceSpec) -> Plan:
-    lanes = smallest_tile(rank, (8, 16, WARP))
+    lanes = smallest_tile(rank, (8, 16, WARP, spec.warp))
     span = ceil_div(rank, lanes)
-    return Plan(spec.capability, lanes, span, threads=64 // span)
+    return Plan(spec, lanes, span, threads=64 // span)
 
 
 def is_long(shape: tuple[int, ...]) -> bool:

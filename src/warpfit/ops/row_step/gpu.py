@@ -3,7 +3,7 @@ from pathlib import Path
 from torch import Tensor
 
 from warpfit.ops.row_step.config import Plan
-from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.cuda import rtc
 
 _SOURCE = Path(__file__).with_name("row_step.cu")
 
@@ -21,13 +21,13 @@ def row_step(
 ) -> tuple[Tensor, Tensor]:
     models, rows, rank = target.shape
     moved, gains = target.new_empty(models, rows, rank), target.new_empty(models, rows)
-    nvrtc.module(_SOURCE, plan.capability, **plan.macros).launch(
+    rtc.module(_SOURCE, plan.spec, **plan.macros).launch(
         "row_step",
         (plan.blocks(models * rows),),
         (plan.threads,),
         *(normal.contiguous(), target.contiguous(), current.contiguous(), moved, gains),
         *(models, rows, rank, normal.shape[1], int(nonnegative), passes),
-        *map(float, (relaxation, damping, settled)),
+        *(relaxation, damping, settled),
         shared=plan.shared_memory(rank),
     )
     return moved, gains.sum(1)

@@ -6,9 +6,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from warpfit.ops.dispatch import runs_loops, spec_on
 from warpfit.ops.layout import Layout, merge_batch_axes
 from warpfit.ops.small_gemm import config, reference
-from warpfit.runtime.device import spec_of
 
 Product = Callable[[Tensor, Tensor, Tensor, complex, complex], None]
 
@@ -26,7 +26,7 @@ def prepare(a: Layout, b: Layout, c: Layout, dtype: torch.dtype, device: torch.d
         return by_reference
     left, right, out = merge_batch_axes([a, b, c])
     merged = left, right, out
-    spec = spec_of(device)
+    spec = spec_on("small_gemm", device, dtype)
     if spec is not None and config.suits_kernel(*merged, dtype, spec):
         from warpfit.ops.small_gemm import gpu
 
@@ -42,7 +42,7 @@ def prepare(a: Layout, b: Layout, c: Layout, dtype: torch.dtype, device: torch.d
             return launch_for((p | q | r) & 15, beta != 0)(p, q, r, alpha, beta)
 
         return by_kernel
-    if device.type == "cpu" and config.suits_loop(*merged, dtype):
+    if runs_loops(device) and config.suits_loop(*merged, dtype):
         from warpfit.ops.small_gemm import cpu
 
         def by_loop(x: Tensor, y: Tensor, z: Tensor, alpha: complex, beta: complex) -> None:

@@ -32,7 +32,7 @@ class Staging:
 
 @dataclass(frozen=True)
 class Plan:
-    capability: int
+    spec: DeviceSpec
     swapped: bool  # whether the kernel forms cᵀ = bᵀ aᵀ
     batch: tuple[int, ...]
     tile: tuple[int, int]  # the entries of c that one thread sums
@@ -144,7 +144,7 @@ def plan(
         a, b, c = b.transposed, a.transposed, c.transposed
     m, n, _ = _sizes(a, b)
     itemsize, alignment = dtype.itemsize, math.gcd(address_bits, 16)
-    tile = _tile(a, b, dtype)
+    tile, warp = _tile(a, b, dtype), spec.warp
     left = _stage(a, tile[0], False, itemsize, alignment)
     right = _stage(b.transposed, tile[1], False, itemsize, alignment)
     out = _stage(c, 1 if right.depth_last else right.read, True, itemsize, alignment)
@@ -154,10 +154,10 @@ def plan(
     unit = max(s.copy // math.gcd(s.copy, s.lines * s.length) for s in operands)
     team = ceil_div(m, tile[0]) * ceil_div(n, tile[1])
     triple = itemsize * sum(s.spacing for s in operands)
-    most = max(_BLOCK_BYTES // triple, min(ceil_div(2 * WARP, team), 2 * _BLOCK_BYTES // triple))
+    most = max(_BLOCK_BYTES // triple, min(ceil_div(2 * warp, team), 2 * _BLOCK_BYTES // triple))
     most = min(most, 512) if len(c.shape) > 3 else most  # each then needs its address kept
     groups = range(unit * max(round(most / unit), 1), most // 2, -unit) or [unit]
-    group = max(groups, key=lambda g: round(g * team / (WARP * ceil_div(g * team, WARP)), 1))
-    warps = ceil_div(group * team, WARP)
-    threads = WARP * ceil_div(warps, ceil_div(warps, 8))  # equal rounds of at most 8 warps
-    return Plan(spec.capability, swapped, c.shape[:-2], tile, group, threads, operands)
+    group = max(groups, key=lambda g: round(g * team / (warp * ceil_div(g * team, warp)), 1))
+    warps = ceil_div(group * team, warp)
+    threads = warp * ceil_div(warps, ceil_div(warps, 8))  # equal rounds of at most 8 warps
+    return Plan(spec, swapped, c.shape[:-2], tile, group, threads, operands)

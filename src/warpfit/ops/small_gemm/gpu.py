@@ -6,11 +6,11 @@ import torch
 
 from warpfit.ops.small_gemm.config import MOST_BATCH_AXES, Plan, Staging
 from warpfit.ops.tiling import ceil_div
-from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.cuda import rtc
 
 _SOURCE = Path(__file__).with_name("small_gemm.cu")
 _ELEMENTS = {
-    **nvrtc.C_TYPES,
+    **rtc.C_TYPES,
     torch.complex64: "Complex<float>",
     torch.complex128: "Complex<double>",
     torch.float16: "Half",
@@ -28,9 +28,9 @@ def prepare(
 ) -> Callable[[int, int, int, complex, complex], None]:
     """A launch that takes the three addresses, alpha and beta."""
     a, b, c = map(_template_arguments, plan.operands)
-    module = nvrtc.module(
+    module = rtc.module(
         _SOURCE,
-        plan.capability,
+        plan.spec,
         ELEMENT=_ELEMENTS[dtype],
         A_STAGING=a,
         B_STAGING=b,
@@ -44,7 +44,7 @@ def prepare(
     )
     count, swapped = math.prod(plan.batch), plan.swapped
     grid, shared = (ceil_div(count, plan.group),), plan.shared_memory(dtype.itemsize)
-    launch = nvrtc.launcher(module, "gemm", grid, (plan.threads,), shared, device.index)
+    launch = rtc.launcher(module, "gemm", grid, (plan.threads,), shared, device.index)
     unused = MOST_BATCH_AXES - len(plan.batch)
     sizes = ((1,) * unused + plan.batch)[1:]
     layout = (count, *sizes, *(n for s in plan.operands for n in (0,) * unused + s.strides))
@@ -52,7 +52,6 @@ def prepare(
     def run(a: int, b: int, c: int, alpha: complex, beta: complex) -> None:
         if swapped:
             a, b = b, a
-        alpha, beta = alpha + 0j, beta + 0j
         launch(a, b, c, alpha.real, alpha.imag, beta.real, beta.imag, *layout)
 
     return run

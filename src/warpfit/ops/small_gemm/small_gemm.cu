@@ -8,19 +8,10 @@
 // TILE_N (a thread's part of a result), GROUP, THREADS, BATCH_AXES and ACCUMULATE (beta != 0).
 
 #include "../include/common.cuh"
+#include "sixteen_bits.cuh"
 
 // ---- Elements, and the types in which they are summed ----
 
-struct Half {
-  unsigned short bits;
-  Half() = default;
-  __device__ Half(float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
-};
-struct BFloat16 {
-  unsigned short bits;
-  BFloat16() = default;
-  __device__ BFloat16(float value) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
-};
 template <class Real>
 struct alignas(2 * sizeof(Real)) Complex {
   Real re, im;
@@ -28,12 +19,6 @@ struct alignas(2 * sizeof(Real)) Complex {
 
 template <class T>
 __device__ T widen(T value) { return value; }
-__device__ float widen(BFloat16 value) { return __uint_as_float(unsigned(value.bits) << 16); }
-__device__ float widen(Half value) {
-  float wide;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
-  return wide;
-}
 
 using Element = ELEMENT;
 using Sum = decltype(widen(Element()));
@@ -113,6 +98,10 @@ struct Staging {
 
   __device__ void fetch(const Element* global, const Strides& strides, const Batch& batch) {
     each_piece(global, strides, batch, [](Element* to, const Element* from, int count) {
+#ifdef __HIP__
+      if (count == COPY) *(Vector<COPY>*)to = *(const Vector<COPY>*)from;
+      else for (int i = 0; i < count; ++i) to[i] = from[i];
+#else
       constexpr int BYTES = COPY * sizeof(Element);
       const unsigned address = __cvta_generic_to_shared(to);
       if (BYTES < 4 || count < COPY) {
@@ -125,6 +114,7 @@ struct Staging {
         asm volatile("cp.async.ca.shared.global [%0], [%1], %2;"
                      :: "r"(address), "l"(from), "n"(BYTES) : "memory");
       }
+#endif
     });
   }
 
@@ -206,13 +196,14 @@ __device__ __forceinline__ void multiply(Shared& shared, int item, Sum alpha, Su
   }
 }
 
-#define STRIDE_PARAMETERS(x) Index x##0, Index x##1, Index x##2, Index x##_line, Index x##_element
 #define STRIDES(x) Strides{{x##0, x##1, x##2}, x##_line, x##_element}
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 gemm(const Element* a, const Element* b, Element* c, double alpha_re, double alpha_im,
      double beta_re, double beta_im, Index count, Index middle_size, Index last_size,
-     STRIDE_PARAMETERS(a), STRIDE_PARAMETERS(b), STRIDE_PARAMETERS(c)) {
+     Index a0, Index a1, Index a2, Index a_line, Index a_element,
+     Index b0, Index b1, Index b2, Index b_line, Index b_element,
+     Index c0, Index c1, Index c2, Index c_line, Index c_element) {
   extern __shared__ Shared shared[];
   const Index first = Index(blockIdx.x) * GROUP;
   const Batch batch = {first, middle_size, last_size, int(min(count - first, Index(GROUP)))};
@@ -225,7 +216,9 @@ gemm(const Element* a, const Element* b, Element* c, double alpha_re, double alp
   Sum alpha, beta;
   set(alpha, alpha_re, alpha_im);
   set(beta, beta_re, beta_im);
+#ifndef __HIP__
   asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
   __syncthreads();
 
   for (int item = threadIdx.x; item < batch.live * TEAM; item += THREADS)

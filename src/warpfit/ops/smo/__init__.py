@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from warpfit.ops.dispatch import runs_loops, spec_for
 from warpfit.ops.smo import reference
 from warpfit.ops.smo.duals import Duals
-from warpfit.runtime.device import spec_for
 
 
 def solve_sets(duals: Duals, sets: Tensor, kernel: Tensor, tol: float, most_steps: int) -> Tensor:
@@ -13,7 +13,7 @@ def solve_sets(duals: Duals, sets: Tensor, kernel: Tensor, tol: float, most_step
     Returns their changes. It updates `beta` and `steps`, but not `gradient`. A problem whose gap is
     under `tol`, or that has made `most_steps`, does not move.
     """
-    if (spec := spec_for(kernel)) is not None:
+    if (spec := spec_for("smo_sets", kernel)) is not None:
         from warpfit.ops.smo import gpu
 
         return gpu.solve_sets(duals, sets, kernel, tol, most_steps, spec)
@@ -28,11 +28,11 @@ def solve_sets(duals: Duals, sets: Tensor, kernel: Tensor, tol: float, most_step
 
 def update_gradients(duals: Duals, rows: Tensor, slots: Tensor, changes: Tensor) -> None:
     """Subtract each change times its kernel row, `rows[slot]`. A negative slot is skipped."""
-    if spec_for(rows) is not None:
-        from warpfit.ops.smo import gpu
+    if spec_for("smo_gradients", rows) is not None:
+        from warpfit.ops.smo import gradients
 
-        gpu.update_gradients(duals, rows, slots, changes)
-    elif rows.is_cpu:
+        gradients.update_gradients(duals, rows, slots, changes)
+    elif runs_loops(rows.device):
         from warpfit.ops.smo import cpu
 
         cpu.update_gradients(duals, rows, slots, changes)

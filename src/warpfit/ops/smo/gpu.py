@@ -1,18 +1,14 @@
 from pathlib import Path
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from warpfit.ops.smo.duals import FLAT, LARGEST_SET, SHRINKAGE, STEPS_EACH, Duals
-from warpfit.ops.tiles import tile_count, tile_indices
-from warpfit.ops.tiling import WARP, ceil_div
-from warpfit.runtime.cuda import nvrtc
+from warpfit.ops.tiling import ceil_div
+from warpfit.runtime.cuda import rtc
 from warpfit.runtime.device import DeviceSpec
 
 _SOURCE = Path(__file__).with_name("smo.cu")
 _EACH = 2
-_ROWS, _COLUMNS = 32, 128
 
 
 def solve_sets(
@@ -20,49 +16,13 @@ def solve_sets(
 ) -> Tensor:
     problems, size = sets.shape
     macros = {"EACH": _EACH, "LARGEST_SET": LARGEST_SET, "SHRINKAGE": SHRINKAGE, "FLAT": FLAT}
-    module = nvrtc.module(_SOURCE, spec.capability, REAL=nvrtc.C_TYPES[kernel.dtype], **macros)
+    module = rtc.module(_SOURCE, spec, REAL=rtc.C_TYPES[kernel.dtype], **macros)
     changes = duals.beta.new_empty(sets.shape)
     module.launch(
         "solve_sets",
         (problems,),
-        (WARP * ceil_div(size, WARP * _EACH),),
+        (spec.warp * ceil_div(size, spec.warp * _EACH),),
         *(kernel, sets, duals.beta, duals.gradient, duals.low, duals.high, duals.steps, changes),
         *(size, duals.beta.shape[1], most_steps, STEPS_EACH * size, tol),
     )
     return changes
-
-
-@triton.jit(do_not_specialize=["length", "size", "samples"])
-def _subtract(
-    gradients: tl.tensor,
-    members: tl.tensor,
-    rows: tl.tensor,
-    slots: tl.tensor,
-    changes: tl.tensor,
-    length: tl.tensor,
-    size: tl.tensor,
-    samples: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    problem, variable = tl.program_id(1).to(tl.int64), tile_indices(tl.program_id(0), COLUMNS)
-    place, inside = problem * length + variable, variable < length
-    sample = tl.load(members + place, inside, 0)
-    total = tl.zeros((ROWS, COLUMNS), tl.float64)
-    for step in range(tile_count(size, ROWS)):
-        k = tile_indices(step, ROWS)
-        slot = tl.load(slots + problem * size + k, k < size, -1)[:, None]
-        change = tl.load(changes + problem * size + k, k < size, 0.0)[:, None]
-        total += change * tl.load(rows + slot * samples + sample[None, :], slot >= 0, 0.0)
-    tl.store(gradients + place, tl.load(gradients + place, inside) - tl.sum(total, 0), inside)
-
-
-def update_gradients(duals: Duals, rows: Tensor, slots: Tensor, changes: Tensor) -> None:
-    problems, length = duals.gradient.shape
-    _subtract[ceil_div(length, _COLUMNS), problems](
-        *(duals.gradient, duals.members, rows, slots, changes),
-        *(length, slots.shape[1], rows.shape[1]),
-        ROWS=_ROWS,
-        COLUMNS=_COLUMNS,
-        num_warps=8,
-    )

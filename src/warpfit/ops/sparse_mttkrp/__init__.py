@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from warpfit.ops.dispatch import runs_loops, spec_for
 from warpfit.ops.sparse_mttkrp import config, reference
-from warpfit.runtime.device import KERNEL_DTYPES, spec_for
+from warpfit.runtime.device import KERNEL_DTYPES
 
 
 def sparse_mttkrp(
@@ -23,11 +24,13 @@ def sparse_mttkrp(
     `factors` are `(their size, columns)`. Unless the rows rise, a GPU adds with atomics.
     """
     if len(values) and values.dtype in KERNEL_DTYPES and factors[0].shape[1]:
-        if (spec := spec_for(values)) is not None and len(factors) <= config.MOST_FACTORS:
+        if (spec := spec_for("sparse_mttkrp", values)) is not None and len(
+            factors
+        ) <= config.MOST_FACTORS:
             from warpfit.ops.sparse_mttkrp import gpu
 
             return gpu.sparse_mttkrp(rows, indices, values, factors, size, rows_rise, spec)
-        if values.is_cpu:
+        if runs_loops(values.device):
             from warpfit.ops.sparse_mttkrp import cpu
 
             return cpu.sparse_mttkrp(rows, indices, values, factors, size, rows_rise)

@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from warpfit.ops.sparse_mttkrp import config
 from warpfit.ops.tiling import add_splits, ceil_div, lanes_for
-from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.cuda import rtc
 from warpfit.runtime.device import DeviceSpec
 
 _SOURCE = Path(__file__).with_name("sparse_mttkrp.cu")
@@ -40,11 +40,11 @@ def sparse_mttkrp(
     while True:
         chunks = ceil_div(count, config.CHUNK)
         carries = values.new_empty(chunks, width) if rows_rise and chunks > 1 else None
-        module = nvrtc.module(
+        module = rtc.module(
             _SOURCE,
-            spec.capability,
-            REAL=nvrtc.C_TYPES[values.dtype],
-            INDEX=nvrtc.C_TYPES[rows.dtype],
+            spec,
+            REAL=rtc.C_TYPES[values.dtype],
+            INDEX=rtc.C_TYPES[rows.dtype],
             FACTORS=len(factors),
             CARRIED=int(spacing > 1),
             ATOMIC=int(not rows_rise),
@@ -53,8 +53,8 @@ def sparse_mttkrp(
             THREADS=config.THREADS,
         )
         arrays = (rows, values, *indices[: len(factors)], *factors, out)
-        nvrtc.launch_in_turn(
-            [(nvrtc.Entry(module, "sparse_mttkrp", config.THREADS), blocks_for(count))],
+        rtc.launch_in_turn(
+            [(rtc.Entry(module, "sparse_mttkrp", config.THREADS), blocks_for(count))],
             values.get_device(),
             *(array.data_ptr() for array in arrays),
             0 if carries is None else carries.data_ptr(),

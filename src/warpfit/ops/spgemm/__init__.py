@@ -5,8 +5,8 @@ import torch
 
 from warpfit.ops import csr
 from warpfit.ops.csr import Csr
+from warpfit.ops.dispatch import runs_loops, spec_on
 from warpfit.ops.spgemm import reference
-from warpfit.runtime.device import spec_of
 
 _ALWAYS_NARROW = 1 << 22
 
@@ -41,11 +41,11 @@ def multiply(a: Csr, b: Csr, budget: int | None = None) -> Csr:
         for piece in c.columns.split(1 << 20):
             piece.copy_(used[piece])
         return c._replace(shape=shape)
-    if (spec := spec_of(device)) is not None:
+    if (spec := spec_on("spgemm", device, a.values.dtype)) is not None:
         from warpfit.ops.spgemm import gpu
 
         return gpu.multiply(a, b, budget, spec)
-    if device.type == "cpu":
+    if runs_loops(device):
         from warpfit.ops.spgemm import cpu
 
         return cpu.multiply(a, b, budget)

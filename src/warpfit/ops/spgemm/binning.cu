@@ -32,34 +32,36 @@ __device__ int bin_of(const Problem& p, long long i, int& outputs) {
 
 // A row's turn in its bin. A warp counts in registers, and adds once for each of its bins.
 __device__ int take_turn(int* counters, int bin) {
-  const unsigned alike = __match_any_sync(FULL_MASK, bin);
-  const int ahead = __popc(alike & ((1u << threadIdx.x % 32) - 1));
-  const int turn = bin != NO_BIN && ahead == 0 ? atomicAdd(counters + bin, __popc(alike)) : 0;
-  return __shfl_sync(FULL_MASK, turn, __ffs(alike) - 1) + ahead;
+  const LaneMask alike = __match_any_sync(FULL_MASK, bin);
+  const int ahead = count_lanes(alike & lanes_below(threadIdx.x % WARP));
+  const int turn = bin != NO_BIN && ahead == 0 ? atomicAdd(counters + bin, count_lanes(alike)) : 0;
+  return __shfl_sync(FULL_MASK, turn, first_lane(alike)) + ahead;
 }
 
 // The sum over this lane and those below it.
 template <class Number>
 __device__ Number sum_up_to_lane(Number value) {
 #pragma unroll
-  for (int step = 1; step < 32; step *= 2) {
+  for (int step = 1; step < WARP; step *= 2) {
     const Number before = __shfl_up_sync(FULL_MASK, value, step);
-    if (threadIdx.x % 32 >= step) value += before;
+    if (threadIdx.x % WARP >= step) value += before;
   }
   return value;
 }
 
 // The same over the block, and its total.
 __device__ Count sum_up_to_thread(Count value, Count& total) {
-  static_assert(THREADS == 32 * 32, "a lane reads each warp's sum");
-  __shared__ Count warp_sums[32];
+  constexpr int WARPS = THREADS / WARP;
+  static_assert(WARPS <= WARP, "a lane reads each warp's sum");
+  __shared__ Count warp_sums[WARPS];
   const Count sum = sum_up_to_lane(value);
   __syncthreads();
-  if (threadIdx.x % 32 == 31) warp_sums[threadIdx.x / 32] = sum;
+  if (threadIdx.x % WARP == WARP - 1) warp_sums[threadIdx.x / WARP] = sum;
   __syncthreads();
-  const Count part = warp_sums[threadIdx.x % 32], parts = sum_up_to_lane(part);
-  total = __shfl_sync(FULL_MASK, parts, 31);
-  return sum + __shfl_sync(FULL_MASK, parts - part, threadIdx.x / 32);
+  const Count part = threadIdx.x % WARP < WARPS ? warp_sums[threadIdx.x % WARP] : 0;
+  const Count parts = sum_up_to_lane(part);
+  total = __shfl_sync(FULL_MASK, parts, WARP - 1);
+  return sum + __shfl_sync(FULL_MASK, parts - part, threadIdx.x / WARP);
 }
 
 // Calls visit(row, bin, outputs) on every thread alike. Past the stretch, `row` is -1.
@@ -95,13 +97,14 @@ tally(const Problem p) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
 place(const Problem p) {
-  __shared__ int turns[MOST_BINS], starts[MOST_BINS];
+  static_assert(MOST_BINS <= WARP, "a warp sums the sizes of the bins");
+  __shared__ int turns[WARP], starts[WARP];
   if (p.failed()) return;
   const int t = threadIdx.x;
-  if (t < MOST_BINS) {
-    const int size = p.bins().sizes[t];
-    starts[t] = sum_up_to_lane(size) - size, turns[t] = p.stretches[blockIdx.x].turns[t];
-    if (blockIdx.x == 0) p.bins().starts[t] = starts[t];
+  if (t < WARP) {
+    const int bin = min(t, MOST_BINS - 1), size = p.bins().sizes[bin];
+    starts[t] = sum_up_to_lane(size) - size, turns[t] = p.stretches[blockIdx.x].turns[bin];
+    if (blockIdx.x == 0 && t < MOST_BINS) p.bins().starts[t] = starts[t];
   }
   __syncthreads();
   const bool summing = NUMERIC && !p.summed;
@@ -113,7 +116,7 @@ place(const Problem p) {
     const int turn = take_turn(turns, bin);
     if (bin != NO_BIN) p.order[starts[bin] + turn] = i;
     if (!summing) return;
-    // 32-bit pointers wrap around if the result needs wider ones. The host then mends them.
+    // WARP-bit pointers wrap around if the result needs wider ones. The host then mends them.
     Count total;
     const Count end = before + sum_up_to_thread(outputs, total);
     if (i >= 0) p.c_pointers[i + 1] = end;

@@ -8,7 +8,7 @@ template <int SIZE, int BYTES, int WINDOW>
 struct Bitmap {
   using team = Team<SIZE>;
   static constexpr int TEAM = SIZE;
-  static_assert(SIZE >= 32, "teams in one warp would differ in their rounds");
+  static_assert(SIZE >= WARP, "teams in one warp would differ in their rounds");
   static_assert(32LL * WINDOW * SIZE <= 1 << 30, "the places of a walk must fit in an int");
 
   // Bits; in the numeric pass then each word's rank, and the sums and their columns.

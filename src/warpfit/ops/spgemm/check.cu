@@ -41,7 +41,7 @@ check(const Problem p) {
   const int disorder = __reduce_add_sync(
       FULL_MASK, inspect(p.b_pointers, p.b_columns, p.b_rows, p.width, p.b_entries, malformed));
   if (malformed) p.header->malformed = 1;
-  if (threadIdx.x % 32 == 0) atomicAdd(&block_disorder, disorder);
+  if (threadIdx.x % WARP == 0) atomicAdd(&block_disorder, disorder);
   __syncthreads();
   if (threadIdx.x == 0 && block_disorder) atomicAdd(&p.header->disorder, Count(block_disorder));
 }
@@ -49,7 +49,7 @@ check(const Problem p) {
 // Sets `differs` unless two patterns of one size are equal.
 extern "C" __global__ void __launch_bounds__(THREADS)
 compare(const InIndex* pointers, const InIndex* columns, const InIndex* other_pointers,
-        const InIndex* other_columns, long long rows, long long entries, int* differs) {
+        const InIndex* other_columns, Index rows, Index entries, int* differs) {
   bool found = false;
 #pragma unroll 4
   EACH(row, rows + 1) found |= pointers[row] != other_pointers[row];

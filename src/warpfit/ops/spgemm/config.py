@@ -68,11 +68,12 @@ class _Accumulators:
 
     value: int
     index: int
+    warp: int
 
     def line(self, team: int) -> int:
         unit = 16 if self.value else 8
         segment = ceil_div(2 * self.index + self.value, unit) * unit
-        return team * (segment + (4 if team > 32 else 0))
+        return team * (segment + (4 if team > self.warp else 0))
 
     def merge(self, ways: int, products: int) -> Bin:
         memory = 9 * self.value + 32 if self.value else 1
@@ -102,31 +103,35 @@ class _Accumulators:
         words = min(room // (12 if self.value else 4), (1 << 25) // team) // 4 * 4
         return Bin(f"Bitmap<{team},{room},{words}>", team, memory)
 
-    def filling(self, team: int, memory: int) -> tuple[Bin, Bin]:
-        """A bitmap, which is faster where it fits, and the largest table in `memory`."""
-        tables = (self.hash(team, team << shift) for shift in (5, 4, 3, 2, 1))
-        return self.bitmap(team, memory), next(t for t in tables if t.memory <= memory)
+    def beside(self, table: Bin, memory: int) -> list[Bin]:
+        """First a bitmap, which is faster where it fits. Its team needs whole warps."""
+        return [self.bitmap(table.team, memory), table] if table.team >= self.warp else [table]
+
+    def filling(self, team: int, memory: int) -> list[Bin]:
+        """A bitmap, and the largest table in `memory` if there is room for one."""
+        tables = [self.hash(team, team << shift) for shift in (5, 4, 3, 2, 1)]
+        return [self.bitmap(team, memory), *[t for t in tables if t.memory <= memory][:1]]
 
 
 def symbolic(index_bytes: int, spec: DeviceSpec) -> Pass:
-    make = _Accumulators(0, index_bytes)
+    make = _Accumulators(0, index_bytes, spec.warp)
     short = [
         make.merge(5, 32),
         # These are a quarter full at most, since a warp waits for its longest probe.
         *(replace(make.hash(team, 32 * team), outputs=8 * team) for team in (8, 16)),
     ]
     for team in (32, 64, 128, 256):  # four blocks of these leave a multiprocessor some cache
-        short += make.bitmap(team, 184 * team), make.hash(team, 32 * team)
+        short += make.beside(make.hash(team, 32 * team), 184 * team)
     memory = min(spec.shared_memory - 256, (128 << 10) + make.line(1024))
     long = [*make.filling(1024, memory), make.windows(1024, memory)]
     return Pass((Launch(256, 4, 4, short), Launch(1024, 1, 1, long)), 4, 0)
 
 
 def numeric(value_bytes: int, index_bytes: int, spec: DeviceSpec) -> Pass:
-    make = _Accumulators(value_bytes, index_bytes)
+    make = _Accumulators(value_bytes, index_bytes, spec.warp)
     short = [
         make.merge(5, 32),
-        make.copy(32, 1024),
+        make.copy(spec.warp, 1024),
         make.copy(256),
         make.sort(4, 32),
         make.sort(8, 64),
@@ -136,7 +141,7 @@ def numeric(value_bytes: int, index_bytes: int, spec: DeviceSpec) -> Pass:
     ]
     for team in (32, 64, 128, 256):
         table = make.hash(team, 8 * team)
-        short += make.bitmap(team, table.memory), table
+        short += make.beside(table, table.memory)
     memory = (spec.shared_memory - 256) // 32 * 32
     long = [
         *make.filling(512, memory // 2),

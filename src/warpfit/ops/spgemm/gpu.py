@@ -11,7 +11,7 @@ from warpfit.ops.spgemm.kernels import kernels_for
 from warpfit.ops.spgemm.result import allocate
 from warpfit.ops.spgemm.workspace import Workspace
 from warpfit.runtime import memory
-from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.cuda import rtc
 from warpfit.runtime.device import DeviceSpec
 
 _LEAST_ROWS = 1024
@@ -63,13 +63,13 @@ class NumericPass:
 
     def __init__(self, a: Csr, b: Csr, c: Csr, spec: DeviceSpec) -> None:
         self._a, self._b, self._c, self._spec = a, b, c, spec
-        self._binned: dict[torch.dtype, tuple[Workspace, nvrtc.Entry]] = {}
+        self._binned: dict[torch.dtype, tuple[Workspace, rtc.Entry]] = {}
 
     def __reduce__(self) -> tuple[type, tuple[Csr, Csr, Csr, DeviceSpec]]:
         """A copy bins its rows again, since a workspace holds addresses."""
         return NumericPass, (self._a, self._b, self._c, self._spec)
 
-    def _bin(self, dtype: torch.dtype) -> tuple[Workspace, nvrtc.Entry]:
+    def _bin(self, dtype: torch.dtype) -> tuple[Workspace, rtc.Entry]:
         a, b, c = self._a, self._b, self._c
         kernels = kernels_for(dtype, a.columns.dtype, c.columns.dtype, self._spec)
         return Workspace(a, b, c.pointers, range(a.shape[0]), kernels).recount(), kernels.compare
@@ -86,7 +86,7 @@ class NumericPass:
         # A set, since a square has one pattern to compare.
         for pair in {_addresses(a, self._a), _addresses(b, self._b)}:
             launch = [(compare, config.scanning_blocks(max(pair[4:]), self._spec))]
-            nvrtc.launch_in_turn(launch, differs.get_device(), *pair, differs.data_ptr())
+            rtc.launch_in_turn(launch, differs.get_device(), *pair, differs.data_ptr())
         c = Csr(c.pointers.clone(), *c[1:])
         return None if differs.item() else c
 

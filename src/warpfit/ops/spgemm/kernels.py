@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 
 from warpfit.ops.spgemm import config
-from warpfit.runtime.cuda import nvrtc
-from warpfit.runtime.cuda.nvrtc import Entry
+from warpfit.runtime.cuda import rtc
+from warpfit.runtime.cuda.rtc import Entry
 from warpfit.runtime.device import DeviceSpec
 
 _FOLDER = Path(__file__).parent
@@ -38,9 +38,9 @@ class Kernels(NamedTuple):
     spec: DeviceSpec
 
 
-def _module(name: str, spec: DeviceSpec, **macros: object) -> nvrtc.Module:
+def _module(name: str, spec: DeviceSpec, **macros: object) -> rtc.Module:
     plain = {"NUMERIC": 0, "REAL": "float", "COMPLEX": 0, "MOST_BINS": config.MOST_BINS}
-    return nvrtc.module(_FOLDER / name, spec.capability, **plain | macros)
+    return rtc.module(_FOLDER / name, spec, **plain | macros)
 
 
 def _pass(plan: config.Pass, dtype: torch.dtype | None, spec: DeviceSpec, **macros: object) -> Pass:
@@ -56,7 +56,7 @@ def _pass(plan: config.Pass, dtype: torch.dtype | None, spec: DeviceSpec, **macr
         THREADS=config.BINNING_THREADS,
     )
     if dtype is not None:
-        macros |= {"REAL": nvrtc.C_TYPES[dtype.to_real()], "COMPLEX": int(dtype.is_complex)}
+        macros |= {"REAL": rtc.C_TYPES[dtype.to_real()], "COMPLEX": int(dtype.is_complex)}
     row_kernels, first = [], 0
     for launch in plan.launches:
         # The longest rows start first, so that short ones fill the gaps at the end.
@@ -84,7 +84,7 @@ def kernels_for(
     dtype: torch.dtype, index: torch.dtype, out_index: torch.dtype, spec: DeviceSpec
 ) -> Kernels:
     """Each is compiled at its first launch."""
-    types = {"INDEX": nvrtc.C_TYPES[index], "OUT_INDEX": nvrtc.C_TYPES[out_index]}
+    types = {"INDEX": rtc.C_TYPES[index], "OUT_INDEX": rtc.C_TYPES[out_index]}
     threads = config.SCANNING_THREADS
     checks = _module("check.cu", spec, **types, THREADS=threads)
     measure = _module(

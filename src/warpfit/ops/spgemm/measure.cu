@@ -42,7 +42,7 @@ __device__ Row measure_short_row(const Problem& p, InIndex first_entry, int entr
 
 // The block shares out the entries of its rows evenly, however long each row is.
 __device__ void measure_together(const Problem& p, int rows, Totals& totals) {
-  const int lane = threadIdx.x % 32;
+  const int lane = threadIdx.x % WARP;
   const long long stop = totals.starts[rows];
   for (long long entry = 0LL + totals.starts[0] + threadIdx.x; entry - lane < stop;
        entry += BATCH * THREADS) {
@@ -57,17 +57,17 @@ __device__ void measure_together(const Problem& p, int rows, Totals& totals) {
       // The lanes of one row are neighbours. The last of them gathers their parts.
       const InIndex place = min(entry + u * THREADS, stop - 1);
       const int i = search(1, rows, [&](int next) { return totals.starts[next] > place; }) - 1;
-      const unsigned heads = __ballot_sync(FULL_MASK, __shfl_up_sync(FULL_MASK, i, 1) != i) | 1;
-      const int behind = __clz(heads << (31 - lane));
+      const LaneMask heads = __ballot_sync(FULL_MASK, __shfl_up_sync(FULL_MASK, i, 1) != i) | 1;
+      const int behind = leading_zeros(heads << (WARP - 1 - lane));
       Row part = parts[u];
 #pragma unroll
-      for (int step = 1; step < 32; step *= 2) {
+      for (int step = 1; step < WARP; step *= 2) {
         const Row other = {__shfl_up_sync(FULL_MASK, part.products, step),
                            __shfl_up_sync(FULL_MASK, part.first, step),
                            __shfl_up_sync(FULL_MASK, part.last, step)};
         if (step <= behind) part = join(part, other);
       }
-      if (lane == 31 || heads >> (lane + 1) & 1) {
+      if (lane == WARP - 1 || heads >> (lane + 1) & 1) {
         atomicAdd(totals.products + i, Count(part.products));
         atomicMin(totals.firsts + i, part.first);
         atomicMax(totals.lasts + i, part.last);

@@ -50,7 +50,7 @@ struct Merge {
     Value scales[WAYS] = {};
     UNROLLED(way, WAYS)
       if (way < job.entries) scales[way] = p.a_values[job.a_start + way];
-    const int lane = threadIdx.x % 32;
+    const int lane = threadIdx.x % WARP;
     for (int done = 0; __any_sync(FULL_MASK, done < job.outputs); done += ROUND) {
 #pragma unroll 1
       for (int i = 0; i < min(ROUND, job.outputs - done); ++i) {
@@ -68,7 +68,7 @@ struct Merge {
       __syncwarp();
 #pragma unroll 2
       for (int step = 0; step < ROUND; ++step) {
-        const int owner = (32 * step + lane) / ROUND, i = lane % ROUND;
+        const int owner = (WARP * step + lane) / ROUND, i = lane % ROUND;
         const Memory& held = (&own)[owner - lane];
         const OutIndex start = __shfl_sync(FULL_MASK, job.c_start, owner);
         if (done + i < __shfl_sync(FULL_MASK, job.outputs, owner))

@@ -5,6 +5,7 @@ from functools import partial
 
 from warpfit.ops import csr, spgemm
 from warpfit.ops.csr import Csr
+from warpfit.ops.dispatch import runs_loops, spec_on
 
 
 def _ordered(x: Csr, name: str) -> Csr:
@@ -24,11 +25,11 @@ def _afresh(own_a: Csr, own_b: Csr, a: Csr, b: Csr) -> Csr | None:
 
 def _numeric_pass(a: Csr, b: Csr, c: Csr) -> Callable[[Csr, Csr], Csr | None]:
     if not (spgemm.is_empty(a, b) or spgemm.is_wide(b)):
-        if (spec := spgemm.spec_of(a.values.device)) is not None:
+        if (spec := spec_on("spgemm", a.values.device, a.values.dtype)) is not None:
             from warpfit.ops.spgemm import gpu
 
             return gpu.NumericPass(a, b, c, spec)
-        if a.values.is_cpu:
+        if runs_loops(a.values.device):
             from warpfit.ops.spgemm import cpu
 
             return cpu.NumericPass(a, b, c)

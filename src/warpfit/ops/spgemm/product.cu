@@ -47,6 +47,7 @@ struct Bin {
 template <class... Each>
 __device__ void run_bins(const Problem& p) {
   unsigned task = blockIdx.x;
+  prepare_barriers();
   (Each::run(p, task), ...);
 }
 

@@ -29,7 +29,7 @@ struct Bitonic {
   static __device__ void exchange(Keys& keys, Keys* list, int stride) {
     const int partner = MIRRORED ? 2 * stride - 1 : stride;
     Keys other;
-    if (SIZE > 32 && stride >= 32) {
+    if (SIZE > WARP && stride >= WARP) {
       list[team::rank()] = keys;
       team::sync();
       other = list[team::rank() ^ partner];
@@ -72,7 +72,7 @@ template <int SIZE, int PLACES>
 struct Sort {
   using team = Team<SIZE>;
   static constexpr int TEAM = SIZE;
-  static_assert(SIZE <= 32, "a ballot numbers the outputs");
+  static_assert(SIZE <= WARP, "a ballot numbers the outputs");
 
   struct alignas(16) Memory {
     int keys[PLACES];
@@ -95,15 +95,15 @@ struct Sort {
     for (int i = team::rank(); team::goes_on(i - team::rank() < job.products); i += SIZE) {
       const unsigned key = memory.keys[i];
       const bool leads = key != NO_COLUMN && (i == 0 || (key ^ memory.keys[i - 1]) >= PLACES);
-      const unsigned leaders = team::own_bits(__ballot_sync(FULL_MASK, leads));
+      const LaneMask leaders = team::own_bits(__ballot_sync(FULL_MASK, leads));
       if (leads) {
         Value sum = memory.products[key % PLACES];
         for (int j = i + 1; j < PLACES && (key ^ memory.keys[j]) < PLACES; ++j)
           sum = sum + memory.products[memory.keys[j] & (PLACES - 1)];
-        const int before = __popc(leaders & ((1u << team::rank()) - 1));
+        const int before = count_lanes(leaders & lanes_below(team::rank()));
         p.write(written + before, job.first + key / PLACES, sum);
       }
-      written += __popc(leaders);
+      written += count_lanes(leaders);
     }
   }
 };

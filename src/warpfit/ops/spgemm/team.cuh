@@ -1,37 +1,65 @@
 // A team is the SIZE neighbouring threads that work on one row: part of a warp, or several warps.
 // Every lane of a warp must make each of these calls, even where the warp holds several teams.
 
-__shared__ int warp_sums[THREADS / 32];
+constexpr int WARPS = THREADS / WARP;
+
+__shared__ int warp_sums[WARPS];
+
+#ifdef __HIP__
+// AMD's GPUs have one barrier for a block. So a team counts arrivals, at its first warp's number.
+// A meeting adds WARPS in all, whatever the team's size, so that the next bin can count on.
+__shared__ unsigned arrivals[WARPS];
+
+__device__ void prepare_barriers() {
+  if (threadIdx.x < WARPS) arrivals[threadIdx.x] = 0;
+  __syncthreads();
+}
+
+template <int SIZE>
+__device__ void meet() {
+  unsigned* const counter = arrivals + threadIdx.x / SIZE * (SIZE / WARP);
+  __threadfence_block();
+  __syncwarp();
+  if (threadIdx.x % WARP == 0) {
+    const unsigned due = (atomicAdd(counter, THREADS / SIZE) | (WARPS - 1)) + 1;
+    while (int(__atomic_load_n(counter, __ATOMIC_RELAXED) - due) < 0) pause_polling();
+  }
+  __syncwarp();
+  __threadfence_block();
+}
+#else
+__device__ void prepare_barriers() {}
+
+// Each team has a barrier of its own. Its number must be a constant: a kernel that computes one is
+// given all sixteen, and then only four of its blocks fit on a multiprocessor.
+template <int SIZE, int BARRIER = THREADS / SIZE>
+__device__ void meet() {
+  if (1 + threadIdx.x / SIZE == BARRIER)
+    asm volatile("bar.sync %0, %1;" ::"n"(BARRIER), "n"(SIZE) : "memory");
+  if constexpr (BARRIER > 1) meet<SIZE, BARRIER - 1>();
+}
+#endif
 
 template <int SIZE>
 struct Team {
-  static constexpr int LANES = SIZE < 32 ? SIZE : 32;
+  static constexpr int LANES = SIZE < WARP ? SIZE : WARP;
 
   static __device__ int rank() { return threadIdx.x % SIZE; }
 
-  // Each team has a barrier of its own. Its number must be a constant: a kernel that computes one
-  // is given all sixteen, and then only four of its blocks fit on a multiprocessor.
-  template <int BARRIER>
-  static __device__ void meet_at() {
-    if (1 + threadIdx.x / SIZE == BARRIER)
-      asm volatile("bar.sync %0, %1;" ::"n"(BARRIER), "n"(SIZE) : "memory");
-    if constexpr (BARRIER > 1) meet_at<BARRIER - 1>();
-  }
-
   static __device__ void sync() {
-    if constexpr (SIZE <= 32) __syncwarp();
+    if constexpr (SIZE <= WARP) __syncwarp();
     else if constexpr (SIZE == THREADS) __syncthreads();
-    else meet_at<THREADS / SIZE>();
+    else meet<SIZE>();
   }
 
   // This team's part of a word with a bit for each lane of the warp.
-  static __device__ unsigned own_bits(unsigned bits) {
-    return bits >> threadIdx.x % 32 / LANES * LANES & FULL_MASK >> (32 - LANES);
+  static __device__ LaneMask own_bits(LaneMask bits) {
+    return bits >> threadIdx.x % WARP / LANES * LANES & FULL_MASK >> (WARP - LANES);
   }
 
   // Whether to go round a loop again, given whether this team needs to.
   static __device__ bool goes_on(bool needed) {
-    return SIZE < 32 ? __any_sync(FULL_MASK, needed) : needed;
+    return SIZE < WARP ? __any_sync(FULL_MASK, needed) : needed;
   }
 
   // The sum over lower ranks, and over all. It is a barrier, and needs one before its next use.
@@ -43,16 +71,16 @@ struct Team {
       const int before = __shfl_up_sync(FULL_MASK, sum, step, LANES);
       if (lane >= step) sum += before;
     }
-    if constexpr (SIZE <= 32) {
+    if constexpr (SIZE <= WARP) {
       sync();
       total = __shfl_sync(FULL_MASK, sum, LANES - 1, LANES);
     } else {
-      int* sums = warp_sums + threadIdx.x / SIZE * (SIZE / 32);
-      if (lane == 31) sums[rank() / 32] = sum;
+      int* sums = warp_sums + threadIdx.x / SIZE * (SIZE / WARP);
+      if (lane == WARP - 1) sums[rank() / WARP] = sum;
       sync();
-      const int part = lane < SIZE / 32 ? sums[lane] : 0;
+      const int part = lane < SIZE / WARP ? sums[lane] : 0;
       total = __reduce_add_sync(FULL_MASK, part);
-      sum += __reduce_add_sync(FULL_MASK, lane < rank() / 32 ? part : 0);
+      sum += __reduce_add_sync(FULL_MASK, lane < rank() / WARP ? part : 0);
     }
     return sum - value;
   }

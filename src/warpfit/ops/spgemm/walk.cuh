@@ -20,7 +20,7 @@ struct alignas(NUMERIC ? 16 : 8) Segment {
 };
 
 // A segment finishes where the next begins, which is past its end if it is padded.
-template <int SIZE, bool = (SIZE > 32)>
+template <int SIZE, bool = (SIZE > WARP)>
 struct Line {
   Segment segments[SIZE];
   int finishes[SIZE];
@@ -57,16 +57,16 @@ __device__ void accumulate(Value* sum, const Product& product) {
 // each row gets as many threads as it has entries.
 template <int SIZE, Need NEED>
 __device__ int lanes_per_row(int places) {
-  if (SIZE > 32 || NEED != SUMS) return 1;
+  if (SIZE > WARP || NEED != SUMS) return 1;
   const int padded = (places + SIZE - 1) & -SIZE;
   return __reduce_add_sync(FULL_MASK, 4 * places - 3 * padded) >= 0 ? SIZE : 1;
 }
 
 // Bit i is set if a segment finishes with the i-th of a team's next places, from `first` on.
 template <int LANES>
-__device__ unsigned finishing(int finish, int first) {
-  const unsigned last = finish - 1 - first, shift = threadIdx.x % 32 / LANES * LANES;
-  const unsigned bit = __funnelshift_lc(0, 1, last) & FULL_MASK >> (32 - LANES);  // 0 if far off
+__device__ LaneMask finishing(int finish, int first) {
+  const unsigned last = finish - 1 - first, shift = threadIdx.x % WARP / LANES * LANES;
+  const LaneMask bit = lane_bit(last) & FULL_MASK >> (WARP - LANES);
   return Team<LANES>::own_bits(__reduce_or_sync(FULL_MASK, bit << shift));
 }
 
@@ -98,25 +98,25 @@ __device__ void walk(const Problem& p, const Job& job, Window window, Line<SIZE>
     }
     const int length = end - start, places = max(length, int(present));
     const int lanes = lanes_per_row<SIZE, NEED>(places), padded = (places + lanes - 1) & -lanes;
-    const bool alone = SIZE <= 32 && lanes == SIZE;
+    const bool alone = SIZE <= WARP && lanes == SIZE;
     int total;
     const int begin = team::scan(padded, total);
     int finish = begin + padded;
     own.end = begin + length, own.offset = (length ? start : 1) - begin;
     line.segments[rank] = own;
-    if constexpr (SIZE > 32) line.finishes[rank] = finish;
+    if constexpr (SIZE > WARP) line.finishes[rank] = finish;
     team::sync();
 
     // Each warp takes one stretch of the line. `passed` segments finish before its place `first`.
     int first = 0, stop = total, passed = 0;
-    if constexpr (SIZE > 32) {
-      const int share = (total + SIZE - 1) / SIZE * 32;
-      first = rank / 32 * share, stop = min(total, first + share);
+    if constexpr (SIZE > WARP) {
+      const int share = (total + SIZE - 1) / SIZE * WARP;
+      first = rank / WARP * share, stop = min(total, first + share);
       const auto skip = [&](int stride) {
         const int tried = min(passed + (lane + 1) * stride, SIZE) - 1;
-        passed += stride * __popc(__ballot_sync(FULL_MASK, line.finishes[tried] <= first));
+        passed += stride * count_lanes(__ballot_sync(FULL_MASK, line.finishes[tried] <= first));
       };
-      skip(SIZE / 32), skip(1);
+      skip(SIZE / WARP), skip(1);
     }
 #pragma unroll 1
     for (; team::goes_on(first < stop); first += BATCH * LANES) {
@@ -124,12 +124,12 @@ __device__ void walk(const Problem& p, const Job& job, Window window, Line<SIZE>
       bool real[BATCH];
       Value scales[BATCH] = {}, values[BATCH] = {};
       UNROLLED(u, BATCH) {
-        if constexpr (SIZE > 32) finish = line.finishes[min(passed + lane, SIZE - 1)];
-        const unsigned bits = finishing<LANES>(finish, first + u * LANES);
-        const int place = first + u * LANES + lane, before = __popc(bits & ((1u << lane) - 1));
+        if constexpr (SIZE > WARP) finish = line.finishes[min(passed + lane, SIZE - 1)];
+        const LaneMask bits = finishing<LANES>(finish, first + u * LANES);
+        const int place = first + u * LANES + lane, before = count_lanes(bits & lanes_below(lane));
         const Segment segment = line.segments[min(passed + before, SIZE - 1)];
-        passed += __popc(bits);
-        real[u] = place < segment.end && (SIZE <= 32 || place < stop);
+        passed += count_lanes(bits);
+        real[u] = place < segment.end && (SIZE <= WARP || place < stop);
         const InIndex entry = segment.offset + min(place, segment.end - 1);  // loads need no test
         columns[u] = p.b_columns[entry];
 #if NUMERIC
@@ -139,7 +139,7 @@ __device__ void walk(const Problem& p, const Job& job, Window window, Line<SIZE>
       UNROLLED(u, BATCH) {
         const int place = earlier + first + u * LANES + lane;
         if (real[u]) visit(Product{columns[u], place, scales[u] * values[u], alone});
-        if (NEED == SUMS && SIZE <= 32) __syncwarp();
+        if (NEED == SUMS && SIZE <= WARP) __syncwarp();
       }
     }
     earlier += total;

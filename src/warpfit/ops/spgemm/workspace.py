@@ -9,7 +9,7 @@ from warpfit.ops.csr import Csr
 from warpfit.ops.spgemm import config
 from warpfit.ops.spgemm.kernels import Kernels
 from warpfit.ops.tiling import ceil_div
-from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.cuda import rtc
 
 _HEADER_BYTES = 8 * 3 + 2 * 4 * 3 * config.MOST_BINS
 _STRETCH_BYTES = 8 + 4 * config.MOST_BINS
@@ -68,11 +68,11 @@ class Workspace:
         return self
 
     def _finish_binning(
-        self, launches: list[tuple[nvrtc.Entry, int]], summed: int, outputs_before: int
+        self, launches: list[tuple[rtc.Entry, int]], summed: int, outputs_before: int
     ) -> int | None:
         numeric = self._kernels.numeric
         launches += (numeric.tally, self._stretches), (numeric.place, self._stretches)
-        nvrtc.launch_in_turn(launches, self._device, *self._problem, summed, outputs_before)
+        rtc.launch_in_turn(launches, self._device, *self._problem, summed, outputs_before)
         summary = self._memory[: _SUMMARY.size].cpu().numpy().data
         malformed, disorder, outputs, *sizes = _SUMMARY.unpack(summary)
         self._numeric = [
@@ -85,4 +85,4 @@ class Workspace:
     def compute(self, a: Csr, b: Csr, c: Csr, known_columns: int = 0) -> None:
         values = (a.values.data_ptr(), b.values.data_ptr())
         outputs = (known_columns, c.columns.data_ptr(), c.values.data_ptr())
-        nvrtc.launch_in_turn(self._numeric, self._device, *self._problem, 1, 0, *values, *outputs)
+        rtc.launch_in_turn(self._numeric, self._device, *self._problem, 1, 0, *values, *outputs)

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from warpfit.ops.dispatch import runs_loops, spec_for
 from warpfit.ops.spmm import config, reference
 from warpfit.ops.spmm.matrix import SparseMatrix, Term
-from warpfit.runtime.device import spec_for
 
 
 def spmm(x: SparseMatrix, own: Tensor, other: Tensor, term: Term, scale: float = 1.0) -> Tensor:
@@ -13,14 +13,14 @@ def spmm(x: SparseMatrix, own: Tensor, other: Tensor, term: Term, scale: float =
     `own`, `other` and the result are `(models, rank, size)`, along rows, columns and rows. For
     "loss", the result is each model's sum of the terms alone, in float64.
     """
-    if (spec := spec_for(other)) is not None:
+    if (spec := spec_for("spmm", other)) is not None:
         models, rank, _ = other.shape
         plan = config.plan(x.shape, len(x.values), rank * other.itemsize, models, spec)
         if plan is not None:
             from warpfit.ops.spmm import gpu
 
             return gpu.spmm(x, own, other, term, scale, plan, spec)
-    if other.is_cpu:
+    if runs_loops(other.device):
         from warpfit.ops.spmm import cpu
 
         return cpu.spmm(x, own, other, term, scale)

@@ -6,8 +6,8 @@ from torch import Tensor
 from warpfit.ops.divergence import Divergence
 from warpfit.ops.spmm.config import Plan
 from warpfit.ops.spmm.matrix import SparseMatrix, Term
-from warpfit.ops.tiling import WARP, add_splits, ceil_div
-from warpfit.runtime.cuda import nvrtc
+from warpfit.ops.tiling import add_splits, ceil_div
+from warpfit.runtime.cuda import rtc
 from warpfit.runtime.device import DeviceSpec
 
 _SOURCE = Path(__file__).with_name("spmm.cu")
@@ -30,11 +30,11 @@ def spmm(
     spec: DeviceSpec,
 ) -> Tensor:
     (rows, depth), (models, rank, _), dtype = x.shape, other.shape, other.dtype
-    module = nvrtc.module(
+    module = rtc.module(
         _SOURCE,
-        spec.capability,
-        REAL=nvrtc.C_TYPES[dtype],
-        INDEX=nvrtc.C_TYPES[x.rows.dtype],
+        spec,
+        REAL=rtc.C_TYPES[dtype],
+        INDEX=rtc.C_TYPES[x.rows.dtype],
         BETA=1,
         FLOOR=Divergence(1, scale).floor(dtype),
         TERM=term,
@@ -48,11 +48,11 @@ def spmm(
     out = other.new_empty(models, panels, rows, 16 // dtype.itemsize if term == "loss" else width)
     module.launch(
         "spmm",
-        (ceil_div(rows, plan.turns * plan.threads // WARP), panels, models),
+        (ceil_div(rows, plan.turns * plan.threads // spec.warp), panels, models),
         (plan.threads,),
         *(x.starts(plan.width), x.columns, x.values),
         *(0 if term == "plain" else _by_slice(own, width), _by_slice(other, width), out),
-        *(rows, depth, plan.width, plan.turns, float(scale)),
+        *(rows, depth, plan.width, plan.turns, scale),
         shared=16 * plan.vectors * plan.width * plan.staged,
     )
     if term == "loss":

@@ -2,12 +2,13 @@
 
 from torch import Tensor
 
+from warpfit.ops.dispatch import spec_on
 from warpfit.ops.subspace_steps import reference
 from warpfit.ops.subspace_steps.reference import Subspace
-from warpfit.runtime.device import spec_of
+from warpfit.ops.tiling import MOST_THREADS
 
 # One block does all for a problem this small, whose dozen launches would be the whole cost.
-_MOST_ROWS, _MOST_SIZE, _MOST_FIBRES = 32, 256, 1024
+_MOST_SIZE, _MOST_FIBRES = 256, 1024
 
 
 def subspace_steps(fibres: Tensor, basis: Tensor, steps: int, scale: float) -> Subspace:
@@ -15,9 +16,9 @@ def subspace_steps(fibres: Tensor, basis: Tensor, steps: int, scale: float) -> S
 
     `scale` brings the fibres to a norm of about 1, so that their fourth powers stay in range.
     """
-    (count, size), spec = basis.shape, spec_of(basis.device)
-    small = count <= _MOST_ROWS and size <= _MOST_SIZE and fibres.numel() <= _MOST_FIBRES * size
-    if spec is None or not small:
+    (count, size), spec = basis.shape, spec_on("subspace_steps", basis.device)
+    small = size <= _MOST_SIZE and fibres.numel() <= _MOST_FIBRES * size
+    if spec is None or not small or count * spec.warp > MOST_THREADS:  # a warp for each row
         return reference.subspace_steps(fibres, basis, steps, scale)
     from warpfit.ops.subspace_steps import gpu
 

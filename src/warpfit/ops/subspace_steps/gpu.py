@@ -4,8 +4,7 @@ from torch import Tensor
 
 from warpfit.ops.orthonormalise.config import WIDTH
 from warpfit.ops.subspace_steps.reference import Subspace
-from warpfit.ops.tiling import WARP
-from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.cuda import rtc
 from warpfit.runtime.device import DeviceSpec
 
 _SOURCE = Path(__file__).with_name("subspace_steps.cu")
@@ -18,6 +17,8 @@ def subspace_steps(
     number, new = fibres.numel() // size, basis.new_empty
     out = Subspace(new(count, size), fibres.new_empty(count, size), new(count, number), new(2))
     width = WIDTH if 2 * size > WIDTH else WIDTH // 2
-    module = nvrtc.module(_SOURCE, spec.capability, REAL=nvrtc.C_TYPES[fibres.dtype], WIDTH=width)
-    module.launch("iterate", (1,), (WARP * count,), fibres, basis, *out, number, size, steps, scale)
+    module = rtc.module(_SOURCE, spec, REAL=rtc.C_TYPES[fibres.dtype], WIDTH=width)
+    module.launch(
+        "iterate", (1,), (spec.warp * count,), fibres, basis, *out, number, size, steps, scale
+    )
     return out

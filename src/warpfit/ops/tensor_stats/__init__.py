@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from warpfit.ops.dispatch import spec_for
 from warpfit.ops.tensor_stats import reference
-from warpfit.runtime.device import spec_for
 
 
 class TensorStats(NamedTuple):
@@ -20,7 +20,7 @@ class TensorStats(NamedTuple):
 def tensor_stats(x: Tensor, mask: Tensor | None) -> TensorStats:
     """For contiguous tensors of one shape. It waits for the device."""
     flat = x.view(-1), mask if mask is None else mask.view(-1)
-    if (spec := spec_for(x)) is None:
+    if (spec := spec_for("tensor_stats", x)) is None:
         parts = reference.tensor_stats(*flat)
     else:
         from warpfit.ops.tensor_stats import gpu

@@ -3,11 +3,16 @@
 import torch
 from torch import Tensor
 
+from warpfit.ops.dispatch import spec_for
 from warpfit.ops.observed import Observed
 from warpfit.ops.tiling import add_splits, alignment, ceil_div
 from warpfit.ops.ttm import config, reference
-from warpfit.runtime.device import spec_for
+from warpfit.runtime.device import DeviceSpec
 from warpfit.runtime.precision import Precision
+
+
+def spec_of_ttm(x: Tensor) -> DeviceSpec | None:
+    return spec_for("ttm_float32" if x.itemsize == 4 else "ttm_float64", x)
 
 
 def ttm(
@@ -25,7 +30,7 @@ def ttm(
     Passing `peak` promises |x| ≤ peak and |matrix| ≤ 1, which halves the tensor cores' work.
     With `observed`, x is read as that says.
     """
-    spec = spec_for(x)
+    spec = spec_of_ttm(x)
     if observed is not None and spec is None:
         return _in_slabs(x, matrix, precision, columns_first, observed)
     if spec is None or x.numel() == 0 or matrix.numel() == 0:

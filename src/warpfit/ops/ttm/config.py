@@ -26,7 +26,7 @@ class Float64Plan(Tiles):
 
 @dataclass(frozen=True)
 class Float32Plan(Tiles):
-    capability: int
+    spec: DeviceSpec
     wgmma: bool
     format: str
     parts: int
@@ -92,7 +92,7 @@ def plan_float32(
         vector=min(vector_width(depth if after == 1 else after, 4), alignment // 4),
         steps=_steps(shape, columns, tile, spec),
         stages=3,
-        capability=spec.capability,
+        spec=spec,
         wgmma=wgmma,
         format=part_format,
         parts=parts,

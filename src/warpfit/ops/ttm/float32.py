@@ -8,7 +8,7 @@ from warpfit.ops.observed import Observed
 from warpfit.ops.sums import add_parts
 from warpfit.ops.tiling import WARP, ceil_div, padded_shared_memory
 from warpfit.ops.ttm.config import Float32Plan
-from warpfit.runtime.cuda import nvrtc
+from warpfit.runtime.cuda import rtc
 from warpfit.runtime.device import DeviceSpec
 
 _SOURCE = Path(__file__).with_name("float32.cu")
@@ -20,7 +20,7 @@ _F16_RANGE = 2.0**15
 @lru_cache(maxsize=1024)
 def _module(
     plan: Float32Plan, depth_last: bool, missing: bool, masked: bool, ones: bool
-) -> nvrtc.Module:
+) -> rtc.Module:
     macros = {
         "FORMAT": plan.format,
         "PARTS": plan.parts,
@@ -39,7 +39,7 @@ def _module(
         *sums, a0, a1, a2, a3, b, add = (f"%{i}" for i in range(count + 6))
         macros["WGMMA_OPERANDS"] = f'"{{{",".join(sums)}}},{{{a0},{a1},{a2},{a3}}},{b},{add}"'
         macros["WGMMA_SUMS"] = ",".join(f'"+f"(sums[{i}])' for i in range(count))
-    return nvrtc.module(_SOURCE, plan.capability, **macros)
+    return rtc.module(_SOURCE, plan.spec, **macros)
 
 
 def ttm(
@@ -82,4 +82,4 @@ def ttm(
         shared=padded_shared_memory(shared, blocks * splits, spec),
         pdl=True,
     )
-    return add_parts(out, plan.capability)
+    return add_parts(out, plan.spec)

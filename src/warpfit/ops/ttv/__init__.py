@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from warpfit.ops.dispatch import spec_for
 from warpfit.ops.ttv import config, reference
-from warpfit.runtime.device import spec_for
 
 
 def ttv(partial: Tensor, factor: Tensor) -> Tensor:
@@ -11,7 +11,7 @@ def ttv(partial: Tensor, factor: Tensor) -> Tensor:
 
     Both are contiguous. The result is `(columns, before, after)`.
     """
-    spec = spec_for(partial)
+    spec = spec_for("ttv", partial)
     if spec is None:
         return reference.ttv(partial, factor)
     from warpfit.ops.ttv import gpu

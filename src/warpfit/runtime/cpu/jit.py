@@ -1,6 +1,7 @@
 """Loops for the CPU, which Numba compiles once and keeps on disk."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
@@ -23,7 +24,14 @@ event.register("numba:compile", _Announcer())
 
 def compiled(*fast_math: str) -> Callable[[Any], Any]:
     """A decorator for a loop that threads may share. `fast_math` names LLVM's flags."""
-    return numba.njit(nogil=True, cache=True, fastmath={*fast_math}, error_model="numpy")
+
+    def decorate(function: Any) -> Any:
+        loop = numba.njit(function, nogil=True, fastmath={*fast_math}, error_model="numpy")
+        with suppress(RuntimeError):  # Numba has found no folder to write in
+            loop.enable_caching()
+        return loop
+
+    return decorate
 
 
 def inner(*fast_math: str) -> Callable[[Any], Any]:

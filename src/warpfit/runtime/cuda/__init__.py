@@ -1,1 +1,1 @@
-"""Compiling and launching CUDA kernels, graph replay, and copies to a GPU."""
+"""Compiling and launching CUDA and HIP kernels, graph replay, and copies to a GPU."""

@@ -16,7 +16,7 @@ _POOL_ROUNDING = 64 << 20
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     """Not from PyTorch's shared pool, where another thread's work could join the graph."""
-    from warpfit.runtime.cuda.nvrtc import checked, driver
+    from warpfit.runtime.cuda.nvidia import checked, driver
 
     flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
     stream = checked(driver.cuStreamCreate(flags), "create a stream")
@@ -68,9 +68,11 @@ class Replay:
             # A graph can neither use PyTorch's cached memory nor free it while it is recorded.
             if torch.cuda.mem_get_info(self._device)[0] < 2 * self._workspace + _POOL_ROUNDING:
                 torch.cuda.empty_cache()
-            self._pool = torch.cuda.MemPool()
+            # Under cudaMallocAsync, a graph's memory is the driver's own, and there are no pools.
+            if torch.cuda.get_allocator_backend() == "native":
+                self._pool = torch.cuda.MemPool()
             self._graph = graph = torch.cuda.CUDAGraph()
-            pool = torch.cuda._POOL_HANDLE(self._pool.id)
+            pool = None if self._pool is None else torch.cuda._POOL_HANDLE(self._pool.id)
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 self._step()

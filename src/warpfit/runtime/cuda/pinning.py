@@ -1,18 +1,19 @@
 """Lock host memory where it lies, so that a GPU reads it with no copy on the host."""
 
-import sys
 import weakref
 
 import psutil
 import torch
 from torch import Tensor
 
+from warpfit.runtime.device import has_bindings
+
 _SMALLEST = 32 << 20  # smaller arrays may share their pages with other things
 
 
-def may_pin(array: Tensor, *, mapped: bool) -> bool:
+def may_pin(array: Tensor, device: torch.device, *, mapped: bool) -> bool:
     """Only what this process has in RAM already. It may be allowed less than the host has free."""
-    if sys.platform != "linux" or array.nbytes < _SMALLEST or not array.is_contiguous():
+    if not has_bindings(device) or array.nbytes < _SMALLEST or not array.is_contiguous():
         return False
     own = psutil.Process().memory_info()
     most = min(own.shared, psutil.virtual_memory().available // 2) if mapped else own.rss
@@ -22,7 +23,7 @@ def may_pin(array: Tensor, *, mapped: bool) -> bool:
 def pinned(array: Tensor, device: torch.device, owner: object) -> bool:
     """Whether it is pinned, or could be. Then it stays so until `owner` is dropped."""
     # Not through PyTorch, which would report a refusal as the error of its next kernel.
-    from warpfit.runtime.cuda.nvrtc import driver
+    from warpfit.runtime.cuda.nvidia import driver
 
     success = driver.CUresult.CUDA_SUCCESS
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from warpfit.ops.clusters import cluster_sums, squared_errors
+from warpfit.ops.dispatch import can_capture
 from warpfit.ops.distances import nearest, prepare
 from warpfit.ops.distances.points import NOISE, Points
 from warpfit.runtime.cuda.graph import Graphs
@@ -42,7 +43,7 @@ class _Lloyd(Method[_Run]):
         self._summary = x.values.new_zeros(2)  # the squared shift, and whether a cluster is empty
         workspace, device = ROUND_BYTES * len(x) + 4 * self._centres.nbytes, x.values.device
         self._replay = graphs.replay(
-            self._round, device, capture=x.values.is_cuda, workspace=workspace
+            self._round, device, capture=can_capture(device), workspace=workspace
         )
 
     def start(self, numbers: range) -> None:

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, softplus
 
+from warpfit.runtime.device import is_gpu
 from warpfit.solvers.networks.layer import Layer, require_network_memory
 from warpfit.solvers.networks.steps import Optimiser, contrastive_divergence, new_chains
 from warpfit.solvers.networks.unsupervised import TrainingSettings, logit_of_mean, train
 
 _MONITORED_ROWS = 512
-_TERMS_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 25}
+_CPU_TERMS, _GPU_TERMS = 1 << 19, 1 << 25  # at once
 _TAIL, _WIDEST_SPAN = 7, 1000  # standard deviations
 
 
@@ -102,7 +103,8 @@ class BoltzmannMachine:
 
     def pseudo_likelihood(self, x: Tensor) -> Tensor:
         """The sum over the features of log p(feature | all the others), for each row."""
-        rows = max(_TERMS_AT_ONCE[x.device.type] // self.layer.weights.numel(), 1)
+        terms = _GPU_TERMS if is_gpu(x.device) else _CPU_TERMS
+        rows = max(terms // self.layer.weights.numel(), 1)
         return torch.cat([self._conditionals(block).sum(1) for block in x.split(rows)])
 
     def _conditionals(self, x: Tensor) -> Tensor:

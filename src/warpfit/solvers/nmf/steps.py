@@ -13,6 +13,7 @@ from warpfit.ops.nmf_update.factor import Factor, FactorUpdate
 from warpfit.ops.nnls import LARGEST_RANK
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.cuda.graph import Graphs
+from warpfit.runtime.device import is_gpu
 from warpfit.solvers.nmf.problem import Problem, Settings
 
 _RELAXATION = 1.8
@@ -30,7 +31,7 @@ def bytes_needed(operand: NmfOperand, rank: int, models: int, settings: Settings
         products = max(
             products, operand.missing.row_grams_workspace(models, rank, [0, 1])
         )  # in turn
-    elif operand.device.type == "cuda" and settings.solver != "cd":
+    elif is_gpu(operand.device) and settings.solver != "cd":
         needed += 128 * ceil_div(rank, 8) * models * max(operand.shape)  # the quotient op's copy
     return needed + products
 

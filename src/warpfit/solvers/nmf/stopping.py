@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from warpfit.runtime.device import is_gpu
 from warpfit.solvers.nmf.problem import Problem
 from warpfit.solvers.nmf.steps import Steps
 
@@ -22,7 +23,7 @@ class Stopping:
     def __init__(self, problem: Problem) -> None:
         self._tol, self._descends = problem.settings.tol, problem.settings.solver == "cd"
         self._problem = problem
-        self._last_check = torch.cuda.Event() if problem.operand.device.type == "cuda" else None
+        self._last_check = torch.cuda.Event() if is_gpu(problem.operand.device) else None
 
     def errors_before(self, steps: Steps) -> np.ndarray:
         if self._descends or not self._tol:

@@ -7,6 +7,7 @@ import numpy as np
 from warpfit.ops.distances.points import Points
 from warpfit.ops.smo.duals import LARGEST_SET
 from warpfit.ops.tiling import MOST_GRID_ROWS
+from warpfit.runtime.device import is_gpu
 from warpfit.runtime.memory import require, room
 
 COPIES = 3  # of the data: as placed, in its frame, and sorted or in parts
@@ -31,7 +32,7 @@ def plan_for(
 ) -> Plan:
     """`lengths` has each pair's samples. `cache` and `budget` are bytes."""
     device, itemsize = x.values.device, x.values.itemsize
-    set_size, row = LARGEST_SET if x.values.is_cuda else _CPU_SET, len(x) * itemsize
+    set_size, row = LARGEST_SET if is_gpu(x.values.device) else _CPU_SET, len(x) * itemsize
 
     def bytes_of(length: int) -> int:
         return _VARIABLE_BYTES * length + min(length, set_size) ** 2 * itemsize

@@ -1,17 +1,10 @@
-"""What can be known of the kernels with no GPU: they interpret, and they compile."""
+"""A launch of each path through each kernel, for tests that only compile them."""
 
-import os
-import re
-import subprocess
-import sys
-from contextlib import nullcontext
-from dataclasses import replace
-from pathlib import Path
-
-import pytest
 import torch
 
-from tests.helpers import A100, B200, DTYPES, H100, RTX_3060
+from tests.helpers import DTYPES, H100
+from tests.ops import test_distance_ops, test_layer_ops, test_mbp_ops
+from tests.ops.test_als_update import make_models
 from warpfit.ops import (
     als_update,
     beta_divergence,
@@ -43,38 +36,9 @@ from warpfit.ops.perturb.noise import Noise
 from warpfit.ops.residual import residual, tucker_residual
 from warpfit.ops.row_grams.marks import marks_of
 from warpfit.ops.sparse_mttkrp import sparse_mttkrp
-from warpfit.ops.spgemm.kernels import kernels_for
 from warpfit.ops.spmm.matrix import SparseMatrix
 from warpfit.ops.ttm import ttm
 from warpfit.ops.ttv import ttv
-from warpfit.runtime import device as devices
-
-pytest.importorskip("triton")
-pytest.importorskip("cuda.core")
-
-from benchmarks.spgemm_ablations import EDITS, without
-from tests.offline import compile_only, machine_code, resources
-from tests.ops import test_distance_ops, test_layer_ops, test_mbp_ops
-from tests.ops.test_als_update import make_models
-from warpfit.ops.tensor_stats import gpu as tensor_stats_kernel
-from warpfit.runtime.cuda import nvrtc
-
-GEMM_DTYPES = [*DTYPES, torch.complex64, torch.complex128, torch.float16, torch.bfloat16]
-# Only Hopper has plans of its own. The others must suit the smallest GPU.
-SMALL_A100, SMALL_B200 = (replace(c, shared_memory=RTX_3060.shared_memory) for c in (A100, B200))
-MOST_STACK = 128  # bytes; more means that an inner loop spills
-
-
-def test_triton_kernels_in_the_interpreter():
-    ops = [Path(__file__).with_name(f"test_{n}.py") for n in ("ops", "perturb_ops", "distance_ops")]
-    result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", "-p", "no:cacheprovider", *ops],
-        env=os.environ | {"TRITON_INTERPRET": "1"},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def launch_ttm(dtype):
@@ -113,15 +77,18 @@ def launch_residual(dtype):
 
 
 def launch_masked(dtype):
+    from warpfit.ops.tensor_stats import gpu as tensor_stats
+
     x, model = torch.ones(4, 4, dtype=dtype), (torch.ones(1).double(), [torch.ones(1, 4)] * 2)
     for mask in (None, x > 0):
         residual(x, *model, Observed(mask))
         tucker_residual(x, x.double(), [None, None], Observed(mask), x.clone())
-        tensor_stats_kernel.tensor_stats(x, mask, H100)
+        tensor_stats.tensor_stats(x, mask, H100)
         for ones in (False, True):
             matrix = torch.ones(128 if ones else 16, 4, dtype=dtype)
             for view in (x[None], x[..., None]):
                 ttm(view, matrix, "highest", peak=1.0, observed=Observed(mask, ones))
+    ttm(x[None], torch.ones(128, 4, dtype=dtype), "highest", observed=Observed(mask))
 
 
 def launch_small_solves(dtype):
@@ -170,7 +137,8 @@ def launch_row_grams(dtype):
 
 
 def launch_fold_update(dtype):
-    models, ones = make_models(1, 64, 4, dtype, "cpu"), torch.ones(1, 16)
+    rank = max(r for r in range(99) if fold_update.applies(r, 16, torch.device("cpu")))
+    models, ones = make_models(1, rank, 4, dtype, "cpu"), torch.ones(1, 16)
     for nonnegative in (False, True):
         blocks = Blocks([ones], ones, ones, ones, ones)
         fold_update.fold_update(models, blocks, 0, models.factors[0], ones, nonnegative)
@@ -218,10 +186,13 @@ def launch_gemv_and_ger(dtype):
         ger.prepare(layout, dtype, start.device)(start, start, start, 1)
 
 
-def launch_layers(dtype):
-    for batch in (1, 5):
-        case = test_layer_ops.network((4, 3, 2), ("tanh", "softmax"), batch)
-        test_layer_ops.trained(case, dtype, "cpu")
+def launch_layers(dtype, batch=5):
+    case = test_layer_ops.network((4, 3, 2), ("tanh", "softmax"), batch)
+    test_layer_ops.trained(case, dtype, "cpu")
+
+
+def launch_online_layers(dtype):
+    launch_layers(dtype, batch=1)
 
 
 def launch_mbp(dtype):
@@ -254,117 +225,31 @@ def launch_distances(dtype):
         distances.pairwise(x, y, function)
         distances.combine(x, y, function, ones)
     duals, sets = test_distance_ops.duals_for(1, 32, "cpu"), torch.arange(32)[None]
-    smo.update_gradients(duals, ones, sets, smo.solve_sets(duals, sets, ones, 1.0, 1))
+    smo.update_gradients(duals, ones, sets, duals.beta)
+
+
+def launch_smo_and_online_map(dtype):
+    duals, ones = test_distance_ops.duals_for(1, 32, "cpu"), torch.ones(128, 32, dtype=dtype)
+    smo.solve_sets(duals, torch.arange(32)[None], ones, 1.0, 1)
     online_map(ones, ones, ones, ones)
 
 
-@pytest.mark.parametrize("spec", [SMALL_A100, H100, SMALL_B200], ids=["sm_80", "sm_90", "sm_100"])
-@pytest.mark.parametrize(
-    ("launch", "dtype"),
-    [
-        (launch_coarse_ttm, torch.float32),
-        (launch_bounded_ttm, torch.float32),
-        (launch_layers, torch.float32),
-        *[
-            (launch, dtype)
-            for launch in (launch_mbp, launch_kron_matmul, launch_perturb, launch_distances)
-            for dtype in DTYPES
-        ],
-        *[
-            (launch, dtype)
-            for launch in (launch_masked, launch_by_rows, launch_row_grams)
-            for dtype in DTYPES
-        ],
-        (launch_small_solves, torch.float64),
-        (launch_fold_update, torch.float64),
-        *[
-            (launch, dtype)
-            for launch in (
-                launch_sparse_mttkrp,
-                launch_beta_divergence,
-                launch_spmm,
-                launch_nmf_update,
-            )
-            for dtype in DTYPES
-        ],
-        *[(launch_small_gemm, dtype) for dtype in GEMM_DTYPES],
-        *[(launch_gemv_and_ger, dtype) for dtype in DTYPES],
-        *[
-            (launch, dtype)
-            for launch in (launch_ttm, launch_ttv, launch_gram, launch_residual, launch_als_update)
-            for dtype in DTYPES
-        ],
-    ],
-)
-def test_kernels_compile_without_spills(launch, dtype, spec, monkeypatch, tmp_path):
-    for module in (
-        devices,
-        als_update,
-        core_step,
-        fold_update,
-        row_grams,
-        row_step.config,
-        small_gemm,
-        gemv,
-        ger,
-        nnls,
-        orthonormalise,
-        kron_matmul,
-        subspace_steps,
-    ):
-        monkeypatch.setattr(module, "spec_of", lambda device: spec)
-    monkeypatch.setattr(small_gemm.config, "_vendor_is_faster", lambda *_: False)
-    with compile_only(spec.capability) as compiled:
-        launch(dtype)
-    assert compiled
-    for cubin, shared in set(compiled):
-        for name, (registers, stack) in resources(cubin, tmp_path).items():
-            report = f"{name}: {registers} registers, {stack} bytes spilled, {shared} shared"
-            print(report)
-            assert stack <= MOST_STACK or spec is SMALL_B200, report
-            assert shared <= spec.shared_memory, report
+def _in(dtypes, *launches):
+    return [(launch, dtype) for launch in launches for dtype in dtypes]
 
 
-def test_layers_compile_in_float64_and_overlap_their_products_on_hopper(monkeypatch, tmp_path):
-    monkeypatch.setattr(devices, "spec_of", lambda device: H100)
-    with compile_only(90) as compiled:
-        launch_layers(torch.float64)
-        launch_layers(torch.float32)
-    assert max(resources(cubin, tmp_path)["train"][1] for cubin, _ in set(compiled)) <= MOST_STACK
-    # Small changes make the compiler wait after every product.
-    code = machine_code(compiled[-1][0], tmp_path)["train"]
-    assert 0 < 8 * code.count("WARPGROUP.DEPBAR") <= code.count("HGMMA")
-
-
-@pytest.mark.parametrize("launch", [launch_ttm, launch_beta_divergence, launch_nmf_update])
-def test_dependent_launches_wait_before_they_touch_memory(launch, monkeypatch, tmp_path):
-    monkeypatch.setattr(devices, "spec_of", lambda device: H100)
-    with compile_only(90) as compiled:
-        launch(torch.float32)
-    for cubin in {cubin for cubin, _ in compiled}:
-        for name, code in machine_code(cubin, tmp_path).items():
-            before, wait, _ = code.partition("ACQBULK")
-            assert wait, name
-            assert not re.search("STG" if name == "add_rows" else "STG|LDG", before), name
-
-
-@pytest.mark.parametrize(
-    ("spec", "dtype", "index", "ablations"),
-    [
-        (H100, torch.float64, torch.int32, ()),
-        (A100, torch.float32, torch.int64, ()),
-        (RTX_3060, torch.complex128, torch.int64, ()),
-        (B200, torch.complex64, torch.int32, EDITS),
-    ],
-)
-def test_sparse_kernels_compile_without_spills(spec, dtype, index, ablations, tmp_path):
-    with without(*ablations) if ablations else nullcontext():
-        kernels = kernels_for(dtype, index, index, spec)
-        entries = [kernels.check, kernels.measure]
-        for step in (kernels.symbolic, kernels.numeric):
-            entries += [step.tally, *(kernel.entry for kernel in step.row_kernels)]
-        cubins = [bytes(nvrtc.compile_module(entry.module).code) for entry in entries]
-    for entry, cubin in zip(entries, cubins, strict=True):
-        for name, (_, stack) in resources(cubin, tmp_path).items():
-            assert stack <= MOST_STACK, (name, entry.module.macros)
-        assert entry.shared + 256 <= spec.shared_memory
+PORTABLE = [
+    *_in([torch.float64], launch_small_solves, launch_fold_update),
+    *_in([torch.float32], launch_online_layers),
+    *_in(DTYPES, launch_als_update, launch_by_rows, launch_nmf_update, launch_sparse_mttkrp),
+    *_in(DTYPES, launch_spmm, launch_gemv_and_ger, launch_kron_matmul, launch_smo_and_online_map),
+    *_in(
+        [*DTYPES, torch.complex64, torch.complex128, torch.half, torch.bfloat16], launch_small_gemm
+    ),
+]
+NVIDIA_ONLY = [
+    *_in([torch.float32], launch_coarse_ttm, launch_bounded_ttm, launch_layers),
+    *_in(DTYPES, launch_ttm, launch_ttv, launch_gram, launch_residual, launch_masked),
+    *_in(DTYPES, launch_row_grams, launch_beta_divergence, launch_mbp),
+    *_in(DTYPES, launch_perturb, launch_distances),
+]

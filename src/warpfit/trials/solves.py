@@ -1,0 +1,109 @@
+"""Trials of the kernels that update a factor or a core."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warpfit.ops import (
+    als_update,
+    core_step,
+    fold_update,
+    nmf_update,
+    nnls,
+    orthonormalise,
+    row_step,
+    subspace_steps,
+)
+from warpfit.ops.als_update.models import Models
+from warpfit.ops.fold_update.layout import Blocks
+from warpfit.ops.nmf_update.factor import Factor, FactorUpdate
+from warpfit.trials.draw import Draw
+
+_MODELS, _RANK, _SHAPE = 2, 7, (37, 24, 30)
+
+
+def _least_squares(draw: Draw) -> tuple[Models, Tensor, Tensor]:
+    """CP models, an MTTKRP of their first mode, and room for the gains."""
+    factors = [draw.units(_MODELS, _RANK, size) for size in _SHAPE]
+    grams = torch.stack([factor.double() @ factor.double().mT for factor in factors])
+    weights = draw.positive(_MODELS, _RANK).double()
+    models = Models(factors, weights, grams, weights.new_tensor([(1.5, 1e-9)] * _MODELS), 0.25)
+    return models, draw.normal(*factors[0].shape), weights.new_empty(_MODELS)
+
+
+def try_als_update(draw: Draw) -> list[Tensor]:
+    models, product, gain = _least_squares(draw)
+    als_update.als_update(models, 0, product, gain)
+    return [models.factors[0], models.weights, models.grams[0], gain]
+
+
+def try_row_step(draw: Draw) -> list[Tensor]:
+    models, product, gain = _least_squares(draw)
+    normals = draw.normal_matrices(_MODELS, _SHAPE[0], _RANK)
+    als_update.by_rows(models, 0, product, gain, normals.clone(), nonnegative=False)
+    target, rows = product.mT.double(), draw.positive(*product.mT.shape).double()
+    bounded = row_step.row_step(normals, target, rows, nonnegative=True, relaxation=1, damping=0)
+    return [models.factors[0], models.weights, models.grams[0], gain, *bounded]
+
+
+def try_nnls(draw: Draw) -> list[Tensor]:
+    normal, gradient = draw.normal_matrices(2, 1, 70), draw.normal(2, 9, 70).double()
+    return [nnls.nnls(normal, gradient, gradient.abs() / 2, 1 / normal.diagonal(0, 2, 3), 2)]
+
+
+def try_fold_update(draw: Draw) -> list[Tensor]:
+    models, product, gain = _least_squares(draw)
+    thirds = [factor.double().tensor_split(3, 2) for factor in models.factors]  # the classes
+    blocks = Blocks(
+        orders=[draw.placed(np.arange(size)) for size in _SHAPE],
+        starts=draw.placed(np.cumsum([[0, *(t.shape[2] for t in mode)] for mode in thirds], 1)),
+        seen=gain.new_tensor([(0, 1, 1), (1, 0, 1)]),
+        ranks=draw.placed(np.full(_MODELS, _RANK)),
+        grams=torch.stack([torch.stack([t @ t.mT for t in mode], 1) for mode in thirds]),
+    )
+    if draw.for_reference:  # the op has none of its own, but means this
+        classes = torch.arange(3)
+        seen = blocks.seen[:, (classes[:, None, None] + classes[:, None] + classes) % 3]
+        normals = torch.einsum("mabc,mbrs,mcrs->mars", seen, *blocks.grams[1:])
+        row_grams = normals.repeat_interleave(blocks.starts[0].diff(), 1)
+        als_update.by_rows(models, 0, product, gain, row_grams, nonnegative=False)
+    else:
+        fold_update.fold_update(models, blocks, 0, product, gain, nonnegative=False)
+        models.grams[0] = blocks.grams[0].sum(1)
+    return [models.factors[0], models.weights, models.grams[0], gain]
+
+
+def try_orthonormalise(draw: Draw) -> list[Tensor]:
+    rows = draw.units(9, 700).double()
+    basis = orthonormalise.orthonormalise(rows)
+    return [basis * (basis * rows).sum(1, keepdim=True).sign()]
+
+
+def try_subspace_steps(draw: Draw) -> list[Tensor]:
+    found = subspace_steps.subspace_steps(draw.normal(50, 70), draw.units(6, 70).double(), 2, 0.02)
+    return [found.basis.T @ found.basis, found.squares]
+
+
+def try_core_step(draw: Draw) -> list[Tensor]:
+    core, gradient = draw.positive(4, 7, 5).double(), draw.normal(4, 7, 5).double()
+    normals = [draw.normal_matrices(size).abs() for size in core.shape]
+    return [core_step.core_step(core, gradient, [*normals])]
+
+
+def try_nmf_update(draw: Draw) -> list[Tensor]:
+    other, results = Factor.of(draw.units(_MODELS, _RANK, 50).abs()), list[Tensor]()
+    descent, multiplicative = FactorUpdate(0.01, 0.25, 1, passes=3), FactorUpdate(0.01, 0.25, 1)
+    for rule, row_grams in [
+        (descent, None),
+        (descent, draw.normal_matrices(_MODELS, 300, _RANK)),
+        (multiplicative, None),
+    ]:
+        own, products = (
+            Factor.of(draw.positive(_MODELS, _RANK, 300)),
+            draw.positive(_MODELS, _RANK, 300),
+        )
+        nmf_update.least_squares(own, other, products, 4.0, rule, row_grams)
+        results += own[:3]
+    values, parts = draw.positive(_MODELS, _RANK, 300), draw.positive(2, 9, _MODELS, _RANK, 300)
+    nmf_update.rescale(values, parts[0], parts[1], multiplicative)
+    return [*results, values]
