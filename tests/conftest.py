@@ -1,13 +1,15 @@
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 
 from tests.emulator import EMULATED, emulating
-from tests.helpers import H100, INTERPRETED, low_rank, pretending
+from tests.helpers import H100, INTERPRETED, RTX_3060, low_rank, pretending
 from warpfit.cli import main
 from warpfit.ops.dispatch import forcing
 from warpfit.runtime import device as devices
@@ -18,6 +20,25 @@ DATA = Path(os.environ["WARPFIT_DATA"]).resolve() if "WARPFIT_DATA" in os.enviro
 
 def pytest_addoption(parser):
     parser.addoption("--emulate", action="store_true", help="run every test of a device emulated")
+    parser.addoption("--as-rtx", action="store_true", help="treat the GPU as an RTX 3060")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _as_rtx(request):
+    """The driver builds PTX for Ampere on any later GPU, and the planners get the RTX's record."""
+    if not request.config.option.as_rtx:
+        yield
+        return
+    real = devices.platform_of
+
+    def platform_of(device):
+        return replace(real(device), spec=RTX_3060) if devices.is_gpu(device) else real(device)
+
+    with (
+        patch.object(devices, "platform_of", platform_of),
+        patch("warpfit.runtime.cuda.nvidia.target_of", lambda _: ("compute_80", "ptx")),
+    ):
+        yield
 
 
 def pytest_configure(config):
@@ -43,7 +64,7 @@ def pytest_generate_tests(metafunc):
     if "device" not in metafunc.fixturenames:
         return
     kinds = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-    if metafunc.config.getoption("--emulate"):
+    if metafunc.config.option.emulate or metafunc.definition.get_closest_marker("also_emulated"):
         kinds += [pytest.param(w, marks=pytest.mark.emulated, id=f"warp{w}") for w in EMULATED]
     metafunc.parametrize("device", kinds, indirect=True)
 

@@ -1,6 +1,9 @@
 """Test data, and float64 references that share no code with warpfit."""
 
 import os
+import subprocess
+import sys
+from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -28,6 +31,22 @@ TOLERANCE = {torch.float32: 1e-6, torch.float64: 1e-14}
 def pretending(spec):
     """Meanwhile, ops take every device for this GPU."""
     return patch.object(devices, "platform_of", lambda device: Platform(spec, obstacle=""))
+
+
+@contextmanager
+def without_small_fits():
+    """Meanwhile, the CPU takes a GPU's path through the solvers, and not one compiled loop."""
+    with (
+        patch("warpfit.solvers.als.compiled.applies", lambda *_: False),
+        patch("warpfit.solvers.tucker.compiled.applies", lambda *_: False),
+        patch("warpfit.solvers.nmf.compiled.steps_for", lambda *_: None),
+    ):
+        yield
+
+
+def python(code, folder, **variables):
+    command, env = [sys.executable, "-c", code], os.environ | variables
+    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, check=True)
 
 
 def wide(x):

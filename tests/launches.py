@@ -36,6 +36,7 @@ from warpfit.ops.perturb.noise import Noise
 from warpfit.ops.residual import residual, tucker_residual
 from warpfit.ops.row_grams.marks import marks_of
 from warpfit.ops.sparse_mttkrp import sparse_mttkrp
+from warpfit.ops.spgemm.kernels import kernels_for
 from warpfit.ops.spmm.matrix import SparseMatrix
 from warpfit.ops.ttm import ttm
 from warpfit.ops.ttv import ttv
@@ -73,7 +74,8 @@ def launch_gram(dtype):
 
 
 def launch_residual(dtype):
-    residual(torch.ones(4, 4, dtype=dtype), torch.ones(1).double(), [torch.ones(1, 4)] * 2)
+    for weights in (torch.ones(1).double(), torch.ones(1, dtype=dtype)):
+        residual(torch.ones(4, 4, dtype=dtype), weights, [torch.ones(1, 4)] * 2)
 
 
 def launch_masked(dtype):
@@ -83,6 +85,7 @@ def launch_masked(dtype):
     for mask in (None, x > 0):
         residual(x, *model, Observed(mask))
         tucker_residual(x, x.double(), [None, None], Observed(mask), x.clone())
+        tucker_residual(x, x, [None, None], Observed(mask), x.clone())
         tensor_stats.tensor_stats(x, mask, H100)
         for ones in (False, True):
             matrix = torch.ones(128 if ones else 16, 4, dtype=dtype)
@@ -203,8 +206,9 @@ def launch_mbp(dtype):
 
 def launch_kron_matmul(dtype):
     x = torch.ones(1, dtype=dtype)
+    given = (50, 50) if dtype == torch.float32 else (50, 30)  # to fit the least shared memory
     for count, transposed in [(1, True), (1000, False)]:
-        kron_matmul.prepare(count, (50, 50), (38, 38), transposed, dtype, x.device)(x, x, x, x)
+        kron_matmul.prepare(count, given, (38, 38), transposed, dtype, x.device)(x, x, x, x)
 
 
 def launch_perturb(dtype):
@@ -232,6 +236,15 @@ def launch_smo_and_online_map(dtype):
     duals, ones = test_distance_ops.duals_for(1, 32, "cpu"), torch.ones(128, 32, dtype=dtype)
     smo.solve_sets(duals, torch.arange(32)[None], ones, 1.0, 1)
     online_map(ones, ones, ones, ones)
+
+
+def sparse_entries(dtype, index, spec):
+    """The modules of the sparse product, whose launches would depend on results."""
+    kernels = kernels_for(dtype, index, index, spec)
+    entries = [kernels.check, kernels.measure]
+    for step in (kernels.symbolic, kernels.numeric):
+        entries += [step.tally, *(kernel.entry for kernel in step.row_kernels)]
+    return entries
 
 
 def _in(dtypes, *launches):

@@ -1,10 +1,14 @@
 """Compile kernels for a GPU that is not there."""
 
+import os
 import re
 import subprocess
+from collections import Counter
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
+
+import pytest
 
 from tests.helpers import pretending
 from warpfit.ops.dispatch import forcing
@@ -59,6 +63,28 @@ def compile_only(spec):
         if not spec.gfx:
             _compile_triton_only(stack, spec, compiled)
         yield compiled
+
+
+def cases_for(gpus, cases, in_turn):
+    """Each case on all the `gpus`, and on one of those `in_turn`. With EVERY_GPU=1, on those all.
+
+    The same kernel's types are neighbours, so each GPU gets each kernel.
+    """
+    counts = Counter(launch for launch, _ in cases)
+    return [
+        pytest.param(
+            gpu,
+            launch,
+            dtype,
+            id=f"{gpu.gfx[:6] or f'sm_{gpu.capability}'}-{launch.__name__}-{dtype}",
+        )
+        for turn, (launch, dtype) in enumerate(cases)
+        for gpu in [*gpus, *in_turn]
+        if gpu in gpus
+        or os.environ.get("EVERY_GPU")
+        or counts[launch] < len(in_turn)
+        or gpu is in_turn[turn % len(in_turn)]
+    ]
 
 
 def _nvidia_tool(name, *arguments):

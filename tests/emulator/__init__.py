@@ -17,12 +17,16 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.helpers import pretending
+from tests.helpers import pretending, without_small_fits
+from warpfit.nn import tucker_linear
+from warpfit.ops import dispatch
+from warpfit.ops.spgemm.kernels import kernels_for
+from warpfit.products import blas, gemm, vector
 from warpfit.runtime.caches import user_cache
-from warpfit.runtime.cuda import hip
+from warpfit.runtime.cuda import hip, rtc
 from warpfit.runtime.device import DeviceSpec
 
-_HERE = Path(__file__).parent
+_HERE, _OPS = Path(__file__).parent, Path(dispatch.__file__).parent
 SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
 
 
@@ -122,12 +126,42 @@ def _stand_in_for_nvidia(stack):
     )
 
 
+_PREPARED = (gemm._prepare, blas._prepare, vector._prepare_gemv, vector._prepare_ger)
+_PREPARED += (tucker_linear._kernels, dispatch._passes_trial)
+
+
+@contextmanager
+def _forgetting(*caches):
+    """What they hold belongs to one kind of device, or to one text of the kernels."""
+    for each in caches:
+        each.cache_clear()
+    try:
+        yield
+    finally:
+        for each in caches:
+            each.cache_clear()
+
+
+@contextmanager
+def edited(source, old, new):
+    """Meanwhile, the `.cu` file of that name, with its includes, has a fault."""
+    (path,) = _OPS.rglob(source)
+    assert rtc.text_of(path).count(old) == 1
+
+    def text(module):
+        plain = rtc.text_of(module.source)
+        return plain.replace(old, new) if module.source == path else plain
+
+    with patch.object(rtc.Module, "text", property(text)), _forgetting(rtc.module, kernels_for):
+        yield
+
+
 @contextmanager
 def emulating(spec):
-    """Meanwhile, the CPU is a GPU of that kind, with the portable kernels."""
+    """Meanwhile, the CPU is such a GPU, with the portable kernels. It lists their launches."""
     if shutil.which("g++") is None:
         pytest.skip("the emulator needs g++")
-    load, launch = hip.load, hip.launch
+    load, launch, launched = hip.load, hip.launch, []
 
     def checked_load(module, name, shared, device):
         assert shared <= spec.shared_memory
@@ -136,6 +170,7 @@ def emulating(spec):
         return function
 
     def explained_launch(name, setting, *arguments, **options):
+        launched.append(name)
         try:
             launch(name, setting, *arguments, **options)
         except RuntimeError as error:
@@ -147,6 +182,8 @@ def emulating(spec):
     with ExitStack() as stack:
         for patched in (
             pretending(spec),
+            without_small_fits(),
+            _forgetting(*_PREPARED),
             patch.multiple(
                 hip,
                 _library=lambda: ctypes.PyDLL(_scheduler()),  # which runs one launch at a time
@@ -161,4 +198,4 @@ def emulating(spec):
             stack.enter_context(patched)
         if not spec.gfx:
             _stand_in_for_nvidia(stack)
-        yield
+        yield launched

@@ -8,6 +8,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <csignal>
 #include <cstdlib>
 #include <deque>
 #include <numeric>
@@ -173,6 +174,17 @@ class Block {
   }
 };
 
+// While it lives, an access far from any array fails the launch, and not the process.
+struct FaultHandler {
+  struct sigaction own = {}, earlier;
+  FaultHandler() {
+    own.sa_handler = [](int) { abandon("an access is outside all memory", 0); };
+    own.sa_flags = SA_NODEFER;  // since it never returns
+    sigaction(SIGSEGV, &own, &earlier);
+  }
+  ~FaultHandler() { sigaction(SIGSEGV, &earlier, nullptr); }
+};
+
 // Blocks run one after another, or all at once if they are `cooperative`.
 int launch(const Kernel* chosen, Dim3 grid, Dim3 block, unsigned shared, void** given,
            bool cooperative) {
@@ -188,6 +200,7 @@ int launch(const Kernel* chosen, Dim3 grid, Dim3 block, unsigned shared, void** 
   std::deque<Block> resident;
   while (resident.size() < (cooperative ? numbers.size() : 1))
     resident.emplace_back(resident.size() * size, size, shared);
+  const FaultHandler handler;
   for (auto next = numbers.begin(); next != numbers.end() && failure.empty();) {
     for (Block& each : resident) each.begin(*next++);
     bool ended = false;

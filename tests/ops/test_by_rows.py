@@ -113,6 +113,7 @@ def normal_matrices(count, size, rank, device):
 @pytest.mark.parametrize("nonnegative", [False, True])
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("rank", RANKS)
+@pytest.mark.also_emulated
 def test_row_step_follows_its_reference(rank, shared, nonnegative, device):
     grams = normal_matrices(3, 1 if shared else 11, rank, device)
     target, rows = normal(3, 11, rank, device=device), normal(3, 11, rank, device=device, seed=1)
@@ -168,6 +169,7 @@ def test_descent_by_rows_follows_its_reference(shape, dtype, device):
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 4, 2), (40, 3), (11, 12, 13), (2, 3, 2, 3, 2)])
+@pytest.mark.also_emulated
 def test_core_step_follows_its_reference(shape, device):
     core, gradient = normal(*shape, device=device).abs(), normal(*shape, device=device, seed=1)
     normals = [None, *(normal_matrices(1, 1, n, device)[0, 0].abs() for n in shape[1:])]

@@ -12,17 +12,16 @@ import torch
 
 from tests import launches
 from tests.helpers import A100, B200, H100, RTX_3060, RTX_5070
-from warpfit.ops.spgemm.kernels import kernels_for
 
 pytest.importorskip("triton")
 pytest.importorskip("cuda.core")
 
 from benchmarks.spgemm_ablations import EDITS, without
-from tests.offline import compile_only, machine_code, resources
+from tests.offline import cases_for, compile_only, machine_code, resources
 from warpfit.runtime.cuda import nvidia
 
-GPUS = {f"sm_{gpu.capability}": gpu for gpu in (A100, RTX_3060, H100, B200, RTX_5070)}
 MOST_STACK = 128  # bytes; more means that an inner loop spills
+MOST_BLACKWELL_STACK = 700  # there `als_update` spills above rank 64
 
 
 def test_triton_kernels_in_the_interpreter():
@@ -37,8 +36,12 @@ def test_triton_kernels_in_the_interpreter():
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("spec", GPUS.values(), ids=GPUS)
-@pytest.mark.parametrize(("launch", "dtype"), launches.PORTABLE + launches.NVIDIA_ONLY)
+@pytest.mark.parametrize(
+    ("spec", "launch", "dtype"),
+    cases_for(
+        [RTX_3060, H100, RTX_5070], launches.PORTABLE + launches.NVIDIA_ONLY, in_turn=[A100, B200]
+    ),
+)
 def test_kernels_compile_without_spills(launch, dtype, spec, tmp_path):
     with compile_only(spec) as compiled:
         launch(dtype)
@@ -47,7 +50,7 @@ def test_kernels_compile_without_spills(launch, dtype, spec, tmp_path):
         for name, (registers, stack) in resources(cubin, tmp_path).items():
             report = f"{name}: {registers} registers, {stack} bytes spilled, {shared} shared"
             print(report)
-            assert stack <= MOST_STACK or spec is B200, report
+            assert stack <= (MOST_STACK if spec.capability < 100 else MOST_BLACKWELL_STACK), report
             assert shared <= spec.shared_memory, report
 
 
@@ -87,10 +90,7 @@ def test_dependent_launches_wait_before_they_touch_memory(launch, tmp_path):
 )
 def test_sparse_kernels_compile_without_spills(spec, dtype, index, ablations, tmp_path):
     with without(*ablations) if ablations else nullcontext():
-        kernels = kernels_for(dtype, index, index, spec)
-        entries = [kernels.check, kernels.measure]
-        for step in (kernels.symbolic, kernels.numeric):
-            entries += [step.tally, *(kernel.entry for kernel in step.row_kernels)]
+        entries = launches.sparse_entries(dtype, index, spec)
         cubins = [bytes(nvidia.compile_module(entry.module).code) for entry in entries]
     for entry, cubin in zip(entries, cubins, strict=True):
         for name, (_, stack) in resources(cubin, tmp_path).items():

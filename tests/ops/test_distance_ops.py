@@ -184,6 +184,7 @@ def test_a_working_set_shrinks_its_gap_tenfold_within_its_bounds(size, dtype, de
         assert (top - np.where(beta > low, gradient, np.inf).min(1) < 1.01 * gap).all()
 
 
+@pytest.mark.also_emulated
 def test_working_sets_reach_the_optimum_or_their_step_limit(device):
     duals, x = duals_for(1, 20, device), points(20, 3, torch.float64, device)
     sets, kernel = torch.arange(20, device=device)[None], np.exp(-squares(x, x))

@@ -227,6 +227,7 @@ def test_steps_in_one_call_or_several(device, name, at_once):
 @pytest.mark.parametrize("rule", RULES[1:], ids=lambda rule: rule.kind)
 @pytest.mark.parametrize("batch", [1, 6])
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.also_emulated
 def test_each_rule(device, rule, batch, dtype):
     assert_as_the_reference(network((20, 30, 4), ("tanh", "softmax"), batch, rule), dtype, device)
 

@@ -105,7 +105,7 @@ def test_sparse_products(rank, models, layout, dtype, device, monkeypatch):
     own, other = factors_for(dense.shape, rank, models, dtype, device)
     planned = spmm.config.plan
     forced = {
-        "staged": {"staged": True, "width": 40, "turns": 2},
+        "staged": {"staged": True, "width": 30, "turns": 2},
         "wide": {"staged": False, "width": 100, "turns": 32, "threads": 64},
     }
     monkeypatch.setattr(

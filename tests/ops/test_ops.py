@@ -24,6 +24,7 @@ from warpfit.ops.tensor_stats import tensor_stats
 from warpfit.ops.ttm import config as ttm_config
 from warpfit.ops.ttm import ttm
 from warpfit.ops.ttv import ttv
+from warpfit.runtime.device import spec_of
 
 # (before, depth, after): either axis contiguous, with loads of 1, 2 and 4, at and past a whole
 # tile, and deep enough to be split.
@@ -53,7 +54,7 @@ def check_ttm(view, columns, dtype, device, precision="highest", tolerance=None,
 @pytest.fixture(params=["mma", "wgmma"])
 def instruction(request, monkeypatch):
     """Hopper runs the older GPUs' code too."""
-    if request.param == "wgmma" and torch.cuda.get_device_capability() != (9, 0):
+    if request.param == "wgmma" and spec_of(torch.device("cuda")).capability != 90:
         pytest.skip("needs Hopper")
     plan = ttm_config.plan_float32
     monkeypatch.setattr(
@@ -139,6 +140,13 @@ def test_residual(shape, rank, dtype, device):
     assert float(residual(x, weights, factors)) == pytest.approx(
         np.sum((wide(x) - model) ** 2), 1e-12
     )
+
+
+def test_residual_of_a_model_rebuilt_in_float32(device):
+    x, weights = (normal(*s, dtype=torch.float32, device=device) for s in [(9, 70, 131), (17,)])
+    factors = [normal(17, size, dtype=torch.float32, device=device) for size in x.shape]
+    expected = ((wide(x) - dense(weights, [f.T for f in factors])) ** 2).sum()
+    assert float(residual(x, weights, factors)) == pytest.approx(expected, rel=1e-6)
 
 
 @pytest.mark.parametrize("seed", range(4 if INTERPRETED else 14))

@@ -28,6 +28,7 @@ def assert_orthonormal_span(rows, device):
     "shape",
     [(1, 1), (5, 5), (10, 100), (32, 256), (33, 257), (64, 64), (64, 1500), (65, 99), (3, 70_001)],
 )
+@pytest.mark.also_emulated
 def test_orthonormalise(shape, device):
     grading = torch.logspace(0, -40, shape[0], dtype=torch.float64)[:, None]
     assert_orthonormal_span(normal(*shape) * grading, device)
@@ -59,6 +60,7 @@ def test_bounded_rows_match_scipy(rank, shared, device):
         np.testing.assert_allclose(wide(rows[model, row]), expected, atol=1e-9)
 
 
+@pytest.mark.also_emulated
 def test_nnls_makes_the_passes_of_its_reference(device):
     *_, gram, gradient = least_squares(40, False, device)
     arguments = (gram, gradient, gradient.abs() / 50, gram.diagonal(0, 2, 3).reciprocal(), 2)

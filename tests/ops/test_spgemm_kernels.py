@@ -107,6 +107,7 @@ def test_edges_of_the_bins_of_a_small_gpu(dtype, monkeypatch):
 
 
 @pytest.mark.parametrize(("dtype", "index"), TYPES[::2])
+@pytest.mark.also_emulated
 def test_one_row_in_each_bin(dtype, index, device):
     """Few enough products for racecheck."""
     plans, recipes = at_every_edge(dtype, index, spec_of(torch.device(device)) or H100)
@@ -123,6 +124,7 @@ def colliding(count):
     return np.sort(np.argpartition(~hashes, count)[:count])
 
 
+@pytest.mark.also_emulated
 def test_colliding_columns(device):
     patterns = [colliding(count) for count in (16, 64, 128, 1000)]
     patterns += [np.arange(100) * stride for stride in (1, 32, 256, 1024, 32768)]
@@ -151,6 +153,7 @@ def random_pair(seed):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.also_emulated
 def test_random_matrices(seed, device):
     check_product_and_plan(*random_pair(seed), device)
 

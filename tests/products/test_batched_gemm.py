@@ -91,6 +91,7 @@ def test_nothing_to_add(batch, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.also_emulated
 def test_halves_are_summed_in_float32(dtype, device, own_code):
     a = torch.ones(3, 1, 32, dtype=dtype, device=device)
     a[..., 0], a[..., -1] = 4096, -4096

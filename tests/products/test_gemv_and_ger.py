@@ -73,6 +73,7 @@ def test_broadcast_matrix(device):
         assert distance(wf.gemv(a, x), wide(a) @ wide(x)) < 1e-14
 
 
+@pytest.mark.also_emulated
 def test_extreme_values(device):
     a, x = torch.tensor([[-1e30], [1e30], [torch.nan]], device=device), torch.ones(1, device=device)
     for activation, limits in [("relu", [0, 1e30]), ("logistic", [0, 1]), ("tanh", [-1, 1])]:

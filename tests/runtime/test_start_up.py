@@ -1,25 +1,16 @@
 """What a small job loads, where it runs, and what it says while it compiles."""
 
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import scipy.sparse
 import torch
 
 import warpfit as wf
-from tests.helpers import low_rank
+from tests.helpers import low_rank, python
 from warpfit.data.inputs.checked import CheckedInput
 from warpfit.runtime import device as devices
 
 X = low_rank(noise=0.05)
-
-
-def python(code, folder, **variables):
-    command, env = [sys.executable, "-c", code], os.environ | variables
-    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, check=True)
 
 
 def test_the_command_imports_only_what_its_job_needs(tmp_path):
@@ -75,4 +66,5 @@ def test_a_small_job_never_asks_for_a_gpu(job, monkeypatch):
 def test_auto_goes_by_the_size_of_the_job(x, sweeps, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(devices, "_checked", torch.device)
+    monkeypatch.setattr(devices, "_lacks_code", lambda device: "")
     assert CheckedInput(x, None).device_for("auto", 8, sweeps).type == expected

@@ -26,8 +26,8 @@ from warpfit.runtime.precision import Precision
 from warpfit.runtime.warning import keeping_filters, warn
 from warpfit.solvers.driver import Driver
 from warpfit.solvers.nmf.encode import encode
-from warpfit.solvers.nmf.fit import Nmf
 from warpfit.solvers.nmf.problem import Problem
+from warpfit.solvers.nmf.search import random_fits
 from warpfit.solvers.subspace import eigenpairs, unit_rows
 
 _NEIGHBOUR_SHARE = 0.3  # of the restarts
@@ -260,7 +260,7 @@ def consensus_nmf(
         warn_of_unseen_slices(operand, source, [0, 1])
         found, converged = {}, 0
         problem = Problem(operand, settings)
-        for fitted in Driver(progress).each(Nmf(problem, rank, n_init, "random", rng)):
+        for fitted in random_fits(problem, rank, n_init, rng, Driver(progress)):
             found[fitted.number] = unit_rows(fitted.factors[1].double())[0]
             converged += fitted.converged
         warn_unless(2 * converged >= n_init, settings)

@@ -23,9 +23,11 @@ from warpfit.decomposition.cp_result import as_model, warn_if_degenerate
 from warpfit.runtime.memory import working_on
 from warpfit.runtime.precision import Precision
 from warpfit.solvers.als.folds import Folds
+from warpfit.solvers.als.search import completed, least_workspace
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.updates import updates_for
-from warpfit.solvers.driver import warn_of_no_convergence
+from warpfit.solvers.driver import Driver, warn_of_no_convergence
+from warpfit.solvers.mixed_precision import rough_copy
 
 _MOST_FOLDS = 100
 _MOST_RANKS = 1000
@@ -281,9 +283,13 @@ def select_rank(
         if whole.missing:
             options.warn_of_unseen_slices(whole, source, range(len(shape)))
             settings = replace(settings, ridge=settings.ridge * whole.missing.observed_share)
-        folds, seeds = Folds(whole, n_folds, rng), rng.integers(2**63, size=n_init).tolist()
-        table, fits = compared(folds, ranks, seeds, settings, progress)
-        del folds
+        rough = rough_copy(whole, least_workspace(whole, ranks[-1], "random", settings), max_iter)
+        folds = Folds(rough or whole, n_folds, rng)
+        seeds = rng.integers(2**63, size=n_init).tolist()
+        table, fits = compared(folds, ranks, seeds, settings.rough if rough else settings, progress)
+        del folds, rough
+        fits = {r: completed(whole, fits[r], settings, Driver()) for r in ranks}
+        table["train_error"] = [fits[r][0].traces[0].rel_error for r in table.index]
         rank, reason = recommended(table, by_stability=len(sizes) > 2, lowest=is_nmf)
         if not is_nmf:
             warn_if_degenerate(whole, fits[rank][0])

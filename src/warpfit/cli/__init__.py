@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from warpfit import __version__
+from warpfit.cli.commands.check import check
 from warpfit.cli.commands.decompose import cp, tucker
 from warpfit.cli.commands.demo import demo
 from warpfit.cli.commands.info import info
@@ -23,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (cp, tucker, nmf, train, predict, spgemm, info, demo):
+for command in (cp, tucker, nmf, train, predict, spgemm, info, check, demo):
     app.command()(command)
 
 _GC_THRESHOLD = 200_000  # new objects between two collections

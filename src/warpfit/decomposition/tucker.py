@@ -22,12 +22,14 @@ from warpfit.decomposition.tucker_result import as_model
 from warpfit.runtime.memory import require, working_on
 from warpfit.runtime.precision import Precision
 from warpfit.solvers.driver import Driver, warn_of_no_convergence
+from warpfit.solvers.mixed_precision import FINISHING_STEPS, rough_copy, rough_limits
 from warpfit.solvers.tucker.fit import Tucker
 from warpfit.solvers.tucker.hooi import Hooi
 from warpfit.solvers.tucker.ranks import bases_within
 from warpfit.solvers.tucker.start import Ranks
 from warpfit.solvers.tucker.sweeps import Sweeper, bytes_needed
 
+_ROUGH_ERROR = 1e-3  # for a smaller rel_error, float32 might choose other ranks
 _LEAST_ERROR = 20  # times the rounding error of the products
 _USUAL_SWEEPS, _SLOWER = 20, 10  # a bound, or missing cells, take so many times as long
 
@@ -243,18 +245,29 @@ def tucker(
         options.warn_of_unseen_slices(operand, source, range(order))
         if rel_error is None:
             _require_room(operand, ranks, source.home)
+        rough = None
+        if isinstance(init, str) and not driver.has_checkpoint and (rel_error or 1) > _ROUGH_ERROR:
+            rough = rough_copy(operand, workspace(operand), max_iter)
+        swept, limits = (
+            (rough, rough_limits(max_iter, tol)) if rough else (operand, (max_iter, tol))
+        )
         sweeper: Sweeper
         if saved := saving.resumed(operand):
             sweeper, filled = resume(operand, saved["core"], saved["factors"], bounded)
         elif rel_error is None:
-            sweeper, filled = begin(operand, ranks, start, bounded, rng)
+            sweeper, filled = begin(swept, ranks, start, bounded, rng)
         else:
-            sweeper, filled = _begin_within(operand, rel_error), operand
+            sweeper, filled = _begin_within(swept, rel_error), swept
         if rel_error is not None:
             ranks = [None if factor is None else len(factor) for factor in sweeper.factors]
             _require_room(operand, ranks, source.home)
-        method = Tucker(operand, filled, sweeper, max_iter, tol, driver.has_callback)
-        (history,) = driver.fit(method, saved)
+        (history,) = driver.fit(Tucker(swept, filled, sweeper, *limits, driver.has_callback), saved)
+        if rough:
+            del rough, swept, filled
+            sweeper, filled = resume(operand, sweeper.core, sweeper.factors, bounded)
+            method = Tucker(operand, filled, sweeper, max_iter, tol, driver.has_callback)
+            method.take_up(history)
+            history = driver.go_on(method, FINISHING_STEPS)
         model = as_model(source, operand, sweeper, history, standard, bounded, rel_error)
     if tol > 0 and not (history.converged or driver.interrupted):
         warn_of_no_convergence("Tucker", max_iter)

@@ -87,7 +87,7 @@ def platform_of(device: torch.device) -> Platform:
         spec = DeviceSpec(10 * found.major + found.minor, size, shared_memory)
     bindings = linux and not spec.gfx and all(map(_is_installed, ("cuda.core", "cuda.bindings")))
     obstacles = {
-        "turned off by WARPFIT_KERNELS": os.environ.get("WARPFIT_KERNELS") == "off",
+        "is turned off by WARPFIT_KERNELS": os.environ.get("WARPFIT_KERNELS") == "off",
         "needs Linux": not linux,
         "needs an NVIDIA GPU from Ampere on": not (spec.gfx or spec.tensor_cores),
         "needs the packages cuda-core and cuda-bindings": not (spec.gfx or bindings),

@@ -34,6 +34,7 @@ class Method(ABC, Generic[Model]):
     note = ""  # beside that bar, where there is no `rel_error`
     max_iter: int
     check_interval = 1
+    early_check = 0  # an `n_iter` at which to check too
     n_init = wave_size = 1
 
     n_iter: int  # of the wave. The driver counts on from where `start` or `resume` leaves it
@@ -96,6 +97,7 @@ class Driver:
             raise TypeError(f"callback must be a function of (n_iter, rel_error), not {callback!r}")
         self._progress = False if group.rank else progress
         self._callback, self.checkpoint, self._group = callback, checkpoint, group
+        self.has_checkpoint = checkpoint is not NO_CHECKPOINT
         self.has_callback, self.interrupted = group.any(callback is not None), False
 
     def fit(self, method: Method[Model], saved: dict[str, Any] | None = None) -> list[Model]:
@@ -116,6 +118,12 @@ class Driver:
             if (kept := method.runner_up(model)) is not None:
                 results.append(kept)
         return results
+
+    def go_on(self, method: Method[Model], first_check: int) -> Model:
+        """Run the one model that a method has taken up, with a check after so many steps."""
+        method.early_check = method.n_iter + first_check
+        (model,) = self.each(method, n_started=1)
+        return model
 
     def each(
         self, method: Method[Model], results: Sequence[Model] = (), n_started: int = 0
@@ -158,9 +166,9 @@ class Driver:
                     # Dropping the ended models costs a new graph, so it waits until they are half.
                     if 2 * len(running) <= len(method.statuses):
                         break
-                    count = min(
-                        interval - method.n_iter % interval, method.max_iter - method.n_iter
-                    )
+                    done = method.n_iter
+                    stops = done + interval - done % interval, method.max_iter, method.early_check
+                    count = min(stop for stop in stops if stop > done) - done
                     step(count)
                     method.n_iter += count
                     after_check()

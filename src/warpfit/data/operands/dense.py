@@ -47,6 +47,9 @@ class DenseOperand(FullOperand):
     def squared_norm(self) -> float:
         return tensor_stats(self._x, self._observed.mask if self._observed else None).squared_norm
 
+    def in_float32(self) -> "DenseOperand":
+        return DenseOperand(self._x.float(), self.modes, "highest", self._peak)
+
     def _axes(self, modes: Sequence[int]) -> tuple[int, ...]:
         return tuple(map(self.modes.index, modes))
 

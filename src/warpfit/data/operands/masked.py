@@ -49,6 +49,11 @@ class MaskedOperand(Incomplete, DenseOperand):
             mask = mask & data._observed.where(data._x, (slice(None),))
         return cls(data._x, data.modes, data.precision, data._peak, mask)
 
+    def in_float32(self) -> "MaskedOperand":
+        return MaskedOperand(
+            self._x.float(), self.modes, "highest", self._peak, self._observed.mask
+        )
+
     def mask_mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         return self._mttkrps(factors, schedule, 1.0, self._observed._replace(ones=True))
 

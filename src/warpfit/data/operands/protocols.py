@@ -60,7 +60,10 @@ class MttkrpOperand(Operand, Protocol):
         """The bytes that `mttkrps` needs when models × rank is `columns`."""
 
     def squared_residual(self, weights: Tensor, factors: Sequence[Tensor]) -> float:
-        """‖data − model‖² for one CP model, from the cells themselves."""
+        """‖data − model‖² for one CP model, from the cells themselves.
+
+        It is computed in the type of `weights`: float64, or for dense float32 data also float32.
+        """
 
     def squared_residuals(self, models: Sequence[tuple[Tensor, Sequence[Tensor]]]) -> list[float]:
         return [self.squared_residual(*model) for model in models]
@@ -92,7 +95,7 @@ class TtmOperand(SvdOperand, Protocol):
         """The data multiplied along a mode, if that is cheaper to work on; else the data itself."""
 
     def tucker_residual(self, core: Tensor, factors: Matrices) -> float:
-        """‖data − model‖² for a Tucker model in float64, from the cells themselves."""
+        """‖data − model‖² for a Tucker model, whose type is as in `squared_residual`."""
 
 
 class CPOperand(MttkrpOperand, SvdOperand, Protocol):
@@ -140,4 +143,4 @@ class Missing(Protocol):
         """The squared norm of each slice's observed cells, in float64."""
 
     def filled(self, core: Tensor, factors: Matrices) -> TtmOperand:
-        """The data with a float64 Tucker model in its missing cells, good until the next call."""
+        """The data with a Tucker model in its missing cells, good until the next call."""

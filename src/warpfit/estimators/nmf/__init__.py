@@ -27,8 +27,8 @@ from warpfit.runtime.precision import Precision
 from warpfit.runtime.warning import warn
 from warpfit.solvers.driver import Driver
 from warpfit.solvers.nmf.encode import polished
-from warpfit.solvers.nmf.fit import Nmf
 from warpfit.solvers.nmf.problem import Problem, Settings
+from warpfit.solvers.nmf.search import best_fit
 
 
 def _custom_start(W: Any, H: Any, rank: int | None, source: CheckedInput) -> list[Tensor]:
@@ -346,7 +346,7 @@ class NMF(BaseNMF):
             warn_of_unseen_slices(operand, source, [0, 1])
             problem = Problem(operand, settings, None if isinstance(init, str) else init[1])
             driver = Driver(self._progress, None, saving, group)
-            (best,) = driver.fit(Nmf(problem, rank, n_init, init, rng), saving.resumed(operand))
+            best = best_fit(problem, rank, n_init, init, rng, driver)
             (w, h), divergence = polished(problem, best, self._progress)
             w = as_result(problem.in_users_units(w, 0).T, operand.dtype)
             h = as_result(problem.in_users_units(h, 1), operand.dtype)

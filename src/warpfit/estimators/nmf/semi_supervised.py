@@ -20,8 +20,8 @@ from warpfit.runtime.precision import Precision
 from warpfit.runtime.progress import progress_bar
 from warpfit.runtime.warning import keeping_filters
 from warpfit.solvers.driver import Driver
-from warpfit.solvers.nmf.fit import Nmf
 from warpfit.solvers.nmf.problem import Problem, Settings
+from warpfit.solvers.nmf.search import best_fit
 from warpfit.solvers.subspace import unit_rows
 
 
@@ -206,7 +206,7 @@ class SemiSupervisedNMF(BaseNMF):
                     part = CheckedInput(_rows(samples, rows), None, f"class {name} of X")
                     problem = Problem(operand_of(part, placement, rank, settings), settings)
                     start = init_for(init, rank, part.shape)
-                    (best,) = Driver().fit(Nmf(problem, rank, count, start, rng))
+                    best = best_fit(problem, rank, count, start, rng, Driver())
                     bases.append(unit_rows(best.factors[1])[0])
                     fits.append(best._replace(factors=[]))
         self._check_features(X, samples, reset=True)

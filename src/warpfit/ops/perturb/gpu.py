@@ -7,8 +7,15 @@ from warpfit.ops.multilinear import mode_product
 from warpfit.ops.perturb import config, kernels
 from warpfit.ops.perturb.noise import Noise
 from warpfit.ops.tiling import ceil_div, smallest_tile
+from warpfit.runtime.device import DeviceSpec
 
 _CELLS = 1024  # for one program
+
+
+def _spec(x: Tensor) -> DeviceSpec:
+    spec = spec_for("perturb", x)
+    assert spec is not None
+    return spec
 
 
 def _head(noise: Noise) -> tuple[Any, ...]:
@@ -48,7 +55,7 @@ def through(
     centre: Tensor, noise: Noise, activation: str, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
     pairs, (outputs, inputs) = len(noise.pairs), weight.shape
-    rows, plan = len(centre) // inputs, config.plan_through(outputs, centre.itemsize)
+    rows, plan = len(centre) // inputs, config.plan_through(outputs, centre.itemsize, _spec(centre))
     out = centre.new_empty(2, pairs, rows * outputs)
     kernels.through[(ceil_div(pairs * rows, plan.rows),)](
         *(*_head(noise), centre, weight, bias, out, rows),
@@ -65,9 +72,7 @@ def product(
 ) -> Tensor:
     pairs, (outputs, inputs) = len(noise.pairs), matrix.shape
     rows = x.shape[-1] // inputs
-    spec = spec_for("perturb", x)
-    assert spec is not None
-    plan = config.plan_product(rows, outputs, inputs, x.itemsize, spec)
+    plan = config.plan_product(rows, outputs, inputs, x.itemsize, _spec(x))
     clean = mode_product(x.view(-1, inputs, after), matrix, 1) if x.ndim == 1 else None
     out = x.new_empty(2, pairs, rows * outputs)
     own = noise._replace(sigma=noise.sigma[noise.start :])

@@ -1,5 +1,6 @@
-"""The squared distance from a tensor to a model, summed cell by cell in float64.
+"""The squared distance from a tensor to a model, summed cell by cell.
 
+The model is rebuilt in the type of its weights or core: float64, or for float32 data also float32.
 With `observed`, missing cells are left out.
 """
 
@@ -19,9 +20,9 @@ from warpfit.ops.tiling import around
 def residual(
     x: Tensor, weights: Tensor, factors: Sequence[Tensor], observed: Observed | None = None
 ) -> Tensor:
-    """For a CP model of float64 `weights (rank,)` and `factors (rank, size)`. The rank may be 0."""
+    """For a CP model of `weights (rank,)` and `factors (rank, size)`. The rank may be 0."""
     first, stop = config.three_groups(x.shape)
-    rows = [factor.double() for factor in factors]
+    rows = [factor.to(weights.dtype) for factor in factors]
     groups = ([weights[:, None], *rows[:first]], rows[first:stop], rows[stop:])
     view = around(x.shape, first, stop)
     return _of_three(x, [*map(khatri_rao, groups)], view, observed)
@@ -34,7 +35,7 @@ def tucker_residual(
     observed: Observed | None = None,
     filled: Tensor | None = None,
 ) -> Tensor:
-    """For a float64 `core` and `factors (rank, size)`.
+    """For a `core` and `factors (rank, size)` of one type.
 
     `filled`, which is like `x`, takes its cells with the model in the missing ones.
     """

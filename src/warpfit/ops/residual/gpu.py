@@ -33,18 +33,18 @@ def _squared_error(
     row = tile_indices(tl.program_id(0) // column_tiles % row_tiles, ROWS)
     column = tile_indices(tl.program_id(0) % column_tiles, COLUMNS)[None, :]
 
-    # One slice's tile of the model is rebuilt on the tensor cores, and never stored.
-    model = tl.zeros((ROWS, COLUMNS), tl.float64)
+    # One slice's tile of the model is rebuilt in registers, and never stored.
+    model = tl.zeros((ROWS, COLUMNS), outer.dtype.element_ty)
     for step in range(tl.cdiv(rank, COMPONENTS)):
         r = tile_indices(step, COMPONENTS)[:, None]
         left = tl.load(middle + r * rows + row[None, :], (r < rank) & (row < rows)[None, :], 0.0)
         left *= tl.load(outer + r * slices + index, r < rank, 0.0)
         right = tl.load(inner + r * columns + column, (r < rank) & (column < columns), 0.0)
-        model = tl.dot(left.T, right, model, "ieee", out_dtype=tl.float64)
+        model = tl.dot(left.T, right, model, "ieee", out_dtype=model.dtype)
     place = (index * rows + row[:, None]) * columns + column
     inside = (row < rows)[:, None] & (column < columns)
     cells = tl.load(x + place, inside, 0.0)
-    wide = cells.to(tl.float64)
+    wide = cells.to(model.dtype)
     if mask is not None:
         wide = tl.where(tl.load(mask + place, inside, 0) != 0, wide, model)
     elif SKIP_NAN:
@@ -77,4 +77,4 @@ def residual(
         num_warps=plan.warps,
         num_stages=plan.stages,
     )
-    return out.sum()
+    return out.double().sum()

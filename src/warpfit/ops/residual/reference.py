@@ -15,7 +15,7 @@ def residual(
     observed: Observed | None,
     filled: Tensor | None,
 ) -> Tensor:
-    total = outer.new_zeros(())
+    total = outer.new_zeros(()).double()
     for i, j, k in slabs(x.shape, _SLAB_ELEMENTS):
         cells = x[i, j, k]
         model = (khatri_rao([outer[:, i], middle[:, j]]).T @ inner[:, k]).view(cells.shape)

@@ -44,10 +44,11 @@ def ttm(
     if x.dtype == torch.float32:
         from warpfit.ops.ttm import float32
 
-        aligned = alignment(x)
-        if observed is not None and observed.mask is not None:
-            aligned = min(aligned, 4 * alignment(observed.mask))
-        plan = config.plan_float32(x.shape, columns, aligned, precision, bool(peak), spec)
+        mask = observed.mask if observed else None
+        aligned = alignment(x) if mask is None else min(alignment(x), 4 * alignment(mask))
+        plan = config.plan_float32(
+            x.shape, columns, aligned, precision, bool(peak), spec, mask is not None
+        )
         out = float32.ttm(x, matrix, parts(plan), peak or 0, plan, observed, spec)
     else:
         from warpfit.ops.ttm import float64

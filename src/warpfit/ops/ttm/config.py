@@ -31,18 +31,15 @@ class Float32Plan(Tiles):
     format: str
     parts: int
     prefetch: int
+    masked: bool
 
     @property
     def packed_bytes(self) -> int:
         return self.parts * self.columns * self.depth * (4 if self.format == "tf32" else 2)
 
     @property
-    def mask_bytes(self) -> int:
-        return self.stages * self.rows * self.depth
-
-    @property
     def shared_memory(self) -> int:
-        return self.stages * (4 * self.rows * self.depth + self.packed_bytes)
+        return self.stages * ((4 + self.masked) * self.rows * self.depth + self.packed_bytes)
 
 
 def _steps(
@@ -60,13 +57,14 @@ def _steps(
 @lru_cache(maxsize=1024)
 def plan_float64(shape: tuple[int, ...], columns: int, spec: DeviceSpec) -> Float64Plan:
     _, depth, after = shape
-    tile = (64, smallest_tile(columns, (16, 32, 64)), 32)
+    slow = spec.slowdown(8) > 1  # with no tensor cores for float64, a thread needs more registers
+    tile = (64, smallest_tile(columns, (16, 32, 64)), 16 if slow else 32)
     return Float64Plan(
         *tile,
         vector=vector_width(depth if after == 1 else after, 8),
         steps=_steps(shape, columns, tile, spec),
         stages=3,
-        warps=4,
+        warps=8 if slow else 4,
     )
 
 
@@ -78,24 +76,30 @@ def plan_float32(
     precision: Precision,
     bounded: bool,
     spec: DeviceSpec,
+    masked: bool = False,
 ) -> Float32Plan:
     _, depth, after = shape
     part_format, parts = _ARITHMETIC[precision]
     if bounded:  # f16 is as precise as tf32 at twice the speed, but has little range
         part_format = "f16"
     wgmma = spec.capability == 90
-    # The widest tile whose sums and operands fit a thread's registers.
-    column_tiles = ceil_div(columns, 128 if wgmma and part_format != "tf32" else 64)
-    tile = (128, 8 * ceil_div(columns, 8 * column_tiles), 32)
-    return Float32Plan(
-        *tile,
-        vector=min(vector_width(depth if after == 1 else after, 4), alignment // 4),
-        steps=_steps(shape, columns, tile, spec),
-        stages=3,
-        spec=spec,
-        wgmma=wgmma,
-        format=part_format,
-        parts=parts,
-        # Where a tile's rows straddle cache lines, the next step needs the rest of them.
-        prefetch=256 if after == 1 and depth % tile[2] else 128,
-    )
+
+    def within(widest: int) -> Float32Plan:
+        tile = (128, 8 * ceil_div(columns, 8 * ceil_div(columns, widest)), 32)
+        return Float32Plan(
+            *tile,
+            vector=min(vector_width(depth if after == 1 else after, 4), alignment // 4),
+            steps=_steps(shape, columns, tile, spec),
+            stages=3,
+            spec=spec,
+            wgmma=wgmma,
+            format=part_format,
+            parts=parts,
+            # Where a tile's rows straddle cache lines, the next step needs the rest of them.
+            prefetch=256 if after == 1 and depth % tile[2] else 128,
+            masked=masked,
+        )
+
+    # The widest tile whose sums and operands fit a thread's registers, and a block's memory.
+    plan = within(128 if wgmma and part_format != "tf32" else 64)
+    return plan if plan.shared_memory <= spec.shared_memory else within(48)

@@ -18,9 +18,7 @@ _F16_RANGE = 2.0**15
 
 
 @lru_cache(maxsize=1024)
-def _module(
-    plan: Float32Plan, depth_last: bool, missing: bool, masked: bool, ones: bool
-) -> rtc.Module:
+def _module(plan: Float32Plan, depth_last: bool, missing: bool, ones: bool) -> rtc.Module:
     macros = {
         "FORMAT": plan.format,
         "PARTS": plan.parts,
@@ -31,7 +29,7 @@ def _module(
         "PREFETCH": plan.prefetch,
         "DEPTH_LAST": int(depth_last),
         "MISSING": int(missing),
-        "MASKED": int(masked),
+        "MASKED": int(plan.masked),
         "ONES": int(ones),
     }
     if plan.wgmma:  # the instruction lists each register, which C++ cannot do for any width
@@ -55,7 +53,7 @@ def ttm(
     before, depth, after = x.shape
     splits, _, columns, out_after = out.shape
     mask, ones = observed or (None, False)
-    module = _module(plan, after == 1, observed is not None, mask is not None, ones)
+    module = _module(plan, after == 1, observed is not None, ones)
     tiles = ceil_div(depth, plan.depth), ceil_div(columns, plan.columns)
     packed = matrix.new_empty(math.prod(tiles) * plan.packed_bytes // matrix.itemsize)
     x_scale = matrix_scale = 1.0
@@ -71,7 +69,6 @@ def ttm(
         pdl=True,
     )
     blocks = ceil_div(before * after, plan.rows) * tiles[1]
-    shared = plan.shared_memory + (mask is not None) * plan.mask_bytes
     module.launch(
         "contract",
         (blocks, splits),
@@ -79,7 +76,7 @@ def ttm(
         *(x, 0 if mask is None else mask, packed, out),
         *(before * after, columns, depth, after, out_after, plan.steps),
         *(x_scale, 1 / (x_scale * matrix_scale)),
-        shared=padded_shared_memory(shared, blocks * splits, spec),
+        shared=padded_shared_memory(plan.shared_memory, blocks * splits, spec),
         pdl=True,
     )
     return add_parts(out, plan.spec)

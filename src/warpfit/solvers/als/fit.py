@@ -1,6 +1,7 @@
 """CP by alternating least squares, as a method for the driver."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -38,6 +39,13 @@ class Als(Method[State]):
     def start(self, numbers: range) -> None:
         starts = [*islice(self._starts, len(numbers))]
         self._set_wave(State.begin(self._operand, starts, self._settings.ridge))
+
+    def take_up(self, rough: State) -> None:
+        """Go on with one model of a rough copy of the operand."""
+        trace = replace(rough.traces[0].copy(), converged=False, ended=False)
+        wave = State(rough.weights.contiguous(), rough.in_float64().factors, [trace])
+        wave.measure_in_float64(self._operand)
+        self._set_wave(wave)
 
     def _set_wave(self, wave: State) -> None:
         self._wave = wave.with_factors(self._operand.shards.owned(wave.factors))

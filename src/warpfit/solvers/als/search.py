@@ -7,6 +7,7 @@ from functools import partial
 from itertools import chain, islice
 
 import numpy as np
+import torch
 
 from warpfit.data.operands.protocols import CPOperand
 from warpfit.solvers import subspace
@@ -18,6 +19,7 @@ from warpfit.solvers.als.state import State
 from warpfit.solvers.als.sweeps import bytes_needed
 from warpfit.solvers.als.warm_up import warmed_up
 from warpfit.solvers.driver import Driver
+from warpfit.solvers.mixed_precision import FINISHING_STEPS, checking_type, rough_copy
 
 
 def _bytes_to_start(operand: CPOperand, rank: int, init: Start | str, settings: Settings) -> int:
@@ -49,6 +51,19 @@ def _starts(
         yield admit(Start(weights, factors))
 
 
+def completed(
+    operand: CPOperand, fits: list[State], settings: Settings, driver: Driver
+) -> list[State]:
+    """The best of `fits`, which is the first, gets what float32 has left undone."""
+    best, *others = fits
+    if best.factors[0].dtype != operand.dtype:
+        (method := Als(operand, settings, iter(()), 1)).take_up(best)
+        return [driver.go_on(method, FINISHING_STEPS), *map(State.in_float64, others)]
+    if checking_type(operand) != torch.float64:
+        best.measure_in_float64(operand)
+    return fits
+
+
 def search(
     operand: CPOperand,
     rank: int,
@@ -59,22 +74,28 @@ def search(
     driver: Driver,
 ) -> tuple[list[State], float]:
     """The fits with the best first, and the ridge that they were fitted under."""
-    starts, unused = partial(_starts, operand, rank, init, settings), deepcopy(rng)
+    is_given, rough = isinstance(init, Start), None
+    if not (is_given or driver.has_checkpoint):
+        rough = rough_copy(
+            operand, least_workspace(operand, rank, init, settings), settings.max_iter
+        )
+    swept, stage = (rough, settings.rough) if rough else (operand, settings)
+    starts, unused = partial(_starts, swept, rank, init, settings), deepcopy(rng)
 
-    def fitted(starts: Iterator[Start], ridge: float) -> tuple[list[State], float]:
-        method = Als(operand, replace(settings, ridge=ridge), starts, n_init)
+    def fitted(starts: Iterator[Start], ridge: float) -> list[State]:
+        method = Als(swept, replace(stage, ridge=ridge), starts, n_init)
         method.plan(rank)
-        operand.budget.require(_bytes_to_start(operand, rank, init, settings), "Use init='random'")
-        return driver.fit(method, saved), ridge
+        swept.budget.require(_bytes_to_start(swept, rank, init, settings), "Use init='random'")
+        return driver.fit(method, saved)
 
     saved = driver.checkpoint.resumed(operand)
     # A checkpoint with no ridge in it is of a release that never chose one.
-    keeps_ridge = isinstance(init, Start) or not settings.tol or (saved and "ridge" not in saved)
-    fits, ridge = fitted(starts(rng), saved.get("ridge", settings.ridge))
-    if keeps_ridge or ridge or driver.interrupted:
-        return fits, ridge
-    if (safer := ridge_start(operand, fits[0], settings)) is None:
-        return fits, ridge
-    start, ridge = safer
-    del fits  # their memory may be needed
-    return fitted(chain([start], islice(starts(unused), 1, None)), ridge)
+    keeps_ridge = is_given or not settings.tol or (saved and "ridge" not in saved)
+    fits = fitted(starts(rng), ridge := saved.get("ridge", settings.ridge))
+    if not (keeps_ridge or ridge or driver.interrupted) and (
+        safer := ridge_start(swept, fits[0], settings)
+    ):
+        start, ridge = safer
+        del fits  # their memory may be needed
+        fits = fitted(chain([start], islice(starts(unused), 1, None)), ridge)
+    return completed(operand, fits, replace(settings, ridge=ridge), driver), ridge

@@ -11,6 +11,7 @@ from torch import Tensor
 from warpfit.data.operands.protocols import CPOperand
 from warpfit.solvers.als.start import Start
 from warpfit.solvers.als.trace import Trace
+from warpfit.solvers.mixed_precision import checking_type
 
 
 @dataclass
@@ -79,13 +80,22 @@ class State:
     def on_host(self) -> "State":
         return State(self.weights.cpu(), [factor.cpu() for factor in self.factors], self.traces)
 
+    def in_float64(self) -> "State":
+        return self.with_factors([factor.double().contiguous() for factor in self.factors])
+
+    def measure_in_float64(self, operand: CPOperand) -> None:
+        """Anchor the first model's loss, which may have been taken in float32."""
+        residual = operand.squared_residual(self.weights[0], [f[0] for f in self.factors])
+        self.traces[0].anchor(residual / (operand.squared_norm or 1) + self.traces[0].penalties[-1])
+
     def measure(
         self, operands: list[CPOperand], models: list[int], ridge: float
     ) -> dict[int, float]:
         """The losses of some models, from the cells. Those of one operand share a pass over it."""
         losses = {}
         for operand, sharing in groupby(models, operands.__getitem__):
-            parts = {m: (self.weights[m], [factor[m] for factor in self.factors]) for m in sharing}
+            weights = self.weights.to(checking_type(operand))
+            parts = {m: (weights[m], [factor[m] for factor in self.factors]) for m in sharing}
             for model, loss in zip(
                 parts, operand.squared_residuals([*parts.values()]), strict=True
             ):

@@ -6,8 +6,9 @@ from warpfit.data.operands.protocols import NmfOperand
 from warpfit.ops import nmf_update
 from warpfit.ops.nnls import SETTLED
 from warpfit.runtime.cuda.graph import Graphs
-from warpfit.solvers.driver import Driver, Method, Step
+from warpfit.solvers.driver import Driver, Method, Status, Step
 from warpfit.solvers.loadings import solve_rows
+from warpfit.solvers.mixed_precision import FINISHING_STEPS
 from warpfit.solvers.nmf.fit import Fitted
 from warpfit.solvers.nmf.problem import Problem, Settings
 from warpfit.solvers.nmf.steps import bytes_needed, multiplicative_rule
@@ -49,10 +50,10 @@ class _MultiplicativeUsages(Method[Fitted]):
 
     title, check_interval = "NMF usages", CHECK_INTERVAL
 
-    def __init__(self, problem: Problem, h: Tensor) -> None:
+    def __init__(self, problem: Problem, h: Tensor, w: Tensor) -> None:
         self._problem, self._h, self.max_iter = problem, h[None], problem.settings.max_iter
         self._rule = multiplicative_rule(problem, 0)
-        self._w = problem.operand.shards.own(_multiplicative_start(problem, h), 0)[None]
+        self._w = problem.operand.shards.own(w, 0)[None]
 
     def stepper(self, graphs: Graphs) -> Step:
         problem, operand, w, h = self._problem, self._problem.operand.local, self._w, self._h
@@ -89,7 +90,18 @@ def usages(problem: Problem, h: Tensor, progress: bool | None) -> Fitted:
         settled = max((settings.tol / 100) ** 2, SETTLED)
         return Fitted(0, [_least_squares(problem, h, *problem.penalties(0), settled), h], 1, True)
     driver = Driver(progress, group=problem.operand.shards.group)
-    return driver.fit(_MultiplicativeUsages(problem, h))[0]
+    rough = problem.rough(bytes_needed(problem.operand, len(h), 1, settings))
+    swept, swept_h = (rough, h.float()) if rough else (problem, h)
+    method = _MultiplicativeUsages(swept, swept_h, _multiplicative_start(swept, swept_h))
+    (fitted,) = driver.fit(method)
+    if rough is None:
+        return fitted
+    method = _MultiplicativeUsages(problem, h, fitted.factors[0].double())
+    method.n_iter, method.statuses = fitted.n_iter, [Status()]
+    if is_settled := fitted.converged and rough.settings.tol == settings.tol:
+        method.max_iter = fitted.n_iter + FINISHING_STEPS
+    final = driver.go_on(method, 0)
+    return final._replace(converged=is_settled or final.converged)
 
 
 def polished(problem: Problem, fitted: Fitted, progress: bool | None) -> tuple[list[Tensor], float]:

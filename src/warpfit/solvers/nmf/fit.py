@@ -12,6 +12,7 @@ from torch import Tensor
 
 from warpfit.runtime.cuda.graph import Graphs
 from warpfit.solvers.driver import Method, Status, Step
+from warpfit.solvers.mixed_precision import checking_type
 from warpfit.solvers.nmf import compiled
 from warpfit.solvers.nmf.problem import Problem
 from warpfit.solvers.nmf.start import first_start, random_starts
@@ -108,10 +109,21 @@ class Nmf(Method[Fitted]):
         for status, converged in zip(self.statuses, met.tolist(), strict=True):
             status.converged = converged
 
+    def _result(self, factors: list[Tensor], model: int) -> list[Tensor]:
+        return tidied(self._problem, self._operand.shards.joined(factors))
+
+    def take_up(self, rough: Fitted, measures: np.ndarray) -> None:
+        """Go on with one model of the rough problem, whose stopping rule had these `measures`."""
+        self._values = [factor.double()[None].contiguous() for factor in rough.factors]
+        self._numbers, self._order = np.array([rough.number]), np.arange(self._rank)
+        self._measures, self.n_iter, self.statuses = measures, rough.n_iter, [Status()]
+        self._stopping.taken_up_at = rough.n_iter
+
     def finish(self, models: list[int]) -> Iterator[Fitted]:
         for model in models:
-            factors = [factor[model, self._order.argsort()] for factor in self._values]
-            factors = tidied(self._problem, self._operand.shards.joined(factors))
+            factors = self._result(
+                [factor[model, self._order.argsort()] for factor in self._values], model
+            )
             if not all(factor.isfinite().all() for factor in factors):
                 raise ValueError(
                     "the fit overflowed. Use dtype='float64', a beta_loss nearer to 1, or a start "
@@ -121,7 +133,8 @@ class Nmf(Method[Fitted]):
             yield Fitted(int(self._numbers[model]), factors, self.n_iter, converged)
 
     def loss(self, model: Fitted) -> float:
-        return self._problem.objective(model.factors, self._problem.divergence(model.factors))
+        divergence = self._problem.divergence(model.factors, checking_type(self._operand))
+        return self._problem.objective(model.factors, divergence)
 
     def keep(self, models: list[int]) -> None:
         self._values, self._numbers = [f[models] for f in self._values], self._numbers[models]

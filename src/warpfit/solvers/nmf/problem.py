@@ -1,7 +1,8 @@
 """The data and the options of a fit, in units where the data is near 1."""
 
 import math
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,7 +13,10 @@ from warpfit.data.inputs.arrays import times_power_of_two
 from warpfit.data.inputs.work import likely_sweeps
 from warpfit.data.operands.protocols import NmfOperand
 from warpfit.ops.divergence import Divergence
+from warpfit.solvers.mixed_precision import rough_copy, rough_limits
 
+_LEAST_ROUGH_FALL = 1e-7  # of the error, that float32 can tell from rounding
+_ROUGH_ROUNDINGS = 16  # a gradient may never fall below 5 or 6, and float32 must give way
 _MOST_PENALTY = 1e20  # in these units it leaves nothing, and is still far from overflow
 
 
@@ -45,6 +49,8 @@ class Problem:
     So floors and the range of float32 suit data of any scale. A given `h` sets the unit of H.
     """
 
+    roundings = 4  # of its terms, at which a gradient counts as zero
+
     def __init__(self, operand: NmfOperand, settings: Settings, h: Tensor | None = None) -> None:
         self.operand, self.settings = operand, settings
         if settings.beta <= 0 and operand.extremes[0] == 0:
@@ -61,6 +67,23 @@ class Problem:
         self.exponent = operand.exponent + own
         h_exponent = self.exponent // 2 if h is None else math.frexp(float(h.max()))[1]
         self.exponents = (self.exponent - h_exponent, h_exponent)
+
+    def rough(self, workspace: int) -> "Problem | None":
+        """The same in float32, as `rough_copy` allows. Other losses need float64's range."""
+        settings = self.settings
+        operand = (
+            rough_copy(self.operand, workspace, settings.max_iter)
+            if 1 <= settings.beta <= 2
+            else None
+        )
+        if operand is None:
+            return None
+        max_iter, tol = rough_limits(settings.max_iter, settings.tol)
+        tol = tol if settings.solver == "cd" else max(tol, _LEAST_ROUGH_FALL)
+        problem = copy(self)
+        problem.roundings = _ROUGH_ROUNDINGS
+        problem.operand, problem.settings = operand, replace(settings, max_iter=max_iter, tol=tol)
+        return problem
 
     def in_own_units(self, factor: Tensor, mode: int) -> Tensor:
         scaled = times_power_of_two(factor.to(torch.float64, copy=True), -self.exponents[mode])
@@ -102,18 +125,19 @@ class Problem:
         """The root of twice the divergence of each model `(models, rank, size)`."""
         return np.sqrt(2 * self.operand.divergence(values, self.loss).numpy(force=True).clip(0))
 
-    def _squared_residual(self, factors: list[Tensor]) -> float:
+    def _squared_residual(self, factors: list[Tensor], dtype: torch.dtype = torch.float64) -> float:
         """In the operand's units."""
         weight = 1 / self.loss.scale
-        weights = factors[0].new_full(factors[0].shape[:1], weight, dtype=torch.float64)
+        weights = factors[0].new_full(factors[0].shape[:1], weight, dtype=dtype)
         return self.operand.squared_residual(weights, factors)
 
     def rel_error(self, factors: list[Tensor]) -> float:
         return math.sqrt(self._squared_residual(factors) / (self.operand.squared_norm or 1))
 
-    def divergence(self, factors: list[Tensor]) -> float:
+    def divergence(self, factors: list[Tensor], dtype: torch.dtype = torch.float64) -> float:
+        """`dtype` is that of `squared_residual`."""
         if self.loss.beta == 2:
-            return self._squared_residual(factors) * self.loss.scale**2 / 2
+            return self._squared_residual(factors, dtype) * self.loss.scale**2 / 2
         return max(float(self.operand.divergence([f[None] for f in factors], self.loss)), 0)
 
     def error(self, divergence: float) -> float:

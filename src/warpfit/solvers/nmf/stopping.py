@@ -23,6 +23,7 @@ class Stopping:
     def __init__(self, problem: Problem) -> None:
         self._tol, self._descends = problem.settings.tol, problem.settings.solver == "cd"
         self._problem = problem
+        self.taken_up_at = 0  # the iterations that another problem has made
         self._last_check = torch.cuda.Event() if is_gpu(problem.operand.device) else None
 
     def errors_before(self, steps: Steps) -> np.ndarray:
@@ -43,8 +44,8 @@ class Stopping:
             return np.zeros(len(first), bool)
         if self._descends:
             gradient, products = steps.gradient_norms()
-            floor = 4 * self._problem.operand.noise * products  # what rounding alone would leave
+            floor = self._problem.roundings * self._problem.operand.noise * products
             return (gradient <= np.maximum(self._tol * first, floor)) & steps.has_iterated
         before, last[:] = last.copy(), self._problem.errors(steps.values)
-        interval = (done - 1) % CHECK_INTERVAL + 1  # the last may be short
+        interval = min((done - 1) % CHECK_INTERVAL + 1, done - self.taken_up_at)  # it may be short
         return abs(before - last) <= self._tol * first * interval / CHECK_INTERVAL

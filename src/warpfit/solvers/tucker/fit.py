@@ -10,7 +10,7 @@ from typing import Any
 from warpfit.data.operands.protocols import TtmOperand
 from warpfit.runtime.cuda.graph import Graphs
 from warpfit.solvers.driver import Method, Status, Step
-from warpfit.solvers.tucker.sweeps import Sweeper, SweepResult, sweeps
+from warpfit.solvers.tucker.sweeps import Sweeper, SweepResult, for_checks, sweeps
 
 _QUIET_INTERVAL = 6  # sweeps between waits for the device, where there is no stopping test
 
@@ -45,6 +45,10 @@ class Tucker(Method[LossHistory]):
     def start(self, numbers: range) -> None:
         self._set_wave(LossHistory())
 
+    def take_up(self, rough: LossHistory) -> None:
+        """Go on from a fit of a rough copy. The sweeper must have been made from its model."""
+        self._set_wave(LossHistory(rough.falls, rough.loss))
+
     def _set_wave(self, history: LossHistory) -> None:
         self._history, self.statuses, self.n_iter = history, [history], len(history.falls)
 
@@ -61,7 +65,8 @@ class Tucker(Method[LossHistory]):
         # That difference of norms is too blurred once the loss is small.
         if operand.missing or (self._loss_matters and loss < max(100 * operand.noise, 1e-9)):
             if residual is None:
-                residual = operand.tucker_residual(self._sweeper.core, self._sweeper.factors)
+                model = for_checks(operand, self._sweeper.core, self._sweeper.factors)
+                residual = operand.tucker_residual(*model)
             loss = float(residual) / whole
             if (measured := history.measured) is not None:
                 history.falls[-1] = measured - loss
