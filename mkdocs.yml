@@ -59,11 +59,12 @@ nav:
           - nmf.md
           - rank.md
           - genes.md
-      - Data and files:
+      - Data, files and machines:
           - data.md
           - large.md
           - files.md
           - command.md
+          - platforms.md
       - Networks and other estimators:
           - networks.md
           - pretraining.md

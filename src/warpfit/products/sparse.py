@@ -112,7 +112,7 @@ def spgemm(
     do, or from 2³¹ entries on, though SciPy's `csr_matrix` narrows them where it can. Zeros in the
     DIA format are not entries. No input is changed.
 
-    NVIDIA GPUs from Ampere on run CUDA kernels, and a CPU runs compiled loops on
+    NVIDIA GPUs from Ampere on and AMD's run warpfit's kernels, and a CPU runs compiled loops on
     `torch.get_num_threads()` threads. The first call for each type compiles them, which takes some
     seconds, and they are kept on disk. Other GPUs expand and sort all products in plain PyTorch.
 

@@ -93,7 +93,8 @@ class SemiSupervisedNMF(BaseNMF):
         random. The one with the lowest loss is kept.
     dtype : {"float32", "float64"}, default=None
         The type of the arithmetic and of the result. None takes float64 for float64 data and
-        for integers beyond 65,536, and otherwise float32, which is about twice as fast.
+        for integers beyond 65,536, and otherwise float32. That is about twice as fast on a CPU
+        or a data-centre GPU, and gains far more on an RTX card.
     precision : {"highest", "high", "fast"}, default="highest"
         The accuracy of float32 products on a GPU. "highest" is that of float32, and "high" is
         the same here. "fast" rounds products to about 1e-3, so the error stalls near that.

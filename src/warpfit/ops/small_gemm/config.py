@@ -54,7 +54,9 @@ def _vendor_is_faster(
 ) -> bool:
     """cuBLAS has the float64 tensor cores of data-centre GPUs, if it needs no copy."""
     plain = len(c.shape) == 3 and all(lines_of(x).step == 1 for x in (a, b, c))
-    wide = dtype in (torch.float64, torch.complex128) and spec.slowdown(8) == 1
+    wide = (
+        dtype in (torch.float64, torch.complex128) and spec.tensor_cores and spec.slowdown(8) == 1
+    )
     return plain and wide and math.prod(_sizes(a, b)) >= 28**3
 
 
