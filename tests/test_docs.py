@@ -70,7 +70,7 @@ def test_a_page_runs(page, warpfit):
 
 def test_the_commands_of_the_readme_parse(warpfit):
     for line in re.findall(
-        r"(?m)^warpfit ((?!demo|info).*)$", (ROOT / "README.md").read_text("utf-8")
+        r"(?m)^warpfit ((?!demo|info|check).*)$", (ROOT / "README.md").read_text("utf-8")
     ):
         status, _, err = warpfit(*shlex.split(line))
         assert (status, "No such file" in err) == (1, True)

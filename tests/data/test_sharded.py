@@ -11,7 +11,7 @@ from tests.large import MATRIX, SEEN, X, torchrun
 
 
 @pytest.mark.parametrize(
-    ("processes", "device", "backend"),
+    ("processes", "kind", "backend"),
     [
         (2, "cpu", "gloo"),
         (3, "cpu", "gloo"),
@@ -19,8 +19,8 @@ from tests.large import MATRIX, SEEN, X, torchrun
         pytest.param(2, "cuda", "gloo", marks=pytest.mark.gpu),
     ],
 )
-def test_the_checks_of_every_process_pass(processes, device, backend, tmp_path):
-    job = torchrun(processes, "-m", "tests.sharded", device, backend, tmp_path)
+def test_the_checks_of_every_process_pass(processes, kind, backend, tmp_path):
+    job = torchrun(processes, "-m", "tests.sharded", kind, backend, tmp_path)
     assert job.returncode == 0, job.stderr[-6000:]
     assert "process 0 passed" in job.stdout
 

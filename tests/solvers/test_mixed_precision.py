@@ -158,9 +158,41 @@ def test_a_callback_sees_one_fit_and_may_stop_it(fit, slowly):
     assert model.rel_error == pytest.approx(true_error(NOISY + HOLES, model), rel=1e-10)
 
 
+@pytest.mark.parametrize("loud", [1, low_rank(EXACT.shape, 1)], ids=["offset", "component"])
+def test_components_too_faint_for_float32_are_found(loud, slowly, device):
+    x = NOISY + 1e7 * loud
+    model, *_ = slowly(CP, x, rank=4, device=device)
+    assert model.rel_error < 1.01 * CP(x, rank=4, device=device).rel_error
+
+    select = partial(wf.select_rank, ranks=[1, 4], n_init=2, random_state=0, device=device)
+    choice, *_ = slowly(select, x, device=device)
+    assert choice.table.train_error[4] < 1.01 * select(x).table.train_error[4]
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        partial(wf.select_rank, NOISY, [2, 3], n_init=2, n_folds=40, max_iter=5),
+        partial(wf.consensus_nmf, MATRIX, 3, n_init=4, max_iter=5),
+    ],
+    ids=["select_rank", "consensus_nmf"],
+)
+def test_the_copy_never_takes_memory_that_the_job_needs(job, slowly):
+    def fits(limit, run=lambda job, x: job(x)):
+        try:
+            run(lambda _: job(max_memory=int(limit), random_state=0), NOISY)
+        except MemoryError:
+            return False
+        return True
+
+    least = next(limit for limit in 5e4 * 1.1 ** np.arange(100) if fits(limit))
+    assert all(fits(least * factor, slowly) for factor in (1, 1.05, 1.1, 1.2, 1.4, 2, 3))
+
+
 def test_some_fits_stay_in_float64(slowly, tmp_path):
     for x, options in [
         (NOISY * 1e40, {}),
+        (NOISY + 1e6, {}),
         (NOISY, {"init": CP(NOISY)}),
         (NOISY, {"checkpoint": tmp_path / "checkpoint"}),
         (NOISY, {"max_iter": 2}),

@@ -1,10 +1,13 @@
 """`select_rank`: check the arguments, compare the ranks, return the choice and the models."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -25,12 +28,14 @@ from warpfit.runtime.precision import Precision
 from warpfit.solvers.als.folds import Folds
 from warpfit.solvers.als.search import completed, least_workspace
 from warpfit.solvers.als.settings import Settings
+from warpfit.solvers.als.state import State
 from warpfit.solvers.als.updates import updates_for
 from warpfit.solvers.driver import Driver, warn_of_no_convergence
-from warpfit.solvers.mixed_precision import rough_copy
+from warpfit.solvers.mixed_precision import LEAST_ERROR, rough_copy
 
 _MOST_FOLDS = 100
 _MOST_RANKS = 1000
+_Comparison = tuple[pd.DataFrame, dict[int, list[State]]]
 
 
 @dataclass(eq=False, repr=False)
@@ -94,6 +99,34 @@ def _checked_ranks(ranks: Any) -> list[int]:
     if not 0 < len(found) <= _MOST_RANKS:
         raise ValueError(f"ranks must have from 1 to {_MOST_RANKS} ranks")
     return sorted(found)
+
+
+def _cross_validated(
+    whole: DenseOperand,
+    ranks: list[int],
+    n_init: int,
+    n_folds: int,
+    settings: Settings,
+    rng: np.random.Generator,
+    progress: bool | None,
+) -> _Comparison:
+    """On a rough copy, if that pays and fits, and its rounding hides no component."""
+
+    def on(swept: DenseOperand, stage: Settings, rng: np.random.Generator) -> _Comparison:
+        folds = Folds(swept, n_folds, rng)
+        return compared(folds, ranks, rng.integers(2**63, size=n_init).tolist(), stage, progress)
+
+    workspace = least_workspace(whole, ranks[-1], "random", settings)
+    if rough := rough_copy(whole, workspace, settings.max_iter):
+        unused = deepcopy(rng)
+        with suppress(MemoryError):
+            table, fits = on(rough, settings.rough, rng)
+            if table["train_error"].min() >= LEAST_ERROR:
+                return table, fits
+            del fits
+        del rough
+        rng = unused
+    return on(whole, settings, rng)
 
 
 def select_rank(
@@ -284,11 +317,7 @@ def select_rank(
         if whole.missing:
             options.warn_of_unseen_slices(whole, source, range(len(shape)))
             settings = replace(settings, ridge=settings.ridge * whole.missing.observed_share)
-        rough = rough_copy(whole, least_workspace(whole, ranks[-1], "random", settings), max_iter)
-        folds = Folds(rough or whole, n_folds, rng)
-        seeds = rng.integers(2**63, size=n_init).tolist()
-        table, fits = compared(folds, ranks, seeds, settings.rough if rough else settings, progress)
-        del folds, rough
+        table, fits = _cross_validated(whole, ranks, n_init, n_folds, settings, rng, progress)
         fits = {r: completed(whole, fits[r], settings, Driver()) for r in ranks}
         table["train_error"] = [fits[r][0].traces[0].rel_error for r in table.index]
         rank, reason = recommended(table, by_stability=len(sizes) > 2, lowest=is_nmf)

@@ -100,9 +100,9 @@ def _passes_trial(kernel: str, device: torch.device, dtype: torch.dtype) -> bool
 
 
 def spec_on(
-    kernel: str, device: torch.device, dtype: torch.dtype = torch.float64
+    kernel: str, device: torch.device, dtype: torch.dtype | None = None
 ) -> DeviceSpec | None:
-    """The GPU behind `device`, if `kernel` is to run there."""
+    """The GPU behind `device`, if `kernel` is to run there in `dtype`, or in all of its types."""
     spec, forced = devices.spec_of(device), _forced.get()
     if spec is None or forced == "reference":
         return None
@@ -110,8 +110,11 @@ def spec_on(
         if spec.tensor_cores:
             _warn_of_triton(devices.triton_obstacle())
         return None
+    if forced or not spec.gfx:
+        return spec
     # No AMD GPU has run the tests, so there a kernel must first agree with its reference.
-    return None if spec.gfx and not (forced or _passes_trial(kernel, device, dtype)) else spec
+    dtypes = (dtype,) if dtype else KERNELS[kernel].dtypes
+    return spec if all(_passes_trial(kernel, device, each) for each in dtypes) else None
 
 
 def spec_for(kernel: str, x: Tensor) -> DeviceSpec | None:

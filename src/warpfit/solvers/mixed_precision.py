@@ -15,25 +15,28 @@ from warpfit.runtime.device import has_slow_float64
 
 FINISHING_STEPS = 2  # in float64, before the first test there
 _LEAST_CELLS = 1 << 17  # a smaller fit waits for its launches, not for arithmetic
+_LEAST_SPREAD = 1e-4  # of the values, over the largest: float32 must tell them apart
 _LEAST_TOL = 1e-10  # even with tol=0, float32 must give way once it gains no more
+LEAST_ERROR = 1e-5  # what is left below this, float32 blurs with its own rounding
 
 
 def rough_copy(operand: Operand, workspace: int, max_iter: int) -> DenseOperand | None:
-    """None unless it pays, and fits beside the `workspace` of one model in float64."""
-    cells = math.prod(operand.shape)
+    """None unless it pays, and fits beside the `workspace` of one model in each type."""
+    cells, (least, peak) = math.prod(operand.shape), operand.extremes
     if not (
         isinstance(operand, DenseOperand)
         and operand.dtype == torch.float64
         and has_slow_float64(operand.device)
         and cells >= _LEAST_CELLS
         and max_iter > FINISHING_STEPS
-        and not exponent_for(operand.extremes[1], torch.float32)
-        and operand.budget.make_room(4 * cells + workspace)
+        and not exponent_for(peak, torch.float32)
+        and peak - least > _LEAST_SPREAD * peak
+        and operand.budget.make_room(4 * cells + 2 * workspace)
     ):
         return None
     rough = operand.in_float32()
     rough.exponent, rough.extremes = operand.exponent, operand.extremes
-    rough.budget = operand.budget.after(4 * cells, "Use dtype='float32'")
+    rough.budget = operand.budget.after(4 * cells + workspace, "Use dtype='float32'")
     return rough
 
 

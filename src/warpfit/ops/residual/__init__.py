@@ -35,12 +35,14 @@ def tucker_residual(
     observed: Observed | None = None,
     filled: Tensor | None = None,
 ) -> Tensor:
-    """For a `core` and `factors (rank, size)` of one type.
+    """For a `core` and float64 `factors (rank, size)`.
 
     `filled`, which is like `x`, takes its cells with the model in the missing ones.
     """
     parts = []
-    for part, left, right in tucker_halves(core, factors, x.shape):
+    # The halves are small, and in float32 PyTorch may have been told to multiply them as TF32.
+    for part, *halves in tucker_halves(core.double(), factors, x.shape):
+        left, right = (half.to(core.dtype) for half in halves)
         groups = [left.new_ones(len(left), 1), left, right]
         view = (1, left.shape[1], right.shape[1])
         out = None if filled is None else filled[part].view(view)

@@ -116,7 +116,7 @@ place(const Problem p) {
     const int turn = take_turn(turns, bin);
     if (bin != NO_BIN) p.order[starts[bin] + turn] = i;
     if (!summing) return;
-    // WARP-bit pointers wrap around if the result needs wider ones. The host then mends them.
+    // 32-bit pointers wrap around if the result needs wider ones. The host then mends them.
     Count total;
     const Count end = before + sum_up_to_thread(outputs, total);
     if (i >= 0) p.c_pointers[i + 1] = end;

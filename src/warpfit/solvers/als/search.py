@@ -19,7 +19,9 @@ from warpfit.solvers.als.state import State
 from warpfit.solvers.als.sweeps import bytes_needed
 from warpfit.solvers.als.warm_up import warmed_up
 from warpfit.solvers.driver import Driver
-from warpfit.solvers.mixed_precision import FINISHING_STEPS, checking_type, rough_copy
+from warpfit.solvers.mixed_precision import FINISHING_STEPS, LEAST_ERROR, checking_type, rough_copy
+
+_EXACT = 1e-12  # a relative error that no other start could much improve on
 
 
 def _bytes_to_start(operand: CPOperand, rank: int, init: Start | str, settings: Settings) -> int:
@@ -59,9 +61,14 @@ def completed(
     if best.factors[0].dtype != operand.dtype:
         (method := Als(operand, settings, iter(()), 1)).take_up(best)
         return [driver.go_on(method, FINISHING_STEPS), *map(State.in_float64, others)]
-    if checking_type(operand) != torch.float64:
+    if operand.shards.group.any(checking_type(operand) != torch.float64):  # their GPUs may differ
         best.measure_in_float64(operand)
     return fits
+
+
+def _is_in_doubt(rough_error: float, fit: State) -> bool:
+    """Whether components were too faint for float32, and float64 could not make up for that."""
+    return rough_error < LEAST_ERROR and fit.traces[0].rel_error > _EXACT
 
 
 def search(
@@ -74,28 +81,44 @@ def search(
     driver: Driver,
 ) -> tuple[list[State], float]:
     """The fits with the best first, and the ridge that they were fitted under."""
-    is_given, rough = isinstance(init, Start), None
-    if not (is_given or driver.has_checkpoint):
-        rough = rough_copy(
-            operand, least_workspace(operand, rank, init, settings), settings.max_iter
-        )
-    swept, stage = (rough, settings.rough) if rough else (operand, settings)
-    starts, unused = partial(_starts, swept, rank, init, settings), deepcopy(rng)
+    is_given, unused = isinstance(init, Start), deepcopy(rng)
+    saved = driver.checkpoint.resumed(operand)
+    # A checkpoint with no ridge in it is of a release that never chose one.
+    keeps_ridge = is_given or not settings.tol or (saved and "ridge" not in saved)
 
-    def fitted(starts: Iterator[Start], ridge: float) -> list[State]:
-        method = Als(swept, replace(stage, ridge=ridge), starts, n_init)
+    def fitted(swept: CPOperand, stage: Settings, starts: Iterator[Start]) -> list[State]:
+        method = Als(swept, stage, starts, n_init)
         method.plan(rank)
         swept.budget.require(_bytes_to_start(swept, rank, init, settings), "Use init='random'")
         return driver.fit(method, saved)
 
-    saved = driver.checkpoint.resumed(operand)
-    # A checkpoint with no ridge in it is of a release that never chose one.
-    keeps_ridge = is_given or not settings.tol or (saved and "ridge" not in saved)
-    fits = fitted(starts(rng), ridge := saved.get("ridge", settings.ridge))
-    if not (keeps_ridge or ridge or driver.interrupted) and (
-        safer := ridge_start(swept, fits[0], settings)
+    def guarded(
+        swept: CPOperand, stage: Settings, rng: np.random.Generator
+    ) -> tuple[list[State], float]:
+        starts, ridge = (
+            partial(_starts, swept, rank, init, settings),
+            saved.get("ridge", stage.ridge),
+        )
+        fits = fitted(swept, replace(stage, ridge=ridge), starts(rng))
+        if not (keeps_ridge or ridge or driver.interrupted) and (
+            safer := ridge_start(swept, fits[0], settings)
+        ):
+            start, ridge = safer
+            del fits  # their memory may be needed
+            others = islice(starts(deepcopy(unused)), 1, None)
+            fits = fitted(swept, replace(stage, ridge=ridge), chain([start], others))
+        return fits, ridge
+
+    workspace = least_workspace(operand, rank, init, settings)
+    if not (is_given or driver.has_checkpoint) and (
+        rough := rough_copy(operand, workspace, settings.max_iter)
     ):
-        start, ridge = safer
-        del fits  # their memory may be needed
-        fits = fitted(chain([start], islice(starts(unused), 1, None)), ridge)
+        fits, ridge = guarded(rough, settings.rough, rng)
+        rough_error = fits[0].traces[0].rel_error
+        fits = completed(operand, fits, replace(settings, ridge=ridge), driver)
+        if driver.interrupted or not _is_in_doubt(rough_error, fits[0]):
+            return fits, ridge
+        del fits, rough
+        rng = deepcopy(unused)
+    fits, ridge = guarded(operand, settings, rng)
     return completed(operand, fits, replace(settings, ridge=ridge), driver), ridge

@@ -10,7 +10,8 @@ from typing import Any
 from warpfit.data.operands.protocols import TtmOperand
 from warpfit.runtime.cuda.graph import Graphs
 from warpfit.solvers.driver import Method, Status, Step
-from warpfit.solvers.tucker.sweeps import Sweeper, SweepResult, for_checks, sweeps
+from warpfit.solvers.mixed_precision import checking_type
+from warpfit.solvers.tucker.sweeps import Sweeper, SweepResult, sweeps
 
 _QUIET_INTERVAL = 6  # sweeps between waits for the device, where there is no stopping test
 
@@ -65,8 +66,8 @@ class Tucker(Method[LossHistory]):
         # That difference of norms is too blurred once the loss is small.
         if operand.missing or (self._loss_matters and loss < max(100 * operand.noise, 1e-9)):
             if residual is None:
-                model = for_checks(operand, self._sweeper.core, self._sweeper.factors)
-                residual = operand.tucker_residual(*model)
+                core = self._sweeper.core.to(checking_type(operand))
+                residual = operand.tucker_residual(core, self._sweeper.factors)
             loss = float(residual) / whole
             if (measured := history.measured) is not None:
                 history.falls[-1] = measured - loss

@@ -11,7 +11,6 @@ from torch import Tensor
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.masked import MaskedOperand
 from warpfit.data.operands.protocols import TtmOperand
-from warpfit.ops.multilinear import Matrices, converted
 from warpfit.ops.row_step.config import LARGEST_RANK, is_long
 from warpfit.runtime.cuda.graph import Graphs
 from warpfit.solvers.mixed_precision import checking_type
@@ -41,18 +40,12 @@ def bytes_needed(operand: TtmOperand, ranks: Sequence[int | None]) -> int:
     return operand.chain_workspace(ranks) + (16 + operand.dtype.itemsize) * chain + small
 
 
-def for_checks(operand: TtmOperand, core: Tensor, factors: Matrices) -> tuple[Tensor, Matrices]:
-    """A model in the type for filling missing cells, and for the stopping test."""
-    dtype = checking_type(operand)
-    return core.to(dtype), converted(factors, dtype)
-
-
 def _plain(operand: TtmOperand, filled: TtmOperand, sweeper: Sweeper) -> Iterator[SweepResult]:
     while operand.missing is None:
         yield from (SweepResult(shares, None) for shares in sweeper.sweeps(operand, _RUN))
     while True:
         (shares,) = sweeper.sweeps(filled, 1)
-        model = for_checks(operand, sweeper.core, sweeper.factors)
+        model = sweeper.core.to(checking_type(operand)), sweeper.factors
         if isinstance(operand, MaskedOperand):
             filled, residual = operand.refilled(*model)
             yield SweepResult(shares, residual)
@@ -68,7 +61,8 @@ def _replayed(
     core = sweeper.core.clone(memory_format=torch.contiguous_format)
     factors = [factor if factor is None else factor.clone() for factor in sweeper.factors]
     masked = operand if isinstance(operand, MaskedOperand) else None
-    filled = operand if masked is None else masked.filled(*for_checks(operand, core, factors))
+    dtype = checking_type(operand)
+    filled = operand if masked is None else masked.filled(core.to(dtype), factors)
     shares, residual = core.new_empty(len(factors), 2), core.new_empty(())
 
     def step() -> None:
@@ -80,7 +74,7 @@ def _replayed(
                 kept.copy_(new)
         sweeper.core, sweeper.factors = core, [*factors]
         if masked is not None:
-            residual.copy_(masked.refilled(*for_checks(operand, core, factors))[1])
+            residual.copy_(masked.refilled(core.to(dtype), factors)[1])
 
     replay = graphs.replay(step, operand.device, capture=True, workspace=workspace)
     while True:
