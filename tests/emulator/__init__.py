@@ -43,12 +43,8 @@ EMULATED = {
 
 _KERNEL_FLAGS = [
     *("-Og", "-g1", "-fno-strict-aliasing", "-fvisibility=hidden", "-fno-gnu-unique"),
-    *(
-        "-nostartfiles",
-        "-nodefaultlibs",
-        "-lm",
-        "-lgcc",
-    ),  # so that all its variables are shared memory
+    # With no start-up code or libraries, all of its variables are shared memory.
+    *("-nostartfiles", "-nodefaultlibs", "-lm", "-lgcc"),
     "-fsanitize=bounds,alignment,shift-exponent",
 ]
 if SANITIZED:
@@ -90,11 +86,9 @@ _sources = {}  # by the address of a kernel
 
 @cache
 def _compile(module):
-    macros = {"WAVEFRONT": module.spec.warp, **module.macros}
-    text = "".join(f"#define {name} {value}\n" for name, value in macros.items())
     # The one declaration that no macro can turn into C++.
     dynamic = r"extern __shared__ (\w+) (\w+)\[\];", r"\1* const \2 = (\1*)dynamic_shared;"
-    text += '#include "device.h"\n' + re.sub(*dynamic, module.text)
+    text = hip.definitions(module) + '#include "device.h"\n' + re.sub(*dynamic, module.text)
     for bounds, name in re.findall(r"__global__ void(?: __launch_bounds__\((.*)\))?\n(\w+)", text):
         text += f"EXPORT_KERNEL({name}, {bounds or 1024})\n"
     return _built(text, *_KERNEL_FLAGS, str(_scheduler()))

@@ -70,9 +70,8 @@ class MaskedOperand(Incomplete, DenseOperand):
 
     def _goes_by_marks(self, rank: int) -> bool:
         if self.device.type != "cpu":
-            return spec_on("row_grams", self.device) is not None and config.applies(
-                self.shape, rank
-            )
+            has_kernel = spec_on("row_grams", self.device) is not None
+            return has_kernel and config.applies(self.shape, rank)
         repeats = math.prod(self._x.shape[axis] for axis in self._constant_axes)
         return _CELLS_A_MARK * min(self.observed_share, 1 - self.observed_share) <= repeats
 

@@ -12,9 +12,8 @@ def core_step(core: Tensor, gradient: Tensor, normals: Matrices) -> Tensor:
 
     The normal matrices have no negative entry.
     """
-    if (spec := spec_on("core_step", core.device)) is None or not config.suits_one_block(
-        core.shape
-    ):
+    spec = spec_on("core_step", core.device)
+    if spec is None or not config.suits_one_block(core.shape):
         return reference.core_step(core, gradient, normals)
     from warpfit.ops.core_step import gpu
 

@@ -24,9 +24,8 @@ def sparse_mttkrp(
     `factors` are `(their size, columns)`. Unless the rows rise, a GPU adds with atomics.
     """
     if len(values) and values.dtype in KERNEL_DTYPES and factors[0].shape[1]:
-        if (spec := spec_for("sparse_mttkrp", values)) is not None and len(
-            factors
-        ) <= config.MOST_FACTORS:
+        spec = spec_for("sparse_mttkrp", values)
+        if spec is not None and len(factors) <= config.MOST_FACTORS:
             from warpfit.ops.sparse_mttkrp import gpu
 
             return gpu.sparse_mttkrp(rows, indices, values, factors, size, rows_rise, spec)

@@ -49,7 +49,7 @@ def ttm(
         plan = config.plan_float32(
             x.shape, columns, aligned, precision, bool(peak), spec, mask is not None
         )
-        out = float32.ttm(x, matrix, parts(plan), peak or 0, plan, observed, spec)
+        out = float32.ttm(x, matrix, parts(plan), peak or 0, plan, observed)
     else:
         from warpfit.ops.ttm import float64
 

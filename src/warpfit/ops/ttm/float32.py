@@ -9,7 +9,6 @@ from warpfit.ops.sums import add_parts
 from warpfit.ops.tiling import WARP, ceil_div, padded_shared_memory
 from warpfit.ops.ttm.config import Float32Plan
 from warpfit.runtime.cuda import rtc
-from warpfit.runtime.device import DeviceSpec
 
 _SOURCE = Path(__file__).with_name("float32.cu")
 
@@ -47,7 +46,6 @@ def ttm(
     peak: float,
     plan: Float32Plan,
     observed: Observed | None,
-    spec: DeviceSpec,
 ) -> Tensor:
     """`out` takes the splits, whose sum is returned."""
     before, depth, after = x.shape
@@ -76,7 +74,7 @@ def ttm(
         *(x, 0 if mask is None else mask, packed, out),
         *(before * after, columns, depth, after, out_after, plan.steps),
         *(x_scale, 1 / (x_scale * matrix_scale)),
-        shared=padded_shared_memory(plan.shared_memory, blocks * splits, spec),
+        shared=padded_shared_memory(plan.shared_memory, blocks * splits, plan.spec),
         pdl=True,
     )
     return add_parts(out, plan.spec)

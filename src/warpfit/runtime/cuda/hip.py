@@ -56,10 +56,15 @@ def _compile(name: str, text: str, options: list[str]) -> bytes:
         compiler.hiprtcDestroyProgram(byref(program))
 
 
+def definitions(module: "Module") -> str:
+    """The lines that go before a module's text."""
+    macros = {"WAVEFRONT": module.spec.warp, **module.macros}
+    return "".join(f"#define {name} {value}\n" for name, value in macros.items())
+
+
 @cache
 def compile_module(module: "Module") -> bytes:
-    macros = {"WAVEFRONT": module.spec.warp, **module.macros}
-    text = "".join(f"#define {name} {value}\n" for name, value in macros.items()) + module.text
+    text = definitions(module) + module.text
     options = [f"--offload-arch={module.spec.gfx}", *_OPTIONS]
     key = hashlib.sha256(repr((torch.version.hip, options, text)).encode()).hexdigest()
     kept = user_cache() / "warpfit" / "hip" / key

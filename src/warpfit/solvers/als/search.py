@@ -95,10 +95,9 @@ def search(
     def guarded(
         swept: CPOperand, stage: Settings, rng: np.random.Generator
     ) -> tuple[list[State], float]:
-        starts, ridge = (
-            partial(_starts, swept, rank, init, settings),
-            saved.get("ridge", stage.ridge),
-        )
+        """The fits, or those under a ridge if the best runs away."""
+        starts = partial(_starts, swept, rank, init, settings)
+        ridge = saved.get("ridge", stage.ridge)
         fits = fitted(swept, replace(stage, ridge=ridge), starts(rng))
         if not (keeps_ridge or ridge or driver.interrupted) and (
             safer := ridge_start(swept, fits[0], settings)

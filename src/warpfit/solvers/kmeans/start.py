@@ -47,10 +47,7 @@ def plus_plus(x: Points, weights: Tensor | None, count: int, rng: np.random.Rand
         torch.index_select(squares, 0, best, out=closest[None])
         chosen.index_copy_(0, turn.add_(1), candidates.index_select(0, best))
 
-    capture, workspace = (
-        can_capture(x.values.device) and count >= _LEAST_TO_CAPTURE,
-        16 * trials * len(x),
-    )
+    capture, workspace = can_capture(device) and count >= _LEAST_TO_CAPTURE, 16 * trials * len(x)
     with Graphs() as graphs:
         replay = graphs.replay(step, device, capture=capture, workspace=workspace)
         for done in range(1, count):

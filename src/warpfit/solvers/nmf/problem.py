@@ -71,12 +71,9 @@ class Problem:
     def rough(self, workspace: int) -> "Problem | None":
         """The same in float32, as `rough_copy` allows. Other losses need float64's range."""
         settings = self.settings
-        operand = (
-            rough_copy(self.operand, workspace, settings.max_iter)
-            if 1 <= settings.beta <= 2
-            else None
-        )
-        if operand is None:
+        if not 1 <= settings.beta <= 2:
+            return None
+        if (operand := rough_copy(self.operand, workspace, settings.max_iter)) is None:
             return None
         max_iter, tol = rough_limits(settings.max_iter, settings.tol)
         tol = tol if settings.solver == "cd" else max(tol, _LEAST_ROUGH_FALL)
