@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -116,7 +117,7 @@ def _cross_validated(
         folds = Folds(swept, n_folds, rng)
         return compared(folds, ranks, rng.integers(2**63, size=n_init).tolist(), stage, progress)
 
-    workspace = least_workspace(whole, ranks[-1], "random", settings)
+    workspace = partial(least_workspace, whole, ranks[-1], "random", settings)
     if rough := rough_copy(whole, workspace, settings.max_iter):
         unused = deepcopy(rng)
         with suppress(MemoryError):

@@ -248,7 +248,7 @@ def tucker(
             _require_room(operand, ranks, source.home)
         rough = None
         if isinstance(init, str) and not driver.has_checkpoint and (rel_error or 1) > _ROUGH_ERROR:
-            rough = rough_copy(operand, workspace(operand), max_iter)
+            rough = rough_copy(operand, partial(workspace, operand), max_iter)
         swept, limits = (
             (rough, rough_limits(max_iter, tol)) if rough else (operand, (max_iter, tol))
         )

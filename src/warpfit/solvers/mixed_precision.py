@@ -5,6 +5,7 @@ on in float64 until it converges again. A float32 fit checks its error in float3
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -20,7 +21,9 @@ _LEAST_TOL = 1e-10  # even with tol=0, float32 must give way once it gains no mo
 LEAST_ERROR = 1e-5  # what is left below this, float32 blurs with its own rounding
 
 
-def rough_copy(operand: Operand, workspace: int, max_iter: int) -> DenseOperand | None:
+def rough_copy(
+    operand: Operand, workspace: Callable[[], int], max_iter: int
+) -> DenseOperand | None:
     """None unless it pays, and fits beside the `workspace` of one model in each type."""
     cells, (least, peak) = math.prod(operand.shape), operand.extremes
     if not (
@@ -31,12 +34,12 @@ def rough_copy(operand: Operand, workspace: int, max_iter: int) -> DenseOperand 
         and max_iter > FINISHING_STEPS
         and not exponent_for(peak, torch.float32)
         and peak - least > _LEAST_SPREAD * peak
-        and operand.budget.make_room(4 * cells + 2 * workspace)
+        and operand.budget.make_room(4 * cells + 2 * (needed := workspace()))
     ):
         return None
     rough = operand.in_float32()
     rough.exponent, rough.extremes = operand.exponent, operand.extremes
-    rough.budget = operand.budget.after(4 * cells + workspace, "Use dtype='float32'")
+    rough.budget = operand.budget.after(4 * cells + needed, "Use dtype='float32'")
     return rough
 
 

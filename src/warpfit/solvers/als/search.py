@@ -108,7 +108,7 @@ def search(
             fits = fitted(swept, replace(stage, ridge=ridge), chain([start], others))
         return fits, ridge
 
-    workspace = least_workspace(operand, rank, init, settings)
+    workspace = partial(least_workspace, operand, rank, init, settings)
     if not (is_given or driver.has_checkpoint) and (
         rough := rough_copy(operand, workspace, settings.max_iter)
     ):

@@ -1,5 +1,7 @@
 """The best W for a fixed H. Factors are `(rank, size)`, in a problem's units."""
 
+from functools import partial
+
 from torch import Tensor
 
 from warpfit.data.operands.protocols import NmfOperand
@@ -90,7 +92,7 @@ def usages(problem: Problem, h: Tensor, progress: bool | None) -> Fitted:
         settled = max((settings.tol / 100) ** 2, SETTLED)
         return Fitted(0, [_least_squares(problem, h, *problem.penalties(0), settled), h], 1, True)
     driver = Driver(progress, group=problem.operand.shards.group)
-    rough = problem.rough(bytes_needed(problem.operand, len(h), 1, settings))
+    rough = problem.rough(partial(bytes_needed, problem.operand, len(h), 1, settings))
     swept, swept_h = (rough, h.float()) if rough else (problem, h)
     method = _MultiplicativeUsages(swept, swept_h, _multiplicative_start(swept, swept_h))
     (fitted,) = driver.fit(method)

@@ -1,6 +1,7 @@
 """The data and the options of a fit, in units where the data is near 1."""
 
 import math
+from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -68,7 +69,7 @@ class Problem:
         h_exponent = self.exponent // 2 if h is None else math.frexp(float(h.max()))[1]
         self.exponents = (self.exponent - h_exponent, h_exponent)
 
-    def rough(self, workspace: int) -> "Problem | None":
+    def rough(self, workspace: Callable[[], int]) -> "Problem | None":
         """The same in float32, as `rough_copy` allows. Other losses need float64's range."""
         settings = self.settings
         if not 1 <= settings.beta <= 2:

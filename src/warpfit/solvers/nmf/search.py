@@ -1,6 +1,7 @@
 """All the fits of one call. Where float64 is slow, they start in float32."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ def _method(
     driver: Driver,
 ) -> Nmf:
     if isinstance(init, str) and not driver.has_checkpoint:
-        rough = problem.rough(bytes_needed(problem.operand, rank, 1, problem.settings))
+        rough = problem.rough(partial(bytes_needed, problem.operand, rank, 1, problem.settings))
         if rough is not None:
             return _RoughNmf(rough, rank, n_init, init, rng)
     return Nmf(problem, rank, n_init, init, rng)
