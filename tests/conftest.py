@@ -14,6 +14,7 @@ from warpfit.cli import main
 from warpfit.ops.dispatch import forcing
 from warpfit.runtime import device as devices
 from warpfit.runtime.cuda import rtc
+from warpfit.solvers import mixed_precision
 
 DATA = Path(os.environ["WARPFIT_DATA"]).resolve() if "WARPFIT_DATA" in os.environ else None
 
@@ -99,6 +100,12 @@ def _poisoned_outputs(monkeypatch):
         return output.fill_(-1 if output.dtype in (torch.int32, torch.int64) else float("nan"))
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+@pytest.fixture
+def _no_rough_copy(monkeypatch):
+    """For fits that must match sweep by sweep, on a GPU that is slow in float64 too."""
+    monkeypatch.setattr(mixed_precision, "has_slow_float64", lambda device: False)
 
 
 @pytest.fixture

@@ -46,7 +46,9 @@ def without_small_fits():
 
 def python(code, folder, **variables):
     command, env = [sys.executable, "-c", code], os.environ | variables
-    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, check=True)
+    ran = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, check=False)
+    assert ran.returncode == 0, ran.stderr
+    return ran
 
 
 def wide(x):

@@ -225,6 +225,7 @@ def test_the_slabs_lie_along_an_axis_that_is_long_and_quick_to_read():
 
 @pytest.mark.parametrize("command", ["cp -r 3", "tucker -r 3", "nmf -r 3 --transpose"])
 @pytest.mark.parametrize("name", ["large.npy", "large.h5"])
+@pytest.mark.usefixtures("_no_rough_copy")
 def test_the_command_streams_a_file(command, name, warpfit, loads, device):
     x = abs(LARGE.reshape(800, -1) if "nmf" in command else LARGE)
     np.save("large.npy", x)

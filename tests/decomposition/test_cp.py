@@ -107,6 +107,7 @@ def test_one_seed_gives_one_result(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("init", ["svd", "random"])
+@pytest.mark.usefixtures("_no_rough_copy")
 def test_devices_share_their_starts(init):
     x = low_rank((90, 70, 80), 3, noise=0.1)
     options = {"init": init, "random_state": 0, "max_iter": 20, "tol": 0}

@@ -45,7 +45,9 @@ def _asks_afresh():
 def machine(monkeypatch, _asks_afresh):
     """Makes PyTorch see one GPU."""
 
-    def make(capability=(9, 0), gfx="", warp=32, built=ARCHITECTURES, absent=()):
+    def make(
+        capability=(9, 0), gfx="", warp=32, built=ARCHITECTURES, absent=(), allocator="native"
+    ):
         found = SimpleNamespace(name="GPU", multi_processor_count=9, total_memory=1 << 30)
         vars(found).update(
             major=capability[0], minor=capability[1], gcnArchName=gfx, warp_size=warp
@@ -58,6 +60,7 @@ def machine(monkeypatch, _asks_afresh):
             "current_device": 0,
             "get_arch_list": built,
             "get_device_properties": found,
+            "get_allocator_backend": allocator,
         }.items():
             monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
         monkeypatch.setattr(torch.version, "hip", "6.3" if gfx else None)
@@ -105,6 +108,12 @@ def test_other_machines_take_the_references(kind, machine, monkeypatch):
     assert not can_capture(GPU)
     assert devices.has_slow_float64(GPU)
     assert devices.has_bindings(GPU) == (kind in ("T4", "turned off"))
+
+
+def test_another_allocator_keeps_the_kernels_and_has_no_graphs(machine):
+    machine(allocator="cudaMallocAsync")
+    assert usable() == {*KERNELS}
+    assert not can_capture(GPU)
 
 
 def remove_compiler(monkeypatch, folder):
@@ -199,7 +208,7 @@ def test_everything_compiles_with_no_folder_to_keep_it_in(tmp_path, monkeypatch)
 
 
 @pytest.mark.gpu
-def test_graphs_under_the_cuda_malloc_async_allocator():
+def test_fits_under_the_cuda_malloc_async_allocator():
     code = """
 import numpy as np, torch, warpfit as wf
 from tests.helpers import blobs, low_rank
@@ -208,11 +217,13 @@ print(torch.cuda.get_allocator_backend())
 print(wf.cp(x, 3, **gpu).rel_error, wf.tucker(x, 3, tol=0, max_iter=12, **gpu).rel_error)
 print(wf.NMF(3, **gpu).fit(abs(x[0])).reconstruction_err_)
 print(wf.KMeans(9, **gpu).fit(blobs(999)[0]).inertia_)
+print(wf.cp(low_rank((160, 60, 50), noise=0.05), 3, max_memory="3MB", **gpu).rel_error)
 """
     root, allocator = Path(__file__).parents[2], "backend:cudaMallocAsync"
     name, *found = python(code, root, PYTORCH_CUDA_ALLOC_CONF=allocator).stdout.split()
     assert name == "cudaMallocAsync"
-    assert found == python(code, root).stdout.split()[1:]
+    expected = python(code, root).stdout.split()[1:]
+    assert np.array(found, float) == pytest.approx(np.array(expected, float), rel=1e-6)
 
 
 def test_an_apple_tensor_gets_float32_back(monkeypatch):

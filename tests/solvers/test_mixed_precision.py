@@ -169,6 +169,13 @@ def test_components_too_faint_for_float32_are_found(loud, slowly, device):
     assert choice.table.train_error[4] < 1.01 * select(x).table.train_error[4]
 
 
+@pytest.mark.parametrize(("mean", "seed"), [(1e3, 1), (1e3, 3), (1e4, 5), (1e5, 2)])
+def test_the_start_has_components_too_faint_for_a_float32_gram_matrix(mean, seed, slowly, device):
+    signal = low_rank((60, 61, 62), 3, noise=0.01, seed=seed, draw="standard_normal")
+    model, *_ = slowly(CP, signal + mean, rank=4, device=device)
+    assert distance(model.to_dense() - mean, signal) < 0.011
+
+
 @pytest.mark.parametrize(
     "job",
     [

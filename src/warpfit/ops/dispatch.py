@@ -129,4 +129,8 @@ def runs_loops(device: torch.device) -> bool:
 
 def can_capture(device: torch.device) -> bool:
     """Whether steps may be replayed as graphs, which cannot record some of the references."""
-    return devices.has_bindings(device) and spec_on("ttv", device) is not None
+    return (
+        devices.has_bindings(device)
+        and devices.has_graph_pools()
+        and spec_on("ttv", device) is not None
+    )

@@ -105,6 +105,11 @@ def has_bindings(device: torch.device) -> bool:
     return platform_of(device).bindings
 
 
+def has_graph_pools() -> bool:
+    """Whether PyTorch's allocator can keep memory for a CUDA graph. cudaMallocAsync cannot."""
+    return torch.cuda.get_allocator_backend() == "native"
+
+
 def has_slow_float64(device: torch.device) -> bool:
     spec = platform_of(device).spec
     return spec is not None and spec.slowdown(8) > 1

@@ -38,7 +38,7 @@ def rough_copy(
     ):
         return None
     rough = operand.in_float32()
-    rough.exponent, rough.extremes = operand.exponent, operand.extremes
+    rough.original, rough.exponent, rough.extremes = operand, operand.exponent, operand.extremes
     rough.budget = operand.budget.after(4 * cells + needed, "Use dtype='float32'")
     return rough
 

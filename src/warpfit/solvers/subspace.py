@@ -88,4 +88,7 @@ def leading_subspace(operand: SvdOperand, mode: int, count: int) -> Tensor:
                 basis = resolved(*_singular_pairs((image - basis * excess) / scale, cutoff))
     else:
         basis = resolved(*eigenpairs((operand.gram(mode).cpu() - excess.diag()) / scale))
+    # A Gram matrix in float32 loses components a thousand times fainter than the first.
+    if operand.original and len(basis) < min(count, size):
+        return leading_subspace(operand.original, mode, count)
     return basis[:count] * signs(basis[:count])

@@ -72,6 +72,8 @@ class MttkrpOperand(Operand, Protocol):
 class SvdOperand(Operand, Protocol):
     """For starts from the singular vectors of the unfoldings."""
 
+    original: "SvdOperand | None" = None  # the float64 data, if this is a rough copy of it
+
     def ttm_chain(self, matrices: Matrices) -> Tensor:
         """The data multiplied along each mode that has a matrix. Do not write to it."""
 

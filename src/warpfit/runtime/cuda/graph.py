@@ -68,11 +68,9 @@ class Replay:
             # A graph can neither use PyTorch's cached memory nor free it while it is recorded.
             if torch.cuda.mem_get_info(self._device)[0] < 2 * self._workspace + _POOL_ROUNDING:
                 torch.cuda.empty_cache()
-            # Under cudaMallocAsync, a graph's memory is the driver's own, and there are no pools.
-            if torch.cuda.get_allocator_backend() == "native":
-                self._pool = torch.cuda.MemPool()
+            self._pool = torch.cuda.MemPool()
             self._graph = graph = torch.cuda.CUDAGraph()
-            pool = None if self._pool is None else torch.cuda._POOL_HANDLE(self._pool.id)
+            pool = torch.cuda._POOL_HANDLE(self._pool.id)
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 self._step()
