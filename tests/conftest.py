@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from dataclasses import replace
@@ -54,6 +55,11 @@ def pytest_configure(config):
     for index in package.glob("ops/*/__pycache__/*.nbi"):
         if index.stat().st_mtime < changed:
             index.unlink(missing_ok=True)
+
+
+def pytest_collection_finish(session):
+    """Or every full collection of garbage would walk through all of PyTorch, and all the tests."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

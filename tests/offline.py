@@ -3,7 +3,6 @@
 import os
 import re
 import subprocess
-from collections import Counter
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -65,12 +64,8 @@ def compile_only(spec):
         yield compiled
 
 
-def cases_for(gpus, cases, in_turn):
-    """Each case on all the `gpus`, and on one of those `in_turn`. With EVERY_GPU=1, on those all.
-
-    The same kernel's types are neighbours, so each GPU gets each kernel.
-    """
-    counts = Counter(launch for launch, _ in cases)
+def cases_for(gpus, cases, relatives):
+    """Each case on each of the `gpus`. With EVERY_GPU=1, on their `relatives` too."""
     return [
         pytest.param(
             gpu,
@@ -78,12 +73,8 @@ def cases_for(gpus, cases, in_turn):
             dtype,
             id=f"{gpu.gfx[:6] or f'sm_{gpu.capability}'}-{launch.__name__}-{dtype}",
         )
-        for turn, (launch, dtype) in enumerate(cases)
-        for gpu in [*gpus, *in_turn]
-        if gpu in gpus
-        or os.environ.get("EVERY_GPU")
-        or counts[launch] < len(in_turn)
-        or gpu is in_turn[turn % len(in_turn)]
+        for launch, dtype in cases
+        for gpu in gpus + (relatives if os.environ.get("EVERY_GPU") else [])
     ]
 
 

@@ -39,7 +39,7 @@ def test_triton_kernels_in_the_interpreter():
 @pytest.mark.parametrize(
     ("spec", "launch", "dtype"),
     cases_for(
-        [RTX_3060, H100, RTX_5070], launches.PORTABLE + launches.NVIDIA_ONLY, in_turn=[A100, B200]
+        [RTX_3060, H100, RTX_5070], launches.PORTABLE + launches.NVIDIA_ONLY, relatives=[A100, B200]
     ),
 )
 def test_kernels_compile_without_spills(launch, dtype, spec, tmp_path):

@@ -45,7 +45,7 @@ def assert_fits(code, shared, spec):
 
 
 @pytest.mark.parametrize(
-    ("spec", "launch", "dtype"), cases_for([MI50], launches.PORTABLE, in_turn=[MI250, MI300])
+    ("spec", "launch", "dtype"), cases_for([MI50], launches.PORTABLE, relatives=[MI250, MI300])
 )
 def test_kernels_build(spec, launch, dtype):
     with compile_only(spec) as compiled:
