@@ -78,7 +78,7 @@ class Workspace:
         self._numeric = [
             (kernel.entry, min(tasks, kernel.most_blocks))
             for kernel in numeric.row_kernels
-            if (tasks := sum([ceil_div(sizes[i], teams) for i, teams in kernel.teams]))
+            if (tasks := sum([ceil_div(sizes[i], teams) for i, teams in kernel.teams if sizes[i]]))
         ]
         return None if malformed or disorder else outputs
 
