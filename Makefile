@@ -4,20 +4,27 @@ BIN := .venv/bin
 NEWEST := .venv/newest
 OLDEST := .venv/oldest
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+SERIAL := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet
 # The sanitizer must load first, and needs the C++ library with it to follow exceptions.
 SANITIZER = $(wildcard $(foreach name,libasan.so libstdc++.so,$(shell g++ -print-file-name=$(name))))
 SANITIZED = LD_PRELOAD="$(SANITIZER)" ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
 
-.PHONY: test kernels oldest docs wheel demo
+.PHONY: test suite extras kernels oldest docs wheel demo
 
-test: .venv/.installed .venv/.hip docs
+# The extras use one core, so they run beside the suite.
+test: .venv/.installed .venv/.hip
+	$(MAKE) --no-print-directory --jobs 2 extras suite
+
+suite: .venv/.installed .venv/.hip
+	$(PYTEST) -m "not emulated"
+
+extras: .venv/.installed docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(PYTEST) -m "not emulated"
-	$(SANITIZED) $(PYTEST) -m emulated tests/ops tests/products tests/runtime
-	OMP_NUM_THREADS=1 PYTHONPATH=$(NEWEST) $(BIN)/pytest tests/io/test_tables.py tests/data/test_meaning.py
+	$(SANITIZED) $(SERIAL) -m emulated tests/ops tests/products tests/runtime
+	PYTHONPATH=$(NEWEST) $(SERIAL) tests/io/test_tables.py tests/data/test_meaning.py
 
 kernels: .venv/.installed .venv/.hip
 	EVERY_GPU=1 $(PYTEST) tests/ops/test_compiling.py tests/ops/test_hip.py

@@ -29,6 +29,9 @@ def _compile_triton_only(stack, spec, compiled):
         kernel = run(self, *args, warmup=True, **kwargs)
         compiled.append((kernel.asm["cubin"], kernel.metadata.shared))
 
+    # Line numbers and the intermediate files take an eighth of the compiler's time.
+    brief = {"TRITON_DISABLE_LINE_INFO": "1", "TRITON_STORE_BINARY_ONLY": "1"}
+    stack.enter_context(patch.dict(os.environ, brief))
     stack.enter_context(patch.object(triton.runtime.driver, "_active", driver))
     stack.enter_context(patch.object(triton.JITFunction, "run", compile_instead))
 

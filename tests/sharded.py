@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from collections import ChainMap
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache
@@ -46,12 +47,15 @@ def sharded(x, mode=0, cuts=None):
 
 
 @cache
-def alone(name):
-    return fitted(name, device=DEVICE)
+def unsharded_results():
+    """Each process makes some of them."""
+    own = {name: fitted(name, device=DEVICE) for name in [*FITS][RANK::SIZE]}
+    dist.all_gather_object(shares := [None] * SIZE, own)
+    return ChainMap(*shares)
 
 
 def assert_same(name, held, **more):
-    expected = alone(name)
+    expected = unsharded_results()[name]
     assert difference(fitted(name, held, **more), expected) < 1e-7, name
 
 
