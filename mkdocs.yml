@@ -59,6 +59,7 @@ nav:
           - nmf.md
           - rank.md
           - genes.md
+          - programs.md
       - Data, files and machines:
           - data.md
           - large.md

@@ -55,7 +55,7 @@ def wide(x):
     """Any array as float64, or complex128, NumPy."""
     if isinstance(x, torch.Tensor):
         x = x.to(torch.promote_types(x.dtype, torch.float64)).numpy(force=True)
-    return np.asarray(x, np.result_type(x, np.float64))
+    return np.asarray(x, np.result_type(np.asarray(x), np.float64))
 
 
 def distance(found, expected):

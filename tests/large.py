@@ -8,6 +8,7 @@ from pathlib import Path
 from subprocess import PIPE
 
 import numpy as np
+import scipy.sparse as sp
 
 import warpfit as wf
 from tests.helpers import dense_model, distance, low_rank
@@ -74,8 +75,26 @@ FITS = {
 }
 
 
+def thinned(x):
+    """As COO with its entries in no order, and some of them in two parts."""
+    rng = np.random.default_rng(4)
+    entries = sp.coo_array(np.where(rng.random(x.shape) < 0.4, x, 0))
+    picks = rng.permutation(entries.nnz + 50) % entries.nnz
+    values = entries.data[picks] / np.bincount(picks)[picks]
+    return sp.coo_array((values, tuple(index[picks] for index in entries.coords)), x.shape)
+
+
+# Those that take sparse data as it is.
+SPARSE_FITS = {
+    name: (fit, thinned(x), options)
+    for name, (fit, x, options) in FITS.items()
+    if not ({"center", "scale", "rel_error"} & {*options} or options.get("beta_loss") == 0)
+} | {"cp of stored entries": (cp, thinned(X), {"mask": "stored", "ridge": 1e-3})}
+FITS_OF_ANY_DATA = FITS | {f"sparse {name}": fit for name, fit in SPARSE_FITS.items()}
+
+
 def fitted(name, held=lambda x: x, **more):
-    fit, x, options = FITS[name]
+    fit, x, options = FITS_OF_ANY_DATA[name]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the CP model is degenerate")
         return fit(held(x), **options | more)

@@ -6,7 +6,7 @@ import warnings
 from collections import ChainMap
 from contextlib import suppress
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -20,8 +20,14 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 import warpfit as wf
 from tests.helpers import distance, low_rank
 from tests.large import FITS, MATRIX, SEEN, START, X, cp, difference, fitted, nmf, tucker
+from warpfit.cli.processes import Processes
+from warpfit.data.inputs.shards import Replicated
+from warpfit.data.inputs.wrappers import Labelled
 from warpfit.data.operands import stream
 from warpfit.data.operands.make import dense as dense_source
+from warpfit.data.operands.make.sparse import SparseBuilder
+from warpfit.runtime.device import choose_device
+from warpfit.runtime.group import Group
 
 DEVICE, BACKEND, FOLDER = sys.argv[1:]
 # With more processes than cores, these checks run a quarter sooner if threads do not preempt.
@@ -66,6 +72,23 @@ def check_fits_are_those_of_one_process():
     assert_same("cp with a mask", sharded, mask=sharded(SEEN))
     for fit, x in ((cp, X), (tucker, X), (nmf, MATRIX)):
         assert difference(fit(sharded(x), dtype="float32"), fit(x, dtype="float32")) < 1e-3
+
+
+def check_sparse_shards_may_be_held_or_streamed():
+    processes = Processes(DEVICE, Group(dist.group.WORLD, choose_device(DEVICE)), True)
+
+    def own(x):
+        return processes.local_shard(Labelled.plain(x), None)
+
+    names = ["cp", "cp with NaN", "cp of stored entries", "tucker", "tucker with NaN", "nmf kl"]
+    with patch.object(SparseBuilder, "_fits_on_device", lambda _: RANK > 0):
+        for name in (f"sparse {name}" for name in (names[SIZE % 2 :: 2] if SIZE > 1 else names)):
+            assert difference(fitted(name, own, device=DEVICE), fitted(name, device=DEVICE)) < 1e-7
+
+    counts = np.random.default_rng(0).poisson(1 + 9 * np.kron(np.eye(3), np.ones((20, 8))))
+    find = partial(wf.gene_programs, n_components=3, n_init=4, dtype="float64", device=DEVICE)
+    found = find(Replicated(counts, processes.group), random_state=RANK)
+    assert distance(found.usages, find(counts, random_state=0).usages) < 1e-6
 
 
 def check_shards_may_be_empty_or_one_slice():

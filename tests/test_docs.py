@@ -44,6 +44,14 @@ CLAIMS = {
     "nmf": lambda n: n["result"].stability.min() > 0.9,
     "pretraining": lambda n: np.std(n["restored"] - n["x"]) < 0.7 * np.std(n["masked"] - n["x"]),
     "products": lambda n: distance(n["fused"], n["plain"]) < 1e-12,
+    "programs": lambda n: (
+        sorted(
+            {int(g[1:]) // 20 for g in genes}.pop() for _, genes in n["result"].top_genes().items()
+        )
+        == [0, 1, 2, 3]
+        and "4 gene programmes" in Path("report.html").read_text("utf-8")
+        and "3 gene programmes" in Path("three.html").read_text("utf-8")
+    ),
     "rank": lambda n: n["choice"].rank == 3,
     "sparse": lambda n: abs(n["c"] - 6 * n["a"] @ n["b"]).max() < 1e-12,
     "switching": accurate,
@@ -62,7 +70,7 @@ def test_a_page_runs(page, warpfit):
     for language, code in re.findall(r"```(\w+)\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
         if language == "python":
             exec(code, names)
-        elif language == "sh" and page.stem == "tutorial":
+        elif language == "sh" and page.stem in ("tutorial", "programs"):
             for line in code.replace("\\\n", "").splitlines():
                 assert warpfit(*shlex.split(line)[1:])[::2] == (0, "")
     assert CLAIMS[page.stem](names)

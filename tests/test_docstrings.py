@@ -9,6 +9,7 @@ import pytest
 
 import warpfit as wf
 from warpfit.analysis.consensus import Consensus
+from warpfit.analysis.programs.result import GenePrograms
 from warpfit.analysis.rank import RankChoice
 from warpfit.estimators.table import TableModel
 
@@ -17,9 +18,12 @@ PUBLIC = {
     for module in (wf, wf.nn, wf.plot)
     for name in module.__all__
     if callable(value := getattr(module, name))
-} | {f"{cls.__module__}.{cls.__name__}": cls for cls in (Consensus, RankChoice, TableModel)}
+} | {
+    f"{cls.__module__}.{cls.__name__}": cls
+    for cls in (Consensus, GenePrograms, RankChoice, TableModel)
+}
 # Users get these from functions, so their fields are described as attributes.
-RESULTS = (wf.CPModel, wf.TuckerModel, Consensus, RankChoice, TableModel)
+RESULTS = (wf.CPModel, wf.TuckerModel, Consensus, GenePrograms, RankChoice, TableModel)
 # PyTorch calls these, and documents them.
 HOOKS = {"extra_repr"}
 

@@ -87,6 +87,11 @@ def test_gene_programmes(run, data):
     assert len(homes) == 3
 
 
+def test_interferon(run, data):
+    names = run("interferon", data / "genes/kang_ifnb_counts.npz")
+    assert {"ISG15", "IFIT1", "CXCL10"} <= {*names["result"].top_genes(10)[names["response"]]}
+
+
 def some_digits(data, count):
     """A file of `count` training digits and 1,000 test digits. float32 halves the work."""
     stored = np.load(data / "images/mnist.npz")

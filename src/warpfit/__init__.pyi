@@ -3,6 +3,7 @@ from . import nn as nn
 from . import plot as plot
 from .analysis.consensus import consensus_nmf as consensus_nmf
 from .analysis.genes import gene_modules as gene_modules
+from .analysis.programs import gene_programs as gene_programs
 from .analysis.rank import select_rank as select_rank
 from .decomposition.cp import cp as cp
 from .decomposition.cp_model import CPModel as CPModel

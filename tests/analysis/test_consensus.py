@@ -1,5 +1,6 @@
 """Consensus and semi-supervised NMF, and NMF's files."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +9,14 @@ import pytest
 import scipy.sparse as sp
 import torch
 from scipy.optimize import linear_sum_assignment
+from sklearn.cluster import KMeans
 from sklearn.exceptions import NotFittedError
+from sklearn.metrics import silhouette_score
+from sklearn.preprocessing import normalize
 
 import warpfit as wf
 from tests.helpers import distance
+from warpfit.analysis import pool
 from warpfit.data.storage import container
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -49,6 +54,55 @@ def test_consensus_finds_planted_programmes(beta_loss, form, device):
     assert result.rel_error == pytest.approx(distance(result.usages @ result.components, X))
     assert (np.diff(result.usages.sum(0)) <= 0).all()
     assert np.array_equal(wf.consensus_nmf(form(X), 3, **options).usages, result.usages)
+
+
+def test_thinly_filled_data_stays_sparse_and_gives_the_same(device, monkeypatch):
+    made_dense, densified = [], pool.densified
+    monkeypatch.setattr(pool, "densified", lambda *a: made_dense.append(1) or densified(*a))
+    find = partial(wf.consensus_nmf, n_components=3, n_init=4, random_state=0, device=device)
+    thin = np.kron(np.eye(3), np.ones((30, 1))) @ np.eye(3, 50) * X.sum(1, keepdims=True)
+    for x, options, is_dense in [(thin, {}, 0), (X, {"max_memory": "350kB"}, 0), (X, {}, 1)]:
+        found = find(sp.csr_array(x), **options)
+        assert distance(found.components, find(x).components) < 1e-3
+        assert len(made_dense) == is_dense
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_clusters_are_as_good_as_scikit_learns(seed):
+    rng = np.random.default_rng(seed)
+    points = normalize(np.tile(rng.random((6, 30)), (20, 1)) + rng.exponential(0.3, (120, 30)))
+    found = pool.Pool(torch.tensor(points).view(20, 6, 30)).clusters(
+        np.inf, np.random.RandomState(0)
+    )
+    members = [points[found.labels == label] for label in range(6)]
+    inertia = sum(((part - part.mean(0)) ** 2).sum() for part in members)
+    assert inertia < 1.02 * KMeans(6, n_init=10, random_state=0).fit(points).inertia_
+    assert found.silhouette == pytest.approx(silhouette_score(points, found.labels))
+    assert distance(found.medians, normalize([np.median(part, 0) for part in members])) < 1e-14
+
+
+def test_shuffled_genes_are_no_finding(data, device):
+    counts = sp.load_npz(data / "genes/kang_ifnb_counts.npz")
+    genes = wf.gene_programs(counts, 1, n_top_genes=1000, n_init=2).genes
+    x = counts[:, genes].toarray()
+    noise = sp.csr_array(np.random.default_rng(0).permuted(x / x.std(0), axis=0))
+    with pytest.warns(UserWarning, match="carr(y|ies) each of the components") as warned:
+        result = wf.consensus_nmf(noise, 10, n_init=10, random_state=0, device=device)
+    assert warned[0].filename == __file__
+    assert result.carriers[result.stability > 0.9].max() <= 5
+    with pytest.warns(UserWarning, match="No genes are listed for them"):
+        assert wf.gene_modules(result, mode=1).gene.nunique() < 0.02 * x.shape[1]
+    one_fit = wf.NMF(10, random_state=0, device=device).fit(noise)
+    assert wf.gene_modules(one_fit, mode=1).component.value_counts().max() < 0.02 * x.shape[1]
+
+
+def test_an_odd_sample_is_stable_but_doubtful(device):
+    x = np.tile(X, (2, 1))
+    x[7] = 9 * np.eye(50)[3]
+    with pytest.warns(UserWarning, match="one sample carries component 3"):
+        result = wf.consensus_nmf(x, 4, n_init=6, random_state=0, device=device)
+    assert (result.stability[3] > 0.9, result.carriers[3]) == (True, 1)
+    assert result.carriers[:3].min() > 20
 
 
 def test_too_many_components_are_unstable(device):

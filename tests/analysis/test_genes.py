@@ -122,3 +122,13 @@ def test_names_thresholds_and_other_models():
         wf.gene_modules(model, mode=2, genes=names[1:])
     with pytest.raises(TypeError, match="model must be"):
         wf.gene_modules(X, mode=2)
+
+
+@pytest.mark.parametrize("size", [10, 100, 400])
+def test_non_negative_modules_of_any_size_are_listed_and_their_noise_is_not(size):
+    rng, model = np.random.default_rng(0), wf.NMF(2).fit(np.eye(2, 1000) + 1)
+    model.components_ = rng.exponential(0.01, (2, 1000))
+    model.components_[0, :size] = rng.uniform(0.5, 1.5, size)
+    modules = wf.gene_modules(model, mode=1)
+    assert {*range(size)} <= {*modules.gene[modules.component == 0]}
+    assert len(modules) <= size + 3

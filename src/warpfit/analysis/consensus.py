@@ -5,33 +5,31 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.cluster import KMeans
-from sklearn.metrics import euclidean_distances, silhouette_samples
-from torch import Tensor
 
+from warpfit.analysis.carriers import carriers_of, warn_of_few
+from warpfit.analysis.pool import (
+    DENSITY_THRESHOLD,
+    Pool,
+    operand_for,
+    pooled_components,
+    require_room_to_cluster,
+)
 from warpfit.data.inputs import checks
-from warpfit.data.inputs.arrays import like
+from warpfit.data.inputs.arrays import like, to_numpy
 from warpfit.decomposition.options import warn_of_unseen_slices
 from warpfit.estimators.base import legacy_generator
 from warpfit.estimators.nmf.options import (
     as_result,
     beta_of,
-    operand_of,
     settings_of,
     source_of,
     warn_unless,
 )
-from warpfit.runtime.memory import require, working_on
+from warpfit.runtime.memory import working_on
 from warpfit.runtime.precision import Precision
-from warpfit.runtime.warning import keeping_filters, warn
 from warpfit.solvers.driver import Driver
 from warpfit.solvers.nmf.encode import encode
 from warpfit.solvers.nmf.problem import Problem
-from warpfit.solvers.nmf.search import random_fits
-from warpfit.solvers.subspace import eigenpairs, unit_rows
-
-_NEIGHBOUR_SHARE = 0.3  # of the restarts
-_FARTHEST = 0.5  # a component's mean distance to those neighbours
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -50,6 +48,9 @@ class Consensus:
     stability : ndarray of shape (n_components,)
         The mean silhouette of each component's cluster, from -1 to 1. Near 1, the starts agree
         on it; a low value suggests too many components. It is 1 if there is only one cluster.
+    carriers : ndarray of shape (n_components,)
+        How many samples carry each component: the fewest that make up half of its squared
+        usages. Up to 5, and up to 1 % of the samples, make it doubtful, however stable it is.
     labels : ndarray of shape (n_samples,)
         Each sample's most used component, or -1 if it uses none.
     rel_error : float
@@ -86,56 +87,15 @@ class Consensus:
     sample_names: np.ndarray | None
     feature_names: np.ndarray | None
 
+    @property
+    def carriers(self) -> np.ndarray:
+        return carriers_of(to_numpy(self.usages))
+
     def __repr__(self) -> str:
         return (
             f"Consensus(n_components={len(self.stability)}, rel_error={self.rel_error:.6g}, "
             f"least stability={self.stability.min():.3f})"
         )
-
-
-def _coordinates(rows: Tensor) -> np.ndarray:
-    """Points at the same distances as the float64 `rows`, in no more dimensions than points."""
-    if len(rows) < rows.shape[1]:
-        values, vectors = eigenpairs(rows @ rows.T)
-        rows = vectors.T * values.clamp(min=0).sqrt()
-    return rows.numpy(force=True)
-
-
-def _recurring(distances: np.ndarray, rank: int, n_init: int) -> np.ndarray:
-    neighbours = max(int(_NEIGHBOUR_SHARE * n_init), 1)
-    nearest = np.sort(distances, 1)[:, 1 : neighbours + 1]
-    kept = np.flatnonzero(nearest.mean(1) <= _FARTHEST)
-    if len(kept) > rank:
-        return kept
-    warn("almost no component recurs across the restarts. Lower n_components, or raise n_init")
-    return np.arange(len(distances))
-
-
-def _clustered(
-    pooled: Tensor, rank: int, n_init: int, rng: np.random.RandomState
-) -> tuple[Tensor, np.ndarray]:
-    """Each cluster's median at length 1, and its silhouette. Both are zero for an empty one."""
-    medians, stability = pooled.new_zeros(rank, pooled.shape[1]), np.zeros(rank)
-    pooled = pooled[pooled.any(1)]
-    if len(pooled) < 2:
-        return medians, stability
-    points = _coordinates(pooled)
-    distances = euclidean_distances(points)
-    kept = _recurring(distances, rank, n_init)
-    kmeans = KMeans(min(rank, len(kept) - 1), n_init=10, random_state=rng).fit(points[kept])
-    clusters, scores = np.unique(kmeans.labels_), np.ones(len(kept))
-    if len(clusters) > 1:
-        scores = silhouette_samples(distances[kept][:, kept], kmeans.labels_, metric="precomputed")
-    for cluster in clusters:
-        members = pooled[kept[kmeans.labels_ == cluster]].sort(0).values
-        medians[cluster] = members[len(members) // 2] + members[(len(members) - 1) // 2]
-        stability[cluster] = scores[kmeans.labels_ == cluster].mean()
-    return unit_rows(medians)[0], stability
-
-
-def require_room_to_cluster(rank: int, n_init: int) -> None:
-    """For the distances between all components."""
-    require(24 * (rank * n_init) ** 2, torch.device("cpu"), "Lower n_init or n_components")
 
 
 def consensus_nmf(
@@ -194,7 +154,7 @@ def consensus_nmf(
         so that it takes to start the GPU.
     max_memory : int or str, default=None
         The most memory to allocate: bytes, or a string such as "4GB". None goes by what the
-        device has free. Dense data that does not fit is streamed, and starts that do not fit
+        device has free. Data that does not fit is streamed, and starts that do not fit
         together run in groups.
     random_state : int, numpy.random.Generator or numpy.random.RandomState, default=None
         Decides the starts and the clustering. One seed gives the same starts on every device.
@@ -212,13 +172,14 @@ def consensus_nmf(
     ConvergenceWarning
         If more than half of the starts reach `max_iter`, and `tol` is above 0.
     UserWarning
-        If almost no component recurs: lower `n_components`, or raise `n_init`. Also if a
-        sample or a feature has no observed cell.
+        If almost no component recurs: lower `n_components`, or raise `n_init`. Also if only
+        a few samples carry a component, or if a sample or a feature has no observed cell.
 
     See Also
     --------
     Consensus : The result.
     NMF : One fit, as a scikit-learn estimator.
+    gene_programs : The whole analysis of single-cell counts.
     gene_modules : The features that stand out in each component.
     plot.consensus : Draw the usages and the stability.
 
@@ -257,24 +218,19 @@ def consensus_nmf(
     chosen = source.device_for(device, rank, n_init * settings.likely_sweeps)
     placement = source.placement(dtype, chosen, precision, max_memory)
     with working_on(chosen):
-        operand = operand_of(source, placement, rank, settings)
+        operand = operand_for(source, placement, rank, n_init, settings)
         warn_of_unseen_slices(operand, source, [0, 1])
-        found, converged = {}, 0
         problem = Problem(operand, settings)
-        for fitted in random_fits(problem, rank, n_init, rng, Driver(progress)):
-            found[fitted.number] = unit_rows(fitted.factors[1].double())[0]
-            converged += fitted.converged
+        pooled, converged = pooled_components(problem, rank, n_init, rng, Driver(progress))
         warn_unless(2 * converged >= n_init, settings)
-        pooled = torch.cat([found.pop(number) for number in range(n_init)])
-        with keeping_filters("Number of distinct clusters"):
-            components, stability = _clustered(pooled, rank, n_init, rng)
+        _, components, stability = Pool(pooled).clusters(DENSITY_THRESHOLD, rng)
 
         problem, fitted = encode(operand, settings, components, progress)
         rel_error = problem.rel_error(fitted.factors)
         usages = problem.in_users_units(fitted.factors[0], 0)
         order = usages.sum(1).argsort(descending=True, stable=True)
         usages = as_result(usages[order].T, operand.dtype)
-        return Consensus(
+        result = Consensus(
             components=like(components[order].to(operand.dtype), x),
             usages=like(usages, x),
             stability=stability[order.numpy(force=True)],
@@ -283,3 +239,5 @@ def consensus_nmf(
             sample_names=source.labels[0],
             feature_names=source.labels[1],
         )
+    warn_of_few(result.carriers, len(usages), "component", "sample")
+    return result

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from warpfit.analysis.carriers import rest_on_few, warn_of_few
 from warpfit.analysis.modes import modes_of
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.labels import mode_of
@@ -15,6 +16,7 @@ _NORMAL_MAD = 0.6745  # the median absolute deviation of a standard normal
 # Of the standard deviation. The MAD is zero where most loadings are equal, as in a sparse factor.
 _LEAST_SPREAD = 0.1
 _LEAST_GENES = 5
+_PANEL = 250  # fewer genes than this were probably chosen for what they do
 
 
 def _robust_z_scores(loadings: np.ndarray) -> np.ndarray:
@@ -23,6 +25,26 @@ def _robust_z_scores(loadings: np.ndarray) -> np.ndarray:
     spread = np.maximum(np.median(abs(offsets), 0) / _NORMAL_MAD, _LEAST_SPREAD * offsets.std(0))
     noise = 100 * np.finfo(loadings.dtype).eps * abs(loadings).max(0)
     return offsets / np.where(spread > noise, spread, np.inf)
+
+
+def _upper_fence(z: np.ndarray, normal: float) -> float:
+    """For non-negative loadings, whose noise has a longer tail than the `normal` bound allows.
+
+    Most may be near zero, which makes the MAD small. So the fence is also that of the plain
+    deviation, and of an exponential tail. A large module would raise both, but leaves a gap.
+    """
+    ordered = np.sort(z)
+    past_gaps = ordered[1:][ordered[1:] > 2 * ordered[:-1].clip(min=normal)]
+    fence = max(normal, normal * z.std(), np.quantile(z, 0.75) * math.log2(len(z)))
+    return past_gaps.min(initial=fence)
+
+
+def _standing_out(loadings: np.ndarray, z: np.ndarray) -> np.ndarray:
+    is_signed, normal = (loadings < 0).any(), math.sqrt(2 * math.log(len(z)))
+    listed = abs(z) >= normal if is_signed else z >= [_upper_fence(c, normal) for c in z.T]
+    if is_signed or len(z) < _PANEL:
+        listed |= abs(z) >= np.sort(abs(z), 0)[-min(_LEAST_GENES, len(z))]
+    return listed & (z != 0)
 
 
 def gene_modules(
@@ -41,17 +63,17 @@ def gene_modules(
 
     Parameters
     ----------
-    model : CPModel, TuckerModel, Consensus, NMF or SemiSupervisedNMF
-        A fitted model.
+    model : CPModel, TuckerModel, Consensus, GenePrograms, NMF or SemiSupervisedNMF
+        A fitted model. The loadings of gene programmes are their scores.
     mode : int or str
-        The genes' mode, by number or name. For NMF and a consensus it is 1, or "feature".
+        The genes' mode, by number or name. For NMF and a consensus it is 1, or "feature";
+        for gene programmes, 1 or "gene".
     genes : sequence, default=None
         The genes' names, one for each entry of the mode. None takes the model's labels, or
         else the positions.
     threshold : float, default=None
-        The least |z| for which a gene is listed. None takes √(2 ln n) for n genes, which noise
-        seldom reaches: 4.5 for 20,000. None also lists each component's five strongest genes,
-        since in a small chosen panel none may stand out.
+        The least |z| for which a gene is listed. None takes one that noise seldom reaches; see
+        Notes.
 
     Returns
     -------
@@ -64,6 +86,19 @@ def gene_modules(
     --------
     cp : With `center` and `n_init`, for individuals × tissues × genes.
     consensus_nmf : For cells × genes.
+
+    Notes
+    -----
+    For n genes with signed loadings, the default threshold is √(2 ln n): 4.5 for 20,000. Each
+    component's five strongest genes are listed too, since in a chosen panel none may stand out.
+
+    Non-negative noise has a longer tail. So such a loading must also exceed the median by
+    √(2 ln n) plain standard deviations, and by log₂ n times the upper quartile's excess. Genes
+    above a clear gap in the loadings are listed in any case. The five strongest are added only
+    for under 250 genes.
+
+    With the default, a consensus's component that only a few samples carry gets a warning and no
+    genes. Its loadings are those samples' own values.
 
     References
     ----------
@@ -86,7 +121,10 @@ def gene_modules(
     ['G7', 'G20', 'G42']
     """
     modes = {found.number: found for found in modes_of(model)}
-    names = getattr(model, "mode_names", ("sample", "feature"))
+    names = getattr(model, "mode_names", None) or (
+        modes[0].name if 0 in modes else "sample",
+        modes[1].name,
+    )
     if (number := mode_of(mode, names, "mode")) not in modes:
         raise ValueError(f"the model has no factor for mode {number}, only for {[*modes]}")
     loadings = modes[number].loadings
@@ -97,8 +135,11 @@ def gene_modules(
         )
     z = _robust_z_scores(loadings)
     if threshold is None:
-        strongest = np.sort(abs(z), 0)[-min(_LEAST_GENES, len(z))]
-        listed = (abs(z) >= np.minimum(math.sqrt(2 * math.log(len(z))), strongest)) & (z != 0)
+        listed = _standing_out(loadings, z)
+        if hasattr(model, "carriers") and number == 1:
+            carriers, samples = np.asarray(model.carriers), len(modes[0].loadings)
+            warn_of_few(carriers, samples, "component", "sample", "No genes are listed for them")
+            listed &= ~rest_on_few(carriers, samples)
     else:
         listed = abs(z) >= checks.non_negative(threshold, "threshold")
     gene, component = np.nonzero(listed)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warpfit.data.inputs.arrays import to_numpy
+from warpfit.data.inputs.labels import labels_along
 from warpfit.decomposition.model import Decomposition
 
 
@@ -34,8 +35,12 @@ def modes_of(model: Any) -> list[Mode]:
         ]
     # These import scikit-learn, which takes a second, and which `warpfit cp` does not need.
     from warpfit.analysis.consensus import Consensus
+    from warpfit.analysis.programs.result import GenePrograms
     from warpfit.estimators.nmf.base import BaseNMF
 
+    if isinstance(model, GenePrograms):
+        tables = enumerate([("cell", model.usages), ("gene", model.scores)])
+        return [Mode(m, name, labels_along(t, 0), t.to_numpy()) for m, (name, t) in tables]
     if isinstance(model, Consensus):
         return [
             Mode(0, "sample", model.sample_names, to_numpy(model.usages)),
@@ -44,6 +49,6 @@ def modes_of(model: Any) -> list[Mode]:
     if isinstance(model, BaseNMF) and hasattr(model, "components_"):
         return [Mode(1, "feature", getattr(model, "feature_names_in_", None), model.components_.T)]
     raise TypeError(
-        "model must be a CPModel or a TuckerModel, a consensus or a fitted NMF, not "
-        + type(model).__name__
+        "model must be a CPModel or a TuckerModel, a consensus, gene programmes or a fitted NMF, "
+        "not " + type(model).__name__
     )

@@ -5,7 +5,6 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -35,7 +34,6 @@ from warpfit.solvers.driver import Driver, warn_of_no_convergence
 from warpfit.solvers.mixed_precision import LEAST_ERROR, rough_copy
 
 _MOST_FOLDS = 100
-_MOST_RANKS = 1000
 _Comparison = tuple[pd.DataFrame, dict[int, list[State]]]
 
 
@@ -91,15 +89,6 @@ class RankChoice:
 
     def __repr__(self) -> str:
         return f"{self.table.to_string(float_format='{:.4g}'.format)}\n{self.reason}"
-
-
-def _checked_ranks(ranks: Any) -> list[int]:
-    if not isinstance(ranks, Iterable) or isinstance(ranks, str):
-        raise TypeError(f"ranks must be a list or a range, such as range(1, 9), not {ranks!r}")
-    found = {checks.at_least(r, "each of ranks", 1) for r in islice(ranks, _MOST_RANKS + 1)}
-    if not 0 < len(found) <= _MOST_RANKS:
-        raise ValueError(f"ranks must have from 1 to {_MOST_RANKS} ranks")
-    return sorted(found)
 
 
 def _cross_validated(
@@ -282,7 +271,7 @@ def select_rank(
     0.08
     """
     is_nmf = checks.one_of(model, "model", ["cp", "nmf"]) == "nmf"
-    source, ranks = CheckedInput(x, mask, signed=not is_nmf), _checked_ranks(ranks)
+    source, ranks = CheckedInput(x, mask, signed=not is_nmf), checks.ranks(ranks, "ranks")
     if source.shards.mode is not None:
         raise ValueError("ranks cannot be compared on sharded data. Give one rank, or use a sample")
     shape, n_init = source.shape, checks.starts(n_init, 2)

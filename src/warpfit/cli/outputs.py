@@ -5,7 +5,7 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,9 @@ from warpfit.data.storage.files import try_destination
 from warpfit.io.models.labels import encode
 from warpfit.runtime.warning import warn
 
-_EXPORTED = re.compile(r"(factor-\d+.*|components|core|ranks)\.csv")
+Writers = dict[Path, Callable[[Path], None]]
+
+_FACTORS = re.compile(r"(factor-\d+.*|components|core|ranks)\.csv")
 _NOT_MODEL_SUFFIXES = dict.fromkeys([".npy", ".npz"], "a NumPy file")
 _NOT_MODEL_SUFFIXES |= dict.fromkeys([".csv", ".tsv", ".xlsx"], "a table, as --export writes")
 
@@ -68,15 +70,15 @@ def _realpath(path: Path) -> Path:
     return Path(os.path.realpath(path))  # `resolve` raises for a loop of links
 
 
-def _check_export(folder: Path, in_use: list[Path]) -> None:
+def _check_export(folder: Path, in_use: list[Path], exported: re.Pattern[str]) -> None:
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"--export needs a folder, but {folder} is a file")
     try_destination(folder / "components.csv" if folder.exists() else folder)
     for path in in_use:
-        if path.parent == _realpath(folder) and _EXPORTED.fullmatch(path.name):
+        if path.parent == _realpath(folder) and exported.fullmatch(path.name):
             raise ValueError(f"--export could write over {path}. Give another folder")
     for path in folder.glob("*.csv"):
-        if _EXPORTED.fullmatch(path.name):
+        if exported.fullmatch(path.name):
             try_destination(path)
 
 
@@ -88,6 +90,7 @@ class Outputs:
     as_json: bool = False
     quiet: bool = False
     checkpoint: Path | None = None
+    exported: re.Pattern[str] = _FACTORS  # the names that --export may write
 
     def check(self, *inputs: Path, others: tuple[Path, ...] = ()) -> None:
         """Before the fit, so that no work is lost. `others` are further outputs."""
@@ -107,19 +110,22 @@ class Outputs:
         if self.report and self.report.suffix.lower() not in (".html", ".htm"):
             raise ValueError(f"--report writes a web page. Use {self.report.with_suffix('.html')}")
         if self.export:
-            _check_export(self.export, [*map(_realpath, inputs), *files])
+            _check_export(self.export, [*map(_realpath, inputs), *files], self.exported)
 
     def check_labels(self, labels: Labels) -> None:
         """Before the fit: that the model's file has room for them."""
         if self.model:
             check_room(self.model, json.dumps([*map(encode, labels)]))
 
-    def write(self, result: FitResult, others: tuple[Path, ...] = ()) -> None:
+    def write(self, result: FitResult, others: Writers | None = None) -> None:
+        """The model goes first, so that a later failure loses no work."""
         written = []
         if self.model:
             wf.save(result.model, self.model)
             written.append(self.model)
-        written += others
+        for path, write in (others or {}).items():
+            write(path)
+            written.append(path)
         if self.export:
             from warpfit.io.export import write_csv
 
@@ -128,7 +134,7 @@ class Outputs:
                 write_csv(self.export / name, table)
                 written.append(self.export / name)
             earlier = sorted({*self.export.iterdir()} - {*written})
-            if stale := [path.name for path in earlier if _EXPORTED.fullmatch(path.name)]:
+            if stale := [path.name for path in earlier if self.exported.fullmatch(path.name)]:
                 warn(f"{self.export} also holds {stale}, from another fit")
         if self.report:
             from warpfit.cli.report import write_report

@@ -7,19 +7,46 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import scipy
 import torch
 import torch.distributed as dist
 
 from warpfit.data.inputs.arrays import memory_order, transposed
 from warpfit.data.inputs.disk import DiskArray
+from warpfit.data.inputs.disk_matrix import DiskMatrix
 from warpfit.data.inputs.shards import Shard
 from warpfit.data.inputs.wrappers import Labelled
+from warpfit.data.operands.make.slabs import mode_to_cut
 from warpfit.data.operands.stream import axis_to_cut, spare_memory
 from warpfit.runtime.device import choose_device, is_gpu
 from warpfit.runtime.group import Group
 from warpfit.runtime.memory import parse_budget
+
+
+def _mode_to_shard(values: Any, processes: int) -> int:
+    if isinstance(values, (np.ndarray, DiskArray)):
+        modes, cells = memory_order(values), math.prod(values.shape) // processes
+        return modes[axis_to_cut(transposed(values, modes), cells)]
+    is_on_disk = isinstance(values, DiskMatrix)
+    mode = int(values.format == "csc") if is_on_disk else mode_to_cut(values.shape)
+    if values.shape[mode] < processes:
+        raise ValueError(f"sparse data of shape {values.shape} is too small for so many processes")
+    return mode
+
+
+def _slices(values: Any, mode: int, first: int, stop: int) -> Any:
+    if isinstance(values, DiskMatrix):
+        return values.narrowed(first, stop)
+    if isinstance(values, (np.ndarray, DiskArray)):
+        return values[*[slice(None)] * mode, slice(first, stop)]
+    whole = values.tocoo()
+    own = (first <= whole.coords[mode]) & (whole.coords[mode] < stop)
+    places = [index[own] - first * (m == mode) for m, index in enumerate(whole.coords)]
+    shape = (*whole.shape[:mode], stop - first, *whole.shape[mode + 1 :])
+    return scipy.sparse.coo_array((whole.data[own], tuple(places)), shape)
 
 
 @dataclass
@@ -32,14 +59,11 @@ class Processes:
         """This process's slices of `data`, in memory if they are on disk and fit."""
         values, group = data.values, self.group
         if self.is_distributed:
-            if not isinstance(values, (np.ndarray, DiskArray)):
-                raise ValueError("sparse data cannot be sharded. Run warpfit without torchrun")
             if values.ndim < 2 or 0 in values.shape:  # which the fit refuses
                 return data
-            modes, cells = memory_order(values), math.prod(values.shape) // group.size
-            mode = modes[axis_to_cut(transposed(values, modes), cells)]
+            mode = _mode_to_shard(values, group.size)
             first, stop = (values.shape[mode] * (group.rank + n) // group.size for n in (0, 1))
-            values = values[*[slice(None)] * mode, slice(first, stop)]
+            values = _slices(values, mode, first, stop)
         if isinstance(values, DiskArray):  # decoding it once is quicker than in every pass
             on_host = max_memory and choose_device(self.device).type == "cpu"
             budget = parse_budget(max_memory) if on_host else None

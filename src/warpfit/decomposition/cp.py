@@ -121,7 +121,7 @@ def cp(
         so that it takes to start the GPU.
     max_memory : int or str, default=None
         The most memory to allocate, for any copy of `x` and the workspace: bytes, or a string
-        such as "4GB" or "4GiB". None goes by what the device has free. Dense data that does
+        such as "4GB" or "4GiB". None goes by what the device has free. Data that does
         not fit is streamed, and starts that do not fit together run in groups.
     checkpoint : str or path, default=None
         A file in which the fit saves its state at intervals. If it exists, the same call

@@ -129,7 +129,7 @@ def _read_file(path: Path, options: ReadOptions, lazy: bool, finish: Callable[[A
 
 
 def read_labelled(paths: Sequence[Path], options: ReadOptions, *, lazy: bool = False) -> Labelled:
-    """Several files are stacked. If `lazy`, one dense array in .npy or HDF5 is left on the disk."""
+    """Several files are stacked. If `lazy`, one array in .npy or HDF5 is left on the disk."""
 
     def labelled(found: Any) -> Labelled:
         return found if isinstance(found, Labelled) else found.labelled()

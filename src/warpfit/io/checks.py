@@ -22,17 +22,6 @@ def require_memory(shape: Sequence[int], itemsize: int, remedy: str = "") -> Non
         )
 
 
-def checked_sparse(matrix: Any) -> Any:
-    if matrix.dtype.kind not in "biufc":
-        raise ValueError("its values are not numbers")
-    # SciPy would follow bad indices, and crash. Its own check skips a matrix with no entries.
-    if hasattr(matrix, "indptr"):
-        matrix.check_format(full_check=True)
-        if (matrix.indptr[1:] < matrix.indptr[:-1]).any():
-            raise ValueError("indptr must be a non-decreasing sequence")
-    return getattr(scipy.sparse, f"{matrix.format}_array")(matrix)
-
-
 def sparse_tensor(indices: np.ndarray, values: np.ndarray, shape: Any) -> Any:
     """An n-D COO array, from `indices (entries, order)` that count from 1."""
     if len(shape) < 2:

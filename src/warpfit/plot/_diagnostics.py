@@ -6,10 +6,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from warpfit.analysis.consensus import Consensus
+from warpfit.analysis.programs.result import GenePrograms
 from warpfit.analysis.rank import RankChoice
 from warpfit.data.inputs.arrays import to_numpy
 from warpfit.decomposition.congruence import ALIKE
 from warpfit.decomposition.model import Decomposition
+from warpfit.plot._programs import draw_choice, draw_clusters
 
 _MOST_SAMPLES = 2000  # a figure has no more pixels across
 
@@ -65,17 +67,17 @@ def convergence(model: Decomposition) -> Figure:
     return figure
 
 
-def rank_choice(choice: RankChoice) -> Figure:
+def rank_choice(choice: RankChoice | GenePrograms) -> Figure:
     """Draw the table of `select_rank` against the rank, with the recommended one marked.
 
     The panels show the training and held-out errors; the stability, with a dotted line at the
     0.9 that counts as stable; and, for CP of three or more modes, the core consistency, with
-    negative values drawn at 0.
+    negative values drawn at 0. For gene programmes they show the stability and the error.
 
     Parameters
     ----------
-    choice : RankChoice
-        The result of `select_rank`.
+    choice : RankChoice or GenePrograms
+        The result of `select_rank` or of `gene_programs`.
 
     Returns
     -------
@@ -96,6 +98,8 @@ def rank_choice(choice: RankChoice) -> Figure:
     'Rank 2 is recommended'
     >>> figure.savefig("ranks.png")
     """
+    if isinstance(choice, GenePrograms):
+        return draw_choice(choice)
     if not isinstance(choice, RankChoice):
         raise TypeError(f"choice must be the result of select_rank, not {type(choice).__name__}")
     table = choice.table
@@ -122,16 +126,19 @@ def rank_choice(choice: RankChoice) -> Figure:
     return figure
 
 
-def consensus(result: Consensus) -> Figure:
+def consensus(result: Consensus | GenePrograms) -> Figure:
     """Draw the usages of a consensus as a heat map, and each component's stability as a bar.
 
     A sample's usages are shown as shares of their sum. The samples are grouped by their most
     used component. Of more than 2,000 samples, an evenly spaced subset is drawn.
 
+    For gene programmes it draws the distances between the components of all starts, in their
+    clusters. Beside that is a histogram to choose `density_threshold` from.
+
     Parameters
     ----------
-    result : Consensus
-        The result of `consensus_nmf`.
+    result : Consensus or GenePrograms
+        The result of `consensus_nmf` or of `gene_programs`.
 
     Returns
     -------
@@ -153,6 +160,8 @@ def consensus(result: Consensus) -> Figure:
     [1.0, 1.0]
     >>> figure.savefig("consensus.png")
     """
+    if isinstance(result, GenePrograms):
+        return draw_clusters(result)
     if not isinstance(result, Consensus):
         raise TypeError(f"result must come from consensus_nmf, not be a {type(result).__name__}")
     usages = to_numpy(result.usages).astype(np.float64)

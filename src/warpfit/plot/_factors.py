@@ -24,7 +24,7 @@ def factors(model: Any) -> Figure:
 
     Parameters
     ----------
-    model : CPModel, TuckerModel, Consensus, NMF or SemiSupervisedNMF
+    model : CPModel, TuckerModel, Consensus, GenePrograms, NMF or SemiSupervisedNMF
         A fitted model. An NMF has only the features' mode. A mode that Tucker left
         uncompressed is omitted.
 

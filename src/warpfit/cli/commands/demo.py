@@ -46,8 +46,9 @@ def demo(
     settings = {"rank": 6, "n_init": 8, "nonnegative": True, "random_state": 0}
     with shown_on(sys.stdout), recording_warnings() as warned:
         result = fit_decomposition(source, data, "cp", warned, device=device, **settings)
-    wf.plot.factors(result.model).savefig(figure, dpi=120)
-    outputs.write(result, others=(figure,))
+    outputs.write(
+        result, {figure: lambda path: wf.plot.factors(result.model).savefig(path, dpi=120)}
+    )
 
 
 def _time_large_tensor(device: "torch.device") -> None:

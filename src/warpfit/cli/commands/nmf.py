@@ -23,7 +23,7 @@ def _check_final_fit(data: "Labelled", ranks: range, consensus: bool, **given: A
     """Raise before the long search for a rank what the fit after it would raise."""
     import torch
 
-    from warpfit.analysis.consensus import require_room_to_cluster
+    from warpfit.analysis.pool import require_room_to_cluster
     from warpfit.data.inputs import checks
     from warpfit.data.inputs.checked import Placement
     from warpfit.estimators.base import legacy_generator
@@ -76,7 +76,7 @@ def _fit(
     columns = {"weight": weights}
     if consensus:
         fields["rel_error"], outcome = model.rel_error, f"relative error {model.rel_error:.6g}"
-        columns["stability"] = model.stability
+        columns |= {"stability": model.stability, "carriers": model.carriers}
         columns["samples"] = (model.labels[:, None] == np.arange(rank)).sum(0)
     else:
         error, n_iter = model.reconstruction_err_, model.n_iter_
@@ -197,9 +197,10 @@ def nmf(
         result = _fit(file.name, data, ranks, consensus, warned, quiet, **own, **shared)
         result.choice = choice
         result.summary.extend(resumed)
-    if processes.group.rank:
-        return
-    if usages:
-        with replacing(usages) as written:
+
+    def write_usages(path: Path) -> None:
+        with replacing(path) as written:
             np.save(written, result.modes[0].loadings)
-    outputs.write(result, others)
+
+    if not processes.group.rank:
+        outputs.write(result, dict.fromkeys(others, write_usages))

@@ -11,6 +11,7 @@ from warpfit.data.inputs.alignment import aligned
 from warpfit.data.inputs.arrays import as_array, float_type, home_of
 from warpfit.data.inputs.coordinates import as_coordinates
 from warpfit.data.inputs.disk import DiskArray, Stored, in_memory, left_on_disk
+from warpfit.data.inputs.disk_matrix import contents_of
 from warpfit.data.inputs.integers import IN_SUMS, has_integers_beyond
 from warpfit.data.inputs.labels import labels_of
 from warpfit.data.inputs.shards import UNSHARDED, Shard, local_part, shards_of
@@ -39,7 +40,7 @@ class CheckedInput:
     def __init__(self, x: Any, mask: Any, name: str = "x", *, signed: bool = True) -> None:
         self.name, self.signed, self.shards = name, signed, UNSHARDED
         self.original = x  # whose kind of array the results take
-        shard = x = local_part(unwrapped(x, name), name)
+        shard = x = local_part(contents_of(x, name), name)
         if isinstance(shard, Shard):
             self.shards = shards_of(shard, name)
             x = shard.stand_in() if self.shards.idle else shard.values

@@ -1,7 +1,8 @@
 """Checks of arguments that the public functions share."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import islice
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from warpfit.data.inputs.arrays import Array, as_array, float_type
 
 _MOST_STARTS = 1_000_000
+_MOST_RANKS = 1000
 
 
 def _whole(value: Any, name: str) -> int:
@@ -29,6 +31,16 @@ def starts(value: Any, least: int = 1) -> int:
     if at_least(value, "n_init", least) > _MOST_STARTS:
         raise ValueError(f"n_init must be at most {_MOST_STARTS:,}, not {value:,}")
     return int(value)
+
+
+def ranks(values: Any, name: str) -> list[int]:
+    """Sorted, with no repeats."""
+    if not isinstance(values, Iterable) or isinstance(values, str):
+        raise TypeError(f"{name} must be a list or a range, such as range(1, 9), not {values!r}")
+    found = {at_least(rank, f"each of {name}", 1) for rank in islice(values, _MOST_RANKS + 1)}
+    if not 0 < len(found) <= _MOST_RANKS:
+        raise ValueError(f"{name} must have from 1 to {_MOST_RANKS} ranks")
+    return sorted(found)
 
 
 def non_negative(value: Any, name: str) -> float:

@@ -1,6 +1,7 @@
 """The names of a tensor's modes, and the labels along them."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -47,6 +48,19 @@ def labels_of(x: Any, order: int) -> tuple[Names, Labels]:
     """For each mode, its name and its labels, or None."""
     names = names_of(x, order)
     return names, tuple(labels_along(x, mode) for mode in range(len(names)))
+
+
+def made_unique(symbols: Sequence[str]) -> list[str]:
+    """A repeated one gets -1, -2 and so on, as in AnnData."""
+    names, taken, repeats = [], {*symbols}, Counter[str]()
+    for symbol in symbols:
+        name = symbol
+        while repeats[symbol] and (name := f"{symbol}-{repeats[symbol]}") in taken:
+            repeats[symbol] += 1
+        repeats[symbol] += 1
+        names.append(name)
+        taken.add(name)
+    return names
 
 
 def default_axes(x: Any) -> list[int]:

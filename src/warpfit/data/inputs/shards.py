@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -33,6 +33,13 @@ class Shard:
         if isinstance(self.values, Tensor):
             return self.values.new_ones(shape)
         return np.ones(shape, self.values.dtype)
+
+
+class Replicated(NamedTuple):
+    """Data that every process of the group has whole, for a job that deals it out itself."""
+
+    values: Any
+    group: Group
 
 
 def is_sharded(x: Any) -> bool:

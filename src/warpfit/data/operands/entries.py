@@ -59,15 +59,27 @@ class Entries:
     """`indices (order, count)` and `values`, as `coalesced` leaves them."""
 
     def __init__(self, indices: Tensor, values: Tensor, shape: tuple[int, ...]) -> None:
-        self.indices, self.values, self.shape = indices, values, shape
+        self.shape, self.count = shape, len(values)
+        self.dtype, self.device = values.dtype, values.device
         self._orders = {0: (indices, values)}
         self._matrices: dict[int, SparseMatrix] = {}
+
+    @property
+    def indices(self) -> Tensor:
+        return self.by(0)[0]
+
+    @property
+    def values(self) -> Tensor:
+        return self.by(0)[1]
+
+    def _sorted(self, mode: int) -> tuple[Tensor, Tensor]:
+        return _sorted_by(*self.by(mode + 1), mode)
 
     def by(self, mode: int) -> tuple[Tensor, Tensor]:
         """Sorted by `mode`, then by the modes after it in a cycle."""
         mode %= len(self.shape)
         if mode not in self._orders:
-            self._orders[mode] = _sorted_by(*self.by(mode + 1), mode)
+            self._orders[mode] = self._sorted(mode)
         return self._orders[mode]
 
     def matrix(self, mode: int) -> SparseMatrix:
@@ -139,6 +151,16 @@ class Entries:
             return sparse_mttkrp(back[0], [back[1]], back_values, [sums], size, rows_rise=True).T
 
         return torch.cat([*map(there_and_back, basis.split(GRAM_COLUMNS))])
+
+    def cross(self, mode: int, other: Tensor) -> Tensor:
+        """The unfolding of the dense `other` times the transpose of the entries'."""
+        indices, values = self.by(mode)
+        rest = [m for m in range(len(self.shape)) if m != mode]
+        fibres = reduce(
+            lambda f, m: f * self.shape[m] + indices[m], rest[1:], indices[rest[0]].long()
+        )
+        rows, columns = indices[mode].long(), [unfold(other, mode).T]
+        return sparse_mttkrp(rows, [fibres], values, columns, self.shape[mode], rows_rise=True).T
 
     def _slabs(self, width: int) -> Sequence[Tensor]:
         step = max(_SLAB_ELEMENTS // max(width, 1), 1)

@@ -1,7 +1,7 @@
 """An operand that is cut along one mode into parts, each an operand itself."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.incomplete import Incomplete
 from warpfit.data.operands.protocols import FullOperand, TtmOperand
+from warpfit.data.operands.sparse import SparseOperand
 from warpfit.ops.divergence import Divergence
 from warpfit.ops.multilinear import Matrices
 from warpfit.runtime.precision import Precision
@@ -18,7 +19,7 @@ from warpfit.runtime.precision import Precision
 class Part:
     """An operand, and how to take its share of what runs along the cut."""
 
-    def __init__(self, operand: "Dense", cut: int, take: Callable[[Tensor, int], Tensor]) -> None:
+    def __init__(self, operand: "Held", cut: int, take: Callable[[Tensor, int], Tensor]) -> None:
         self.operand, self._cut, self._take = operand, cut, take
 
     def factors(self, factors: Sequence[Tensor]) -> list[Tensor]:
@@ -152,4 +153,59 @@ class PartitionedOperand(Incomplete, FullOperand):
         return self._for_mode(lambda part: part.missing.slice_squares(mode), mode)
 
 
-Dense = DenseOperand | PartitionedOperand
+class SlabbedOperand(PartitionedOperand):
+    """Its parts are on the device in turn. `_samples` stand for the largest, in estimates."""
+
+    _samples: Sequence[FullOperand]
+
+    def _parts(self) -> Iterator[tuple[int, Part]]:
+        """Each with its first slice."""
+        raise NotImplementedError
+
+    def _part_at(self, operand: "Held", first: int) -> Part:
+        size = operand.shape[self._cut]
+        return Part(
+            operand, self._cut, lambda values, axis: values.narrow(axis, first, size).contiguous()
+        )
+
+    def _over_parts(self, work: Callable[[Part], Tensor], axis: int | None = None) -> Tensor:
+        out = None
+        for first, part in self._parts():
+            result = work(part)
+            if axis is None:
+                out = result if out is None else out.add_(result)
+            else:
+                if out is None:
+                    shape = [*result.shape]
+                    shape[axis] = self.shape[self._cut]
+                    out = result.new_empty(shape)
+                out.narrow(axis, first, result.shape[axis]).copy_(result)
+            del result, part  # before the next are made
+        assert out is not None
+        return out
+
+    def _mttkrp(self, factors: Sequence[Tensor], mode: int, *, ones: bool) -> Tensor:
+        """In a pass of its own. With `ones`, it is that of the mask."""
+
+        def work(part: Part) -> Tensor:
+            serve = part.missing.mask_mttkrps if ones else part.operand.mttkrps
+            return next(serve(part.factors(factors), [mode]))
+
+        return self._for_mode(work, mode)
+
+    def mttkrp_workspace(self, columns: int, schedule: Sequence[int]) -> int:
+        own = max(
+            part.mttkrp_workspace(columns, [mode]) for part in self._samples for mode in {*schedule}
+        )
+        return own + 2 * columns * max(self.shape) * self.dtype.itemsize
+
+    def chain_workspace(self, ranks: Sequence[int | None]) -> int:
+        return max(part.chain_workspace(ranks) for part in self._samples)
+
+    def gram_workspace(self, mode: int, rows: int) -> int:
+        if mode == self._cut:
+            return self._bytes_along(mode, 1)
+        return max(part.gram_workspace(mode, rows) for part in self._samples)
+
+
+Held = DenseOperand | SparseOperand | PartitionedOperand  # what one process can have

@@ -7,7 +7,7 @@ from typing import Self
 from torch import Tensor
 
 from warpfit.data.inputs.shards import Shards
-from warpfit.data.operands.partitioned import Dense, Part, PartitionedOperand
+from warpfit.data.operands.partitioned import Held, Part, PartitionedOperand
 from warpfit.data.operands.protocols import TtmOperand
 from warpfit.ops.multilinear import Matrices
 from warpfit.runtime.group import Group
@@ -37,7 +37,7 @@ class ShardedOperand(PartitionedOperand):
     Of the sharded mode's factor it reads only its own slices, and takes just those too.
     """
 
-    def __init__(self, own: Dense, shards: Shards) -> None:
+    def __init__(self, own: Held, shards: Shards) -> None:
         assert shards.mode is not None
         cut = shards.mode
         # Sums cross in this order, since the processes' own layouts may differ.
@@ -46,6 +46,7 @@ class ShardedOperand(PartitionedOperand):
         self._part = Part(own, cut, lambda values, axis: shards.own(values, cut, axis))
         self.shape = (*own.shape[:cut], sum(shards.sizes), *own.shape[cut + 1 :])
         self.dtype, self.device, self.noise = own.dtype, own.device, own.noise
+        self.nnz = own.nnz  # only this process's
         self.budget = _SharedBudget(own.budget, shards.group)
 
     @property
@@ -116,5 +117,5 @@ class ShardedOperand(PartitionedOperand):
         return self._around(self._part.missing.filled(*self._part.model(core, factors)))
 
     def _around(self, own: TtmOperand) -> "ShardedOperand":
-        assert isinstance(own, Dense)
+        assert isinstance(own, Held)
         return ShardedOperand(own, self.shards)

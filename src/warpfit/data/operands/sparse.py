@@ -22,6 +22,7 @@ from warpfit.ops.spmm.config import LEAST_RUN, LONGEST_ROW
 from warpfit.ops.spmm.matrix import SparseMatrix
 from warpfit.runtime.device import is_gpu
 from warpfit.runtime.memory import Budget
+from warpfit.runtime.precision import Precision
 
 _FEW_CELLS = 1 << 22
 _RESOLVED = 1e-3  # a loss under this share of its terms is taken again in float64
@@ -65,11 +66,12 @@ def _divergence(
 class SparseOperand(FullOperand):
     """Absent cells are zeros. `extra` entries add only to its chains and Gram matrices."""
 
+    precision: Precision = "highest"
+
     def __init__(self, entries: Entries, extra: Entries | None = None) -> None:
         self.entries, self._extra = entries, extra
-        self.shape, values = entries.shape, entries.values
-        self.dtype, self.device = values.dtype, values.device
-        self.nnz, self.budget = len(values), Budget(values.device)
+        self.shape, self.dtype, self.device = entries.shape, entries.dtype, entries.device
+        self.nnz, self.budget = entries.count, Budget(entries.device)
         self.capturable, self.noise = can_capture(self.device), torch.finfo(self.dtype).eps
 
     @cached_property
@@ -84,7 +86,7 @@ class SparseOperand(FullOperand):
 
     def mttkrp_workspace(self, columns: int, schedule: Sequence[int]) -> int:
         run = LEAST_RUN if len(self.shape) == 2 and is_gpu(self.device) else 100
-        rows = 2 * sum(self.shape) + 2 * max(self.shape) + len(self.entries.values) // run
+        rows = 2 * sum(self.shape) + 2 * max(self.shape) + self.entries.count // run
         return (columns + 4) * rows * self.dtype.itemsize
 
     def ttm_chain(self, matrices: Matrices) -> Tensor:
@@ -111,15 +113,19 @@ class SparseOperand(FullOperand):
             basis = torch.eye(self.shape[mode], dtype=self.dtype, device=self.device)
         return self._all_entries.gram(mode, basis).double()
 
+    def cross(self, mode: int, other: Tensor) -> Tensor:
+        """As `DenseOperand.cross`."""
+        return self._all_entries.cross(mode, other).double()
+
     def slice_squares(self, mode: int) -> Tensor:
         return self.entries.slice_squares(mode)
 
     def gram_workspace(self, mode: int, rows: int) -> int:
-        return len(self.entries.values) * (GRAM_COLUMNS * self.dtype.itemsize + 32)
+        return self.entries.count * (GRAM_COLUMNS * self.dtype.itemsize + 32)
 
     def truncated(self, mode: int, basis: Tensor) -> TtmOperand:
         cells = math.prod(self.shape) // self.shape[mode] * len(basis)
-        if cells > max(len(self.entries.values), _FEW_CELLS):
+        if cells > max(self.entries.count, _FEW_CELLS):
             return self
         modes = [*range(len(self.shape))]
         smaller = self.ttm_chain([basis if m == mode else None for m in modes])
@@ -188,9 +194,15 @@ class StoredOperand(Incomplete, SparseOperand):
 
     def __init__(self, entries: Entries) -> None:
         super().__init__(entries)
-        self._ones = Entries(entries.indices, torch.ones_like(entries.values), self.shape)
-        self.observed_share = len(entries.values) / math.prod(self.shape)
-        self.seen = [count > 0 for count in _slice_counts(entries)]
+        self.observed_share = entries.count / math.prod(self.shape)
+
+    @cached_property
+    def _ones(self) -> Entries:
+        return Entries(self.entries.indices, torch.ones_like(self.entries.values), self.shape)
+
+    @cached_property
+    def seen(self) -> list[Tensor]:
+        return [count > 0 for count in _slice_counts(self.entries)]
 
     def mask_mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         return _mttkrps(self._ones, factors, schedule)
@@ -210,10 +222,13 @@ class SparseMaskedOperand(Incomplete, SparseOperand):
 
     def __init__(self, entries: Entries, holes: Tensor) -> None:
         super().__init__(entries)
-        self._holes = Entries(holes, entries.values.new_ones(holes.shape[1]), self.shape)
+        self._holes = Entries(holes, holes.new_ones(holes.shape[1], dtype=self.dtype), self.shape)
+        self.observed_share = 1 - holes.shape[1] / math.prod(self.shape)
+
+    @cached_property
+    def seen(self) -> list[Tensor]:
         cells = math.prod(self.shape)
-        self.observed_share = 1 - holes.shape[1] / cells
-        self.seen = [count < float(cells // len(count)) for count in _slice_counts(self._holes)]
+        return [count < float(cells // len(count)) for count in _slice_counts(self._holes)]
 
     def mask_mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         for mode in schedule:  # in float64, since it is a difference

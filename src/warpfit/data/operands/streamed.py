@@ -1,6 +1,6 @@
 """An operand that does not fit on its device. A pass costs its copies, so passes are kept few."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from itertools import takewhile
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from warpfit.data.operands.cells import Slab
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.masked import MaskedOperand
-from warpfit.data.operands.partitioned import Part, PartitionedOperand
+from warpfit.data.operands.partitioned import Part, SlabbedOperand
 from warpfit.data.operands.protocols import TtmOperand
 from warpfit.data.operands.stream import Stream
 from warpfit.ops import mttkrp
@@ -39,7 +39,7 @@ class _StreamBudget(Budget):
         return self._stream.lend(needed)
 
 
-class StreamedOperand(PartitionedOperand):
+class StreamedOperand(SlabbedOperand):
     """Its workspaces are the least that it needs. Memory beyond what solvers `require` goes first
     to partial results that spare passes, and then to slabs that stay."""
 
@@ -60,40 +60,22 @@ class StreamedOperand(PartitionedOperand):
         setting = (x, self.modes, self.precision, self._peak)
         return MaskedOperand(*setting, mask) if self._incomplete else DenseOperand(*setting)
 
-    def _part(self, slab: Slab) -> Part:
-        first, size = slab.window[self._stream.axis].start, slab.x.shape[self._stream.axis]
-        return Part(
-            self._operand(slab.x, slab.mask),
-            self._cut,
-            lambda values, axis: values.narrow(axis, first, size).contiguous(),
-        )
+    def _part(self, slab: Slab) -> tuple[int, Part]:
+        first = slab.window[self._stream.axis].start
+        return first, self._part_at(self._operand(slab.x, slab.mask), first)
+
+    def _parts(self) -> Iterator[tuple[int, Part]]:
+        return map(self._part, self._slabs())
 
     def _slabs(self) -> Iterator[Slab]:
         for slab in self._stream:
             if self._filling is not None:
-                core, factors = self._part(slab).model(*self._filling)
+                core, factors = self._part(slab)[1].model(*self._filling)
                 stored = core.permute(self.modes), [factors[mode] for mode in self.modes]
                 cells = torch.empty_like(slab.x)
                 tucker_residual(slab.x, *stored, Observed(slab.mask), cells)
                 slab = Slab(slab.window, cells, None)
             yield slab
-
-    def _over_parts(self, work: Callable[[Part], Tensor], axis: int | None = None) -> Tensor:
-        out = None
-        for slab in self._slabs():
-            result = work(self._part(slab))
-            if axis is None:
-                out = result if out is None else out.add_(result)
-            else:
-                if out is None:
-                    shape = [*result.shape]
-                    shape[axis] = self.shape[self._cut]
-                    out = result.new_empty(shape)
-                first = slab.window[self._stream.axis].start
-                out.narrow(axis, first, result.shape[axis]).copy_(result)
-            del result, slab  # before the next are made
-        assert out is not None
-        return out
 
     def _stored(self, modes: Sequence[int]) -> tuple[int, ...]:
         return tuple(map(self.modes.index, modes))
@@ -120,10 +102,6 @@ class StreamedOperand(PartitionedOperand):
     def _mttkrps(
         self, factors: Sequence[Tensor], schedule: Sequence[int], ones: bool
     ) -> Iterator[Tensor]:
-        def directly(part: Part) -> Tensor:
-            serve = part.missing.mask_mttkrps if ones else part.operand.mttkrps
-            return next(serve(part.factors(factors), [mode]))
-
         stream, columns = self._stream, [factors[mode].flatten(0, 1) for mode in self.modes]
         # With missing cells, solvers draw on two of these generators at once.
         element = self.dtype.itemsize * (2 if self._incomplete else 1)
@@ -133,8 +111,7 @@ class StreamedOperand(PartitionedOperand):
             *setting, self._stored(schedule), stream.lendable // element
         ):
             if len(one_pass.serves) == 1:
-                mode = self.modes[one_pass.serves[0]]
-                yield self._for_mode(directly, mode)
+                yield self._mttkrp(factors, self.modes[one_pass.serves[0]], ones=ones)
                 continue
             stream.lend(element * config.held_in_slabs(*setting, one_pass))
             products = mttkrp.serve(self._contracted(columns, one_pass, ones), columns, one_pass)
@@ -145,12 +122,6 @@ class StreamedOperand(PartitionedOperand):
 
     def mask_mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         return self._mttkrps(factors, schedule, ones=True)
-
-    def mttkrp_workspace(self, columns: int, schedule: Sequence[int]) -> int:
-        own = max(
-            part.mttkrp_workspace(columns, [mode]) for part in self._samples for mode in {*schedule}
-        )
-        return own + 2 * columns * max(self.shape) * self.dtype.itemsize
 
     def ttm_chains(self, matrices: Matrices, schedule: Sequence[int]) -> Iterator[Tensor]:
         due = [*schedule]
@@ -171,14 +142,6 @@ class StreamedOperand(PartitionedOperand):
                     break
             else:
                 yield self.ttm_chain(without(matrices, due.pop(0)))
-
-    def chain_workspace(self, ranks: Sequence[int | None]) -> int:
-        return max(part.chain_workspace(ranks) for part in self._samples)
-
-    def gram_workspace(self, mode: int, rows: int) -> int:
-        if mode == self._cut:
-            return self._bytes_along(mode, 1)
-        return max(part.gram_workspace(mode, rows) for part in self._samples)
 
     def filled(self, core: Tensor, factors: Matrices) -> TtmOperand:
         whole = copy(self)

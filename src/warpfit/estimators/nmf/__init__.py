@@ -119,7 +119,7 @@ class NMF(BaseNMF):
         so that it takes to start the GPU. A fitted model also works where its GPU is absent.
     max_memory : int or str, default=None
         The most memory to allocate: bytes, or a string such as "4GB". None goes by what the
-        device has free. Dense data that does not fit is streamed, and starts that do not fit
+        device has free. Data that does not fit is streamed, and starts that do not fit
         together run in groups. Sparse data must fit.
     checkpoint : str or path, default=None
         A file in which the fit saves its state at intervals. If it exists, the same call

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.checked import CheckedInput, Placement
-from warpfit.data.inputs.disk import DiskArray, left_on_disk
+from warpfit.data.inputs.disk import DiskArray
+from warpfit.data.inputs.disk_matrix import DiskMatrix, contents_of
 from warpfit.data.inputs.labels import labels_of
 from warpfit.data.inputs.shards import is_sharded
-from warpfit.data.inputs.wrappers import Labelled, unwrapped
+from warpfit.data.inputs.wrappers import Labelled
 from warpfit.data.operands.make import make_operand
 from warpfit.data.operands.protocols import NmfOperand
 from warpfit.decomposition.options import init_array
@@ -59,7 +60,7 @@ def init_for(init: str | None, rank: int, shape: tuple[int, ...]) -> str:
 def source_of(x: Any, name: str = "X") -> CheckedInput:
     """As scikit-learn takes samples, but an HDF5 data set or a shard is left where it is."""
     named = labels_of(x, 2)
-    if not (is_sharded(x := left_on_disk(unwrapped(x, name))) or isinstance(x, DiskArray)):
+    if not (is_sharded(x := contents_of(x, name)) or isinstance(x, (DiskArray, DiskMatrix))):
         x = as_samples(x, name)
     elif x.ndim != 2:
         raise ValueError(f"{name} must be samples x features, but has shape {tuple(x.shape)}")

@@ -10,8 +10,9 @@ import numpy as np
 import scipy.sparse
 
 from warpfit.data.inputs.disk import left_on_disk
+from warpfit.data.inputs.disk_matrix import DiskMatrix, checked_sparse
 from warpfit.data.inputs.wrappers import Labelled
-from warpfit.io.checks import checked_sparse, choose_key, require_memory
+from warpfit.io.checks import choose_key, require_memory
 from warpfit.io.paths import ReadOptions
 from warpfit.runtime.warning import warn
 
@@ -42,11 +43,17 @@ def _decoded(names: np.ndarray) -> list[str]:
     return [name.decode() if isinstance(name, bytes) else str(name) for name in names]
 
 
+def _reopened(node: Any) -> Any:
+    """Opened anew, the file stays open for as long as the array is in use.
+
+    After a link to another file, the node's name may be that of something else there.
+    """
+    return h5py.File(node.file.filename, "r")[node.ref]
+
+
 def read_array(dataset: h5py.Dataset, lazy: bool) -> Any:
     if lazy and dataset.ndim > 1 and dataset.size:
-        # Opened anew, the file stays open for as long as the array is in use. After a link to
-        # another file, the name may be that of something else there.
-        return left_on_disk(h5py.File(dataset.file.filename, "r")[dataset.ref])
+        return left_on_disk(_reopened(dataset))
     return read_dataset(dataset)
 
 
@@ -83,6 +90,9 @@ def _array(node: Any, lazy: bool) -> Any:
         if node.is_virtual:
             warn(f"{node.name} is virtual: an absent source reads as zeros")
         return read_array(node, lazy)
+    if lazy and node["data"].dtype.kind in "biuf":
+        require_memory(node["indptr"].shape, 8)
+        return DiskMatrix.of(_reopened(node), str(_sparse_format(node)), _shape(node))
     parts = tuple(read_dataset(node[name]) for name in ("data", "indices", "indptr"))
     sparse_array = getattr(scipy.sparse, f"{_sparse_format(node)}_array")
     return checked_sparse(sparse_array(parts, _shape(node)))
@@ -113,6 +123,22 @@ def _names(table: Any, count: int) -> np.ndarray | None:
     if len(names) != count:
         raise ValueError(f"{table.name} has {len(names)} names, but the matrix has {count}")
     return np.array(_decoded(names), str)
+
+
+def obs_column(path: Path, name: str) -> list[str]:
+    """As text, with "nan" where a value is missing."""
+    with open_file(path) as file:
+        table = file["obs"]
+        is_records = isinstance(table, h5py.Dataset)
+        columns = table.dtype.names if is_records else _decoded(table.attrs["column-order"])
+        if name not in columns:
+            raise ValueError(f"its obs has no column {name!r}, only {[*columns]}")
+        if is_records:
+            return _decoded(read_dataset(table)[name])
+        texts = np.array(_decoded(_column(node := table[name])), object)
+        if isinstance(node, h5py.Group) and "mask" in node:
+            texts[read_dataset(node["mask"])] = "nan"
+        return [*texts]
 
 
 def load(path: Path, options: ReadOptions, lazy: bool) -> Labelled:

@@ -8,8 +8,9 @@ import numpy as np
 import scipy.io
 import scipy.sparse
 
+from warpfit.data.inputs.disk_matrix import checked_sparse
 from warpfit.data.inputs.wrappers import Labelled
-from warpfit.io.checks import checked_sparse, choose_key
+from warpfit.io.checks import choose_key
 from warpfit.io.formats import hdf5, matlab_5
 from warpfit.io.paths import ReadOptions, parsing_as
 from warpfit.runtime.subprocesses import call_in_subprocess

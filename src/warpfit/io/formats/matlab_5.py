@@ -7,7 +7,8 @@ import numpy as np
 import scipy.io
 import scipy.sparse
 
-from warpfit.io.checks import checked_sparse, choose_key, require_memory, sparse_tensor
+from warpfit.data.inputs.disk_matrix import checked_sparse
+from warpfit.io.checks import choose_key, require_memory, sparse_tensor
 from warpfit.io.paths import parsing_as
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]

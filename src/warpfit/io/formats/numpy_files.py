@@ -11,8 +11,9 @@ import scipy
 from numpy.lib.format import MAGIC_PREFIX
 from numpy.lib.npyio import NpzFile
 
+from warpfit.data.inputs.disk_matrix import checked_sparse
 from warpfit.data.inputs.wrappers import Labelled
-from warpfit.io.checks import checked_sparse, require_memory
+from warpfit.io.checks import require_memory
 from warpfit.io.paths import ReadOptions
 
 _DAMAGED = (ValueError, EOFError, OSError, RuntimeError, BadZipFile, ZlibError)

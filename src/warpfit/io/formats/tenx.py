@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
+from warpfit.data.inputs.disk_matrix import checked_sparse
+from warpfit.data.inputs.labels import made_unique
 from warpfit.data.inputs.wrappers import Labelled
-from warpfit.io.checks import checked_sparse
 from warpfit.io.formats import hdf5, matrix_market
 from warpfit.io.paths import ReadOptions, import_optional, open_text, reading, uncompressed
 from warpfit.runtime.warning import warn
@@ -23,7 +24,6 @@ class Counts(NamedTuple):
     annotations: dict[str, list[str]]  # named as in scanpy
 
     def labelled(self) -> Labelled:
-        """A repeated symbol gets -1, -2 and so on."""
         sizes = len(self.barcodes), *map(len, (self.symbols, *self.annotations.values()))
         if sizes[0] != self.values.shape[0] or {*sizes[1:]} != {self.values.shape[1]}:
             raise ValueError(
@@ -32,14 +32,7 @@ class Counts(NamedTuple):
             )
         if len(kinds := Counter(self.annotations.get("feature_types", ()))) > 1:
             warn(f"its features are of several types, which are all kept: {dict(kinds)}")
-        names, taken, repeats = [], {*self.symbols}, Counter[str]()
-        for symbol in self.symbols:
-            name = symbol
-            while repeats[symbol] and (name := f"{symbol}-{repeats[symbol]}") in taken:
-                repeats[symbol] += 1
-            repeats[symbol] += 1
-            names.append(name)
-            taken.add(name)
+        names = made_unique(self.symbols)
         return Labelled(self.values, ("obs", "var"), (np.array(self.barcodes), np.array(names)))
 
     def as_anndata(self) -> Any:

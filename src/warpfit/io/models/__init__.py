@@ -14,6 +14,7 @@ _MODULES = {
     "TuckerModel": "decompositions",
     "TableModel": "table_model",
     "Consensus": "consensus",
+    "GenePrograms": "programs",
 }
 
 
@@ -33,9 +34,9 @@ def save(model: Any, path: str | PathLike[str]) -> None:
 
     Parameters
     ----------
-    model : CPModel, TuckerModel, Consensus or estimator
-        The result of `cp`, `tucker` or `consensus_nmf`, any fitted warpfit estimator, or a
-        model from `warpfit train`. Of a `RankChoice`, save one of its `models`.
+    model : CPModel, TuckerModel, Consensus, GenePrograms or estimator
+        The result of `cp`, `tucker`, `consensus_nmf` or `gene_programs`, any fitted warpfit
+        estimator, or a model from `warpfit train`. Of a `RankChoice`, save one of its `models`.
     path : str or path
         The file to write, usually ending in ".safetensors". Its folder must exist. A file that
         is there already is replaced, unless it is read-only.
@@ -53,6 +54,8 @@ def save(model: Any, path: str | PathLike[str]) -> None:
 
     Notes
     -----
+    The file of gene programmes holds the raw counts too, unless they are very large.
+
     An estimator is saved without its `set_output` choice, and a `random_state` that is a
     generator becomes None. Labels are kept as text unless they are numbers, or times without a
     time zone. The layers of `warpfit.nn` are saved as other PyTorch modules are.
@@ -87,7 +90,7 @@ def load(path: str | PathLike[str]) -> Any:
 
     Returns
     -------
-    model : CPModel, TuckerModel, Consensus or estimator
+    model : CPModel, TuckerModel, Consensus, GenePrograms or estimator
         The kind that was saved, with NumPy arrays. A model from `warpfit train` has
         `predict(table)` for a DataFrame, and the fitted estimator as `estimator`.
 

@@ -5,7 +5,7 @@ import torch
 from warpfit.data.inputs.arrays import float_type
 from warpfit.data.inputs.checked import CheckedInput, Placement
 from warpfit.data.operands.make.dense import DenseBuilder, Workspace
-from warpfit.data.operands.make.sparse import densified, sparse_operand
+from warpfit.data.operands.make.sparse import SparseBuilder, densified
 from warpfit.data.operands.make.standardisation import Standardisation
 from warpfit.data.operands.make.values import ValueChecks
 from warpfit.data.operands.protocols import FullOperand
@@ -21,7 +21,7 @@ def make_operand(
 ) -> FullOperand:
     """`standard` centres and scales the data, and learns whatever it does not know yet.
 
-    Dense data is streamed if it does not fit beside a solver's `workspace`.
+    The data is streamed if it does not fit beside a solver's `workspace`.
     """
 
     def had_values() -> bool:
@@ -33,10 +33,11 @@ def make_operand(
     checks = ValueChecks(
         source.name, source.signed, placement.dtype, had_values if narrowed else None
     )
+    operand: FullOperand
     if source.sparse is None:
         operand = DenseBuilder(source, placement, checks).operand(standard, workspace)
     else:
-        operand = sparse_operand(source, placement, checks)
+        operand = SparseBuilder(source, placement, checks).operand(workspace)
     if operand.missing and not operand.missing.seen[0].any():
         raise ValueError(f"{source.name} has no observed cell: all are missing")
     return operand

@@ -15,7 +15,7 @@ from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.make.standardisation import Standardisation
 from warpfit.data.operands.make.values import USE_LESS, ValueChecks, exponent_for
 from warpfit.data.operands.masked import MaskedOperand
-from warpfit.data.operands.partitioned import Dense
+from warpfit.data.operands.partitioned import Held
 from warpfit.data.operands.protocols import FullOperand
 from warpfit.data.operands.sharded import ShardedOperand
 from warpfit.data.operands.stream import Stream, spare_memory
@@ -116,8 +116,8 @@ class DenseBuilder:
                     raise self.checks.infinite_at(place)
                 raise self.checks.negative_at(place, cell[1])
 
-    def _operand(self, cells: Cells, peak: float, incomplete: bool) -> Dense:
-        own: Dense
+    def _operand(self, cells: Cells, peak: float, incomplete: bool) -> Held:
+        own: Held
         if isinstance(cells, Stream):
             own = StreamedOperand(cells, self._modes, self.precision, peak, incomplete)
         else:

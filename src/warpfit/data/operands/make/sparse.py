@@ -1,22 +1,40 @@
-"""From a sparse tensor's entries to its operand."""
+"""From a sparse tensor's entries to its operand: held on the device if they fit, else streamed."""
 
 import math
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from warpfit.data.inputs.arrays import times_power_of_two, to_tensor
 from warpfit.data.inputs.checked import CheckedInput, Placement
-from warpfit.data.inputs.disk import in_memory
+from warpfit.data.inputs.disk import DiskArray, in_memory
 from warpfit.data.operands.entries import Entries, coalesced
+from warpfit.data.operands.make.dense import Workspace
+from warpfit.data.operands.make.slabs import dealt_into_slabs, mode_to_cut
 from warpfit.data.operands.make.values import USE_LESS, ValueChecks
+from warpfit.data.operands.protocols import FullOperand
+from warpfit.data.operands.sharded import ShardedOperand
+from warpfit.data.operands.shelf import Shelf
 from warpfit.data.operands.sparse import SparseMaskedOperand, SparseOperand, StoredOperand
+from warpfit.data.operands.stream import spare_memory
+from warpfit.data.operands.streamed_sparse import SlabEntries, SparseSlab, StreamedSparseOperand
 from warpfit.ops.csr import index_type
+from warpfit.runtime.device import is_gpu
 from warpfit.runtime.memory import Budget, require
+
+_HOST = torch.device("cpu")
+_SLABS_IN_ROOM = 6
+_LEAST_SLAB, _LARGEST_SLAB = 64, 1 << 26  # entries
 
 
 def densified(source: CheckedInput, placement: Placement) -> CheckedInput:
     if source.sparse is None:
         return source
+    if source.shards.mode is not None:
+        raise ValueError("sharded sparse data cannot be centred or scaled. Use one process")
     dtype, device, _, max_memory = placement
     remedy = "Centring, scaling and holding out cells need the data dense. Use less of it"
     require(2 * math.prod(source.shape) * dtype.itemsize, device, remedy, max_memory)
@@ -27,52 +45,159 @@ def densified(source: CheckedInput, placement: Placement) -> CheckedInput:
     return CheckedInput(cells, source.mask, source.name, signed=source.signed)
 
 
-def sparse_operand(
-    source: CheckedInput, placement: Placement, checks: ValueChecks
-) -> SparseOperand:
-    x, (dtype, device, _, max_memory), holes = source.sparse, placement, None
-    assert x is not None
-    if source.mask is not None:
-        holes = (~to_tensor(in_memory(source.mask), torch.bool, device)).nonzero().T
-    count, order = (
-        math.prod(x.values.shape) + (0 if holes is None else holes.shape[1]),
-        len(x.shape),
-    )
-    index = index_type(max(*x.shape, count))
-    # A sorted copy for each mode, twice that for counting missing cells, and room to sort.
-    copies = order * (2 if source.stored_only else 1) + 1
-    allocated = count * (copies * (order * index.itemsize + dtype.itemsize) + 24)
-    budget = Budget(device, max_memory).after(allocated, USE_LESS)
-    places, values = x.place(checks.name, dtype, device)
-    indices = torch.stack([place.to(index) for place in places])
-    if holes is not None:  # NaN swallows whatever is stored there
-        indices = torch.cat([indices, holes.to(index)], 1)
-        values = torch.cat([values, values.new_full(holes.shape[1:], math.nan)])
-    indices, values = coalesced(indices, values)
+class _Range(NamedTuple):
+    """Of the observed cells in some slices."""
 
-    if values.isinf().any():
-        raise checks.infinite_at(indices[:, values.isinf()][:, 0].tolist())
-    hidden = values.isnan()
-    holes, complete = indices[:, hidden], not hidden.any()
-    if not complete:
-        indices, values = indices[:, ~hidden], values[~hidden]
-    least, most = map(float, values.aminmax()) if len(values) else (0.0, 0.0)
-    if least < 0 and not checks.signed:
-        raise checks.negative_at(
-            indices[:, values < 0][:, 0].tolist(), float(values[values < 0][0])
+    least: float
+    most: float
+    has_holes: bool
+
+
+class SparseBuilder:
+    """It works on this process's own entries."""
+
+    def __init__(self, source: CheckedInput, placement: Placement, checks: ValueChecks) -> None:
+        assert source.sparse is not None
+        self.dtype, self.device, _, self.max_memory = placement
+        self._x, self._stored_only, self._holes = source.sparse, source.stored_only, None
+        self.shards, self.checks, order = source.shards, checks, len(source.shape)
+        self._count = math.prod(self._x.values.shape)
+        if source.mask is not None:
+            self._holes = (~to_tensor(in_memory(source.mask), torch.bool, self.device)).nonzero().T
+            self._count += self._holes.shape[1]
+        self._index = index_type(max(*self._x.shape, self._count))
+        # A sorted copy for each mode, twice that for counting missing cells, and room to sort.
+        self._copy_bytes = order * self._index.itemsize + self.dtype.itemsize
+        self._entry_bytes = (order * (2 if self._stored_only else 1) + 1) * self._copy_bytes + 24
+        self._budget = Budget(self.device, self.max_memory)
+
+    def operand(self, workspace: Workspace | None) -> FullOperand:
+        """Without `workspace` it is never streamed."""
+        group, slabs, own = self.shards.group, list[SparseSlab](), None
+        with group.sharing_errors():
+            if workspace is None or self._fits_on_device():
+                own = self._held(workspace)
+            if own is None:
+                slabs, cut, ranges = self._shelved()
+            else:
+                ranges = [own[2]]
+        found = [each for process in group.all_gather(ranges) for each in process]
+        least, most = min(r.least for r in found), max(r.most for r in found)
+        exponent = self.checks.exponent(peak := max(-least, most))
+        has_holes = any(r.has_holes for r in found)
+
+        operand: SparseOperand | StreamedSparseOperand | ShardedOperand
+        if own is None:
+            for slab in slabs if exponent else ():
+                indices, values = slab.orders[0]
+                slab.orders[0] = indices, slab.shelf.put(_scaled(values(), exponent))
+            of_slab = partial(_of_slab, self._stored_only, has_holes)
+            operand = StreamedSparseOperand(slabs, self._x.shape, cut, of_slab)
+        else:
+            entries = Entries(own[0].indices, _scaled(own[0].values, exponent), self._x.shape)
+            operand = _operand(entries, self._stored_only, own[1] if has_holes else None)
+        operand.budget = self._budget
+        if self.shards.mode is not None:
+            operand = ShardedOperand(operand, self.shards)
+        operand.exponent = exponent
+        operand.extremes = (math.ldexp(least, -exponent), math.ldexp(peak, -exponent))
+        return operand
+
+    def _fits_on_device(self) -> bool:
+        read = self._count * self._copy_bytes * isinstance(self._x.values, DiskArray)
+        return self._budget.make_room(self._count * self._entry_bytes) and (
+            not read or read <= spare_memory(_HOST, None)
         )
-    if len(values) + holes.shape[1] < math.prod(x.shape):
-        least = min(least, 0)
-    if exponent := checks.exponent(peak := max(-least, most)):
-        values = times_power_of_two(values.clone(), -exponent)
-    entries = Entries(indices.contiguous(), values, x.shape)
-    operand: SparseOperand
-    if source.stored_only:
-        operand = StoredOperand(entries)
-    else:
-        operand = (
-            SparseOperand(entries) if complete else SparseMaskedOperand(entries, holes.contiguous())
-        )
-    operand.exponent, operand.budget = exponent, budget
-    operand.extremes = (math.ldexp(least, -exponent), math.ldexp(peak, -exponent))
-    return operand
+
+    def _pieces(self, size: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        for places, values in self._x.pieces(self.checks.name, self.dtype, self.device, size):
+            yield torch.stack([place.to(self._index) for place in places]), values
+        if self._holes is not None:  # NaN swallows whatever is stored there
+            for holes in self._holes.split(size or max(self._count, 1), 1):
+                yield (
+                    holes.to(self._index),
+                    holes.new_full(holes.shape[1:], math.nan, dtype=self.dtype),
+                )
+
+    def _held(self, workspace: Workspace | None) -> tuple[Entries, Tensor, _Range] | None:
+        """None if they would leave no room for the solver, which slabs would."""
+        allocated = self._count * self._entry_bytes
+        budget = self._budget.after(allocated, USE_LESS)
+        entries, holes, found = self._checked(*_joined([*self._pieces()]), self._x.shape, 0, 0)
+        if workspace is not None and self._count > self._slab_size():
+            operand = _operand(entries, self._stored_only, holes if found.has_holes else None)
+            if not budget.make_room(workspace(operand)):
+                return None
+        self._budget = budget
+        return entries, holes, found
+
+    def _slab_size(self) -> int:
+        size = spare_memory(self.device, self.max_memory) // _SLABS_IN_ROOM // self._entry_bytes
+        return min(max(size, _LEAST_SLAB), _LARGEST_SLAB)
+
+    def _shelved(self) -> tuple[list[SparseSlab], int, list[_Range]]:
+        size, shape, cut = self._slab_size(), self._x.shape, mode_to_cut(self._x.shape)
+        self._budget.require(size * self._entry_bytes + 16 * shape[cut], USE_LESS)
+        shelved = self._count * self._copy_bytes * (len(shape) + 1)
+        on_disk = not is_gpu(self.device) or shelved > spare_memory(_HOST, None)
+        shelf, unsorted = (Shelf(self.device, on_disk=on_disk) for _ in range(2))
+        dealt = dealt_into_slabs(partial(self._pieces, size), cut, shape[cut], size, unsorted)
+        largest = max(slab.entries for slab in dealt)
+        self._budget = self._budget.after(largest * self._entry_bytes, USE_LESS)
+
+        slabs, ranges = [], []
+        while dealt:
+            slices, _, pieces = dealt.pop(0)
+            own_shape = (*shape[:cut], len(slices), *shape[cut + 1 :])
+            indices, values = _joined([(places(), values()) for places, values in pieces])
+            entries, holes, found = self._checked(indices, values, own_shape, cut, slices.start)
+            orders = {0: (shelf.put(entries.indices), shelf.put(entries.values))}
+            facts = (slices.start, own_shape, entries.count, self.dtype, self.device)
+            slabs.append(SparseSlab(*facts, shelf, orders, shelf.put(holes)))
+            ranges.append(found)
+            del indices, values, entries
+        return slabs, cut, ranges
+
+    def _checked(
+        self, indices: Tensor, values: Tensor, shape: tuple[int, ...], cut: int, first: int
+    ) -> tuple[Entries, Tensor, _Range]:
+        """The observed entries of the slices of `cut` from `first` on, and their holes."""
+
+        def place_of(wrong: Tensor) -> list[int]:
+            place = indices[:, wrong][:, 0].tolist()
+            place[cut] += first
+            place[self.shards.mode or 0] += self.shards.first
+            return place
+
+        indices, values = coalesced(indices, values)
+        if values.isinf().any():
+            raise self.checks.infinite_at(place_of(values.isinf()))
+        hidden = values.isnan()
+        if (holes := indices[:, hidden].contiguous()).shape[1]:
+            indices, values = indices[:, ~hidden], values[~hidden]
+        least, most = map(float, values.aminmax()) if len(values) else (math.inf, 0.0)
+        if least < 0 and not self.checks.signed:
+            raise self.checks.negative_at(place_of(values < 0), float(values[values < 0][0]))
+        if len(values) + holes.shape[1] < math.prod(shape):
+            least = min(least, 0)
+        entries = Entries(indices.contiguous(), values, shape)
+        return entries, holes, _Range(least, most, holes.shape[1] > 0)
+
+
+def _joined(pieces: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    indices, values = zip(*pieces, strict=True)
+    return pieces[0] if len(pieces) == 1 else (torch.cat(indices, 1), torch.cat(values))
+
+
+def _scaled(values: Tensor, exponent: int) -> Tensor:
+    return times_power_of_two(values.clone(), -exponent) if exponent else values
+
+
+def _operand(entries: Entries, stored_only: bool, holes: Tensor | None) -> SparseOperand:
+    if stored_only:
+        return StoredOperand(entries)
+    return SparseOperand(entries) if holes is None else SparseMaskedOperand(entries, holes)
+
+
+def _of_slab(stored_only: bool, has_holes: bool, slab: SparseSlab) -> SparseOperand:
+    return _operand(SlabEntries(slab), stored_only, slab.holes() if has_holes else None)

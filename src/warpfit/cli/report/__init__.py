@@ -10,13 +10,15 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from warpfit import __version__, plot
+from warpfit.analysis.carriers import rest_on_few
 from warpfit.analysis.modes import Mode
 from warpfit.cli.result import FitResult
+from warpfit.cli.single_cell import ProgramsResult
 from warpfit.data.storage.files import replacing
 from warpfit.plot._factors import draw_factors
 from warpfit.runtime.warning import keeping_filters
 
-_TOP_ENTRIES = 8
+_TOP_ENTRIES, _TOP_GENES = 8, 15
 _MOST_COMPONENTS = 50
 _DPI = 144
 
@@ -43,7 +45,7 @@ def _number(value: Any) -> str:
     return "–" if value != value else f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def write_report(path: Path, result: FitResult) -> None:
+def _of_fit(result: FitResult) -> dict[str, Any]:
     model, choice = result.model, result.choice
     count = max(mode.loadings.shape[1] for mode in result.modes)
     # Positions say little, so modes without labels are listed only if no mode has any.
@@ -56,6 +58,34 @@ def write_report(path: Path, result: FitResult) -> None:
         }
         for k in range(min(count, _MOST_COMPONENTS))
     ]
+    return {
+        "components": components,
+        "count": count,
+        "ranks": choice and choice.table.reset_index().to_dict("records"),
+        "rank_picture": choice and _embedded_png(plot.rank_choice(choice)),
+        "factors_picture": _embedded_png(draw_factors(model, result.modes)),
+        "consensus_picture": hasattr(model, "stability") and _embedded_png(plot.consensus(model)),
+        "convergence_picture": hasattr(model, "history") and _embedded_png(plot.convergence(model)),
+    }
+
+
+def _of_programs(result: ProgramsResult) -> dict[str, Any]:
+    model, programs = result.model, result.components.to_dict("records")
+    doubtful = rest_on_few(model.carriers.to_numpy(), len(model.usages))
+    for program, name, is_doubtful in zip(programs, model.scores, doubtful, strict=True):
+        top = model.scores[name][model.scores[name] > 0].nlargest(_TOP_GENES)
+        program |= {"genes": (top / top.max()).items(), "is_doubtful": is_doubtful}
+    groups = [(column.name, column) for column in result.groups] or [("main programme", None)]
+    return {
+        "programs": programs,
+        "ranks": model.table.reset_index().to_dict("records"),
+        "rank_picture": len(model.table) > 1 and _embedded_png(plot.rank_choice(model)),
+        "consensus_picture": _embedded_png(plot.consensus(model)),
+        "usage_pictures": [(name, _embedded_png(plot.usages(model, by))) for name, by in groups],
+    }
+
+
+def write_report(path: Path, result: FitResult) -> None:
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -64,16 +94,10 @@ def write_report(path: Path, result: FitResult) -> None:
         lstrip_blocks=True,
     )
     pages.filters["number"] = _number
-    page = pages.get_template("report.html").render(
-        result=result,
-        version=__version__,
-        components=components,
-        count=count,
-        ranks=choice and choice.table.reset_index().to_dict("records"),
-        rank_picture=choice and _embedded_png(plot.rank_choice(choice)),
-        factors_picture=_embedded_png(draw_factors(model, result.modes)),
-        consensus_picture=hasattr(model, "stability") and _embedded_png(plot.consensus(model)),
-        convergence_picture=hasattr(model, "history") and _embedded_png(plot.convergence(model)),
-    )
+    if isinstance(result, ProgramsResult):
+        template, findings = "programs.html", _of_programs(result)
+    else:
+        template, findings = "fit.html", _of_fit(result)
+    page = pages.get_template(template).render(result=result, version=__version__, **findings)
     with replacing(path) as file:
         file.write(page.encode(errors="replace"))

@@ -1,0 +1,168 @@
+"""Cells × genes of raw counts, with their names. They are read a block of cells at a time."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from os import PathLike
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+import torch
+
+from warpfit.data.inputs import checks
+from warpfit.data.inputs.arrays import shared, to_numpy
+from warpfit.data.inputs.coordinates import as_coordinates
+from warpfit.data.inputs.disk import DiskArray
+from warpfit.data.inputs.disk_matrix import DiskMatrix, contents_of
+from warpfit.data.inputs.labels import default_axes, labels_of, made_unique
+from warpfit.data.inputs.wrappers import is_instance
+from warpfit.ops import csr
+from warpfit.runtime.warning import warn
+
+Blocks = Iterator[tuple[slice, Any]]
+
+_ENTRIES_A_BLOCK = 1 << 22
+_BARCODE = re.compile(r"[ACGT]{12}")
+_EXAMPLES = 3
+_LARGEST_LOGARITHM = 21  # of a million, to base 2
+
+
+def examples(names: Any) -> str:
+    listed = ", ".join(map(str, names[:_EXAMPLES]))
+    return listed + " and others" * (len(names) > _EXAMPLES)
+
+
+def _layer_of(counts: Any, layer: str | None) -> Any:
+    if not is_instance(counts, "anndata", "AnnData"):
+        if layer is not None:
+            raise ValueError("layer is only for an AnnData. Leave it out")
+        return counts
+    if layer is not None and layer not in counts.layers:
+        raise ValueError(f"counts has no layer {layer!r}. Its layers are {[*counts.layers]}")
+    if (values := counts.X if layer is None else counts.layers[layer]) is None:
+        raise ValueError(f"counts has no X. Give one of its layers: {[*counts.layers]}")
+    return values
+
+
+def _by_rows(values: Any, name: str) -> Any:
+    """As a matrix on the host or the disk whose rows are quick to slice."""
+    if isinstance(values := contents_of(values, name), DiskMatrix):
+        return values if values.format == "csr" else values[:].tocsr()
+    if isinstance(values, DiskArray):
+        return values
+    if (sparse := as_coordinates(values, name)) is None:
+        return to_numpy(checks.as_matrix(values, name))
+    checks.refuse_complex(sparse.values, name)
+    if scipy.sparse.issparse(values) and values.format == "csr":
+        pointers, columns = (torch.as_tensor(shared(a)) for a in (values.indptr, values.indices))
+        csr.check_pointers(pointers, len(columns), name)
+        csr.check_indices(columns, values.shape[1], name, "column")
+        return values
+    # Repeated entries add up in float64, where a narrow type would overflow.
+    places, entries = sparse.place(name, torch.float64, torch.device("cpu"))
+    indices = tuple(place.numpy() for place in places)
+    return scipy.sparse.coo_array((entries.numpy(), indices), sparse.shape).tocsr()
+
+
+def gene_index(names: Any, owner: str) -> pd.Index:
+    """With no repeats, so that a name finds one gene."""
+    if (index := pd.Index(names)).is_unique:
+        return index
+    repeated = index[index.duplicated()].unique()
+    warn(f"{owner} repeats the gene names {examples(repeated)}. Repeats get -1, -2 and so on")
+    return pd.Index(made_unique([*map(str, names)]))
+
+
+@dataclass(frozen=True)
+class Counts:
+    """Cells or genes with no names have a `RangeIndex`."""
+
+    matrix: Any
+    cells: pd.Index
+    genes: pd.Index
+    name: str = "counts"  # of the argument, for errors
+
+    @classmethod
+    def of(cls, counts: Any, layer: str | None, name: str = "counts") -> Self:
+        if isinstance(counts, (str, PathLike)):
+            raise TypeError(f"{name} is a path. Read it with anndata.read_h5ad or warpfit.read")
+        matrix = _by_rows(_layer_of(counts, layer), name)
+        if matrix.ndim != 2 or 0 in matrix.shape:
+            raise ValueError(f"{name} must be cells x genes, but has shape {matrix.shape}")
+        checks.refuse_complex(matrix, name)
+        labels, numbered = labels_of(counts, 2)[1], default_axes(counts)
+        cells, genes = (
+            pd.RangeIndex(size) if names is None or axis in numbered else pd.Index(names)
+            for axis, (names, size) in enumerate(zip(labels, matrix.shape, strict=True))
+        )
+        if all(_BARCODE.search(str(gene)) for gene in genes[:100]):
+            raise ValueError(
+                f"the columns of {name} are barcodes, such as {genes[0]}, but must be genes. "
+                "Transpose it"
+            )
+        return cls(matrix, cells, gene_index(genes, name), name)
+
+    @property
+    def entries(self) -> int:
+        """Those stored."""
+        return getattr(self.matrix, "nnz", len(self.cells) * len(self.genes))
+
+    def blocks(self) -> Blocks:
+        """Some cells, and their counts as float64 CSR with no repeated entry and no zero."""
+        step = max(_ENTRIES_A_BLOCK * len(self.cells) // max(self.entries, 1), 1)
+        for first in range(0, len(self.cells), step):
+            rows = slice(first, first + step)
+            if isinstance(self.matrix, (np.ndarray, DiskArray)):
+                yield rows, scipy.sparse.csr_array(np.asarray(self.matrix[rows,], float))
+            else:
+                block = scipy.sparse.csr_array(self.matrix[rows], dtype=float)
+                block.sum_duplicates()
+                block.eliminate_zeros()
+                yield rows, block
+
+    def copied(self) -> Self:
+        """In memory, and in the narrowest type that holds them."""
+
+        def narrowed(block: Any) -> Any:
+            values = block.data
+            kinds = np.min_scalar_type(int(min(values.max(initial=0), 2**31))), "f4", "f8"
+            with np.errstate(over="ignore", invalid="ignore"):
+                return block.astype(next(k for k in kinds if (values.astype(k) == values).all()))
+
+        blocks = [narrowed(block) for _, block in self.blocks()]
+        return replace(self, matrix=scipy.sparse.vstack(blocks, "csr"))
+
+    def checked_blocks(self) -> Blocks:
+        """The same, with an error for what cannot be raw counts."""
+        peak, has_fractions = 0.0, False
+        for rows, block in self.blocks():
+            if (bad := ~((block.data >= 0) & (block.data < np.inf))).any():
+                raise self._bad_entry(rows, block, bad.argmax())
+            peak = block.data.max(initial=peak)
+            has_fractions = has_fractions or bool((block.data != block.data.round()).any())
+            yield rows, block
+        # Some aligners estimate fractions of counts, but most fractions come from a transform.
+        if has_fractions and peak < _LARGEST_LOGARITHM:
+            raise self._not_raw(
+                f"fractions and no value above {peak:.3g}, so it seems logged or scaled"
+            )
+        if has_fractions:
+            warn(
+                f"{self.name} has fractions. That suits estimated counts, but normalised or scaled "
+                "data gives other programmes than the raw counts"
+            )
+
+    def _bad_entry(self, rows: slice, block: Any, entry: int) -> ValueError:
+        cell = self.cells[rows.start + block.indptr.searchsorted(entry, "right") - 1]
+        place = f"{block.data[entry]:g} for cell {cell} and gene {self.genes[block.indices[entry]]}"
+        if block.data[entry] < 0:
+            return self._not_raw(f"{place}, so it seems centred and scaled")
+        return ValueError(f"{self.name} has {place}. Replace it, or leave out that cell")
+
+    def _not_raw(self, evidence: str) -> ValueError:
+        return ValueError(
+            f"{self.name} has {evidence}. Give the raw counts, which an AnnData often keeps in a "
+            "layer (layer='counts', --layer counts) or in .raw (.raw.to_adata(), --key raw/X)"
+        )
