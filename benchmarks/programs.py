@@ -14,7 +14,9 @@ import anndata
 import numpy as np
 import pandas as pd
 import scipy.sparse
+import torch
 from scipy.optimize import linear_sum_assignment
+from threadpoolctl import threadpool_limits
 
 import warpfit as wf
 from benchmarks.measure import Row, call_ms, checked, timed
@@ -43,14 +45,18 @@ def planted(cells, genes=2000, programmes=10, fill=0.15):
     )
 
 
-def by_cnmf(path, rank, n_init):
+def by_cnmf(path, rank, n_init, workers=1):
     """Its genes, usages and scores, from the file to the results, with no figure."""
     from cnmf import cNMF
 
     with TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
         run = cNMF(folder, "run")
         run.prepare(str(path), [rank], n_iter=n_init, seed=0)
-        run.factorize()
+        if workers == 1:
+            run.factorize()
+        else:
+            with threadpool_limits(1):
+                run.factorize_multi_process(workers)
         run.combine()
         run.consensus(rank, show_clustering=False, build_ref=False)
         usages, scores, *_ = run.load_results(rank, 0.5)
@@ -76,13 +82,19 @@ def beside_cnmf(rank=10, n_init=20):
         kang(os.environ["WARPFIT_DATA"]).write_h5ad(path := Path(folder, "kang.h5ad"))
         ms, result = call_ms(ours), ours()
         genes, *tables = by_cnmf(path, rank, n_init)
-        peer_ms = median(timed(partial(by_cnmf, path, rank, n_init))[0] for _ in range(3))
+        peers = {
+            name: median(timed(partial(by_cnmf, path, rank, n_init, workers))[0] for _ in range(3))
+            for name, workers in {
+                "cNMF": 1,
+                "cNMF, a worker a thread": torch.get_num_threads(),
+            }.items()
+        }
     checked(len({*genes} ^ {*result.genes}), 0)
     found = correlations(result, *tables)
     error = checked(1 - found[result.stability >= STABLE].min(), 0.02)
     note = f"the same {len(genes):,} genes; least correlation of any programme {found.min():.3f}"
     title = f"gene programmes, Kang, k = {rank} × {n_init} starts, CPU"
-    return Row(title, ms, {"cNMF": peer_ms}, None, error, note)
+    return Row(title, ms, peers, None, error, note)
 
 
 def all_ranks(title, make):
