@@ -71,6 +71,11 @@ def consensus_nmf(seed):
     return wf.consensus_nmf(X, 2, n_init=4, max_iter=5, random_state=seed).components
 
 
+def gene_programs(seed):
+    counts = np.ceil(30 * X)
+    return wf.gene_programs(counts, 2, n_init=4, max_iter=5, random_state=seed).usages.to_numpy()
+
+
 def nes(seed):
     module = torch.nn.Linear(6, 1, bias=False).double()
     torch.nn.init.zeros_(module.weight)
@@ -87,6 +92,7 @@ CALLS = {
     "tucker": partial(decomposition, wf.tucker, (2, 2, 2)),
     "select_rank": select_rank,
     "consensus_nmf": consensus_nmf,
+    "gene_programs": gene_programs,
     "NES": nes,
     **{name: partial(fit, name) for name in ESTIMATORS},
     **{f"{name}.partial_fit": partial(first_partial_fit, name) for name in INCREMENTAL},

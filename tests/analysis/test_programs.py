@@ -186,6 +186,7 @@ def test_empty_cells_and_genes_change_nothing():
     with pytest.warns(UserWarning, match="1 cells have no counts.*: 5"):
         found = find(x)
     assert difference(found, result(), np.arange(len(x)) != 5, np.arange(x.shape[1]) != 70) < 1e-6
+    assert wf.plot.usages(found).axes[0].get_xticklabels()[-1].get_text() == "none (1)"
     assert not any(
         t.any() for t in (found.usages.loc[5], found.scores.loc[70], found.spectra.loc[70])
     )
@@ -200,6 +201,12 @@ def test_repeated_gene_names_are_told_apart():
     assert found.scores.index[13] == "G1-1"
     found.annotate(data)
     assert np.array_equal(data.varm["program_scores"], found.scores)
+    # With one of the two gone, the other could be either.
+    with pytest.warns(UserWarning, match="1 genes match none.*: G1"):
+        found.annotate(data := data[:, 2:].copy())
+    assert np.isnan(data.varm["program_scores"]).any(1).nonzero()[0].tolist() == [11]
+    with pytest.warns(UserWarning, match="lacks 3 of the 45"):
+        found.transform(data)
 
 
 def test_a_layer_and_the_users_genes():
@@ -208,6 +215,8 @@ def test_a_layer_and_the_users_genes():
     flags = pd.Series(TABLE.columns.isin(chosen), TABLE.columns)
     for genes in (chosen[::-1], {*chosen}, flags[::-1], [*flags]):
         assert difference(find(data, layer="counts", genes=genes, n_top_genes=5), result()) < 1e-6
+    data.raw = adata()
+    assert difference(find(data[:, :9].raw), result()) < 1e-6
     with pytest.warns(UserWarning, match="1 of the 46 genes given are not in the data.*: XIST"):
         assert find(TABLE, genes=[*chosen, "XIST"]).genes.equals(chosen)
     with pytest.warns(UserWarning, match="never vary.*: silent"):
@@ -284,11 +293,13 @@ def test_annotate_matches_by_name_and_can_be_written(tmp_path):
     assert [*data.uns["program"]["table"]["k"]] == [2, 3, 4, 5]
 
     data.obs_names = ["new", *data.obs_names[1:]]
-    with pytest.warns(UserWarning, match="1 cells were not fitted"):
+    with pytest.warns(UserWarning, match="1 cells match none"):
         fitted.annotate(data, key_added="nmf")
     assert data.obs[["nmf", "nmf_0"]].isna().sum().tolist() == [1, 1]
     with pytest.raises(ValueError, match="For new cells, use transform"):
         fitted.annotate(AnnData(COUNTS))
+    with pytest.raises(ValueError, match="has its own 'type'"):
+        fitted.annotate(data, key_added="type")
 
 
 def test_figures():

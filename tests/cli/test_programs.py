@@ -7,11 +7,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.io
-from anndata import read_h5ad
+from anndata import read_h5ad, settings
 
 import warpfit as wf
 from tests.helpers import distance
 from tests.single_cell import TABLE, adata
+from warpfit.cli.single_cell import read_groups
+from warpfit.io.arrays import read_labelled
+from warpfit.io.paths import ReadOptions
 
 QUICK = ("--n-top-genes", 45, "--n-init", 4, "--seed", 0)
 
@@ -25,7 +28,9 @@ def test_from_an_h5ad_to_every_output_and_another_k(warpfit):
     data.var_names = ["<b>=G0", "=1+1", *data.var_names[2:]]
     data.obs["cluster"] = pd.array([10, 9, None] * 50)
     data.layers["counts"], data.X = data.X, data.X.log1p()
-    data.write_h5ad("x.h5ad")
+    data.obs["note"] = pd.array(["a", None] * 75, "string")
+    with settings.override(allow_write_nullable_strings=True):
+        data.write_h5ad("x.h5ad", convert_strings_to_categoricals=False)
     source = ("x.h5ad", "--layer", "counts")
     outputs = ("-o", "m", "--report", "r.html", "--export", "out", "--annotate", "y.h5ad")
     status, text, errors = warpfit(
@@ -60,7 +65,19 @@ def test_a_10x_folder_a_table_and_a_list_of_genes(warpfit):
     ):
         assert warpfit("programs", *source, "-k", 3, *QUICK, "-o", "m")[::2] == (0, "")
         assert distance(wf.load("m").usages, expected().usages) < 1e-4
-    assert read_h5ad("y.h5ad").obs["program"].nunique() == 3
+    annotated = read_h5ad("y.h5ad")
+    assert (annotated.obs["program"].nunique(), annotated.X.dtype) == (3, np.float32)
+
+
+def test_groups_keep_their_order_and_are_matched_by_name(tmp_path):
+    data, hours = adata()[::-1].copy(), ["ctrl", "2h", "12h"]
+    data.obs["time"] = pd.Categorical.from_codes(np.arange(150) % 4 - 1, hours)
+    data.obs["dose"] = [10.0, 0.5, 2.0] * 50
+    data.write_h5ad(path := tmp_path / "x.h5ad")
+    labelled = read_labelled([path], ReadOptions(), lazy=True)
+    time, dose = read_groups(path, labelled, ["time", "dose"], expected())
+    assert time.equals(data.obs["time"].set_axis(time.index))
+    assert (time.index[0], [*dose.cat.categories]) == ("C149", ["0.5", "2.0", "10.0"])
 
 
 @pytest.mark.parametrize(
@@ -79,17 +96,17 @@ def test_a_10x_folder_a_table_and_a_list_of_genes(warpfit):
         ("m -k 7", "one of the k in m: [2, 3]"),
         ("m --n-init 9", "leave out --n-init"),
         ("m --by type", "Give its file with --counts"),
-        ("m --by type --counts fewer.h5ad", "cells and genes that were fitted"),
+        ("x.h5ad -k 2 --by type --transpose", "of cells x genes"),
     ],
 )
 def test_mistakes_are_named_before_the_fit(words, message, warpfit, monkeypatch):
     (data := adata()).obs["depth"] = np.arange(150)
-    data.write_h5ad("x.h5ad"), data[:99].copy().write_h5ad("fewer.h5ad")
+    data.write_h5ad("x.h5ad")
     np.save("logged.npy", np.log1p(TABLE))
     Path("m").write_bytes(
         (Path(__file__).parents[1] / "saved/gene-programs-format-1.safetensors").read_bytes()
     )
     monkeypatch.setattr("warpfit.analysis.programs.pooled_components", None)
-    status, _, errors = warpfit("programs", *words.split(), "--json")
+    status, _, errors = warpfit("programs", *words.split(), "--report", "r.html")
     assert (status, errors.count("\n")) == (1, 1)
     assert message in errors

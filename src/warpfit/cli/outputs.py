@@ -118,14 +118,12 @@ class Outputs:
             check_room(self.model, json.dumps([*map(encode, labels)]))
 
     def write(self, result: FitResult, others: Writers | None = None) -> None:
-        """The model goes first, so that a later failure loses no work."""
+        """The model goes first and the `others` last, so that a failure loses the least work."""
         written = []
         if self.model:
             wf.save(result.model, self.model)
             written.append(self.model)
-        for path, write in (others or {}).items():
-            write(path)
-            written.append(path)
+        written += others or ()
         if self.export:
             from warpfit.io.export import write_csv
 
@@ -141,6 +139,8 @@ class Outputs:
 
             write_report(self.report, result)
             written.append(self.report)
+        for path, write in (others or {}).items():
+            write(path)
         if self.as_json:
             print_json(result.as_json() | {"files": written})
         elif not self.quiet:

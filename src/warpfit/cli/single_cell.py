@@ -7,7 +7,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
+import scipy.sparse
 import torch
 
 from warpfit.analysis.modes import modes_of
@@ -24,21 +26,19 @@ EXPORTED = re.compile(r"(usages|scores|spectra|top-genes|components|ranks)\.csv"
 _TOP_GENES, _PRINTED_GENES = 100, 6
 
 
-def read_groups(path: Path, columns: list[str]) -> list[pd.Series]:
-    """Each column of `obs`, checked before the fit."""
+def read_groups(path: Path, data: Labelled, columns: list[str], saved: Any) -> list[pd.Series]:
+    """Each column of `obs`, checked before the fit, or against the cells of a `saved` result."""
     from warpfit.plot._programs import groups_of
 
-    if extension_of(path) != ".h5ad":
-        raise ValueError(f"--by needs an .h5ad file, with columns in obs, but {path} is none")
+    if extension_of(path) != ".h5ad" or data.names != ("obs", "var"):
+        raise ValueError(f"--by needs an .h5ad file of cells x genes, but {path} is none")
     found = []
     for name in columns:
         with reading(path):
-            texts = obs_column(path, name)
-        # Cluster 10 comes after cluster 9.
-        order = sorted({*texts} - {"nan"}, key=lambda t: (len(t) if t.isdecimal() else 0, t))
-        column = pd.Series(texts, name=name).astype("category").cat.set_categories(order)
+            texts, order = obs_column(path, name)
+        column = pd.Series(texts, data.labels[0], "category", name).cat.set_categories(order)
         try:
-            groups_of(column, column.index)
+            groups_of(column, column.index if saved is None else saved.usages.index)
         except ValueError as error:
             raise ValueError(f"--by {name}: {error}") from None
         found.append(column)
@@ -54,13 +54,17 @@ def check_annotated(path: Path) -> None:
 def write_annotated(path: Path, source: Path, data: Labelled, model: GenePrograms) -> None:
     """All of an .h5ad is kept. Other files give only their counts."""
     anndata = import_optional("anndata", "anndata", "--annotate")
-    with keeping_filters("(Variable|Observation) names are not unique", "Transforming to str"):
+    with (
+        keeping_filters(".* names are not unique", ".* repeats the gene", "Transforming to str"),
+        anndata.settings.override(allow_write_nullable_strings=True),
+    ):
         if extension_of(source) == ".h5ad" and data.names == ("obs", "var"):
             adata = anndata.read_h5ad(source)
         else:
             counts = Counts.of(data, None).copied()
             obs, var = (pd.DataFrame(index=i.astype(str)) for i in (counts.cells, counts.genes))
-            adata = anndata.AnnData(counts.matrix, obs, var)
+            floats = counts.matrix.astype(np.result_type(counts.matrix.dtype, np.float32))
+            adata = anndata.AnnData(scipy.sparse.csr_matrix(floats), obs, var)
         model.annotate(adata)
         with TemporaryDirectory(dir=path.resolve().parent) as folder:  # HDF5 opens its own file
             adata.write_h5ad(whole := Path(folder, path.name))

@@ -74,6 +74,10 @@ def draw_clusters(result: GenePrograms) -> Figure:
     return figure
 
 
+def _with_none(groups: pd.Categorical) -> pd.Categorical:
+    return groups.set_categories([*dict.fromkeys([*groups.categories, "none"])]).fillna("none")
+
+
 def groups_of(groups: Any, cells: pd.Index) -> pd.Categorical:
     """A group for each of the `cells`. One with none is in the group "none"."""
     is_named = isinstance(groups, pd.Series) and not isinstance(groups.index, pd.RangeIndex)
@@ -89,9 +93,7 @@ def groups_of(groups: Any, cells: pd.Index) -> pd.Categorical:
             f"the cells are in {len(found.categories)} groups, but a figure shows at most "
             f"{_MOST_GROUPS}. Use a coarser column, or bin its numbers"
         )
-    if found.isna().any():
-        found = found.set_categories([*dict.fromkeys([*found.categories, "none"])]).fillna("none")
-    return found
+    return _with_none(found)
 
 
 def usages(result: GenePrograms, groups: Any = None) -> Figure:
@@ -131,7 +133,11 @@ def usages(result: GenePrograms, groups: Any = None) -> Figure:
         raise TypeError(f"result must come from gene_programs, not be a {type(result).__name__}")
     shares, title = result.usages, getattr(groups, "name", None) or "group"
     if groups is None:
-        title, found = "main programme", pd.Categorical(shares.to_numpy().argmax(1))
+        main = np.where(shares.any(axis=1), shares.to_numpy().argmax(1), -1)
+        title, found = (
+            "main programme",
+            _with_none(pd.Categorical.from_codes(main, range(result.n_components))),
+        )
     else:
         found = groups_of(groups, shares.index)
     grouped = shares.groupby(found, observed=True)

@@ -95,8 +95,9 @@ def gene_programs(
     Parameters
     ----------
     counts : AnnData, DataFrame, array or sparse matrix of shape (n_cells, n_genes)
-        Raw counts: not normalised, logged or scaled. `read` gives an AnnData for 10x's files. A
-        backed AnnData is read a block of cells at a time.
+        Raw counts: not normalised, logged or scaled. `read` gives an AnnData for 10x's files. An
+        AnnData's `raw` serves too. A backed one is read a block of cells at a time, but a view of
+        it is read whole.
     n_components : int or sequence of int
         The k to fit, such as 10 or `range(5, 16)`. Of several, the result is for the recommended
         one, and its `select` gives any other.
@@ -210,5 +211,5 @@ def gene_programs(
         del scaled, source
         components, table = _fit_starts(operand, settings, ranks, n_init, seed, progress)
         del operand
-    starts = Starts(components, table, data.cells, data.genes, places, statistics, data, is_copy)
+    starts = Starts(components, table, data.cells, data.symbols, places, statistics, data, is_copy)
     return consensus_of(starts, starts.recommendation()[0], threshold)

@@ -1,12 +1,12 @@
 """Programmes in an AnnData, where scanpy's tools would put them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from warpfit.analysis.programs.counts import examples
-from warpfit.data.inputs.labels import made_unique
+from warpfit.analysis.programs.counts import examples, places_among
 from warpfit.runtime.warning import warn
 
 
@@ -21,15 +21,18 @@ def _rows_for(wanted: pd.Index, fitted: pd.Index, kind: str) -> np.ndarray:
         return np.arange(len(fitted))
     if (fitted := fitted.astype(str)).equals(wanted):
         return np.arange(len(fitted))
-    if not (fitted.is_unique and wanted.is_unique):
-        raise ValueError(f"{kind} names repeat, so adata must have the same {kind}s in order")
-    if (unknown := (rows := fitted.get_indexer(wanted)) < 0).all():
+    if kind == "cell" and not (fitted.is_unique and wanted.is_unique):
+        raise ValueError("cell names repeat, so adata must have the same cells in the same order")
+    if (unknown := (rows := places_among(fitted, wanted)) < 0).all():
         raise ValueError(
             f"adata has none of the fitted {kind}s, such as {examples(fitted)}. For new cells, use "
             "transform"
         )
     if unknown.any():
-        warn(f"{unknown.sum()} {kind}s were not fitted, and get NaN: {examples(wanted[unknown])}")
+        warn(
+            f"{unknown.sum()} {kind}s match none that was fitted, and get NaN: "
+            + examples(wanted[unknown])
+        )
     return rows
 
 
@@ -38,8 +41,12 @@ def _taken(table: pd.DataFrame, rows: np.ndarray) -> np.ndarray:
 
 
 def annotate(result: Any, adata: Any, key: str) -> None:
+    before = adata.uns.get(key, {})
+    is_ours = isinstance(before, Mapping) and "density_threshold" in before
+    if not is_ours and (key in adata.uns or key in adata.obs):
+        raise ValueError(f"adata has its own {key!r} in obs or uns. Rename it, or give key_added")
     cells = _rows_for(adata.obs_names, result.usages.index, "cell")
-    genes = _rows_for(pd.Index(made_unique([*adata.var_names])), result.scores.index, "gene")
+    genes = _rows_for(adata.var_names, result._starts.symbols, "gene")
     usages = _taken(result.usages, cells)
     names = [f"{key}_{number}" for number in range(result.n_components)]
     main = np.where(usages.sum(1) > 0, usages.argmax(1), -1)
@@ -47,7 +54,7 @@ def annotate(result: Any, adata: Any, key: str) -> None:
     adata.obsm[f"X_{key}"] = usages  # first, since it makes a view a whole AnnData
     adata.varm[f"{key}_scores"] = _taken(result.scores, genes)
     adata.varm[f"{key}_spectra"] = _taken(result.spectra, genes)
-    earlier = range(result.n_components, adata.uns.get(key, {}).get("n_components", 0))
+    earlier = range(result.n_components, before.get("n_components", 0))
     obs = adata.obs.drop(columns=[f"{key}_{number}" for number in earlier], errors="ignore")
     columns = dict(zip(names, usages.T, strict=True))
     adata.obs = obs.assign(**columns, **{key: pd.Categorical.from_codes(main, names)})

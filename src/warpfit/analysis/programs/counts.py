@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from os import PathLike
 from typing import Any, Self
 
@@ -17,7 +18,7 @@ from warpfit.data.inputs.coordinates import as_coordinates
 from warpfit.data.inputs.disk import DiskArray
 from warpfit.data.inputs.disk_matrix import DiskMatrix, contents_of
 from warpfit.data.inputs.labels import default_axes, labels_of, made_unique
-from warpfit.data.inputs.wrappers import is_instance
+from warpfit.data.inputs.wrappers import Labelled, is_instance
 from warpfit.ops import csr
 from warpfit.runtime.warning import warn
 
@@ -66,13 +67,18 @@ def _by_rows(values: Any, name: str) -> Any:
     return scipy.sparse.coo_array((entries.numpy(), indices), sparse.shape).tocsr()
 
 
-def gene_index(names: Any, owner: str) -> pd.Index:
-    """With no repeats, so that a name finds one gene."""
-    if (index := pd.Index(names)).is_unique:
-        return index
-    repeated = index[index.duplicated()].unique()
-    warn(f"{owner} repeats the gene names {examples(repeated)}. Repeats get -1, -2 and so on")
-    return pd.Index(made_unique([*map(str, names)]))
+def unique_index(names: pd.Index) -> pd.Index:
+    return names if names.is_unique else pd.Index(made_unique([*map(str, names)]))
+
+
+def places_among(known: pd.Index, wanted: pd.Index) -> np.ndarray:
+    """Of each wanted gene, or -1. Only their turn tells repeats apart, so all must be there."""
+    known, wanted = known.astype(str), wanted.astype(str)
+    unique_known, unique_wanted = unique_index(known), unique_index(wanted)
+    unmatched = known[~unique_known.isin(unique_wanted)].append(
+        wanted[~unique_wanted.isin(unique_known)]
+    )
+    return np.where(wanted.isin(unmatched), -1, unique_known.get_indexer(unique_wanted))
 
 
 @dataclass(frozen=True)
@@ -81,28 +87,39 @@ class Counts:
 
     matrix: Any
     cells: pd.Index
-    genes: pd.Index
+    symbols: pd.Index  # the genes' names as they were given, with any repeats
     name: str = "counts"  # of the argument, for errors
 
     @classmethod
     def of(cls, counts: Any, layer: str | None, name: str = "counts") -> Self:
         if isinstance(counts, (str, PathLike)):
             raise TypeError(f"{name} is a path. Read it with anndata.read_h5ad or warpfit.read")
+        if is_instance(counts, "anndata", "Raw"):
+            labels = tuple(np.asarray(names, str) for names in (counts.obs_names, counts.var_names))
+            counts = Labelled(counts.X, ("obs", "var"), labels)
         matrix = _by_rows(_layer_of(counts, layer), name)
         if matrix.ndim != 2 or 0 in matrix.shape:
             raise ValueError(f"{name} must be cells x genes, but has shape {matrix.shape}")
         checks.refuse_complex(matrix, name)
-        labels, numbered = labels_of(counts, 2)[1], default_axes(counts)
+        named, numbered = labels_of(counts, 2)[1], default_axes(counts)
         cells, genes = (
             pd.RangeIndex(size) if names is None or axis in numbered else pd.Index(names)
-            for axis, (names, size) in enumerate(zip(labels, matrix.shape, strict=True))
+            for axis, (names, size) in enumerate(zip(named, matrix.shape, strict=True))
         )
         if all(_BARCODE.search(str(gene)) for gene in genes[:100]):
             raise ValueError(
                 f"the columns of {name} are barcodes, such as {genes[0]}, but must be genes. "
                 "Transpose it"
             )
-        return cls(matrix, cells, gene_index(genes, name), name)
+        if len(repeated := genes[genes.duplicated()].unique()):
+            warn(
+                f"{name} repeats the gene names {examples(repeated)}. Repeats get -1, -2 and so on"
+            )
+        return cls(matrix, cells, genes, name)
+
+    @cached_property
+    def genes(self) -> pd.Index:
+        return unique_index(self.symbols)
 
     @property
     def entries(self) -> int:
@@ -164,5 +181,5 @@ class Counts:
     def _not_raw(self, evidence: str) -> ValueError:
         return ValueError(
             f"{self.name} has {evidence}. Give the raw counts, which an AnnData often keeps in a "
-            "layer (layer='counts', --layer counts) or in .raw (.raw.to_adata(), --key raw/X)"
+            "layer (layer='counts', --layer counts) or in .raw (adata.raw, --key raw/X)"
         )

@@ -242,7 +242,8 @@ class GenePrograms:
         """Write the programmes into an AnnData, as scanpy's tools do.
 
         Cells and genes are matched by name, so `adata` may be normalised, filtered or in another
-        order. Those that were not fitted get NaN. An earlier annotation of this key is replaced.
+        order. Those that were not fitted get NaN, as do genes of one name if only some of them are
+        left. An earlier annotation of this key is replaced.
 
         Parameters
         ----------

@@ -42,7 +42,7 @@ def _statistics_of(counts: Counts) -> Statistics:
     variances = squares / cells - (sums / cells) ** 2
     count_std, tpm_std = np.sqrt(variances * (variances > _CONSTANT * squares / cells)).T
     if not (count_std * tpm_std).any():
-        raise ValueError(f"no gene of {counts.name} varies from cell to cell")
+        raise ValueError(f"no gene of {counts.name} varies in its share of a cell's counts")
     return Statistics(totals, count_std.copy(), sums[:, 1] / cells, tpm_std.copy())
 
 

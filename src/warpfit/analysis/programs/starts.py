@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 
 from warpfit.analysis.pool import Clusters, Pool
-from warpfit.analysis.programs.counts import Counts, examples
+from warpfit.analysis.programs.counts import Counts, examples, places_among, unique_index
 from warpfit.analysis.programs.selection import Statistics
 from warpfit.runtime.warning import warn
 
@@ -32,7 +32,7 @@ class Starts:
     components: dict[int, np.ndarray]  # for each k, float32 (n_init, k, chosen genes)
     table: pd.DataFrame
     cells: pd.Index
-    genes: pd.Index
+    symbols: pd.Index  # as in `Counts`
     places: np.ndarray  # of the chosen genes
     statistics: Statistics
     counts: Counts | None
@@ -41,6 +41,10 @@ class Starts:
     def __reduce__(self) -> tuple[Any, ...]:
         kept = self if self.owns_counts else replace(self, counts=None)
         return Starts, tuple(vars(kept).values())
+
+    @property
+    def genes(self) -> pd.Index:
+        return unique_index(self.symbols)
 
     def places_in(self, new: Counts) -> np.ndarray:
         """Where other counts have each chosen gene, or -1."""
@@ -52,7 +56,7 @@ class Starts:
                 )
             return self.places
         wanted = self.genes[self.places]
-        absent = wanted[(places := new.genes.astype(str).get_indexer(wanted.astype(str))) < 0]
+        absent = wanted[(places := places_among(new.symbols, self.symbols)[self.places]) < 0]
         problem = f"new lacks {len(absent)} of the {len(wanted)} fitted genes"
         if 2 * len(absent) > len(wanted):
             raise ValueError(f"{problem}: {examples(absent)}. It has {examples(new.genes)}")

@@ -69,7 +69,7 @@ def programs(
         Path | None, Option(help="An .h5ad file to write: the data with the programmes in it.")
     ] = None,
     by: Annotated[
-        list[str] | None, Option(help="A column of an .h5ad's obs, to show the usages by.")
+        list[str] | None, Option(help="A column of an .h5ad's obs, to report the usages by.")
     ] = None,
     counts: Annotated[
         Path | None, Option(help="If FILE is a result: the file that it was fitted to.")
@@ -123,6 +123,8 @@ def programs(
     outputs = Outputs(output, export, report, as_json, quiet, exported=single_cell.EXPORTED)
     saved = _saved_result(file, ranks, counts, fitting)
     source, others = counts if saved else file, (annotate,) if annotate else ()
+    if by and not report:
+        raise ValueError("--by draws the usages in the report, so give --report too")
     if source is None and (by or annotate):
         raise ValueError("--by and --annotate need the data. Give its file with --counts")
 
@@ -133,7 +135,11 @@ def programs(
             if annotate:
                 single_cell.check_annotated(annotate)
             data: Any = source and _read_counts(source, reading, transpose)
-            groups = single_cell.read_groups(source, options.names_in(by)) if source and by else []
+            groups = (
+                single_cell.read_groups(source, data, options.names_in(by), saved)
+                if source and by
+                else []
+            )
             outputs.check_labels(data.labels if data else ())
         began = perf_counter()
         with noting_devices() as devices:
@@ -142,8 +148,10 @@ def programs(
                 shared, shown = Replicated(data, processes.group), False if quiet else None
                 model = wf.gene_programs(shared, ranks, progress=shown, **fitting)
             else:
-                is_new = ranks or threshold or data
-                model = saved.select(ranks, counts=data, **threshold) if is_new else saved
+                needed = None if saved._starts.owns_counts else data
+                model = (
+                    saved.select(ranks, counts=needed, **threshold) if ranks or threshold else saved
+                )
         seconds = perf_counter() - began
     if not processes.group.rank:
         result = single_cell.ProgramsResult.of(file.name, model, groups, warned, seconds, devices)

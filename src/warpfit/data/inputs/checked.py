@@ -11,7 +11,7 @@ from warpfit.data.inputs.alignment import aligned
 from warpfit.data.inputs.arrays import as_array, float_type, home_of
 from warpfit.data.inputs.coordinates import as_coordinates
 from warpfit.data.inputs.disk import DiskArray, Stored, in_memory, left_on_disk
-from warpfit.data.inputs.disk_matrix import contents_of
+from warpfit.data.inputs.disk_matrix import DiskMatrix, contents_of
 from warpfit.data.inputs.integers import IN_SUMS, has_integers_beyond
 from warpfit.data.inputs.labels import labels_of
 from warpfit.data.inputs.shards import UNSHARDED, Shard, local_part, shards_of
@@ -113,6 +113,7 @@ class CheckedInput:
         """This process's part of it."""
         mask = unwrapped(aligned(mask, (self.names, self.labels), "mask"), "mask")
         mask, shards = local_part(mask, "mask"), self.shards
+        mask = mask[:] if isinstance(mask, DiskMatrix) else mask  # which is refused as sparse
         values = left_on_disk(mask.values if isinstance(mask, Shard) else mask)
         array = values if isinstance(values, DiskArray) else as_array(values, "mask")
         shape = mask.shape if isinstance(mask, Shard) else tuple(array.shape)

@@ -7,7 +7,9 @@ import numpy as np
 import scipy
 
 from warpfit.data.inputs.disk import left_on_disk
-from warpfit.data.inputs.wrappers import is_instance, unwrapped
+from warpfit.data.inputs.wrappers import Labelled, is_instance, unwrapped
+
+_CLOSED = "the AnnData's file is closed. Open it again, and keep it open during the call"
 
 
 def checked_sparse(matrix: Any) -> Any:
@@ -36,7 +38,7 @@ class DiskMatrix:
     def of(cls, group: Any, format: str, shape: Any) -> Self:
         """From a group as AnnData writes it."""
         if not group:
-            raise ValueError("the AnnData's file is closed. Keep it open during the call")
+            raise ValueError(_CLOSED)
         rows, columns = map(int, shape)
         pointers, indices, values = group["indptr"][()], group["indices"], group["data"]
         lines = rows if format == "csr" else columns
@@ -73,6 +75,8 @@ class DiskMatrix:
         """Some rows of CSR, or some columns of CSC, in SciPy."""
         if self.format == "csc":
             return self.T[lines].T
+        if not self.values:
+            raise ValueError(_CLOSED)
         first, stop, _ = lines.indices(self.shape[0])
         pointers = self.pointers[first : stop + 1]
         try:
@@ -88,7 +92,8 @@ class DiskMatrix:
 
 def contents_of(x: Any, name: str) -> Any:
     """As `unwrapped`, but what HDF5 holds stays there, a backed AnnData's sparse matrix too."""
-    values = x.X if is_instance(x, "anndata", "AnnData") and x.isbacked else x
+    is_backed = is_instance(x, "anndata", "AnnData") and x.isbacked
+    values = x.X if is_backed else x.values if isinstance(x, Labelled) else x
     if hasattr(values, "to_memory") and hasattr(values, "group"):
         return DiskMatrix.of(values.group, values.format, values.shape)
     return left_on_disk(unwrapped(x if values is None else values, name))

@@ -125,20 +125,22 @@ def _names(table: Any, count: int) -> np.ndarray | None:
     return np.array(_decoded(names), str)
 
 
-def obs_column(path: Path, name: str) -> list[str]:
-    """As text, with "nan" where a value is missing."""
+def obs_column(path: Path, name: str) -> tuple[list[str], list[str]]:
+    """As text, with "nan" where a value is missing; and its other values in their own order."""
     with open_file(path) as file:
         table = file["obs"]
         is_records = isinstance(table, h5py.Dataset)
         columns = table.dtype.names if is_records else _decoded(table.attrs["column-order"])
         if name not in columns:
             raise ValueError(f"its obs has no column {name!r}, only {[*columns]}")
-        if is_records:
-            return _decoded(read_dataset(table)[name])
-        texts = np.array(_decoded(_column(node := table[name])), object)
-        if isinstance(node, h5py.Group) and "mask" in node:
-            texts[read_dataset(node["mask"])] = "nan"
-        return [*texts]
+        values = read_dataset(table)[name] if is_records else _column(table[name])
+        parts = {} if is_records or isinstance(table[name], h5py.Dataset) else table[name]
+        sortable = _decoded(values) if values.dtype.hasobject else values
+        order = _column(parts["categories"]) if "categories" in parts else np.unique(sortable)
+        texts = np.array(_decoded(values), object)
+        if "mask" in parts:
+            texts[read_dataset(parts["mask"])] = "nan"
+        return [*texts], [text for text in _decoded(order) if text != "nan"]
 
 
 def load(path: Path, options: ReadOptions, lazy: bool) -> Labelled:

@@ -34,7 +34,7 @@ def serialise(kind: str, result: GenePrograms) -> tuple[dict[str, np.ndarray], d
     arrays |= {f"table.{name}": starts.table[name].to_numpy() for name in _COLUMNS}
     if starts.counts and starts.owns_counts:
         arrays |= {f"counts.{part}": getattr(starts.counts.matrix, part) for part in _CSR}
-    details = {"cells": _encoded(starts.cells), "genes": _encoded(starts.genes)}
+    details = {"cells": _encoded(starts.cells), "genes": _encoded(starts.symbols)}
     return arrays, details | {"k": [*starts.components], "threshold": result.density_threshold}
 
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from warpfit.data.inputs.arrays import times_power_of_two, to_tensor
+from warpfit.data.inputs.arrays import home_of, times_power_of_two, to_tensor
 from warpfit.data.inputs.checked import CheckedInput, Placement
-from warpfit.data.inputs.disk import DiskArray, in_memory
+from warpfit.data.inputs.disk import DiskArray, Stored, in_memory
 from warpfit.data.operands.entries import Entries, coalesced
 from warpfit.data.operands.make.dense import Workspace
 from warpfit.data.operands.make.slabs import dealt_into_slabs, mode_to_cut
@@ -26,7 +26,7 @@ from warpfit.runtime.device import is_gpu
 from warpfit.runtime.memory import Budget, require
 
 _HOST = torch.device("cpu")
-_SLABS_IN_ROOM = 6
+_SLABS_IN_ROOM, _CELLS_AT_ONCE = 6, 1 << 22
 _LEAST_SLAB, _LARGEST_SLAB = 64, 1 << 26  # entries
 
 
@@ -63,7 +63,7 @@ class SparseBuilder:
         self.shards, self.checks, order = source.shards, checks, len(source.shape)
         self._count = math.prod(self._x.values.shape)
         if source.mask is not None:
-            self._holes = (~to_tensor(in_memory(source.mask), torch.bool, self.device)).nonzero().T
+            self._holes = _holes_of(source.mask)
             self._count += self._holes.shape[1]
         self._index = index_type(max(*self._x.shape, self._count))
         # A sorted copy for each mode, twice that for counting missing cells, and room to sort.
@@ -114,19 +114,17 @@ class SparseBuilder:
             yield torch.stack([place.to(self._index) for place in places]), values
         if self._holes is not None:  # NaN swallows whatever is stored there
             for holes in self._holes.split(size or max(self._count, 1), 1):
-                yield (
-                    holes.to(self._index),
-                    holes.new_full(holes.shape[1:], math.nan, dtype=self.dtype),
-                )
+                placed = holes.to(self.device, self._index)
+                yield placed, placed.new_full(placed.shape[1:], math.nan, dtype=self.dtype)
 
     def _held(self, workspace: Workspace | None) -> tuple[Entries, Tensor, _Range] | None:
         """None if they would leave no room for the solver, which slabs would."""
         allocated = self._count * self._entry_bytes
         budget = self._budget.after(allocated, USE_LESS)
         entries, holes, found = self._checked(*_joined([*self._pieces()]), self._x.shape, 0, 0)
-        if workspace is not None and self._count > self._slab_size():
+        if workspace is not None:
             operand = _operand(entries, self._stored_only, holes if found.has_holes else None)
-            if not budget.make_room(workspace(operand)):
+            if not budget.make_room(workspace(operand)) and self._count > self._slab_size():
                 return None
         self._budget = budget
         return entries, holes, found
@@ -182,6 +180,16 @@ class SparseBuilder:
             least = min(least, 0)
         entries = Entries(indices.contiguous(), values, shape)
         return entries, holes, _Range(least, most, holes.shape[1] > 0)
+
+
+def _holes_of(mask: Stored) -> Tensor:
+    """The indices of its missing cells, on the host. It is never copied whole."""
+    step, found = max(_CELLS_AT_ONCE // math.prod(mask.shape[1:]), 1), []
+    for first in range(0, mask.shape[0], step):
+        part = in_memory(mask[(slice(first, first + step),)])
+        found.append((~to_tensor(part, torch.bool, home_of(part) or _HOST)).nonzero().cpu())
+        found[-1][:, 0] += first
+    return torch.cat(found).T
 
 
 def _joined(pieces: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
