@@ -176,13 +176,17 @@ class Block {
 
 // While it lives, an access far from any array fails the launch, and not the process.
 struct FaultHandler {
-  struct sigaction own = {}, earlier;
+  struct sigaction own = {}, earlier, earlier_bus;
   FaultHandler() {
     own.sa_handler = [](int) { abandon("an access is outside all memory", 0); };
     own.sa_flags = SA_NODEFER;  // since it never returns
     sigaction(SIGSEGV, &own, &earlier);
+    sigaction(SIGBUS, &own, &earlier_bus);  // which x86 raises instead for some registers
   }
-  ~FaultHandler() { sigaction(SIGSEGV, &earlier, nullptr); }
+  ~FaultHandler() {
+    sigaction(SIGSEGV, &earlier, nullptr);
+    sigaction(SIGBUS, &earlier_bus, nullptr);
+  }
 };
 
 // Blocks run one after another, or all at once if they are `cooperative`.

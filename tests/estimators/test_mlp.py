@@ -2,7 +2,9 @@ import warnings
 
 import numpy as np
 import pytest
+import sklearn
 import torch
+from packaging.version import Version
 from sklearn import neural_network as scikit
 from sklearn.datasets import load_digits, load_iris, load_wine
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
@@ -87,6 +89,8 @@ def test_one_batch_with_repeated_samples_is_scikit_learns_too(device):
 @pytest.mark.parametrize("name", TARGETS)
 def test_early_stopping_keeps_the_weights_that_scikit_learn_keeps(name, device):
     kind, y = TARGETS[name]
+    if y.dtype.kind in "OU" and Version(sklearn.__version__) < Version("1.8"):
+        pytest.skip("scikit-learn itself fails on classes of text")
     options = {"early_stopping": True, "n_iter_no_change": 2, "max_iter": 60, "tol": 1e-3}
     ours, theirs = (m.fit(X, y) for m in twins(kind, device, learning_rate_init=0.03, **options))
     assert_same(ours, theirs, 1e-6)

@@ -119,7 +119,7 @@ def test_the_tensor_toolboxs_objects_are_tensors(save):
     found = wf.read("m.mat")
     assert (found.shape, found.nnz, found.toarray()[0, 1, 2]) == ((2, 3, 4), 2, 7.5)
     save_5("m.mat", X=fields, v=matlab_object("sptensor", subs=[[1]], vals=[[1]], size=[3]))
-    assert (wf.read("m.mat") != found).nnz == 0
+    assert np.array_equal(wf.read("m.mat").toarray(), found.toarray())
 
 
 def element(kind, content):

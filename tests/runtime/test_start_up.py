@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+import scipy
 import scipy.sparse
 import torch
+from packaging.version import Version
 
 import warpfit as wf
 from tests.helpers import low_rank, python
@@ -23,7 +25,10 @@ print(torch.cuda.is_initialized(), *sys.modules)
 """
     woken, *loaded = python(code, tmp_path).stdout.split()
     assert woken == "False"
-    assert not {"pandas", "sklearn", "scipy.sparse", "scipy.io", "h5py", "matplotlib"} & {*loaded}
+    slow = {"pandas", "sklearn", "scipy.io", "h5py", "matplotlib"}
+    if Version(scipy.__version__) >= Version("1.16"):  # before, Numba's imports brought it in
+        slow.add("scipy.sparse")
+    assert not slow & {*loaded}
 
 
 def test_only_a_run_that_compiles_says_so(tmp_path):
