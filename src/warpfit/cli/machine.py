@@ -6,7 +6,7 @@ from importlib.metadata import PackageNotFoundError, version
 import torch
 
 from warpfit import __version__
-from warpfit.runtime.device import platform_of
+from warpfit.runtime import device as devices
 from warpfit.runtime.host import format_bytes
 
 _PACKAGES = ("torch", "triton", "cuda-core", "numba", "numpy", "scikit-learn")
@@ -20,7 +20,7 @@ def _installed(package: str) -> str:
 
 
 def _described(device: torch.device) -> str:
-    if (spec := platform_of(device).spec) is None:
+    if (spec := devices.platform_of(device).spec) is None:
         unseen = "" if torch.cuda.is_available() else "; PyTorch sees no GPU"
         return f"{torch.get_num_threads()} threads{unseen}"
     found = torch.cuda.get_device_properties(device)
