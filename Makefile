@@ -27,7 +27,7 @@ extras: .venv/.installed docs
 	PYTHONPATH=$(NEWEST) $(SERIAL) tests/io/test_tables.py tests/data/test_meaning.py
 
 kernels: .venv/.installed .venv/.hip
-	EVERY_GPU=1 $(PYTEST) tests/ops/test_compiling.py tests/ops/test_hip.py
+	THOROUGH=1 $(PYTEST) tests/ops/test_compiling.py tests/ops/test_hip.py
 	$(SANITIZED) $(PYTEST) --emulate -m emulated tests/ops \
 	  $(addprefix tests/products/test_,batched_gemm.py gemv_and_ger.py spgemm.py)
 

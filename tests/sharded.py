@@ -82,7 +82,7 @@ def check_sparse_shards_may_be_held_or_streamed():
 
     names = ["cp", "cp with NaN", "cp of stored entries", "tucker", "tucker with NaN", "nmf kl"]
     with patch.object(SparseBuilder, "_fits_on_device", lambda _: RANK > 0):
-        for name in (f"sparse {name}" for name in (names[SIZE % 2 :: 2] if SIZE > 1 else names)):
+        for name in (f"sparse {name}" for name in names):
             assert difference(fitted(name, own, device=DEVICE), fitted(name, device=DEVICE)) < 1e-7
 
     counts = np.random.default_rng(0).poisson(1 + 9 * np.kron(np.eye(3), np.ones((20, 8))))

@@ -7,7 +7,7 @@ import scipy.sparse
 from anndata import AnnData
 
 import warpfit as wf
-from tests.helpers import dense_model, distance
+from tests.helpers import THOROUGH, dense_model, distance
 from tests.large import MATRIX, SEEN, X, thinned, torchrun
 
 
@@ -15,7 +15,7 @@ from tests.large import MATRIX, SEEN, X, thinned, torchrun
     ("processes", "kind", "backend"),
     [
         (2, "cpu", "gloo"),
-        (3, "cpu", "gloo"),
+        pytest.param(3, "cpu", "gloo", marks=pytest.mark.skipif(not THOROUGH, reason="THOROUGH=1")),
         pytest.param(1, "cuda", "nccl", marks=pytest.mark.gpu),
         pytest.param(2, "cuda", "gloo", marks=pytest.mark.gpu),
     ],
