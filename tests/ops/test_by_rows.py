@@ -92,7 +92,7 @@ def test_row_grams_are_accurate_where_a_component_lies_in_missing_cells(
 def test_a_feature_far_larger_than_the_rest_may_be_missing(device):
     rng = np.random.default_rng(0)
     x = ((rng.random((200, 1)) + 0.1) * (rng.random(20) + 0.1) * [1e4, *[1] * 19]).astype("f4")
-    holed, model = x.copy(), wf.NMF(1, device=device).fit(x)
+    holed, model = x.copy(), wf.NMF(1, max_iter=10, tol=0, device=device).fit(x)
     holed[:20, 0] = np.nan
     assert distance(model.transform(holed), model.transform(x)) < 1e-5
 
