@@ -15,6 +15,13 @@ from warpfit.runtime.warning import warn
 _MOST_READS = 4  # of one chunk in a pass, without a warning
 
 
+def unreadable(dataset: Any, error: Exception) -> ValueError:
+    return ValueError(
+        f"cannot read {dataset.file.filename}: it is damaged, or needs a filter that h5py lacks "
+        f"({error})"
+    )
+
+
 @dataclass(frozen=True)
 class DiskArray:
     """A view of an HDF5 data set. Slicing and transposing read nothing."""
@@ -79,10 +86,7 @@ class DiskArray:
         try:
             values = self.dataset[*(slice(part.start, part.stop) for part in self.window)]
         except OSError as error:
-            raise ValueError(
-                f"cannot read {self.dataset.file.filename}: it is damaged, or needs a filter that "
-                f"h5py lacks ({error})"
-            ) from None
+            raise unreadable(self.dataset, error) from None
         return np.asarray(values, dtype).transpose(self.axes)
 
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 import scipy
 
-from warpfit.data.inputs.disk import left_on_disk
+from warpfit.data.inputs.disk import left_on_disk, unreadable
 from warpfit.data.inputs.wrappers import Labelled, is_instance, unwrapped
 
 _CLOSED = "the AnnData's file is closed. Open it again, and keep it open during the call"
@@ -77,17 +77,13 @@ class DiskMatrix:
             return self.T[lines].T
         if not self.values:
             raise ValueError(_CLOSED)
-        first, stop, _ = lines.indices(self.shape[0])
-        pointers = self.pointers[first : stop + 1]
+        rows = self.narrowed(*lines.indices(self.shape[0])[:2])
+        first, stop = rows.pointers[[0, -1]]
         try:
-            parts = [array[pointers[0] : pointers[-1]] for array in (self.values, self.indices)]
-            shape = (stop - first, self.shape[1])
-            return checked_sparse(scipy.sparse.csr_array((*parts, pointers - pointers[0]), shape))
+            parts = self.values[first:stop], self.indices[first:stop], rows.pointers - first
+            return checked_sparse(scipy.sparse.csr_array(parts, rows.shape))
         except (OSError, ValueError) as error:
-            raise ValueError(
-                f"cannot read {self.values.file.filename}: it is damaged, or needs a filter that "
-                f"h5py lacks ({error})"
-            ) from None
+            raise unreadable(self.values, error) from None
 
 
 def contents_of(x: Any, name: str) -> Any:

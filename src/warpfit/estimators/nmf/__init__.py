@@ -120,7 +120,7 @@ class NMF(BaseNMF):
     max_memory : int or str, default=None
         The most memory to allocate: bytes, or a string such as "4GB". None goes by what the
         device has free. Data that does not fit is streamed, and starts that do not fit
-        together run in groups. Sparse data must fit.
+        together run in groups.
     checkpoint : str or path, default=None
         A file in which the fit saves its state at intervals. If it exists, the same call
         resumes from it; one of other data or settings is refused. The file stays after the
