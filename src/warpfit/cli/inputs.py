@@ -19,6 +19,13 @@ def reading_options(given: dict[str, Any]) -> ReadOptions:
     return ReadOptions(**own, modes=modes, encoding=given["encoding"])
 
 
+def read_matrix(path: Path, reading: ReadOptions, transpose: bool) -> Labelled:
+    data = read_labelled([path], reading, lazy=True)
+    if data.values.ndim != 2:
+        raise ValueError(f"{path} must hold a matrix, but its array has shape {data.values.shape}")
+    return data.transposed() if transpose else data
+
+
 def read_mask(path: Path, of_data: ReadOptions) -> Labelled:
     """A table is read as the data's was, but may have its own separator and column of values."""
     options = ReadOptions(encoding=of_data.encoding)

@@ -139,12 +139,11 @@ def nmf(
     """Factor the samples x features matrix in FILE as W @ H, with no negative value."""
     import numpy as np
 
-    from warpfit.cli.inputs import reading_options
+    from warpfit.cli.inputs import read_matrix, reading_options
     from warpfit.cli.outputs import Outputs, recording_warnings
     from warpfit.cli.processes import join_processes, resume_note
     from warpfit.data.storage.files import replacing
     from warpfit.estimators.nmf.options import INITS, beta_of
-    from warpfit.io.arrays import read_labelled
 
     reading = reading_options(locals())
     ranks, others = options.rank_or_range(rank), (usages,) if usages else ()
@@ -178,12 +177,7 @@ def nmf(
         with processes.group.sharing_errors():
             if not processes.group.rank:
                 outputs.check(file, others=others)
-            data = read_labelled([file], reading, lazy=True)
-            if data.values.ndim != 2:
-                raise ValueError(
-                    f"{file} must hold a matrix, but its array has shape {data.values.shape}"
-                )
-            data = processes.local_shard(data.transposed() if transpose else data, max_memory)
+            data = processes.local_shard(read_matrix(file, reading, transpose), max_memory)
             outputs.check_labels(data.labels if consensus else data.labels[1:])
         choice = None
         if isinstance(ranks, range):

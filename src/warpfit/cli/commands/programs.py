@@ -1,30 +1,17 @@
 from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import warpfit as wf
 from warpfit.cli import options
 
-if TYPE_CHECKING:
-    from warpfit.data.inputs.wrappers import Labelled
-    from warpfit.io.paths import ReadOptions
-
 _FILE_HELP = (
     "Raw counts of cells x genes: .h5ad, a folder or .h5 from 10x, or any matrix. Or a result that "
     "-o wrote, to choose another k from it."
 )
-
-
-def _read_counts(path: Path, reading: "ReadOptions", transpose: bool) -> "Labelled":
-    from warpfit.io.arrays import read_labelled
-
-    data = read_labelled([path], reading, lazy=True)
-    if data.values.ndim != 2:
-        raise ValueError(f"{path} must hold a matrix, but its array has shape {data.values.shape}")
-    return data.transposed() if transpose else data
 
 
 def _read_genes(path: Path, encoding: str) -> list[str]:
@@ -100,7 +87,7 @@ def programs(
 ) -> None:
     """Find gene programmes in the raw single-cell counts in FILE, as cNMF does."""
     from warpfit.cli import single_cell
-    from warpfit.cli.inputs import reading_options
+    from warpfit.cli.inputs import read_matrix, reading_options
     from warpfit.cli.outputs import Outputs, recording_warnings
     from warpfit.cli.processes import join_processes
     from warpfit.data.inputs.shards import Replicated
@@ -134,7 +121,7 @@ def programs(
                 outputs.check(*filter(None, (file, counts, genes)), others=others)
             if annotate:
                 single_cell.check_annotated(annotate)
-            data: Any = source and _read_counts(source, reading, transpose)
+            data: Any = source and read_matrix(source, reading, transpose)
             groups = (
                 single_cell.read_groups(source, data, options.names_in(by), saved)
                 if source and by
