@@ -4,11 +4,12 @@ import io
 import os
 import warnings
 from contextlib import redirect_stdout
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import anndata
 import numpy as np
@@ -19,7 +20,15 @@ from scipy.optimize import linear_sum_assignment
 from threadpoolctl import threadpool_limits
 
 import warpfit as wf
-from benchmarks.measure import Row, call_ms, checked, timed
+from benchmarks.large import pinned_bytes_per_ms
+from benchmarks.measure import Row, call_ms, checked, peak_bytes, timed
+from warpfit.analysis.pool import usages_of
+from warpfit.estimators.nmf.options import operand_of, settings_of, source_of
+from warpfit.runtime.cuda.conveyor import Conveyor
+from warpfit.solvers.driver import Driver
+from warpfit.solvers.nmf.ensemble import Ensemble, Start
+from warpfit.solvers.nmf.problem import Problem
+from warpfit.solvers.nmf.search import _by_rank, random_fits
 
 RANKS, STABLE = range(5, 16), 0.9
 quietly = partial(warnings.catch_warnings, action="ignore")
@@ -33,6 +42,7 @@ def kang(folder):
     return anndata.AnnData(counts, obs, pd.DataFrame(index=stored["genes"]))
 
 
+@cache
 def planted(cells, genes=2000, programmes=10, fill=0.15):
     """Poisson counts of cells that each mix a few programmes."""
     rng = np.random.default_rng(0)
@@ -97,20 +107,87 @@ def beside_cnmf(rank=10, n_init=20):
     return Row(title, ms, peers, None, error, note)
 
 
+def loss_beside_plain_fits(counts, result, ranks=(10, 15), n_init=10):
+    """The mean error of some starts, over that which `wf.NMF`'s own iterations give them."""
+    x = scipy.sparse.csr_array(counts.X if hasattr(counts, "X") else counts)
+    x = x[:, result._starts.places] / result._starts.statistics.count_std[result._starts.places]
+    source, settings = source_of(x.tocsr()), settings_of("cd", 2, 1e-4, 1000)
+    placement = source.placement("float32", torch.device("cuda", 0), "highest", None)
+    problem = Problem(operand_of(source, placement, 1, settings, 1000), settings)
+    starts = [Start(rank, seed) for rank in ranks for seed in range(n_init)]
+    ours, plain = (
+        sum(usages_of(problem.operand, settings, f.components, False)[1] for f in fits)
+        for fits in (each(problem, starts, Driver()) for each in (random_fits, _by_rank))
+    )
+    return ours / plain
+
+
 def all_ranks(title, make):
     counts = make()
     find = partial(wf.gene_programs, counts, RANKS, random_state=0, device="cuda", progress=False)
     with quietly():
-        find(n_init=2, max_iter=10)
-        ms, result = timed(find)
+        ms, result = call_ms(find, 3 if counts.shape[0] < 10_000 else 1), find()
+    excess = checked(loss_beside_plain_fits(counts, result) - 1, 1e-4)
     cases = {f"k = {k}": row for k, row in result.table.to_dict("index").items()}
-    return Row(f"gene programmes, {title}, k = 5 to 15 × 100 starts", ms, cases=cases)
+    title = f"gene programmes, {title}, k = 5 to 15 × 100 starts"
+    return Row(
+        title, ms, error=excess, note="error: the excess over plain fits' error", cases=cases
+    )
 
 
-GPU_WORKLOADS = {"programs-100000": partial(all_ranks, "100,000 cells", partial(planted, 100_000))}
+def watched(find):
+    """The figures of one call. An iteration's are from those in which every start still runs."""
+    fetched, intervals, fetch, stepper = [0], [], Conveyor.fetch, Ensemble.stepper
+
+    def counted(conveyor, *arrays):
+        fetched[0] += sum(array.nbytes for array in arrays if array.is_cpu)
+        return fetch(conveyor, *arrays)
+
+    def clocked(method, graphs):
+        def step(count):
+            before, is_whole = fetched[0], len(method.statuses) == method.n_init
+            ms, _ = timed(partial(unclocked, count))
+            intervals.extend([(ms / count, (fetched[0] - before) / count)] * is_whole)
+
+        unclocked = stepper(method, graphs)
+        return step
+
+    torch.cuda.empty_cache()
+    with patch.object(Conveyor, "fetch", counted), patch.object(Ensemble, "stepper", clocked):
+        whole_ms, (peak, result) = timed(partial(peak_bytes, find))
+    ms, size = map(median, zip(*intervals, strict=True))
+    memory = {"peak GB": peak / 1e9, "reserved GB": torch.cuda.max_memory_reserved() / 1e9}
+    figures = {"iteration": ms, "copies": size / pinned_bytes_per_ms(), "copied GB": size / 1e9}
+    return figures | memory | {"whole call": whole_ms, "error": result.table["error"].item()}
+
+
+def a_million_cells(budget=10**9):
+    counts = scipy.sparse.vstack([planted(100_000)] * 10, "csr")
+    find = partial(wf.gene_programs, n_components=20, n_init=20, random_state=0, device="cuda")
+    with quietly():
+        for limit in (budget // 4, None):
+            find(counts[:100_000], max_iter=20, max_memory=limit)
+        streamed = watched(partial(find, counts, max_memory=budget))
+        held = watched(partial(find, counts))
+    checked(streamed["peak GB"], budget / 1e9)
+    error = checked(abs(streamed["error"] / held["error"] - 1), 1e-3)
+    title = "an iteration of gene programmes, 10⁶ cells, k = 20 × 20 starts, within 1 GB"
+    floor, cases = max(streamed["copies"], held["iteration"]), {"streamed": streamed, "held": held}
+    return Row(title, streamed["iteration"], {}, floor, error, cases=cases)
+
+
+def kang_over_again(times=50):
+    return scipy.sparse.vstack([KANG().X] * times, "csr")
+
+
+GPU_WORKLOADS = {
+    "programs-100000": partial(all_ranks, "100,000 cells", partial(planted, 100_000)),
+    "programs-million": a_million_cells,
+}
 CPU_WORKLOADS = {}
 if "WARPFIT_DATA" in os.environ:
     KANG = partial(kang, os.environ["WARPFIT_DATA"])
     GPU_WORKLOADS["programs-kang"] = partial(all_ranks, "Kang", KANG)
+    GPU_WORKLOADS["programs-kang-50"] = partial(all_ranks, "Kang 50 times over", kang_over_again)
     if find_spec("cnmf"):
         CPU_WORKLOADS["programs-cpu"] = beside_cnmf

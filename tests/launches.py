@@ -29,7 +29,7 @@ from warpfit.ops.divergence import Divergence
 from warpfit.ops.fold_update.layout import Blocks
 from warpfit.ops.gram import gram
 from warpfit.ops.layout import Layout, contiguous
-from warpfit.ops.nmf_update.factor import Factor, FactorUpdate
+from warpfit.ops.nmf_update.factor import Factor, FactorUpdate, MovingFactor
 from warpfit.ops.observed import Observed
 from warpfit.ops.online_map import online_map
 from warpfit.ops.perturb.noise import Noise
@@ -171,6 +171,9 @@ def launch_nmf_update(dtype):
         own, rule = Factor.of(torch.ones(1, rank, size, dtype=dtype)), FactorUpdate(0, 0, 1, passes)
         nmf_update.least_squares(own, own, own.units, 1.0, rule)
     nmf_update.rescale(own.values, own.values[None], own.values[None], rule)
+    if dtype == torch.float32:
+        moving = MovingFactor(own.values, own.values.bfloat16(), *own[2:])
+        nmf_update.move(moving, own.gram, own.units, 1.0, rule._replace(passes=3))
 
 
 def launch_small_gemm(dtype):

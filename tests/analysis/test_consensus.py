@@ -56,15 +56,11 @@ def test_consensus_finds_planted_programmes(beta_loss, form, device):
     assert np.array_equal(wf.consensus_nmf(form(X), 3, **options).usages, result.usages)
 
 
-def test_thinly_filled_data_stays_sparse_and_gives_the_same(device, monkeypatch):
-    made_dense, densified = [], pool.densified
-    monkeypatch.setattr(pool, "densified", lambda *a: made_dense.append(1) or densified(*a))
+def test_sparse_data_gives_the_same_however_it_is_held(device):
     find = partial(wf.consensus_nmf, n_components=3, n_init=4, random_state=0, device=device)
     thin = np.kron(np.eye(3), np.ones((30, 1))) @ np.eye(3, 50) * X.sum(1, keepdims=True)
-    for x, options, is_dense in [(thin, {}, 0), (X, {"max_memory": "350kB"}, 0), (X, {}, 1)]:
-        found = find(sp.csr_array(x), **options)
-        assert distance(found.components, find(x).components) < 1e-3
-        assert len(made_dense) == is_dense
+    for x, options in [(thin, {}), (X, {"max_memory": "350kB"}), (X, {})]:
+        assert distance(find(sp.csr_array(x), **options).components, find(x).components) < 1e-3
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -23,13 +23,13 @@ SPARSE = thinned(MATRIX)
 @pytest.fixture
 def passes(monkeypatch):
     """Lists the number of slabs in each pass."""
-    counts, parts = [], streamed_sparse.StreamedSparseOperand._parts
+    counts, parts = [], streamed_sparse.StreamedSparseOperand.parts
 
     def counted(self):
         counts.append(len(self._slabs))
         return parts(self)
 
-    monkeypatch.setattr(streamed_sparse.StreamedSparseOperand, "_parts", counted)
+    monkeypatch.setattr(streamed_sparse.StreamedSparseOperand, "parts", counted)
     return counts
 
 

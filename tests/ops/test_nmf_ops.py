@@ -11,7 +11,7 @@ from tests.helpers import DTYPES, H100, TOLERANCE, distance, wide
 from tests.nmf import divergence_of, quotient_sums
 from warpfit.ops import beta_divergence, nmf_update, spmm
 from warpfit.ops.divergence import Divergence
-from warpfit.ops.nmf_update.factor import Factor, FactorUpdate
+from warpfit.ops.nmf_update.factor import Factor, FactorUpdate, MovingFactor
 from warpfit.ops.observed import Observed
 from warpfit.ops.spmm.matrix import SparseMatrix
 
@@ -218,6 +218,21 @@ def test_least_squares(shape, rule, dtype, device):
     np.testing.assert_allclose(
         wide(own.units * own.lengths[..., None]), new, rtol=9 * TOLERANCE[dtype]
     )
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 70), (2, 15, 1001), (1, 49, 90)])
+def test_a_move_is_the_same_descent(shape, device):
+    (models, rank, size), rule = shape, FactorUpdate(0, 0, 1.8, passes=3)
+    values, other = factors_for((size, 200), rank, models, torch.float32, device)
+    x, other = positive(200, size, dtype=values.dtype, device=device) ** 3, Factor.of(other**4)
+    nmf_update.least_squares(plain := Factor.of(values.clone()), other, other.units @ x, 4.0, rule)
+    old, moves = values.clone(), values.new_empty(shape, dtype=torch.bfloat16)
+    own = MovingFactor(values, moves, *Factor.of(values)[2:])
+    nmf_update.move(own, other.gram, other.values @ x, 4.0, rule)
+    assert distance(own.values, plain.values) < 1e-4
+    assert distance(own.gram, plain.gram) < 1e-4
+    assert distance(own.gradient_norms, plain.gradient_norms) < 1e-5
+    assert moves.equal((values - old).bfloat16())
 
 
 @pytest.mark.parametrize("by_rows", [False, True])

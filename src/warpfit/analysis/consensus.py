@@ -10,9 +10,9 @@ from warpfit.analysis.carriers import carriers_of, warn_of_few
 from warpfit.analysis.pool import (
     DENSITY_THRESHOLD,
     Pool,
-    operand_for,
     pooled_components,
     require_room_to_cluster,
+    usages_of,
 )
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.arrays import like, to_numpy
@@ -21,6 +21,7 @@ from warpfit.estimators.base import legacy_generator
 from warpfit.estimators.nmf.options import (
     as_result,
     beta_of,
+    operand_of,
     settings_of,
     source_of,
     warn_unless,
@@ -28,7 +29,6 @@ from warpfit.estimators.nmf.options import (
 from warpfit.runtime.memory import working_on
 from warpfit.runtime.precision import Precision
 from warpfit.solvers.driver import Driver
-from warpfit.solvers.nmf.encode import encode
 from warpfit.solvers.nmf.problem import Problem
 
 
@@ -218,20 +218,20 @@ def consensus_nmf(
     chosen = source.device_for(device, rank, n_init * settings.likely_sweeps)
     placement = source.placement(dtype, chosen, precision, max_memory)
     with working_on(chosen):
-        operand = operand_for(source, placement, rank, n_init, settings)
+        operand = operand_of(source, placement, rank, settings, rank * n_init)
         warn_of_unseen_slices(operand, source, [0, 1])
         problem = Problem(operand, settings)
-        pooled, converged = pooled_components(problem, rank, n_init, rng, Driver(progress))
+        pooled, converged = pooled_components(problem, {rank: rng}, n_init, Driver(progress))
         warn_unless(2 * converged >= n_init, settings)
-        _, components, stability = Pool(pooled).clusters(DENSITY_THRESHOLD, rng)
+        _, components, stability = Pool(pooled[rank], operand.budget).clusters(
+            DENSITY_THRESHOLD, rng
+        )
 
-        problem, fitted = encode(operand, settings, components, progress)
-        rel_error = problem.rel_error(fitted.factors)
-        usages = problem.in_users_units(fitted.factors[0], 0)
+        usages, rel_error = usages_of(operand, settings, components, progress)
         order = usages.sum(1).argsort(descending=True, stable=True)
         usages = as_result(usages[order].T, operand.dtype)
         result = Consensus(
-            components=like(components[order].to(operand.dtype), x),
+            components=like(components[order.to(components.device)].to(operand.dtype), x),
             usages=like(usages, x),
             stability=stability[order.numpy(force=True)],
             labels=usages.argmax(1).where(usages.any(1), -1).numpy(force=True),

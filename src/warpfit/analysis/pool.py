@@ -7,23 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.inputs.checked import CheckedInput, Placement
-from warpfit.data.operands.make.sparse import densified
 from warpfit.data.operands.protocols import NmfOperand
-from warpfit.estimators.nmf.options import operand_of
-from warpfit.runtime.device import is_gpu
 from warpfit.runtime.memory import Budget, require
 from warpfit.runtime.warning import warn
 from warpfit.solvers.driver import Driver
+from warpfit.solvers.nmf.encode import encode
+from warpfit.solvers.nmf.ensemble import Start
+from warpfit.solvers.nmf.ensemble.slabs import by_samples
 from warpfit.solvers.nmf.problem import Problem, Settings
 from warpfit.solvers.nmf.search import random_fits
 from warpfit.solvers.subspace import unit_rows
 
 DENSITY_THRESHOLD = 0.5
 _NEIGHBOUR_SHARE = 0.3  # of the starts
-# The share of the cells that must be filled. A GPU's tensor cores need so many columns to gain.
-_DENSE_FROM, _DENSE_FROM_ON_GPU, _WIDE = 0.15, 0.05, 128
-_ENTRY_BYTES = 64  # to sort it and put it in its cell
 _RUNS, _MOST_ROUNDS = 10, 100  # of k-means
 
 
@@ -32,30 +28,42 @@ def require_room_to_cluster(rank: int, n_init: int) -> None:
     require(24 * (rank * n_init) ** 2, torch.device("cpu"), "Lower n_init or n_components")
 
 
-def operand_for(
-    source: CheckedInput, placement: Placement, rank: int, n_init: int, settings: Settings
-) -> NmfOperand:
-    """Sparse data is held dense where the products of all the starts are quicker so, if it fits."""
-    cells, (dtype, device, _, max_memory) = math.prod(source.shape), placement
-    least = _DENSE_FROM_ON_GPU if is_gpu(device) and rank * n_init >= _WIDE else _DENSE_FROM
-    may_be_dense = source.sparse and source.shards.mode is None and settings.beta == 2
-    if may_be_dense and source.values.shape[0] >= least * cells:
-        budget, size = Budget(device, max_memory), cells * dtype.itemsize
-        if budget.make_room(4 * size + _ENTRY_BYTES * source.values.shape[0]):
-            source = densified(source, placement)
-            placement = placement._replace(max_memory=max_memory and max_memory - size)
-    return operand_of(source, placement, rank, settings)
-
-
 def pooled_components(
-    problem: Problem, rank: int, n_init: int, rng: np.random.RandomState, driver: Driver
-) -> tuple[Tensor, int]:
-    """`(n_init, rank, features)` at length 1 or 0, and how many of the starts converged."""
-    found, converged = {}, 0
-    for fitted in random_fits(problem, rank, n_init, rng, driver):
-        found[fitted.number] = unit_rows(fitted.factors[1].double())[0]
-        converged += fitted.converged
-    return torch.stack([found.pop(number) for number in range(n_init)]), converged
+    problem: Problem, rngs: dict[int, np.random.RandomState], n_init: int, driver: Driver
+) -> tuple[dict[int, Tensor], int]:
+    """For each rank, `(n_init, rank, features)` at length 1 or 0; and how many starts converged."""
+    seeds = {rank: rng.randint(2**31, size=n_init).tolist() for rank, rng in rngs.items()}
+    starts = [Start(rank, seed) for rank in rngs for seed in seeds[rank]]
+    features, dtype, converged = problem.operand.shape[1], problem.operand.dtype, 0
+    pooled = {r: torch.empty(n_init, r, features, dtype=dtype, device="cpu") for r in rngs}
+    for found in random_fits(problem, starts, driver):
+        pooled[starts[found.number].rank][found.number % n_init] = found.components
+        converged += found.converged
+    return pooled, converged
+
+
+def usages_of(
+    operand: NmfOperand, settings: Settings, components: Tensor, progress: bool | None
+) -> tuple[Tensor, float]:
+    """The best `(rank, samples)` in float64, and their relative error."""
+
+    def fitted_to(own: NmfOperand) -> tuple[Tensor, float]:
+        problem, fitted = encode(own, settings, components.to(own.device), progress)
+        squares = problem.rel_error(fitted.factors) ** 2 * own.squared_norm
+        return problem.in_users_units(fitted.factors[0], 0), squares
+
+    if (slabbed := by_samples(operand)) and settings.solver == "cd" and not operand.missing:
+        # They gather on the host, so the device's memory does not limit the samples.
+        usages = torch.empty(len(components), operand.shape[0], dtype=torch.float64, device="cpu")
+        squares = 0.0
+        for first, part in slabbed.parts():
+            part.operand.exponent = operand.exponent
+            own, own_squares = fitted_to(part.operand)
+            usages[:, first : first + own.shape[1]], squares = own, squares + own_squares
+            del part  # before the next is made
+    else:
+        usages, squares = fitted_to(operand)
+    return usages, math.sqrt(squares / (operand.squared_norm or 1))
 
 
 def _plus_plus(squares: np.ndarray, count: int, rng: np.random.RandomState) -> list[int]:
@@ -117,10 +125,15 @@ class Clusters(NamedTuple):
 
 
 class Pool:
-    """Of `components (n_init, rank, features)` at length 1. Those of zero are left out."""
+    """Of `components (n_init, rank, features)` at length 1. Those of zero are left out.
 
-    def __init__(self, components: Tensor) -> None:
-        n_init, self.rank, _ = components.shape
+    It works on the device of a `budget` that has room.
+    """
+
+    def __init__(self, components: Tensor, budget: Budget | None = None) -> None:
+        n_init, self.rank, features = components.shape
+        if budget and budget.make_room(24 * n_init * self.rank * (features + n_init * self.rank)):
+            components = components.to(budget.device)
         rows = components.flatten(0, 1).double()
         self._rows = rows = rows[rows.any(1)]
         self.distances = np.sqrt((2 - 2 * rows @ rows.T).numpy(force=True).clip(min=0))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from warpfit.ops.tiling import around
+from warpfit.runtime.device import is_gpu
 
 Matrices = Sequence[Tensor | None]  # one for each mode; None leaves a mode alone
 
@@ -56,3 +57,11 @@ def normal_matrix(core: Tensor, others: Matrices, mode: int) -> Tensor:
 
 def converted(matrices: Matrices, *how: object) -> list[Tensor | None]:
     return [None if matrix is None else matrix.to(*how) for matrix in matrices]  # type: ignore[call-overload]
+
+
+def add_product(sums: Tensor, a: Tensor, b: Tensor) -> None:
+    """`sums += a @ b`, for factors in bfloat16 and sums in float32."""
+    if is_gpu(sums.device):
+        torch.addmm(sums, a, b, out_dtype=sums.dtype, out=sums)
+    else:
+        sums.addmm_(a.float(), b.float())

@@ -36,6 +36,7 @@ class Method(ABC, Generic[Model]):
     check_interval = 1
     early_check = 0  # an `n_iter` at which to check too
     n_init = wave_size = 1
+    idle_share = 0.5  # of a wave, that may have ended. Dropping them costs a new graph.
 
     n_iter: int  # of the wave. The driver counts on from where `start` or `resume` leaves it
     statuses: Sequence[Status]  # one for each model of the wave
@@ -163,8 +164,7 @@ class Driver:
                         for model in due:
                             running.pop(model).ended = True
                         yield from method.finish(due)
-                    # Dropping the ended models costs a new graph, so it waits until they are half.
-                    if 2 * len(running) <= len(method.statuses):
+                    if len(running) <= (1 - method.idle_share) * len(method.statuses):
                         break
                     done = method.n_iter
                     stops = done + interval - done % interval, method.max_iter, method.early_check

@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from warpfit.analysis.carriers import carriers_of, rest_on_few
-from warpfit.analysis.pool import operand_for, pooled_components, require_room_to_cluster
+from warpfit.analysis.pool import Pool, pooled_components, require_room_to_cluster, usages_of
 from warpfit.analysis.programs import selection
 from warpfit.analysis.programs.counts import Counts
 from warpfit.analysis.programs.result import GenePrograms, consensus_of
 from warpfit.analysis.programs.scaled import scaled_matrix
-from warpfit.analysis.programs.starts import Starts, clusters_of, pool_of
+from warpfit.analysis.programs.starts import Starts, clusters_of
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.arrays import home_of
 from warpfit.data.inputs.checked import CheckedInput, Placement
@@ -22,28 +23,22 @@ from warpfit.data.inputs.work import sweep_work
 from warpfit.data.operands.protocols import NmfOperand
 from warpfit.data.operands.stream import spare_memory
 from warpfit.estimators.base import legacy_generator
-from warpfit.estimators.nmf.options import settings_of, warn_unless
+from warpfit.estimators.nmf.options import operand_of, settings_of, warn_unless
 from warpfit.runtime.device import choose_device, is_gpu
 from warpfit.runtime.group import ALONE
 from warpfit.runtime.memory import parse_budget, working_on
-from warpfit.runtime.progress import progress_bar
 from warpfit.solvers.driver import Driver
-from warpfit.solvers.nmf.encode import encode
 from warpfit.solvers.nmf.problem import Problem, Settings
 
 _MOST_COPIED = 1 << 26  # entries of the counts that a result keeps for itself
 
 
-def _row_of(operand: NmfOperand, settings: Settings, components: np.ndarray) -> dict[str, Any]:
+def _row_of(operand: NmfOperand, settings: Settings, components: Tensor) -> dict[str, Any]:
     """Of `GenePrograms.table`."""
-    clusters = clusters_of(pool_of(components))
-    problem, fitted = encode(operand, settings, clusters.medians, False)
-    carriers = carriers_of(fitted.factors[0].T.numpy(force=True))
-    return {
-        "stability": clusters.silhouette,
-        "error": problem.rel_error(fitted.factors),
-        "doubtful": int(rest_on_few(carriers, operand.shape[0]).sum()),
-    }
+    clusters = clusters_of(Pool(components, operand.budget))
+    usages, error = usages_of(operand, settings, clusters.medians, False)
+    doubtful = rest_on_few(carriers_of(usages.T.numpy(force=True)), operand.shape[0])
+    return {"stability": clusters.silhouette, "error": error, "doubtful": int(doubtful.sum())}
 
 
 def _fit_starts(
@@ -54,19 +49,14 @@ def _fit_starts(
     seed: int,
     progress: bool | None,
 ) -> tuple[dict[int, np.ndarray], pd.DataFrame]:
-    components, rows, converged = {}, [], 0
-    problem, group, alone = Problem(operand, settings), operand.shards.group, len(ranks) == 1
-    progress = False if group.rank else progress
-    with progress_bar("numbers of programmes", len(ranks), False if alone else progress) as update:
-        for done, rank in enumerate(ranks, 1):
-            rng = np.random.RandomState([seed, rank])  # the same starts in any range
-            driver = Driver(progress if alone else False, group=group)
-            pooled, count = pooled_components(problem, rank, n_init, rng, driver)
-            components[rank], converged = pooled.float().numpy(force=True), converged + count
-            rows.append(_row_of(operand, settings, components[rank]))
-            update(done, f"k = {rank}")
+    rngs = {k: np.random.RandomState([seed, k]) for k in ranks}  # the same starts in any range
+    driver = Driver(progress, group=operand.shards.group)
+    pooled, converged = pooled_components(Problem(operand, settings), rngs, n_init, driver)
     warn_unless(2 * converged >= n_init * len(ranks), settings)
-    return components, pd.DataFrame(rows, pd.Index(ranks, name="k"))
+    pooled = {rank: components.float() for rank, components in pooled.items()}
+    rows = [_row_of(operand, settings, components) for components in pooled.values()]
+    table = pd.DataFrame(rows, pd.Index(ranks, name="k"))
+    return {rank: components.numpy() for rank, components in pooled.items()}, table
 
 
 def gene_programs(
@@ -207,7 +197,7 @@ def gene_programs(
         scaled = scaled_matrix(data, statistics, places, f"f{kind.itemsize}", group, room)
         source = CheckedInput(scaled, None, "counts", signed=False)
         placement = Placement(kind, chosen, "highest", budget)
-        operand = operand_for(source, placement, ranks[-1], n_init, settings)
+        operand = operand_of(source, placement, ranks[-1], settings, sum(ranks) * n_init)
         del scaled, source
         components, table = _fit_starts(operand, settings, ranks, n_init, seed, progress)
         del operand

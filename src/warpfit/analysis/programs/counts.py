@@ -1,11 +1,11 @@
 """Cells × genes of raw counts, with their names. They are read a block of cells at a time."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -20,11 +20,12 @@ from warpfit.data.inputs.disk_matrix import DiskMatrix, contents_of
 from warpfit.data.inputs.labels import default_axes, labels_of, made_unique
 from warpfit.data.inputs.wrappers import Labelled, is_instance
 from warpfit.ops import csr
+from warpfit.runtime.cpu.threads import in_order
 from warpfit.runtime.warning import warn
 
-Blocks = Iterator[tuple[slice, Any]]
+Result = TypeVar("Result")
 
-_ENTRIES_A_BLOCK = 1 << 22
+_ENTRIES_A_BLOCK = 1 << 19
 _BARCODE = re.compile(r"[ACGT]{12}")
 _EXAMPLES = 3
 _LARGEST_LOGARITHM = 21  # of a million, to base 2
@@ -126,40 +127,44 @@ class Counts:
         """Those stored."""
         return getattr(self.matrix, "nnz", len(self.cells) * len(self.genes))
 
-    def blocks(self) -> Blocks:
-        """Some cells, and their counts as float64 CSR with no repeated entry and no zero."""
+    def _block(self, rows: slice) -> Any:
+        if isinstance(self.matrix, (np.ndarray, DiskArray)):
+            return scipy.sparse.csr_array(np.asarray(self.matrix[rows,], float))
+        block = scipy.sparse.csr_array(self.matrix[rows], dtype=float)
+        block.sum_duplicates()
+        block.eliminate_zeros()
+        return block
+
+    def map(self, work: Callable[[slice, Any], Result]) -> Iterator[Result]:
+        """`work` gets some cells, and their counts as float64 CSR with no repeat and no zero."""
         step = max(_ENTRIES_A_BLOCK * len(self.cells) // max(self.entries, 1), 1)
-        for first in range(0, len(self.cells), step):
-            rows = slice(first, first + step)
-            if isinstance(self.matrix, (np.ndarray, DiskArray)):
-                yield rows, scipy.sparse.csr_array(np.asarray(self.matrix[rows,], float))
-            else:
-                block = scipy.sparse.csr_array(self.matrix[rows], dtype=float)
-                block.sum_duplicates()
-                block.eliminate_zeros()
-                yield rows, block
+        runs = [slice(first, first + step) for first in range(0, len(self.cells), step)]
+        return in_order(lambda rows: work(rows, self._block(rows)), runs)
 
     def copied(self) -> Self:
         """In memory, and in the narrowest type that holds them."""
 
-        def narrowed(block: Any) -> Any:
+        def narrowed(_: slice, block: Any) -> Any:
             values = block.data
             kinds = np.min_scalar_type(int(min(values.max(initial=0), 2**31))), "f4", "f8"
             with np.errstate(over="ignore", invalid="ignore"):
                 return block.astype(next(k for k in kinds if (values.astype(k) == values).all()))
 
-        blocks = [narrowed(block) for _, block in self.blocks()]
-        return replace(self, matrix=scipy.sparse.vstack(blocks, "csr"))
+        return replace(self, matrix=scipy.sparse.vstack([*self.map(narrowed)], "csr"))
 
-    def checked_blocks(self) -> Blocks:
-        """The same, with an error for what cannot be raw counts."""
-        peak, has_fractions = 0.0, False
-        for rows, block in self.blocks():
-            if (bad := ~((block.data >= 0) & (block.data < np.inf))).any():
+    def checked_map(self, work: Callable[[slice, Any], Result]) -> Iterator[Result]:
+        """`map`, with an error for what cannot be raw counts."""
+
+        def checked(rows: slice, block: Any) -> tuple[float, bool, Result]:
+            values = block.data
+            if (bad := ~((values >= 0) & (values < np.inf))).any():
                 raise self._bad_entry(rows, block, bad.argmax())
-            peak = block.data.max(initial=peak)
-            has_fractions = has_fractions or bool((block.data != block.data.round()).any())
-            yield rows, block
+            return values.max(initial=0), bool((values != values.round()).any()), work(rows, block)
+
+        peak, has_fractions = 0.0, False
+        for most, fractions, result in self.map(checked):
+            peak, has_fractions = max(peak, most), has_fractions or fractions
+            yield result
         # Some aligners estimate fractions of counts, but most fractions come from a transform.
         if has_fractions and peak < _LARGEST_LOGARITHM:
             raise self._not_raw(

@@ -1,16 +1,21 @@
 """From components of the chosen genes to usages, and to scores and spectra of all genes."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from warpfit.analysis.programs.counts import Blocks, Counts
+from warpfit.analysis.programs.counts import Counts
 from warpfit.analysis.programs.selection import Statistics, tpm_factors
 from warpfit.solvers.loadings import solve_rows
 
 _NOISE = float(np.finfo(float).eps)
 _SETTLED = 1e-14
+_CELLS_AT_ONCE = 1 << 15
+
+Map = Callable[[Callable[[slice, Any], np.ndarray]], Iterator[np.ndarray]]  # as `Counts.map`
 
 
 def _nonnegative_rows(gram: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -23,19 +28,21 @@ def shares_of(values: np.ndarray) -> np.ndarray:
     return values / values.sum(1, keepdims=True).clip(min=1e-300)
 
 
-def usages_of(
-    blocks: Blocks, places: np.ndarray, std: np.ndarray, components: np.ndarray
+def _usages_of(
+    each: Map, places: np.ndarray, std: np.ndarray, components: np.ndarray
 ) -> np.ndarray:
     """The non-negative fit of `components` to the genes at `places`, each over its `std`."""
     weights, gram = (components / std).T.copy(), components @ components.T
-    return np.concatenate([_nonnegative_rows(gram, b[:, places] @ weights) for _, b in blocks])
+    targets = np.concatenate([*each(lambda _, block: block[:, places] @ weights)])
+    parts = np.array_split(targets, len(targets) // _CELLS_AT_ONCE + 1)
+    return np.concatenate([_nonnegative_rows(gram, part) for part in parts])
 
 
 def shares_from(
-    spectra: np.ndarray, blocks: Blocks, places: np.ndarray, tpm_std: np.ndarray
+    spectra: np.ndarray, each: Map, places: np.ndarray, tpm_std: np.ndarray
 ) -> np.ndarray:
     """A cell's total only scales its usages, so its shares need no TPM."""
-    return shares_of(usages_of(blocks, places, tpm_std, spectra.T / tpm_std))
+    return shares_of(_usages_of(each, places, tpm_std, spectra.T / tpm_std))
 
 
 class Refit(NamedTuple):
@@ -51,24 +58,23 @@ def refit(
 ) -> Refit:
     """In three passes over the counts."""
     count_std = statistics.count_std[places]
-    unscaled = usages_of(counts.blocks(), places, count_std, shares_of(components))
+    unscaled = _usages_of(counts.map, places, count_std, shares_of(components))
     shares = shares_of(unscaled)
 
-    products = np.zeros((len(counts.genes), 2 * len(components)))
-    for rows, block in counts.blocks():
+    def products(rows: slice, block: Any) -> np.ndarray:
         if not np.allclose(block.sum(1), statistics.totals[rows], rtol=1e-9, atol=0):
             raise ValueError(
                 "the counts are not those that were fitted: they may have been normalised since. "
                 "Give select the raw counts"
             )
         both = np.hstack([shares[rows], unscaled[rows]])
-        products += block.T @ (both * tpm_factors(statistics.totals[rows, None]))
-    with_shares, with_unscaled = np.hsplit(products, 2)
+        return block.T @ (both * tpm_factors(statistics.totals[rows, None]))
 
+    with_shares, with_unscaled = np.hsplit(reduce(np.add, counts.map(products)), 2)
     spectra = _nonnegative_rows(shares.T @ shares, with_shares)
     std = np.where(statistics.tpm_std > 0, statistics.tpm_std, np.inf)
     of_z_scores = (with_unscaled - np.outer(statistics.tpm_mean, unscaled.sum(0))) / std[:, None]
     scores = of_z_scores @ np.linalg.pinv(unscaled.T @ unscaled, hermitian=True)
-    usages = shares_from(spectra[places], counts.blocks(), places, std[places])
+    usages = shares_from(spectra[places], counts.map, places, std[places])
     order = np.argsort(-usages.sum(0), kind="stable")
     return Refit(order, *(table[:, order] for table in (unscaled, usages, scores, spectra)))

@@ -234,7 +234,7 @@ class GenePrograms:
         places = starts.places_in(counts)
         fitted = starts.places[places >= 0]
         spectra, std = self.spectra.to_numpy()[fitted], starts.statistics.tpm_std[fitted]
-        shares = shares_from(spectra, counts.checked_blocks(), places[places >= 0], std)
+        shares = shares_from(spectra, counts.checked_map, places[places >= 0], std)
         _warn_of_unused(usages := pd.DataFrame(shares, counts.cells, self.usages.columns))
         return usages
 

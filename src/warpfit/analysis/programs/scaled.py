@@ -39,15 +39,16 @@ def scaled_matrix(
     is_own = np.zeros(len(counts.cells), bool)
     is_own[np.array_split(cells, group.size)[group.rank]] = True
 
-    def parts() -> Iterator[Any]:
-        for rows, block in counts.blocks():
-            part = block[is_own[rows]][:, places]
-            part.data /= std[part.indices]
-            yield part.astype(dtype)
+    def scaled(rows: slice, block: Any) -> Any:
+        part = block[is_own[rows]][:, places]
+        part.data /= std[part.indices]
+        return part.astype(dtype)
 
     most = min(counts.entries, int(is_own.sum()) * len(places))
     if 2 * most * (np.dtype(dtype).itemsize + 4) <= room:
-        own = scipy.sparse.vstack([*parts()], "csr")
+        own = scipy.sparse.vstack([*counts.map(scaled)], "csr")
     else:
-        own = _mapped(parts(), len(places), np.int32 if most < 2**31 else np.int64, dtype)
+        own = _mapped(
+            counts.map(scaled), len(places), np.int32 if most < 2**31 else np.int64, dtype
+        )
     return own if group.size == 1 else Shard(own, 0, (len(cells), len(places)), group)

@@ -1,6 +1,7 @@
 """The statistics of the counts, and the genes to fit (Kotliar et al. 2019)."""
 
 from collections.abc import Iterable
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,13 +31,15 @@ def tpm_factors(totals: np.ndarray) -> np.ndarray:
 
 def _statistics_of(counts: Counts) -> Statistics:
     totals = np.zeros(len(counts.cells))
-    sums, squares = np.zeros((2, len(counts.genes), 2))
-    for rows, block in counts.checked_blocks():
+
+    def moments(rows: slice, block: Any) -> np.ndarray:
         totals[rows] = block.sum(1)
         weights = np.stack([np.ones(block.shape[0]), tpm_factors(totals[rows])], 1)
-        sums += block.T @ weights
+        sums = block.T @ weights
         block.data **= 2
-        squares += block.T @ weights**2
+        return np.stack([sums, block.T @ weights**2])
+
+    sums, squares = reduce(np.add, counts.checked_map(moments))
     if (cells := np.count_nonzero(totals)) < 2:
         raise ValueError(f"{counts.name} must have at least 2 cells with counts, but has {cells}")
     variances = squares / cells - (sums / cells) ** 2

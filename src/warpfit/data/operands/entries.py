@@ -90,6 +90,10 @@ class Entries:
             self._matrices[mode] = SparseMatrix(indices[mode], indices[1 - mode], values, shape)
         return self._matrices[mode]
 
+    def write_to(self, cells: Tensor) -> Tensor:
+        """Put them in their cells of a dense tensor, which is returned."""
+        return cells.index_put_(tuple(self.indices), self.values)
+
     def mttkrp(self, factors: Sequence[Tensor], mode: int) -> Tensor:
         """`(size, columns)`, from `factors (columns, size)` of any one type."""
         indices, values = self.by(mode)

@@ -49,7 +49,7 @@ class PartitionedOperand(Incomplete, FullOperand):
     capturable = False
 
     def __init__(self, cut: int, modes: list[int], precision: Precision, incomplete: bool) -> None:
-        self._cut, self.modes, self.precision, self._incomplete = cut, modes, precision, incomplete
+        self.cut, self.modes, self.precision, self._incomplete = cut, modes, precision, incomplete
 
     def _over_parts(self, work: Callable[[Part], Tensor], axis: int | None = None) -> Tensor:
         """The parts' results joined along `axis`, or their sum."""
@@ -57,7 +57,7 @@ class PartitionedOperand(Incomplete, FullOperand):
 
     def _for_mode(self, work: Callable[[Part], Tensor], mode: int) -> Tensor:
         """For results whose last axis is `mode`."""
-        return self._over_parts(work, -1 if mode == self._cut else None)
+        return self._over_parts(work, -1 if mode == self.cut else None)
 
     def _numbers(self, work: Callable[[Part], list[float]]) -> list[float]:
         return self._over_parts(
@@ -75,7 +75,7 @@ class PartitionedOperand(Incomplete, FullOperand):
     def _stored_chain(self, matrices: Matrices) -> Tensor:
         return self._over_parts(
             lambda part: part.operand.ttm_chain(part.matrices(matrices)).permute(self.modes),
-            self.modes.index(self._cut) if matrices[self._cut] is None else None,
+            self.modes.index(self.cut) if matrices[self.cut] is None else None,
         )
 
     def ttm_chain(self, matrices: Matrices) -> Tensor:
@@ -90,7 +90,7 @@ class PartitionedOperand(Incomplete, FullOperand):
         Along the cut, each part's term is as large as the sum.
         """
         product = math.prod(self.shape) // self.shape[mode] * rows * self.dtype.itemsize
-        return product * (3 if mode == self._cut else 2)
+        return product * (3 if mode == self.cut else 2)
 
     def _along(self, mode: int, matrix: Tensor) -> DenseOperand:
         cells = self._stored_chain(self._only(mode, matrix)).contiguous()
@@ -101,7 +101,7 @@ class PartitionedOperand(Incomplete, FullOperand):
         return self._along(mode, basis) if fits else self
 
     def gram(self, mode: int, basis: Tensor | None = None) -> Tensor:
-        if mode != self._cut:
+        if mode != self.cut:
             return self._over_parts(lambda part: part.operand.gram(mode, basis))
         # Slices of different parts never meet, so this takes two passes: (basis X) Xᵀ.
         if basis is None:
@@ -118,7 +118,7 @@ class PartitionedOperand(Incomplete, FullOperand):
         """As `DenseOperand.cross`."""
 
         def work(part: Part) -> Tensor:
-            return part.operand.cross(mode, other if mode == self._cut else part.cells(other))
+            return part.operand.cross(mode, other if mode == self.cut else part.cells(other))
 
         return self._for_mode(work, mode)
 
@@ -157,27 +157,29 @@ class SlabbedOperand(PartitionedOperand):
     """Its parts are on the device in turn. `_samples` stand for the largest, in estimates."""
 
     _samples: Sequence[FullOperand]
+    slab_sizes: list[int]  # along the cut
+    pass_bytes: int  # that one pass copies
 
-    def _parts(self) -> Iterator[tuple[int, Part]]:
+    def parts(self) -> Iterator[tuple[int, Part]]:
         """Each with its first slice."""
         raise NotImplementedError
 
     def _part_at(self, operand: "Held", first: int) -> Part:
-        size = operand.shape[self._cut]
+        size = operand.shape[self.cut]
         return Part(
-            operand, self._cut, lambda values, axis: values.narrow(axis, first, size).contiguous()
+            operand, self.cut, lambda values, axis: values.narrow(axis, first, size).contiguous()
         )
 
     def _over_parts(self, work: Callable[[Part], Tensor], axis: int | None = None) -> Tensor:
         out = None
-        for first, part in self._parts():
+        for first, part in self.parts():
             result = work(part)
             if axis is None:
                 out = result if out is None else out.add_(result)
             else:
                 if out is None:
                     shape = [*result.shape]
-                    shape[axis] = self.shape[self._cut]
+                    shape[axis] = self.shape[self.cut]
                     out = result.new_empty(shape)
                 out.narrow(axis, first, result.shape[axis]).copy_(result)
             del result, part  # before the next are made
@@ -193,17 +195,23 @@ class SlabbedOperand(PartitionedOperand):
 
         return self._for_mode(work, mode)
 
-    def mttkrp_workspace(self, columns: int, schedule: Sequence[int]) -> int:
-        own = max(
+    def slab_workspace(self, columns: int, schedule: Sequence[int]) -> int:
+        """For the MTTKRPs of one slab."""
+        return max(
             part.mttkrp_workspace(columns, [mode]) for part in self._samples for mode in {*schedule}
         )
-        return own + 2 * columns * max(self.shape) * self.dtype.itemsize
+
+    def mttkrp_workspace(self, columns: int, schedule: Sequence[int]) -> int:
+        return (
+            self.slab_workspace(columns, schedule)
+            + 2 * columns * max(self.shape) * self.dtype.itemsize
+        )
 
     def chain_workspace(self, ranks: Sequence[int | None]) -> int:
         return max(part.chain_workspace(ranks) for part in self._samples)
 
     def gram_workspace(self, mode: int, rows: int) -> int:
-        if mode == self._cut:
+        if mode == self.cut:
             return self._bytes_along(mode, 1)
         return max(part.gram_workspace(mode, rows) for part in self._samples)
 

@@ -58,13 +58,13 @@ class ShardedOperand(PartitionedOperand):
     def _combined(self, result: Tensor, axis: int | None) -> Tensor:
         if axis is None:
             return self.shards.all_reduce(result)
-        return self.shards.whole(result, self._cut, axis)
+        return self.shards.whole(result, self.cut, axis)
 
     def _over_parts(self, work: Callable[[Part], Tensor], axis: int | None = None) -> Tensor:
         return self._combined(work(self._part), axis)
 
     def _of_mode(self, result: Tensor, mode: int, axis: int = -1) -> Tensor:
-        if mode != self._cut:
+        if mode != self.cut:
             return self._combined(result, None)
         return self._combined(result, axis) if self._joins else result
 
@@ -74,7 +74,7 @@ class ShardedOperand(PartitionedOperand):
     def _served(
         self, serve: Serve, factors: Sequence[Tensor], schedule: Sequence[int]
     ) -> Iterator[Tensor]:
-        own, cut = self._part.factors(factors), self._cut
+        own, cut = self._part.factors(factors), self.cut
         for mode, product in zip(schedule, serve(own, schedule), strict=True):
             yield self._of_mode(product, mode)
             if mode == cut and own[cut] is not factors[cut]:
@@ -91,7 +91,7 @@ class ShardedOperand(PartitionedOperand):
         return self._part.operand.mttkrp_workspace(columns, schedule) + sums
 
     def ttm_chains(self, matrices: Matrices, schedule: Sequence[int]) -> Iterator[Tensor]:
-        own, cut = self._part.matrices(matrices), self._cut
+        own, cut = self._part.matrices(matrices), self.cut
         for mode, chain in zip(schedule, self._part.operand.ttm_chains(own, schedule), strict=True):
             yield (
                 self._combined(chain, cut) if own[cut] is None else self._of_mode(chain, mode, cut)
@@ -102,12 +102,12 @@ class ShardedOperand(PartitionedOperand):
         return self._part.operand.chain_workspace(ranks)
 
     def gram_workspace(self, mode: int, rows: int) -> int:
-        if mode == self._cut:
+        if mode == self.cut:
             return self._bytes_along(mode, 1)
         return self._part.operand.gram_workspace(mode, rows)
 
     def truncated(self, mode: int, basis: Tensor) -> TtmOperand:
-        if mode == self._cut:
+        if mode == self.cut:
             return super().truncated(mode, basis)
         own = self._part.operand
         smaller = own.truncated(mode, basis)

@@ -3,43 +3,52 @@
 import tempfile
 import weakref
 from collections.abc import Callable
+from functools import partial
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from warpfit.data.inputs.arrays import to_tensor
+from warpfit.runtime.cuda.conveyor import Conveyor
 
-Shelved = Callable[[], Tensor]  # which puts it on the device again
+Shelved = Callable[[], list[Tensor]]  # which puts them on the device again
 
 
 class Shelf:
     """In the host's memory, or in a temporary file, which the system caches as far as it can."""
 
-    def __init__(self, device: torch.device, *, on_disk: bool) -> None:
+    def __init__(self, device: torch.device, place: Literal["pinned", "memory", "disk"]) -> None:
         self._device, self._file = device, None
-        if on_disk:
+        self._conveyor = Conveyor(device) if place == "pinned" else None
+        if place == "disk":
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
             weakref.finalize(self, self._file.close)
 
-    def put(self, values: Tensor) -> Shelved:
-        host, device = values.contiguous().cpu(), self._device
-        if self._file is None:
-            return lambda: to_tensor(host, host.dtype, device)
+    def put(self, *arrays: Tensor) -> Shelved:
+        if self._conveyor is not None:
+            return partial(self._conveyor.fetch, *map(self._conveyor.pinned_copy, arrays))
+        readers = [self._reader(array.contiguous().cpu()) for array in arrays]
+        return lambda: [to_tensor(host := read(), host.dtype, self._device) for read in readers]
+
+    def _reader(self, host: Tensor) -> Callable[[], Tensor]:
+        if (file := self._file) is None:
+            return lambda: host
         try:
-            place = self._file.seek(0, 2)
-            self._file.write(host.numpy().data)
-            self._file.flush()
+            place = file.seek(0, 2)
+            file.write(host.numpy().data)
+            file.flush()
         except OSError as error:
             remedy = (
                 f"{error.strerror}. Streaming keeps sparse entries here; set TMPDIR to move them"
             )
             raise OSError(error.errno, remedy, tempfile.gettempdir()) from None
-        shape, kind, dtype = tuple(host.shape), host.numpy().dtype, host.dtype
-        return lambda: to_tensor(self._read(place, np.empty(shape, kind)), dtype, device)
+        shape, kind = tuple(host.shape), host.numpy().dtype
 
-    def _read(self, place: int, out: np.ndarray) -> np.ndarray:
-        assert self._file
-        self._file.seek(place)
-        self._file.readinto(out.data)
-        return out
+        def read() -> Tensor:
+            file.seek(place)
+            file.readinto((out := np.empty(shape, kind)).data)
+            return torch.from_numpy(out)
+
+        return read

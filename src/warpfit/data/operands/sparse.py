@@ -18,7 +18,7 @@ from warpfit.ops.divergence import Divergence
 from warpfit.ops.multilinear import Matrices, grams, mode_products, without
 from warpfit.ops.observed import Observed
 from warpfit.ops.spmm import spmm
-from warpfit.ops.spmm.config import LEAST_RUN, LONGEST_ROW
+from warpfit.ops.spmm.config import LEAST_RUN
 from warpfit.ops.spmm.matrix import SparseMatrix
 from warpfit.runtime.device import is_gpu
 from warpfit.runtime.memory import Budget
@@ -79,7 +79,7 @@ class SparseOperand(FullOperand):
         return _squares(piece.double() for piece in self.entries.values.split(1 << 22))
 
     def mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
-        if len(self.shape) > 2 or factors[0].shape[1] * self.dtype.itemsize > LONGEST_ROW:
+        if len(self.shape) > 2:
             return _mttkrps(self.entries, factors, schedule)
         matrix = self.entries.matrix
         return (spmm(matrix(m), factors[m], factors[1 - m], "plain") for m in schedule)

@@ -1,5 +1,6 @@
 """An operand that does not fit on its device. A pass costs its copies, so passes are kept few."""
 
+import math
 from collections.abc import Iterator, Sequence
 from copy import copy
 from itertools import takewhile
@@ -54,7 +55,9 @@ class StreamedOperand(SlabbedOperand):
         self.budget = _StreamBudget(stream)
         blank = torch.empty((), dtype=self.dtype, device=self.device)
         self._samples = [self._operand(blank.expand(shape), None) for shape in stream.slab_shapes]
-        self.noise = self._samples[0].noise
+        self.noise, size = self._samples[0].noise, self.shape[self.cut]
+        self.slab_sizes = [min(stream.step, size - first) for first in range(0, size, stream.step)]
+        self.pass_bytes = math.prod(self.shape) * self.dtype.itemsize
 
     def _operand(self, x: Tensor, mask: Tensor | None) -> DenseOperand:
         setting = (x, self.modes, self.precision, self._peak)
@@ -64,7 +67,7 @@ class StreamedOperand(SlabbedOperand):
         first = slab.window[self._stream.axis].start
         return first, self._part_at(self._operand(slab.x, slab.mask), first)
 
-    def _parts(self) -> Iterator[tuple[int, Part]]:
+    def parts(self) -> Iterator[tuple[int, Part]]:
         return map(self._part, self._slabs())
 
     def _slabs(self) -> Iterator[Slab]:

@@ -2,18 +2,23 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.entries import Entries
 from warpfit.data.operands.partitioned import Part, SlabbedOperand
 from warpfit.data.operands.protocols import TtmOperand
 from warpfit.data.operands.shelf import Shelf, Shelved
 from warpfit.data.operands.sparse import SparseOperand
+from warpfit.ops.csr import expand_pointers
 from warpfit.ops.multilinear import Matrices, without
 from warpfit.runtime.memory import Budget
+
+_SHORT = 2**15
 
 
 @dataclass
@@ -23,11 +28,32 @@ class SparseSlab:
     first: int
     shape: tuple[int, ...]
     count: int
+    index_type: torch.dtype
     dtype: torch.dtype
     device: torch.device
     shelf: Shelf
-    orders: dict[int, tuple[Shelved, Shelved]]  # as `Entries.by` gives them; at first only mode 0's
     holes: Shelved  # the indices of its missing cells
+    orders: dict[int, Shelved] = field(default_factory=dict)  # by the mode that they are sorted by
+    nbytes: int = 0  # of an order
+
+    def store(self, mode: int, indices: Tensor, values: Tensor) -> None:
+        """In as few bytes as is quick: short indices, and pointers for those that are sorted."""
+        pairs = zip(indices, self.shape, strict=True)
+        packed = [places.short() if size <= _SHORT else places for places, size in pairs]
+        if 2 * (pointers := self.shape[mode] + 1) < self.count:
+            slices = torch.arange(pointers, dtype=self.index_type, device=self.device)
+            packed[mode] = torch.searchsorted(indices[mode], slices).to(self.index_type)
+        self.orders[mode] = self.shelf.put(*packed, values)
+        self.nbytes = sum(array.nbytes for array in (*packed, values))
+
+    def load(self, mode: int) -> tuple[Tensor, Tensor]:
+        *packed, values = self.orders[mode]()
+        if len(packed[mode]) < self.count:
+            packed[mode] = expand_pointers(packed[mode], self.count)
+        indices = values.new_empty(len(packed), self.count, dtype=self.index_type)
+        for row, places in zip(indices, packed, strict=True):
+            row.copy_(places)
+        return indices, values
 
 
 class SlabEntries(Entries):
@@ -39,12 +65,10 @@ class SlabEntries(Entries):
         self._slab, self._orders, self._matrices = slab, {}, {}
 
     def _sorted(self, mode: int) -> tuple[Tensor, Tensor]:
-        slab = self._slab
-        if mode in slab.orders:
-            return slab.orders[mode][0](), slab.orders[mode][1]()
-        indices, values = super()._sorted(mode)
-        slab.orders[mode] = slab.shelf.put(indices), slab.shelf.put(values)
-        return indices, values
+        if mode in self._slab.orders:
+            return self._slab.load(mode)
+        self._slab.store(mode, *(order := super()._sorted(mode)))
+        return order
 
 
 class StreamedSparseOperand(SlabbedOperand):
@@ -55,27 +79,39 @@ class StreamedSparseOperand(SlabbedOperand):
         slabs: list[SparseSlab],
         shape: tuple[int, ...],
         cut: int,
-        operand_of: Callable[[SparseSlab], SparseOperand],
+        operand_of: Callable[[SparseSlab], SparseOperand | DenseOperand],
     ) -> None:
-        incomplete = operand_of(slabs[0]).missing is not None
-        super().__init__(cut, [*range(len(shape))], "highest", incomplete)
+        first = operand_of(slabs[0])
+        super().__init__(cut, [*range(len(shape))], first.precision, first.missing is not None)
         self._slabs, self._operand_of, self.shape = slabs, operand_of, shape
         self._filling: tuple[Tensor, Matrices] | None = None  # a model for the missing cells
+        self.dtype, self.device, self.noise = first.dtype, first.device, first.noise
+        self.budget, self.nnz = Budget(self.device), sum(slab.count for slab in slabs)
+        self.slab_sizes = [slab.shape[cut] for slab in slabs]
+        self.pass_bytes = sum(slab.nbytes for slab in slabs)
         largest = max(slabs, key=lambda s: s.count), max(slabs, key=lambda s: s.shape[cut])
-        self._samples = [SparseOperand(SlabEntries(slab)) for slab in largest]
-        self.dtype, self.device = slabs[0].dtype, slabs[0].device
-        self.budget = Budget(self.device)
-        self.nnz, self.noise = sum(slab.count for slab in slabs), self._samples[0].noise
+        if isinstance(first, DenseOperand):
+            blank = torch.empty((), dtype=self.dtype, device=self.device).expand(largest[1].shape)
+            self._samples = [DenseOperand(blank, self.modes, self.precision)]
+        else:
+            self._samples = [SparseOperand(SlabEntries(slab)) for slab in largest]
+            self.pass_bytes *= len(shape)  # an order for each mode
 
-    def _parts(self) -> Iterator[tuple[int, Part]]:
-        for slab in self._slabs:
-            part = self._part_at(self._operand_of(slab), slab.first)
-            if self._filling is not None:
-                filled = part.missing.filled(*part.model(*self._filling))
-                assert isinstance(filled, SparseOperand)
-                part = self._part_at(filled, slab.first)
-            yield slab.first, part
-            del part  # before the next is made
+    def with_slabs_as(self, operand_of: Callable[[SparseSlab], DenseOperand]) -> Self:
+        other = type(self)(self._slabs, self.shape, self.cut, operand_of)
+        other.budget = self.budget
+        return other
+
+    def _part(self, slab: SparseSlab) -> tuple[int, Part]:
+        part = self._part_at(self._operand_of(slab), slab.first)
+        if self._filling is not None:
+            filled = part.missing.filled(*part.model(*self._filling))
+            assert isinstance(filled, SparseOperand)
+            part = self._part_at(filled, slab.first)
+        return slab.first, part
+
+    def parts(self) -> Iterator[tuple[int, Part]]:
+        return map(self._part, self._slabs)
 
     def mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         return (self._mttkrp(factors, mode, ones=False) for mode in schedule)

@@ -68,10 +68,11 @@ def source_of(x: Any, name: str = "X") -> CheckedInput:
 
 
 def operand_of(
-    source: CheckedInput, placement: Placement, rank: int, settings: Settings
+    source: CheckedInput, placement: Placement, rank: int, settings: Settings, columns: int = 0
 ) -> NmfOperand:
+    """`columns` are the components of all the starts, if there are many."""
     workspace = partial(bytes_needed, rank=rank, models=1, settings=settings)
-    return make_operand(source, placement, None, workspace)
+    return make_operand(source, placement, None, workspace, columns if settings.beta == 2 else 0)
 
 
 def warn_unless(converged: bool, settings: Settings) -> None:

@@ -1,12 +1,16 @@
 """The update of one factor of NMF, in place, from its products with the data."""
 
+from collections.abc import Iterable
+
+import torch
 from torch import Tensor
 
 from warpfit.ops.dispatch import runs_loops, spec_for
 from warpfit.ops.nmf_update import config, reference
-from warpfit.ops.nmf_update.factor import Factor, FactorUpdate
+from warpfit.ops.nmf_update.factor import Factor, FactorUpdate, MovingFactor
 from warpfit.ops.row_step import config as rows
 from warpfit.ops.tiling import add_splits
+from warpfit.runtime.cuda import rtc
 
 
 def rescale(values: Tensor, numerator: Tensor, denominator: Tensor, rule: FactorUpdate) -> None:
@@ -26,17 +30,21 @@ def least_squares(
     scale: float,
     rule: FactorUpdate,
     row_grams: Tensor | None = None,
+    *,
+    crowded: bool = False,
 ) -> None:
     """The update under the squared error of the data times `scale`.
 
     `products` are of the data and `other.units`. Where cells are missing, coordinate descent takes
-    `row_grams (models, 1 or size, rank, rank)`: each slice's Gram matrix of those units.
+    `row_grams (models, 1 or size, rank, rank)`: each slice's Gram matrix of those units. `crowded`
+    is as in `config.plan`.
     """
     if (spec := spec_for("nmf_update", products)) is not None:
         from warpfit.ops.nmf_update import gpu
 
-        if row_grams is None and (plan := config.plan(products.shape, products.itemsize, spec)):
-            gpu.least_squares(own, other, products, scale, rule, plan, spec)
+        plan = config.plan(products.shape, products.itemsize, spec, crowded)
+        if row_grams is None and plan:
+            gpu.least_squares(own, other.gram, products, scale, rule, plan, spec)
             return
         if row_grams is not None and products.shape[1] <= rows.LARGEST_RANK:
             teams = rows.plan(products.shape[1], spec)
@@ -55,3 +63,30 @@ def least_squares(
     else:
         reference.descend(own, other.gram[:, None], targets, rule)
     own.refresh()
+
+
+def move(
+    own: MovingFactor, other_gram: Tensor, products: Tensor, scale: float, rule: FactorUpdate
+) -> None:
+    """Coordinate descent, from the products of the data and the other factor's values."""
+    spec = spec_for("nmf_update", products)
+    if spec and (plan := config.plan(products.shape, products.itemsize, spec, crowded=True)):
+        from warpfit.ops.nmf_update import gpu
+
+        gpu.least_squares(own, other_gram, products, scale, rule, plan, spec)
+        return
+    before = own.values.clone()
+    reference.descend(own, other_gram[:, None], products * scale, rule)
+    own.moves.copy_(own.values - before)
+    torch.bmm(wide := own.values.double(), wide.mT, out=own.gram)
+
+
+def compile_descents(ranks: Iterable[int], like: Tensor, *, moves: bool) -> None:
+    """Build the crowded kernels of these ranks at the same time, which shortens a first run."""
+    if (spec := spec_for("nmf_update", like)) is not None:
+        from warpfit.ops.nmf_update import gpu
+
+        plans = filter(None, (config.plan((1, r, 1), like.itemsize, spec, True) for r in ranks))
+        rtc.compile_all(
+            {gpu.module_for(plan, like.dtype, spec, descends=True, moves=moves) for plan in plans}
+        )

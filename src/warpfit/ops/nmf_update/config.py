@@ -32,10 +32,15 @@ class Plan:
 
 
 @lru_cache(maxsize=1024)
-def plan(shape: tuple[int, ...], itemsize: int, spec: DeviceSpec) -> Plan | None:
-    """None if the normal matrix is too large for a block."""
+def plan(
+    shape: tuple[int, ...], itemsize: int, spec: DeviceSpec, crowded: bool = False
+) -> Plan | None:
+    """None if the normal matrix is too large for a block.
+
+    `crowded` plans as for a full GPU at any size, so that one binary serves a rank.
+    """
     models, rank, size = shape
-    at_once = MOST_THREADS * spec.multiprocessors
+    at_once = 0 if crowded else MOST_THREADS * spec.multiprocessors
     # Few lanes waste least on shuffles. But more finish sooner, as long as the GPU has room.
     lanes = next((n for n in (1, 2, 4, 8) if rank <= n * _MOST_SPAN[itemsize]), 16)
     while lanes < 16 and rank > 4 * lanes and 2 * lanes * models * size <= at_once:

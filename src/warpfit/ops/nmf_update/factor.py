@@ -64,3 +64,12 @@ class Factor(NamedTuple):
         """After a change of `gram`."""
         inverse = self.lengths.reciprocal().nan_to_num_(posinf=0).to(self.values.dtype)
         torch.mul(self.values, inverse[..., None], out=self.units)
+
+
+class MovingFactor(NamedTuple):
+    """A `Factor` whose products are of its values, and are kept up to date from its moves."""
+
+    values: Tensor
+    moves: Tensor  # in bfloat16: the change that the last update made
+    gram: Tensor
+    gradient_norms: Tensor

@@ -7,7 +7,7 @@ from warpfit.ops import sums
 from warpfit.ops.als_update import config as als_config
 from warpfit.ops.als_update.gpu import normalise
 from warpfit.ops.nmf_update.config import MOST_THREADS, Plan
-from warpfit.ops.nmf_update.factor import DEAD, SHRINK, Factor, FactorUpdate
+from warpfit.ops.nmf_update.factor import DEAD, SHRINK, Factor, FactorUpdate, MovingFactor
 from warpfit.ops.row_step import config as rows
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.cuda import rtc
@@ -34,21 +34,15 @@ def rescale(
     )
 
 
-def least_squares(
-    own: Factor,
-    other: Factor,
-    products: Tensor,
-    scale: float,
-    rule: FactorUpdate,
-    plan: Plan,
-    spec: DeviceSpec,
-) -> None:
-    models, rank, size = own.values.shape
-    module = rtc.module(
+def module_for(
+    plan: Plan, dtype: torch.dtype, spec: DeviceSpec, *, descends: bool, moves: bool
+) -> rtc.Module:
+    return rtc.module(
         Path(__file__).with_name("least_squares.cu"),
         spec,
-        REAL=rtc.C_TYPES[products.dtype],
-        DESCEND=int(rule.passes > 0),
+        REAL=rtc.C_TYPES[dtype],
+        DESCEND=int(descends),
+        MOVES=int(moves),
         LANES=plan.lanes,
         SPAN=plan.span,
         EACH=plan.each,
@@ -59,22 +53,40 @@ def least_squares(
         DEAD=DEAD,
         SHRINK=SHRINK,
     )
+
+
+def least_squares(
+    own: Factor | MovingFactor,
+    other_gram: Tensor,
+    products: Tensor,
+    scale: float,
+    rule: FactorUpdate,
+    plan: Plan,
+    spec: DeviceSpec,
+) -> None:
+    (models, rank, size), has_units = own.values.shape, isinstance(own, Factor)
+    units, moves = (own[1], 0) if has_units else (0, own[1])
+    module = module_for(plan, products.dtype, spec, descends=rule.passes > 0, moves=not has_units)
     gram_parts = products.new_empty(models, plan.blocks, plan.padded, plan.padded)
     norm_parts = own.gradient_norms.new_empty(models, plan.blocks, plan.threads // spec.warp, 2)
     module.launch(
         "update",
         (plan.blocks, models),
         (plan.threads,),
-        *(own.values, products, other.gram, gram_parts, norm_parts, rank, size, rule.passes),
-        *(scale, rule.l1, rule.l2, rule.step, rule.least),
+        *(own.values, moves, products, other_gram, gram_parts, norm_parts, rank, size),
+        *(rule.passes, scale, rule.l1, rule.l2, rule.step, rule.least),
         shared=plan.shared_memory(products.itemsize),
         pdl=True,
     )
     module.launch(
         "finish",
-        (ceil_div(size, _PIECE * _FINISHERS) + ceil_div(rank, _ACROSS) + 1, rank, models),
+        (
+            has_units * ceil_div(size, _PIECE * _FINISHERS) + ceil_div(rank, _ACROSS) + 1,
+            rank,
+            models,
+        ),
         (_FINISHERS,),
-        *(own.values, gram_parts, norm_parts, own.units, own.gram, own.gradient_norms),
+        *(own.values, gram_parts, norm_parts, units, own.gram, own.gradient_norms),
         *(rank, size, plan.blocks, plan.threads // spec.warp),
     )
 

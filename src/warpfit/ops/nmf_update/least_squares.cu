@@ -4,9 +4,13 @@
 // so on, SPAN of them. Neighbouring lanes are in different teams, so they read the same part of the
 // normal matrix, which shared memory serves at twice the rate. Each equation is divided by its
 // diagonal, so a gradient is also the step that would bring it to zero.
+//
+// With MOVES, the products were taken with the other factor's values and not its units, and the
+// update leaves how far each value moved, in place of the units.
 
 #include "../include/common.cuh"
 #include "../include/programmatic_dependent_launch.cuh"
+#include "../include/sixteen_bits.cuh"
 #include "rescale.cuh"
 
 constexpr int TEAMS = WARP / LANES;
@@ -71,10 +75,10 @@ __device__ __forceinline__ void sweep(const Shared& shared, int rank, Rows& grad
 }
 
 // Rows at `values` with these gradients take several passes, and then stretch their whole step.
-__device__ __forceinline__ void descend(const Shared& shared, int rank, Rows& values,
+__device__ __forceinline__ void descend(const Shared& shared, int rank, Rows& values, Rows& olds,
                                         Rows& gradients, int passes, REAL stretch) {
   const int member = threadIdx.x % WARP / TEAMS;
-  Rows olds, firsts;
+  Rows firsts;
   UNROLLED(r, EACH) UNROLLED(a, SPAN) firsts[r][a] = gradients[r][a], olds[r][a] = values[r][a];
 #pragma unroll 1
   for (int pass = 0; pass < passes; ++pass) {
@@ -147,7 +151,7 @@ __device__ __forceinline__ void stage(Shared& shared, const double* gram, int ra
       const REAL inverse = diagonal > REAL(DEAD) ? 1 / diagonal : 0;
       if (first == 0 && j < PADDED) {
         shared.diagonal[j] = diagonal, shared.root[j] = sqrt(diagonal), shared.inverse[j] = inverse;
-        shared.weight[j] = sqrt(square) * scale * inverse;
+        shared.weight[j] = (MOVES ? 1 : sqrt(square)) * scale * inverse;
       }
       UNROLLED(i, AT_ONCE) {
         const int k = first + i * warps;
@@ -159,17 +163,18 @@ __device__ __forceinline__ void stage(Shared& shared, const double* gram, int ra
   }
 }
 
-// Grid (blocks, models). `products` were taken with the other factor's unit components. Each block
-// leaves its part of the new Gram matrix, and each warp its part of `gradient_norms`.
+// Grid (blocks, models). Each block leaves its part of the new Gram matrix, and each warp its part
+// of `gradient_norms`.
 extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1)
-update(REAL* factor, const REAL* products, const double* other_gram, REAL* gram_parts,
-       double* norm_parts, Index rank, Index size, Index passes, double scale,
+update(REAL* factor, BFloat16* moves, const REAL* products, const double* other_gram,
+       REAL* gram_parts, double* norm_parts, Index rank, Index size, Index passes, double scale,
        double l1, double l2, double step, double least) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   const int member = threadIdx.x % WARP / TEAMS;
   const Index block = Index(blockIdx.y) * gridDim.x + blockIdx.x;
   factor += blockIdx.y * rank * size, products += blockIdx.y * rank * size;
+  if (MOVES) moves += blockIdx.y * rank * size;
 
   Rows values, targets;
   const auto load = [&](int r, int a, Index place, bool inside) {
@@ -185,7 +190,7 @@ update(REAL* factor, const REAL* products, const double* other_gram, REAL* gram_
   REAL violation = 0, magnitude = 0;
   for (bool first = true; first_row < size; first = false) {
     __syncthreads();  // the normal matrix is ready, and the tile is free
-    Rows gradients;
+    Rows gradients, olds;
     unsigned repelled[EACH] = {};  // a bit for each entry whose best value is 0 in any case
     UNROLLED(r, EACH) UNROLLED(a, SPAN) {
       const int k = a * LANES + member;
@@ -201,7 +206,7 @@ update(REAL* factor, const REAL* products, const double* other_gram, REAL* gram_
         const REAL free = values[r][a] > 0 ? fabs(gradients[r][a]) : fmax(gradients[r][a], REAL(0));
         violation += shared.diagonal[a * LANES + member] * free;
       }
-      descend(shared, rank, values, gradients, passes, step);
+      descend(shared, rank, values, olds, gradients, passes, step);
     }
     entries(first_row, rank, size, [&](int r, int a, Index place, bool inside) {
       REAL& value = values[r][a];
@@ -209,6 +214,7 @@ update(REAL* factor, const REAL* products, const double* other_gram, REAL* gram_
         value = rescaled(value, targets[r][a], -gradients[r][a], step, 1, least);
       else if (repelled[r] >> a & 1) value = 0;
       if (inside) factor[place] = value;
+      if (MOVES && inside) moves[place] = float(value - olds[r][a]);
       ((REAL*)shared.tile[own_row() + r * TEAMS])[a * LANES + member] = value;
     });
     first_row += Index(gridDim.x) * tile_rows();

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from warpfit.ops.nmf_update.factor import DEAD, SHRINK, Factor, FactorUpdate
+from warpfit.ops.nmf_update.factor import DEAD, SHRINK, Factor, FactorUpdate, MovingFactor
 from warpfit.ops.row_step.reference import row_step, times
 
 
@@ -17,7 +17,9 @@ def rescale(values: Tensor, numerator: Tensor, denominator: Tensor, rule: Factor
     values.mul_(ratio).clamp_(min=rule.least).masked_fill_(zeros, 0)
 
 
-def descend(own: Factor, normal: Tensor, targets: Tensor, rule: FactorUpdate) -> None:
+def descend(
+    own: Factor | MovingFactor, normal: Tensor, targets: Tensor, rule: FactorUpdate
+) -> None:
     """`normal` is `(models, 1 or size, rank, rank)` in float64, and has no penalty yet."""
     if rule.l2:
         normal = normal.diagonal_scatter(normal.diagonal(0, 2, 3) + rule.l2, 0, 2, 3)

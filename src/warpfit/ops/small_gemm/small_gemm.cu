@@ -8,7 +8,7 @@
 // TILE_N (a thread's part of a result), GROUP, THREADS, BATCH_AXES and ACCUMULATE (beta != 0).
 
 #include "../include/common.cuh"
-#include "sixteen_bits.cuh"
+#include "../include/sixteen_bits.cuh"
 
 // ---- Elements, and the types in which they are summed ----
 

@@ -5,6 +5,7 @@ from warpfit.ops.tiling import MOST_GRID_ROWS, WARP, ceil_div, lanes_for
 from warpfit.runtime.device import DeviceSpec
 
 LONGEST_ROW = 2048  # bytes of a dense row that a warp holds in registers
+BAND = 512  # bytes of a dense row of several models' components: a vector for each lane
 LEAST_RUN = 24  # entries of a row in a panel, on average; fewer do not repay their sum
 _LONG_RUN = 512  # cutting longer runs gives the warps more even work
 _WAVES = 8

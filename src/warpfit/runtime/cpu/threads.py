@@ -5,8 +5,8 @@ Numba's own pool is not used: it fights PyTorch's, and dies in a fork.
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
 from typing import TypeVar
@@ -14,6 +14,7 @@ from typing import TypeVar
 import torch
 
 Piece = TypeVar("Piece")
+Result = TypeVar("Result")
 _WORK_A_THREAD = 1 << 21  # multiplications that repay waking one
 
 
@@ -58,3 +59,19 @@ def for_each(work: Callable[[Piece], object], pieces: Iterable[Piece], threads: 
             work(piece)
 
     share(loop, pieces, threads)
+
+
+def in_order(work: Callable[[Piece], Result], pieces: Sequence[Piece]) -> Iterator[Result]:
+    """`map` on threads, a few pieces at a time. It raises the earliest piece's error."""
+    threads = torch.get_num_threads()
+    outcomes: dict[int, Future[Result]] = {}
+
+    def attempt(number: int) -> None:
+        try:
+            outcomes.setdefault(number, Future()).set_result(work(pieces[number]))
+        except Exception as error:
+            outcomes[number].set_exception(error)
+
+    for first in range(0, len(pieces), 2 * threads):
+        for_each(attempt, numbers := range(len(pieces))[first : first + 2 * threads], threads)
+        yield from (outcomes.pop(number).result() for number in numbers)

@@ -20,7 +20,7 @@ def may_pin(array: Tensor, device: torch.device, *, mapped: bool) -> bool:
     return array.nbytes <= most
 
 
-def pinned(array: Tensor, device: torch.device, owner: object) -> bool:
+def pinned(array: Tensor, device: torch.device, owner: object, *, writable: bool = False) -> bool:
     """Whether it is pinned, or could be. Then it stays so until `owner` is dropped."""
     # Not through PyTorch, which would report a refusal as the error of its next kernel.
     from warpfit.runtime.cuda.nvidia import driver
@@ -36,8 +36,9 @@ def pinned(array: Tensor, device: torch.device, owner: object) -> bool:
     ends = (array.data_ptr(), array.data_ptr() + array.nbytes - 1)
     if all(driver.cuPointerGetAttribute(kind, end)[0] == success for end in ends):
         return True
-    # Read-only, so that a map's pages are neither copied nor written back.
-    flags = driver.CU_MEMHOSTREGISTER_READ_ONLY | driver.CU_MEMHOSTREGISTER_PORTABLE
+    # Read-only if it can be, so that a map's pages are neither copied nor written back.
+    flags = driver.CU_MEMHOSTREGISTER_PORTABLE
+    flags |= 0 if writable else driver.CU_MEMHOSTREGISTER_READ_ONLY
     (status,) = driver.cuMemHostRegister(array.data_ptr(), array.nbytes, flags)
     if status != success:
         return False

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from warpfit.runtime.cpu.threads import for_each
 from warpfit.runtime.device import DeviceSpec
 
 C_TYPES = {
@@ -80,6 +81,11 @@ class Module:
 @cache
 def module(source: Path, spec: DeviceSpec, **macros: object) -> Module:
     return Module(source, spec, macros)
+
+
+def compile_all(modules: Iterable[Module]) -> None:
+    """On threads, ahead of their launches."""
+    for_each(lambda each: each.vendor.compile_module(each), modules, torch.get_num_threads())
 
 
 @cache

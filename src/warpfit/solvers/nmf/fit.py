@@ -15,13 +15,20 @@ from warpfit.solvers.driver import Method, Status, Step
 from warpfit.solvers.mixed_precision import checking_type
 from warpfit.solvers.nmf import compiled
 from warpfit.solvers.nmf.problem import Problem
-from warpfit.solvers.nmf.start import first_start, random_starts
+from warpfit.solvers.nmf.start import PERIOD, first_start, random_starts, repeated
 from warpfit.solvers.nmf.steps import OperandSteps, Steps, balanced, bytes_needed, tidied
 from warpfit.solvers.nmf.stopping import CHECK_INTERVAL, Stopping
 
-_PLAIN = 3  # iterations before descent is over-relaxed
+PLAIN = 3  # iterations before descent is over-relaxed
 _LARGEST_WAVE = 1024
-_REMEDY = "Lower n_components, or use dtype='float32'"
+REMEDY = "Lower n_components, or use dtype='float32'"
+OVERFLOW = (
+    "the fit overflowed. Use dtype='float64', a beta_loss nearer to 1, or a start nearer to "
+    "the data"
+)
+
+
+Init = str | list[Tensor] | tuple[int, ...]
 
 
 class Fitted(NamedTuple):
@@ -32,7 +39,10 @@ class Fitted(NamedTuple):
 
 
 class Nmf(Method[Fitted]):
-    """The first of `n_init` fits starts from `init`, and the rest at random."""
+    """The first of `n_init` fits starts from `init`, and the rest at random.
+
+    An `init` that is a tuple has a seed for every start, as in an `Ensemble`.
+    """
 
     title, check_interval = "NMF iterations", CHECK_INTERVAL
 
@@ -41,7 +51,7 @@ class Nmf(Method[Fitted]):
         problem: Problem,
         rank: int,
         n_init: int,
-        init: str | list[Tensor],
+        init: Init,
         rng: np.random.RandomState,
     ) -> None:
         self._problem, self._rank, self._init, self._rng = problem, rank, init, rng
@@ -53,9 +63,13 @@ class Nmf(Method[Fitted]):
         )
         self._needed = partial(bytes_needed, self._operand, rank, settings=self._settings)
         most = min(n_init, _LARGEST_WAVE)
-        self.wave_size = self._operand.budget.reserve_wave(most, self._needed, _REMEDY)
+        self.wave_size = self._operand.budget.reserve_wave(most, self._needed, REMEDY)
 
     def _starts(self, numbers: range) -> list[Tensor]:
+        if isinstance(self._init, tuple):
+            own = self._init[numbers.start : numbers.stop]
+            pattern, h = random_starts(self._problem, self._rank, own, PERIOD)
+            return [repeated(pattern, 0, self._operand.shape[0]), h]
         if numbers.start == 0:
             init = first_start(self._problem, self._rank, self._init, self._rng)
             self._seeds = self._rng.randint(2**31, size=self.n_init - 1).tolist()
@@ -77,7 +91,7 @@ class Nmf(Method[Fitted]):
     def start(self, numbers: range) -> None:
         """It makes the first iterations too, which set the scale of the stopping rule."""
         super().start(numbers)
-        self._values, self.n_iter = [], min(_PLAIN, self.max_iter)
+        self._values, self.n_iter = [], min(PLAIN, self.max_iter)
         self._numbers = np.array(numbers)
         self._order = np.arange(self._rank)  # where shuffling has left the components
         with Graphs() as graphs:
@@ -125,10 +139,7 @@ class Nmf(Method[Fitted]):
                 [factor[model, self._order.argsort()] for factor in self._values], model
             )
             if not all(factor.isfinite().all() for factor in factors):
-                raise ValueError(
-                    "the fit overflowed. Use dtype='float64', a beta_loss nearer to 1, or a start "
-                    "nearer to the data"
-                )
+                raise ValueError(OVERFLOW)
             converged = self.statuses[model].converged
             yield Fitted(int(self._numbers[model]), factors, self.n_iter, converged)
 
@@ -162,7 +173,7 @@ class Nmf(Method[Fitted]):
             saved["seeds"],
             saved["first_shuffle"],
         )
-        self._operand.budget.require(self._needed(len(wave["running"])), _REMEDY)
+        self._operand.budget.require(self._needed(len(wave["running"])), REMEDY)
         self._values, self._numbers = self._operand.shards.owned(wave["values"]), wave["numbers"]
         self._measures, self._order, self.n_iter = wave["marks"], wave["order"], wave["done"]
         # Older releases saved only after the converged models had ended.

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from warpfit.data.inputs.arrays import times_power_of_two
 from warpfit.data.inputs.work import likely_sweeps
-from warpfit.data.operands.protocols import NmfOperand
+from warpfit.data.operands.protocols import MttkrpOperand, NmfOperand
 from warpfit.ops.divergence import Divergence
 from warpfit.solvers.mixed_precision import rough_copy, rough_limits
 
@@ -42,6 +42,13 @@ class Settings:
 
 def _power_of_two(exponent: float) -> float:
     return 2.0**exponent if exponent < 1024 else math.inf
+
+
+def product(operand: MttkrpOperand, units: Tensor, mode: int) -> Tensor:
+    """`(columns, size)` for `mode`, from the other mode's `units (columns, its size)`."""
+    factors = [units[None]] * 2
+    factors[mode] = units[:1, :1].expand(1, len(units), operand.shape[mode])  # only its shape
+    return next(operand.mttkrps(factors, [mode]))[0]
 
 
 class Problem:
@@ -93,10 +100,8 @@ class Problem:
 
     def product(self, rows: Tensor, mode: int) -> Tensor:
         """The data times `rows (count, size)` of length at most 1, along the mode but `mode`."""
-        operand = self.operand
-        factors = [rows.to(operand.device, operand.dtype).contiguous()[None]] * 2
-        factors[mode] = factors[mode].new_empty(1, len(rows), operand.shape[mode])
-        return next(operand.mttkrps(factors, [mode]))[0].double() * self.loss.scale
+        units = rows.to(self.operand.device, self.operand.dtype).contiguous()
+        return product(self.operand, units, mode).double() * self.loss.scale
 
     @cached_property
     def slice_sums(self) -> Tensor:

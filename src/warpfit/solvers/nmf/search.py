@@ -1,17 +1,24 @@
 """All the fits of one call. Where float64 is slow, they start in float32."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from warpfit.data.operands.dense import DenseOperand
+from warpfit.runtime.device import has_slow_float64
 from warpfit.solvers.driver import Driver
 from warpfit.solvers.mixed_precision import FINISHING_STEPS
-from warpfit.solvers.nmf.fit import Fitted, Nmf
+from warpfit.solvers.nmf import compiled
+from warpfit.solvers.nmf.ensemble import Ensemble, Found, Start
+from warpfit.solvers.nmf.fit import Fitted, Init, Nmf
 from warpfit.solvers.nmf.problem import Problem
 from warpfit.solvers.nmf.steps import bytes_needed
+from warpfit.solvers.subspace import unit_rows
 
 
 class _RoughNmf(Nmf):
@@ -35,11 +42,11 @@ def _method(
     problem: Problem,
     rank: int,
     n_init: int,
-    init: str | list[Tensor],
+    init: Init,
     rng: np.random.RandomState,
     driver: Driver,
 ) -> Nmf:
-    if isinstance(init, str) and not driver.has_checkpoint:
+    if not isinstance(init, list) and not driver.has_checkpoint:
         rough = problem.rough(partial(bytes_needed, problem.operand, rank, 1, problem.settings))
         if rough is not None:
             return _RoughNmf(rough, rank, n_init, init, rng)
@@ -50,7 +57,7 @@ def best_fit(
     problem: Problem,
     rank: int,
     n_init: int,
-    init: str | list[Tensor],
+    init: Init,
     rng: np.random.RandomState,
     driver: Driver,
 ) -> Fitted:
@@ -59,12 +66,27 @@ def best_fit(
     return method.completed(best, problem, driver) if isinstance(method, _RoughNmf) else best
 
 
-def random_fits(
-    problem: Problem, rank: int, n_init: int, rng: np.random.RandomState, driver: Driver
-) -> Iterator[Fitted]:
-    """Yield each as it ends."""
-    method = _method(problem, rank, n_init, "random", rng, driver)
-    for fitted in driver.each(method):
-        yield (
-            method.completed(fitted, problem, Driver()) if isinstance(method, _RoughNmf) else fitted
-        )
+def _by_rank(problem: Problem, starts: Sequence[Start], driver: Driver) -> Iterator[Found]:
+    first, unused = 0, np.random.RandomState(0)
+    for rank, run in groupby(starts, lambda start: start.rank):
+        seeds = tuple(start.seed for start in run)
+        method = _method(problem, rank, len(seeds), seeds, unused, driver)
+        for fitted in driver.each(method):
+            if isinstance(method, _RoughNmf):
+                fitted = method.completed(fitted, problem, Driver())
+            components = unit_rows(fitted.factors[1].double())[0].to("cpu", problem.operand.dtype)
+            yield Found(first + fitted.number, components, fitted.converged)
+        first += len(seeds)
+
+
+def random_fits(problem: Problem, starts: Sequence[Start], driver: Driver) -> Iterator[Found]:
+    """Yield each as it ends. All ranks share each pass, unless another way is quicker."""
+    operand = problem.operand
+    is_least_squares = problem.settings.solver == "cd" and operand.missing is None
+    has_rough_copy = operand.dtype == torch.float64 and has_slow_float64(operand.device)
+    is_compiled = compiled.steps_for(problem, max(start.rank for start in starts)) is not None
+    if not is_least_squares or (
+        isinstance(operand, DenseOperand) and (has_rough_copy or is_compiled)
+    ):
+        return _by_rank(problem, starts, driver)
+    return driver.each(Ensemble(problem, starts))

@@ -17,6 +17,8 @@ _OVERSAMPLING = 10
 _ITERATIONS = (4, 3)  # the second lot only where the singular values fall slowly
 _SLOW_FALL = 0.75
 _NEGLIGIBLE = 1e-6
+# Samples after which a start of W may repeat. Its first update forgets all but its scale.
+PERIOD = 512
 
 
 def _singular_triplets(problem: Problem, rank: int) -> tuple[Tensor, list[Tensor]]:
@@ -74,10 +76,16 @@ def random_start(problem: Problem, rank: int, rng: np.random.RandomState) -> lis
     return [torch.from_numpy(f).abs_().mul_(math.sqrt(problem.mean / rank)) for f in (w.T, h)]
 
 
-def random_starts(problem: Problem, rank: int, seeds: Sequence[int]) -> list[Tensor]:
-    """The same kind side by side, `(models, rank, size)`, from quicker generators on threads."""
-    operand = problem.operand
-    draws = [np.empty((len(seeds), rank, size), np.float32) for size in operand.shape]
+def random_starts(
+    problem: Problem, rank: int, seeds: Sequence[int], period: int | None = None
+) -> list[Tensor]:
+    """The same kind side by side, `(models, rank, size)`, from quicker generators on threads.
+
+    W has at most `period` samples.
+    """
+    operand, (samples, features) = problem.operand, problem.operand.shape
+    sizes = min(samples, period or samples), features
+    draws = [np.empty((len(seeds), rank, size), np.float32) for size in sizes]
 
     def work(model: int) -> None:
         rng = np.random.default_rng(seeds[model])
@@ -86,7 +94,13 @@ def random_starts(problem: Problem, rank: int, seeds: Sequence[int]) -> list[Ten
 
     for_each(work, range(len(seeds)), torch.get_num_threads())
     placed = (to_tensor(factor, operand.dtype, operand.device) for factor in draws)
-    return [factor.abs() * math.sqrt(problem.mean / rank) for factor in placed]
+    return [factor.abs_().mul_(math.sqrt(problem.mean / rank)) for factor in placed]
+
+
+def repeated(pattern: Tensor, first: int, count: int) -> Tensor:
+    """So many samples of a start of W, which repeats `pattern` along its last axis."""
+    places = torch.arange(first, first + count, device=pattern.device)
+    return pattern.index_select(-1, places % pattern.shape[-1])
 
 
 def first_start(

@@ -76,7 +76,12 @@ def tidied(problem: Problem, factors: list[Tensor]) -> list[Tensor]:
     return balanced(problem, [factor * alive for factor in factors])
 
 
-class Steps(Protocol):
+class Descending(Protocol):
+    def gradient_norms(self) -> np.ndarray:
+        """`(2, models)`: the last descent's projected gradient, and the size of its terms."""
+
+
+class Steps(Descending, Protocol):
     """Works in place on `values (models, rank, size)`: this process's slices, if sharded."""
 
     values: list[Tensor]
@@ -87,9 +92,6 @@ class Steps(Protocol):
 
     def reorder(self, order: Tensor) -> None:
         """Put the components in this order, which is the one that coordinate descent takes."""
-
-    def gradient_norms(self) -> np.ndarray:
-        """`(2, models)`: the last descent's projected gradient, and the size of its terms."""
 
 
 class OperandSteps(Steps):

@@ -5,7 +5,7 @@ import torch
 
 from warpfit.runtime.device import is_gpu
 from warpfit.solvers.nmf.problem import Problem
-from warpfit.solvers.nmf.steps import Steps
+from warpfit.solvers.nmf.steps import Descending, Steps
 
 CHECK_INTERVAL = 10
 # scikit-learn sums the projected gradient during a pass, which makes its first sum smaller than
@@ -31,21 +31,24 @@ class Stopping:
             return np.zeros((2, len(steps.values[0])))
         return np.stack([self._problem.errors(steps.values)] * 2)
 
-    def after_first(self, steps: Steps, measures: np.ndarray) -> None:
+    def after_first(self, steps: Descending, measures: np.ndarray) -> None:
         if self._descends and self._tol:
             measures[0] = _STRICTER * steps.gradient_norms()[0]
 
-    def met(self, steps: Steps, measures: np.ndarray, done: int) -> np.ndarray:
-        first, last = measures
+    def descended(self, steps: Descending, measures: np.ndarray) -> np.ndarray:
         if not self._tol:
             if self._last_check is not None:  # far ahead of the GPU, the host would miss Ctrl-C
                 self._last_check.synchronize()
                 self._last_check.record()
-            return np.zeros(len(first), bool)
-        if self._descends:
-            gradient, products = steps.gradient_norms()
-            floor = self._problem.roundings * self._problem.operand.noise * products
-            return (gradient <= np.maximum(self._tol * first, floor)) & steps.has_iterated
+            return np.zeros(measures.shape[1], bool)
+        gradient, products = steps.gradient_norms()
+        floor = self._problem.roundings * self._problem.operand.noise * products
+        return gradient <= np.maximum(self._tol * measures[0], floor)
+
+    def met(self, steps: Steps, measures: np.ndarray, done: int) -> np.ndarray:
+        if self._descends or not self._tol:
+            return self.descended(steps, measures) & steps.has_iterated
+        first, last = measures
         before, last[:] = last.copy(), self._problem.errors(steps.values)
         interval = min((done - 1) % CHECK_INTERVAL + 1, done - self.taken_up_at)  # it may be short
         return abs(before - last) <= self._tol * first * interval / CHECK_INTERVAL

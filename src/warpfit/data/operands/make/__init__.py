@@ -18,10 +18,12 @@ def make_operand(
     placement: Placement,
     standard: Standardisation | None = None,
     workspace: Workspace | None = None,
+    columns: int = 0,
 ) -> FullOperand:
     """`standard` centres and scales the data, and learns whatever it does not know yet.
 
-    The data is streamed if it does not fit beside a solver's `workspace`.
+    The data is streamed if it does not fit beside a solver's `workspace`. If MTTKRPs of many
+    `columns` are nearly all of the job, sparse data may be held or streamed in dense tiles.
     """
 
     def had_values() -> bool:
@@ -37,7 +39,7 @@ def make_operand(
     if source.sparse is None:
         operand = DenseBuilder(source, placement, checks).operand(standard, workspace)
     else:
-        operand = SparseBuilder(source, placement, checks).operand(workspace)
+        operand = SparseBuilder(source, placement, checks, columns).operand(workspace)
     if operand.missing and not operand.missing.seen[0].any():
         raise ValueError(f"{source.name} has no observed cell: all are missing")
     return operand

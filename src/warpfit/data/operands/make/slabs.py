@@ -14,8 +14,8 @@ _AMPLE_SLICES = 256
 
 class Dealt(NamedTuple):
     slices: range
-    entries: int
-    pieces: list[tuple[Shelved, Shelved]]  # indices, which count from the first slice, and values
+    weight: int  # its entries, but at least a given number for each slice
+    pieces: list[Shelved]  # indices, which count from the first slice, and values
 
 
 def mode_to_cut(shape: tuple[int, ...]) -> int:
@@ -37,12 +37,13 @@ def dealt_into_slabs(
     cut: int,
     slices: int,
     size: int,
+    least_weight: int,
     shelf: Shelf,
 ) -> list[Dealt]:
     """In two passes over the `pieces`: one to count each slice's entries, and one to deal them."""
     counts = sum(indices[cut].bincount(minlength=slices) for indices, _ in pieces())
     assert isinstance(counts, Tensor)
-    bounds = _bounds(counts, size)
+    bounds = _bounds(counts.clamp_(min=least_weight), size)
     slabs = [Dealt(range(a, b), int(counts[a:b].sum()), []) for a, b in pairwise(bounds)]
     for indices, values in pieces():
         places, order = indices[cut].sort(stable=True)
@@ -51,5 +52,5 @@ def dealt_into_slabs(
             if start < stop or not slab.pieces:
                 own = indices.index_select(1, order[start:stop])
                 own[cut] -= slab.slices.start
-                slab.pieces.append((shelf.put(own), shelf.put(values[order[start:stop]])))
+                slab.pieces.append(shelf.put(own, values[order[start:stop]]))
     return slabs

@@ -1,7 +1,7 @@
 """From a sparse tensor's entries to its operand: held on the device if they fit, else streamed."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from warpfit.data.inputs.arrays import home_of, times_power_of_two, to_tensor
 from warpfit.data.inputs.checked import CheckedInput, Placement
 from warpfit.data.inputs.disk import DiskArray, Stored, in_memory
 from warpfit.data.operands.entries import Entries, coalesced
+from warpfit.data.operands.make import tiles
 from warpfit.data.operands.make.dense import Workspace
 from warpfit.data.operands.make.slabs import dealt_into_slabs, mode_to_cut
 from warpfit.data.operands.make.values import USE_LESS, ValueChecks
@@ -26,7 +27,8 @@ from warpfit.runtime.device import is_gpu
 from warpfit.runtime.memory import Budget, require
 
 _HOST = torch.device("cpu")
-_SLABS_IN_ROOM, _CELLS_AT_ONCE = 6, 1 << 22
+_SLABS_IN_ROOM, _TILES_IN_ROOM, _CELLS_AT_ONCE = 6, 3, 1 << 22
+_SORTING = 24  # bytes for each entry
 _LEAST_SLAB, _LARGEST_SLAB = 64, 1 << 26  # entries
 
 
@@ -39,9 +41,8 @@ def densified(source: CheckedInput, placement: Placement) -> CheckedInput:
     remedy = "Centring, scaling and holding out cells need the data dense. Use less of it"
     require(2 * math.prod(source.shape) * dtype.itemsize, device, remedy, max_memory)
     places, values = source.sparse.place(source.name, dtype, device)
-    indices, values = coalesced(torch.stack(places), values)
-    cells = values.new_full(source.shape, math.nan if source.stored_only else 0)
-    cells[*indices] = values
+    entries = Entries(*coalesced(torch.stack(places), values), source.shape)
+    cells = entries.write_to(values.new_full(source.shape, math.nan if source.stored_only else 0))
     return CheckedInput(cells, source.mask, source.name, signed=source.signed)
 
 
@@ -56,9 +57,11 @@ class _Range(NamedTuple):
 class SparseBuilder:
     """It works on this process's own entries."""
 
-    def __init__(self, source: CheckedInput, placement: Placement, checks: ValueChecks) -> None:
+    def __init__(
+        self, source: CheckedInput, placement: Placement, checks: ValueChecks, columns: int
+    ) -> None:
         assert source.sparse is not None
-        self.dtype, self.device, _, self.max_memory = placement
+        self.dtype, self.device, self._precision, self.max_memory = placement
         self._x, self._stored_only, self._holes = source.sparse, source.stored_only, None
         self.shards, self.checks, order = source.shards, checks, len(source.shape)
         self._count = math.prod(self._x.values.shape)
@@ -68,8 +71,13 @@ class SparseBuilder:
         self._index = index_type(max(*self._x.shape, self._count))
         # A sorted copy for each mode, twice that for counting missing cells, and room to sort.
         self._copy_bytes = order * self._index.itemsize + self.dtype.itemsize
-        self._entry_bytes = (order * (2 if self._stored_only else 1) + 1) * self._copy_bytes + 24
+        self._entry_bytes = (
+            order * (2 if self._stored_only else 1) + 1
+        ) * self._copy_bytes + _SORTING
         self._budget = Budget(self.device, self.max_memory)
+        if self._stored_only or self._holes is not None:
+            columns = 0
+        self._wants_tiles = tiles.are_quicker(self._x.shape, self._count, columns, self.device)
 
     def operand(self, workspace: Workspace | None) -> FullOperand:
         """Without `workspace` it is never streamed."""
@@ -86,28 +94,29 @@ class SparseBuilder:
         exponent = self.checks.exponent(peak := max(-least, most))
         has_holes = any(r.has_holes for r in found)
 
-        operand: SparseOperand | StreamedSparseOperand | ShardedOperand
+        sparse: SparseOperand | StreamedSparseOperand
         if own is None:
             for slab in slabs if exponent else ():
-                indices, values = slab.orders[0]
-                slab.orders[0] = indices, slab.shelf.put(_scaled(values(), exponent))
+                indices, values = slab.load(0)
+                slab.store(0, indices, _scaled(values, exponent))
             of_slab = partial(_of_slab, self._stored_only, has_holes)
-            operand = StreamedSparseOperand(slabs, self._x.shape, cut, of_slab)
+            sparse = StreamedSparseOperand(slabs, self._x.shape, cut, of_slab)
         else:
             entries = Entries(own[0].indices, _scaled(own[0].values, exponent), self._x.shape)
-            operand = _operand(entries, self._stored_only, own[1] if has_holes else None)
-        operand.budget = self._budget
-        if self.shards.mode is not None:
-            operand = ShardedOperand(operand, self.shards)
-        operand.exponent = exponent
-        operand.extremes = (math.ldexp(least, -exponent), math.ldexp(peak, -exponent))
+            sparse = _operand(entries, self._stored_only, own[1] if has_holes else None)
+        sparse.budget, peak = self._budget, math.ldexp(peak, -exponent)
+        in_tiles = self._wants_tiles and not sparse.missing
+        held = tiles.as_tiles(sparse, self._precision, peak) if in_tiles else sparse
+        operand = held if self.shards.mode is None else ShardedOperand(held, self.shards)
+        operand.exponent, operand.extremes = exponent, (math.ldexp(least, -exponent), peak)
         return operand
 
     def _fits_on_device(self) -> bool:
         read = self._count * self._copy_bytes * isinstance(self._x.values, DiskArray)
-        return self._budget.make_room(self._count * self._entry_bytes) and (
-            not read or read <= spare_memory(_HOST, None)
-        )
+        needed = self._count * self._entry_bytes
+        if self._wants_tiles:
+            needed = tiles.bytes_to_hold(self._x.shape, self.dtype, needed)
+        return self._budget.make_room(needed) and (not read or read <= spare_memory(_HOST, None))
 
     def _pieces(self, size: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         for places, values in self._x.pieces(self.checks.name, self.dtype, self.device, size):
@@ -130,7 +139,8 @@ class SparseBuilder:
         return entries, holes, found
 
     def _slab_size(self) -> int:
-        size = spare_memory(self.device, self.max_memory) // _SLABS_IN_ROOM // self._entry_bytes
+        share = _TILES_IN_ROOM if self._wants_tiles else _SLABS_IN_ROOM
+        size = spare_memory(self.device, self.max_memory) // share // self._entry_bytes
         return min(max(size, _LEAST_SLAB), _LARGEST_SLAB)
 
     def _shelved(self) -> tuple[list[SparseSlab], int, list[_Range]]:
@@ -138,20 +148,24 @@ class SparseBuilder:
         self._budget.require(size * self._entry_bytes + 16 * shape[cut], USE_LESS)
         shelved = self._count * self._copy_bytes * (len(shape) + 1)
         on_disk = not is_gpu(self.device) or shelved > spare_memory(_HOST, None)
-        shelf, unsorted = (Shelf(self.device, on_disk=on_disk) for _ in range(2))
-        dealt = dealt_into_slabs(partial(self._pieces, size), cut, shape[cut], size, unsorted)
-        largest = max(slab.entries for slab in dealt)
+        shelf = Shelf(self.device, "disk" if on_disk else "pinned")
+        unsorted = Shelf(self.device, "disk" if on_disk else "memory")
+        # A tile takes the room in which its entries were sorted.
+        least = self._wants_tiles * math.prod(shape) // shape[cut] * self.dtype.itemsize // _SORTING
+        pieces = partial(self._pieces, size)
+        dealt = dealt_into_slabs(pieces, cut, shape[cut], size, least, unsorted)
+        largest = max(slab.weight for slab in dealt)
         self._budget = self._budget.after(largest * self._entry_bytes, USE_LESS)
 
         slabs, ranges = [], []
         while dealt:
-            slices, _, pieces = dealt.pop(0)
+            slices, _, parts = dealt.pop(0)
             own_shape = (*shape[:cut], len(slices), *shape[cut + 1 :])
-            indices, values = _joined([(places(), values()) for places, values in pieces])
+            indices, values = _joined([part() for part in parts])
             entries, holes, found = self._checked(indices, values, own_shape, cut, slices.start)
-            orders = {0: (shelf.put(entries.indices), shelf.put(entries.values))}
-            facts = (slices.start, own_shape, entries.count, self.dtype, self.device)
-            slabs.append(SparseSlab(*facts, shelf, orders, shelf.put(holes)))
+            facts = (slices.start, own_shape, entries.count, self._index, self.dtype, self.device)
+            slabs.append(SparseSlab(*facts, shelf, shelf.put(holes)))
+            slabs[-1].store(0, *entries.by(0))
             ranges.append(found)
             del indices, values, entries
         return slabs, cut, ranges
@@ -192,9 +206,9 @@ def _holes_of(mask: Stored) -> Tensor:
     return torch.cat(found).T
 
 
-def _joined(pieces: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+def _joined(pieces: Sequence[Sequence[Tensor]]) -> tuple[Tensor, Tensor]:
     indices, values = zip(*pieces, strict=True)
-    return pieces[0] if len(pieces) == 1 else (torch.cat(indices, 1), torch.cat(values))
+    return (torch.cat(indices, 1), torch.cat(values)) if pieces[1:] else (indices[0], values[0])
 
 
 def _scaled(values: Tensor, exponent: int) -> Tensor:
@@ -208,4 +222,4 @@ def _operand(entries: Entries, stored_only: bool, holes: Tensor | None) -> Spars
 
 
 def _of_slab(stored_only: bool, has_holes: bool, slab: SparseSlab) -> SparseOperand:
-    return _operand(SlabEntries(slab), stored_only, slab.holes() if has_holes else None)
+    return _operand(SlabEntries(slab), stored_only, slab.holes()[0] if has_holes else None)
