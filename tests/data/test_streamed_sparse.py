@@ -133,6 +133,9 @@ def watch():
 x = anndata.read_h5ad("x.h5ad", backed="r")
 options = {"init": "random", "max_iter": 2, "tol": 0, "device": "cpu", "random_state": 0}
 wf.NMF(3, max_memory="2MB", **options).fit(x.X[:300])
+kept_open = [x.X.group[part] for part in ("data", "indices")]
+for part in kept_open:  # HDF5's cache of chunks belongs to the user's file
+    [part[first : first + 10**5].max() for first in range(0, len(part), 10**5)]
 seen = [anonymous()]
 threading.Thread(target=watch, daemon=True).start()
 print(wf.NMF(3, max_memory="24MB", **options).fit(x).reconstruction_err_, max(seen) - seen[0])

@@ -110,6 +110,12 @@ def _silhouettes(distances: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return (between - within) / np.maximum(between, within).clip(min=1e-300) * (sizes > 1)[labels]
 
 
+def _doubled_medians(rows: Tensor) -> Tensor:
+    """Of each column. On a CPU, NumPy sorts many times faster."""
+    rising = torch.from_numpy(np.sort(rows.numpy(), 0)) if rows.is_cpu else rows.sort(0).values
+    return rising[len(rows) // 2] + rising[(len(rows) - 1) // 2]
+
+
 class Clusters(NamedTuple):
     """An empty cluster has a median and a stability of zero."""
 
@@ -160,7 +166,7 @@ class Pool:
         labels[kept] = _kmeans(distances**2, min(self.rank, len(kept) - 1), rng)
         scores = _silhouettes(distances, labels[kept])
         for cluster in np.unique(labels[kept]):
-            members = self._rows[np.flatnonzero(labels == cluster)].sort(0).values
-            medians[cluster] = members[len(members) // 2] + members[(len(members) - 1) // 2]
+            members = self._rows[np.flatnonzero(labels == cluster)]
+            medians[cluster] = _doubled_medians(members)
             stability[cluster] = scores[labels[kept] == cluster].mean()
         return Clusters(labels, unit_rows(medians)[0], stability)

@@ -8,17 +8,18 @@ import torch
 from torch import Tensor
 
 from warpfit.ops.nmf_update.factor import DEAD
-from warpfit.ops.tiling import ceil_div
+from warpfit.ops.tiling import ceil_div, smallest_tile
 from warpfit.runtime.device import is_gpu
 
-_TILE = 128
+_TILES = (16, 64, 128)
 
 
 def padded(columns: int, device: torch.device) -> int:
     """The columns of a product. Each width of a GPU's tile is a kernel to compile."""
     if not is_gpu(device):
         return columns
-    return _TILE * ceil_div(columns, _TILE) if columns > _TILE // 2 else 8 << (columns > 8) * 3
+    tile = smallest_tile(columns, _TILES)
+    return tile * ceil_div(columns, tile)
 
 
 class Layout:
