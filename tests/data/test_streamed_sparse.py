@@ -26,7 +26,7 @@ def passes(monkeypatch):
     counts, parts = [], streamed_sparse.StreamedSparseOperand.parts
 
     def counted(self):
-        counts.append(len(self._slabs))
+        counts.append(len(self.slabs))
         return parts(self)
 
     monkeypatch.setattr(streamed_sparse.StreamedSparseOperand, "parts", counted)

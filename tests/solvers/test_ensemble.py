@@ -159,6 +159,7 @@ def test_a_faded_component_leaves_its_partner_alone(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:almost no component", "ignore:.* carr")
 @pytest.mark.parametrize("fill", [0.01, 0.15])
 def test_a_consensus_keeps_max_memory(fill):
     rows = sp.random_array((1000, 1000), density=fill, format="csr", dtype="f4", rng=0)

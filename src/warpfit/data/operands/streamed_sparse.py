@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -83,7 +82,7 @@ class StreamedSparseOperand(SlabbedOperand):
     ) -> None:
         first = operand_of(slabs[0])
         super().__init__(cut, [*range(len(shape))], first.precision, first.missing is not None)
-        self._slabs, self._operand_of, self.shape = slabs, operand_of, shape
+        self.slabs, self._operand_of, self.shape = slabs, operand_of, shape
         self._filling: tuple[Tensor, Matrices] | None = None  # a model for the missing cells
         self.dtype, self.device, self.noise = first.dtype, first.device, first.noise
         self.budget, self.nnz = Budget(self.device), sum(slab.count for slab in slabs)
@@ -97,11 +96,6 @@ class StreamedSparseOperand(SlabbedOperand):
             self._samples = [SparseOperand(SlabEntries(slab)) for slab in largest]
             self.pass_bytes *= len(shape)  # an order for each mode
 
-    def with_slabs_as(self, operand_of: Callable[[SparseSlab], DenseOperand]) -> Self:
-        other = type(self)(self._slabs, self.shape, self.cut, operand_of)
-        other.budget = self.budget
-        return other
-
     def _part(self, slab: SparseSlab) -> tuple[int, Part]:
         part = self._part_at(self._operand_of(slab), slab.first)
         if self._filling is not None:
@@ -111,7 +105,7 @@ class StreamedSparseOperand(SlabbedOperand):
         return slab.first, part
 
     def parts(self) -> Iterator[tuple[int, Part]]:
-        return map(self._part, self._slabs)
+        return map(self._part, self.slabs)
 
     def mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         return (self._mttkrp(factors, mode, ones=False) for mode in schedule)

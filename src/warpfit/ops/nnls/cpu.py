@@ -6,7 +6,8 @@ from torch import Tensor
 from warpfit.runtime.cpu.jit import compiled
 from warpfit.runtime.cpu.threads import for_each
 
-_WORK_A_PIECE = 1 << 21
+_WORK_A_PIECE = 1 << 22
+_LIKELY_PASSES = 16  # most rows settle so soon, whatever the limit
 
 
 @compiled("contract")
@@ -31,7 +32,7 @@ def _descend(arrays: Any, step: Any, passes: int, settled: float, first: int, st
 def nnls(*arrays: Tensor, passes: int, settled: float) -> Tensor:
     step = torch.zeros_like(arrays[1])
     *inputs, out = (part.flatten(0, 1).numpy() for part in (*arrays, step))
-    each = max(_WORK_A_PIECE // (passes * out.shape[1] ** 2), 1)
+    each = max(_WORK_A_PIECE // (min(passes, _LIKELY_PASSES) * out.shape[1] ** 2), 1)
 
     def work(first: int) -> None:
         _descend(tuple(inputs), out, passes, settled, first, min(first + each, len(out)))

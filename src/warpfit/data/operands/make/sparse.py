@@ -25,9 +25,10 @@ from warpfit.data.operands.streamed_sparse import SlabEntries, SparseSlab, Strea
 from warpfit.ops.csr import index_type
 from warpfit.runtime.device import is_gpu
 from warpfit.runtime.memory import Budget, require
+from warpfit.runtime.slabs import slabs as windows
 
 _HOST = torch.device("cpu")
-_SLABS_IN_ROOM, _TILES_IN_ROOM, _CELLS_AT_ONCE = 6, 3, 1 << 22
+_SLABS_IN_ROOM, _TILES_IN_ROOM, _CELLS_AT_ONCE = 6, 2, 1 << 22
 _SORTING = 24  # bytes for each entry
 _LEAST_SLAB, _LARGEST_SLAB = 64, 1 << 26  # entries
 
@@ -168,6 +169,8 @@ class SparseBuilder:
             slabs[-1].store(0, *entries.by(0))
             ranges.append(found)
             del indices, values, entries
+        if is_gpu(self.device):  # or the blocks that sorting has left would stay ours
+            torch.cuda.empty_cache()
         return slabs, cut, ranges
 
     def _checked(
@@ -198,11 +201,11 @@ class SparseBuilder:
 
 def _holes_of(mask: Stored) -> Tensor:
     """The indices of its missing cells, on the host. It is never copied whole."""
-    step, found = max(_CELLS_AT_ONCE // math.prod(mask.shape[1:]), 1), []
-    for first in range(0, mask.shape[0], step):
-        part = in_memory(mask[(slice(first, first + step),)])
-        found.append((~to_tensor(part, torch.bool, home_of(part) or _HOST)).nonzero().cpu())
-        found[-1][:, 0] += first
+    found = []
+    for window in windows(mask.shape, _CELLS_AT_ONCE):
+        part = in_memory(mask[window])
+        places = (~to_tensor(part, torch.bool, home_of(part) or _HOST)).nonzero().cpu()
+        found.append(places + places.new_tensor([run.start or 0 for run in window]))
     return torch.cat(found).T
 
 

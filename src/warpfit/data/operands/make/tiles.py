@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import torch
 
 from warpfit.data.operands.dense import DenseOperand
-from warpfit.data.operands.entries import Entries
 from warpfit.data.operands.partitioned import Held
 from warpfit.data.operands.sparse import SparseOperand
-from warpfit.data.operands.streamed_sparse import SlabEntries, StreamedSparseOperand
+from warpfit.data.operands.streamed_sparse import SlabEntries, SparseSlab, StreamedSparseOperand
 from warpfit.runtime.device import is_gpu
 from warpfit.runtime.memory import Budget
 from warpfit.runtime.precision import Precision
@@ -34,22 +33,30 @@ def as_tiles(
     operand: SparseOperand | StreamedSparseOperand, precision: Precision, peak: float
 ) -> Held:
     """One tile if that fits. Otherwise a stream's slabs each become one as they arrive."""
-    budget, dtype, device = operand.budget, operand.dtype, operand.device
-
-    def tile_of(entries: Entries) -> DenseOperand:
-        cells = entries.write_to(torch.zeros(entries.shape, dtype=dtype, device=device))
-        return DenseOperand(cells, [0, 1], precision, peak)
-
+    budget, dtype, device, shape = operand.budget, operand.dtype, operand.device, operand.shape
     if isinstance(operand, SparseOperand):
-        whole = tile_of(operand.entries)
-    elif budget.make_room(bytes_to_hold(operand.shape, dtype, budget.held) - budget.held):
-        cells = torch.zeros(operand.shape, dtype=dtype, device=device)
-        for first, part in operand.parts():
-            slab = part.operand
-            assert isinstance(slab, SparseOperand)
-            slab.entries.write_to(cells.narrow(operand.cut, first, slab.shape[operand.cut]))
-        whole = DenseOperand(cells, [0, 1], precision, peak)
+        cells = operand.entries.write_to(torch.zeros(shape, dtype=dtype, device=device))
+    elif budget.make_room(bytes_to_hold(shape, dtype, budget.held) - budget.held):
+        cells = torch.zeros(shape, dtype=dtype, device=device)
+        for slab in operand.slabs:
+            SlabEntries(slab).write_to(
+                cells.narrow(operand.cut, slab.first, slab.shape[operand.cut])
+            )
     else:
-        return operand.with_slabs_as(lambda slab: tile_of(SlabEntries(slab)))
-    whole.budget = Budget(device, budget.limit, math.prod(operand.shape) * dtype.itemsize)
+        return _in_turn(operand, precision, peak)
+    whole = DenseOperand(cells, [0, 1], precision, peak)
+    whole.budget = Budget(device, budget.limit, cells.nbytes)
     return whole
+
+
+def _in_turn(operand: StreamedSparseOperand, precision: Precision, peak: float) -> Held:
+    largest = max(math.prod(slab.shape) for slab in operand.slabs)
+    buffer = torch.empty(largest, dtype=operand.dtype, device=operand.device)
+
+    def tile_of(slab: SparseSlab) -> DenseOperand:
+        cells = buffer[: math.prod(slab.shape)].view(slab.shape).zero_()
+        return DenseOperand(SlabEntries(slab).write_to(cells), [0, 1], precision, peak)
+
+    tiled = StreamedSparseOperand(operand.slabs, operand.shape, operand.cut, tile_of)
+    tiled.budget = operand.budget
+    return tiled
