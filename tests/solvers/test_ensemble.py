@@ -117,8 +117,22 @@ def test_dense_tiles_are_for_full_data_and_many_columns(fill, columns, max_memor
     assert operand.squared_norm == pytest.approx((x.data.astype(float) ** 2).sum())
 
 
+@pytest.mark.parametrize(
+    ("shape", "rank", "max_memory"), [((40, 20_000), 4, "5MB"), ((200, 3000), 8, "2MB")]
+)
+@pytest.mark.filterwarnings("ignore:almost no component", "ignore:.* carr")
+def test_tiles_leave_room_for_the_solver(shape, rank, max_memory):
+    x = sp.random_array(shape, density=0.3, format="csr", dtype="f4", rng=0)
+    options = {"n_init": 2, "tol": 0, "max_iter": 2, "device": "cpu"}
+    assert wf.consensus_nmf(x, rank, max_memory=max_memory, **options).rel_error < 1
+
+
 AWKWARD = {
     "counts": lambda rng: rng.poisson(planted(403, 157, 5)),
+    "one huge feature": lambda rng: (
+        planted(403, 157, 5, noise=0.1) * 1000.0 ** (np.arange(157) == 4)
+    ),
+    "one huge sample": lambda rng: planted(157, 403, 5, noise=0.1).T * 300.0 ** np.eye(403, 1),
     "of lower rank": lambda rng: planted(403, 157, 2),
     "far from zero": lambda rng: 100 + planted(403, 157, 5, noise=0.1),
     "uneven features": lambda rng: planted(403, 157, 5, noise=0.1) * 10 ** rng.uniform(-6, 6, 157),
@@ -142,6 +156,12 @@ def test_increments_reach_as_low_a_loss(name, device, monkeypatch):
     assert np.median(ours - 1.001 * exact) < 1e-6
     assert ours.mean() < 1.02 * exact.mean() + 1e-5
     assert converged >= expected - 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_lone_start_converges_by_increments(seed, device, monkeypatch):
+    problem = problem_of(planted(2000, 130, 5, noise=0.1), device, "float32", tol=1e-4, max_iter=90)
+    assert by_kind(DescentByIncrements, problem, monkeypatch, [Start(5, seed)])[0].converged
 
 
 def test_a_faded_component_leaves_its_partner_alone(device):

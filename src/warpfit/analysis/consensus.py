@@ -155,7 +155,7 @@ def consensus_nmf(
     max_memory : int or str, default=None
         The most memory to allocate: bytes, or a string such as "4GB". None goes by what the
         device has free. Data that does not fit is streamed, and starts that do not fit
-        together run in groups.
+        together run in groups. The usages of streamed data are beside it, on the host.
     random_state : int, numpy.random.Generator or numpy.random.RandomState, default=None
         Decides the starts and the clustering. One seed gives the same starts on every device.
     progress : bool, default=None

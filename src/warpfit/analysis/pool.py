@@ -53,7 +53,7 @@ def usages_of(
         return problem.in_users_units(fitted.factors[0], 0), squares
 
     if (slabbed := by_samples(operand)) and settings.solver == "cd" and not operand.missing:
-        # They gather on the host, so the device's memory does not limit the samples.
+        # They gather on the host, outside the budget, so that it does not limit the samples.
         usages = torch.empty(len(components), operand.shape[0], dtype=torch.float64, device="cpu")
         squares = 0.0
         for first, part in slabbed.parts():

@@ -64,4 +64,4 @@ def add_product(sums: Tensor, a: Tensor, b: Tensor) -> None:
     if is_gpu(sums.device):
         torch.addmm(sums, a, b, out_dtype=sums.dtype, out=sums)
     else:
-        sums.addmm_(a.float(), b.float())
+        sums += a.float() @ b.float()  # `addmm_` may round at each term, and lose small ones

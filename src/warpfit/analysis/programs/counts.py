@@ -26,6 +26,7 @@ from warpfit.runtime.warning import warn
 Result = TypeVar("Result")
 
 _ENTRIES_A_BLOCK = 1 << 19
+_MOST_BLOCKS = 16  # that are read as one, to suit a file's chunks
 _BARCODE = re.compile(r"[ACGT]{12}")
 _EXAMPLES = 3
 _LARGEST_LOGARITHM = 21  # of a million, to base 2
@@ -138,6 +139,8 @@ class Counts:
     def map(self, work: Callable[[slice, Any], Result]) -> Iterator[Result]:
         """`work` gets some cells, and their counts as float64 CSR with no repeat and no zero."""
         step = max(_ENTRIES_A_BLOCK * len(self.cells) // max(self.entries, 1), 1)
+        if isinstance(self.matrix, DiskArray):  # or a chunk would be unpacked for every block
+            step = self.matrix.slices_to_read(0, step, _MOST_BLOCKS * step)
         runs = [slice(first, first + step) for first in range(0, len(self.cells), step)]
         return in_order(lambda rows: work(rows, self._block(rows)), runs)
 

@@ -28,7 +28,7 @@ def shares_of(values: np.ndarray) -> np.ndarray:
     return values / values.sum(1, keepdims=True).clip(min=1e-300)
 
 
-def _usages_of(
+def _fitted_to_genes(
     each: Map, places: np.ndarray, std: np.ndarray, components: np.ndarray
 ) -> np.ndarray:
     """The non-negative fit of `components` to the genes at `places`, each over its `std`."""
@@ -42,7 +42,7 @@ def shares_from(
     spectra: np.ndarray, each: Map, places: np.ndarray, tpm_std: np.ndarray
 ) -> np.ndarray:
     """A cell's total only scales its usages, so its shares need no TPM."""
-    return shares_of(_usages_of(each, places, tpm_std, spectra.T / tpm_std))
+    return shares_of(_fitted_to_genes(each, places, tpm_std, spectra.T / tpm_std))
 
 
 class Refit(NamedTuple):
@@ -58,7 +58,7 @@ def refit(
 ) -> Refit:
     """In three passes over the counts."""
     count_std = statistics.count_std[places]
-    unscaled = _usages_of(counts.map, places, count_std, shares_of(components))
+    unscaled = _fitted_to_genes(counts.map, places, count_std, shares_of(components))
     shares = shares_of(unscaled)
 
     def products(rows: slice, block: Any) -> np.ndarray:

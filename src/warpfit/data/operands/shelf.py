@@ -21,7 +21,7 @@ class Shelf:
 
     def __init__(self, device: torch.device, place: Literal["pinned", "memory", "disk"]) -> None:
         self._device, self._file = device, None
-        self._conveyor = Conveyor(device) if place == "pinned" else None
+        self._conveyor = Conveyor(device, "entries") if place == "pinned" else None
         if place == "disk":
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
             weakref.finalize(self, self._file.close)

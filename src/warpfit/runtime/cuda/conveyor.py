@@ -2,6 +2,7 @@
 
 import mmap
 from collections import deque
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -12,14 +13,20 @@ from warpfit.runtime.device import has_bindings, is_gpu
 IN_FLIGHT = 2  # the fetches whose arrays are on the device at once
 
 
-class Conveyor:
-    """What is on the device already passes as it is."""
+@cache
+def _streams(device: torch.device, purpose: str) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
+    """PyTorch keeps freed memory for the stream that had it, so new ones would take more."""
+    return torch.cuda.Stream(device), torch.cuda.Stream(device)
 
-    def __init__(self, device: torch.device) -> None:
+
+class Conveyor:
+    """What is on the device already passes as it is. Each `purpose` has streams of its own."""
+
+    def __init__(self, device: torch.device, purpose: str) -> None:
         self._device = device
         self._turns: deque[torch.cuda.Event] = deque()  # the end of the work before each fetch
         if is_gpu(device):
-            self._up, self._down = torch.cuda.Stream(device), torch.cuda.Stream(device)
+            self._up, self._down = _streams(device, purpose)
 
     def pinned_copy(self, values: Tensor) -> Tensor:
         """On the host, pinned while the conveyor lasts. PyTorch's pinned memory is never freed."""

@@ -29,6 +29,7 @@ from warpfit.runtime.slabs import slabs as windows
 
 _HOST = torch.device("cpu")
 _SLABS_IN_ROOM, _TILES_IN_ROOM, _CELLS_AT_ONCE = 6, 2, 1 << 22
+_AMPLE_ROWS = 1 << 14  # of dense cells, in a budget
 _SORTING = 24  # bytes for each entry
 _LEAST_SLAB, _LARGEST_SLAB = 64, 1 << 26  # entries
 
@@ -107,7 +108,8 @@ class SparseBuilder:
             sparse = _operand(entries, self._stored_only, own[1] if has_holes else None)
         sparse.budget, peak = self._budget, math.ldexp(peak, -exponent)
         in_tiles = self._wants_tiles and not sparse.missing
-        held = tiles.as_tiles(sparse, self._precision, peak) if in_tiles else sparse
+        with group.sharing_errors():
+            held = tiles.as_tiles(sparse, self._precision, peak) if in_tiles else sparse
         operand = held if self.shards.mode is None else ShardedOperand(held, self.shards)
         operand.exponent, operand.extremes = exponent, (math.ldexp(least, -exponent), peak)
         return operand
@@ -139,9 +141,19 @@ class SparseBuilder:
         self._budget = budget
         return entries, holes, found
 
+    def _has_nan(self) -> bool:
+        """As far as a quick look can tell."""
+        values = self._x.values
+        return not isinstance(values, DiskArray) and math.isnan(values.max())
+
     def _slab_size(self) -> int:
-        share = _TILES_IN_ROOM if self._wants_tiles else _SLABS_IN_ROOM
-        size = spare_memory(self.device, self.max_memory) // share // self._entry_bytes
+        # Long tiles spare a GPU's host its time for each. That leaves a solver too little unless it
+        # works a slab of samples at a time, or the budget is ample.
+        spare, shape = spare_memory(self.device, self.max_memory), self._x.shape
+        is_ample = spare >= _AMPLE_ROWS * min(shape) * self.dtype.itemsize
+        is_long = self._wants_tiles and is_gpu(self.device) and is_ample and not mode_to_cut(shape)
+        is_long = is_long and self.shards.mode is None and not self._has_nan()
+        size = spare // (_TILES_IN_ROOM if is_long else _SLABS_IN_ROOM) // self._entry_bytes
         return min(max(size, _LEAST_SLAB), _LARGEST_SLAB)
 
     def _shelved(self) -> tuple[list[SparseSlab], int, list[_Range]]:

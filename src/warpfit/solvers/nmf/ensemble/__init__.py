@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from warpfit.data.operands.partitioned import SlabbedOperand
 from warpfit.data.operands.protocols import NmfOperand
 from warpfit.data.operands.stream import spare_memory
 from warpfit.ops.tiling import ceil_div
@@ -43,36 +44,39 @@ class Found(NamedTuple):
     converged: bool
 
 
-def _plan(operand: NmfOperand, ranks: np.ndarray) -> tuple[type[Descent], int]:
-    """The quickest kind of descent that fits, and how many of the `ranks` a wave can have."""
-    budget, columns = operand.budget, np.sort(ranks)[::-1].cumsum().tolist()  # at worst
+def _wave_size(
+    kind: type[Descent], operand: NmfOperand, ranks: np.ndarray, most_columns: float = math.inf
+) -> int:
+    """How many of the `ranks` fit side by side, in waves of even size. It may be 0."""
+    columns = np.sort(ranks)[::-1].cumsum().tolist()  # at worst
     widest = _MOST_COLUMNS if is_gpu(operand.device) else _MOST_COLUMNS_ON_CPU
+    size = max(int(np.searchsorted(columns, min(most_columns, widest), "right")), 1)
+    while size and not operand.budget.make_room(kind.bytes_needed(operand, columns[size - 1])):
+        size = size * 7 // 8
+    return size and ceil_div(len(ranks), ceil_div(len(ranks), size))
 
-    def most(kind: type[Descent], limit: float = widest) -> int:
-        """In waves of even size."""
-        fitting = max(int(np.searchsorted(columns, min(limit, widest), "right")), 1)
-        while fitting and not budget.make_room(kind.bytes_needed(operand, columns[fitting - 1])):
-            fitting = fitting * 7 // 8
-        return fitting and ceil_div(len(ranks), ceil_div(len(ranks), fitting))
 
-    kind: type[Descent] = Descent
+def _plan_for_slabs(operand: SlabbedOperand, ranks: np.ndarray) -> tuple[type[Descent], int]:
+    """The fewer bytes across the bus win. W on the device narrows a wave, but needs no copy."""
+    on_device = _wave_size(DescentBySlabs, operand, ranks)
+    if is_gpu(operand.device):
+        column = operand.shape[0] * operand.dtype.itemsize
+        on_host = _wave_size(DescentFromHost, operand, ranks, spare_memory(_HOST, None) / column)
+        bytes_on_device = operand.pass_bytes / on_device if on_device else math.inf
+        if on_host and operand.pass_bytes / on_host + column * ranks.mean() < bytes_on_device:
+            return DescentFromHost, on_host
+    return DescentBySlabs, on_device or 1
+
+
+def _plan(operand: NmfOperand, ranks: np.ndarray) -> tuple[type[Descent], int]:
+    """The quickest kind of descent that fits, and the size of its waves."""
     if slabbed := by_samples(operand):
-        # The fewer bytes across the bus win. W on the device narrows a wave, but needs no copy.
-        kind, column = DescentBySlabs, operand.shape[0] * operand.dtype.itemsize
-        moving = is_gpu(operand.device) and most(
-            DescentFromHost, spare_memory(_HOST, None) / column
-        )
-        staying = most(kind)
-        if moving and (
-            not staying
-            or slabbed.pass_bytes / moving + column * ranks.mean() < slabbed.pass_bytes / staying
-        ):
-            return DescentFromHost, moving
-    elif repays_increments(operand, ranks.max()):
-        size = most(DescentByIncrements)
-        if size and columns[size - 1] >= min(_AMPLE_COLUMNS, columns[-1]):
+        return _plan_for_slabs(slabbed, ranks)
+    if repays_increments(operand, ranks.max()):
+        size = _wave_size(DescentByIncrements, operand, ranks)
+        if size == len(ranks) or size * ranks.max() >= _AMPLE_COLUMNS:
             return DescentByIncrements, size
-    return kind, most(kind) or 1
+    return Descent, _wave_size(Descent, operand, ranks) or 1
 
 
 class Ensemble(Method[Found]):

@@ -32,6 +32,9 @@ _CUBLAS_WORKSPACE = 64 << 20
 # A component that has shrunk to this share of its squared length may have products that are mostly
 # error. Its partner is left as it is until they are fresh.
 _FADED = 1e-3
+# Of a fit. Below it the rounding, 2e-3 of each cell, would drown what is left to fit, as when some
+# features are far larger than the rest. All products are then fresh.
+_LEAST_ERROR = 0.03
 
 
 def repays_increments(operand: NmfOperand, rank: int) -> bool:
@@ -67,7 +70,7 @@ class DescentByIncrements(Descent):
         self._x[:samples, :features] = self._operand.ttm_chain([None, None])
         self._products = [torch.zeros_like(stack.values) for stack in stacks]
         # For each mode, its partner's greatest squared lengths since its products were fresh.
-        self._peaks = [stack.squares for stack in stacks]
+        self._peaks = [stack.squares for stack in reversed(stacks)]
         return stacks[0], stacks[1]
 
     def _stack(self, values: Tensor) -> Stack:
@@ -94,20 +97,24 @@ class DescentByIncrements(Descent):
             bring_up_to_date(mode, other)
             products = self.layout.split(self._products[mode])
             rules = self._rules_for(mode, relaxed=relaxed)
-            for mine, theirs, part, rule in zip(own.runs, other.runs, products, rules, strict=True):
-                nmf_update.move(
-                    MovingFactor(*mine), theirs[2], part, self._problem.loss.scale, rule
-                )
+            runs = zip(own.runs, other.runs, products, rules, strict=True)
+            for mine, (_, _, gram, _), part, rule in runs:
+                nmf_update.move(MovingFactor(*mine), gram, part, self._problem.loss.scale, rule)
 
     def iterate(self, *, relaxed: bool) -> None:
         self._iterate(self._take_afresh, relaxed=relaxed)
+        scale, sums = self._problem.loss.scale, self.layout.sums
+        overlaps = sums(torch.linalg.vecdot(self._products[1], self.h.values)) * scale
+        explained = (2 * overlaps - sums(self.w.grams * self.h.grams, 2)).max() / scale**2
+        self._is_close = explained > (1 - _LEAST_ERROR**2) * self._operand.squared_norm
 
     def runner(self, graphs: Graphs) -> Callable[[int], None]:
         replay = self._replay(graphs, partial(self._iterate, self._add_move, relaxed=True))
 
         def run(count: int) -> None:
+            step = partial(self.iterate, relaxed=True) if self._is_close else replay
             for _ in range(count - 1):
-                replay()
+                step()
             self.iterate(relaxed=True)
 
         return run

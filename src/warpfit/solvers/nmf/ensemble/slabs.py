@@ -46,7 +46,7 @@ class DescentBySlabs(Descent):
 
     def _first_stacks(self, pattern: Tensor, h: Tensor) -> tuple[Stack, Stack]:
         nmf_update.compile_descents(self._rules, h, moves=False)
-        sizes, self._conveyor = self._operand.slab_sizes, Conveyor(h.device)
+        sizes, self._conveyor = self._operand.slab_sizes, Conveyor(h.device, "factors")
         spans = zip(accumulate([0, *sizes]), sizes, strict=False)
         self._blocks = [self._stored(repeated(pattern, *span)) for span in spans]
         return self._stack(h.new_empty(len(h), 0)), self._stack_of_h(h)

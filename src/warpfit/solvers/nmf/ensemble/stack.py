@@ -32,11 +32,17 @@ class Layout:
         firsts = np.cumsum(self.ranks**2) - self.ranks**2
         diagonals = [first + np.arange(r) * (r + 1) for first, r in zip(firsts, ranks, strict=True)]
         self.diagonal = torch.from_numpy(np.concatenate(diagonals)).to(device)
+        self._lasts = torch.from_numpy(np.cumsum([self.ranks, self.ranks**2], 1) - 1).to(device)
 
     def places_of(self, models: Sequence[int], power: int = 1) -> Tensor:
         """Of those models' components, or with a `power` of 2 of their Gram matrices' entries."""
         wanted = np.repeat(np.isin(np.arange(len(self.ranks)), models), self.ranks**power)
         return torch.from_numpy(np.flatnonzero(wanted)).to(self.device)
+
+    def sums(self, terms: Tensor, power: int = 1) -> Tensor:
+        """Each model's, of a term for each component, or for each entry of a Gram matrix."""
+        running = terms.cumsum(0, dtype=torch.float64)[self._lasts[power - 1]]
+        return running.diff(prepend=running.new_zeros(1))
 
     def split(self, rows: Tensor) -> list[Tensor]:
         """`(models, rank, size)` for each run of one rank. Rows of padding are left out."""
