@@ -83,7 +83,8 @@ def launch_masked(dtype):
 
     x, model = torch.ones(4, 4, dtype=dtype), (torch.ones(1).double(), [torch.ones(1, 4)] * 2)
     for mask in (None, x > 0):
-        residual(x, *model, Observed(mask))
+        for axis in (None, 0, 1):
+            residual(x, *model, Observed(mask), axis)
         tucker_residual(x, x.double(), [None, None], Observed(mask), x.clone())
         tucker_residual(x, x, [None, None], Observed(mask), x.clone())
         tensor_stats.tensor_stats(x, mask, H100)

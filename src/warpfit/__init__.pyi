@@ -2,7 +2,10 @@
 from . import nn as nn
 from . import plot as plot
 from .analysis.consensus import consensus_nmf as consensus_nmf
+from .analysis.diagnostics import diagnose as diagnose
 from .analysis.genes import gene_modules as gene_modules
+from .analysis.halves import split_half as split_half
+from .analysis.matching import match as match
 from .analysis.programs import gene_programs as gene_programs
 from .analysis.rank import select_rank as select_rank
 from .decomposition.cp import cp as cp

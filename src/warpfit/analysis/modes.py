@@ -1,38 +1,21 @@
 """The factors of any model, with their names and labels."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from warpfit.data.inputs.arrays import to_numpy
 from warpfit.data.inputs.labels import labels_along
+from warpfit.decomposition.cp_model import CPModel
+from warpfit.decomposition.mode import Mode
 from warpfit.decomposition.model import Decomposition
-
-
-class Mode(NamedTuple):
-    number: int
-    name: str | None
-    labels: np.ndarray | None
-    loadings: np.ndarray  # (size, components)
-
-    @property
-    def title(self) -> str:
-        return self.name or f"mode {self.number}"
-
-    @property
-    def entries(self) -> np.ndarray:
-        """The labels, or else the positions."""
-        return np.arange(len(self.loadings)) if self.labels is None else np.asarray(self.labels)
 
 
 def modes_of(model: Any) -> list[Mode]:
     """The modes that have a factor. An `NMF` keeps only that of the features."""
     if isinstance(model, Decomposition):
-        return [
-            Mode(m, model.mode_names[m], model.labels[m], to_numpy(factor))
-            for m, factor in enumerate(model.factors)
-            if m not in getattr(model, "whole_modes", ())
-        ]
+        whole = getattr(model, "whole_modes", ())
+        return [model._mode(mode) for mode in range(len(model.factors)) if mode not in whole]
     # These import scikit-learn, which takes a second, and which `warpfit cp` does not need.
     from warpfit.analysis.consensus import Consensus
     from warpfit.analysis.programs.result import GenePrograms
@@ -51,4 +34,19 @@ def modes_of(model: Any) -> list[Mode]:
     raise TypeError(
         "model must be a CPModel or a TuckerModel, a consensus, gene programmes or a fitted NMF, "
         "not " + type(model).__name__
+    )
+
+
+def as_cp(modes: list[Mode]) -> CPModel:
+    """The sum of the outer products of these loadings, such as NMF's W and H. It has no history."""
+    return CPModel(
+        weights=np.ones(modes[0].loadings.shape[1]),
+        factors=[mode.loadings for mode in modes],
+        rel_error=np.nan,
+        history=np.empty(0),
+        n_iter=0,
+        converged=True,
+        mode_names=tuple(mode.name for mode in modes),
+        labels=tuple(mode.labels for mode in modes),
+        coords=tuple(dict(mode.coords) for mode in modes),
     )

@@ -1,6 +1,8 @@
 """The options that commands share, and their parsing."""
 
 import csv
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -31,6 +33,9 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Center = Annotated[str | None, Option(help="A mode: each of its slices has its mean taken off.")]
 Scale = Annotated[str | None, Option(help="A mode: each of its slices is scaled to the same size.")]
 Folds = Annotated[int, Option(min=2, help="For a range of ranks: parts held out in turn.")]
+Samples = Annotated[
+    str | None, Option(help="The samples' mode, for outliers and halves. By default the likeliest.")
+]
 Mask = Annotated[
     str | None, Option(help="A file of its own, 0 in missing cells; or, for cp, stored.")
 ]
@@ -38,7 +43,9 @@ Nonnegative = Annotated[bool, Option("--nonnegative", help="Keep the model non-n
 Init = Annotated[str | None, Option(help="The first start: svd (default), random or a model file.")]
 MaxIter = Annotated[int, Option(min=1, help="The most sweeps.")]
 Tol = Annotated[float, Option(help="Stop when a sweep gains less than this share.")]
-Seed = Annotated[int | None, Option(min=0, help="Makes random starts repeatable.")]
+Seed = Annotated[
+    int | None, Option(min=0, help="Makes random starts repeatable. By default one is drawn.")
+]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Dtype = Annotated[str | None, Option(help="float32 or float64.")]
 Precision = Annotated[str, Option(help="highest, high or fast.")]
@@ -61,6 +68,11 @@ Quiet = Annotated[
 def names_in(lists: list[str] | None) -> list[str]:
     """A name with a comma goes in double quotes, as in CSV."""
     return [name for row in csv.reader(lists or []) for name in row if name.strip()]
+
+
+def given_to(command: Callable[..., None], variables: dict[str, Any]) -> dict[str, Any]:
+    """The command's own options, among its local `variables`."""
+    return {name: variables[name] for name in inspect.signature(command).parameters}
 
 
 def without_none(**options: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +91,7 @@ class Outputs:
     quiet: bool = False
     checkpoint: Path | None = None
     exported: re.Pattern[str] = _FACTORS  # the names that --export may write
+    given: dict[str, Any] = field(default_factory=dict)  # the command's options, for the report
 
     def check(self, *inputs: Path, others: tuple[Path, ...] = ()) -> None:
         """Before the fit, so that no work is lost. `others` are further outputs."""
@@ -137,7 +138,7 @@ class Outputs:
         if self.report:
             from warpfit.cli.report import write_report
 
-            write_report(self.report, result)
+            write_report(self.report, result, self.given)
             written.append(self.report)
         for path, write in (others or {}).items():
             write(path)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import secrets
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -54,6 +55,11 @@ class Processes:
     device: str | torch.device
     group: Group
     is_distributed: bool
+
+    def seed_for(self, seed: int | None, checkpoint: Path | None = None) -> int | None:
+        """One is drawn, so that the run can be repeated. A checkpoint would not know it again."""
+        drawn = self.group.broadcast(secrets.randbelow(10**6))
+        return drawn if seed is None and checkpoint is None else seed
 
     def local_shard(self, data: Labelled, max_memory: str | None) -> Labelled:
         """This process's slices of `data`, in memory if they are on disk and fit."""

@@ -1,14 +1,18 @@
 """A fitted model, with what the command reports about it as text, JSON and tables."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from warpfit.analysis.modes import Mode
+import warpfit as wf
+from warpfit.analysis.mode_kinds import samples_of
+from warpfit.analysis.modes import as_cp
 from warpfit.data.inputs.arrays import to_numpy
+from warpfit.decomposition.mode import Mode
+from warpfit.decomposition.model import Decomposition
 
 if TYPE_CHECKING:
     import pandas as pd  # slow to import, and a plain fit has no table to show
@@ -26,6 +30,27 @@ class FitResult:
     columns: dict[str, Any]  # a value for each component, or None
     warnings: list[str]
     choice: Any = None  # from `select_rank`
+    halves: Any = None  # from `split_half`
+    # For the report's diagnostics: what was fitted, the mode of its samples, and where to work.
+    data: Any = None
+    mask: Any = None
+    sample_mode: int | None = None
+    placement: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def decomposition(self) -> Decomposition:
+        return self.model if isinstance(self.model, Decomposition) else as_cp(self.modes)
+
+    @cached_property
+    def samples(self) -> Mode:
+        modes = [*map(self.decomposition._mode, range(len(self.decomposition.shape)))]
+        return samples_of(modes) if self.sample_mode is None else modes[self.sample_mode]
+
+    @cached_property
+    def diagnosis(self) -> "pd.DataFrame":
+        """Under torchrun, every process must ask for it."""
+        given = {"mode": self.samples.number, "mask": self.mask} | self.placement
+        return wf.diagnose(self.decomposition, self.data, **given)
 
     @cached_property
     def components(self) -> "pd.DataFrame":
@@ -45,7 +70,9 @@ class FitResult:
         found = self.fields | {"components": self.components.to_dict("records")}
         if self.choice:
             ranks = self.choice.table.reset_index().to_dict("records")
-            found |= {"ranks": ranks, "reason": self.choice.reason}
+            found |= {"ranks": ranks, "reason": self.choice.reason, "doubts": self.choice.doubts}
+        if self.halves:
+            found["split_half"] = {"score": self.halves.score, "congruence": self.halves.congruence}
         return found | {"warnings": self.warnings}
 
     def tables(self) -> dict[str, "pd.DataFrame"]:
@@ -54,8 +81,7 @@ class FitResult:
 
         found = {}
         for mode in self.modes:
-            table = pd.DataFrame(mode.loadings).add_prefix("component_")
-            table.insert(0, mode.title, mode.entries, allow_duplicates=True)
+            table = mode.table().reset_index(allow_duplicates=True)
             name = re.sub(r"[^A-Za-z0-9]+", "-", f"factor-{mode.number}-{mode.name or ''}")
             found[f"{name[:_LONGEST_NAME].rstrip('-')}.csv"] = table
         if len(self.components):

@@ -39,6 +39,12 @@ class CPModel(Decomposition):
         `‖x - model‖ / ‖x‖` over the observed cells, summed in float64; 0 for all-zero data.
         Where a sparse tensor's absent cells are zeros, a value under about 1e-7 is lost in
         rounding.
+    explained_variance : float
+        `1 - rel_error**2`: the share of the observed cells' sum of squares that the model explains.
+    component_variance : ndarray of shape (rank,) or None
+        Each component's sum of squares over the observed cells, as a share of the data's.
+        Components overlap, so these need not add up to `explained_variance`. It is None in a
+        model that was saved without it.
     history : ndarray of shape (n_iter,)
         `rel_error` after each sweep.
     n_iter : int
@@ -49,6 +55,9 @@ class CPModel(Decomposition):
         Each mode's name from the data, or None. An argument that takes a mode takes its name.
     labels : tuple of ndarray or None
         Each mode's labels from the data, or None.
+    coords : tuple of dict
+        For each mode, the data's other coordinates along it by name, such as a patient's
+        status. It is empty if the data had none.
     nonnegative : tuple of int
         The modes whose factors were kept non-negative.
     center : ndarray or None
@@ -67,6 +76,7 @@ class CPModel(Decomposition):
     See Also
     --------
     cp : Fit one.
+    diagnose : Each slice's leverage and residual.
     gene_modules : The entries of a mode that stand out in each component.
     plot.factors : Draw the components.
     save : Write it to a file.
@@ -92,6 +102,7 @@ class CPModel(Decomposition):
     weights: Any
     ridge: float = 0.0
     recurrence: np.ndarray | None = None
+    component_variance: np.ndarray | None = None
 
     @property
     def rank(self) -> int:

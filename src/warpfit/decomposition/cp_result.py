@@ -1,7 +1,9 @@
 """Turn the solver's best model into the user's: order, signs, units and warnings."""
 
+import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +18,7 @@ from warpfit.solvers.als.runaway import growth, relative_weights
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start
 from warpfit.solvers.als.state import State
-from warpfit.solvers.subspace import signs
+from warpfit.solvers.subspace import signs, unit_rows
 
 _MOST_GROWTH = 2  # of the root mean square, from the observed cells to all
 
@@ -50,6 +52,17 @@ def _standard_form(
     return weights, [factor.T.contiguous() for factor in factors]
 
 
+def _component_variance(operand: CPOperand, weights: Tensor, factors: list[Tensor]) -> np.ndarray:
+    """As `CPModel` has it, for what `_standard_form` gives."""
+    units, lengths = zip(*(unit_rows(factor.T.double()) for factor in factors), strict=True)
+    sizes = times_power_of_two(weights.double() * math.prod(lengths), -operand.exponent)
+    shares = (sizes / math.sqrt(operand.squared_norm or 1)).square()
+    if operand.missing:
+        squares = [rows.square().to(operand.device, operand.dtype)[None] for rows in units]
+        shares *= (next(operand.missing.mask_mttkrps(squares, [0])) * squares[0])[0].sum(1).cpu()
+    return shares.numpy()
+
+
 def as_model(
     source: CheckedInput,
     operand: CPOperand,
@@ -71,30 +84,34 @@ def as_model(
         converged=trace.converged,
         mode_names=source.names,
         labels=source.labels,
+        coords=source.coords,
         nonnegative=tuple(settings.nonnegative),
         center=standard.center,
         scale=standard.scale,
         ridge=float(ridge),
         recurrence=recurrence(factors, fits) if len(fits) > 1 else None,
+        component_variance=_component_variance(operand, weights, factors),
     )
+
+
+def is_degenerate(operand: CPOperand, fit: State) -> bool:
+    """Whether some components are large, and cancel each other."""
+    if operand.squared_norm == 0 or sum(size > 1 for size in operand.shape) < 3:
+        return False
+    shares = relative_weights(operand, fit)
+    large = torch.minimum(shares[:, None], shares) > 0.1
+    return bool((large & (fit.cosines() < -0.85)).any() or shares.square().sum() > 20)
 
 
 def warn_if_degenerate(operand: CPOperand, best: State) -> None:
     """Warn of components that grow in missing cells, or while they cancel each other."""
-    if operand.squared_norm == 0:
-        return
-    if operand.missing and (grown := growth(operand, best)) > _MOST_GROWTH:
+    if operand.squared_norm and operand.missing and (grown := growth(operand, best)) > _MOST_GROWTH:
         warn(
             f"the CP model is over {grown:.2g} times as large in the missing cells as the data, "
             "so do not trust its values there. Use several starts (n_init=8), set ridge, or lower "
             "the rank"
         )
-        return
-    if sum(size > 1 for size in operand.shape) < 3:
-        return
-    shares = relative_weights(operand, best)
-    large = torch.minimum(shares[:, None], shares) > 0.1
-    if (large & (best.cosines() < -0.85)).any() or shares.square().sum() > 20:
+    elif is_degenerate(operand, best):
         warn(
             "the CP model is degenerate: some components are large and cancel each other, so do "
             "not interpret them one by one. Set ridge (1e-3 is a good start) or nonnegative, or "

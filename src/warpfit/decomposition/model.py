@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,20 +12,31 @@ from torch import Tensor
 
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.alignment import aligned
-from warpfit.data.inputs.arrays import as_array, float_type, like, times_power_of_two, to_tensor
+from warpfit.data.inputs.arrays import (
+    as_array,
+    float_type,
+    like,
+    times_power_of_two,
+    to_numpy,
+    to_tensor,
+)
 from warpfit.data.inputs.checked import CheckedInput, Placement
 from warpfit.data.inputs.labels import labels_of, mode_of
-from warpfit.data.inputs.wrappers import Labelled, Labels, Names, unwrapped
+from warpfit.data.inputs.wrappers import Coords, Labelled, Labels, Names, unwrapped
 from warpfit.data.operands.make import make_operand
 from warpfit.data.operands.make.standardisation import Standardisation
 from warpfit.data.operands.protocols import FullOperand, Operand
 from warpfit.data.storage.checkpoint import require_same
+from warpfit.decomposition.mode import Mode
 from warpfit.decomposition.options import warn_of_unseen_slices
 from warpfit.products.inputs import common_device, common_dtype
 from warpfit.runtime.memory import require, working_on
 
+if TYPE_CHECKING:
+    import pandas as pd
 
-def _workspace_bytes(operand: Operand) -> int:
+
+def workspace_bytes(operand: Operand) -> int:
     """A generous bound: a transform makes few passes, so streaming costs it little."""
     return math.prod(operand.shape) * operand.dtype.itemsize // 4
 
@@ -44,6 +55,7 @@ class Decomposition:
     nonnegative: tuple[int, ...] = ()
     center: np.ndarray | None = None
     scale: np.ndarray | None = None
+    coords: Coords = ()
 
     @property
     def rank(self) -> Any:
@@ -62,6 +74,30 @@ class Decomposition:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(len(factor) for factor in self.factors)
+
+    @property
+    def explained_variance(self) -> float:
+        return 1 - self.rel_error**2
+
+    def loadings(self, mode: int | str) -> "pd.DataFrame":
+        """Give one mode's factor as a labelled table.
+
+        Parameters
+        ----------
+        mode : int or str
+            The mode, by number or name.
+
+        Returns
+        -------
+        loadings : pandas.DataFrame
+            A row for each slice, indexed by its label. The columns are `component_0`,
+            `component_1` and so on, and then the mode's `coords`, such as a patient's status.
+        """
+        return self._mode(mode_of(mode, self.mode_names, "mode")).table()
+
+    def _mode(self, mode: int) -> Mode:
+        factor, coords = to_numpy(self.factors[mode]), self.coords[mode] if self.coords else {}
+        return Mode(mode, self.mode_names[mode], self.labels[mode], factor, coords)
 
     def to_dense(self) -> Any:
         """Build the tensor that the model stands for.
@@ -135,7 +171,7 @@ class Decomposition:
             If a slice has no observed cell, and so gets zero loadings.
         """
         mode = mode_of(mode, self.mode_names, "mode")
-        source = self._new_slices(new, mask, mode)
+        source = self._checked(new, mask, "new", mode)
         others = [shape[:mode] + shape[mode + 1 :] for shape in (source.shape, self.shape)]
         if len(source.shape) != len(self.shape) or others[0] != others[1]:
             wanted = ", ".join("n" if m == mode else str(size) for m, size in enumerate(self.shape))
@@ -148,24 +184,25 @@ class Decomposition:
             standard = partial(Standardisation.for_new_slices, self.center, self.scale, mode)
             wide = float_type(source.values) is None and source.dtype_for(None) == torch.float64
             placement = Placement(torch.float64 if wide else dtype, chosen)
-            operand = make_operand(source, placement, standard(), _workspace_bytes)
+            operand = make_operand(source, placement, standard(), workspace_bytes)
             if operand.missing and operand.dtype != torch.float64:  # a row may be near singular
                 del operand
                 operand = make_operand(
-                    source, Placement(torch.float64, chosen), standard(), _workspace_bytes
+                    source, Placement(torch.float64, chosen), standard(), workspace_bytes
                 )
             warn_of_unseen_slices(operand, source, [mode])
             loadings = times_power_of_two(self._loadings(operand, mode), operand.exponent)
             return like(loadings.to(dtype).contiguous(), new)
 
-    def _new_slices(self, new: Any, mask: Any, mode: int) -> CheckedInput:
+    def _checked(self, new: Any, mask: Any, name: str, mode: int | None = None) -> CheckedInput:
+        """Data in the model's order. Along `mode`, its slices may be new."""
         own, wanted = labels_of(new, len(self.shape)), (self.mode_names, self.labels)
-        ordered = aligned(new, wanted, "new", free=mode)
+        ordered = aligned(new, wanted, name, free=mode)
         if ordered is not new and not (mask is None or isinstance(mask, str)):
             mask = unwrapped(aligned(mask, own, "mask"), "mask")
-            if np.shape(mask) == unwrapped(new, "new").shape:  # else the source refuses it
+            if np.shape(mask) == unwrapped(new, name).shape:  # else the source refuses it
                 mask = Labelled(mask, *own)
-        return CheckedInput(ordered, aligned(mask, wanted, "mask", free=mode), "new")
+        return CheckedInput(ordered, aligned(mask, wanted, "mask", free=mode), name)
 
     def _arrays(self) -> list[Any]:
         return [as_array(part, "the model") for part in (self[0], *self.factors)]

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +12,7 @@ from warpfit.data.inputs import checks
 from warpfit.data.inputs.arrays import as_array
 from warpfit.data.operands.protocols import FullOperand
 from warpfit.decomposition.model import Decomposition
-from warpfit.ops.multilinear import mode_product, mode_products, unfold
+from warpfit.ops.multilinear import grams, mode_product, mode_products, unfold, without
 from warpfit.runtime.memory import require
 from warpfit.solvers.loadings import projections, tucker_loadings
 from warpfit.solvers.subspace import unit_rows
@@ -42,6 +43,11 @@ class TuckerModel(Decomposition):
         `‖x - model‖ / ‖x‖` over the observed cells, summed in float64; 0 for all-zero data.
         Where a sparse tensor's absent cells are zeros, a value under about 1e-7 is lost in
         rounding.
+    explained_variance : float
+        `1 - rel_error**2`: the share of the observed cells' sum of squares that the model explains.
+    component_variance : list of ndarray
+        For each mode, the part of `explained_variance` that each of its components has, in
+        proportion to its sum of squares over all cells.
     history : ndarray of shape (n_iter,)
         `rel_error` after each sweep.
     n_iter : int
@@ -52,6 +58,9 @@ class TuckerModel(Decomposition):
         Each mode's name from the data, or None. An argument that takes a mode takes its name.
     labels : tuple of ndarray or None
         Each mode's labels from the data, or None.
+    coords : tuple of dict
+        For each mode, the data's other coordinates along it by name, such as a patient's
+        status. It is empty if the data had none.
     nonnegative : tuple of int
         The modes whose factors were kept non-negative.
     center : ndarray or None
@@ -90,6 +99,24 @@ class TuckerModel(Decomposition):
     @property
     def rank(self) -> tuple[int, ...]:
         return tuple(self.core.shape)
+
+    @property
+    def component_variance(self) -> list[np.ndarray]:
+        host = torch.device("cpu")
+        core = self._float64(self.core, host)
+        core = core / (float(core.abs().max()) or 1)
+        own = grams(
+            [
+                None if mode in self.whole_modes else self._float64(factor, host).T
+                for mode, factor in enumerate(self.factors)
+            ]
+        )
+        shares = []
+        for mode, gram in enumerate(own):
+            squares = unfold(mode_products(core, without(own, mode)) * core, mode).sum(1)
+            squares *= 1 if gram is None else gram.diagonal()
+            shares.append(squares.numpy() * self.explained_variance / (float(squares.sum()) or 1))
+        return shares
 
     @property
     def _weights_or_core(self) -> Any:

@@ -111,6 +111,7 @@ def as_model(
         converged=history.converged,
         mode_names=source.names,
         labels=source.labels,
+        coords=source.coords,
         nonnegative=nonnegative,
         center=standard.center,
         scale=standard.scale,

@@ -168,8 +168,9 @@ def read(
         targets in libsvm's text.
     modes : sequence of str, default=None
         The two or more columns of labels of a long table, which has a row for each cell.
-        Absent rows are missing cells, other columns are ignored, and a repeated cell is an
-        error. Without `modes`, a table is a matrix with labels in its first row and column.
+        Absent rows are missing cells, and a repeated cell is an error. Another column that has
+        one value for each label of a mode, such as a patient's status, becomes a coordinate.
+        Without `modes`, a table is a matrix with labels in its first row and column.
     value : str, default=None
         The column of numbers of a long table. It goes with `modes`.
     sep : str, default=None

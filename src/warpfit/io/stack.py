@@ -47,4 +47,5 @@ def stacked(paths: Sequence[Path], read: Callable[[Path], Labelled]) -> Labelled
     else:
         values = np.stack(parts)
     name = "file" if "file" not in first.names else "file 2"
-    return Labelled(values, (name, *first.names), (labels, *first.labels))
+    coords = ({}, *first.coords) if first.coords else ()
+    return Labelled(values, (name, *first.names), (labels, *first.labels), coords)

@@ -1,37 +1,196 @@
 import math
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from warpfit.analysis.modes import Mode, modes_of
+from warpfit.analysis.mode_kinds import grouping_of, scale_of
+from warpfit.analysis.modes import modes_of
+from warpfit.data.inputs import checks
 from warpfit.data.inputs.arrays import to_numpy
+from warpfit.data.inputs.labels import mode_of
 from warpfit.decomposition.cp_model import CPModel
+from warpfit.decomposition.mode import Mode
 from warpfit.decomposition.tucker_model import TuckerModel
+from warpfit.plot import _loadings
+from warpfit.plot._canvas import Canvas
 
-_MOST_COMPONENTS = 10  # Matplotlib has as many colours
-_MOST_TICKS = 12
-_LONGEST_TICK = 20
-_MOST_BARS = 100
+_MOST_COMPONENTS, _MOST_BARS, _MOST_GROUPS = 10, 40, 60
+_CURVES_ACROSS, _POINTS_ACROSS, _BARS_ACROSS = 3, 4, 6
+_WIDTH = 8.0
 
 
-def factors(model: Any) -> Figure:
-    """Draw a model's components, with a row for each and a column for each mode.
+class _Row(NamedTuple):
+    height: float  # in inches
+    across: int  # places, of which the last may stay empty
+    panels: Sequence[Callable[[Axes], None]]
 
-    It shows up to ten components: the largest of CP, and otherwise the first. A mode's labels
-    are on its axis. Up to 100 entries with names get bars, and all else gets lines.
+
+def chosen_modes(modes: list[Mode], wanted: Any) -> list[Mode]:
+    if wanted is None:
+        return modes
+    known = {mode.number: mode for mode in modes}
+    names = tuple(known[m].name if m in known else None for m in range(max(known) + 1))
+    listed = wanted if isinstance(wanted, Iterable) and not isinstance(wanted, str) else [wanted]
+    numbers = [mode_of(mode, names, "each of modes") for mode in listed]
+    if not numbers or {*numbers} - {*known}:
+        raise ValueError(f"modes must be among those that have a factor, {[*known]}, not {wanted}")
+    return [known[number] for number in numbers]
+
+
+def chosen_components(model: Any, count: int, wanted: Any) -> list[int]:
+    if wanted is None:
+        sizes = to_numpy(model.weights) if isinstance(model, CPModel) else np.zeros(count)
+        return [*map(int, np.argsort(-sizes, kind="stable")[:_MOST_COMPONENTS])]
+    listed = wanted if isinstance(wanted, Iterable) else [wanted]
+    numbers = [checks.at_least(k, "each of components", 0) for k in listed]
+    if not numbers or max(numbers) >= count:
+        raise ValueError(f"components must be numbers from 0 to {count - 1}, not {wanted}")
+    return numbers
+
+
+def _captions(model: Any, mode: Mode, components: list[int]) -> dict[int, str]:
+    shares = getattr(model, "component_variance", None)
+    if isinstance(model, TuckerModel):
+        shares = model.component_variance[mode.number]
+    own = [k for k in components if k < mode.loadings.shape[1]]
+    return {k: f"{k}" if shares is None else f"{k} ({100 * shares[k]:.3g} %)" for k in own}
+
+
+def _coordinate(mode: Mode, by: Any) -> str | None:
+    if by is None:
+        return grouping_of(mode)
+    if (name := next((name for name in by if name in mode.coords), None)) is not None:
+        values = mode.coords[name]
+        if values.dtype.kind not in "iufM" and (count := len(np.unique(values))) > _MOST_GROUPS:
+            raise ValueError(f"{name} has {count} values, but a figure shows {_MOST_GROUPS} groups")
+    return name
+
+
+def _curve_rows(model: Any, modes: list[Mode], components: list[int]) -> list[_Row]:
+    def draw(mode: Mode, has_legend: bool, axes: Axes) -> None:
+        places = scale_of(mode)
+        assert places is not None
+        _loadings.draw_curves(axes, mode, places, _captions(model, mode, components))
+        axes.set_ylabel("loading")
+        if has_legend and axes.get_legend_handles_labels()[0]:
+            place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1.05)}
+            axes.legend(title="component", frameon=False, fontsize="small", **place)
+
+    # Tucker's modes each have components of their own.
+    is_tucker = isinstance(model, TuckerModel)
+    across = min(len(modes), 2 if is_tucker or len(modes) == 4 else _CURVES_ACROSS)
+    runs = (modes[first : first + across] for first in range(0, len(modes), across))
+    return [
+        _Row(2.7, across, [partial(draw, m, is_tucker or m is run[-1]) for m in run])
+        for run in runs
+    ]
+
+
+def _other_rows(model: Any, mode: Mode, components: list[int], by: Any) -> list[_Row]:
+    """A panel for each component."""
+    captions, name = _captions(model, mode, components), _coordinate(mode, by)
+    has_bars = len(mode.loadings) <= _MOST_BARS and (by is None or name is None)
+    shown = mode.loadings[:, [*captions]]
+
+    def draw(k: int, is_first: bool, axes: Axes) -> None:
+        if has_bars:
+            _loadings.draw_bars(axes, mode, k, name, labelled=is_first)
+            axes.update_datalim([(shown.min(), 0), (shown.max(), 0)])
+            axes.autoscale_view(scaley=False)
+        else:
+            _loadings.draw_by(axes, mode, k, name) if name else _loadings.draw_ranked(axes, mode, k)
+            axes.set_ylabel("loading" * is_first)
+        axes.set_title(f"component {captions[k]}" if across < 5 else captions[k], fontsize="small")
+
+    count, most = len(captions), _BARS_ACROSS if has_bars else _POINTS_ACROSS
+    across = math.ceil(count / math.ceil(count / most)) if count else 1
+    height = 0.75 + 0.155 * len(mode.loadings) if has_bars else 2.3
+    panels = [partial(draw, k, place % across == 0) for place, k in enumerate(captions)]
+    return [_Row(height, across, panels[n : n + across]) for n in range(0, count, across)]
+
+
+def _title(model: Any, count: int, shown: int) -> str:
+    title = f"NMF of rank {count}"
+    if isinstance(model, (CPModel, TuckerModel)):
+        kind = type(model).__name__.removesuffix("Model")
+        title = f"{kind} of rank {model.rank}, relative error {model.rel_error:.4g}"
+    return title + f": {shown} of {count} components" * (shown < count)
+
+
+def draw_factors(
+    model: Any, modes: list[Mode], components: Any = None, by: Any = None, ax: Any = None
+) -> Figure:
+    count = max(mode.loadings.shape[1] for mode in modes)
+    shown = chosen_components(model, count, components)
+    by = [by] if isinstance(by, str) else [] if by is False else by
+    known = sorted({name for mode in modes for name in mode.coords})
+    if unknown := [name for name in by or () if name not in known]:
+        raise ValueError(f"by must be among the coordinates of the modes, {known}, not {unknown}")
+
+    def is_curve(mode: Mode) -> bool:
+        return scale_of(mode) is not None and not any(name in mode.coords for name in by or ())
+
+    rows: list[_Row] = []
+    for are_curves, run in groupby(modes, is_curve):
+        if are_curves:
+            rows += _curve_rows(model, [*run], shown)
+        else:
+            rows += [row for mode in run for row in _other_rows(model, mode, shown, by)]
+    heights, panels = [row.height for row in rows], sum(len(row.panels) for row in rows)
+    width = min(_WIDTH, 2.5 + 2.5 * max(row.across for row in rows))
+    canvas = Canvas(ax, (width, sum(heights) + 0.3 + 0.15 * len(rows)), panels)
+    # What is around the panels takes about the same height in every row.
+    grid = canvas.area.subgridspec(
+        len(rows), 1, height_ratios=[h - 0.65 for h in heights], hspace=0.04
+    )
+    for number, row in enumerate(rows):
+        places = grid[number].subgridspec(1, row.across)
+        for place, draw in enumerate(row.panels):
+            draw(canvas.panel(places[place]))
+    return canvas.finished(_title(model, count, len(shown)))
+
+
+def factors(
+    model: Any,
+    *,
+    modes: Any = None,
+    components: Any = None,
+    by: Any = None,
+    ax: Any = None,
+) -> Figure:
+    """Draw a model's components, with each mode as what it is.
+
+    - Times, wavelengths and doses get curves over each other, on a logarithmic axis if they span
+      decades. A mode counts as such by its name, its labels, or the smoothness of its loadings.
+    - Up to 40 other slices get a labelled bar each.
+    - More, such as genes, get a point each, in order of loading, with names on the largest.
+    - Samples are put in groups by a coordinate, such as their status.
 
     Parameters
     ----------
     model : CPModel, TuckerModel, Consensus, GenePrograms, NMF or SemiSupervisedNMF
         A fitted model. An NMF has only the features' mode. A mode that Tucker left
         uncompressed is omitted.
+    modes : int, str or sequence of them, default=None
+        The modes to draw, by number or name. None draws all.
+    components : int or sequence of int, default=None
+        The components to draw. None draws up to ten: the largest of CP, and otherwise the first.
+    by : str, sequence of str, or False, default=None
+        A coordinate to draw its mode's slices against: in groups, or along an axis if it has many
+        numbers. None takes a mode's first coordinate of up to 12 groups, and False none.
+    ax : matplotlib Axes, sequence of them, Figure or SubFigure, default=None
+        Where to draw. One axes is divided if there are several panels. None makes a figure.
 
     Returns
     -------
     figure : matplotlib.figure.Figure
-        Its axes are in rows, one for each component. Write it with `savefig`.
+        It has an axes for each mode with curves, and one for each component of any other mode.
+        Write it with `savefig`.
 
     See Also
     --------
@@ -40,85 +199,13 @@ def factors(model: Any) -> Figure:
     Examples
     --------
     >>> import numpy as np
+    >>> import xarray as xr
     >>> import warpfit as wf
-    >>> x = np.einsum("ir,jr,kr->ijk", *np.random.default_rng(0).normal(size=(3, 10, 2)))
-    >>> figure = wf.plot.factors(wf.cp(x, 2, random_state=0))
-    >>> [axes.get_xlabel() for axes in figure.axes[-3:]]
-    ['mode 0', 'mode 1', 'mode 2']
+    >>> x = np.einsum("ir,jr,kr->ijk", *np.random.default_rng(0).normal(size=(3, 4, 2)))
+    >>> x = xr.DataArray(x, {"dose": [0.1, 1, 10, 100]}, ["donor", "gene", "dose"])
+    >>> figure = wf.plot.factors(wf.cp(x, 2, random_state=0), modes="dose")
+    >>> [(axes.get_xlabel(), axes.get_xscale()) for axes in figure.axes]
+    [('dose', 'log')]
     >>> figure.savefig("factors.png")
     """
-    return draw_factors(model, modes_of(model))
-
-
-def draw_factors(model: Any, modes: list[Mode]) -> Figure:
-    count = max(mode.loadings.shape[1] for mode in modes)
-    shown, title = np.arange(min(count, _MOST_COMPONENTS)), f"NMF of rank {count}"
-    captions = [*map(str, shown)]
-    if isinstance(model, (CPModel, TuckerModel)):
-        kind = type(model).__name__.removesuffix("Model")
-        title = f"{kind} of rank {model.rank}, relative error {model.rel_error:.4g}"
-    if is_cp := isinstance(model, CPModel):
-        weights = to_numpy(model.weights)
-        shown = np.argsort(-weights, kind="stable")[:_MOST_COMPONENTS]
-        captions = [f"{i}: {weights[i]:.3g}" for i in shown]
-    margin = 1.4 if all(mode.labels is None for mode in modes) else 2.4
-    size = max(3.4 * len(modes) + 0.6, 6), 0.9 * len(shown) + margin
-    figure = Figure(figsize=size, layout="constrained")
-    grid = figure.subplots(len(shown), len(modes), sharex="col", sharey="col", squeeze=False)
-    for column, mode in zip(grid.T, modes, strict=True):
-        _draw_mode(column, mode, shown[: mode.loadings.shape[1]])
-    for row, caption in enumerate(captions):
-        grid[row, 0].set_ylabel(caption)
-    which = "largest" if title.startswith(("CP", "Tucker")) else "first"
-    figure.suptitle(title + f", the {len(shown)} {which} components" * (len(shown) < count))
-    figure.supylabel("component: weight" if is_cp else "component", fontsize="medium")
-    return figure
-
-
-def _draw_mode(column: np.ndarray, mode: Mode, shown: np.ndarray) -> None:
-    """Labels that are numbers or times get lines. Names have no order, so they get bars."""
-    labels, size = _as_numbers(mode.labels), len(mode.loadings)
-    positions = _label_axis(column[-1], labels, size)
-    named = labels is not None and labels.dtype.kind in "OU"
-    ascending = np.argsort(positions, kind="stable")
-    for row, (axes, component) in enumerate(zip(column, shown, strict=False)):
-        axes.axhline(0, color="0.8", linewidth=0.6)
-        values = mode.loadings[ascending, component]
-        if named and size <= _MOST_BARS:
-            axes.bar(positions, values, color=f"C{row}")
-        else:
-            axes.plot(positions[ascending], values, f"C{row}{'.' * (size <= 40)}-", lw=0.9)
-        axes.spines[["top", "right"]].set_visible(False)
-    for axes in column[len(shown) :]:  # a lower rank leaves these empty
-        axes.spines[["top", "right", "left"]].set_visible(False)
-        axes.yaxis.set_visible(False)
-    column[-1].set_xlabel(mode.title[: 2 * _LONGEST_TICK], parse_math=False)
-
-
-def _as_numbers(labels: Any) -> np.ndarray | None:
-    """Parse labels such as wavelengths, which a table gives as text. Codes like 007 stay text."""
-    if labels is None or (labels := np.asarray(labels)).dtype.kind != "U":
-        return labels
-    try:
-        numbers = labels.astype(float)
-    except ValueError:
-        return labels
-    padded = any(label[:1] == "0" and label[1:2].isdigit() for label in labels)
-    return numbers if np.isfinite(numbers).all() and not padded else labels
-
-
-def _label_axis(axes: Axes, labels: np.ndarray | None, size: int) -> np.ndarray:
-    """The x of each entry. Numeric labels are the x themselves, and others become ticks."""
-    if labels is not None and labels.dtype.kind in "iuf":
-        return labels
-    positions = np.arange(size)
-    if labels is not None:
-        ticks = positions[:: math.ceil(size / _MOST_TICKS)]
-        text = labels[ticks]
-        if text.dtype.kind == "M":
-            text = np.datetime_as_string(text, unit="auto")
-        elif text.dtype.kind == "m":
-            text = text.astype("timedelta64[us]").astype(object)
-        short = [s[: _LONGEST_TICK - 1] + "…" if s[_LONGEST_TICK:] else s for s in map(str, text)]
-        axes.set_xticks(ticks, short, rotation=90, parse_math=False)
-    return positions
+    return draw_factors(model, chosen_modes(modes_of(model), modes), components, by, ax)

@@ -5,41 +5,36 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 from scipy.cluster.hierarchy import leaves_list, linkage
 from scipy.spatial.distance import squareform
 
 from warpfit.analysis.programs.result import GenePrograms
 from warpfit.analysis.programs.starts import STABLE, pool_of
+from warpfit.plot._canvas import BLUE, RED, Canvas, text_of, whole_numbers
 
 _MOST_GROUPS = 60
 _MOST_WRITTEN = 240  # squares of the heat map that have their number in them
-_LONGEST_LABEL = 28
 _MARKERS = 3
 
 
-def _short(text: Any) -> str:
-    return name[: _LONGEST_LABEL - 1] + "…" if (name := str(text))[_LONGEST_LABEL:] else name
-
-
-def draw_choice(result: GenePrograms) -> Figure:
-    figure, table = Figure(figsize=(8, 3.4), layout="constrained"), result.table
+def draw_choice(result: GenePrograms, ax: Any) -> Figure:
+    canvas, table = Canvas(ax, (8, 3.4), 2), result.table
     doubtful = table[table["doubtful"] > 0]
-    panels = figure.subplots(1, 2)
+    panels = canvas.panels(2)
     for axes, name in zip(panels, ("stability", "error"), strict=True):
-        axes.plot(table[name], "o-")
-        axes.plot(doubtful[name], "C0o", mfc="white", label="a programme rests on a few cells")
-        axes.axvline(result.recommended, color="C1", alpha=0.3, linewidth=8, zorder=0)
+        axes.plot(table[name], "o-", color=BLUE)
+        axes.plot(
+            doubtful[name], "o", color=BLUE, mfc="white", label="a programme rests on a few cells"
+        )
+        axes.axvline(result.recommended, color=RED, alpha=0.3, linewidth=8, zorder=0)
         axes.set(xlabel="k, the number of programmes")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        axes.spines[["top", "right"]].set_visible(False)
+        whole_numbers(axes.xaxis)
     panels[0].axhline(STABLE, color="0.6", linestyle=":")
     panels[0].set_ylabel("stability across starts")
     panels[1].set_ylabel("relative error")
     if len(doubtful):
-        figure.legend(handles=panels[0].lines[1:2], loc="outside lower center", frameon=False)
-    figure.suptitle(f"k = {result.recommended} is recommended")
-    return figure
+        panels[1].legend(frameon=False, fontsize="small", loc="upper right")
+    return canvas.finished(f"k = {result.recommended} is recommended")
 
 
 def _alike_together(distances: np.ndarray, members: np.ndarray) -> np.ndarray:
@@ -49,7 +44,7 @@ def _alike_together(distances: np.ndarray, members: np.ndarray) -> np.ndarray:
     return members[leaves_list(linkage(within, "average"))]
 
 
-def draw_clusters(result: GenePrograms) -> Figure:
+def draw_clusters(result: GenePrograms, ax: Any) -> Figure:
     pool, count = pool_of(result._starts.components[result.n_components]), result.n_components
     groups = [np.flatnonzero(result._labels == label) for label in (*range(count), -1)]
     order = np.concatenate([_alike_together(pool.distances, members) for members in groups])
@@ -57,21 +52,19 @@ def draw_clusters(result: GenePrograms) -> Figure:
     names = np.array([*map(str, range(count)), "dropped"])[sizes > 0]
     middles = (sizes.cumsum() - sizes / 2 - 0.5)[sizes > 0]
 
-    figure = Figure(figsize=(10, 5.4), layout="constrained")
-    heat, spread = figure.subplots(1, 2, width_ratios=[5, 3])
+    canvas = Canvas(ax, (10, 5.4), 2)
+    heat, spread = canvas.panels(2, width_ratios=[5, 3])
     image = heat.imshow(pool.distances[np.ix_(order, order)], "viridis", vmin=0, vmax=2**0.5)
     heat.set_xticks(middles, np.where(names == "dropped", "", names), fontsize="small")
     heat.set_yticks(middles, names, fontsize="small")
     heat.set(xlabel="components of all starts, by programme")
-    figure.colorbar(image, ax=heat, label="distance", shrink=0.8)
-    spread.hist(pool.isolation, 40, range=(0, max(pool.isolation.max(initial=0), 0.6)))
-    spread.axvline(min(result.density_threshold, 2**0.5), color="C1", linestyle="--")
+    canvas.figure.colorbar(image, ax=heat, label="distance", shrink=0.8)
+    spread.hist(pool.isolation, 40, range=(0, max(pool.isolation.max(initial=0), 0.6)), color=BLUE)
+    spread.axvline(min(result.density_threshold, 2**0.5), color=RED, linestyle="--")
     spread.set(xlabel="mean distance to the nearest neighbours", ylabel="components")
     spread.set_title(f"density threshold {result.density_threshold:g}", fontsize="medium")
-    spread.spines[["top", "right"]].set_visible(False)
     dropped = f"{sizes[-1]} of {sizes.sum()} components are dropped"
-    figure.suptitle(f"Consensus of {count} programmes: {dropped}")
-    return figure
+    return canvas.finished(f"Consensus of {count} programmes: {dropped}")
 
 
 def _with_none(groups: pd.Categorical) -> pd.Categorical:
@@ -96,7 +89,7 @@ def groups_of(groups: Any, cells: pd.Index) -> pd.Categorical:
     return _with_none(found)
 
 
-def usages(result: GenePrograms, groups: Any = None) -> Figure:
+def usages(result: GenePrograms, groups: Any = None, *, ax: Any = None) -> Figure:
     """Draw the mean usage of each gene programme in each group of cells.
 
     Each programme is labelled with its three top genes, and each group with its number of cells.
@@ -108,6 +101,8 @@ def usages(result: GenePrograms, groups: Any = None) -> Figure:
     groups : pandas.Series or sequence of shape (n_cells,), default=None
         Each cell's group, such as `adata.obs["cell_type"]`; at most 60 groups. A Series is matched
         by the cells' names. None groups the cells by their most used programme.
+    ax : matplotlib Axes, Figure or SubFigure, default=None
+        Where to draw. None makes a figure.
 
     Returns
     -------
@@ -142,18 +137,18 @@ def usages(result: GenePrograms, groups: Any = None) -> Figure:
         found = groups_of(groups, shares.index)
     grouped = shares.groupby(found, observed=True)
     means, tops = grouped.mean().T, result.top_genes(_MARKERS)
-    rows = [f"{n}: {_short(', '.join(map(str, tops[name])))}" for n, name in enumerate(tops)]
-    columns = [f"{_short(name)} ({size:,})" for name, size in grouped.size().items()]
+    rows = [f"{n}: {text_of(', '.join(map(str, tops[name])))}" for n, name in enumerate(tops)]
+    columns = [f"{text_of(name)} ({size:,})" for name, size in grouped.size().items()]
 
     size = 4.6 + 0.55 * max(len(columns), 3), 1.9 + 0.32 * len(rows)
-    figure = Figure(figsize=(min(size[0], 20), min(size[1], 20)), layout="constrained")
-    axes, peak = figure.subplots(), means.to_numpy().max()
+    canvas = Canvas(ax, (min(size[0], 20), min(size[1], 20)), 1)
+    (axes,), peak = canvas.panels(1), means.to_numpy().max()
     image = axes.imshow(means, "Blues", aspect="auto", vmin=0, vmax=peak)
-    axes.set_yticks(range(len(rows)), rows, parse_math=False)
-    axes.set_xticks(range(len(columns)), columns, rotation=35, ha="right", parse_math=False)
-    axes.set_xlabel(f"{_short(title)} (cells)", parse_math=False)
+    axes.set_yticks(range(len(rows)), rows)
+    axes.set_xticks(range(len(columns)), columns, rotation=35, ha="right")
+    axes.set_xlabel(f"{text_of(title)} (cells)")
     for (row, column), mean in np.ndenumerate(means) if means.size <= _MOST_WRITTEN else ():
         colour = "white" if mean > 0.6 * peak else "black"
         axes.text(column, row, f"{mean:.2f}", ha="center", va="center", color=colour, size="small")
-    figure.colorbar(image, label="mean usage")
-    return figure
+    canvas.figure.colorbar(image, ax=axes, label="mean usage")
+    return canvas.finished()

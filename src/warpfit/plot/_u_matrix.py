@@ -1,12 +1,15 @@
+from typing import Any
+
 import numpy as np
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from scipy.spatial import KDTree
 
 from warpfit.estimators.som import SOM
+from warpfit.plot._canvas import Canvas
 
 
-def u_matrix(model: SOM) -> Figure:
+def u_matrix(model: SOM, *, ax: Any = None) -> Figure:
     """Draw the U-matrix of a self-organising map.
 
     Each unit is a square or a hexagon, shaded by the mean distance from its weights to those
@@ -17,6 +20,8 @@ def u_matrix(model: SOM) -> Figure:
     ----------
     model : SOM
         A fitted map.
+    ax : matplotlib Axes, Figure or SubFigure, default=None
+        Where to draw. None makes a figure.
 
     Returns
     -------
@@ -58,8 +63,10 @@ def u_matrix(model: SOM) -> Figure:
     cells = PolyCollection([*(places[:, None, ::-1] + corners)], cmap="bone_r", edgecolors="face")
     cells.set_array(totals / np.maximum(counts, 1))
 
-    figure = Figure(figsize=(6.4, 5.2), layout="compressed")
-    axes = figure.subplots()
+    canvas = Canvas(
+        Figure(figsize=(6.4, 5.2), layout="compressed").subplots() if ax is None else ax, (0, 0), 1
+    )
+    (axes,) = canvas.panels(1)
     axes.add_collection(cells)
     axes.autoscale(tight=True)
     axes.invert_yaxis()
@@ -67,5 +74,5 @@ def u_matrix(model: SOM) -> Figure:
     rows, columns = (np.arange(0, side, -(-side // 10)) for side in (grid.rows, grid.columns))
     axes.set_xticks(columns)
     axes.set_yticks(places[rows * grid.columns, 0], rows)
-    figure.colorbar(cells, label="mean distance to neighbours")
-    return figure
+    canvas.figure.colorbar(cells, ax=axes, label="mean distance to neighbours")
+    return canvas.finished()

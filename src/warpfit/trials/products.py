@@ -101,7 +101,8 @@ def try_gram(draw: Draw) -> list[Tensor]:
 
 def try_residual(draw: Draw) -> list[Tensor]:
     x, weights = draw.normal(20, 30, 40), draw.positive(5).double()
-    return [residual.residual(x, weights, [draw.normal(5, size) for size in x.shape])]
+    factors = [draw.normal(5, size) for size in x.shape]
+    return [residual.residual(x, weights, factors, None, axis) for axis in (None, 2)]
 
 
 def try_tensor_stats(draw: Draw) -> list[Tensor]:

@@ -1,5 +1,7 @@
 """`cp` and `tucker`."""
 
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Annotated, Any
@@ -18,6 +20,8 @@ _FIT_OPTIONS = (
     *("nonnegative", "center", "scale", "max_iter", "tol"),
     *("dtype", "precision", "max_memory", "checkpoint"),
 )
+_NOT_FOR_HALVES = {"rank", "n_folds", "hold_out", "init", "checkpoint"}
+_STARTS_A_HALF = 10
 
 
 def _mode(text: str | None, data: "Labelled", option: str) -> int | None:
@@ -32,7 +36,7 @@ def _mode(text: str | None, data: "Labelled", option: str) -> int | None:
 def fit_decomposition(
     source: str, data: "Labelled", method: str, warned: list[str], **arguments: Any
 ) -> "FitResult":
-    """`method` is "cp" or "tucker". For a range of CP ranks, `select_rank` chooses one."""
+    """`method` is "cp" or "tucker". For a range of ranks, `select_rank` chooses one."""
     from warpfit.analysis.modes import modes_of
     from warpfit.cli.result import FitResult
     from warpfit.runtime.device import noting_devices
@@ -40,7 +44,7 @@ def fit_decomposition(
     choice, rank = None, arguments.pop("rank", None)
     for name in arguments.keys() & {"center", "scale"}:
         arguments[name] = _mode(arguments[name], data, f"--{name}")
-    fit = wf.select_rank if isinstance(rank, range) else getattr(wf, method)
+    fit = partial(wf.select_rank, model=method) if isinstance(rank, range) else getattr(wf, method)
     began = perf_counter()
     with noting_devices() as devices:
         model: Any = fit(data, rank, **arguments)
@@ -52,6 +56,8 @@ def fit_decomposition(
     fields = {"kind": kind, "rank": model.rank, "shape": model.shape, "modes": data.names}
     fields |= {name: getattr(model, name) for name in ("rel_error", "n_iter", "converged")}
     fields |= {"dtype": str(dtype), "device": str(device), "seconds": seconds}
+    fields |= {name: getattr(model, name) for name in ("explained_variance", "component_variance")}
+    fields["seed"] = arguments.get("random_state")
     steps = [
         f"{verb} by {data.names[mode] or f'mode {mode}'}"
         for verb, name in [("centred", "center"), ("scaled", "scale")]
@@ -68,7 +74,22 @@ def fit_decomposition(
         fields["ridge"] = model.ridge
         summary.append(f"a ridge of {model.ridge:.2g} keeps it from growing in the missing cells")
     components = {"weight": model.weights, "recurrence": model.recurrence} if kind == "CP" else {}
-    return FitResult(source, model, modes_of(model), fields, summary, components, warned, choice)
+    result = FitResult(source, model, modes_of(model), fields, summary, components, warned, choice)
+    result.data, result.mask = data, arguments.get("mask")
+    result.placement = {"device": device, "max_memory": arguments.get("max_memory")}
+    return result
+
+
+def _split_in_half(result: "FitResult", arguments: dict[str, Any]) -> None:
+    """With the fit's own `arguments`."""
+    own = {name: arguments[name] for name in arguments.keys() - _NOT_FOR_HALVES}
+    for name in own.keys() & {"center", "scale"}:
+        own[name] = _mode(own[name], result.data, f"--{name}")
+    own["n_init"] = max(own.get("n_init", 1), _STARTS_A_HALF)
+    result.halves = wf.split_half(result.data, result.model.rank, mode=result.samples.number, **own)
+    result.summary.append(
+        f"two halves along {result.samples.title} match at {result.halves.score:.4f}"
+    )
 
 
 def _run(method: str, given: dict[str, Any], **own: Any) -> None:
@@ -77,9 +98,14 @@ def _run(method: str, given: dict[str, Any], **own: Any) -> None:
     from warpfit.cli.outputs import Outputs, recording_warnings
     from warpfit.cli.processes import join_processes, resume_note
     from warpfit.io.arrays import read_labelled
+    from warpfit.runtime.warning import warn
 
     files, init, reading = given["files"], given["init"], reading_options(given)
-    outputs = Outputs(*(given[name] for name in _OUTPUT_OPTIONS))
+    if isinstance(own["rank"], range) and init is not None:
+        raise ValueError("each rank of a range has its own starts, so leave out --init")
+    if isinstance(own["rank"], range) and given["checkpoint"]:
+        raise ValueError("--checkpoint is for one rank, not for a range")
+    outputs = replace(Outputs(*(given[name] for name in _OUTPUT_OPTIONS)), given=given)
     mask_file = None if given["mask"] in (None, "stored") else Path(given["mask"])
     with join_processes(given["device"]) as processes, recording_warnings() as warned:
         with processes.group.sharing_errors():
@@ -92,6 +118,9 @@ def _run(method: str, given: dict[str, Any], **own: Any) -> None:
             data = read_labelled(files, reading, lazy=True)
             mask = given["mask"] if mask_file is None else read_mask(mask_file, reading)
             outputs.check_labels(data.labels)
+            sample_mode = _mode(given["samples"], data, "--samples")
+            if given.get("split_half") and processes.is_distributed:
+                raise ValueError("--split-half cannot take sharded data. Run it without torchrun")
             data = processes.local_shard(data, given["max_memory"])
         arguments = options.without_none(
             **{name: given[name] for name in _FIT_OPTIONS},
@@ -99,13 +128,21 @@ def _run(method: str, given: dict[str, Any], **own: Any) -> None:
             mask=mask,
             init=init,
             device=processes.device,
-            random_state=given["seed"],
+            random_state=processes.seed_for(given["seed"], given["checkpoint"]),
             progress=False if outputs.quiet else None,
         )
         resumed = resume_note(given["checkpoint"])
         source = files[0].name + f" and {len(files) - 1} more" * (len(files) > 1)
         result = fit_decomposition(source, data, method, warned, **arguments)
         result.summary.extend(resumed)
+        result.sample_mode = sample_mode
+        if given.get("split_half"):
+            try:
+                _split_in_half(result, arguments)
+            except (MemoryError, ValueError) as error:  # which must not cost the fit
+                warn(f"the data was not split in half: {error}")
+        if outputs.report and processes.is_distributed:
+            _ = result.diagnosis
     if not processes.group.rank:
         outputs.write(result)
 
@@ -129,6 +166,11 @@ def cp(
     nonnegative: options.Nonnegative = False,
     n_init: Annotated[int | None, Option(min=1, help="Starts: 1, or 10 for a range.")] = None,
     n_folds: options.Folds = 3,
+    hold_out: Annotated[str, Option(help="For a range of ranks: auto, cells or fibers.")] = "auto",
+    samples: options.Samples = None,
+    split_half: Annotated[
+        bool, Option("--split-half", help="Also fit two halves of the samples, and match them.")
+    ] = False,
     ridge: Annotated[float, Option(help="A penalty on the squared weights.")] = 0,
     init: options.Init = None,
     max_iter: options.MaxIter = 1000,
@@ -142,29 +184,26 @@ def cp(
     quiet: options.Quiet = False,
 ) -> None:
     """Fit a CP decomposition to the tensor in FILE."""
-    is_range = isinstance(ranks := options.rank_or_range(rank), range)
-    if is_range and init is not None:
-        raise ValueError("a range of ranks starts at random, so leave out --init")
-    if is_range and checkpoint:
-        raise ValueError("--checkpoint is for one rank, not for a range")
-    folds = n_folds if is_range else None
-    _run("cp", locals(), rank=ranks, n_init=n_init, ridge=ridge, n_folds=folds)
+    given, ranks = options.given_to(cp, locals()), options.rank_or_range(rank)
+    folds = {"n_folds": n_folds, "hold_out": hold_out} if isinstance(ranks, range) else {}
+    _run("cp", given, rank=ranks, n_init=n_init, ridge=ridge, **folds)
 
 
-def _ranks(text: str) -> int | list[int | None]:
+def _ranks(text: str) -> int | range | list[int | None]:
+    if ":" in text:
+        return options.rank_or_range(text)
     try:
         ranks = [None if word.strip().lower() == "none" else int(word) for word in text.split(",")]
     except ValueError:
-        raise ValueError(
-            f"--rank must be like 10 or 20,20,none, not {text!r}. To choose it, give --rel-error"
-        ) from None
+        raise ValueError(f"--rank must be like 10, 20,20,none or 1:8, not {text!r}") from None
     return ranks if ranks[1:] or ranks[0] is None else ranks[0]
 
 
 def tucker(
     files: options.Files,
     rank: Annotated[
-        str | None, Option("--rank", "-r", help="One rank, or one for each mode: 20,20,none.")
+        str | None,
+        Option("--rank", "-r", help="One rank, one for each mode (20,20,none), or a range: 1:8."),
     ] = None,
     rel_error: Annotated[float | None, Option(help="Choose ranks that keep this error.")] = None,
     output: options.Output = None,
@@ -181,6 +220,7 @@ def tucker(
     scale: options.Scale = None,
     mask: options.Mask = None,
     nonnegative: options.Nonnegative = False,
+    samples: options.Samples = None,
     init: options.Init = None,
     max_iter: options.MaxIter = 1000,
     tol: options.Tol = 1e-6,
@@ -195,4 +235,5 @@ def tucker(
     """Fit a Tucker decomposition to the tensor in FILE."""
     if (rank is None) == (rel_error is None):
         raise ValueError("give either --rank or --rel-error")
-    _run("tucker", locals(), rank=None if rank is None else _ranks(rank), rel_error=rel_error)
+    given = options.given_to(tucker, locals())
+    _run("tucker", given, rank=None if rank is None else _ranks(rank), rel_error=rel_error)

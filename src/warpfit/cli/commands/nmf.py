@@ -56,8 +56,8 @@ def _fit(
 ) -> "FitResult":
     import numpy as np
 
-    from warpfit.analysis.modes import Mode
     from warpfit.cli.result import FitResult
+    from warpfit.decomposition.mode import Mode
     from warpfit.runtime.device import noting_devices
 
     shape, began = data.values.shape, perf_counter()
@@ -83,6 +83,7 @@ def _fit(
         fields |= {"reconstruction_error": error, "n_iter": n_iter}
         outcome = f"reconstruction error {error:.6g} after {n_iter} iterations"
     fields |= {"dtype": str(w.dtype), "device": str(devices[0]), "seconds": seconds}
+    fields["seed"] = given["random_state"]
     heading = (
         f"{kind} of rank {rank} of {shape[0]} samples x {shape[1]} features, {w.dtype} on "
         f"{devices[0]}, in {seconds:.2f} s"
@@ -90,8 +91,11 @@ def _fit(
     modes = []
     for m, (default, factor) in enumerate([("sample", w), ("feature", h.T)]):
         name = default if data.names[m] in (None, "row", "column") else data.names[m]
-        modes.append(Mode(m, name, data.labels[m], factor))
-    return FitResult(source, model, modes, fields, [heading, outcome], columns, warned)
+        modes.append(Mode(m, name, data.labels[m], factor, data.coords[m] if data.coords else {}))
+    result = FitResult(source, model, modes, fields, [heading, outcome], columns, warned, data=data)
+    result.sample_mode = 0
+    result.placement = {"device": devices[0], "max_memory": given["max_memory"]}
+    return result
 
 
 def nmf(
@@ -145,9 +149,9 @@ def nmf(
     from warpfit.data.storage.files import replacing
     from warpfit.estimators.nmf.options import INITS, beta_of
 
-    reading = reading_options(locals())
+    reading = reading_options(given := options.given_to(nmf, locals()))
     ranks, others = options.rank_or_range(rank), (usages,) if usages else ()
-    outputs = Outputs(output, export, report, as_json, quiet, checkpoint)
+    outputs = Outputs(output, export, report, as_json, quiet, checkpoint, given=given)
     if usages and usages.suffix.lower() != ".npy":
         raise ValueError(f"--usages writes a NumPy file. Use {usages.with_suffix('.npy')}")
     own = options.without_none(
@@ -166,7 +170,6 @@ def nmf(
         own.setdefault("solver", "mu")
     own |= options.without_none(beta_loss=loss, max_iter=max_iter, tol=tol, n_init=n_init)
     shared: dict[str, Any] = {
-        "random_state": seed,
         "device": device,
         "dtype": dtype,
         "precision": precision,
@@ -179,7 +182,7 @@ def nmf(
                 outputs.check(file, others=others)
             data = processes.local_shard(read_matrix(file, reading, transpose), max_memory)
             outputs.check_labels(data.labels if consensus else data.labels[1:])
-        choice = None
+        choice, shared["random_state"] = None, processes.seed_for(seed, checkpoint)
         if isinstance(ranks, range):
             _check_final_fit(data, ranks, consensus, **own, **shared)
             shown = False if quiet else None
@@ -191,6 +194,8 @@ def nmf(
         result = _fit(file.name, data, ranks, consensus, warned, quiet, **own, **shared)
         result.choice = choice
         result.summary.extend(resumed)
+        if report and processes.is_distributed:
+            _ = result.diagnosis
 
     def write_usages(path: Path) -> None:
         with replacing(path) as written:

@@ -93,6 +93,7 @@ def programs(
     from warpfit.data.inputs.shards import Replicated
     from warpfit.runtime.device import noting_devices
 
+    given = options.given_to(programs, locals())
     if layer and key:
         raise ValueError("give --layer or --key, not both")
     key = f"layers/{layer}" if layer else key
@@ -107,7 +108,9 @@ def programs(
         random_state=seed,
     )
     threshold = options.without_none(density_threshold=density_threshold)
-    outputs = Outputs(output, export, report, as_json, quiet, exported=single_cell.EXPORTED)
+    outputs = Outputs(
+        output, export, report, as_json, quiet, exported=single_cell.EXPORTED, given=given
+    )
     saved = _saved_result(file, ranks, counts, fitting)
     source, others = counts if saved else file, (annotate,) if annotate else ()
     if by and not report:
@@ -132,6 +135,7 @@ def programs(
         with noting_devices() as devices:
             if saved is None:
                 fitting |= {"device": processes.device, "max_memory": max_memory} | threshold
+                fitting["random_state"] = processes.seed_for(seed)
                 shared, shown = Replicated(data, processes.group), False if quiet else None
                 model = wf.gene_programs(shared, ranks, progress=shown, **fitting)
             else:
@@ -142,5 +146,6 @@ def programs(
         seconds = perf_counter() - began
     if not processes.group.rank:
         result = single_cell.ProgramsResult.of(file.name, model, groups, warned, seconds, devices)
+        result.fields["seed"] = fitting.get("random_state")
         write = partial(single_cell.write_annotated, source=source or file, data=data, model=model)
         outputs.write(result, dict.fromkeys(others, write))

@@ -2,24 +2,33 @@
 
 import base64
 import io
+import math
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 
-from warpfit import __version__, plot
+from warpfit import plot
 from warpfit.analysis.carriers import rest_on_few
-from warpfit.analysis.modes import Mode
+from warpfit.analysis.diagnostics import data_of
+from warpfit.analysis.mode_kinds import are_features, grouping_of, scale_of
+from warpfit.cli.report.findings import checks_of, described
+from warpfit.cli.report.provenance import provenance_of
 from warpfit.cli.result import FitResult
 from warpfit.cli.single_cell import ProgramsResult
+from warpfit.data.inputs.shards import is_sharded
 from warpfit.data.storage.files import replacing
+from warpfit.decomposition.mode import Mode
+from warpfit.plot._canvas import colour_of
 from warpfit.plot._factors import draw_factors
+from warpfit.plot._slices import MOST_CELLS, draw_residuals
 from warpfit.runtime.warning import keeping_filters
 
 _TOP_ENTRIES, _TOP_GENES = 8, 15
-_MOST_COMPONENTS = 50
+_MOST_COMPONENTS, _MOST_OUTLIERS, _FEW = 50, 20, 12
 _DPI = 144
 
 
@@ -32,8 +41,6 @@ def _embedded_png(figure: Figure) -> dict[str, Any]:
 
 def _top_entries(mode: Mode, component: int) -> list[tuple[str, float, float]]:
     """Each entry's label, loading, and magnitude relative to the largest."""
-    if component >= mode.loadings.shape[1]:
-        return []
     values, entries = mode.loadings[:, component], mode.entries
     order = np.argsort(-abs(values), kind="stable")[:_TOP_ENTRIES]
     return [
@@ -42,29 +49,97 @@ def _top_entries(mode: Mode, component: int) -> list[tuple[str, float, float]]:
 
 
 def _number(value: Any) -> str:
-    return "–" if value != value else f"{value:.4g}" if isinstance(value, float) else str(value)
+    if not isinstance(value, float):
+        return str(value)
+    return "–" if value != value else f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
-def _of_fit(result: FitResult) -> dict[str, Any]:
-    model, choice = result.model, result.choice
-    count = max(mode.loadings.shape[1] for mode in result.modes)
-    # Positions say little, so modes without labels are listed only if no mode has any.
-    listed = [mode for mode in result.modes if mode.labels is not None] or result.modes
-    about = result.components.drop(columns="component").to_dict("index")
-    components = [
+def _percent(share: float) -> str:
+    """With enough digits to tell it from 100."""
+    return f"{100 * share:.{int(np.clip(1 - np.log10(max(1 - share, 1e-9)) + 1, 3, 7))}g} %"
+
+
+def _rank_rows(table: pd.DataFrame) -> list[dict[str, Any]]:
+    spelt = table.rename(columns=lambda name: name.replace("held_", "held-").replace("_", " "))
+    return [*spelt.reset_index().to_dict("records")]
+
+
+def _components(result: FitResult, count: int) -> list[dict[str, Any]]:
+    about = result.components.drop(columns="component")
+    if result.fields["kind"] == "CP":
+        about.insert(0, "variance", [*map(_percent, result.model.component_variance)])
+    return [
         {
-            "about": about.get(k, {}),
-            "tops": [(mode.title, _top_entries(mode, k)) for mode in listed],
+            "about": about.to_dict("index").get(k, {}),
+            "words": [described(mode, k) for mode in result.modes],
+            "colour": colour_of(k),
         }
         for k in range(min(count, _MOST_COMPONENTS))
     ]
+
+
+def _lead(result: FitResult, missing: float) -> str:
+    fields, model, table = result.fields, result.decomposition, result.diagnosis
+    explained = table.attrs["explained_variance"]
+    sizes = " × ".join(f"{size:,}" for size in model.shape)
+    if all(model.mode_names):
+        sizes += f" ({' × '.join(map(str, model.mode_names))})"
+    steps = [
+        word
+        for word, part in [("centred", model.center), ("scaled", model.scale)]
+        if part is not None
+    ]
+    data = " and ".join(steps) + " " * bool(steps) + "data"
+    kind = "Non-negative " * bool(model.nonnegative) + fields["kind"]
+    found = f"{kind} of rank {fields['rank']} explains {_percent(explained)} of the {data}"
+    holes = f", with {_percent(missing)} of the cells missing" * bool(missing)
+    return f"{found}'s sum of squares. The data is {sizes}{holes}."
+
+
+def _residuals_picture(result: FitResult) -> Any:
+    model, table, mode = result.decomposition, result.diagnosis, result.samples.number
+    if is_sharded(result.data.values) or math.prod(model.shape) > MOST_CELLS * model.shape[mode]:
+        return None
+    worst = int(table["residual"].fillna(0).argmax())
+    return _embedded_png(
+        draw_residuals(model, data_of(model, result.data, result.mask), mode, worst)
+    )
+
+
+def _of_fit(result: FitResult) -> dict[str, Any]:
+    model, choice, table = result.model, result.choice, result.diagnosis
+    count = max(mode.loadings.shape[1] for mode in result.modes)
+    missing = 1 - table["observed"].sum() / math.prod(result.decomposition.shape)
+    # Curves have peaks, positions say little, and the figure has all of a short mode.
+    listed = [m for m in result.modes if m.labels is not None and scale_of(m) is None]
+    listed = [
+        m
+        for m in listed
+        if are_features(m) or (len(m.loadings) > _FEW and m.number != result.samples.number)
+    ]
+    flagged = table[table["outlier"]].drop(columns="outlier").nlargest(_MOST_OUTLIERS, "residual")
     return {
-        "components": components,
+        "lead": _lead(result, missing),
+        "checks": checks_of(result),
+        "components": _components(result, count),
         "count": count,
-        "ranks": choice and choice.table.reset_index().to_dict("records"),
+        "missing": missing,
+        "tops": [
+            (
+                m.title,
+                {k: _top_entries(m, k) for k in range(min(m.loadings.shape[1], _MOST_COMPONENTS))},
+            )
+            for m in listed
+        ],
+        "outliers": flagged.reset_index(allow_duplicates=True).to_dict("records"),
+        "ranks": choice and _rank_rows(choice.table),
         "rank_picture": choice and _embedded_png(plot.rank_choice(choice)),
         "factors_picture": _embedded_png(draw_factors(model, result.modes)),
+        "core_picture": hasattr(model, "core") and _embedded_png(plot.core(model)),
         "consensus_picture": hasattr(model, "stability") and _embedded_png(plot.consensus(model)),
+        "outliers_picture": _embedded_png(plot.outliers(table, by=grouping_of(result.samples))),
+        "residuals_picture": _residuals_picture(result),
+        "halves_picture": result.halves and _embedded_png(plot.split_half(result.halves)),
         "convergence_picture": hasattr(model, "history") and _embedded_png(plot.convergence(model)),
     }
 
@@ -78,14 +153,15 @@ def _of_programs(result: ProgramsResult) -> dict[str, Any]:
     groups = [(column.name, column) for column in result.groups] or [("main programme", None)]
     return {
         "programs": programs,
-        "ranks": model.table.reset_index().to_dict("records"),
+        "ranks": _rank_rows(model.table),
         "rank_picture": len(model.table) > 1 and _embedded_png(plot.rank_choice(model)),
         "consensus_picture": _embedded_png(plot.consensus(model)),
         "usage_pictures": [(name, _embedded_png(plot.usages(model, by))) for name, by in groups],
     }
 
 
-def write_report(path: Path, result: FitResult) -> None:
+def write_report(path: Path, result: FitResult, given: dict[str, Any]) -> None:
+    """`given` has the command's options, by name."""
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -98,6 +174,10 @@ def write_report(path: Path, result: FitResult) -> None:
         template, findings = "programs.html", _of_programs(result)
     else:
         template, findings = "fit.html", _of_fit(result)
-    page = pages.get_template(template).render(result=result, version=__version__, **findings)
+    run = provenance_of(result, given)
+    if template == "fit.html":
+        ours = {"fit": "; ".join(result.summary), "missing cells": _percent(findings["missing"])}
+        run["facts"] = ours | run["facts"]
+    page = pages.get_template(template).render(result=result, **findings, **run)
     with replacing(path) as file:
         file.write(page.encode(errors="replace"))

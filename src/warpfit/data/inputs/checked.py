@@ -1,5 +1,6 @@
 """The `x` and `mask` of a decomposition: checked once."""
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +14,10 @@ from warpfit.data.inputs.coordinates import as_coordinates
 from warpfit.data.inputs.disk import DiskArray, Stored, in_memory, left_on_disk
 from warpfit.data.inputs.disk_matrix import DiskMatrix, contents_of
 from warpfit.data.inputs.integers import IN_SUMS, has_integers_beyond
-from warpfit.data.inputs.labels import labels_of
+from warpfit.data.inputs.labels import coords_of, labels_of
 from warpfit.data.inputs.shards import UNSHARDED, Shard, local_part, shards_of
 from warpfit.data.inputs.work import sweep_work
-from warpfit.data.inputs.wrappers import unwrapped
+from warpfit.data.inputs.wrappers import Coords, unwrapped
 from warpfit.runtime.device import GPU_START_UP_WORK, choose_device
 from warpfit.runtime.memory import parse_budget
 from warpfit.runtime.precision import Precision, check_precision
@@ -74,6 +75,10 @@ class CheckedInput:
         if hidden is not None:
             given = self.mask.numpy(force=True) if isinstance(self.mask, Tensor) else self.mask
             self.mask = ~hidden if given is None else ~hidden & given
+
+    @cached_property
+    def coords(self) -> Coords:
+        return coords_of(self.original)
 
     def device_for(
         self, requested: str | torch.device, rank: int, sweeps: float, if_incomplete: float = 3

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from warpfit.data.inputs import checks
-from warpfit.data.inputs.wrappers import Labelled, Labels, Names, is_instance
+from warpfit.data.inputs.wrappers import Coords, Labelled, Labels, Names, is_instance
 
 
 def _plain(index: Any) -> np.ndarray:
@@ -48,6 +48,34 @@ def labels_of(x: Any, order: int) -> tuple[Names, Labels]:
     """For each mode, its name and its labels, or None."""
     names = names_of(x, order)
     return names, tuple(labels_along(x, mode) for mode in range(len(names)))
+
+
+def _coordinate(column: Any) -> np.ndarray:
+    """As `_plain`, but a missing text is empty."""
+    values = np.asarray(column)
+    if values.dtype.kind != "O":
+        return _plain(values)
+    pandas = sys.modules["pandas"]  # which every container with coordinates has imported
+    codes, distinct = pandas.factorize(values)
+    if pandas.api.types.infer_dtype(distinct) in ("integer", "floating", "mixed-integer-float"):
+        return np.append(distinct.astype(float), np.nan)[codes]
+    return np.append(_plain(distinct), "")[codes]
+
+
+def coords_of(x: Any) -> Coords:
+    """An xarray's other coordinates, an AnnData's obs and var, or a MultiIndex's levels."""
+    if isinstance(x, Labelled):
+        return x.coords
+    tables: list[Any] = []
+    if is_instance(x, "anndata", "AnnData"):
+        tables = [x.obs, x.var]
+    elif is_instance(x, "xarray", "DataArray"):
+        others = {name: c for name, c in x.coords.items() if name not in x.dims}
+        tables = [{name: c for name, c in others.items() if c.dims == (dim,)} for dim in x.dims]
+    elif is_instance(x, "pandas", "DataFrame"):
+        tables = [a.to_frame(allow_duplicates=True) if a.nlevels > 1 else {} for a in x.axes]
+    found = tuple({str(name): _coordinate(c) for name, c in table.items()} for table in tables)
+    return found if any(found) else ()
 
 
 def made_unique(symbols: Sequence[str]) -> list[str]:

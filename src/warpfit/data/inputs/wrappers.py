@@ -8,6 +8,8 @@ import scipy
 
 Names = tuple[str | None, ...]
 Labels = tuple[np.ndarray | None, ...]
+# For each mode, or for none: what else is known of its slices, such as a patient's status.
+Coords = tuple[dict[str, np.ndarray], ...]
 
 
 class Labelled(NamedTuple):
@@ -16,13 +18,14 @@ class Labelled(NamedTuple):
     values: Any
     names: Names
     labels: Labels
+    coords: Coords = ()
 
     @classmethod
     def plain(cls, values: Any) -> "Labelled":
         return cls(values, (None,) * values.ndim, (None,) * values.ndim)
 
     def transposed(self) -> "Labelled":
-        return Labelled(self.values.T, self.names[::-1], self.labels[::-1])
+        return Labelled(self.values.T, self.names[::-1], self.labels[::-1], self.coords[::-1])
 
     def as_array(self) -> Any:
         """An xarray if it is dense and has names or labels."""
@@ -33,7 +36,10 @@ class Labelled(NamedTuple):
 
         dims = [name or f"dim_{mode}" for mode, name in enumerate(self.names)]
         known = zip(dims, self.labels, strict=True)
-        return DataArray(self.values, {dim: part for dim, part in known if part is not None}, dims)
+        coords: dict[str, Any] = {dim: part for dim, part in known if part is not None}
+        for dim, own in zip(dims, self.coords, strict=False):
+            coords |= {name: (dim, values) for name, values in own.items() if name not in dims}
+        return DataArray(self.values, coords, dims)
 
 
 def is_instance(x: Any, module: str, name: str) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from warpfit.data.operands.protocols import FullOperand
@@ -148,6 +149,25 @@ class DenseOperand(FullOperand):
     def tucker_residual(self, core: Tensor, factors: Matrices) -> float:
         stored = [factors[mode] for mode in self.modes]
         return float(tucker_residual(self._x, core.permute(self.modes), stored, self._observed))
+
+    def slice_sums(self, scales: Tensor, factors: Matrices, mode: int) -> Tensor:
+        stored, axis = [factors[m] for m in self.modes], self.modes.index(mode)
+        if scales.ndim == 1:
+            rows = [factor for factor in stored if factor is not None]
+            return residual(self._x, scales, rows, self._observed, axis)
+        core = scales.permute(self.modes)
+        return tucker_residual(self._x, core, stored, self._observed, axis=axis)
+
+    def taken(self, mode: int, slices: Tensor, size: int) -> "DenseOperand":
+        """A copy of some slices, and after them slices of zeros up to `size`."""
+        cells = self._padded(self._x, mode, slices, size)
+        cells.narrow(self.modes.index(mode), len(slices), size - len(slices)).mul_(0)
+        return DenseOperand(cells, self.modes, self.precision, self._peak)
+
+    def _padded(self, stored: Tensor, mode: int, slices: Tensor, size: int) -> Tensor:
+        """The padding repeats the first slices, so its missing cells add no new pattern."""
+        places = slices[torch.arange(size, device=slices.device) % len(slices)]
+        return stored.index_select(self.modes.index(mode), places)
 
     def gradient_parts(
         self, factors: Sequence[Tensor], mode: int, loss: Divergence

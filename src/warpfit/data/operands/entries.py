@@ -108,6 +108,25 @@ class Entries:
         indices, values = self.by(mode)
         return _sums(indices[mode], values.square(), self.shape[mode]).double()
 
+    def slice_sums(self, scales: Tensor, factors: Matrices, mode: int) -> Tensor:
+        """As `FullOperand.slice_sums` over the entries alone, and then the model's own squares."""
+        rising = Entries(*self.by(mode), self.shape)  # in the order that `_sums` needs
+        rows = [factor for factor in factors if factor is not None]
+        at = rising.cp_at(scales, rows) if scales.ndim == 1 else rising.tucker_at(scales, factors)
+        model, values = torch.cat([scales.new_empty(0), *at]), rising.values.double()
+        roots = values - model, values, torch.ones_like(values), model
+        return torch.stack([_sums(rising.indices[mode], r * r, self.shape[mode]) for r in roots])
+
+    def taken(self, mode: int, slices: Tensor, size: int) -> "Entries":
+        """Those of some rising `slices`, which are numbered anew among `size`."""
+        numbers = self.indices.new_full((self.shape[mode],), -1)
+        numbers[slices] = torch.arange(len(slices), dtype=numbers.dtype, device=self.device)
+        indices = self.indices[:, kept := numbers[self.indices[mode]] >= 0].contiguous()
+        indices[mode] = numbers[indices[mode]]
+        return Entries(
+            indices, self.values[kept], (*self.shape[:mode], size, *self.shape[mode + 1 :])
+        )
+
     def ttm_chain(self, matrices: Matrices) -> Tensor:
         """An MTTKRP with a column for every combination of the matrices' rows."""
         given = {mode: matrix for mode, matrix in enumerate(matrices) if matrix is not None}

@@ -13,10 +13,6 @@ from warpfit.data.operands.protocols import Missing, MttkrpOperand
 class Incomplete(MttkrpOperand, Missing):
     """An operand that is its own `Missing`."""
 
-    def mask_mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
-        """As `mttkrps`, for the tensor that is 1 where a cell is observed."""
-        raise NotImplementedError
-
     @property
     def missing(self) -> "Incomplete | None":
         return self

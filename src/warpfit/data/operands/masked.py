@@ -54,6 +54,12 @@ class MaskedOperand(Incomplete, DenseOperand):
             self._x.float(), self.modes, "highest", self._peak, self._observed.mask
         )
 
+    def taken(self, mode: int, slices: Tensor, size: int) -> "MaskedOperand":
+        if (mask := self._observed.mask) is not None:
+            mask = self._padded(mask.view(self._x.shape), mode, slices, size)
+        cells = super().taken(mode, slices, size)._x
+        return MaskedOperand(cells, self.modes, self.precision, self._peak, mask)
+
     def mask_mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         return self._mttkrps(factors, schedule, 1.0, self._observed._replace(ones=True))
 

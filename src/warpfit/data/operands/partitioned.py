@@ -133,6 +133,9 @@ class PartitionedOperand(Incomplete, FullOperand):
     def tucker_residual(self, core: Tensor, factors: Matrices) -> float:
         return self._numbers(lambda p: [p.operand.tucker_residual(*p.model(core, factors))])[0]
 
+    def slice_sums(self, scales: Tensor, factors: Matrices, mode: int) -> Tensor:
+        return self._for_mode(lambda p: p.operand.slice_sums(*p.model(scales, factors), mode), mode)
+
     def gradient_parts(
         self, factors: Sequence[Tensor], mode: int, loss: Divergence
     ) -> tuple[Tensor, Tensor]:

@@ -119,6 +119,12 @@ class NmfOperand(CPOperand, Protocol):
 class FullOperand(NmfOperand, TtmOperand, Protocol):
     """What every kind of storage offers."""
 
+    def slice_sums(self, scales: Tensor, factors: Matrices, mode: int) -> Tensor:
+        """`(3, size)`: each slice's squared residual, squared norm and number of observed cells.
+
+        `scales` are a CP model's weights or a Tucker model's core, as in `squared_residual`.
+        """
+
 
 class Missing(Protocol):
     """What solvers need to know of an operand's missing cells."""
@@ -129,6 +135,9 @@ class Missing(Protocol):
     @property
     def seen(self) -> list[Tensor]:
         """For each mode, whether each slice has an observed cell."""
+
+    def mask_mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
+        """As `mttkrps`, for the tensor that is 1 where a cell is observed."""
 
     def row_grams(
         self, factors: Sequence[Tensor], schedule: Sequence[int], grams: Tensor | None = None

@@ -15,7 +15,7 @@ from warpfit.data.operands.protocols import FullOperand, TtmOperand
 from warpfit.ops import beta_divergence
 from warpfit.ops.dispatch import can_capture
 from warpfit.ops.divergence import Divergence
-from warpfit.ops.multilinear import Matrices, grams, mode_products, without
+from warpfit.ops.multilinear import Matrices, grams, mode_products, normal_matrix, without
 from warpfit.ops.observed import Observed
 from warpfit.ops.spmm import spmm
 from warpfit.ops.spmm.config import LEAST_RUN
@@ -48,6 +48,16 @@ def _squares(pieces: Iterable[Tensor], values: Tensor | None = None) -> float:
 
 def _cp_squared_norm(weights: Tensor, factors: Sequence[Tensor]) -> float:
     return float(weights @ reduce(Tensor.mul, (f @ f.T for f in factors)) @ weights)
+
+
+def _slice_norms(scales: Tensor, factors: Matrices, mode: int) -> Tensor:
+    """The squared norm of each slice of a CP or Tucker model."""
+    others, own = grams(without(factors, mode)), factors[mode]
+    if scales.ndim == 1:
+        normal = reduce(Tensor.mul, (g for g in others if g is not None), scales.outer(scales))
+    else:
+        normal = normal_matrix(scales, others, mode)
+    return normal.diagonal() if own is None else (normal @ own * own).sum(0)
 
 
 def _divergence(
@@ -143,6 +153,16 @@ class SparseOperand(FullOperand):
         gradient = mode_products(core, grams(factors)) - 2 * self.entries.ttm_chain(factors)
         return max(self.squared_norm + float((core * gradient).sum()), 0)
 
+    def slice_sums(self, scales: Tensor, factors: Matrices, mode: int) -> Tensor:
+        sums = self.entries.slice_sums(scales, factors, mode)
+        sums[0] += (_slice_norms(scales, factors, mode) - sums[3]).clamp_(min=0)
+        sums[2] = math.prod(self.shape) / self.shape[mode]
+        return sums[:3]
+
+    def taken(self, mode: int, slices: Tensor, size: int) -> "SparseOperand":
+        """As `DenseOperand.taken`."""
+        return type(self)(self.entries.taken(mode, slices, size))
+
     # Only the squared error and Kullback-Leibler sum over absent cells in closed form. Other
     # losses, and missing cells, take a few dense rows at a time.
 
@@ -216,6 +236,9 @@ class StoredOperand(Incomplete, SparseOperand):
     def squared_residual(self, weights: Tensor, factors: Sequence[Tensor]) -> float:
         return _squares(self.entries.cp_at(weights, factors), self.entries.values)
 
+    def slice_sums(self, scales: Tensor, factors: Matrices, mode: int) -> Tensor:
+        return self.entries.slice_sums(scales, factors, mode)[:3]
+
 
 class SparseMaskedOperand(Incomplete, SparseOperand):
     """Absent cells are zeros, except for the missing ones at the indices `holes`."""
@@ -251,6 +274,16 @@ class SparseMaskedOperand(Incomplete, SparseOperand):
     def tucker_residual(self, core: Tensor, factors: Matrices) -> float:
         hidden = _squares(self._holes.tucker_at(core, factors))
         return max(super().tucker_residual(core, factors) - hidden, 0)
+
+    def slice_sums(self, scales: Tensor, factors: Matrices, mode: int) -> Tensor:
+        sums = super().slice_sums(scales, factors, mode)
+        hidden = self._holes.slice_sums(scales, factors, mode)
+        sums[0], sums[2] = (sums[0] - hidden[3]).clamp_(min=0), sums[2] - hidden[2]
+        return sums
+
+    def taken(self, mode: int, slices: Tensor, size: int) -> "SparseMaskedOperand":
+        entries, holes = (part.taken(mode, slices, size) for part in (self.entries, self._holes))
+        return SparseMaskedOperand(entries, holes.indices)
 
 
 def _slice_counts(entries: Entries) -> list[Tensor]:

@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import xarray as xr
 
-from warpfit.data.inputs.labels import labels_of
+from warpfit.data.inputs.labels import coords_of, labels_of
 from warpfit.data.inputs.wrappers import Labelled
 from warpfit.io.checks import choose_key, require_memory
 from warpfit.io.formats import hdf5
@@ -55,7 +55,8 @@ def load(path: Path, options: ReadOptions, lazy: bool) -> Labelled:
             found = data[choose_key(shapes, key or None)]
             require_memory(found.shape, found.dtype.itemsize)
             with parsing_as("NetCDF"):
-                values, named = found.to_numpy(), labels_of(_with_decoded_times(found), found.ndim)
+                values, timed = found.to_numpy(), _with_decoded_times(found)
+                named = *labels_of(timed, found.ndim), coords_of(timed)
     if values.dtype.kind == "f" and (unwritten := values == _DEFAULT_FILL).any():
         values = np.where(unwritten, np.nan, values)
     return Labelled(values, *named)

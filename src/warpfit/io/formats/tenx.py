@@ -37,7 +37,7 @@ class Counts(NamedTuple):
 
     def as_anndata(self) -> Any:
         anndata = import_optional("anndata", "anndata", "an AnnData")
-        values, _, (cells, genes) = self.labelled()
+        values, _, (cells, genes), _ = self.labelled()
         obs, var = {"obs_names": cells}, {"var_names": genes} | self.annotations
         return anndata.AnnData(scipy.sparse.csr_matrix(values), obs, var)
 

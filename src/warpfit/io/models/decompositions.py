@@ -15,7 +15,7 @@ _KINDS: dict[str, tuple[type[Decomposition], str, str]] = {
     "CPModel": (CPModel, "weights", "ridge"),
     "TuckerModel": (TuckerModel, "core", "whole_modes"),
 }
-_OPTIONAL = ("center", "scale", "recurrence")
+_OPTIONAL = ("center", "scale", "recurrence", "component_variance")
 
 
 def serialise(kind: str, model: Decomposition) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
@@ -23,9 +23,17 @@ def serialise(kind: str, model: Decomposition) -> tuple[dict[str, np.ndarray], d
     arrays = {scales: to_numpy(model[0]), "history": model.history}
     whole = getattr(model, "whole_modes", ())  # their identity matrices are left out
     arrays |= {f"factors.{m}": to_numpy(f) for m, f in enumerate(model.factors) if m not in whole}
-    arrays |= {name: a for name in _OPTIONAL if (a := getattr(model, name, None)) is not None}
+    arrays |= {name: a for name in _OPTIONAL if (a := vars(model).get(name)) is not None}
     names = ("rel_error", "n_iter", "converged", "mode_names", "nonnegative", own)
     details = {name: getattr(model, name) for name in names}
+    if model.coords:
+        details["coords"] = [
+            {
+                name: labels.store(c, arrays, f"coords.{m}.{n}")
+                for n, (name, c) in enumerate(own.items())
+            }
+            for m, own in enumerate(model.coords)
+        ]
     return arrays, details | {"labels": [*map(labels.encode, model.labels)]}
 
 
@@ -47,10 +55,15 @@ def deserialise(kind: str, arrays: dict[str, Any], details: dict[str, Any]) -> D
     fields |= {key: arrays[key] for key in _OPTIONAL if key in arrays}
     shape = tuple(map(len, factors))
     for key in fields.keys() & _OPTIONAL:
-        np.broadcast_to(fields[key], scales.shape if key == "recurrence" else shape)
+        np.broadcast_to(fields[key], shape if key in ("center", "scale") else scales.shape)
+    coords = tuple(
+        {name: labels.restore(entry, arrays).reshape(size) for name, entry in own.items()}
+        for own, size in zip(details.get("coords", ()), shape, strict=False)
+    )
     return cls(
         **fields | {name: scales},
         factors=factors,
         history=arrays["history"],
         labels=tuple(map(labels.decode, details["labels"])),
+        coords=coords,
     )

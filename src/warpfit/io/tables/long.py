@@ -1,15 +1,19 @@
 """A table with a row for each cell of a tensor. Its labels are text, as it was typed."""
 
 import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from warpfit.data.inputs.spelling import warn_of_twins
-from warpfit.data.inputs.wrappers import Labelled
+from warpfit.data.inputs.wrappers import Coords, Labelled
 from warpfit.io.checks import require_memory
+from warpfit.io.tables.numbers import as_number, is_ambiguous, is_missing
 from warpfit.io.tables.table import Table
 from warpfit.io.tables.totals import warn_of_named_totals
+
+_CODE = re.compile(r"0\d|\d{16}")  # with a leading zero, or too long for a float
 
 
 def _refuse_repeats(table: Table, columns: list[int], cells: np.ndarray) -> None:
@@ -21,6 +25,34 @@ def _refuse_repeats(table: Table, columns: list[int], cells: np.ndarray) -> None
         f"lines {table.line(first)} and {table.line(later)} both have {key}. Average or drop "
         "repeats, or add the column that tells them apart to the modes"
     )
+
+
+def _typed(texts: list[str]) -> np.ndarray:
+    """Numbers if all are plainly so. Codes like 007, and 1,234, stay as they were typed."""
+    given = [text for text in texts if not is_missing(text)]
+    if not given or any(
+        as_number(text) is None or _CODE.match(text) or ("," in text and is_ambiguous(text))
+        for text in given
+    ):
+        return np.array(texts)
+    numbers = np.array([as_number(text) for text in texts], float)
+    return numbers.astype(int) if (numbers == numbers.round()).all() else numbers
+
+
+def _coords(
+    table: Table, used: list[int], places: Sequence[np.ndarray], shape: Sequence[int]
+) -> Coords:
+    """Each other column that the labels of one mode decide, such as a patient's status."""
+    found: Coords = tuple({} for _ in shape)
+    for place, name in enumerate(table.header):
+        if not name or place in used or table.header.count(name) > 1:
+            continue
+        for mode in np.argsort(shape, kind="stable"):
+            if texts := table.text_by_group(place, places[mode], shape[mode]):
+                if len({*texts}) > 1:
+                    found[mode][name] = _typed(texts)
+                break
+    return found if any(found) else ()
 
 
 def tensor(table: Table, modes: Sequence[str], value: str) -> Labelled:
@@ -46,4 +78,5 @@ def tensor(table: Table, modes: Sequence[str], value: str) -> Labelled:
         _refuse_repeats(table, columns, cells)
     dense = np.full(shape, np.nan)
     dense.reshape(-1)[cells] = values
-    return Labelled(dense, tuple(map(str.strip, modes)), tuple(map(np.array, labels)))
+    coords = _coords(table, [*columns, last], places, shape)
+    return Labelled(dense, tuple(map(str.strip, modes)), tuple(map(np.array, labels)), coords)

@@ -27,6 +27,7 @@ def three_groups(shape: tuple[int, ...]) -> tuple[int, int]:
     return min(combinations(range(len(shape)), 2), key=cost)
 
 
-def plan(shape: tuple[int, ...], itemsize: int, masked: bool, fills: bool) -> Plan:
-    narrow = fills or (masked and itemsize == 8)  # or a tile would not fit the registers
+def plan(shape: tuple[int, ...], itemsize: int, masked: bool, writes: bool) -> Plan:
+    """`writes` is for a launch that fills cells, or sums by slices."""
+    narrow = writes or (masked and itemsize == 8)  # or a tile would not fit the registers
     return Plan(vector_width(shape[2], itemsize), columns=Plan.columns // (2 if narrow else 1))

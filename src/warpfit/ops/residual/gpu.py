@@ -1,3 +1,6 @@
+import math
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -22,6 +25,7 @@ def _squared_error(
     rows: tl.tensor,
     columns: tl.tensor,
     SKIP_NAN: tl.constexpr,
+    SUMMED: tl.constexpr,  # the tile's axis that slices' sums run along, or None for one total
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     COMPONENTS: tl.constexpr,
@@ -45,14 +49,24 @@ def _squared_error(
     inside = (row < rows)[:, None] & (column < columns)
     cells = tl.load(x + place, inside, 0.0)
     wide = cells.to(model.dtype)
+    known = inside
     if mask is not None:
-        wide = tl.where(tl.load(mask + place, inside, 0) != 0, wide, model)
+        known = tl.load(mask + place, inside, 0) != 0
     elif SKIP_NAN:
-        wide = tl.where(cells == cells, wide, model)
+        known = inside & (cells == cells)
+    if SKIP_NAN:
+        wide = tl.where(known, wide, model)
     if filled is not None:
         tl.store(filled + place, wide.to(cells.dtype), inside)
     error = wide - model
-    tl.store(out + tl.program_id(0), tl.sum(error * error))
+    if SUMMED is None:
+        tl.store(out + tl.program_id(0), tl.sum(error * error))
+    else:
+        KEPT: tl.constexpr = ROWS if SUMMED == 1 else COLUMNS
+        sums = out + tl.program_id(0).to(tl.int64) * 3 * KEPT + tl.arange(0, KEPT)
+        tl.store(sums, tl.sum(error * error, SUMMED))
+        tl.store(sums + KEPT, tl.sum(tl.where(known, wide * wide, 0.0), SUMMED))
+        tl.store(sums + 2 * KEPT, tl.sum(known.to(tl.int32), SUMMED).to(model.dtype))
 
 
 def residual(
@@ -62,14 +76,18 @@ def residual(
     inner: Tensor,
     observed: Observed | None,
     filled: Tensor | None,
+    axis: int | None,
     plan: Plan,
 ) -> Tensor:
     slices, rows, columns = x.shape
-    out = outer.new_empty(slices * ceil_div(rows, plan.rows) * ceil_div(columns, plan.columns))
-    _squared_error[(len(out),)](
+    tiles = slices, ceil_div(rows, plan.rows), ceil_div(columns, plan.columns)
+    each = () if axis is None else (3, plan.columns if axis == 2 else plan.rows)
+    out = outer.new_empty(*tiles, *each)
+    _squared_error[(math.prod(tiles),)](
         *(x, observed and observed.mask, filled, outer, middle, inner, out),
         *(len(outer), slices, rows, columns),
         SKIP_NAN=observed is not None,
+        SUMMED=None if axis is None else int(axis != 2),
         ROWS=plan.rows,
         COLUMNS=plan.columns,
         COMPONENTS=plan.components,
@@ -77,4 +95,7 @@ def residual(
         num_warps=plan.warps,
         num_stages=plan.stages,
     )
-    return out.double().sum()
+    if axis is None:
+        return out.double().sum()
+    sums = out.sum([other for other in range(3) if other != axis], dtype=torch.float64)
+    return sums.transpose(0, 1).flatten(1)[:, : x.shape[axis]] if axis else sums.sum(2).T

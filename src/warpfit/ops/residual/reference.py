@@ -14,15 +14,24 @@ def residual(
     inner: Tensor,
     observed: Observed | None,
     filled: Tensor | None,
+    axis: int | None,
 ) -> Tensor:
-    total = outer.new_zeros(()).double()
-    for i, j, k in slabs(x.shape, _SLAB_ELEMENTS):
-        cells = x[i, j, k]
+    total = outer.new_zeros(() if axis is None else (3, x.shape[axis])).double()
+    for slab in slabs(x.shape, _SLAB_ELEMENTS):
+        (i, j, k), cells = slab, x[slab]
         model = (khatri_rao([outer[:, i], middle[:, j]]).T @ inner[:, k]).view(cells.shape)
-        if observed is not None:
-            cells = cells.where(observed.where(x, (i, j, k)), model)
+        known = None if observed is None else observed.where(x, slab)
+        if known is not None:
+            cells = cells.where(known, model)
         if filled is not None:
-            filled[i, j, k] = cells
+            filled[slab] = cells
         error = model.sub_(cells)
-        total += error.view(-1).dot(error.view(-1))
+        if axis is None:
+            total += error.view(-1).dot(error.view(-1))
+            continue
+        sums, others = total[:, slab[axis]], [other for other in range(3) if other != axis]
+        data = cells.to(error.dtype) if known is None else cells.mul_(known)
+        sums[0] += error.square_().sum(others)
+        sums[1] += data.square().sum(others)
+        sums[2] += cells.numel() // cells.shape[axis] if known is None else known.sum(others)
     return total

@@ -103,7 +103,7 @@ class Als(Method[State]):
         return model.loss
 
     def runner_up(self, model: State) -> State:
-        return model.on_host() if self.wave_size < self.n_init else model
+        return model.on("cpu") if self.wave_size < self.n_init else model
 
     def keep(self, models: list[int]) -> None:
         self._set_wave(self._wave.select(models))

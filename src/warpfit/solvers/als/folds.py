@@ -15,17 +15,16 @@ _LEAST_CLASSES = 6  # with fewer, the held-out blocks are so large that componen
 
 
 class Folds:
-    """Whole fibres along the shortest mode are held out, or cells of a matrix.
+    """Single cells are held out, or whole `fibres` along the shortest mode."""
 
-    A fibre's cells cannot then vouch for one another, which would favour too high a rank.
-    """
-
-    def __init__(self, whole: DenseOperand, count: int, rng: np.random.Generator) -> None:
+    def __init__(
+        self, whole: DenseOperand, count: int, rng: np.random.Generator, *, fibres: bool
+    ) -> None:
         shape, device = whole.shape, whole.device
         classes = count * ceil_div(_LEAST_CLASSES, count)
         self._fold_of = np.arange(classes) * count // classes
         self._classes = [rng.permutation(size) * classes // size for size in shape]
-        if len(shape) > 2:
+        if fibres:
             self._classes[shape.index(min(shape))][:] = 0
         self.budget = whole.budget.after((count + 2) * int(np.prod(shape)), "Use fewer folds")
         places = (torch.from_numpy(c).to(device, torch.uint8) for c in np.ix_(*self._classes))

@@ -77,8 +77,8 @@ class State:
     def of(cls, record: dict[str, Any]) -> "State":
         return replace(cls(**record), traces=[Trace(**trace) for trace in record["traces"]])
 
-    def on_host(self) -> "State":
-        return State(self.weights.cpu(), [factor.cpu() for factor in self.factors], self.traces)
+    def on(self, device: torch.device | str) -> "State":
+        return State(self.weights.to(device), [f.to(device) for f in self.factors], self.traces)
 
     def in_float64(self) -> "State":
         return self.with_factors([factor.double().contiguous() for factor in self.factors])

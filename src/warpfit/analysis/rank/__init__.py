@@ -1,6 +1,7 @@
 """`select_rank`: check the arguments, compare the ranks, return the choice and the models."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -11,8 +12,9 @@ import numpy as np
 import pandas as pd
 import torch
 
-from warpfit.analysis.rank_rule import recommended
-from warpfit.analysis.rank_table import compared
+from warpfit.analysis.rank.hull import candidates, judged
+from warpfit.analysis.rank.rule import recommended
+from warpfit.analysis.rank.table import Comparison, compared
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.checked import CheckedInput
 from warpfit.data.inputs.work import likely_sweeps
@@ -23,18 +25,20 @@ from warpfit.decomposition import options
 from warpfit.decomposition.cp_init import update_order
 from warpfit.decomposition.cp_model import CPModel
 from warpfit.decomposition.cp_result import as_model, warn_if_degenerate
+from warpfit.decomposition.tucker import tucker
+from warpfit.decomposition.tucker_model import TuckerModel
 from warpfit.runtime.memory import working_on
 from warpfit.runtime.precision import Precision
+from warpfit.runtime.warning import keeping_filters
 from warpfit.solvers.als.folds import Folds
 from warpfit.solvers.als.search import completed, least_workspace
 from warpfit.solvers.als.settings import Settings
-from warpfit.solvers.als.state import State
 from warpfit.solvers.als.updates import updates_for
 from warpfit.solvers.driver import Driver, warn_of_no_convergence
 from warpfit.solvers.mixed_precision import LEAST_ERROR, rough_copy
 
 _MOST_FOLDS = 100
-_Comparison = tuple[pd.DataFrame, dict[int, list[State]]]
+_AMPLE_FIBRES = 16  # in a slice, for its loadings to be found without some of them
 
 
 @dataclass(eq=False, repr=False)
@@ -45,10 +49,10 @@ class RankChoice:
 
     Attributes
     ----------
-    rank : int
-        The recommended rank.
+    rank : int or tuple of int
+        The recommended rank. For Tucker, it has one for each mode.
     reason : str
-        Why it is recommended, and any doubt about it, in a few sentences.
+        Why it is recommended, and then the `doubts`, in a few sentences.
     table : pandas.DataFrame
         A row for each rank, indexed by the rank, with these columns:
 
@@ -58,10 +62,21 @@ class RankChoice:
         - `stability`: the median congruence of the other starts with the best one, at most 1.
           The congruence of two components is the absolute product of their cosines in each
           mode. That of two fits is the mean over their matched components.
-        - `core_consistency`: Bro and Kiers's diagnostic, up to 100. It takes no part in the
-          recommendation. It is NaN for a matrix, and is absent for NMF.
-    models : dict of int to CPModel or NMF
+        - `core_consistency`: Bro and Kiers's diagnostic, from -100, which stands for anything
+          lower too, to 100. It takes no part in the recommendation. It is NaN for a matrix.
+        - `typical_error`, for NMF in place of that: the geometric mean of the samples' own
+          held-out errors.
+        - `recurrence`: the share of the starts that find the weakest component of the best one,
+          with a congruence of 0.9 or more. Starts stuck at a far higher error are left out.
+
+        For Tucker it has `size`, the numbers in the model; `train_error`; and `elbow`, how many
+        times more a number gains up to that model than after it.
+    models : dict of CPModel, TuckerModel or NMF
         For each rank, the best of the starts that were fitted to all the data.
+    doubts : tuple of str
+        A sentence for each way in which the evidence is weak. It is empty if there is none.
+    hold_out : {"cells", "fibers"} or None
+        What the folds held out.
 
     See Also
     --------
@@ -82,48 +97,71 @@ class RankChoice:
     (12, 12, 12)
     """
 
-    rank: int
+    rank: Any
     reason: str
     table: pd.DataFrame
-    models: dict[int, Any]
+    models: dict[Any, Any]
+    doubts: tuple[str, ...] = ()
+    hold_out: str | None = None
 
     def __repr__(self) -> str:
         return f"{self.table.to_string(float_format='{:.4g}'.format)}\n{self.reason}"
 
 
-def _cross_validated(
+def _with_doubts(reason: str, doubts: Sequence[str]) -> str:
+    return " ".join([reason, *["The evidence is weak."] * bool(doubts), *doubts])
+
+
+def _held_out(hold_out: Any, shape: Sequence[int]) -> str:
+    """Fibres, so that a fibre's cells cannot vouch for one another, unless a slice has too few."""
+    spelt = "fibers" if hold_out == "fibres" else hold_out
+    wanted, sizes = checks.one_of(spelt, "hold_out", ["auto", "cells", "fibers"]), sorted(shape)
+    if wanted == "fibers" and len(shape) < 3:
+        raise ValueError("a matrix's fibers are whole rows, which nothing predicts. Hold out cells")
+    has_ample = len(shape) > 2 and math.prod(sizes[1:-1]) >= _AMPLE_FIBRES
+    return wanted if wanted != "auto" else "fibers" if has_ample else "cells"
+
+
+def _on_the_quicker_type(
+    compare: Callable[[DenseOperand, Settings, np.random.Generator], Comparison],
     whole: DenseOperand,
-    ranks: list[int],
-    n_init: int,
-    n_folds: int,
+    rank: int,
     settings: Settings,
     rng: np.random.Generator,
-    progress: bool | None,
-) -> _Comparison:
+) -> Comparison:
     """On a rough copy, if that pays and fits, and its rounding hides no component."""
-
-    def on(swept: DenseOperand, stage: Settings, rng: np.random.Generator) -> _Comparison:
-        folds = Folds(swept, n_folds, rng)
-        return compared(folds, ranks, rng.integers(2**63, size=n_init).tolist(), stage, progress)
-
-    workspace = partial(least_workspace, whole, ranks[-1], "random", settings)
+    workspace = partial(least_workspace, whole, rank, "random", settings)
     if rough := rough_copy(whole, workspace, settings.max_iter):
         unused = deepcopy(rng)
         with suppress(MemoryError):
-            table, fits = on(rough, settings.rough, rng)
-            if table["train_error"].min() >= LEAST_ERROR:
-                return table, fits
-            del fits
+            found = compare(rough, settings.rough, rng)
+            if found.evidence.table["train_error"].min() >= LEAST_ERROR:
+                return found
+            del found
         del rough
         rng = unused
-    return on(whole, settings, rng)
+    return compare(whole, settings, rng)
+
+
+def _of_tucker(source: CheckedInput, ranks: Any, **given: Any) -> RankChoice:
+    def fit(rank: Any, **others: Any) -> TuckerModel:
+        return tucker(source.original, rank, **given | others)
+
+    with keeping_filters("Tucker did not converge"):
+        models = {each: fit(each) for each in candidates(ranks, source.shape, fit)}
+    table, rank, reason, doubts = judged(models, math.prod(source.shape))
+    if given["tol"] and not models[rank].converged:
+        warn_of_no_convergence("Tucker", given["max_iter"])
+    models = {each: models[each] for each in table.index}
+    return RankChoice(rank, _with_doubts(reason, doubts), table, models, tuple(doubts))
 
 
 def select_rank(
     x: Any,
-    ranks: Iterable[int],
+    ranks: Iterable[int | Sequence[int]],
     *,
     model: str = "cp",
+    hold_out: str = "auto",
     n_init: int = 10,
     n_folds: int = 3,
     mask: Any = None,
@@ -154,15 +192,21 @@ def select_rank(
         missing. It is held dense and whole: it is neither streamed nor sharded.
     ranks : iterable of int
         The ranks to compare, such as `range(1, 9)`; at most 1,000 of them. For a matrix, those
-        above its shorter side are left out.
-    model : {"cp", "nmf"}, default="cp"
+        above its shorter side are left out. For Tucker, each mode may take any of them; or they
+        are tuples with a rank for each mode.
+    model : {"cp", "nmf", "tucker"}, default="cp"
         The kind of model. "nmf" is for a non-negative matrix of samples × features, under the
-        squared error. It takes no `mask`, `center`, `scale` or `ridge`.
+        squared error. It takes no `mask`, `center`, `scale` or `ridge`. "tucker" compares error
+        with size, so it has no starts, folds or `ridge`, and it streams large data.
+    hold_out : {"auto", "cells", "fibers"}, default="auto"
+        What the folds hold out: single cells, or whole fibres along the shortest mode. Fibres
+        are the harder test, since noise that a fibre's cells share cannot pass it. "auto" takes
+        them if every slice has at least 16.
     n_init : int, default=10
-        The number of random starts for each rank and fold; at least 2.
+        The number of random starts for each rank and fold; at least 2. A rank whose
+        stability they leave in doubt gets three times as many more.
     n_folds : int, default=3
-        The number of parts, from 2 to 100, that are held out in turn. A part consists of whole
-        fibres along the shortest mode, or of single cells for a matrix.
+        The number of parts, from 2 to 100, that are held out in turn.
     mask : array of the shape of `x`, or "stored", default=None
         False or 0 where a cell is missing. The absent cells of a sparse tensor count as zeros,
         unless `mask="stored"`, which makes them missing.
@@ -229,17 +273,18 @@ def select_rank(
 
     Notes
     -----
-    For CP, the ranks with a stability of 0.9 or more compete. The smallest whose held-out
-    error is within 1 % of their lowest is recommended. Held-out error alone often goes on
-    falling, as spare components pick up small effects that no two starts describe alike. If no
-    rank is stable, all compete, and the reason says so. A matrix's components can be rotated,
-    so stability is ignored there. For NMF, the lowest held-out error wins. Errors under 1e-4
-    count as equal.
+    A rank is stable if three quarters of the starts find its weakest component, and it is not
+    degenerate. Of the stable ranks, the smallest whose held-out error is within 1 % of their
+    lowest is recommended. Held-out error alone often goes on falling, as spare components pick
+    up small effects that the starts describe in different ways. If no rank is stable, all
+    compete. A matrix's CP components can be rotated, so stability is ignored there. For NMF, the
+    stable rank with the lowest `typical_error` wins. Errors under 1e-4 count as equal.
 
     Starts also disagree when they stop early. If a rank that predicts better is called
-    unstable, try `tol=1e-8, max_iter=3000`, or `ridge=0.01`. A held-out error far above the
-    training error means that a fibre cannot be predicted from the others. A low rank is then
-    recommended, though a higher one may still summarise the data well.
+    unstable, try `tol=1e-8, max_iter=3000`, or `ridge=0.01`.
+
+    For Tucker, one fit at the highest ranks shows which combinations give the least error for
+    their size. Up to 24 of those are fitted, and the sharpest elbow among them is recommended.
 
     Complete data is quickest, up to rank 64 and 16 folds. Missing cells make a sweep about
     `rank / 2` times as costly.
@@ -253,6 +298,10 @@ def select_rank(
     Bro, R. and Kiers, H. A. L. (2003). A new efficient method for determining the number of
     components in PARAFAC models. Journal of Chemometrics 17(5), 274-286.
     https://doi.org/10.1002/cem.801
+
+    Ceulemans, E. and Kiers, H. A. L. (2006). Selecting among three-mode principal component
+    models of different types and complexities: a numerical convex hull based method. British
+    Journal of Mathematical and Statistical Psychology 59(1), 133-150.
 
     Examples
     --------
@@ -270,17 +319,27 @@ def select_rank(
     >>> round(model.rel_error, 2)
     0.08
     """
-    is_nmf = checks.one_of(model, "model", ["cp", "nmf"]) == "nmf"
-    source, ranks = CheckedInput(x, mask, signed=not is_nmf), checks.ranks(ranks, "ranks")
+    is_nmf = checks.one_of(model, "model", ["cp", "nmf", "tucker"]) == "nmf"
+    source = CheckedInput(x, mask, signed=not is_nmf)
     if source.shards.mode is not None:
         raise ValueError("ranks cannot be compared on sharded data. Give one rank, or use a sample")
+    given = {"dtype": dtype, "precision": precision, "device": device}
+    if model == "tucker":
+        if ridge or hold_out != "auto":
+            raise ValueError(
+                "model='tucker' compares error with size. Leave out hold_out and ridge"
+            )
+        given |= {"mask": mask, "nonnegative": nonnegative, "center": center, "scale": scale}
+        given |= {"max_memory": max_memory, "random_state": random_state, "progress": progress}
+        return _of_tucker(source, ranks, max_iter=max_iter, tol=tol, **given)
+    numbers, hold_out = checks.ranks(ranks, "ranks"), _held_out(hold_out, source.shape)
     shape, n_init = source.shape, checks.starts(n_init, 2)
     if checks.at_least(n_folds, "n_folds", 2) > _MOST_FOLDS:
         raise ValueError(f"n_folds must be at most {_MOST_FOLDS}, not {n_folds}")
     if len(sizes := [size for size in shape if size > 1]) < 2:
         raise ValueError(f"x must have at least two modes longer than 1, but has shape {shape}")
     if len(sizes) == 2:  # a higher rank adds nothing to a matrix
-        ranks = [rank for rank in ranks if rank <= min(sizes)] or ranks[:1]
+        numbers = [rank for rank in numbers if rank <= min(sizes)] or numbers[:1]
     bounded = options.nonnegative_modes(is_nmf or nonnegative, source.names)
     standard = options.standard_for(center, scale, source.names, bounded)
     if is_nmf and (len(shape) != 2 or standard or ridge or mask is not None):
@@ -295,11 +354,15 @@ def select_rank(
         ridge=checks.non_negative(ridge, "ridge"),
         updates=updates_for(len(shape), bounded),
     )
-    count = len(ranks) * n_init * (n_folds + 1)
+    count = len(numbers) * n_init * (n_folds + 1)
     sweeps = count * likely_sweeps(settings.max_iter, settings.tol)
-    chosen = source.device_for(device, sum(ranks) // len(ranks), sweeps)
+    chosen = source.device_for(device, sum(numbers) // len(numbers), sweeps)
     placement = source.placement(dtype, chosen, precision, max_memory)
     rng = checks.generator(random_state)
+
+    def compare(swept: DenseOperand, stage: Settings, rng: np.random.Generator) -> Comparison:
+        folds = Folds(swept, n_folds, rng, fibres=hold_out == "fibers")
+        return compared(folds, numbers, n_init, rng, stage, progress, by_sample=is_nmf)
 
     with working_on(chosen):
         whole = make_operand(densified(source, placement), placement, standard)
@@ -307,22 +370,23 @@ def select_rank(
         if whole.missing:
             options.warn_of_unseen_slices(whole, source, range(len(shape)))
             settings = replace(settings, ridge=settings.ridge * whole.missing.observed_share)
-        table, fits = _cross_validated(whole, ranks, n_init, n_folds, settings, rng, progress)
-        fits = {r: completed(whole, fits[r], settings, Driver()) for r in ranks}
-        table["train_error"] = [fits[r][0].traces[0].rel_error for r in table.index]
-        rank, reason = recommended(table, by_stability=len(sizes) > 2, lowest=is_nmf)
+        evidence, fits = _on_the_quicker_type(compare, whole, numbers[-1], settings, rng)
+        fits, table = (
+            {r: completed(whole, fits[r], settings, Driver()) for r in numbers},
+            evidence.table,
+        )
+        table["train_error"] = [fits[r][0].traces[0].rel_error for r in numbers]
+        rank, reason, doubts = recommended(evidence)
         if not is_nmf:
             warn_if_degenerate(whole, fits[rank][0])
         models = {
-            r: as_model(source, whole, fits[r], settings, None, standard, ridge) for r in ranks
+            r: as_model(source, whole, fits[r], settings, None, standard, ridge) for r in numbers
         }
     if tol and not models[rank].converged:
         warn_of_no_convergence(model.upper(), max_iter)
     if is_nmf:
-        given = {"dtype": dtype, "precision": precision, "device": device}
-        table = table.drop(columns="core_consistency")
-        return RankChoice(rank, reason, table, {r: _as_nmf(x, models[r], given) for r in ranks})
-    return RankChoice(rank, reason, table, models)
+        models = {r: _as_nmf(x, models[r], given) for r in numbers}
+    return RankChoice(rank, _with_doubts(reason, doubts), table, models, tuple(doubts), hold_out)
 
 
 def _as_nmf(x: Any, model: CPModel, given: dict[str, Any]) -> Any:

@@ -9,6 +9,7 @@ from warpfit.ops.multilinear import mode_products
 from warpfit.solvers.als.state import State
 
 _MOST_CELLS = 1 << 24
+LEAST = -100.0  # anything near or below 0 rejects a model, and how far below is rounding error
 
 
 def core_consistency(operand: TtmOperand, fit: State) -> float:
@@ -38,4 +39,4 @@ def core_consistency(operand: TtmOperand, fit: State) -> float:
         shares.nan_to_num(posinf=0)[:, None] * torch.linalg.pinv(gram, hermitian=True)
         for gram in grams
     ]
-    return 100 * (1 - float(mode_products(misfit, solvers).square().sum()) / rank)
+    return max(100 * (1 - float(mode_products(misfit, solvers).square().sum()) / rank), LEAST)

@@ -1,0 +1,102 @@
+"""What a mode is, from its name, labels and loadings: a scale such as time, or a list of things."""
+
+import re
+from contextlib import suppress
+
+import numpy as np
+
+from warpfit.decomposition.mode import Mode
+
+
+def _words(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![a-z])({pattern})s?(?![a-z])", re.I)
+
+
+_FEATURES = _words("gene|protein|probe|transcript|metabolite|var|word")
+_SAMPLES = _words("sample|patient|donor|subject|individual|mouse|cell|file|image|replicate|obs|id")
+_QUANTITIES = _words(
+    "time|second|minute|hour|day|week|month|year|age|dose|concentration|temperature|depth|"
+    "wavelength|wavenumber|nm|emission|excitation|frequency"
+)
+_MEASURE = re.compile(r"(\D*?)([-+]?\d[\d.,]*(?:e[-+]?\d+)?)(\D*)", re.I)
+_FEW, _ENOUGH_TO_JUDGE = 30, 10
+_MOST_GROUPS = 12
+
+
+def are_features(mode: Mode) -> bool:
+    return bool(_FEATURES.search(mode.title))
+
+
+def _numbers(labels: np.ndarray) -> np.ndarray | None:
+    """Of text such as 350, 2.5 nM or day 3. Codes like 007 and G12 are no numbers."""
+    parts = [found.groups() for label in labels if (found := _MEASURE.fullmatch(label))]
+    if len(parts) < len(labels) or len({(before, after) for before, _, after in parts}) > 1:
+        return None
+    texts = [text.replace(",", ".") for _, text, _ in parts]
+    is_code = parts[0][0] and not _QUANTITIES.search(parts[0][0])
+    if is_code or any(text.count(".") > 1 or re.match(r"0\d", text) for text in texts):
+        return None
+    return np.array(texts, float)
+
+
+def _is_smooth(loadings: np.ndarray) -> bool:
+    """A noisy curve stays near its last value. A coarse one bends less than it moves."""
+    centred = loadings / abs(loadings).max(0).clip(min=1e-300)
+    centred = centred - centred.mean(0)
+    spread, moves, bends = ((np.diff(centred, n, 0) ** 2).mean(0) for n in range(3))
+    smooth = (moves < 0.06 * spread) | ((moves < spread) & (bends < 1.5 * moves))
+    return len(loadings) >= _ENOUGH_TO_JUDGE and smooth.mean() >= 0.5
+
+
+def scale_of(mode: Mode) -> np.ndarray | None:
+    """Each slice's place, if a line may join them."""
+    places: np.ndarray | None = mode.entries
+    if (given := mode.entries).dtype.kind == "U":
+        places = _numbers(given)
+        if places is None and all(re.fullmatch(r"\d{4}-\d\d-\d\d([ T][\d:]+)?", t) for t in given):
+            with suppress(ValueError):
+                places = given.astype("datetime64[s]")
+    if places is None or len(places) < 3 or len(np.unique(places)) < len(places):
+        return None
+    if places.dtype.kind in "mM":
+        return None if np.isnat(places).any() else places
+    if places.dtype.kind not in "iuf" or not np.isfinite(places).all():
+        return None
+    if are_features(mode) or _SAMPLES.search(mode.title):
+        return None
+    steps = np.diff(places.astype(float))
+    is_ladder = (
+        len(places) <= _FEW and (abs(steps) != 1).any() and abs(np.sign(steps).sum()) == len(steps)
+    )
+    if _QUANTITIES.search(mode.title) or is_ladder or _is_smooth(mode.loadings[places.argsort()]):
+        return places
+    return None
+
+
+def spans_decades(places: np.ndarray) -> bool:
+    """Whether they lie more evenly on a logarithmic axis. A dose of zero may be among them."""
+    if places.dtype.kind not in "iuf" or places.min() < 0:
+        return False
+    positive = np.sort(places[places > 0]).astype(float)
+    if len(positive) < 3 or positive[-1] < 100 * positive[0]:
+        return False
+    plain, logged = (np.diff(values) for values in (positive, np.log(positive)))
+    return bool(logged.std() / logged.mean() < plain.std() / plain.mean())
+
+
+def is_grouping(values: np.ndarray) -> bool:
+    return 1 < (count := len(np.unique(values))) <= _MOST_GROUPS and 2 * count <= len(values)
+
+
+def grouping_of(mode: Mode) -> str | None:
+    """The first coordinate that puts samples in a few groups."""
+    found = (name for name, values in mode.coords.items() if is_grouping(values))
+    return None if are_features(mode) else next(found, None)
+
+
+def samples_of(modes: list[Mode]) -> Mode:
+    """The likeliest mode."""
+    return max(
+        modes,
+        key=lambda m: (bool(_SAMPLES.search(m.title)), not are_features(m), scale_of(m) is None),
+    )

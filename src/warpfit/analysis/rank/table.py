@@ -1,0 +1,154 @@
+"""Fit the ranks, and measure what `select_rank` decides by."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from warpfit.analysis.rank.core_consistency import core_consistency
+from warpfit.analysis.rank.rule import Evidence, in_doubt
+from warpfit.data.operands.dense import DenseOperand
+from warpfit.decomposition.congruence import congruences, recurrence
+from warpfit.decomposition.cp_result import is_degenerate
+from warpfit.ops.tiling import ceil_div
+from warpfit.runtime.progress import progress_bar
+from warpfit.solvers.als.folds import Folds
+from warpfit.solvers.als.runaway import noise_ridge, relative_weights
+from warpfit.solvers.als.settings import Settings
+from warpfit.solvers.als.state import State
+from warpfit.solvers.als.trials import Trial, Trials
+from warpfit.solvers.driver import Driver
+
+_FOLD_SPEED_UP = 5  # an error settles long before the components do, so folds stop this much sooner
+_MORE_STARTS = 3  # times as many again, for a rank whose recurrence is in doubt
+
+
+class Comparison(NamedTuple):
+    evidence: Evidence
+    fits: dict[int, list[State]]  # to all the data, with the best first
+
+
+def _loadings(fit: State) -> list[Tensor]:
+    return [factor[0].T for factor in fit.factors]
+
+
+def _stability(best: State, others: Sequence[State]) -> float:
+    """The median over the other starts of their matched components' mean congruence."""
+    tables = congruences(_loadings(best), others)
+    return float(np.median([t[linear_sum_assignment(t, maximize=True)].mean() for t in tables]))
+
+
+def _weakest_recurrence(whole: DenseOperand, fits: Sequence[State]) -> float:
+    """A start that has lost half of a whole component's gain is stuck, and has no other opinion.
+
+    Up to half of the starts are passed over so.
+    """
+    best = fits[0]
+    unique = 1 / torch.linalg.pinv(best.cosines(), hermitian=True).diagonal().clamp(min=1)
+    least_gain = float((relative_weights(whole, best).square() * unique).min())
+    unstuck = sum(fit.loss - best.loss <= least_gain / 2 for fit in fits)
+    return float(recurrence(_loadings(best), fits[: max(unstuck, len(fits) // 2, 2)]).min())
+
+
+def _held_out_sums(folds: Folds, fits: Iterator[tuple[Trial, State]]) -> dict[int, np.ndarray]:
+    """For each rank, `(folds, 2, samples)`: the squared error and the data's squares.
+
+    A fold's best start is chosen by its own cells.
+    """
+    best: dict[tuple[int, int], State] = {}
+    for trial, state in fits:
+        best[trial[:2]] = min(best.get(trial[:2], state), state, key=lambda fit: fit.loss)
+    sums = {rank: np.zeros((len(folds.training), 2, folds.whole.shape[0])) for _, rank in best}
+    for (fold, rank), state in best.items():
+        model = state.weights[0], [factor[0] for factor in state.factors]
+        everywhere, seen = (d.slice_sums(*model, 0) for d in (folds.whole, folds.training[fold]))
+        sums[rank][fold] = (everywhere - seen)[:2].clamp(min=0).numpy(force=True)
+    return sums
+
+
+def _typical_error(sums: np.ndarray) -> float:
+    """The geometric mean of the samples' relative errors, which a few wild ones hardly move."""
+    errors, squares = sums
+    ratios = (errors[squares > 0] / squares[squares > 0]).clip(min=1e-32)
+    return math.exp(np.log(ratios).mean() / 2) if len(ratios) else 0.0
+
+
+def _evidence(
+    folds: Folds, fits: dict[int, list[State]], sums: dict[int, np.ndarray], by_sample: bool
+) -> Evidence:
+    whole, rows, by_fold = folds.whole, {}, {}
+    for rank, (best, *others) in fits.items():
+        rows[rank] = {
+            "train_error": best.traces[0].rel_error,
+            "held_out_error": math.sqrt(sums[rank][:, 0].sum() / (whole.squared_norm or 1)),
+            "stability": _stability(best, others),
+        }
+        if by_sample:
+            rows[rank]["typical_error"] = _typical_error(sums[rank].sum(0))
+            by_fold[rank] = np.array([*map(_typical_error, sums[rank])])
+        else:
+            rows[rank]["core_consistency"] = core_consistency(whole, best)
+            by_fold[rank] = sums[rank][:, 0].sum(1)
+        rows[rank]["recurrence"] = _weakest_recurrence(whole, fits[rank])
+    return Evidence(
+        pd.DataFrame.from_dict(rows, "index").rename_axis("rank"),
+        by_fold,
+        degenerate={rank for rank, states in fits.items() if is_degenerate(whole, states[0])},
+        can_rotate=sum(size > 1 for size in whole.shape) < 3 and not by_sample,
+    )
+
+
+def compared(
+    folds: Folds,
+    ranks: list[int],
+    n_init: int,
+    rng: np.random.Generator,
+    settings: Settings,
+    progress: bool | None,
+    *,
+    by_sample: bool,
+) -> Comparison:
+    """`by_sample` is for NMF, whose samples count alike."""
+    whole, count = folds.whole, len(folds.training)
+    seeds, more = np.split(rng.integers(2**63, size=n_init * (1 + _MORE_STARTS)), [n_init])
+    ended: list[Trial] = []
+    by_rank: dict[int, list[State]] = {rank: [] for rank in ranks}
+    with progress_bar("fits", total := len(ranks) * n_init * (count + 1), progress) as update:
+        # The callback keeps the bar's clock going between results.
+        driver = Driver(callback=lambda *_: update(min(len(ended), total), ""))
+
+        def fits(
+            trials: Iterable[tuple[int, int, int]], stage: Settings
+        ) -> Iterator[tuple[Trial, State]]:
+            for trial, state in Trials(folds, [*map(Trial._make, trials)], stage).results(driver):
+                ended.append(trial)
+                yield trial, state
+
+        def fit_whole(ranks: list[int], seeds: np.ndarray) -> None:
+            for trial, state in fits(product([-1], ranks, seeds.tolist()), settings):
+                by_rank[trial.rank].append(state)
+            for states in by_rank.values():
+                states.sort(key=lambda state: state.loss)
+
+        fit_whole(ranks, seeds)
+        noise = (noise_ridge(whole.shape, r, s[0].traces[0].rel_error) for r, s in by_rank.items())
+        looser = replace(
+            settings,
+            max_iter=ceil_div(settings.max_iter, _FOLD_SPEED_UP),
+            tol=settings.tol * _FOLD_SPEED_UP,
+            ridge=max(settings.ridge * (1 - 1 / count), min(noise)),
+        )
+        sums = _held_out_sums(folds, fits(product(range(count), ranks, seeds.tolist()), looser))
+        evidence = _evidence(folds, by_rank, sums, by_sample)
+        if doubtful := in_doubt(evidence):
+            fit_whole(doubtful, more)
+            evidence = _evidence(folds, by_rank, sums, by_sample)
+        update(total, "")
+    return Comparison(evidence, by_rank)

@@ -1,0 +1,104 @@
+"""What a fit found, and how far to trust it, in sentences."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from warpfit.analysis.halves import AGREES
+from warpfit.analysis.mode_kinds import grouping_of, scale_of
+from warpfit.analysis.rank.rule import STABLE
+from warpfit.cli.result import FitResult
+from warpfit.decomposition.congruence import ALIKE
+from warpfit.decomposition.mode import Mode
+
+_NAMED, _MOST_OUTLIERS = 3, 5
+_NOTABLE = 0.2  # of a component's largest loading
+
+
+class Check(NamedTuple):
+    verdict: str  # "passed", "caution" or "untested"
+    text: str
+
+
+def _label(value: Any) -> str:
+    if isinstance(value, np.datetime64):
+        return str(np.datetime_as_string(value, "auto"))
+    return f"{value:.6g}" if isinstance(value, np.floating) else str(value)
+
+
+def described(mode: Mode, component: int) -> str:
+    """A component along one mode, in a few words."""
+    if component >= mode.loadings.shape[1] or not (values := mode.loadings[:, component]).any():
+        return "–"
+    order = np.argsort(-abs(values), kind="stable")
+    if scale_of(mode) is not None:
+        shape = "peak" if values[order[0]] > 0 else "trough"
+        return f"{shape} at {_label(mode.entries[order[0]])}"
+    if name := grouping_of(mode):
+        medians = pd.Series(values).groupby(mode.coords[name]).median()
+        high, low = (str(group) or "none" for group in (medians.idxmax(), medians.idxmin()))
+        return f"by {name}: highest in {high}, lowest in {low}"
+    notable = order[abs(values[order]) >= _NOTABLE * abs(values[order[0]])]
+    names = [_label(mode.entries[i]) + " (−)" * bool(values[i] < 0) for i in notable[:_NAMED]]
+    more = f" and {len(notable) - _NAMED:,} more" * (len(notable) > _NAMED)
+    return "no. " * (mode.labels is None) + ", ".join(names) + more
+
+
+def _listed(numbers: np.ndarray) -> str:
+    return f"component{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+
+
+def _of_rank(result: FitResult) -> Check:
+    if (choice := result.choice) is None:
+        return Check("untested", "The rank was given. A range, such as --rank 1:6, compares ranks.")
+    return Check("caution" if choice.doubts else "passed", choice.reason)
+
+
+def _of_starts(model: Any) -> Check:
+    if (stability := getattr(model, "stability", None)) is not None:
+        if len(weak := np.flatnonzero(stability < ALIKE)):
+            return Check("caution", f"The starts disagree on {_listed(weak)}.")
+        return Check("passed", "The starts agree on every component.")
+    if (shares := getattr(model, "recurrence", None)) is None:
+        flag = "--n-init 10" if hasattr(model, "recurrence") else "--consensus"
+        return Check("untested", f"Other starts may find other components. {flag} compares them.")
+    if len(weak := np.flatnonzero(shares < STABLE)):
+        return Check("caution", f"Under {STABLE:.0%} of the starts found {_listed(weak)}.")
+    least = "All" if shares.min() == 1 else f"At least {shares.min():.0%}"
+    return Check("passed", f"{least} of the starts found each component.")
+
+
+def _of_halves(result: FitResult) -> Check:
+    if (halves := result.halves) is None:
+        return Check(
+            "untested", "Half of the data may give other components. --split-half tries that."
+        )
+    text = f"Two halves along {result.samples.title} match with a score of {halves.score:.3f}"
+    if (weak := int((halves.congruence < AGREES).sum())) == 0:
+        return Check("passed", f"{text}, and agree on every component.")
+    return Check("caution", f"{text}, but disagree on {weak} of the components.")
+
+
+def _of_outliers(table: pd.DataFrame) -> Check:
+    if not len(flagged := table[table["outlier"]]):
+        return Check("passed", f"Along {table.index.name}, no slice is an outlier.")
+    names = ", ".join(map(str, flagged.index[:_MOST_OUTLIERS]))
+    names += " and others" * (len(flagged) > _MOST_OUTLIERS)
+    count = f"{len(flagged):,} of {len(table):,} "
+    count += "is an outlier" if len(flagged) == 1 else "are outliers"
+    return Check("caution", f"Along {table.index.name}, {count}: {names}.")
+
+
+def checks_of(result: FitResult) -> list[Check]:
+    """The cautions first."""
+    kind, model = result.fields["kind"], result.model
+    checks = [Check("caution", f"{text[:1].upper()}{text[1:]}.") for text in result.warnings]
+    checks += [_of_rank(result), _of_outliers(result.diagnosis)]
+    if kind != "Tucker":
+        checks.append(_of_starts(model))
+    if kind == "CP":
+        checks.append(_of_halves(result))
+    if getattr(model, "converged", False):
+        checks.append(Check("passed", f"The fit converged in {model.n_iter} sweeps."))
+    return sorted(checks, key=lambda check: check.verdict)
