@@ -51,6 +51,7 @@ nav:
   - Start:
       - Home: index.md
       - Tutorial: tutorial.md
+      - Fluorescence spectra: fluorescence.md
       - Coming from TensorLy or scikit-learn: switching.md
   - Guides:
       - Tensors and matrices:
@@ -58,6 +59,7 @@ nav:
           - tucker.md
           - nmf.md
           - rank.md
+          - diagnostics.md
           - genes.md
           - programs.md
       - Data, files and machines:

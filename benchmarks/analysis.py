@@ -1,10 +1,11 @@
-"""The choice of a rank, and gene modules."""
+"""The choice of a rank, diagnostics, and gene modules."""
 
 import os
 import warnings
 from functools import partial
 from itertools import product
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import tensorly
@@ -13,7 +14,9 @@ from tensorly.datasets import load_covid19_serology
 from tensorly.decomposition import parafac
 
 import warpfit as wf
-from benchmarks.measure import Row, call_ms, checked, timed
+from benchmarks.measure import Row, bytes_per_ms, call_ms, checked, timed
+from benchmarks.programs import kang
+from benchmarks.real import kinetic
 
 RANKS, STARTS, FOLDS = range(1, 9), 10, 3
 
@@ -65,12 +68,9 @@ def gene_modules():
 
 def tensorly_loop(x, starts):
     """At its defaults, on the folds alone. Returns each rank's held-out error."""
-    fibres = np.random.default_rng(0).permutation(x.shape[0] * x.shape[2]) % FOLDS
-    fibres, errors = fibres.reshape(x.shape[0], 1, -1), np.zeros(len(RANKS))
+    folds, errors = np.random.default_rng(0).integers(FOLDS, size=x.shape), np.zeros(len(RANKS))
     for (place, rank), fold in product(enumerate(RANKS), range(FOLDS)):
-        mask = tensorly.tensor(
-            np.broadcast_to(fibres != fold, x.shape).copy(), **tensorly.context(x)
-        )
+        mask = tensorly.tensor(folds != fold, **tensorly.context(x))
         fits = [parafac(x * mask, rank, mask=mask, init="random", random_state=s) for s in starts]
         squares = [(x - tensorly.cp_to_tensor(fit)) ** 2 for fit in fits]
         errors[place] += float((min(squares, key=lambda s: (s * mask).sum()) * (1 - mask)).sum())
@@ -101,15 +101,83 @@ def ranks_found():
         return wf.select_rank(x, RANKS, random_state=seed).rank == rank
 
     ms, right = timed(lambda: sum(map(found, range(20))))
-    checked(20 - right, 2)
-    note = f"{right} of 20 planted ranks"
-    if "WARPFIT_DATA" in os.environ:
-        amino = wf.read(Path(os.environ["WARPFIT_DATA"]) / "tensors/amino_acids.npz")
-        note += (
-            f"; amino acids {[wf.select_rank(amino, RANKS, random_state=s).rank for s in range(3)]}"
-        )
-    return Row("select_rank, planted tensors", ms / 20, note=note)
+    checked(20 - right, 0)
+    return Row("select_rank, planted tensors", ms / 20, note=f"{right} of 20 planted ranks")
 
 
-GPU_WORKLOADS = {"rank-covid": partial(rank_on_covid, "cuda"), "gene-modules": gene_modules}
-CPU_WORKLOADS = {"rank-covid-cpu": partial(rank_on_covid, "cpu"), "rank-found": ranks_found}
+def ranks_of_real_data():
+    amino = wf.read(Path(os.environ["WARPFIT_DATA"], "tensors/amino_acids.npz"))
+    seen = np.broadcast_to(np.arange(250, 451)[:, None] > np.arange(240, 301) + 10, amino.shape)
+    counts = kang(os.environ["WARPFIT_DATA"])
+    genes = counts[:, wf.gene_programs(counts, 1, n_top_genes=1000, n_init=2).genes].X.toarray()
+    select = partial(wf.select_rank, ranks=RANKS, progress=False)
+    jobs = {
+        "amino acids": partial(select, amino),
+        "amino acids, non-negative": partial(select, amino, nonnegative=True),
+        "amino acids, masked and non-negative": partial(select, amino, nonnegative=True, mask=seen),
+        "COVID-19 serology": partial(select, np.asarray(load_covid19_serology().tensor)),
+        "Kang, NMF": partial(
+            select, genes / genes.std(0, ddof=1), ranks=[3, 6, 9, 12], model="nmf"
+        ),
+    }
+    cases = {}
+    for name, job in jobs.items():
+        with warnings.catch_warnings(action="ignore"):
+            times, choices = zip(
+                *(timed(partial(job, random_state=s)) for s in range(10)), strict=True
+            )
+        cases[name] = {"ms": median(times), "ranks": [choice.rank for choice in choices]}
+    return Row("select_rank, real data, ten seeds", cases["amino acids"]["ms"], cases=cases)
+
+
+def halves_beside_one_fit(device):
+    """On as many random starts as each half has."""
+    size, rank = (600, 16) if device == "cuda" else (120, 8)
+    jobs = {
+        "COVID-19 serology, rank 2": (np.asarray(load_covid19_serology().tensor), 2, {}),
+        "kinetic, missing cells, non-negative, rank 4": (kinetic(), 4, {"nonnegative": True}),
+        f"planted {size}³, rank {rank}": (
+            planted_modules((size,) * 3, rank, size // rank, 0.1, device)[0],
+            rank,
+            {},
+        ),
+    }
+    cases = {}
+    for name, (x, rank, options) in jobs.items():
+        options |= {"n_init": STARTS, "random_state": 0, "device": device, "progress": False}
+        with warnings.catch_warnings(action="ignore"):
+            ms = call_ms(partial(wf.split_half, x, rank, **options), 3)
+            one = call_ms(partial(wf.cp, x, rank, init="random", **options), 3)
+        cases[name] = {"split_half": ms, "one fit": one, "ratio": ms / one}
+    return Row(f"split_half, {device}", ms, {"one fit": one}, cases=cases)
+
+
+def diagnosis(size=1000, rank=32):
+    x = planted_modules((size,) * 3, rank, size // rank, 0.1, "cuda")[0]
+    model = wf.cp(x, rank, init="random", max_iter=6, tol=0, random_state=0)
+    cases = {
+        f"mode {mode}": {"ms": call_ms(partial(wf.diagnose, model, x, mode=mode))}
+        for mode in range(3)
+    }
+    error = abs(
+        wf.diagnose(model, x, mode=1).attrs["explained_variance"] - model.explained_variance
+    )
+    x[x > x[0].quantile(0.9)] = torch.nan
+    cases["with missing cells"] = {"ms": call_ms(partial(wf.diagnose, model, x, mode=0))}
+    floor, title = 2 * x.nbytes / bytes_per_ms(), f"diagnose, {size}³, rank {rank}"
+    return Row(title, cases["mode 0"]["ms"], {}, floor, checked(error, 1e-6), cases=cases)
+
+
+GPU_WORKLOADS = {
+    "rank-covid": partial(rank_on_covid, "cuda"),
+    "gene-modules": gene_modules,
+    "split-half": partial(halves_beside_one_fit, "cuda"),
+    "diagnose": diagnosis,
+}
+CPU_WORKLOADS = {
+    "rank-covid-cpu": partial(rank_on_covid, "cpu"),
+    "rank-found": ranks_found,
+    "split-half-cpu": partial(halves_beside_one_fit, "cpu"),
+}
+if "WARPFIT_DATA" in os.environ:
+    CPU_WORKLOADS["rank-real"] = ranks_of_real_data

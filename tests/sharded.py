@@ -117,6 +117,9 @@ def check_each_process_gets_the_same_model_without_a_seed():
     assert type(model.weights) is torch.Tensor
     assert distance(models[RANK], models[0]) < 1e-12
     assert distance(model.transform(sharded(X, 1)), model.transform(X)) < 1e-9
+    for mode in (0, 1):
+        found, held = (wf.diagnose(model, x, mode=mode)["residual"] for x in (sharded(X), X))
+        assert distance(found, held) < 1e-9
     estimator = wf.NMF(3, tol=0.01).fit(sharded(MATRIX))
     assert distance(estimator.transform(sharded(MATRIX, 1)), estimator.transform(MATRIX)) < 1e-7
     replicated = DTensor.from_local(torch.tensor(X, device=DEVICE), MESH, [Replicate()])

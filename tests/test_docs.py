@@ -32,8 +32,15 @@ CLAIMS = {
     "README": lambda n: n["model"].rel_error < 1e-10 and Path("factors.png").exists(),
     "cp": lambda n: n["model"].rel_error < 1e-10,
     "data": lambda n: distance(n["imputed"], n["x"]) < 1e-6,
+    "diagnostics": lambda n: n["table"]["outlier"].tolist() == [i == 4 for i in range(30)],
     "distances": accurate,
     "files": lambda n: n["model"].rel_error < 1e-6,
+    "fluorescence": lambda n: (
+        n["table"].query("outlier").index.tolist() == ["sample-17"]
+        and n["halves"].congruence.min() > 0.95
+        and sorted(n["model"].loadings("emission").idxmax()) == [305, 355, 430]
+        and "peak at 355" in Path("report.html").read_text("utf-8")
+    ),
     "genes": lambda n: modules_of(n) == [[*range(10)], [*range(10, 20)]],
     "large": lambda n: n["model"].rel_error < 1e-6 and Path("fit.checkpoint").exists(),
     "layers": lambda n: 3 <= n["table"]["size"].sum() / n["table"]["new_size"].sum() < 3.1,
@@ -52,7 +59,7 @@ CLAIMS = {
         and "4 gene programmes" in Path("report.html").read_text("utf-8")
         and "3 gene programmes" in Path("three.html").read_text("utf-8")
     ),
-    "rank": lambda n: n["choice"].rank == 3,
+    "rank": lambda n: n["choice"].rank == 3 and n["hull"].rank == (3, 3, 3),
     "sparse": lambda n: abs(n["c"] - 6 * n["a"] @ n["b"]).max() < 1e-12,
     "switching": accurate,
     "tucker": lambda n: n["model"].rel_error <= 0.03,
@@ -70,7 +77,7 @@ def test_a_page_runs(page, warpfit):
     for language, code in re.findall(r"```(\w+)\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
         if language == "python":
             exec(code, names)
-        elif language == "sh" and page.stem in ("tutorial", "programs"):
+        elif language == "sh" and page.stem in ("tutorial", "programs", "fluorescence"):
             for line in code.replace("\\\n", "").splitlines():
                 assert warpfit(*shlex.split(line)[1:])[::2] == (0, "")
     assert CLAIMS[page.stem](names)

@@ -9,6 +9,8 @@ import pytest
 
 import warpfit as wf
 from warpfit.analysis.consensus import Consensus
+from warpfit.analysis.halves import SplitHalf
+from warpfit.analysis.matching import Match
 from warpfit.analysis.programs.result import GenePrograms
 from warpfit.analysis.rank import RankChoice
 from warpfit.estimators.table import TableModel
@@ -20,10 +22,19 @@ PUBLIC = {
     if callable(value := getattr(module, name))
 } | {
     f"{cls.__module__}.{cls.__name__}": cls
-    for cls in (Consensus, GenePrograms, RankChoice, TableModel)
+    for cls in (Consensus, GenePrograms, Match, RankChoice, SplitHalf, TableModel)
 }
 # Users get these from functions, so their fields are described as attributes.
-RESULTS = (wf.CPModel, wf.TuckerModel, Consensus, GenePrograms, RankChoice, TableModel)
+RESULTS = (
+    wf.CPModel,
+    wf.TuckerModel,
+    Consensus,
+    GenePrograms,
+    Match,
+    RankChoice,
+    SplitHalf,
+    TableModel,
+)
 # PyTorch calls these, and documents them.
 HOOKS = {"extra_repr"}
 

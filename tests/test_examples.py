@@ -35,6 +35,11 @@ def test_an_example_has_a_test_and_uses_only_public_names(path):
         assert not member or member in getattr(wf, name).__all__
 
 
+def test_amino_acids(run, data):
+    names = run("amino_acids", data / "tensors/amino_acids.npz")
+    assert sorted(names["peaks"]) == pytest.approx([286, 305, 358], abs=2)
+
+
 def test_stiffness(run):
     names = run("stiffness", 5000)
     ours, theirs, edges = (names[name].cpu() for name in ("ours", "theirs", "edges"))

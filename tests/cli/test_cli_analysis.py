@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import re
+import shlex
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -72,7 +73,57 @@ def test_from_a_long_table_to_every_output(warpfit):
     page = Page("r.html")
     assert not {"script", "i"} & {*page.tags}
     assert {*GENES, "<i>/donor", expected.reason} <= {*page.texts}
-    assert [link[:22] for link in page.links] == ["data:image/png;base64,"] * 3
+    assert [link[:22] for link in page.links] == ["data:image/png;base64,"] * 5
+
+
+def test_a_report_says_what_was_found_and_how_to_repeat_it(warpfit):
+    cells = low_rank((24, 5, 2), 2, noise=0.02, draw="standard_normal") @ np.exp(
+        -(((np.arange(300, 400, 5) - np.array([[330], [370]])) / 15) ** 2)
+    )
+    cells[5] += np.random.default_rng(0).normal(0, 0.3, cells[5].shape)
+    cells[0, 0, :12] = np.nan
+    axes = {"who": [f"P{i}" for i in range(24)], "assay": [*"abcde"], "nm": range(300, 400, 5)}
+    x = xr.DataArray(cells, axes, name="y").assign_coords({"<u>arm": ("who", ["<b>", "=B"] * 12)})
+    x.to_dataframe().to_csv("my data.csv")
+    command = ["cp", "my data.csv", "--modes", "assay,who,nm", "--value", "y", "-r", 2, "--json"]
+    more = [
+        "--n-init",
+        3,
+        "--samples",
+        "who",
+        "--split-half",
+        "--report",
+        "r.html",
+        "--export",
+        "out",
+    ]
+    first = json.loads(warpfit(*command, *more)[1])
+    page, texts = Page("r.html"), " ".join(Page("r.html").texts)
+    assert not {"u", "script"} & {*page.tags}
+    parts = ["What was found", "How far to trust it", "Components", "Outliers", "Residuals"]
+    assert [text for text in page.texts if text in parts] == parts
+    for words in [
+        "0.5 % of the cells missing",
+        "peak at 3",
+        "1 of 24 is an outlier: P5",
+        "by <u>arm",
+    ]:
+        assert words in texts
+    assert f"score of {first['split_half']['score']:.3f}" in texts
+    assert f"numpy {np.__version__}" in texts
+    assert rows_of("out/factor-1-who.csv")[2][::3] == ["P1", "'=B"]
+
+    repeated = shlex.split(page.texts[page.texts.index("How to repeat it") + 2])
+    again = json.loads(warpfit(*repeated[1:])[1])
+    assert (repeated[-2], again | {"seconds": 0}) == ("--seed", first | {"seconds": 0})
+
+
+def test_tucker_chooses_from_a_range(warpfit):
+    status, out, _ = warpfit("tucker", "x.npy", "-r", "1:4", "--json", "--report", "r.html")
+    assert (status, json.loads(out)["rank"]) == (
+        0,
+        [*wf.select_rank(np.load("x.npy"), range(1, 5), model="tucker").rank],
+    )
 
 
 @pytest.mark.usefixtures("_long_table")
@@ -97,7 +148,9 @@ def test_nmf_chooses_its_rank_and_keeps_the_labels(more, warpfit):
     assert (status, "Rank 2 has the lowest" in out) == (0, True)
     w, h = (pd.read_csv(f"out/factor-{n}.csv", index_col=0) for n in ("0-sample", "1-feature"))
     assert (w.index[7], distance(h.to_numpy() @ w.to_numpy().T, x) < 0.02) == ("c7", True)
-    assert {*wf.gene_modules(wf.load("m"), mode=1).gene} <= {*GENES} <= {*Page("r.html").texts}
+    assert {*wf.gene_modules(wf.load("m"), mode=1).gene} <= {*GENES}
+    strongest = GENES[h["component_0"].argmax()]
+    assert any(text.startswith(strongest) for text in Page("r.html").texts)
 
 
 @pytest.mark.usefixtures("_long_table")

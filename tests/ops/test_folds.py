@@ -24,7 +24,7 @@ X = low_rank((14, 9, 12), 3, noise=0.1, draw="standard_normal")
 
 def folds_of(x, count, dtype=torch.float64, device="cpu"):
     whole = make_operand(CheckedInput(x, None), Placement(dtype, torch.device(device)))
-    return Folds(whole, count, np.random.default_rng(0))
+    return Folds(whole, count, np.random.default_rng(0), fibres=len(whole.shape) > 2)
 
 
 @pytest.mark.parametrize("shape", [(14, 9, 12), (2, 3, 30), (20, 7), (4, 5, 3, 6)])

@@ -142,6 +142,20 @@ def test_residual(shape, rank, dtype, device):
     )
 
 
+@pytest.mark.parametrize("missing", [None, "mask", "NaN"])
+@pytest.mark.parametrize("shape", [(1, 70), (3, 70, 131), (2, 3, 1, 4, 5)])
+def test_residual_by_slices(shape, missing, device):
+    x, weights = normal(*shape, dtype=torch.float32, device=device), normal(2, device=device)
+    factors = [normal(2, size, device=device, seed=mode) for mode, size in enumerate(shape)]
+    seen = normal(*shape, seed=1) > (0 if missing else -np.inf)
+    terms = np.stack([wide(x) - dense(weights, [f.T for f in factors]), wide(x), 1 + 0 * wide(x)])
+    x[~seen] = torch.nan if missing == "NaN" else torch.inf
+    observed = missing and Observed(seen.to(device) if missing == "mask" else None)
+    for axis in range(len(shape)):
+        expected = np.moveaxis(terms**2 * seen.numpy(), axis + 1, 1).reshape(3, shape[axis], -1)
+        assert distance(residual(x, weights, factors, observed, axis), expected.sum(2)) < 1e-12
+
+
 def test_residual_of_a_model_rebuilt_in_float32(device):
     x, weights = (normal(*s, dtype=torch.float32, device=device) for s in [(9, 70, 131), (17,)])
     factors = [normal(17, size, dtype=torch.float32, device=device) for size in x.shape]

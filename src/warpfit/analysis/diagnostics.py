@@ -148,8 +148,8 @@ def diagnose(
     on the residual comes from the median and the robust spread of its logarithm, and is at least
     √3 times the median. A slice with few observed cells must also be beyond what chance gives it.
 
-    It reads the data twice: once to check it, and once for the sums. Centring or scaling works on
-    a copy, which is checked again.
+    It reads the data twice: once to check it, and once for the sums. If the model is centred or
+    scaled, data that is not streamed is copied and checked once more.
 
     References
     ----------

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,17 @@ _QUANTITIES = _words(
 _MEASURE = re.compile(r"(\D*?)([-+]?\d[\d.,]*(?:e[-+]?\d+)?)(\D*)", re.I)
 _FEW, _ENOUGH_TO_JUDGE = 30, 10
 _MOST_GROUPS = 12
+
+
+def label_text(label: Any) -> str:
+    """As a reader wants it, without the last digits of a long fraction."""
+    if isinstance(label, np.datetime64):
+        return str(np.datetime_as_string(label, "auto"))
+    text = str(
+        label.astype("timedelta64[us]").item() if isinstance(label, np.timedelta64) else label
+    )
+    text = text.removesuffix(".0") if isinstance(label, np.floating) else text
+    return f"{float(text):.4g}" if re.fullmatch(r"-?\d{1,4}\.\d{7,}(e[-+]\d+)?", text) else text
 
 
 def are_features(mode: Mode) -> bool:

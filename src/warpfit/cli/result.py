@@ -1,7 +1,7 @@
 """A fitted model, with what the command reports about it as text, JSON and tables."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +30,7 @@ class FitResult:
     columns: dict[str, Any]  # a value for each component, or None
     warnings: list[str]
     choice: Any = None  # from `select_rank`
+    _: KW_ONLY
     halves: Any = None  # from `split_half`
     # For the report's diagnostics: what was fitted, the mode of its samples, and where to work.
     data: Any = None

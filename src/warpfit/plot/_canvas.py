@@ -8,10 +8,13 @@ from matplotlib.figure import Figure, FigureBase
 from matplotlib.gridspec import SubplotSpec
 from matplotlib.ticker import MaxNLocator
 
+from warpfit.analysis.mode_kinds import label_text
+
 # After Okabe and Ito: they differ for every common kind of colour blindness.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#888888")
 BLUE, RED = COLOURS[:2]
 MARKERS = "os^DvPX*"
+LEADER = {"arrowstyle": "-", "color": "0.75", "linewidth": 0.4, "shrinkA": 1}  # from a name
 _LONGEST_LABEL = 28
 
 
@@ -21,11 +24,7 @@ def colour_of(component: int) -> str:
 
 def text_of(label: Any) -> str:
     """Short, and never taken for mathematics."""
-    if isinstance(label, np.datetime64):
-        label = np.datetime_as_string(label, unit="auto")
-    elif isinstance(label, np.timedelta64):
-        label = label.astype("timedelta64[us]").astype(object)
-    text = " ".join(str(label).splitlines())
+    text = " ".join(label_text(label).splitlines())
     text = text[: _LONGEST_LABEL - 1] + "…" if text[_LONGEST_LABEL:] else text
     return text.replace("$", r"\$")
 

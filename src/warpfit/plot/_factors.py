@@ -19,7 +19,8 @@ from warpfit.decomposition.tucker_model import TuckerModel
 from warpfit.plot import _loadings
 from warpfit.plot._canvas import Canvas
 
-_MOST_COMPONENTS, _MOST_BARS, _MOST_GROUPS = 10, 40, 60
+_MOST_COMPONENTS, _MOST_GROUPS = 10, 60
+_MOST_BARS, _MOST_NUMBERED_BARS = 40, 15
 _CURVES_ACROSS, _POINTS_ACROSS, _BARS_ACROSS = 3, 4, 6
 _WIDTH = 8.0
 
@@ -94,7 +95,8 @@ def _curve_rows(model: Any, modes: list[Mode], components: list[int]) -> list[_R
 def _other_rows(model: Any, mode: Mode, components: list[int], by: Any) -> list[_Row]:
     """A panel for each component."""
     captions, name = _captions(model, mode, components), _coordinate(mode, by)
-    has_bars = len(mode.loadings) <= _MOST_BARS and (by is None or name is None)
+    most_bars = _MOST_NUMBERED_BARS if mode.labels is None else _MOST_BARS
+    has_bars = len(mode.loadings) <= most_bars and (by is None or name is None)
     shown = mode.loadings[:, [*captions]]
 
     def draw(k: int, is_first: bool, axes: Axes) -> None:
@@ -102,14 +104,19 @@ def _other_rows(model: Any, mode: Mode, components: list[int], by: Any) -> list[
             _loadings.draw_bars(axes, mode, k, name, labelled=is_first)
             axes.update_datalim([(shown.min(), 0), (shown.max(), 0)])
             axes.autoscale_view(scaley=False)
+        elif name is not None:
+            _loadings.draw_by(axes, mode, k, name)
+        elif mode.labels is None:
+            _loadings.draw_in_place(axes, mode, k)
         else:
-            _loadings.draw_by(axes, mode, k, name) if name else _loadings.draw_ranked(axes, mode, k)
-            axes.set_ylabel("loading" * is_first)
+            _loadings.draw_ranked(axes, mode, k)
+        if is_first and not has_bars:
+            axes.set_ylabel("loading")
         axes.set_title(f"component {captions[k]}" if across < 5 else captions[k], fontsize="small")
 
     count, most = len(captions), _BARS_ACROSS if has_bars else _POINTS_ACROSS
     across = math.ceil(count / math.ceil(count / most)) if count else 1
-    height = 0.75 + 0.155 * len(mode.loadings) if has_bars else 2.3
+    height = 0.75 + 0.155 * len(mode.loadings) if has_bars else 2.5
     panels = [partial(draw, k, place % across == 0) for place, k in enumerate(captions)]
     return [_Row(height, across, panels[n : n + across]) for n in range(0, count, across)]
 
@@ -167,8 +174,9 @@ def factors(
 
     - Times, wavelengths and doses get curves over each other, on a logarithmic axis if they span
       decades. A mode counts as such by its name, its labels, or the smoothness of its loadings.
-    - Up to 40 other slices get a labelled bar each.
-    - More, such as genes, get a point each, in order of loading, with names on the largest.
+    - Up to 40 other slices, or 15 with no labels, get a labelled bar each.
+    - More get a point each. Those with labels, such as genes, are in order of loading, with names
+      on the largest.
     - Samples are put in groups by a coordinate, such as their status.
 
     Parameters

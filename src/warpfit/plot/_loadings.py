@@ -9,7 +9,7 @@ from matplotlib.dates import ConciseDateFormatter
 
 from warpfit.analysis.mode_kinds import is_grouping, spans_decades
 from warpfit.decomposition.mode import Mode
-from warpfit.plot._canvas import COLOURS, MARKERS, colour_of, text_of, whole_numbers
+from warpfit.plot._canvas import COLOURS, LEADER, MARKERS, colour_of, text_of, whole_numbers
 
 _MOST_MARKED, _MOST_VECTOR_POINTS = 25, 2000
 _TOP = 6
@@ -83,15 +83,14 @@ def draw_ranked(axes: Axes, mode: Mode, k: int) -> None:
     top = np.argsort(-abs(values), kind="stable")[:_TOP]
     _points(axes, ranks, values, k)
     _points(axes, ranks[top], values[top], k, ms=5, alpha=1, rasterized=False)
-    leader = {"arrowstyle": "-", "color": "0.7", "linewidth": 0.5, "shrinkA": 1}
-    for sign, across, start, align in [(1, 0.2, 0.97, "left"), (-1, 0.8, 0.04, "right")]:
+    for sign, across, start, align in [(1, 0.98, 0.96, "right"), (-1, 0.03, 0.05, "left")]:
         for line, place in enumerate(top[sign * values[top] > 0]):
             axes.annotate(
                 text_of(mode.entries[order[place]]),
                 (ranks[place], values[place]),
-                (across, start - sign * 0.095 * line),
+                (across, start - sign * 0.09 * line),
                 textcoords="axes fraction",
-                arrowprops=leader | {"relpos": (sign < 0, 0.5)},
+                arrowprops=LEADER | {"relpos": (sign < 0, 0.5)},
                 ha=align,
                 va="center",
                 fontsize="small",
@@ -100,6 +99,14 @@ def draw_ranked(axes: Axes, mode: Mode, k: int) -> None:
     _zero_line(axes)
     axes.locator_params("x", nbins=4)
     axes.set_xlabel(f"{text_of(mode.title)}, by loading")
+
+
+def draw_in_place(axes: Axes, mode: Mode, k: int) -> None:
+    """A point for each slice, for those with no names, whose order is all that is known."""
+    _points(axes, mode.entries, mode.loadings[:, k], k, ms=3 if len(mode.entries) > 100 else 5)
+    _zero_line(axes)
+    whole_numbers(axes.xaxis)
+    axes.set_xlabel(text_of(mode.title))
 
 
 def _groups(values: np.ndarray) -> tuple[list[str], np.ndarray]:

@@ -20,30 +20,51 @@ from warpfit.data.inputs.labels import mode_of
 from warpfit.data.inputs.spelling import places_among
 from warpfit.decomposition.mode import Mode
 from warpfit.decomposition.model import Decomposition
-from warpfit.plot._canvas import BLUE, MARKERS, RED, Canvas, colour_of, text_of, whole_numbers
+from warpfit.plot._canvas import (
+    BLUE,
+    LEADER,
+    MARKERS,
+    RED,
+    Canvas,
+    colour_of,
+    text_of,
+    whole_numbers,
+)
 from warpfit.plot._loadings import set_scale
 
 _MOST_NAMED, _MOST_TICKS = 8, 30
+_LETTER, _LINE, _STEPS = 0.016, 0.055, (0, 1, -1, 2, -2, 3, -3, -4)
 MOST_CELLS = 1 << 24  # of a slice
 
 
 def _name_points(axes: Axes, table: pd.DataFrame, named: np.ndarray) -> None:
-    """A name that would lie on an earlier one moves down."""
+    """Each name takes the nearest place that is free, in shares of the axes."""
     points = table[["leverage", "residual"]].to_numpy()
-    shares, taken = points / np.nanmax(points, 0).clip(min=1e-300), np.empty((0, 2))
+    shares = points / [axes.get_xlim()[1], axes.get_ylim()[1]]
+    boxes = [(x - 0.01, x + 0.01, y) for x, y in shares[named]]  # left, right and height
     for row in named:
-        lines = 0
-        while (
-            (abs(taken - (place := shares[row] - [0, 0.05 * lines])) < [0.15, 0.045]).all(1).any()
-        ):
-            lines += 1
-        taken, side = np.vstack([taken, place]), 1 if shares[row, 0] < 0.7 else -1
+        text, (x, y) = text_of(table.index[row]), shares[row]
+        width = _LETTER * len(text)
+        lefts = [left for left in (x + 0.025, x - 0.025 - width) if 0 < left < 1 - width] or [0.01]
+        places = [(left, y + _LINE * step) for step in _STEPS for left in lefts]
+        free = (
+            (left, height)
+            for left, height in places
+            if all(
+                b < left or left + width < a or abs(height - h) >= 0.9 * _LINE for a, b, h in boxes
+            )
+        )
+        left, height = next(free, places[0])
+        boxes.append((left, left + width, height))
+        is_right = left > x
         axes.annotate(
-            text_of(table.index[row]),
+            text,
             points[row],
-            (6 * side, 2 - 11 * lines),
-            textcoords="offset points",
-            ha="left" if side > 0 else "right",
+            (left if is_right else left + width, height),
+            textcoords="axes fraction",
+            arrowprops=None if height == y else LEADER | {"relpos": (not is_right, 0.5)},
+            ha="left" if is_right else "right",
+            va="center",
             fontsize="small",
             in_layout=False,
         )
@@ -113,10 +134,10 @@ def outliers(table: pd.DataFrame, *, by: str | None = None, ax: Any = None) -> F
     excess = (table[["leverage", "residual"]] / limits).max(axis=1).to_numpy()
     worst = np.argsort(-excess, kind="stable")
     is_named = table["outlier"].to_numpy()[worst] | (len(table) <= _MOST_NAMED)
-    _name_points(axes, table, worst[is_named][:_MOST_NAMED])
     axes.set(xlabel="leverage", ylabel="residual, root mean square")
     axes.margins(0.08)
     axes.set(xlim=(0, None), ylim=(0, None))
+    _name_points(axes, table, worst[is_named][:_MOST_NAMED])
     return canvas.finished(
         f"Outliers along {text_of(table.index.name)}: {len(flagged)} of {len(table)}"
     )

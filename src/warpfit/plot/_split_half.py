@@ -62,7 +62,9 @@ def split_half(
         if (places := scale_of(mode)) is not None:
             unnamed = dict.fromkeys(shown, "")
             draw_curves(axes, mode, places, unnamed, ls="-", alpha=0.45, lw=2.5, marker="")
-            draw_curves(axes, mode._replace(loadings=other), places, unnamed, ls="--", lw=1.2)
+            draw_curves(
+                axes, mode._replace(loadings=other), places, unnamed, ls="--", lw=1.2, marker=""
+            )
             axes.set_ylabel("loading")
             continue
         axes.axline((0, 0), slope=1, color="0.8", linewidth=0.8)

@@ -92,7 +92,7 @@ class RankChoice:
     >>> x += rng.normal(0, 0.1, x.shape)
     >>> choice = wf.select_rank(x, [1, 2], n_init=4, random_state=0)
     >>> choice.table["held_out_error"].round(2).to_dict()
-    {1: 0.65, 2: 0.09}
+    {1: 0.61, 2: 0.09}
     >>> choice.models[choice.rank].shape
     (12, 12, 12)
     """
@@ -223,7 +223,8 @@ def select_rank(
     ridge : float, default=0
         Adds `ridge * sum(weights**2)` to the squared error. It has no unit: 1e-3 is mild. The
         fits to the folds always have at least a ridge in proportion to the noise, so that a
-        loading that few cells determine cannot grow without bound.
+        loading that few cells determine cannot grow without bound. So does a rank whose starts
+        grow in the missing cells.
     max_iter : int, default=1000
         The most sweeps of a fit to all the data. The fits to the folds get a fifth as many,
         since only their error counts.
@@ -274,11 +275,12 @@ def select_rank(
     Notes
     -----
     A rank is stable if three quarters of the starts find its weakest component, and it is not
-    degenerate. Of the stable ranks, the smallest whose held-out error is within 1 % of their
-    lowest is recommended. Held-out error alone often goes on falling, as spare components pick
-    up small effects that the starts describe in different ways. If no rank is stable, all
-    compete. A matrix's CP components can be rotated, so stability is ignored there. For NMF, the
-    stable rank with the lowest `typical_error` wins. Errors under 1e-4 count as equal.
+    degenerate and has no two components that are nearly the same. Of the stable ranks, the smallest
+    whose held-out error is within 1 % of their lowest is recommended. Held-out error alone often
+    goes on falling, as spare components pick up small effects that the starts describe in different
+    ways. If no rank is stable, all compete. A matrix's CP components can be rotated, so stability
+    is ignored there. For NMF, the stable rank with the lowest `typical_error` wins. Errors under
+    1e-4 count as equal.
 
     Starts also disagree when they stop early. If a rank that predicts better is called
     unstable, try `tol=1e-8, max_iter=3000`, or `ridge=0.01`.
@@ -367,21 +369,20 @@ def select_rank(
     with working_on(chosen):
         whole = make_operand(densified(source, placement), placement, standard)
         assert isinstance(whole, DenseOperand)
-        if whole.missing:
-            options.warn_of_unseen_slices(whole, source, range(len(shape)))
-            settings = replace(settings, ridge=settings.ridge * whole.missing.observed_share)
-        evidence, fits = _on_the_quicker_type(compare, whole, numbers[-1], settings, rng)
-        fits, table = (
-            {r: completed(whole, fits[r], settings, Driver()) for r in numbers},
-            evidence.table,
-        )
-        table["train_error"] = [fits[r][0].traces[0].rel_error for r in numbers]
+        options.warn_of_unseen_slices(whole, source, range(len(shape)))
+        share = whole.missing.observed_share if whole.missing else 1
+        settings = replace(settings, ridge=settings.ridge * share)
+        evidence, fits, ridges = _on_the_quicker_type(compare, whole, numbers[-1], settings, rng)
+        table, models = evidence.table, {}
+        for r, used in ridges.items():
+            fits[r] = completed(whole, fits[r], replace(settings, ridge=used), Driver())
+            models[r] = as_model(
+                source, whole, fits[r], settings, None, standard, ridge or used / share
+            )
+        table["train_error"] = [models[r].rel_error for r in numbers]
         rank, reason, doubts = recommended(evidence)
         if not is_nmf:
             warn_if_degenerate(whole, fits[rank][0])
-        models = {
-            r: as_model(source, whole, fits[r], settings, None, standard, ridge) for r in numbers
-        }
     if tol and not models[rank].converged:
         warn_of_no_convergence(model.upper(), max_iter)
     if is_nmf:

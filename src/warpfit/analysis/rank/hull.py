@@ -88,10 +88,8 @@ def judged(
     elif (sharpest := np.nan_to_num(elbows).max()) >= _CLEAR_ELBOW:
         best = int(np.nanargmax(elbows))
         reason = f"is the elbow: up to it, a number gains {sharpest:.3g} times as much as after it"
-        if 2 * np.sort(np.nan_to_num(elbows))[-2] > sharpest:
-            doubts.append(
-                f"Rank {table.index[np.nan_to_num(elbows).argsort()[-2]]} is an elbow too."
-            )
+        rivals = np.flatnonzero(elbows >= max(math.sqrt(sharpest), 2 * _CLEAR_ELBOW))
+        doubts += [f"Rank {table.index[row]} is an elbow too." for row in rivals if row > best]
     else:
         best = int((cells * np.log(losses) + sizes * math.log(cells)).argmin())
         reason = "is best by the Bayesian information criterion"

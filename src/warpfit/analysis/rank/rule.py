@@ -16,7 +16,7 @@ _MUCH_MORE = 0.02  # of the data's sum of squares
 class Evidence(NamedTuple):
     table: pd.DataFrame
     by_fold: dict[int, np.ndarray]  # each rank's `errors`, or their squares, in each fold
-    degenerate: set[int]
+    flaws: dict[int, str]  # of the ranks whose best fit cannot be interpreted
     can_rotate: bool  # as a matrix's components can, so that starts need not agree
 
     @property
@@ -31,7 +31,7 @@ class Evidence(NamedTuple):
     def sound(self, least: float) -> pd.Series:
         """The errors of the ranks whose weakest component recurs so often."""
         recurs = (self.table["recurrence"] >= least) | self.can_rotate
-        return self.errors[recurs & ~self.table.index.isin(self.degenerate)]
+        return self.errors[recurs & ~self.table.index.isin(self.flaws)]
 
 
 class Advice(NamedTuple):
@@ -57,7 +57,8 @@ def in_doubt(evidence: Evidence) -> list[int]:
 
 def _doubts(evidence: Evidence, rank: int) -> list[str]:
     table, errors, doubts = evidence.table, evidence.errors, []
-    if (share := table["recurrence"][rank]) < STABLE and not evidence.can_rotate:
+    share = table["recurrence"][rank]
+    if rank not in evidence.sound(STABLE):
         doubts.append("No rank is stable across the starts, so do not interpret the components.")
     elif share < _FIRM and not evidence.can_rotate:
         doubts.append(f"Only {share:.0%} of the starts find the weakest component of rank {rank}.")
@@ -95,8 +96,6 @@ def recommended(evidence: Evidence) -> Advice:
     if errors[rank] > max(evidence.errors[best] * (1 + evidence.margin), EXACT):
         share = evidence.table["recurrence"][best]
         fault = f"only {share:.0%} of the starts find its weakest component"
-        if best in evidence.degenerate:
-            fault = "it is degenerate: some of its components cancel each other"
         if best not in errors:
-            reason += f" Rank {best} predicts better, but {fault}."
+            reason += f" Rank {best} predicts better, but {evidence.flaws.get(best, fault)}."
     return Advice(rank, reason, _doubts(evidence, rank))

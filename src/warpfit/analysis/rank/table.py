@@ -10,17 +10,16 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy.optimize import linear_sum_assignment
-from torch import Tensor
 
 from warpfit.analysis.rank.core_consistency import core_consistency
 from warpfit.analysis.rank.rule import Evidence, in_doubt
 from warpfit.data.operands.dense import DenseOperand
-from warpfit.decomposition.congruence import congruences, recurrence
+from warpfit.decomposition.congruence import ALIKE, congruences
 from warpfit.decomposition.cp_result import is_degenerate
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.progress import progress_bar
 from warpfit.solvers.als.folds import Folds
-from warpfit.solvers.als.runaway import noise_ridge, relative_weights
+from warpfit.solvers.als.runaway import any_run_away, noise_ridge, relative_weights
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.state import State
 from warpfit.solvers.als.trials import Trial, Trials
@@ -28,24 +27,29 @@ from warpfit.solvers.driver import Driver
 
 _FOLD_SPEED_UP = 5  # an error settles long before the components do, so folds stop this much sooner
 _MORE_STARTS = 3  # times as many again, for a rank whose recurrence is in doubt
+_FAR = 0.1  # above the best loss. Nearer starts differ in what they make of the noise
 
 
 class Comparison(NamedTuple):
     evidence: Evidence
     fits: dict[int, list[State]]  # to all the data, with the best first
+    ridges: dict[int, float]  # that they were fitted under
 
 
-def _loadings(fit: State) -> list[Tensor]:
-    return [factor[0].T for factor in fit.factors]
+def _matched(fits: Sequence[State]) -> np.ndarray:
+    """`(fits, rank)`: the congruence of each component of the first with its match in each."""
+    tables = congruences([factor[0].T for factor in fits[0].factors], fits)
+    return np.array([table[linear_sum_assignment(table, maximize=True)] for table in tables])
 
 
-def _stability(best: State, others: Sequence[State]) -> float:
-    """The median over the other starts of their matched components' mean congruence."""
-    tables = congruences(_loadings(best), others)
-    return float(np.median([t[linear_sum_assignment(t, maximize=True)].mean() for t in tables]))
+def _flaw(whole: DenseOperand, best: State) -> str:
+    if is_degenerate(whole, best):
+        return "it is degenerate: some of its components cancel each other"
+    has_twins = best.cosines().triu(1).max() >= ALIKE
+    return "two of its components are nearly the same" if has_twins else ""
 
 
-def _weakest_recurrence(whole: DenseOperand, fits: Sequence[State]) -> float:
+def _weakest_recurrence(whole: DenseOperand, fits: Sequence[State], matched: np.ndarray) -> float:
     """A start that has lost half of a whole component's gain is stuck, and has no other opinion.
 
     Up to half of the starts are passed over so.
@@ -53,8 +57,8 @@ def _weakest_recurrence(whole: DenseOperand, fits: Sequence[State]) -> float:
     best = fits[0]
     unique = 1 / torch.linalg.pinv(best.cosines(), hermitian=True).diagonal().clamp(min=1)
     least_gain = float((relative_weights(whole, best).square() * unique).min())
-    unstuck = sum(fit.loss - best.loss <= least_gain / 2 for fit in fits)
-    return float(recurrence(_loadings(best), fits[: max(unstuck, len(fits) // 2, 2)]).min())
+    unstuck = sum(fit.loss - best.loss <= max(least_gain / 2, _FAR * best.loss) for fit in fits)
+    return float((matched[: max(unstuck, len(fits) // 2, 2)] >= ALIKE).mean(0).min())
 
 
 def _held_out_sums(folds: Folds, fits: Iterator[tuple[Trial, State]]) -> dict[int, np.ndarray]:
@@ -84,11 +88,13 @@ def _evidence(
     folds: Folds, fits: dict[int, list[State]], sums: dict[int, np.ndarray], by_sample: bool
 ) -> Evidence:
     whole, rows, by_fold = folds.whole, {}, {}
-    for rank, (best, *others) in fits.items():
+    can_rotate = sum(size > 1 for size in whole.shape) < 3 and not by_sample
+    for rank, (best, *_) in fits.items():
+        matched = _matched(fits[rank])
         rows[rank] = {
             "train_error": best.traces[0].rel_error,
             "held_out_error": math.sqrt(sums[rank][:, 0].sum() / (whole.squared_norm or 1)),
-            "stability": _stability(best, others),
+            "stability": np.median(matched[1:].mean(1)),
         }
         if by_sample:
             rows[rank]["typical_error"] = _typical_error(sums[rank].sum(0))
@@ -96,12 +102,12 @@ def _evidence(
         else:
             rows[rank]["core_consistency"] = core_consistency(whole, best)
             by_fold[rank] = sums[rank][:, 0].sum(1)
-        rows[rank]["recurrence"] = _weakest_recurrence(whole, fits[rank])
+        rows[rank]["recurrence"] = _weakest_recurrence(whole, fits[rank], matched)
     return Evidence(
         pd.DataFrame.from_dict(rows, "index").rename_axis("rank"),
         by_fold,
-        degenerate={rank for rank, states in fits.items() if is_degenerate(whole, states[0])},
-        can_rotate=sum(size > 1 for size in whole.shape) < 3 and not by_sample,
+        {rank: flaw for rank in fits if not can_rotate and (flaw := _flaw(whole, fits[rank][0]))},
+        can_rotate,
     )
 
 
@@ -120,6 +126,7 @@ def compared(
     seeds, more = np.split(rng.integers(2**63, size=n_init * (1 + _MORE_STARTS)), [n_init])
     ended: list[Trial] = []
     by_rank: dict[int, list[State]] = {rank: [] for rank in ranks}
+    ridges = dict.fromkeys(ranks, settings.ridge)
     with progress_bar("fits", total := len(ranks) * n_init * (count + 1), progress) as update:
         # The callback keeps the bar's clock going between results.
         driver = Driver(callback=lambda *_: update(min(len(ended), total), ""))
@@ -132,18 +139,28 @@ def compared(
                 yield trial, state
 
         def fit_whole(ranks: list[int], seeds: np.ndarray) -> None:
-            for trial, state in fits(product([-1], ranks, seeds.tolist()), settings):
-                by_rank[trial.rank].append(state)
+            for ridge in sorted({ridges[rank] for rank in ranks}):
+                trials = product([-1], [r for r in ranks if ridges[r] == ridge], seeds.tolist())
+                for trial, state in fits(trials, replace(settings, ridge=ridge)):
+                    by_rank[trial.rank].append(state)
             for states in by_rank.values():
                 states.sort(key=lambda state: state.loss)
 
         fit_whole(ranks, seeds)
-        noise = (noise_ridge(whole.shape, r, s[0].traces[0].rel_error) for r, s in by_rank.items())
+        gentle = min(
+            noise_ridge(whole.shape, r, s[0].traces[0].rel_error) for r, s in by_rank.items()
+        )
+        # Starts that grow in the missing cells would disagree there, however real their components.
+        if settings.tol and not settings.ridge:
+            loose = [rank for rank in ranks if any_run_away(whole, by_rank[rank], settings)]
+            by_rank.update({rank: [] for rank in loose})
+            ridges.update(dict.fromkeys(loose, gentle))
+            fit_whole(loose, seeds)
         looser = replace(
             settings,
             max_iter=ceil_div(settings.max_iter, _FOLD_SPEED_UP),
             tol=settings.tol * _FOLD_SPEED_UP,
-            ridge=max(settings.ridge * (1 - 1 / count), min(noise)),
+            ridge=max(settings.ridge * (1 - 1 / count), gentle),
         )
         sums = _held_out_sums(folds, fits(product(range(count), ranks, seeds.tolist()), looser))
         evidence = _evidence(folds, by_rank, sums, by_sample)
@@ -151,4 +168,4 @@ def compared(
             fit_whole(doubtful, more)
             evidence = _evidence(folds, by_rank, sums, by_sample)
         update(total, "")
-    return Comparison(evidence, by_rank)
+    return Comparison(evidence, by_rank, ridges)

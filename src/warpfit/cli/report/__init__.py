@@ -71,7 +71,7 @@ def _components(result: FitResult, count: int) -> list[dict[str, Any]]:
     return [
         {
             "about": about.to_dict("index").get(k, {}),
-            "words": [described(mode, k) for mode in result.modes],
+            "words": [(m.title, described(m, k)) for m in result.modes if k < m.loadings.shape[1]],
             "colour": colour_of(k),
         }
         for k in range(min(count, _MOST_COMPONENTS))

@@ -6,14 +6,14 @@ import numpy as np
 import pandas as pd
 
 from warpfit.analysis.halves import AGREES
-from warpfit.analysis.mode_kinds import grouping_of, scale_of
+from warpfit.analysis.mode_kinds import grouping_of, label_text, scale_of
 from warpfit.analysis.rank.rule import STABLE
 from warpfit.cli.result import FitResult
 from warpfit.decomposition.congruence import ALIKE
 from warpfit.decomposition.mode import Mode
 
 _NAMED, _MOST_OUTLIERS = 3, 5
-_NOTABLE = 0.2  # of a component's largest loading
+_NOTABLE, _EVEN = 0.2, 0.75  # of a component's largest loading
 
 
 class Check(NamedTuple):
@@ -21,26 +21,22 @@ class Check(NamedTuple):
     text: str
 
 
-def _label(value: Any) -> str:
-    if isinstance(value, np.datetime64):
-        return str(np.datetime_as_string(value, "auto"))
-    return f"{value:.6g}" if isinstance(value, np.floating) else str(value)
-
-
 def described(mode: Mode, component: int) -> str:
     """A component along one mode, in a few words."""
-    if component >= mode.loadings.shape[1] or not (values := mode.loadings[:, component]).any():
-        return "–"
+    if not (values := mode.loadings[:, component]).any():
+        return "zero"
     order = np.argsort(-abs(values), kind="stable")
+    if len(values) > 1 and (values / values[order[0]]).min() >= _EVEN:
+        return "about the same throughout"
     if scale_of(mode) is not None:
         shape = "peak" if values[order[0]] > 0 else "trough"
-        return f"{shape} at {_label(mode.entries[order[0]])}"
+        return f"{shape} at {label_text(mode.entries[order[0]])}"
     if name := grouping_of(mode):
         medians = pd.Series(values).groupby(mode.coords[name]).median()
         high, low = (str(group) or "none" for group in (medians.idxmax(), medians.idxmin()))
         return f"by {name}: highest in {high}, lowest in {low}"
     notable = order[abs(values[order]) >= _NOTABLE * abs(values[order[0]])]
-    names = [_label(mode.entries[i]) + " (−)" * bool(values[i] < 0) for i in notable[:_NAMED]]
+    names = [label_text(mode.entries[i]) + " (−)" * bool(values[i] < 0) for i in notable[:_NAMED]]
     more = f" and {len(notable) - _NAMED:,} more" * (len(notable) > _NAMED)
     return "no. " * (mode.labels is None) + ", ".join(names) + more
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from warpfit.data.operands.protocols import CPOperand
 from warpfit.solvers.als.fit import Als
-from warpfit.solvers.als.runaway import ridge_start
+from warpfit.solvers.als.runaway import has_run_away
 from warpfit.solvers.als.search import completed, least_workspace, search
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start, admissible, random_start
@@ -59,7 +59,7 @@ def fits_to_each(
         fits = [state for state in ended if state.traces[0].number // n_init == number]
         fits[0] = fits[0].on(operand.device)
         fits = completed(operand, fits, settings, driver)
-        if settings.tol and not settings.ridge and ridge_start(operand, fits[0], settings):
+        if settings.tol and not settings.ridge and has_run_away(operand, fits[0], settings):
             found.append(search(operand, rank, n_init, "random", settings, rng, driver))
         else:
             found.append((fits, settings.ridge))

@@ -1,6 +1,7 @@
 """Models that grow in the missing cells, where no data holds them, and the ridge that does."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
@@ -40,19 +41,33 @@ def noise_ridge(shape: tuple[int, ...], rank: int, rel_error: float) -> float:
     return _NOISE_RIDGE * rank * rel_error**2 * max(shape) / math.prod(shape)
 
 
+def has_run_away(operand: CPOperand, best: State, settings: Settings) -> bool:
+    """A large model has not if the data holds it: the missing cells may be the large ones."""
+    if operand.missing is None or (grown := growth(operand, best)) <= _SUSPECT:
+        return False
+    gentle = noise_ridge(operand.shape, best.weights.shape[1], best.traces[0].rel_error)
+    (shrunk,) = under_ridge(operand, [best.as_start()], settings, gentle)
+    return grown > _LOOSE * growth(operand, shrunk)
+
+
+def any_run_away(operand: CPOperand, fits: Sequence[State], settings: Settings) -> bool:
+    """Of several starts, with the best first."""
+    if operand.missing is None:
+        return False
+    least = max(_LOOSE * growth(operand, fits[0]), _SUSPECT)
+    return any(growth(operand, fit) > least for fit in fits[1:]) or has_run_away(
+        operand, fits[0], settings
+    )
+
+
 def ridge_start(operand: CPOperand, best: State, settings: Settings) -> tuple[Start, float] | None:
     """If `best` has run away, a start and a ridge for a fit that does not.
 
-    A large model has not run away if the data holds it there: the missing cells may be the large
-    ones. Otherwise some starts sweep under a falling ridge until it meets the `noise_ridge`.
+    Some starts sweep under a falling ridge until it meets the `noise_ridge`.
     """
-    if operand.missing is None or (grown := growth(operand, best)) <= _SUSPECT:
+    if operand.missing is None or not has_run_away(operand, best, settings):
         return None
     rank, rng = best.weights.shape[1], np.random.default_rng(0)
-    gentle = noise_ridge(operand.shape, rank, best.traces[0].rel_error)
-    (shrunk,) = under_ridge(operand, [best.as_start()], settings, gentle)
-    if grown <= _LOOSE * growth(operand, shrunk):
-        return None
     stage, ridge = bounded_if_possible(operand, settings), operand.missing.observed_share
     count = operand.budget.most_at_once(_STARTS, lambda n: bytes_needed(operand, rank, n, stage))
     drawn = (random_start(operand.shape, rank, rng) for _ in range(count))

@@ -40,6 +40,6 @@ def make_operand(
         operand = DenseBuilder(source, placement, checks).operand(standard, workspace)
     else:
         operand = SparseBuilder(source, placement, checks, columns).operand(workspace)
-    if operand.missing and not operand.missing.seen[0].any():
+    if operand.missing and not operand.squared_norm and not operand.missing.seen[0].any():
         raise ValueError(f"{source.name} has no observed cell: all are missing")
     return operand

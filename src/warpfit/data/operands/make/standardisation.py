@@ -52,6 +52,11 @@ class Standardisation:
     def __bool__(self) -> bool:
         return any(part is not None for part in vars(self).values())
 
+    @property
+    def is_known(self) -> bool:
+        """Whether it has nothing to learn from the data."""
+        return self.center_mode is None and self.scale_mode is None
+
     @classmethod
     def for_new_slices(cls, center: np.ndarray | None, scale: np.ndarray | None, mode: int) -> Self:
         """New genes get their own means; new samples, those of the fit."""
