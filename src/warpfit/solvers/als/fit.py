@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from warpfit.data.inputs.work import sweep_work
 from warpfit.data.operands.protocols import CPOperand
 from warpfit.runtime.cuda.graph import Graphs
 from warpfit.solvers.als import compiled
@@ -18,6 +19,7 @@ from warpfit.solvers.als.sweeps import OperandSweeper, Sweeper, bytes_needed, ru
 from warpfit.solvers.driver import Method, Step
 
 _REMEDY = "Lower the rank, or use dtype='float32'"
+_FEW, _LIGHT = 32, 2e8  # models, and their multiplications in a sweep
 
 
 class Als(Method[State]):
@@ -30,6 +32,13 @@ class Als(Method[State]):
     ) -> None:
         self._operand, self._settings, self._starts = operand, settings, starts
         self.max_iter, self.n_init, self.wave_size = settings.max_iter, n_init, n_init
+
+    @property
+    def idle_share(self) -> float:  # type: ignore[override]
+        """A few small models sweep as quickly as one, so a new graph would gain nothing."""
+        first, (count, rank) = self._operands[0], self._wave.weights.shape
+        is_light = count <= _FEW and count * sweep_work(first.shape, first.nnz, rank) <= _LIGHT
+        return 1 if first.capturable and is_light else 1 / 2
 
     def plan(self, rank: int) -> None:
         """Make the waves fit the memory, so that a job too large fails before any work."""

@@ -10,29 +10,33 @@ from warpfit.solvers.als.fit import Als
 from warpfit.solvers.als.runaway import has_run_away
 from warpfit.solvers.als.search import completed, least_workspace, search
 from warpfit.solvers.als.settings import Settings
-from warpfit.solvers.als.start import Start, admissible, random_start
 from warpfit.solvers.als.state import State
+from warpfit.solvers.als.trials import Trial, random_wave
 from warpfit.solvers.driver import Driver
 from warpfit.solvers.mixed_precision import rough_copy
 
 
 class _SideBySide(Als):
-    """Start n belongs to operand `n // each`."""
+    """A trial's fold is the number of its operand, and a result's `number` that of its trial."""
 
     def __init__(
-        self, operands: Sequence[CPOperand], settings: Settings, starts: Iterator[Start], each: int
+        self, operands: Sequence[CPOperand], trials: list[Trial], settings: Settings
     ) -> None:
-        super().__init__(operands[0], settings, starts, len(operands) * each)
-        self._owners = [operand for operand in operands for _ in range(each)]
+        super().__init__(operands[0], settings, iter(()), len(trials))
+        self._owners, self._trials = [operands[trial.fold] for trial in trials], trials
 
     def start(self, numbers: range) -> None:
-        super().start(numbers)
+        own = slice(numbers.start, numbers.stop)
+        self._set_wave(random_wave(self._owners[own], self._trials[own], self._settings))
         for trace, number in zip(self._wave.traces, numbers, strict=True):
             trace.number = number
-            trace.anchor(float(self._owners[number].squared_norm > 0))
 
     def _assignment(self) -> tuple[list[CPOperand], Settings]:
         return [self._owners[trace.number] for trace in self._wave.traces], self._settings
+
+    def finish(self, models: list[int]) -> Iterator[State]:
+        """The running losses are good enough to rank them, which spares a pass for each."""
+        return (self.runner_up(self._wave.select([model])) for model in models)
 
 
 def fits_to_each(
@@ -47,17 +51,14 @@ def fits_to_each(
     workspace = partial(least_workspace, operands[0], rank, "random", settings)
     rough = [*filter(None, (rough_copy(each, workspace, settings.max_iter) for each in operands))]
     swept, stage = (rough, settings.rough) if len(rough) == len(operands) else (operands, settings)
-    starts = (
-        admissible(each, random_start(each.shape, rank, rng), stage.modes, stage.nonnegative)
-        for each in swept
-        for _ in range(n_init)
-    )
-    (method := _SideBySide(swept, stage, starts, n_init)).plan(rank)
-    ended = sorted(map(method.runner_up, driver.each(method)), key=lambda state: state.loss)
-    found = []
+    seeds = rng.integers(2**63, size=(len(operands), n_init)).tolist()
+    trials = [Trial(number, rank, seed) for number, own in enumerate(seeds) for seed in own]
+    (method := _SideBySide(swept, trials, stage)).plan(rank)
+    ended, found = sorted(driver.each(method), key=lambda state: state.loss), []
     for number, operand in enumerate(operands):
-        fits = [state for state in ended if state.traces[0].number // n_init == number]
+        fits = [state for state in ended if trials[state.traces[0].number].fold == number]
         fits[0] = fits[0].on(operand.device)
+        fits[0].measure_in_float64(swept[number])
         fits = completed(operand, fits, settings, driver)
         if settings.tol and not settings.ridge and has_run_away(operand, fits[0], settings):
             found.append(search(operand, rank, n_init, "random", settings, rng, driver))

@@ -1,6 +1,6 @@
 """Ranks, restarts and folds side by side. A lower rank is padded with components at zero."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -58,21 +58,23 @@ class _AroundBlocks(Update):
         return True
 
 
-def _begin(folds: Folds, trials: list[Trial], settings: Settings) -> State:
-    """A trial's start depends only on its seed, whatever is fitted beside it."""
-    whole, width = folds.whole, max(trial.rank for trial in trials)
-    values = np.zeros((len(trials), width, sum(whole.shape)))
+def random_wave(
+    operands: Sequence[CPOperand], trials: Sequence[Trial], settings: Settings
+) -> State:
+    """Each trial has its operand. Its start depends only on its seed, whatever is beside it."""
+    first, width = operands[0], max(trial.rank for trial in trials)
+    values = np.zeros((len(trials), width, sum(first.shape)))
     for rows, trial in zip(values, trials, strict=True):
         np.random.default_rng(trial.seed).standard_normal(out=rows[: trial.rank])
-    factors = []
-    for mode, part in enumerate(torch.from_numpy(values).split(list(whole.shape), 2)):
-        rows = part.to(whole.device, whole.dtype)
-        if (gaps := [_data(folds, trial).missing for trial in trials])[0]:
-            rows = rows * torch.stack([gap.seen[mode] for gap in gaps if gap])[:, None]
+    factors, gaps = [], [operand.missing for operand in operands if operand.missing]
+    for mode, part in enumerate(torch.from_numpy(values).split(list(first.shape), 2)):
+        rows = part.to(first.device, first.dtype)
+        if gaps:
+            rows = rows * torch.stack([gap.seen[mode] for gap in gaps])[:, None]
         factors.append(normalize(rows.abs() if mode in settings.nonnegative else rows, dim=2))
-    losses = [float(_data(folds, trial).squared_norm > 0) for trial in trials]
+    losses = [float(operand.squared_norm > 0) for operand in operands]
     return State(
-        torch.zeros(len(trials), width, dtype=torch.float64, device=whole.device),
+        torch.zeros(len(trials), width, dtype=torch.float64, device=first.device),
         [factor.contiguous() for factor in factors],
         [Trace(loss, loss, number=number) for number, loss in enumerate(losses)],
     )
@@ -93,7 +95,8 @@ class Trials(Als):
         needed = partial(_bytes_needed, sample, first.rank, folds.classes, self._settings)
         count = folds.budget.reserve_wave(len(numbers), needed, "Lower the ranks")
         self._wave_trials = sorted(self._trials[numbers.start :][:count])
-        self._set_wave(_begin(folds, self._wave_trials, self._settings))
+        operands = [_data(folds, trial) for trial in self._wave_trials]
+        self._set_wave(random_wave(operands, self._wave_trials, self._settings))
 
     def _assignment(self) -> tuple[list[CPOperand], Settings]:
         folds, settings, rank = self._folds, self._settings, self._wave.weights.shape[1]
