@@ -214,7 +214,7 @@ def test_halves_of_torch_data_stay_torch(device):
 def test_splits_that_cannot_tell():
     with pytest.raises(ValueError, match="one slice along mode 0"):
         wf.split_half(X[:1], 1)
-    with pytest.warns(UserWarning, match="a half has only 1 slices"):
+    with pytest.warns(UserWarning, match="a half has fewer slices"):
         wf.split_half(X[:3], 2, ridge=0.1, **FEW)
     with pytest.warns(UserWarning, match="can be rotated"):
         wf.split_half(X[:, :, 0], 2, **FEW)

@@ -118,6 +118,14 @@ def test_a_report_says_what_was_found_and_how_to_repeat_it(warpfit):
     assert (repeated[-2], again | {"seconds": 0}) == ("--seed", first | {"seconds": 0})
 
 
+def test_a_report_of_zeros_claims_nothing(warpfit):
+    np.save("x.npy", np.zeros((5, 4, 3)))
+    assert warpfit("cp", "x.npy", "-r", 2, "--report", "r.html")[0] == 0
+    assert {"Nothing but zeros was fitted."} == {"Nothing but zeros was fitted.", "passed"} & {
+        *Page("r.html").texts
+    }
+
+
 def test_tucker_chooses_from_a_range(warpfit):
     status, out, _ = warpfit("tucker", "x.npy", "-r", "1:4", "--json", "--report", "r.html")
     assert (status, json.loads(out)["rank"]) == (

@@ -54,8 +54,8 @@ def test_saved_models_with_and_without_them_open():
 
 
 def test_netcdf(tmp_path):
-    X.drop_vars(["seen", "smokes"]).to_netcdf(tmp_path / "x.nc", engine="h5netcdf")
-    assert wf.read(tmp_path / "x.nc")["status"].values.tolist() == [*ABOUT["status"]]
+    X.to_netcdf(tmp_path / "x.nc", engine="h5netcdf")
+    assert_about(wf.cp(wf.read(tmp_path / "x.nc"), 1))
 
 
 def test_anndata_and_multiindex():
@@ -84,3 +84,18 @@ def test_columns_that_a_label_decides(sep, decimal, tmp_path):
     )
     assert x["arm"].values.tolist() == x["status"].values.tolist() == [*ABOUT["status"]]
     np.testing.assert_array_equal(x["dose"], ABOUT["dose"])
+
+
+def test_a_stray_note_is_no_coordinate_and_a_slip_is_named(tmp_path):
+    table = X.drop_vars("seen").to_dataframe().reset_index()
+    table.loc[7, ["note", "status"]] = "haemolysed", "Ill"
+    table.to_csv(tmp_path / "long.csv", index=False)
+    with pytest.warns(UserWarning, match="'status' is left out, since patient 'a' has both 'Ill'"):
+        x = wf.read(tmp_path / "long.csv", modes=["patient", "gene", "day"], value="level")
+    assert {*x.coords} - {*x.dims} == {"age", "dose", "smokes"}
+
+
+def test_times_with_a_zone_are_text():
+    times = pd.date_range("2020", periods=4, tz="UTC")
+    table = wf.cp(X.assign_coords(patient=times, when=("patient", times)), 1).loadings(0)
+    assert table.index[1] == table["when"].iloc[1] == "2020-01-02 00:00:00+00:00"

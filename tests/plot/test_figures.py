@@ -149,6 +149,21 @@ def test_a_slices_data_model_and_residual(fit, form):
         wf.plot.residuals(model, x, mode=0, at="A")
 
 
+def test_a_repeated_label_needs_a_position(study):
+    x = study[0].assign_coords(patient=["a", "b"] * 25)
+    draw = partial(wf.plot.residuals, wf.cp(x, 3, random_state=0), x, mode=0)
+    with pytest.raises(ValueError, match=r"'b' labels the slices \[1, 3"):
+        draw(at="b")
+    assert np.array_equal(draw(at=5).axes[0].collections[0].get_array(), x[5])
+
+
+@pytest.mark.parametrize("values", [np.arange(50.0), pd.date_range("2020", periods=50)])
+def test_a_sample_with_no_value_to_colour_by_is_drawn(values, study, tmp_path):
+    table = wf.diagnose(*study[::-1], mode=0).assign(by=pd.Series(values)[4:])
+    (figure := wf.plot.outliers(table, by="by")).savefig(tmp_path / "figure.png")
+    assert np.ma.count(figure.axes[0].collections[0].get_offsets()) == 2 * 50
+
+
 def test_halves_and_cores(study):
     result = wf.split_half(study[0], 3, n_init=2, random_state=0)
     *_, bars = wf.plot.split_half(result, modes=["gene"], components=[0, 2]).axes

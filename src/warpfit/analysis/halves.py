@@ -237,7 +237,7 @@ def split_half(
     )
     first, second = map(np.sort, np.array_split(rng.permutation(shape[mode]), 2))
     if len(second) < rank:
-        warn(f"a half has only {len(second)} slices, so it may not tell {rank} components apart")
+        warn(f"a half has fewer slices than the {rank} components, so it may not tell them apart")
     elif rank > 1 and not bounded and sum(size > 1 for size in shape) < 3:
         warn("a matrix's components can be rotated, so halves need not agree. Set nonnegative")
 

@@ -62,6 +62,8 @@ def _is_smooth(loadings: np.ndarray) -> bool:
 
 def scale_of(mode: Mode) -> np.ndarray | None:
     """Each slice's place, if a line may join them."""
+    if (are_features(mode) or _SAMPLES.search(mode.title)) and not _QUANTITIES.search(mode.title):
+        return None
     places: np.ndarray | None = mode.entries
     if (given := mode.entries).dtype.kind == "U":
         places = _numbers(given)
@@ -73,8 +75,6 @@ def scale_of(mode: Mode) -> np.ndarray | None:
     if places.dtype.kind in "mM":
         return None if np.isnat(places).any() else places
     if places.dtype.kind not in "iuf" or not np.isfinite(places).all():
-        return None
-    if are_features(mode) or _SAMPLES.search(mode.title):
         return None
     steps = np.diff(places.astype(float))
     is_ladder = (

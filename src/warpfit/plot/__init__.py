@@ -17,8 +17,8 @@ through pyplot, so it needs no display, and `pyplot.show` does not show it. Writ
 """
 
 from warpfit.plot._core import core
+from warpfit.plot._diagnostics import consensus, convergence, rank_choice
 from warpfit.plot._factors import factors
-from warpfit.plot._fits import consensus, convergence, rank_choice
 from warpfit.plot._programs import usages
 from warpfit.plot._slices import outliers, residuals
 from warpfit.plot._split_half import split_half

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure, FigureBase
 from matplotlib.gridspec import SubplotSpec
 from matplotlib.ticker import MaxNLocator
@@ -15,7 +16,7 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 BLUE, RED = COLOURS[:2]
 MARKERS = "os^DvPX*"
 LEADER = {"arrowstyle": "-", "color": "0.75", "linewidth": 0.4, "shrinkA": 1}  # from a name
-_LONGEST_LABEL = 28
+_LONGEST_LABEL, _ENDING = 28, 9
 
 
 def colour_of(component: int) -> str:
@@ -25,12 +26,18 @@ def colour_of(component: int) -> str:
 def text_of(label: Any) -> str:
     """Short, and never taken for mathematics."""
     text = " ".join(label_text(label).splitlines())
-    text = text[: _LONGEST_LABEL - 1] + "…" if text[_LONGEST_LABEL:] else text
+    if text[_LONGEST_LABEL:]:  # long names often differ only at the end
+        text = f"{text[: _LONGEST_LABEL - _ENDING - 1]}…{text[-_ENDING:]}"
     return text.replace("$", r"\$")
 
 
 def whole_numbers(axis: Any) -> None:
     axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+
+
+def dates(axis: Any) -> None:
+    axis.set_major_locator(locator := AutoDateLocator(minticks=2, maxticks=5))
+    axis.set_major_formatter(ConciseDateFormatter(locator))
 
 
 class Canvas:

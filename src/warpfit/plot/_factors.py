@@ -116,7 +116,7 @@ def _other_rows(model: Any, mode: Mode, components: list[int], by: Any) -> list[
 
     count, most = len(captions), _BARS_ACROSS if has_bars else _POINTS_ACROSS
     across = math.ceil(count / math.ceil(count / most)) if count else 1
-    height = 0.75 + 0.155 * len(mode.loadings) if has_bars else 2.5
+    height = 0.75 + 0.155 * max(len(mode.loadings), 4) if has_bars else 2.5
     panels = [partial(draw, k, place % across == 0) for place, k in enumerate(captions)]
     return [_Row(height, across, panels[n : n + across]) for n in range(0, count, across)]
 

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.dates import ConciseDateFormatter
 
 from warpfit.analysis.mode_kinds import is_grouping, spans_decades
 from warpfit.decomposition.mode import Mode
-from warpfit.plot._canvas import COLOURS, LEADER, MARKERS, colour_of, text_of, whole_numbers
+from warpfit.plot._canvas import COLOURS, LEADER, MARKERS, colour_of, dates, text_of, whole_numbers
 
 _MOST_MARKED, _MOST_VECTOR_POINTS = 25, 2000
 _TOP = 6
@@ -26,7 +25,7 @@ def set_scale(axes: Axes, mode: Mode, places: np.ndarray) -> np.ndarray:
         places, title = places / np.timedelta64(1, "h"), f"{title}, hours"
     elif places.dtype.kind == "M":
         axes.xaxis_date()
-        axes.xaxis.set_major_formatter(ConciseDateFormatter(axes.xaxis.get_major_locator()))
+        dates(axes.xaxis)
     if spans_decades(places) and places.all():
         axes.set_xscale("log")
     elif spans_decades(places):
@@ -56,7 +55,7 @@ def draw_bars(axes: Axes, mode: Mode, k: int, by: str | None, *, labelled: bool)
     """One for each slice, from the top down, and together by a coordinate."""
     names, order = [*map(text_of, mode.entries)], np.arange(len(mode.loadings))
     if by is not None:
-        groups, codes = _groups(mode.coords[by])
+        groups, codes = groups_in(mode.coords[by])
         names = [f"{name} · {groups[code]}" for name, code in zip(names, codes, strict=True)]
         order = codes.argsort(kind="stable")
         for gap in np.flatnonzero(np.diff(codes[order])):
@@ -109,20 +108,26 @@ def draw_in_place(axes: Axes, mode: Mode, k: int) -> None:
     axes.set_xlabel(text_of(mode.title))
 
 
-def _groups(values: np.ndarray) -> tuple[list[str], np.ndarray]:
+def groups_in(values: np.ndarray) -> tuple[list[str], np.ndarray]:
     """Text keeps its order of first appearance, which is often that of a design."""
     distinct, firsts, codes = np.unique(values, return_index=True, return_inverse=True)
     order = firsts.argsort() if values.dtype.kind == "U" else np.arange(len(distinct))
-    return [text_of(value) or "none" for value in distinct[order]], order.argsort()[codes]
+    return [
+        text_of(value) if value == value and str(value) else "none" for value in distinct[order]
+    ], order.argsort()[codes]
 
 
 def draw_by(axes: Axes, mode: Mode, k: int, by: str) -> None:
     """Each slice as a point: in its group, with the median marked, or against a number."""
-    values, loadings = mode.coords[by], mode.loadings[:, k]
+    values, loadings, name = mode.coords[by], mode.loadings[:, k], text_of(by)
     if values.dtype.kind in "iufM" and not is_grouping(values):
         _points(axes, values, loadings, k, ms=4)
+        if unknown := np.count_nonzero(values != values):
+            name += f" ({unknown:,} unknown)"
+        if values.dtype.kind == "M":
+            dates(axes.xaxis)
     else:
-        groups, codes = _groups(values)
+        groups, codes = groups_in(values)
         jitter = np.random.default_rng(0).uniform(-0.25, 0.25, len(codes))
         _points(axes, codes + jitter, loadings, k, ms=3 if len(codes) > 100 else 5)
         medians, places = (
@@ -135,4 +140,4 @@ def draw_by(axes: Axes, mode: Mode, k: int, by: str) -> None:
             places, groups, fontsize="small", **tilt if len("".join(groups)) > 20 else {}
         )
     _zero_line(axes)
-    axes.set_xlabel(f"{text_of(mode.title)}, by {text_of(by)}")
+    axes.set_xlabel(f"{text_of(mode.title)}, by {name}")

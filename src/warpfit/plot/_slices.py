@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import pandas as pd
 import torch
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.dates import date2num
 from matplotlib.figure import Figure
 
 from warpfit.analysis.diagnostics import data_of, decomposition_of
@@ -17,7 +19,6 @@ from warpfit.data.inputs.arrays import to_numpy
 from warpfit.data.inputs.checked import CheckedInput
 from warpfit.data.inputs.disk import in_memory
 from warpfit.data.inputs.labels import mode_of
-from warpfit.data.inputs.spelling import places_among
 from warpfit.decomposition.mode import Mode
 from warpfit.decomposition.model import Decomposition
 from warpfit.plot._canvas import (
@@ -27,12 +28,16 @@ from warpfit.plot._canvas import (
     RED,
     Canvas,
     colour_of,
+    dates,
     text_of,
     whole_numbers,
 )
-from warpfit.plot._loadings import set_scale
+from warpfit.plot._loadings import groups_in, set_scale
 
-_MOST_NAMED, _MOST_TICKS = 8, 30
+_MOST_NAMED, _MOST_TICKS, _MOST_GROUPS = 8, 30, 14
+_GREY_IF_MISSING = {
+    name: colormaps[name].with_extremes(bad="0.8") for name in ("viridis", "RdBu_r")
+}
 _LETTER, _LINE, _STEPS = 0.016, 0.055, (0, 1, -1, 2, -2, 3, -3, -4)
 MOST_CELLS = 1 << 24  # of a slice
 
@@ -81,7 +86,8 @@ def outliers(table: pd.DataFrame, *, by: str | None = None, ax: Any = None) -> F
     table : pandas.DataFrame
         The result of `diagnose`, or some of its rows.
     by : str, default=None
-        A column, such as a patient's status, to colour the points by.
+        A column, such as a patient's status, to colour the points by: numbers, dates, or up to 14
+        groups.
     ax : matplotlib Axes, Figure or SubFigure, default=None
         Where to draw. None makes a figure.
 
@@ -115,17 +121,28 @@ def outliers(table: pd.DataFrame, *, by: str | None = None, ax: Any = None) -> F
     style: dict[str, Any] = {"s": 22, "linewidths": 0, "rasterized": len(table) > 2000}
     if by is None:
         axes.scatter(table["leverage"], table["residual"], color=BLUE, alpha=0.7, **style)
-    elif table[by].dtype.kind in "iuf" and not is_grouping(table[by].to_numpy()):
-        drawn = axes.scatter(table["leverage"], table["residual"], c=table[by], **style)
-        canvas.figure.colorbar(drawn, ax=axes, label=text_of(by))
+    elif (values := table[by].to_numpy()).dtype.kind in "iufM" and not is_grouping(values):
+        is_date, style["plotnonfinite"] = values.dtype.kind == "M", True
+        style |= {"c": date2num(values) if is_date else values, "cmap": _GREY_IF_MISSING["viridis"]}
+        drawn = axes.scatter(table["leverage"], table["residual"], **style)
+        bar = canvas.figure.colorbar(drawn, ax=axes, label=text_of(by))
+        if is_date:
+            dates(bar.ax.yaxis)
     else:
-        for k, (name, rows) in enumerate(table.groupby(by, sort=False, dropna=False)):
-            own: dict[str, Any] = style | {
+        groups, codes = groups_in(np.asarray(values, str if values.dtype.kind == "O" else None))
+        if len(groups) > _MOST_GROUPS:
+            raise ValueError(
+                f"{by} has {len(groups)} values, but colours tell {_MOST_GROUPS} apart"
+            )
+        for k, name in enumerate(groups):
+            own: dict[str, Any] = {
                 "color": colour_of(k),
                 "marker": MARKERS[(k + k // 8) % len(MARKERS)],
             }
-            axes.scatter(rows["leverage"], rows["residual"], label=f" {text_of(name)}", **own)
-        axes.legend(title=text_of(by), frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+            points = table[codes == k]
+            axes.scatter(points["leverage"], points["residual"], label=f" {name}", **style, **own)
+        place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+        axes.legend(title=text_of(by), frameon=False, fontsize="small", **place)
     axes.plot(flagged["leverage"], flagged["residual"], "o", ms=9, mfc="none", mec=RED)
     limits = [table.attrs.get(f"{name}_limit", np.nan) for name in ("leverage", "residual")]
     for line, limit, most in zip((axes.axvline, axes.axhline), limits, (1, np.inf), strict=True):
@@ -176,15 +193,20 @@ def _model_slice(model: Decomposition, mode: int, place: int) -> np.ndarray:
 
 
 def _place_of(mode: Mode, label: Any) -> int:
-    if (place := places_among([str(label)], [*map(str, mode.entries)])[0]) < 0:
-        matches = np.flatnonzero(pd.Index(mode.entries) == label)
-        if not len(matches):
-            known = ", ".join(map(str, mode.entries[:3]))
-            raise ValueError(
-                f"at must be a label along {mode.title}, such as {known}, not {label!r}"
-            )
-        place = matches[0]
-    return int(place)
+    entries = mode.entries
+    places = np.flatnonzero((pd.Index(entries) == label) | (entries.astype(str) == str(label)))
+    if len(places) == 1:
+        return int(places[0])
+    if len(places):
+        raise ValueError(f"{label!r} labels the slices {places[:5].tolist()}. Give at a position")
+    if (
+        isinstance(label, Integral)
+        and entries.dtype.kind not in "iuf"
+        and 0 <= int(label) < len(entries)
+    ):
+        return int(label)
+    known = ", ".join(map(str, entries[:3]))
+    raise ValueError(f"at must be a label along {mode.title}, such as {known}, not {label!r}")
 
 
 def _label_axis(axis: Any, modes: list[Mode]) -> np.ndarray:
@@ -220,7 +242,7 @@ def _draw_maps(canvas: Canvas, others: list[Mode], pictures: dict[str, np.ndarra
             np.sort(x),
             np.sort(y),
             cells.reshape(len(y), len(x))[np.ix_(y.argsort(), x.argsort())],
-            cmap=colormaps[colours].with_extremes(bad="0.8"),
+            cmap=_GREY_IF_MISSING[colours],
             vmin=low,
             vmax=high,
             rasterized=True,
@@ -283,8 +305,8 @@ def residuals(
     mode : int or str
         The mode of the slice, by number or name.
     at : label
-        The slice's label, as in the index of `diagnose`: its position if the mode has no labels.
-        A slice may have up to 2²⁴ cells.
+        The slice's label, as in the index of `diagnose`. Where the labels are no numbers, a
+        number is a position. A slice may have up to 2²⁴ cells.
     mask : array of the shape of `x`, or "stored", default=None
         The fit's mask. Missing cells are grey.
     ax : matplotlib Axes, sequence of them, Figure or SubFigure, default=None

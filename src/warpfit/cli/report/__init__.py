@@ -93,6 +93,8 @@ def _lead(result: FitResult, missing: float) -> str:
     kind = "Non-negative " * bool(model.nonnegative) + fields["kind"]
     found = f"{kind} of rank {fields['rank']} explains {_percent(explained)} of the {data}"
     holes = f", with {_percent(missing)} of the cells missing" * bool(missing)
+    if table["rel_error"].isna().all():
+        return f"The {data} is all zeros, so there is nothing to find. It is {sizes}{holes}."
     return f"{found}'s sum of squares. The data is {sizes}{holes}."
 
 
@@ -118,6 +120,8 @@ def _of_fit(result: FitResult) -> dict[str, Any]:
         if are_features(m) or (len(m.loadings) > _FEW and m.number != result.samples.number)
     ]
     flagged = table[table["outlier"]].drop(columns="outlier").nlargest(_MOST_OUTLIERS, "residual")
+    # A coordinate that is named like one of the measures has a mark after its name.
+    by = (name := grouping_of(result.samples)) and (f"{name}_" if f"{name}_" in table else name)
     return {
         "lead": _lead(result, missing),
         "checks": checks_of(result),
@@ -137,7 +141,7 @@ def _of_fit(result: FitResult) -> dict[str, Any]:
         "factors_picture": _embedded_png(draw_factors(model, result.modes)),
         "core_picture": hasattr(model, "core") and _embedded_png(plot.core(model)),
         "consensus_picture": hasattr(model, "stability") and _embedded_png(plot.consensus(model)),
-        "outliers_picture": _embedded_png(plot.outliers(table, by=grouping_of(result.samples))),
+        "outliers_picture": _embedded_png(plot.outliers(table, by=by)),
         "residuals_picture": _residuals_picture(result),
         "halves_picture": result.halves and _embedded_png(plot.split_half(result.halves)),
         "convergence_picture": hasattr(model, "history") and _embedded_png(plot.convergence(model)),

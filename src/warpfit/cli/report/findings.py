@@ -12,7 +12,7 @@ from warpfit.cli.result import FitResult
 from warpfit.decomposition.congruence import ALIKE
 from warpfit.decomposition.mode import Mode
 
-_NAMED, _MOST_OUTLIERS = 3, 5
+_NAMED, _MOST_OUTLIERS, _ENOUGH_SLICES = 3, 5, 4
 _NOTABLE, _EVEN = 0.2, 0.75  # of a component's largest loading
 
 
@@ -70,13 +70,17 @@ def _of_halves(result: FitResult) -> Check:
         return Check(
             "untested", "Half of the data may give other components. --split-half tries that."
         )
-    text = f"Two halves along {result.samples.title} match with a score of {halves.score:.3f}"
+    text = f"Two halves along {result.samples.title} have a match score of {halves.score:.3f}"
     if (weak := int((halves.congruence < AGREES).sum())) == 0:
         return Check("passed", f"{text}, and agree on every component.")
-    return Check("caution", f"{text}, but disagree on {weak} of the components.")
+    return Check("caution", f"{text}. They disagree on {weak} of the components.")
 
 
 def _of_outliers(table: pd.DataFrame) -> Check:
+    if len(table) < _ENOUGH_SLICES:
+        return Check(
+            "untested", f"Along {table.index.name}, there are too few slices for outliers."
+        )
     if not len(flagged := table[table["outlier"]]):
         return Check("passed", f"Along {table.index.name}, no slice is an outlier.")
     names = ", ".join(map(str, flagged.index[:_MOST_OUTLIERS]))
@@ -90,6 +94,8 @@ def checks_of(result: FitResult) -> list[Check]:
     """The cautions first."""
     kind, model = result.fields["kind"], result.model
     checks = [Check("caution", f"{text[:1].upper()}{text[1:]}.") for text in result.warnings]
+    if result.diagnosis["rel_error"].isna().all():
+        return [*checks, Check("caution", "Nothing but zeros was fitted.")]
     checks += [_of_rank(result), _of_outliers(result.diagnosis)]
     if kind != "Tucker":
         checks.append(_of_starts(model))

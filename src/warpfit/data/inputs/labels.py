@@ -11,9 +11,15 @@ from warpfit.data.inputs import checks
 from warpfit.data.inputs.wrappers import Coords, Labelled, Labels, Names, is_instance
 
 
+def _values(index: Any) -> np.ndarray:
+    """xarray would give times with a zone as counts of nanoseconds."""
+    has_zone = is_instance(index, "xarray", "DataArray") and getattr(index.dtype, "tz", None)
+    return np.asarray(index.to_index() if has_zone else index)
+
+
 def _plain(index: Any) -> np.ndarray:
     """Numbers and times stay as they are. All else is text, so that it can be saved."""
-    values = np.asarray(index)
+    values = _values(index)
     if values.dtype.kind in "biufmMU":
         return values.copy()
     if getattr(index, "inferred_type", None) == "string" and not index.hasnans:
@@ -52,7 +58,7 @@ def labels_of(x: Any, order: int) -> tuple[Names, Labels]:
 
 def _coordinate(column: Any) -> np.ndarray:
     """As `_plain`, but a missing text is empty."""
-    values = np.asarray(column)
+    values = _values(column)
     if values.dtype.kind != "O":
         return _plain(values)
     pandas = sys.modules["pandas"]  # which every container with coordinates has imported

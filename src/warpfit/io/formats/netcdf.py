@@ -1,5 +1,6 @@
 """NetCDF, through xarray, which applies its fill values, scales and calendars."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,13 +19,10 @@ _DEFAULT_FILL = 9.969209968386869e36  # in cells that were never written, which 
 
 def _with_decoded_times(found: xr.DataArray) -> xr.DataArray:
     """Times stay numbers where their calendar is not the usual one."""
-    for dim in found.dims:
-        if dim in found.coords:
-            try:
-                axis = xr.Dataset(coords={dim: found[dim].variable})
-                found = found.assign_coords(xr.decode_cf(axis, decode_timedelta=False).coords)
-            except (ValueError, OverflowError):
-                continue
+    for name, values in found.coords.items():
+        with suppress(ValueError, OverflowError):
+            axis = xr.Dataset(coords={name: values.variable})
+            found = found.assign_coords(xr.decode_cf(axis, decode_timedelta=False).coords)
     return found
 
 

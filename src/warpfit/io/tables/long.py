@@ -12,8 +12,10 @@ from warpfit.io.checks import require_memory
 from warpfit.io.tables.numbers import as_number, is_ambiguous, is_missing
 from warpfit.io.tables.table import Table
 from warpfit.io.tables.totals import warn_of_named_totals
+from warpfit.runtime.warning import warn
 
 _CODE = re.compile(r"0\d|\d{16}")  # with a leading zero, or too long for a float
+_ENOUGH_LABELS = 4  # to tell a slip in one from a column that varies
 
 
 def _refuse_repeats(table: Table, columns: list[int], cells: np.ndarray) -> None:
@@ -39,18 +41,48 @@ def _typed(texts: list[str]) -> np.ndarray:
     return numbers.astype(int) if (numbers == numbers.round()).all() else numbers
 
 
+def _by_label(
+    table: Table, place: int, groups: np.ndarray, count: int
+) -> tuple[list[str], np.ndarray] | None:
+    """A column's text for each of `count` labels, and the rows that have another.
+
+    People often fill in only a label's first row. But a few stray notes are no such column.
+    """
+    if not table.has_few_values(place, 2 * count):
+        return None
+    codes, texts = table.labels(place)
+    filled = codes != (blank := texts.index("") if "" in texts else len(texts))
+    found = np.full(count, blank)
+    found[groups[filled]] = codes[filled]
+    if 2 * np.count_nonzero(found != blank) <= count and (found[groups] != codes).any():
+        return None
+    others = np.flatnonzero(filled & (found[groups] != codes))
+    return np.array([*texts, ""], object)[found].tolist(), others
+
+
 def _coords(
-    table: Table, used: list[int], places: Sequence[np.ndarray], shape: Sequence[int]
+    table: Table, columns: list[int], value: int, places: Sequence[np.ndarray], shape: Sequence[int]
 ) -> Coords:
     """Each other column that the labels of one mode decide, such as a patient's status."""
     found: Coords = tuple({} for _ in shape)
     for place, name in enumerate(table.header):
-        if not name or place in used or table.header.count(name) > 1:
+        if not name or place in (*columns, value) or table.header.count(name) > 1:
             continue
         for mode in np.argsort(shape, kind="stable"):
-            if texts := table.text_by_group(place, places[mode], shape[mode]):
-                if len({*texts}) > 1:
-                    found[mode][name] = _typed(texts)
+            texts, others = _by_label(table, place, places[mode], shape[mode]) or ([], [])
+            mixed = np.unique(places[mode][others])
+            if len({*np.delete(texts, mixed)}) < 2 or len(mixed) > max(shape[mode] // 20, 1):
+                continue
+            if not len(mixed):
+                found[mode][name] = _typed(texts)
+                break
+            if shape[mode] >= _ENOUGH_LABELS:
+                row, key = others[0], table.header[columns[mode]]
+                label, usual = table.texts(columns[mode])[row], texts[places[mode][row]]
+                warn(
+                    f"column {name!r} is left out, since {key} {label!r} has both "
+                    f"{table.texts(place)[row]!r} and {usual!r} in it"
+                )
                 break
     return found if any(found) else ()
 
@@ -78,5 +110,5 @@ def tensor(table: Table, modes: Sequence[str], value: str) -> Labelled:
         _refuse_repeats(table, columns, cells)
     dense = np.full(shape, np.nan)
     dense.reshape(-1)[cells] = values
-    coords = _coords(table, [*columns, last], places, shape)
+    coords = _coords(table, columns, last, places, shape)
     return Labelled(dense, tuple(map(str.strip, modes)), tuple(map(np.array, labels)), coords)

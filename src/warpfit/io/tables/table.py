@@ -157,19 +157,9 @@ class Table:
         joined = [known.setdefault(text, len(known)) for text in map(text_of, cells)]
         return np.array(joined)[codes] if len(known) < len(cells) else codes, [*known]
 
-    def text_by_group(self, place: int, groups: np.ndarray, count: int) -> list[str] | None:
-        """The column's one text in each of `count` groups of rows, or None if one has several.
-
-        Empty cells are passed over, since people often fill in only a group's first row.
-        """
-        if len(pd.unique(self._columns[place][: 8 * count + 1])) > 4 * count:
-            return None  # measurements, whose texts would take long to make
-        codes, texts = self.labels(place)
-        filled = codes != (blank := texts.index("") if "" in texts else len(texts))
-        found = np.full(count, blank)
-        found[groups[filled]] = codes[filled]
-        is_constant = np.array_equal(found[groups[filled]], codes[filled])
-        return np.array([*texts, ""], object)[found].tolist() if is_constant else None
+    def has_few_values(self, place: int, most: int) -> bool:
+        """From its first rows. The texts of a column of measurements would take long to make."""
+        return len(pd.unique(self._columns[place][: 4 * most + 1])) <= 2 * most
 
     def texts(self, place: int) -> np.ndarray:
         codes, texts = self.labels(place)
