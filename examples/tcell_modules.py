@@ -23,7 +23,9 @@ options = {"center": "gene", "scale": "gene", "ridge": 0.01, "tol": 1e-8, "max_i
 choice = wf.select_rank(x, range(1, 6), random_state=0, **options)
 print(choice)
 
-model = choice.models[choice.rank]
+# The advice is cautious, since a third of the starts split the early response in another way. Rank 4
+# predicts better and separates it, so read its modules beside their recurrence.
+model = choice.models[4]
 modules = wf.gene_modules(model, mode="gene")
 for component, module in modules.groupby("component"):
     peak = stored["time"][model.factors[2][:, component].argmax()]

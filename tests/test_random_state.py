@@ -67,6 +67,12 @@ def select_rank(seed):
     return wf.select_rank(TENSOR, [1, 2], max_iter=2, random_state=seed).table.to_numpy(float)
 
 
+def split_half(seed):
+    return (
+        wf.split_half(TENSOR, 1, n_init=2, max_iter=2, tol=0, random_state=seed).models[0].weights
+    )
+
+
 def consensus_nmf(seed):
     return wf.consensus_nmf(X, 2, n_init=4, max_iter=5, random_state=seed).components
 
@@ -91,6 +97,7 @@ CALLS = {
     "cp": partial(decomposition, wf.cp, 2),
     "tucker": partial(decomposition, wf.tucker, (2, 2, 2)),
     "select_rank": select_rank,
+    "split_half": split_half,
     "consensus_nmf": consensus_nmf,
     "gene_programs": gene_programs,
     "NES": nes,

@@ -211,7 +211,7 @@ def split_half(
     >>> rng = np.random.default_rng(0)
     >>> x = np.einsum("ir,jr,kr->ijk", *rng.normal(size=(3, 20, 2)))
     >>> x += rng.normal(0, 0.1, x.shape)
-    >>> [wf.split_half(x, rank, random_state=0).score > 0.95 for rank in (2, 3)]
+    >>> [wf.split_half(x, r, ridge=1e-3, random_state=0).score > 0.95 for r in (2, 3)]
     [True, False]
     """
     source = CheckedInput(x, mask)
