@@ -5,7 +5,7 @@ import warnings
 from functools import partial
 from itertools import product
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 import numpy as np
 import tensorly
@@ -131,7 +131,13 @@ def ranks_of_real_data():
 
 
 def halves_beside_one_fit(device):
-    """On as many random starts as each half has."""
+    """On as many random starts as each half has. The slowest start sets a call's time, so a time
+    is the mean of five seeds.
+    """
+
+    def mean_ms(fit):
+        return mean(call_ms(partial(fit, random_state=seed), 3) for seed in range(5))
+
     size, rank = (600, 16) if device == "cuda" else (120, 8)
     jobs = {
         "COVID-19 serology, rank 2": (np.asarray(load_covid19_serology().tensor), 2, {}),
@@ -144,10 +150,10 @@ def halves_beside_one_fit(device):
     }
     cases = {}
     for name, (x, rank, options) in jobs.items():
-        options |= {"n_init": STARTS, "random_state": 0, "device": device, "progress": False}
+        options |= {"n_init": STARTS, "device": device, "progress": False}
         with warnings.catch_warnings(action="ignore"):
-            ms = call_ms(partial(wf.split_half, x, rank, **options), 3)
-            one = call_ms(partial(wf.cp, x, rank, init="random", **options), 3)
+            ms = mean_ms(partial(wf.split_half, x, rank, **options))
+            one = mean_ms(partial(wf.cp, x, rank, init="random", **options))
         cases[name] = {"split_half": ms, "one fit": one, "ratio": ms / one}
     return Row(f"split_half, {device}", ms, {"one fit": one}, cases=cases)
 

@@ -23,8 +23,8 @@ options = {"center": "gene", "scale": "gene", "ridge": 0.01, "tol": 1e-8, "max_i
 choice = wf.select_rank(x, range(1, 6), random_state=0, **options)
 print(choice)
 
-# The advice is cautious, since a third of the starts split the early response in another way. Rank 4
-# predicts better and separates it, so read its modules beside their recurrence.
+# The advice is cautious, since a third of the starts split the early response in another way.
+# Rank 4 predicts better and separates it, so read its modules beside their recurrence.
 model = choice.models[4]
 modules = wf.gene_modules(model, mode="gene")
 for component, module in modules.groupby("component"):

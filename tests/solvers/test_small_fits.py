@@ -9,6 +9,7 @@ import warpfit as wf
 from tests.helpers import low_rank
 from tests.large import FITS, MATRIX, SEEN, X, cp, difference, fitted, nmf, tucker, with_gaps
 from tests.ops.test_by_rows import mask_of
+from warpfit.data.inputs import work
 from warpfit.runtime.cuda import graph
 from warpfit.solvers.als import compiled as compiled_cp
 from warpfit.solvers.nmf import compiled as compiled_nmf
@@ -92,3 +93,14 @@ def test_the_number_of_threads_changes_nothing(monkeypatch):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
         models.append(wf.cp(with_gaps(X), 3, n_init=5, random_state=0, device="cpu"))
     assert np.array_equal(*(model.to_dense() for model in models))
+
+
+def test_starts_that_share_passes_until_few_are_left_end_as_in_the_loop(monkeypatch):
+    options = {"rank": 3, "n_init": 6, "init": "random", "random_state": 0, "device": "cpu"}
+    expected, taken, applies = wf.cp(X, **options), set(), compiled_cp.applies
+    monkeypatch.setattr(compiled_cp.torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(work, "_MOST_IN_A_LOOP", 4 * work.sweep_work(X.shape, None, 3))
+    monkeypatch.setattr(compiled_cp, "applies", lambda *a: taken.add(applies(*a)) or applies(*a))
+    found = wf.cp(X, **options)
+    assert taken == {False, True}
+    assert found.rel_error == pytest.approx(expected.rel_error, rel=1e-9)

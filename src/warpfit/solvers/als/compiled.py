@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import torch
 
 from warpfit.data.inputs.work import is_small, sweep_work
 from warpfit.data.operands.dense import DenseOperand
@@ -18,6 +19,16 @@ from warpfit.solvers.als.updates import LeastSquares, Nonnegative
 
 _KINDS = (DenseOperand, MaskedOperand, SparseOperand, StoredOperand)
 _MOST_RANK = 32  # it solves a system for each row even where the rows could share one
+# The most that PyTorch's shared passes gain on the loop. Its bounded updates are slower.
+_MOST_SHARING, _MOST_BOUNDED_SHARING = 8, 3
+
+
+def _work(operands: list[CPOperand], rank: int, settings: Settings) -> int:
+    """The loop reads the data for each model, where PyTorch's models would share complete cells."""
+    first, turns = operands[0], 2 * len(operands) // torch.get_num_threads()
+    most = _MOST_BOUNDED_SHARING if settings.nonnegative else _MOST_SHARING
+    sharing = min(1 + turns, most) if type(first) is DenseOperand else 1
+    return sharing * sweep_work(first.shape, first.nnz, rank)
 
 
 def applies(operands: list[CPOperand], rank: int, settings: Settings) -> bool:
@@ -27,7 +38,7 @@ def applies(operands: list[CPOperand], rank: int, settings: Settings) -> bool:
     numbers = math.prod(first.shape) if first.nnz is None else first.nnz * len(first.shape)
     return (
         all(type(update) in (LeastSquares, Nonnegative) for update in settings.updates)
-        and is_small(sweep_work(first.shape, first.nnz, rank), incomplete=bool(first.missing))
+        and is_small(_work(operands, rank, settings), incomplete=bool(first.missing))
         and first.budget.make_room(24 * numbers * len({*operands}))
     )
 
