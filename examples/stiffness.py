@@ -17,9 +17,9 @@ kind = {"dtype": torch.float64, "device": device}
 # Distorted copies of the unit tetrahedron, and the gradients of their four shape functions.
 torch.manual_seed(0)
 edges = torch.eye(3, **kind) + 0.2 * torch.rand(count, 3, 3, **kind)
-volumes = edges.det() / 6
+volumes = wf.linalg.det(edges) / 6
 reference = torch.cat([-torch.ones(3, 1, **kind), torch.eye(3, **kind)], 1)
-gradients = wf.batched_gemm(edges.inverse(), reference)  # one matrix shared by all
+gradients = wf.batched_gemm(wf.linalg.inv(edges), reference)  # one matrix shared by all
 
 # B (6 x 12) turns the displacements of the nodes into strains: xx, yy, zz, yz, xz, xy.
 b = torch.zeros(count, 6, 4, 3, **kind)

@@ -49,10 +49,11 @@ def pytest_configure(config):
     called = [
         *package.glob("runtime/cpu/lanes.py"),
         *package.glob("ops/*/c*.py"),
+        *package.glob("ops/*/cpu/*.py"),
         *package.glob("ops/small_fits/*.py"),
     ]
     changed = max(path.stat().st_mtime for path in called)
-    for index in package.glob("ops/*/__pycache__/*.nbi"):
+    for index in package.glob("ops/**/__pycache__/*.nbi"):
         if index.stat().st_mtime < changed:
             index.unlink(missing_ok=True)
 

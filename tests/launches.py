@@ -21,6 +21,7 @@ from warpfit.ops import (
     row_grams,
     row_step,
     small_gemm,
+    small_linalg,
     smo,
     spmm,
     subspace_steps,
@@ -182,7 +183,26 @@ def launch_small_gemm(dtype):
     for a, b in [(packed, packed), (padded[:, :1, :, :8].mH, padded[0, 0, :, :4])]:
         c = torch.ones(*a.shape[:-1], b.shape[-1], dtype=dtype)
         layouts = [Layout(x.shape, x.stride(), x.is_conj()) for x in (a, b, c)]
-        small_gemm.prepare(*layouts, dtype, c.device)(a, b, c, 1, b.ndim == 2)
+        small_gemm.prepare(*layouts, dtype, c.device)(
+            a, b, c, 1, a[..., 0, 0] if b.ndim == 2 else 0
+        )
+
+
+def _launch_small_linalg(job, *inputs):
+    layouts = [Layout(x.shape, x.stride(), x.is_conj()) for x in inputs]
+    small_linalg.prepare(job, layouts, inputs[0].dtype, inputs[0].device)(inputs, False)
+
+
+def launch_elimination(dtype):
+    small, large = torch.ones(2, 9, 5, 5, dtype=dtype), torch.ones(9, 19, 19, dtype=dtype)
+    _launch_small_linalg("solve", small[:, :1].mH, small[0, :, :, :2])
+    for job, a in [("slogdet", large), ("inv", large[:, :9, :9]), ("cholesky", small)]:
+        _launch_small_linalg(job, a)
+
+
+def launch_jacobi(dtype):
+    _launch_small_linalg("eigh", torch.ones(9, 32, 32, dtype=dtype))
+    _launch_small_linalg("svd", torch.ones(9, 5, 19, dtype=dtype))
 
 
 def launch_gemv_and_ger(dtype):
@@ -260,6 +280,8 @@ PORTABLE = [
     *_in([torch.float32], launch_online_layers),
     *_in(DTYPES, launch_als_update, launch_by_rows, launch_nmf_update, launch_sparse_mttkrp),
     *_in(DTYPES, launch_spmm, launch_gemv_and_ger, launch_kron_matmul, launch_smo_and_online_map),
+    *_in([torch.float32, torch.complex128], launch_elimination),
+    *_in(DTYPES, launch_jacobi),
     *_in(
         [*DTYPES, torch.complex64, torch.complex128, torch.half, torch.bfloat16], launch_small_gemm
     ),

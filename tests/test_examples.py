@@ -40,6 +40,13 @@ def test_amino_acids(run, data):
     assert sorted(names["peaks"]) == pytest.approx([286, 305, 358], abs=2)
 
 
+def test_kalman(run):
+    names = run("kalman", 3000, 20)
+    assert names["errors"]["warpfit"] == pytest.approx(names["errors"]["PyTorch"], rel=1e-4)
+    assert names["errors"]["warpfit"] == pytest.approx(names["expected"], rel=0.05)
+    assert names["errors"]["warpfit"] < 0.5 * names["sensor_error"]
+
+
 def test_stiffness(run):
     names = run("stiffness", 5000)
     ours, theirs, edges = (names[name].cpu() for name in ("ours", "theirs", "edges"))

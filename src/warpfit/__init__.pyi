@@ -1,4 +1,5 @@
 # The public names. `lazy_loader` reads this file, and so do type checkers.
+from . import linalg as linalg
 from . import nn as nn
 from . import plot as plot
 from .analysis.consensus import consensus_nmf as consensus_nmf

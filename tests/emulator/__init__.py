@@ -18,6 +18,7 @@ from unittest.mock import patch
 import pytest
 
 from tests.helpers import pretending, without_small_fits
+from warpfit.linalg import _calls as linalg_calls
 from warpfit.nn import tucker_linear
 from warpfit.ops import dispatch
 from warpfit.ops.spgemm.kernels import kernels_for
@@ -121,7 +122,7 @@ def _stand_in_for_nvidia(stack):
 
 
 _PREPARED = (gemm._prepare, blas._prepare, vector._prepare_gemv, vector._prepare_ger)
-_PREPARED += (tucker_linear._kernels, dispatch._passes_trial)
+_PREPARED += (linalg_calls._prepare, tucker_linear._kernels, dispatch._passes_trial)
 
 
 @contextmanager

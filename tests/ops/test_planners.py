@@ -1,11 +1,13 @@
 """Launch plans, for GPUs that are made up."""
 
+import itertools
 import math
 
 import numpy as np
 import pytest
 import torch
 
+from tests.emulator import EMULATED
 from tests.helpers import A100, H100, RTX_3060
 from warpfit.ops.als_update import config as als_update
 from warpfit.ops.beta_divergence import config as beta_divergence
@@ -17,7 +19,9 @@ from warpfit.ops.mbp.shape import Shape
 from warpfit.ops.mttkrp import config as mttkrp
 from warpfit.ops.nmf_update import config as nmf_update
 from warpfit.ops.small_gemm import config as small_gemm
+from warpfit.ops.small_linalg import config as small_linalg
 from warpfit.ops.spmm import config as spmm
+from warpfit.ops.staging import staged_bytes
 from warpfit.ops.tiling import ceil_div
 from warpfit.ops.ttm import config as ttm
 from warpfit.ops.ttv import config as ttv
@@ -80,13 +84,29 @@ def test_gemv_plans_are_valid_launches(spec):
             assert plan.lines.length % plan.vector == 0
 
 
+@pytest.mark.parametrize("spec", [RTX_3060, EMULATED[64]])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex128])
+def test_linalg_plans_fit_the_smallest_gpus(dtype, spec):
+    for n, k in itertools.product(range(1, 33), (1, 7, 32)):
+        a, columns = contiguous((5, 7, n, n)), small_linalg.columns_at_once(n, k, dtype)
+        b, tall = contiguous((5, 7, n, columns)), contiguous((5, 7, max(n, k), n))
+        plans = [
+            small_linalg.elimination_plan([a, b, b], columns, dtype, 0, spec),
+            small_linalg.elimination_plan([a, a], 0, dtype, 0, spec),
+            small_linalg.rotation_plan([tall, tall, a], dtype.to_real(), 0, spec),
+        ]
+        for plan in plans:  # each operand has a list of its matrices' addresses too
+            assert plan.shared_memory + 3 * 8 * plan.group <= spec.shared_memory
+            assert plan.team <= spec.warp
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.complex128])
 def test_gemm_plans_fit_the_smallest_gpu(dtype):
     rng = np.random.default_rng(0)
     for m, n, k in [(1, 1, 1), (31, 31, 31), (32, 32, 32), *rng.integers(1, 33, (100, 3)).tolist()]:
         layouts = [contiguous((5, 7, *shape)) for shape in [(m, k), (k, n), (m, n)]]
         plan = small_gemm.plan(*merge_batch_axes(layouts), dtype, 0, RTX_3060)
-        assert plan.shared_memory(dtype.itemsize) <= RTX_3060.shared_memory
+        assert staged_bytes(plan.operands, plan.group, dtype.itemsize) <= RTX_3060.shared_memory
         assert plan.threads <= 256
         assert all(plan.group * s.lines * s.length % s.copy == 0 for s in plan.operands)
 

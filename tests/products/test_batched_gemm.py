@@ -57,6 +57,41 @@ def test_random_shapes_and_strides(seed, dtype, device, own_code):
     assert out._base.isnan().sum() == padding
 
 
+@pytest.mark.also_emulated
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128, torch.bfloat16])
+@pytest.mark.parametrize(("batch", "n"), [((700,), 3), ((4, 5), 6), ((3,), 33)])
+def test_each_matrix_has_its_own_scales(batch, n, dtype, device, own_code):
+    rng = np.random.default_rng(n)
+    a, b = (scattered((*batch, n, n), dtype, device, rng, plain=True) for _ in range(2))
+    out = scattered((*batch[::-1], n, n), dtype, device, rng, plain=True).transpose(0, -3)
+    alpha = scattered(batch, dtype, device, rng, plain=True)
+    beta = rng.standard_normal((batch[-1], 1, 1))
+    alpha[0] = beta[1] = 0
+    expected = wide(alpha)[..., None, None] * wide(a) @ wide(b) + beta * wide(out)
+    a[0] = out[..., 1, :, :] = torch.nan
+    wf.batched_gemm(a, b, alpha=alpha, beta=beta, out=out)
+    assert distance(out, expected) < 2 * TOLERANCE[dtype]
+
+
+def test_a_scale_may_be_part_of_the_output(device, own_code):
+    a, out = normal(3000, 3, 3, device=device), normal(3000, 3, 3, device=device, seed=1)
+    expected = out[0, 0, 0] * a @ a + out[:, :1, 2:] * out
+    wf.batched_gemm(a, a, alpha=out[0, 0, 0], beta=out[:, 0, 2], out=out)
+    assert distance(out, expected) < 1e-14
+
+
+def test_scales_must_suit_the_batch():
+    a = np.ones((4, 2, 2))
+    assert wf.batched_gemm(a, a, alpha=[0, 1, 2, 3])[:, 0, 0].tolist() == [0, 2, 4, 6]
+    for alpha in (np.ones(3), np.ones((4, 2, 2)), np.ones((2, 4))):
+        with pytest.raises(ValueError, match=r"one number for each matrix.*\(4,\)"):
+            wf.batched_gemm(a, a, alpha=alpha)
+    with pytest.raises(TypeError, match="alpha must be real"):
+        wf.batched_gemm(a, a, alpha=np.full(4, 1j))
+    with pytest.raises(ValueError, match="out must be given"):
+        wf.batched_gemm(a, a, beta=np.ones(4))
+
+
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("n", [1, 2, 3, 8, 13, 16, 17, 31, 32, 33])
 def test_packed_squares(n, dtype, device, own_code):

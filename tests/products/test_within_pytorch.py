@@ -70,9 +70,9 @@ def test_registered_ops_keep_pytorchs_rules(device):
 
 
 def pipeline(a, x, out):
-    squares = wf.batched_gemm(a, a.mT, alpha=0.5)
+    squares = wf.batched_gemm(wf.batched_gemm(a, a.mT, alpha=0.5), a, alpha=a[:, 0, 0])
     wf.batched_gemm(a.detach(), a.detach(), beta=1, out=out)
-    return wf.gemv(squares.flatten(1), x, activation="tanh", bias=out[:, 0, 0].clone())
+    return wf.gemv(squares.flatten(1) / 9, x, activation="tanh", bias=out[:, 0, 0].clone())
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -112,7 +112,40 @@ def test_tracers_and_tangents_are_not_passed_by(device):
     traced = make_fx(lambda a: wf.batched_gemm(a, a))(torch.ones_like(a))
     assert distance(traced(a), a @ a) < 1e-14
     with forward_ad.dual_level(), pytest.raises(TypeError, match="forward-mode"):
-        wf.batched_gemm(forward_ad.make_dual(a, a), a)
+        wf.gemv(forward_ad.make_dual(a[0], a[0]), a[0, 0])
+
+
+def scaled_product(a, b, alpha, beta, c):
+    return wf.batched_gemm(a, b, alpha=alpha, beta=beta, out=c.clone())
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_each_matrixs_scales_have_derivatives(dtype, device):
+    inputs = leaves((2, 2, 3), (3, 2), (2,), (2, 1, 1), (2, 2, 2), dtype=dtype, device=device)
+    inputs[2].data[0] = inputs[3].data[1] = 0
+    assert torch.autograd.gradcheck(scaled_product, inputs, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(scaled_product, inputs, fast_mode=True)
+
+
+def test_gemm_under_torch_func(device):
+    a, b, alpha = (normal(*shape, device=device) for shape in [(2, 4, 3), (5, 3, 2), (4,)])
+
+    def transformed(product):
+        mapped = torch.func.vmap(product, (1, None, 0))
+        second = torch.func.hessian(lambda a: product(a, a.T, alpha[0]).sin().sum())
+        return mapped(a, b, alpha), *torch.func.jacrev(mapped, (0, 1, 2))(a, b, alpha), second(b[0])
+
+    ours = transformed(lambda a, b, alpha: wf.batched_gemm(a, b, alpha=alpha))
+    torch.testing.assert_close(ours, transformed(lambda a, b, alpha: alpha * a @ b))
+
+
+def test_autocast_changes_no_type_of_a_product(device):
+    (a,) = leaves((4, 3, 3), dtype=torch.float32, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        product = wf.batched_gemm(a.bfloat16(), a, alpha=a[:, 0, 0])
+        product.sum().backward()
+    assert distance(product, a[:, :1, :1] * a.bfloat16().float() @ a) < 1e-6
+    assert a.grad.dtype == product.dtype == torch.float32
 
 
 def test_first_use_may_be_inside_compile():

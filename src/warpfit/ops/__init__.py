@@ -36,6 +36,7 @@ GPU_PATHS = {
     "smo": "CUDA kernel, a block for each pair of classes",
     "online som": "one persistent CUDA kernel",
     "batched_gemm": "CUDA kernel up to 32 x 32 x 32; cuBLAS above, and for large float64",
+    "linalg": "CUDA kernels up to 32 x 32; PyTorch above, and for complex eigh and svd",
     "gemv": "CUDA kernel",
     "ger": "CUDA kernel",
     "spgemm": "CUDA kernels: merges, sorts, hash tables and bitmaps, by the size of a row",
@@ -45,6 +46,7 @@ GPU_PATHS = {
 # The same for a CPU, where it is not plain PyTorch.
 CPU_PATHS = {
     "batched_gemm": "compiled loop for large real batches up to 32 x 32 x 32; else PyTorch",
+    "linalg": "compiled loops on threads for batches up to 32 x 32; else PyTorch",
     "cp solves": "whole sweeps in a compiled loop for small fits, a thread a start; else PyTorch",
     "missing cells": "compiled loop for small fits and thin masks; else PyTorch",
     "rank choice": "compiled loop on threads",

@@ -27,6 +27,8 @@ _WIDE = (torch.float64,)
 KERNELS = {
     "spgemm": Kernel("sparse × sparse products", "portable", loop=True),
     "small_gemm": Kernel("batches of small products", "portable", loop=True),
+    "elimination": Kernel("small solves and determinants", "portable", loop=True),
+    "jacobi": Kernel("small eigenproblems and SVDs", "portable", loop=True),
     "gemv": Kernel("matrix × vector", "portable"),
     "ger": Kernel("the rank-1 update", "portable"),
     "ttm_float32": Kernel("tensor × matrix", "ptx", dtypes=(torch.float32,)),

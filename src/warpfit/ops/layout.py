@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
 
@@ -28,6 +30,11 @@ class Layout(NamedTuple):
         """The tensor of this layout that begins where `start` does."""
         view = start.as_strided(self.shape, self.strides)
         return view if view.is_conj() == self.conjugated else view.conj()
+
+    def buffer(self, start: Tensor) -> np.ndarray:
+        """Its span on the host, for a compiled loop. A complex element is two real ones."""
+        flat = (start.conj() if start.is_conj() else start).detach().as_strided((self.span,), (1,))
+        return (torch.view_as_real(flat).flatten() if flat.is_complex() else flat).numpy()
 
 
 def merge_batch_axes(matrices: Sequence[Layout]) -> list[Layout]:

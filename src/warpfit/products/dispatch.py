@@ -38,17 +38,38 @@ def layout_of(x: Metadata) -> Layout:
     return Layout(tuple(x[0]), x[1], x[2])
 
 
-def needs_dispatcher(*tensors: Tensor | None) -> bool:
-    """Whether autograd or a tracer must see the call, which a direct launch would hide."""
-    if forward_ad._current_level >= 0 and any(
+def _has_tangent(tensors: Sequence[Tensor | None]) -> bool:
+    return forward_ad._current_level >= 0 and any(
         x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors
-    ):
-        raise TypeError("forward-mode differentiation is not supported. Use backward()")
+    )
+
+
+def is_watched(*tensors: Tensor | None) -> bool:
+    """Whether autograd, `torch.func` or a tracer must see a call, which a launch would hide."""
     if torch.is_grad_enabled():
         for x in tensors:
             if x is not None and x.requires_grad:
                 return True
-    return torch._C._len_torch_dispatch_stack() > 0
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or _has_tangent(tensors)
+    )
+
+
+def needs_dispatcher(*tensors: Tensor | None) -> bool:
+    """`is_watched`, for a product that has no forward mode."""
+    if _has_tangent(tensors):
+        raise TypeError("forward-mode differentiation is not supported. Use backward()")
+    return is_watched(*tensors)
+
+
+def with_mapped_axis_first(stacks: Sequence[Tensor], axes: Sequence[int | None]) -> list[Tensor]:
+    """Stacks of matrices under `vmap`, as stacks with one more axis that still broadcast."""
+    pairs = zip(stacks, axes, strict=True)
+    moved = [x[None] if axis is None else x.movedim(axis, 0) for x, axis in pairs]
+    most = max(x.ndim for x in moved)
+    return [x[(slice(None), *[None] * (most - x.ndim))] for x in moved]
 
 
 def can_trace(arrays: Sequence[Any], scalars: Sequence[Any] = ()) -> bool:

@@ -1,5 +1,6 @@
 """`batched_gemm`."""
 
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -7,16 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from warpfit.data.inputs.arrays import as_array
 from warpfit.data.inputs.labels import labelled_like
 from warpfit.ops import small_gemm
 from warpfit.ops.layout import contiguous
+from warpfit.ops.small_gemm.reference import Scalar, is_zero, times
 from warpfit.products import dispatch
-from warpfit.products.dispatch import Metadata, layout_of, metadata, needs_dispatcher
-from warpfit.products.inputs import call_on_tensors, common_dtype, scalar
-from warpfit.products.outputs import OverlapCheck, allocate, check_no_self_overlap, checked_copy
+from warpfit.products.dispatch import (
+    Metadata,
+    is_watched,
+    layout_of,
+    metadata,
+    with_mapped_axis_first,
+)
+from warpfit.products.inputs import call_on_tensors, common_dtype, scalar, strided
+from warpfit.products.outputs import OverlapCheck, check_no_self_overlap, checked_copy
+from warpfit.runtime.memory import allocate
 
 
-def batched_gemm(a: Any, b: Any, *, alpha: complex = 1, beta: complex = 0, out: Any = None) -> Any:
+def batched_gemm(a: Any, b: Any, *, alpha: Any = 1, beta: Any = 0, out: Any = None) -> Any:
     """Multiply many small matrices: `alpha * a @ b + beta * out`.
 
     Leading axes broadcast, as in `numpy.matmul`. Transposed, conjugated, padded and broadcast
@@ -28,11 +38,12 @@ def batched_gemm(a: Any, b: Any, *, alpha: complex = 1, beta: complex = 0, out: 
         A stack of matrices, of shape `(..., m, k)`, from NumPy, torch, CuPy, xarray or pandas.
     b : array
         A stack of matrices, of shape `(..., k, n)`. Axes are matched by position, not by label.
-    alpha : number, default=1
-        The scale of the product. If it is 0, `a` and `b` are not read. It may be complex only if
-        the arrays are.
-    beta : number, default=0
-        The scale of what `out` holds. If it is 0, `out` is not read.
+    alpha : number or array, default=1
+        The scale of the product: one for all, or an array of shape `(...)` or `(..., 1, 1)` with
+        one for each matrix. Where it is 0, `a` and `b` have no effect, even if they are NaN. It
+        may be complex only if they are.
+    beta : number or array, default=0
+        Likewise the scale of what `out` holds.
     out : NumPy, torch or CuPy array, default=None
         Where to write the result. It must have the result's shape and type.
 
@@ -66,10 +77,10 @@ def batched_gemm(a: Any, b: Any, *, alpha: complex = 1, beta: complex = 0, out: 
     uses `torch.get_num_threads()` threads. The first call with a new matrix size, type or layout
     compiles for about 0.3 s, and the result is kept on disk. A new batch size compiles nothing.
 
-    Torch inputs get gradients, of second order too, but forward-mode differentiation and
-    `torch.func` transforms are not supported. Kernels go to the current stream, so a CUDA graph can
-    capture them with no warm-up. It traces under `torch.compile(fullgraph=True)`. There, and under
-    autograd, it is the op `torch.ops.warpfit.batched_gemm`, and `out` costs a copy.
+    Torch inputs get derivatives of any order, in reverse and forward mode and under `torch.func`.
+    Autocast changes no type. Kernels go to the current stream, so a CUDA graph can capture them
+    with no warm-up. It traces under `torch.compile(fullgraph=True)`. There, and under autograd, it
+    is the op `torch.ops.warpfit.batched_gemm`, and `out` or an array of scales costs another pass.
 
     See Also
     --------
@@ -92,11 +103,12 @@ def batched_gemm(a: Any, b: Any, *, alpha: complex = 1, beta: complex = 0, out: 
     >>> turned.shape, turned[0].tolist()
     ((3, 2, 2), [[-3.0, -4.0], [1.0, 2.0]])
     """
-    if beta != 0 and out is None:
+    if out is None and (_is_array(beta) or beta != 0):
         raise ValueError("beta is not 0, so out must be given: it is what beta multiplies")
     if torch.compiler.is_compiling():
-        if dispatch.can_trace([a, b, out], [alpha, beta]):
-            return _registered_op(a, b, alpha, beta, out)
+        scales = [x for x in (alpha, beta) if not isinstance(x, Tensor)]
+        if dispatch.can_trace([a, b, out], scales):
+            return _watched(a, b, alpha, beta, out)
         return torch.compiler.disable(batched_gemm)(a, b, alpha=alpha, beta=beta, out=out)
     if (call := _prepare(metadata(a), metadata(b), metadata(out))) is None:
         product = partial(batched_gemm, alpha=alpha, beta=beta)
@@ -104,24 +116,61 @@ def batched_gemm(a: Any, b: Any, *, alpha: complex = 1, beta: complex = 0, out: 
         if out is None and result.shape[:-1] == np.shape(a)[:-1]:
             return labelled_like(result, a, [*range(result.ndim - 1), None])
         return result
-    shape, dtype, overlap, run = call
-    alpha, beta = scalar(alpha, "alpha", dtype), scalar(beta, "beta", dtype)
-    if out is not None:
-        overlap.check(out, a, b)
-    if needs_dispatcher(a, b, out):
-        return _registered_op(a, b, alpha, beta, out)
+    shape, overlap, run = call
+    alpha, beta = _scale(alpha, "alpha", shape, a), _scale(beta, "beta", shape, a)
+    arrays = [x for x in (alpha, beta) if isinstance(x, Tensor)]
+    if is_watched(a, b, out, *arrays):
+        if out is not None and not torch._C._are_functorch_transforms_active():
+            overlap.check(out, a, b)
+        return _watched(a, b, alpha, beta, out)
     if out is None:
         out = allocate(shape, a)
     else:
+        overlap.check(out, a, b)
+        alpha, beta = (_apart_from(out, alpha), _apart_from(out, beta)) if arrays else (alpha, beta)
         torch.autograd.graph.increment_version(out)
     run(a, b, out, alpha, beta)
     return out
 
 
+def _is_array(scale: Any) -> bool:
+    return isinstance(scale, (Tensor, list, tuple)) or (
+        hasattr(scale, "shape") and not isinstance(scale, np.generic)
+    )
+
+
+def _scale(scale: Any, name: str, shape: Sequence[int], like: Tensor) -> Scalar:
+    """A number, or a tensor that broadcasts to the batch of a result of that shape."""
+    if type(scale) in (int, float) or not _is_array(scale):
+        return scalar(scale, name, like.dtype)
+    array, batch = as_array(scale, name), shape[:-2]
+    if common_dtype([array]).is_complex and not like.is_complex():
+        raise TypeError(f"{name} must be real, since the arrays are real")
+    each = strided(array, torch.promote_types(like.dtype, torch.float32), like.device)
+    if each.ndim > len(batch) and each.shape[-2:] == (1, 1):
+        each = each[..., 0, 0]
+    pairs = zip(each.shape[::-1], batch[::-1], strict=False)
+    if each.ndim > len(batch) or any(own != 1 and own != size for own, size in pairs):
+        raise ValueError(
+            f"{name} has shape {(*array.shape,)}, but must have one number for each matrix, or "
+            f"broadcast to that: {(*batch,)}"
+        )
+    return each
+
+
+def _apart_from(out: Tensor, scale: Scalar) -> Scalar:
+    """A copy, if it lies in the memory that is about to be written."""
+    if not isinstance(scale, Tensor):
+        return scale
+    start, span = out.data_ptr(), layout_of(metadata(out)).span * out.itemsize
+    reach = layout_of(metadata(scale)).span * scale.itemsize
+    return scale.clone() if -reach < scale.data_ptr() - start < span else scale
+
+
 @lru_cache(maxsize=4096)
 def _prepare(
     left: Metadata, right: Metadata, out: Metadata
-) -> tuple[tuple[int, ...], torch.dtype, OverlapCheck, small_gemm.Product] | None:
+) -> tuple[tuple[int, ...], OverlapCheck, small_gemm.Product] | None:
     if (kind := dispatch.uniform_kind([left, right], [out])) is None:
         return None
     (dtype, device), a, b = kind, layout_of(left), layout_of(right)
@@ -137,37 +186,61 @@ def _prepare(
         raise ValueError(f"out must have shape {shape}, not {c.shape}")
     check_no_self_overlap(c, "out")
     overlap = OverlapCheck(dtype.itemsize, "out", c, a=a, b=b)
-    return shape, dtype, overlap, small_gemm.prepare(a, b, c, dtype, device)
+    return shape, overlap, small_gemm.prepare(a, b, c, dtype, device)
 
 
 # Autograd and torch.compile see a registered op. Plain calls skip it: dispatch doubles their time.
-def _registered_op(
-    a: Tensor, b: Tensor, alpha: complex, beta: complex, out: Tensor | None
-) -> Tensor:
+def _watched(a: Tensor, b: Tensor, alpha: Scalar, beta: Scalar, out: Tensor | None) -> Tensor:
     dtype = common_dtype([a, b])
-    product = torch.ops.warpfit.batched_gemm(a.to(dtype), b.to(dtype), alpha)
-    if out is not None and beta != 0 and out.shape == product.shape:
-        product = product + beta * out
-    return checked_copy(product, out)
+    result = _product(a.to(dtype), b.to(dtype), 1 if isinstance(alpha, Tensor) else alpha)
+    if isinstance(alpha, Tensor):
+        result = times(_scale(alpha, "alpha", result.shape, result), result)
+    if out is not None and not is_zero(beta) and out.shape == result.shape:
+        # A copy, since the gradient of beta needs what is about to be overwritten.
+        before = out.clone() if isinstance(beta, Tensor) else out
+        result = result + times(_scale(beta, "beta", out.shape, out), before)
+    return checked_copy(result.to(dtype), out)
 
 
-def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.alpha = inputs[2].conjugate() if isinstance(inputs[2], complex) else inputs[2]
+def _product(a: Tensor, b: Tensor, alpha: complex) -> Tensor:
+    if torch.compiler.is_compiling():  # which cannot trace a function that has a `jvp`
+        return torch.ops.warpfit.batched_gemm(a, b, alpha)
+    return _Product.apply(a, b, alpha)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    a, b = ctx.saved_tensors
-    product, wanted = torch.ops.warpfit.batched_gemm, ctx.needs_input_grad
-    return (
-        product(grad, b.mH, ctx.alpha).sum_to_size(a.shape) if wanted[0] else None,
-        product(a.mH, grad, ctx.alpha).sum_to_size(b.shape) if wanted[1] else None,
-        None,
-    )
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(a: Tensor, b: Tensor, alpha: complex) -> Tensor:
+        return torch.ops.warpfit.batched_gemm(a, b, alpha)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        *operands, ctx.alpha = inputs
+        ctx.save_for_backward(*operands)
+        ctx.save_for_forward(*operands)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (a, b), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        alpha = ctx.alpha.conjugate() if isinstance(ctx.alpha, complex) else ctx.alpha
+        return (
+            _product(grad, b.mH, alpha).sum_to_size(a.shape) if wanted[0] else None,
+            _product(a.mH, grad, alpha).sum_to_size(b.shape) if wanted[1] else None,
+            None,
+        )
+
+    @staticmethod
+    def jvp(ctx: Any, a_change: Tensor, b_change: Tensor, _alpha: None) -> Tensor:
+        a, b = ctx.saved_tensors
+        return _product(a_change, b, ctx.alpha) + _product(a, b_change, ctx.alpha)
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple, a: Tensor, b: Tensor, alpha: complex) -> tuple[Tensor, int]:
+        return batched_gemm(*with_mapped_axis_first([a, b], axes[:2]), alpha=alpha), 0
 
 
 _OP = "warpfit::batched_gemm"
 torch.library.define(_OP, "(Tensor a, Tensor b, Scalar alpha) -> Tensor")
 torch.library.impl(_OP, "default", lambda a, b, alpha: batched_gemm(a, b, alpha=alpha))
 torch.library.register_fake(_OP, lambda a, b, alpha: a.new_empty((a @ b).shape))
-torch.library.register_autograd(_OP, _backward, setup_context=_save)
+torch.library.register_autograd(_OP, _Product.backward, setup_context=_Product.setup_context)

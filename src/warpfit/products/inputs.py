@@ -81,7 +81,7 @@ def call_on_tensors(
             raise TypeError(f"{target} has type {given.dtype}, but the result has type {dtype}")
 
     with working_on(device):
-        tensors = {name: _strided(array, dtype, device) for name, array in arrays.items()}
+        tensors = {name: strided(array, dtype, device) for name, array in arrays.items()}
         result = product(**tensors)
     if given is None:
         return like(result, next(iter(inputs.values())))
@@ -91,7 +91,8 @@ def call_on_tensors(
     return given
 
 
-def _strided(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
+def strided(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """With its own strides, unless it must move."""
     view = shared(array)
     if isinstance(view, Tensor) and view.device == device:
         return view.to(dtype).resolve_neg()

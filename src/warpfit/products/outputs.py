@@ -1,25 +1,11 @@
-"""Allocate a product's result, or check that the user's array can take it."""
+"""Check that the user's array can take a product's result."""
 
-import math
 from types import SimpleNamespace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from warpfit.ops.layout import Layout
-from warpfit.runtime.host import format_bytes
-from warpfit.runtime.memory import empty
-
-
-def allocate(shape: tuple[int, ...], like: Tensor) -> Tensor:
-    try:
-        return empty(shape, like)
-    except (torch.OutOfMemoryError, MemoryError):
-        size = format_bytes(math.prod(shape) * like.itemsize)
-        raise MemoryError(
-            f"the result needs {size}, which '{like.device}' has no room for. Compute it in parts"
-        ) from None
 
 
 def check_no_self_overlap(layout: Layout, name: str, remedy: str = "Pass a copy") -> None:

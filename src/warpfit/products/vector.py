@@ -13,7 +13,8 @@ from warpfit.ops.layout import Layout, contiguous
 from warpfit.products import dispatch
 from warpfit.products.dispatch import Metadata, layout_of, metadata, needs_dispatcher
 from warpfit.products.inputs import call_on_tensors, common_dtype, scalar
-from warpfit.products.outputs import OverlapCheck, allocate, check_no_self_overlap, checked_copy
+from warpfit.products.outputs import OverlapCheck, check_no_self_overlap, checked_copy
+from warpfit.runtime.memory import allocate
 
 _ACTIVATIONS = {name: name for name in gemv_op.reference.ACTIVATIONS} | {
     None: "identity",

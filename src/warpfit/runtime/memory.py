@@ -105,11 +105,29 @@ class Budget:
         return Budget(self.device, self.limit, self.held + taken)
 
 
-def empty(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
+def empty(
+    shape: Sequence[int], like: torch.Tensor, dtype: torch.dtype | None = None
+) -> torch.Tensor:
     """An output. Large ones on the host come from NumPy, whose huge pages fill much faster."""
-    if like.is_cpu and (size := math.prod(shape) * like.itemsize) >= _HUGE_PAGES_FROM:
-        return torch.from_numpy(np.empty(size, np.uint8)).view(like.dtype).view(shape)
-    return like.new_empty(*shape)  # quicker to parse than a tuple
+    dtype = dtype or like.dtype
+    if like.is_cpu and (size := math.prod(shape) * dtype.itemsize) >= _HUGE_PAGES_FROM:
+        return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
+    if not shape:
+        return like.new_empty((), dtype=dtype)
+    return like.new_empty(*shape, dtype=dtype)  # quicker to parse than a tuple
+
+
+def allocate(
+    shape: Sequence[int], like: torch.Tensor, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """The same for a result that goes to the user."""
+    try:
+        return empty(shape, like, dtype)
+    except (torch.OutOfMemoryError, MemoryError):
+        size = format_bytes(math.prod(shape) * (dtype or like.dtype).itemsize)
+        raise MemoryError(
+            f"the result needs {size}, which '{like.device}' has no room for. Compute it in parts"
+        ) from None
 
 
 class working_on:

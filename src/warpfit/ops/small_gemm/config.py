@@ -5,29 +5,12 @@ from itertools import product
 import torch
 
 from warpfit.ops.layout import Layout, lines_of
+from warpfit.ops.staging import LARGEST, MOST_BATCH_AXES, Staging, stage
 from warpfit.ops.tiling import WARP, ceil_div
 from warpfit.runtime.device import KERNEL_DTYPES, DeviceSpec
 
-LARGEST = 32
-MOST_BATCH_AXES = 3
 LEAST_CPU_BATCH = 4096
 _BLOCK_BYTES = 20_000
-
-
-@dataclass(frozen=True)
-class Staging:
-    """How one operand lies in shared memory: as lines along its nearest elements."""
-
-    lines: int
-    length: int
-    pitch: int  # from line to line
-    spacing: int  # from matrix to matrix; 0 if one matrix serves the whole batch
-    copy: int  # elements in one copy from or to global memory
-    read: int  # elements in one access to shared memory
-    packed: bool  # whether the batch is one unbroken run in global memory
-    depth_last: bool  # whether lines run along k
-    conjugated: bool
-    strides: tuple[int, ...]  # in global memory: batch axes, line, element
 
 
 @dataclass(frozen=True)
@@ -39,10 +22,7 @@ class Plan:
     group: int  # matrices a block
     threads: int
     operands: tuple[Staging, Staging, Staging]
-
-    def shared_memory(self, itemsize: int) -> int:
-        sizes = (self.group * s.spacing or s.lines * s.pitch for s in self.operands)
-        return sum(16 * ceil_div(size * itemsize, 16) for size in sizes)
+    reads: tuple[int, int, int]  # elements of each in one access to shared memory
 
 
 def _sizes(a: Layout, b: Layout) -> tuple[int, int, int]:
@@ -106,35 +86,21 @@ def _tile(a: Layout, b: Layout, dtype: torch.dtype) -> tuple[int, int]:
     return min(((i, j) for i, j in tiles if i * j <= most), key=instructions)
 
 
-def _stage(x: Layout, tile: int, is_output: bool, itemsize: int, alignment: int) -> Staging:
-    """`x` has the shape (batch…, outer, depth), and a thread takes `tile` of the outer axis."""
-    lines, length, line_stride, step, depth_last = lines_of(x, rows=is_output or None)
-    batch_strides = list(x.strides[:-2])
-    size, widest = lines * length, 16 // itemsize
+def _stage(
+    x: Layout, tile: int, is_output: bool, itemsize: int, alignment: int
+) -> tuple[Staging, int]:
+    """And its read. `x` is (batch…, outer, depth), and a thread takes `tile` of the outer axis."""
+    lines, widest = lines_of(x, rows=is_output or None), 16 // itemsize
+    count, length, along_depth = lines.number, lines.length, lines.are_rows and not is_output
 
     # Lines that threads read side by side, and matrices, are spread over the banks by 16 bytes
     # of padding. Short ones are not: copies into them lose more than the conflicts cost.
-    conflicts = depth_last and not is_output and lines > 1 and length * itemsize % 64 == 0
+    conflicts = along_depth and count > 1 and length * itemsize % 64 == 0
     pitch = length + widest * (conflicts and length * itemsize >= 128)
-    spacing = lines * pitch + widest * (lines * pitch * itemsize % 128 == 0)
-    whole = (line_stride, step) == (length, 1)
-    packed = whole and batch_strides == [size]
-    runs = (
-        [] if packed else [size, *batch_strides] if whole else [length, line_stride, *batch_strides]
-    )
-    read = math.gcd(min(widest, 4), length, length if depth_last and not is_output else tile)
-    return Staging(
-        lines=lines,
-        length=length,
-        pitch=pitch,
-        spacing=spacing if is_output or any(batch_strides) else 0,
-        copy=math.gcd(max(alignment // itemsize, 1), *runs) if step == 1 else 1,
-        read=read,
-        packed=packed,
-        depth_last=depth_last,
-        conjugated=x.conjugated,
-        strides=(*batch_strides, line_stride, step),
-    )
+    spacing = count * pitch + widest * (count * pitch * itemsize % 128 == 0)
+    is_shared = not (is_output or any(x.strides[:-2]))
+    read = math.gcd(min(widest, 4), length, length if along_depth else tile)
+    return stage(x, lines, pitch, 0 if is_shared else spacing, alignment // itemsize), read
 
 
 def plan(
@@ -147,9 +113,9 @@ def plan(
     m, n, _ = _sizes(a, b)
     itemsize, alignment = dtype.itemsize, math.gcd(address_bits, 16)
     tile, warp = _tile(a, b, dtype), spec.warp
-    left = _stage(a, tile[0], False, itemsize, alignment)
-    right = _stage(b.transposed, tile[1], False, itemsize, alignment)
-    out = _stage(c, 1 if right.depth_last else right.read, True, itemsize, alignment)
+    left, a_read = _stage(a, tile[0], False, itemsize, alignment)
+    right, b_read = _stage(b.transposed, tile[1], False, itemsize, alignment)
+    out, c_read = _stage(c, 1 if right.by_rows else b_read, True, itemsize, alignment)
     operands = (left, right, out)
 
     # A block's share of a packed batch must start on a whole copy.
@@ -162,4 +128,6 @@ def plan(
     group = max(groups, key=lambda g: round(g * team / (warp * ceil_div(g * team, warp)), 1))
     warps = ceil_div(group * team, warp)
     threads = warp * ceil_div(warps, ceil_div(warps, 8))  # equal rounds of at most 8 warps
-    return Plan(spec, swapped, c.shape[:-2], tile, group, threads, operands)
+    return Plan(
+        spec, swapped, c.shape[:-2], tile, group, threads, operands, (a_read, b_read, c_read)
+    )

@@ -2,19 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from itertools import pairwise
 from typing import Any
 
 import numba
 import numpy as np
-import torch
 from llvmlite import ir
 from numba.extending import intrinsic
 from torch import Tensor
 
 from warpfit.ops.layout import Layout, lines_of
 from warpfit.runtime.cpu.jit import compiled
-from warpfit.runtime.cpu.threads import for_each
+from warpfit.runtime.cpu.threads import in_ranges
 
 _ELEMENTS_PER_PART = 1 << 20  # enough to repay waking a thread
 
@@ -56,14 +54,19 @@ def _row(typing: Any, a: Any, b: Any, c: Any, starts: Any, scalars: Any, recipe:
             term = builder.fmul(gather([scalar] * n), row, flags=["contract"])
             return term if total is None else builder.fadd(total, term, flags=["contract"])
 
+        def add_term(total: ir.Value | None, which: int, row: ir.Value) -> ir.Value:
+            """Times alpha or beta. A zero leaves out the row, which may be NaN."""
+            scalar = builder.extract_value(values[4], which)
+            is_zero = builder.fcmp_ordered("==", scalar, element(0))
+            return add_product(total, scalar, builder.select(is_zero, vector(None), row))
+
         total = None
         for s in range(k):
             left = builder.load(at(a_start, s * a_column))
             total = add_product(total, left, load_row(at(b_start, s * b_row), b_column))
-        total = add_product(None, builder.extract_value(values[4], 0), total)
+        total = add_term(None, 0, total)
         if accumulate:
-            beta = builder.extract_value(values[4], 1)
-            total = add_product(total, beta, load_row(c_start, c_column))
+            total = add_term(total, 1, load_row(c_start, c_column))
         if c_column == 1:
             builder.store(total, builder.bitcast(c_start, vector.as_pointer()), align=align)
         else:
@@ -97,8 +100,10 @@ def _loop(m: int, a_row: int, c_row: int, recipe: str, real: str) -> Callable[..
     # The processor's own prefetching stops at each page, so a core would wait for memory.
     ahead = 1 + 64 * line // max(m * k, k * n, m * n)
 
-    def loop(a: Any, b: Any, c: Any, steps: Any, scalars: Any, first: int, stop: int) -> None:
+    def loop(buffers: Any, steps: Any, first: int, stop: int) -> None:
+        a, b, c, alphas, betas = buffers
         for p in range(first, stop):
+            scalars = alphas[p * steps[3]], betas[p * steps[4]]
             for place in range(0, m * k, line):
                 _prefetch(a, (p + ahead) * steps[0] + place)
             for place in range(0, k * n, line):
@@ -115,31 +120,16 @@ def _loop(m: int, a_row: int, c_row: int, recipe: str, real: str) -> Callable[..
 
 
 def gemm(
-    layouts: Sequence[Layout], starts: Sequence[Tensor], alpha: complex, beta: complex
+    layouts: Sequence[Layout], starts: Sequence[Tensor], scalars: Sequence[Tensor], accumulate: bool
 ) -> None:
-    """For real layouts with one batch axis."""
+    """For real layouts with one batch axis. `scalars` are the vectors alpha and beta."""
     (a, b, c), (x, y, z) = layouts, starts
     if not lines_of(c).are_rows:  # make the vectors run along c's memory
         a, b, c, x, y = b.transposed, a.transposed, c.transposed, y, x
     (count, m, n), k = c.shape, a.shape[2]
-    recipe = (n, k, a.strides[2], *b.strides[1:], c.strides[2], int(beta != 0))
-    buffers = [
-        start.detach().as_strided((layout.span,), (1,)).numpy()
-        for layout, start in ((a, x), (b, y), (c, z))
-    ]
-    real = buffers[2].dtype.type
-    run = partial(
-        _loop(m, a.strides[1], c.strides[1], " ".join(map(str, recipe)), real.__name__),
-        *buffers,
-        (a.strides[0], b.strides[0], c.strides[0]),
-        (real(alpha), real(beta)),
-    )
-
-    threads = torch.get_num_threads()
-    parts = min(threads, count * (m * k + k * n + m * n) // _ELEMENTS_PER_PART)
-    if parts <= 1:
-        run(0, count)
-    else:
-        cuts = [count * part // parts for part in range(parts + 1)]
-        run(0, 0)  # compile here, where Ctrl-C is heard
-        for_each(lambda piece: run(*piece), pairwise(cuts), parts)
+    recipe = (n, k, a.strides[2], *b.strides[1:], c.strides[2], int(accumulate))
+    layouts = a, b, c, *(Layout((count,), each.stride()) for each in scalars)
+    buffers = (*map(Layout.buffer, layouts, (x, y, z, *scalars)),)
+    loop = _loop(m, a.strides[1], c.strides[1], " ".join(map(str, recipe)), buffers[2].dtype.name)
+    run = partial(loop, buffers, tuple(layout.strides[0] for layout in layouts))
+    in_ranges(run, count, count * (m * k + k * n + m * n) // _ELEMENTS_PER_PART)

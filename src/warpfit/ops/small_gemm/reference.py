@@ -3,8 +3,28 @@ import math
 import torch
 from torch import Tensor
 
+Scalar = complex | Tensor  # a tensor has an entry for each matrix
 
-def gemm(a: Tensor, b: Tensor, c: Tensor, alpha: complex, beta: complex) -> None:
+
+def is_zero(scalar: Scalar) -> bool:
+    """For all matrices, as far as can be told with no wait for a GPU."""
+    return not isinstance(scalar, Tensor) and scalar == 0
+
+
+def times(scalar: Scalar, matrices: Tensor) -> Tensor:
+    """Zero where the scalar is, even for NaN. Only NaN is replaced, which keeps the gradient."""
+    if not isinstance(scalar, Tensor):
+        return scalar * matrices if scalar else torch.zeros_like(matrices)
+    scalar = scalar[..., None, None]
+    return scalar * matrices.masked_fill((scalar == 0) & ~matrices.isfinite(), 0)
+
+
+def gemm(a: Tensor, b: Tensor, c: Tensor, alpha: Scalar, beta: Scalar) -> None:
+    if isinstance(alpha, Tensor) or isinstance(beta, Tensor):
+        sums = torch.promote_types(c.dtype, torch.float32)
+        with torch._C._DisableAutocast():
+            c.copy_(times(alpha, a.to(sums) @ b.to(sums)) + times(beta, c.to(sums)))
+        return
     if c.is_conj():  # PyTorch's products can lose the conjugation of a strided output
         a, b, c, alpha, beta = a.conj(), b.conj(), c.conj(), alpha.conjugate(), beta.conjugate()
     batch = c.shape[:-2]

@@ -123,3 +123,57 @@ def total(typing: Any, lanes: Any) -> Any:
         return terms[0]
 
     return lanes.dtype(lanes), generate
+
+
+def _of_llvm(name: str) -> Any:
+    def emit(builder: Any, lanes: Any) -> Any:
+        suffix = f"v{WIDTH}{lanes.type.element.intrinsic_name}"
+        kind = ir.FunctionType(lanes.type, [lanes.type])
+        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.{suffix}")
+        return builder.call(function, [lanes])
+
+    return intrinsic(lambda typing, lanes: (lanes(lanes), _lane_by_lane(emit)))
+
+
+def _shuffle(source: Callable[[int], int]) -> Any:
+    places = ir.VectorType(_INT, WIDTH)([*map(source, range(WIDTH))])
+    generate = _lane_by_lane(lambda builder, lanes: builder.shuffle_vector(lanes, lanes, places))
+    return intrinsic(lambda typing, lanes: (lanes(lanes), generate))
+
+
+absolute, root = _of_llvm("fabs"), _of_llvm("sqrt")
+# Within each pair of lanes: the first twice, the second twice, and the two exchanged.
+firsts, seconds = _shuffle(lambda lane: lane & ~1), _shuffle(lambda lane: lane | 1)
+exchanged = _shuffle(lambda lane: lane ^ 1)
+
+_WORDS = ir.VectorType(ir.IntType(64), WIDTH)
+_FRACTION_BITS, _BIAS = 52, 1023
+
+
+@intrinsic
+def exponent(typing: Any, lanes: Any) -> Any:
+    """Of float64 lanes, rounded down. It is −1023 under the normal range, and 1024 over it."""
+
+    def emit(builder: Any, values: Any) -> Any:
+        bits = builder.lshr(builder.bitcast(values, _WORDS), _WORDS(_FRACTION_BITS))
+        field = builder.trunc(builder.and_(bits, _WORDS(2 * _BIAS + 1)), ir.VectorType(_INT, WIDTH))
+        return builder.sitofp(builder.sub(field, field.type(_BIAS)), values.type)
+
+    return lanes(lanes), _lane_by_lane(emit)
+
+
+@intrinsic
+def times_power_of_two(typing: Any, lanes: Any, power: Any) -> Any:
+    """For float64 lanes and whole powers. It takes two steps, since a power may be out of range."""
+
+    def emit(builder: Any, values: Any, powers: Any) -> Any:
+        most, least = (powers.type(sign * 2.0 * (_BIAS - 1)) for sign in (1, -1))
+        powers = _select(builder, powers, least, powers, least)
+        powers = _select(builder, powers, most, most, powers)
+        whole = builder.sext(builder.fptosi(powers, ir.VectorType(_INT, WIDTH)), _WORDS)
+        for step in (half := builder.ashr(whole, _WORDS(1)), builder.sub(whole, half)):
+            bits = builder.shl(builder.add(step, _WORDS(_BIAS)), _WORDS(_FRACTION_BITS))
+            values = builder.fmul(values, builder.bitcast(bits, values.type))
+        return values
+
+    return lanes(lanes, power), _lane_by_lane(emit)

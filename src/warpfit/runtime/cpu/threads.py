@@ -61,6 +61,16 @@ def for_each(work: Callable[[Piece], object], pieces: Iterable[Piece], threads: 
     share(loop, pieces, threads)
 
 
+def in_ranges(loop: Callable[[int, int], Result], count: int, most_threads: int) -> list[Result]:
+    """What a compiled `loop(first, stop)` returns for each thread's range of `count` items."""
+    threads = min(torch.get_num_threads(), most_threads)
+    if threads <= 1:
+        return [loop(0, count)]
+    loop(0, 0)  # compile here, where Ctrl-C is heard
+    cuts = [count * part // threads for part in range(threads + 1)]
+    return [*in_order(lambda part: loop(*cuts[part : part + 2]), range(threads))]
+
+
 def in_order(work: Callable[[Piece], Result], pieces: Sequence[Piece]) -> Iterator[Result]:
     """`map` on threads, a few pieces at a time. It raises the earliest piece's error."""
     threads = torch.get_num_threads()

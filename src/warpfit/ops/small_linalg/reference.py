@@ -1,0 +1,44 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from warpfit.ops.small_linalg.jobs import BY_ROTATIONS, DETERMINANTS, Job
+from warpfit.runtime.device import widest_float
+
+
+def _attempt(job: Job, a: Tensor, *b: Tensor) -> tuple[list[Tensor], Tensor]:
+    """The results, and which matrices failed."""
+    if job in BY_ROTATIONS:
+        a = a.tril() if job == "eigh" else a
+        failed = ~a.isfinite().all((-2, -1))
+        a = a.masked_fill(failed[..., None, None], 0)
+        found = torch.linalg.eigh(a) if job == "eigh" else torch.linalg.svd(a, full_matrices=False)
+        return [*found], failed
+    if job == "inv":
+        x, info = torch.linalg.inv_ex(a)
+    elif job == "solve":
+        factors, pivots, info = torch.linalg.lu_factor_ex(a)
+        x = torch.linalg.lu_solve(factors, pivots, *b)
+    else:
+        x, info = torch.linalg.cholesky_ex(a)
+        # Some libraries stop at a NaN, which is no proof that a matrix is indefinite.
+        has_nan = a.tril().isnan().any((-2, -1))
+        x, info = x.masked_fill(has_nan[..., None, None], torch.nan), info * ~has_nan
+        if b:
+            half = torch.linalg.solve_triangular(x, *b, upper=False)
+            x = torch.linalg.solve_triangular(x.mH, half, upper=True)
+    return [x], (info > 0).expand(x.shape[:-2])
+
+
+def run(job: Job, inputs: Sequence[Tensor], check: bool) -> tuple[list[Tensor], int | None]:
+    if job in DETERMINANTS:
+        # In float32, a product of the pivots could leave the range on its way.
+        wide = inputs[0].to(torch.promote_types(inputs[0].dtype, widest_float(inputs[0].device)))
+        found = [torch.linalg.det(wide)] if job == "det" else torch.linalg.slogdet(wide)
+        kinds = inputs[0].dtype, inputs[0].dtype.to_real()
+        return [*map(Tensor.to, found, kinds)], None
+    results, failed = _attempt(job, *inputs)
+    first = int(failed.flatten().byte().argmax()) if check and failed.any() else None
+    masks = (failed.reshape(*failed.shape, *[1] * (x.ndim - failed.ndim)) for x in results)
+    return [x.masked_fill(mask, torch.nan) for x, mask in zip(results, masks, strict=True)], first
