@@ -12,7 +12,8 @@ from warpfit.runtime.device import DeviceSpec
 
 MOST_COLUMNS = 256  # of b. Each launch factors a again, for as many as its registers hold.
 LEAST_CPU_BATCH = 64  # fewer do not repay loading a compiled loop
-_USUAL_WORDS, _MOST_WORDS = 80, 160  # of a lane's registers that hold the matrix
+# A lane's registers for the matrix: in a team; alone, where it does less work; and at most.
+_TEAM_WORDS, _LONE_WORDS, _MOST_WORDS = 80, 135, 160
 _LEAST_BYTES, _MOST_BYTES = 8_000, 40_000  # of a block: enough in flight, and room for others
 
 
@@ -39,7 +40,7 @@ def columns_at_once(n: int, columns: int, dtype: torch.dtype) -> int:
     return ceil_div(columns, ceil_div(columns, most))
 
 
-def _stage(x: Layout, group: int, itemsize: int, address_bits: int) -> Staging:
+def _stage(x: Layout, team: int, group: int, itemsize: int, address_bits: int) -> Staging:
     """Neighbouring lanes read neighbouring lines or matrices, so those are an odd number of
     16 bytes apart, which spreads them over the banks.
     """
@@ -48,7 +49,7 @@ def _stage(x: Layout, group: int, itemsize: int, address_bits: int) -> Staging:
         return size + 16 // itemsize * (size * itemsize % 32 == 0)
 
     lines = lines_of(x)
-    pitch = padded(lines.length) if lines.number > 1 else lines.length
+    pitch = padded(lines.length) if min(lines.number, team) > 1 else lines.length
     spacing = padded(lines.number * pitch) if any(x.strides[:-2]) else 0
     staging = stage(x, lines, pitch, spacing, math.gcd(address_bits, 16) // itemsize)
     # A block's share of a packed batch must start on a whole copy.
@@ -61,7 +62,7 @@ def _plan(
     """A team may take several matrices in `rounds`."""
 
     def of(group: int, warps: int) -> Plan:
-        operands = tuple(_stage(x, group, itemsize, bits) for x in staged)
+        operands = tuple(_stage(x, team, group, itemsize, bits) for x in staged)
         size = staged_bytes(operands, group, itemsize)
         return Plan(spec, staged[0].shape[:-2], team, group, warps * spec.warp, operands, size)
 
@@ -79,8 +80,8 @@ def elimination_plan(
     n, itemsize = staged[0].shape[-1], dtype.itemsize
     # A smaller team makes fewer shuffles, and repeats less of each pivot's arithmetic.
     row_words = (n + columns) * itemsize // 4
-    fitting = (t for t in (1, 2, 4, 8, 16) if t >= n or ceil_div(n, t) * row_words <= _USUAL_WORDS)
-    team = next(fitting, LARGEST)
+    fitting = (t for t in (2, 4, 8, 16) if t >= n or ceil_div(n, t) * row_words <= _TEAM_WORDS)
+    team = 1 if n * row_words <= _LONE_WORDS else next(fitting, LARGEST)
     one_round = 128 // team * sum(math.prod(x.shape[-2:]) for x in staged) * itemsize
     rounds = min(ceil_div(_LEAST_BYTES, one_round), 8)
     return _plan(staged, team, rounds, itemsize, address_bits, spec)

@@ -10,6 +10,7 @@
 #include "../include/complex.cuh"
 #include "../include/exponents.cuh"
 #include "../include/staging.cuh"
+#include "failure.cuh"
 
 #define SOLVE 0
 #define INV 1
@@ -245,11 +246,9 @@ struct System {
   }
 };
 
-// `first_failure`, unless it is null, falls to the number of any matrix that fails.
 extern "C" __global__ void __launch_bounds__(THREADS)
-eliminate(const Element* a, const Element* b, Element* x, Real* logarithms,
-          unsigned long long* first_failure, Index first_column,
-          Index count, Index middle_size, Index last_size,
+eliminate(const Element* a, const Element* b, Element* x, Real* logarithms, Failure* failure,
+          Index first_column, Index count, Index middle_size, Index last_size,
           Index a0, Index a1, Index a2, Index a_line, Index a_element,
           Index b0, Index b1, Index b2, Index b_line, Index b_element,
           Index x0, Index x1, Index x2, Index x_line, Index x_element) {
@@ -277,8 +276,7 @@ eliminate(const Element* a, const Element* b, Element* x, Real* logarithms,
     const bool is_leader = is_live && system.lane == 0;
 #if JOB < DET
     if (is_live) system.write(shared->x, matrix);
-    if (is_leader && system.failed && first_failure)
-      atomicMin(first_failure, (unsigned long long)index);
+    if (is_leader && system.failed) report(failure, index);
 #else
     if (is_leader) determinant.write(system.failed, x + index, logarithms + index);
 #endif

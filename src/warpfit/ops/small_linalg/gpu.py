@@ -1,4 +1,5 @@
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -8,16 +9,15 @@ from torch import Tensor
 
 from warpfit.ops.layout import Layout, contiguous
 from warpfit.ops.small_linalg import config
-from warpfit.ops.small_linalg.jobs import DETERMINANTS, MOST_SWEEPS, POSITIVE, Job
+from warpfit.ops.small_linalg.jobs import BY_ROTATIONS, DETERMINANTS, MOST_SWEEPS, POSITIVE, Job
 from warpfit.ops.staging import ELEMENTS, Staging, stride_arguments
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.cuda import rtc
-from warpfit.runtime.device import DeviceSpec
+from warpfit.runtime.device import DeviceSpec, is_gpu
 
 _ELIMINATION, _JACOBI = (Path(__file__).with_name(f"{n}.cu") for n in ("elimination", "jacobi"))
-_NO_FAILURE = -1  # as an unsigned number it is above every index
 
-# It takes the addresses of the inputs, those of the results, and that of the first failure, or 0.
+# It takes the addresses of the inputs, those of the results, and that of a `Failure`, or 0.
 Launch = Callable[[Sequence[int], Sequence[int], int], None]
 
 
@@ -102,18 +102,29 @@ def _rotations(
     return lambda given, out, failure: launch(*given, out[values], out[left], out[right], failure)
 
 
-@cache
-def _spare_words(device: torch.device) -> list[Tensor]:
-    """Each holds `_NO_FAILURE`. They are kept, since filling one would be another launch."""
-    return []
+class _Failure:
+    """That of `failure.cuh`. It serves call after call, until a matrix fails."""
+
+    def __init__(self, device: torch.device) -> None:
+        alarm = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=is_gpu(device))
+        self._record = torch.tensor([-1, alarm.data_ptr()], device=device)
+        self._alarm, self.address = alarm.numpy(), self._record.data_ptr()
+
+    def first(self) -> int | None:
+        if self._record.is_cuda:
+            torch.cuda.current_stream(self._record.device).synchronize()
+        return int(self._record[0]) if self._alarm[0] else None
+
+
+_spare: defaultdict[torch.device, list[_Failure]] = defaultdict(list)
 
 
 def prepare(
     job: Job, inputs: Sequence[Layout], dtype: torch.dtype, device: torch.device, spec: DeviceSpec
 ) -> Callable[[Sequence[Tensor], Sequence[Tensor], bool], int | None]:
-    method = _rotations if job in ("eigh", "svd") else _elimination
+    method = _rotations if job in BY_ROTATIONS else _elimination
     launch_for = cache(partial(method, job, inputs, dtype, device=device, spec=spec))
-    spare = _spare_words(device)
+    spare = _spare[device]
 
     def run(given: Sequence[Tensor], results: Sequence[Tensor], check: bool) -> int | None:
         addresses, out = [x.data_ptr() for x in given], [x.data_ptr() for x in results]
@@ -122,13 +133,12 @@ def prepare(
             launch(addresses, out, 0)
             return None
         try:
-            word = spare.pop()
+            failure = spare.pop()
         except IndexError:
-            word = torch.full((), _NO_FAILURE, device=device)
-        launch(addresses, out, word.data_ptr())
-        if (first := int(word)) != _NO_FAILURE:
-            return first
-        spare.append(word)
-        return None
+            failure = _Failure(device)
+        launch(addresses, out, failure.address)
+        if (first := failure.first()) is None:
+            spare.append(failure)
+        return first
 
     return run

@@ -11,6 +11,7 @@
 #include "../include/complex.cuh"
 #include "../include/exponents.cuh"
 #include "../include/staging.cuh"
+#include "failure.cuh"
 
 using Real = Element;
 using A = Staging<A_STAGING>;
@@ -162,9 +163,9 @@ __device__ void complete(Staged& u, int matrix, int found) {
   }
 }
 
-// `first_failure`, unless it is null, falls to the number of any matrix that is not finite.
+// A matrix fails if it is not finite.
 extern "C" __global__ void __launch_bounds__(THREADS)
-diagonalise(const Real* a, Real* values, Real* u, Real* v, unsigned long long* first_failure,
+diagonalise(const Real* a, Real* values, Real* u, Real* v, Failure* failure,
             Index count, Index middle_size, Index last_size,
             Index a0, Index a1, Index a2, Index a_line, Index a_element,
             Index u0, Index u1, Index u2, Index u_line, Index u_element,
@@ -228,8 +229,7 @@ diagonalise(const Real* a, Real* values, Real* u, Real* v, unsigned long long* f
 #endif
   }
   const bool is_leader = is_live && team.lane == 0;
-  if (is_leader && !is_finite && first_failure)
-    atomicMin(first_failure, (unsigned long long)(batch.first + matrix));
+  if (is_leader && !is_finite) report(failure, batch.first + matrix);
 #if !SYMMETRIC
   __syncwarp();
   if (is_leader && is_finite) complete(shared->u, matrix, found);

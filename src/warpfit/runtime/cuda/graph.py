@@ -2,11 +2,14 @@
 
 import gc
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from itertools import islice
 
 import torch
+
+from warpfit.runtime.device import is_gpu
 
 # PyTorch cannot free a pool while any thread is capturing.
 _capturing = threading.Lock()
@@ -14,7 +17,7 @@ _POOL_ROUNDING = 64 << 20
 
 
 @cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+def _capture_stream(device: torch.device, branch: int = 0) -> torch.cuda.Stream:
     """Not from PyTorch's shared pool, where another thread's work could join the graph."""
     from warpfit.runtime.cuda.nvidia import checked, driver
 
@@ -33,6 +36,31 @@ def _no_collection() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+def in_branches(
+    sources: Sequence[Iterator[torch.Tensor]], device: torch.device
+) -> Iterator[Sequence[torch.Tensor]]:
+    """`zip`, for sources whose kernels are independent. In a graph they then run at once.
+
+    A branch starts after all earlier work, so it can safely reuse the memory that it has freed.
+    """
+    if not (is_gpu(device) and torch.cuda.is_current_stream_capturing()):
+        yield from zip(*sources, strict=True)
+        return
+    trunk = torch.cuda.current_stream(device)
+    branches = [_capture_stream(device, 1 + number) for number in range(len(sources))]
+    while True:
+        items = []
+        for source, branch in zip(sources, branches, strict=True):
+            branch.wait_stream(trunk)
+            with torch.cuda.stream(branch):
+                items += islice(source, 1)
+        for branch in branches:
+            trunk.wait_stream(branch)
+        if not items:
+            return
+        yield items
 
 
 class Replay:

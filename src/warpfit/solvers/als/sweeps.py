@@ -10,7 +10,7 @@ from torch import Tensor
 
 from warpfit.data.operands.protocols import CPOperand
 from warpfit.ops.als_update.models import Models
-from warpfit.runtime.cuda.graph import Graphs
+from warpfit.runtime.cuda.graph import Graphs, in_branches
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.state import State
 from warpfit.solvers.als.updates import Equations
@@ -95,7 +95,9 @@ class OperandSweeper(Sweeper):
             own = slice(first, first := first + len([*sharing]))
             factors = [factor[own] for factor in self._factors]
             streams.append(serve(operand, factors, self._models.grams[:, own]))
-        return streams[0] if len(streams) == 1 else map(_side_by_side, zip(*streams, strict=True))
+        if len(streams) == 1:
+            return streams[0]
+        return map(_side_by_side, in_branches(streams, self._log.device))
 
     def _sweep(self, sweeps: int) -> None:
         models, schedule = self._models, self._modes * sweeps
