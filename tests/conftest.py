@@ -47,7 +47,7 @@ def pytest_configure(config):
     """Numba notices a change in a loop's own file, but not in a loop that it calls."""
     package = Path(devices.__file__).parents[1]
     called = [
-        *package.glob("runtime/cpu/lanes.py"),
+        *package.glob("runtime/cpu/*.py"),
         *package.glob("ops/*/c*.py"),
         *package.glob("ops/*/cpu/*.py"),
         *package.glob("ops/small_fits/*.py"),

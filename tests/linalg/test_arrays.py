@@ -71,7 +71,7 @@ def test_whole_and_short_blocks(count, offset, device):
     assert_like_numpy("inv", wf.linalg.inv(a), a, tolerance=1e-6)
 
 
-@pytest.mark.parametrize("columns", [33, 70, 257])
+@pytest.mark.parametrize("columns", [9, 33, 64, 65])
 def test_many_columns(columns, device):
     a, b = normal(5, 4, 4, device=device), normal(5, 4, columns, device=device)
     assert_like_numpy("solve", wf.linalg.solve(a, b), a, b)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from warpfit.ops.layout import Layout, lines_of
 from warpfit.runtime.cpu.jit import compiled
+from warpfit.runtime.cpu.lanes import emit_prefetch
 from warpfit.runtime.cpu.threads import in_ranges
 
 _ELEMENTS_PER_PART = 1 << 20  # enough to repay waking a thread
@@ -79,16 +80,9 @@ def _row(typing: Any, a: Any, b: Any, c: Any, starts: Any, scalars: Any, recipe:
 
 @intrinsic
 def _prefetch(typing: Any, array: Any, index: Any) -> Any:
-    """Ask for an element's cache line. It is harmless past the end of the array."""
-
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         data = context.make_array(array)(context, builder, values[0]).data
-        address = builder.bitcast(builder.gep(data, [values[1]]), ir.IntType(8).as_pointer())
-        flags = [ir.IntType(32)(flag) for flag in (0, 2, 1)]  # to read, into L2, as data
-        kind = ir.FunctionType(ir.VoidType(), [value.type for value in (address, *flags)])
-        builder.call(
-            builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind), [address, *flags]
-        )
+        emit_prefetch(builder, builder.gep(data, [values[1]]))
 
     return numba.void(array, index), generate
 

@@ -10,7 +10,7 @@ from warpfit.ops.staging import LARGEST, Staging, stage, staged_bytes
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.device import DeviceSpec
 
-MOST_COLUMNS = 256  # of b. Each launch factors a again, for as many as its registers hold.
+MOST_COLUMNS = 64  # of b. Each launch factors a again, for as many as its registers hold.
 LEAST_CPU_BATCH = 64  # fewer do not repay loading a compiled loop
 # A lane's registers for the matrix: in a team; alone, where it does less work; and at most.
 _TEAM_WORDS, _LONE_WORDS, _MOST_WORDS = 80, 135, 160

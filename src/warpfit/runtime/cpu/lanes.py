@@ -7,6 +7,7 @@ where they are short.
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -16,6 +17,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 WIDTH = 8
 _INT = ir.IntType(32)
+_WORDS, _FRACTION_BITS, _BIAS = ir.VectorType(ir.IntType(64), WIDTH), 52, 1023
 
 
 class Lanes(types.Type):  # type: ignore[misc]
@@ -125,55 +127,48 @@ def total(typing: Any, lanes: Any) -> Any:
     return lanes.dtype(lanes), generate
 
 
-def _of_llvm(name: str) -> Any:
-    def emit(builder: Any, lanes: Any) -> Any:
-        suffix = f"v{WIDTH}{lanes.type.element.intrinsic_name}"
-        kind = ir.FunctionType(lanes.type, [lanes.type])
-        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.{suffix}")
-        return builder.call(function, [lanes])
+def emit_call(name: str, builder: Any, lanes: Any) -> Any:
+    """Of one of LLVM's functions."""
+    kind, suffix = ir.FunctionType(lanes.type, [lanes.type]), lanes.type.element.intrinsic_name
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{WIDTH}{suffix}")
+    return builder.call(function, [lanes])
 
+
+def emit_exponent(builder: Any, lanes: Any) -> Any:
+    """Of float64 lanes, rounded down. It is −1023 under the normal range, and 1024 over it."""
+    bits = builder.lshr(builder.bitcast(lanes, _WORDS), _WORDS(_FRACTION_BITS))
+    field = builder.trunc(builder.and_(bits, _WORDS(2 * _BIAS + 1)), ir.VectorType(_INT, WIDTH))
+    return builder.sitofp(builder.sub(field, field.type(_BIAS)), lanes.type)
+
+
+def emit_scaling(builder: Any, lanes: Any, powers: Any) -> Any:
+    """Float64 lanes times whole powers of two, in two steps since those may be out of range."""
+    most, least = (powers.type(sign * 2.0 * (_BIAS - 1)) for sign in (1, -1))
+    powers = _select(builder, powers, least, powers, least)
+    powers = _select(builder, powers, most, most, powers)
+    whole = builder.sext(builder.fptosi(powers, ir.VectorType(_INT, WIDTH)), _WORDS)
+    for step in (half := builder.ashr(whole, _WORDS(1)), builder.sub(whole, half)):
+        bits = builder.shl(builder.add(step, _WORDS(_BIAS)), _WORDS(_FRACTION_BITS))
+        lanes = builder.fmul(lanes, builder.bitcast(bits, lanes.type))
+    return lanes
+
+
+def _unary(emit: Callable[..., Any]) -> Any:
     return intrinsic(lambda typing, lanes: (lanes(lanes), _lane_by_lane(emit)))
 
 
-def _shuffle(source: Callable[[int], int]) -> Any:
-    places = ir.VectorType(_INT, WIDTH)([*map(source, range(WIDTH))])
-    generate = _lane_by_lane(lambda builder, lanes: builder.shuffle_vector(lanes, lanes, places))
-    return intrinsic(lambda typing, lanes: (lanes(lanes), generate))
-
-
-absolute, root = _of_llvm("fabs"), _of_llvm("sqrt")
-# Within each pair of lanes: the first twice, the second twice, and the two exchanged.
-firsts, seconds = _shuffle(lambda lane: lane & ~1), _shuffle(lambda lane: lane | 1)
-exchanged = _shuffle(lambda lane: lane ^ 1)
-
-_WORDS = ir.VectorType(ir.IntType(64), WIDTH)
-_FRACTION_BITS, _BIAS = 52, 1023
-
-
-@intrinsic
-def exponent(typing: Any, lanes: Any) -> Any:
-    """Of float64 lanes, rounded down. It is −1023 under the normal range, and 1024 over it."""
-
-    def emit(builder: Any, values: Any) -> Any:
-        bits = builder.lshr(builder.bitcast(values, _WORDS), _WORDS(_FRACTION_BITS))
-        field = builder.trunc(builder.and_(bits, _WORDS(2 * _BIAS + 1)), ir.VectorType(_INT, WIDTH))
-        return builder.sitofp(builder.sub(field, field.type(_BIAS)), values.type)
-
-    return lanes(lanes), _lane_by_lane(emit)
+absolute, root = _unary(partial(emit_call, "fabs")), _unary(partial(emit_call, "sqrt"))
+exponent = _unary(emit_exponent)
 
 
 @intrinsic
 def times_power_of_two(typing: Any, lanes: Any, power: Any) -> Any:
-    """For float64 lanes and whole powers. It takes two steps, since a power may be out of range."""
+    return lanes(lanes, power), _lane_by_lane(emit_scaling)
 
-    def emit(builder: Any, values: Any, powers: Any) -> Any:
-        most, least = (powers.type(sign * 2.0 * (_BIAS - 1)) for sign in (1, -1))
-        powers = _select(builder, powers, least, powers, least)
-        powers = _select(builder, powers, most, most, powers)
-        whole = builder.sext(builder.fptosi(powers, ir.VectorType(_INT, WIDTH)), _WORDS)
-        for step in (half := builder.ashr(whole, _WORDS(1)), builder.sub(whole, half)):
-            bits = builder.shl(builder.add(step, _WORDS(_BIAS)), _WORDS(_FRACTION_BITS))
-            values = builder.fmul(values, builder.bitcast(bits, values.type))
-        return values
 
-    return lanes(lanes, power), _lane_by_lane(emit)
+def emit_prefetch(builder: Any, address: Any) -> None:
+    """Ask for a cache line. It is harmless past the end of an array."""
+    flags = [_INT(flag) for flag in (0, 2, 1)]  # to read, into L2, as data
+    arguments = [builder.bitcast(address, ir.IntType(8).as_pointer()), *flags]
+    kind = ir.FunctionType(ir.VoidType(), [value.type for value in arguments])
+    builder.call(builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind), arguments)

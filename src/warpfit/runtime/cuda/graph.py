@@ -51,7 +51,7 @@ def in_branches(
     trunk = torch.cuda.current_stream(device)
     branches = [_capture_stream(device, 1 + number) for number in range(len(sources))]
     while True:
-        items = []
+        items: list[torch.Tensor] = []
         for source, branch in zip(sources, branches, strict=True):
             branch.wait_stream(trunk)
             with torch.cuda.stream(branch):

@@ -1,213 +1,141 @@
-"""Gaussian elimination of [a | b]. `signs` is None for real matrices, which drops its branches."""
+"""Gaussian elimination of [a | b], traced for each size. A value has a lane for each matrix."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
+from warpfit.ops.small_linalg.cpu.stacks import Stack
+from warpfit.ops.small_linalg.jobs import DETERMINANTS, POSITIVE, Job
+from warpfit.runtime.cpu.tracing import DOUBLES, Cells, Complex, Symbol, Trace, number_of
 
-from warpfit.ops.small_linalg.cpu.stacks import aligned_work, gather, scatter
-from warpfit.runtime.cpu.jit import compiled, inner
-from warpfit.runtime.cpu.lanes import (
-    WIDTH,
-    absolute,
-    exchanged,
-    exponent,
-    firsts,
-    if_greater,
-    larger,
-    load,
-    root,
-    seconds,
-    store,
-    times_power_of_two,
-    zeros,
-)
-
-_inner = inner()
 _NOISE = 2.0**-51  # a difference this much smaller than its terms is taken for zero
 _LEAST = 5e-324  # above zero
-_FAILED, _MANTISSA, _EXPONENT = range(3)  # of the determinant, in `state`
 
 
-@_inner
-def _magnitude(x: Any, signs: Any) -> Any:
-    if signs is None:
-        return absolute(x)
-    return absolute(x) / 2 + absolute(exchanged(x)) / 2
+def _divider(pivot: Any, is_narrow: bool) -> Callable[[Any], Any]:
+    """Numbers that were float32 are far from the ends of the range, so their squares are safe."""
+    if not isinstance(pivot, Complex):
+        inverse = 1 / pivot
+        return lambda x: x * inverse if is_narrow else x / pivot
+    power = -pivot.size().exponent()
+    pivot = pivot.scaled(power)
+    inverse = pivot.conjugate() / (pivot * pivot.conjugate()).real
+    return lambda x: x.scaled(power) * inverse
 
 
-@_inner
-def _times(x: Any, y: Any, signs: Any) -> Any:
-    if signs is None:
-        return x * y
-    return firsts(x) * y - seconds(x) * load(signs, (0,)) * exchanged(y)
-
-
-@_inner
-def _conjugate(x: Any, signs: Any) -> Any:
-    if signs is None:
-        return x
-    return x * load(signs, (0,))
-
-
-@_inner
-def _real_part(x: Any, signs: Any) -> Any:
-    """In both lanes of a complex number."""
-    if signs is None:
-        return x
-    return firsts(x)
-
-
-@_inner
-def _as_number(real: Any, signs: Any) -> Any:
-    if signs is None:
-        return real
-    return if_greater(load(signs, (0,)), 0, real, 0)
-
-
-@_inner
-def _divide(x: Any, y: Any, signs: Any) -> Any:
-    if signs is None:
-        return x / y
-    power = 0 - exponent(_magnitude(y, signs))
-    x, y = times_power_of_two(x, power), times_power_of_two(y, power)
-    return _times(_conjugate(y, signs), x, signs) / (y * y + exchanged(y * y))
-
-
-@_inner
-def _less_product(cell: Any, x: Any, y: Any, signs: Any) -> Any:
+def _less(cell: Any, product: Any) -> Any:
     """With no noise where a singular matrix, such as [[1, 2], [3, 6]], should cancel to zero."""
-    left = cell - _times(x, y, signs)
-    return if_greater(_NOISE * _magnitude(cell, signs), _magnitude(left, signs), 0, left)
+    left = cell - product
+    return (_NOISE * cell.size() > left.size()).choose(0, left)
 
 
-@_inner
-def _raise_pivot(work: Any, k: int, state: Any, signs: Any) -> None:
-    """Row k trades places with each later row whose cell in column k is larger."""
-    for i in range(k + 1, len(work)):
-        own = _magnitude(load(work, (k, k, 0)), signs)
-        other = _magnitude(load(work, (i, k, 0)), signs)
-        for j in range(k, work.shape[1]):
-            upper, lower = load(work, (k, j, 0)), load(work, (i, j, 0))
-            store(work, (k, j, 0), if_greater(other, own, lower, upper))
-            store(work, (i, j, 0), if_greater(other, own, upper, lower))
-        mantissa = load(state, (0, _MANTISSA, 0))
-        store(state, (0, _MANTISSA, 0), if_greater(other, own, 0 - mantissa, mantissa))
+class Elimination:
+    def __init__(self, trace: Trace, job: Job, n: int, sides: int, parts: int, is_narrow: bool):
+        self._trace, self._job, self._n, self._width = trace, job, n, n + sides
+        self._parts, self._is_narrow, self._range = parts, is_narrow, trace.range
+        self._work, self._failed, self._sign = (
+            Cells(trace, n, n + sides),
+            Cells(trace),
+            Cells(trace),
+        )
 
+    def _number(self, real: Any) -> Any:
+        return number_of([self._trace.symbol(x, DOUBLES) for x in (real, 0)][: self._parts])
 
-@_inner
-def _factor(work: Any, positive: bool, state: Any, signs: Any) -> None:
-    """Make the upper triangle that of U. For a `positive` matrix, only the lower one is read."""
-    n, failed = len(work), zeros(work)
-    store(state, (0, _MANTISSA, 0), _as_number(failed + 1, signs))
-    for k in range(n):
-        if positive:
-            size = _real_part(load(work, (k, k, 0)), signs)
-            store(work, (k, k, 0), _as_number(size, signs))
-            for j in range(k + 1, n):
-                store(work, (k, j, 0), _conjugate(load(work, (j, k, 0)), signs))
-        else:
-            _raise_pivot(work, k, state, signs)
-            size = _magnitude(load(work, (k, k, 0)), signs)
-        pivot, failed = load(work, (k, k, 0)), if_greater(_LEAST, size, 1, failed)
-        for i in range(k + 1, n):
-            multiplier = _divide(load(work, (i, k, 0)), pivot, signs)
-            for j in range(k + 1, i + 1 if positive else n):
-                cell, above = load(work, (i, j, 0)), load(work, (k, j, 0))
-                store(work, (i, j, 0), _less_product(cell, multiplier, above, signs))
-            for j in range(n, work.shape[1]):
-                term = _times(multiplier, load(work, (k, j, 0)), signs)
-                store(work, (i, j, 0), load(work, (i, j, 0)) - term)
-    store(state, (0, _FAILED, 0), failed)
+    def _load(self, a: Stack, b: Stack) -> None:
+        work, n = self._work, self._n
+        for i, j, value in a.read():
+            work[i, j] = value
+        if self._job == "inv":
+            for i in self._range(0, n):
+                for j in self._range(n, 2 * n):
+                    work[i, j] = self._number(0)
+                work[i, n + i] = self._number(1)
+        elif self._width > n:
+            for i, j, value in b.read():
+                work[i, n + j] = value
+        self._sign[0, 0] = one = self._trace.symbol(1, DOUBLES)
+        self._failed[0, 0] = one > 1
 
+    def _raise_pivot(self, k: Any) -> None:
+        """Row k trades places with each later row whose cell in column k is larger."""
+        work, sign = self._work, self._sign
+        for i in self._range(k + 1, self._n):
+            swaps = work[i, k].size() > work[k, k].size()
+            sign[0, 0] = swaps.choose(-sign[0, 0], sign[0, 0])
+            for j in self._range(k, self._width):
+                upper, lower = work[k, j], work[i, j]
+                work[k, j], work[i, j] = swaps.choose(lower, upper), swaps.choose(upper, lower)
 
-@_inner
-def _substitute(work: Any, signs: Any) -> None:
-    n = len(work)
-    for i in range(n - 1, -1, -1):
-        for j in range(n, work.shape[1]):
-            rest = load(work, (i, j, 0))
-            for k in range(i + 1, n):
-                rest -= _times(load(work, (i, k, 0)), load(work, (k, j, 0)), signs)
-            store(work, (i, j, 0), _divide(rest, load(work, (i, i, 0)), signs))
+    def _factor(self) -> None:
+        """Make the upper triangle that of U. Of a positive matrix, only the lower one is read."""
+        work, n, positive = self._work, self._n, self._job in POSITIVE
+        for k in self._range(0, n):
+            if positive:
+                work[k, k] = self._number(size := work[k, k].real)
+                for j in self._range(k + 1, n):
+                    work[k, j] = work[j, k].conjugate()
+            else:
+                self._raise_pivot(k)
+                size = work[k, k].size()
+            self._failed[0, 0] |= self._trace.symbol(_LEAST, DOUBLES) > size
+            divide = _divider(size if positive else work[k, k], self._is_narrow)
+            for i in self._range(k + 1, n):
+                multiplier = divide(work[i, k])
+                for j in self._range(k + 1, i + 1 if positive else n):
+                    work[i, j] = _less(work[i, j], multiplier * work[k, j])
+                for j in self._range(n, self._width):
+                    work[i, j] -= multiplier * work[k, j]
 
+    def _substitute(self) -> None:
+        work, n = self._work, self._n
+        for done in self._range(0, n):
+            divide = _divider(work[(k := n - 1 - done), k], self._is_narrow)
+            for j in self._range(n, self._width):
+                work[k, j] = divide(work[k, j])
+            for i in self._range(0, k):
+                factor = work[i, k]
+                for j in self._range(n, self._width):
+                    work[i, j] -= factor * work[k, j]
 
-@_inner
-def _scale_columns(work: Any, signs: Any) -> None:
-    """Into the Cholesky factor."""
-    for k in range(len(work)):
-        diagonal = root(_real_part(load(work, (k, k, 0)), signs))
-        store(work, (k, k, 0), _as_number(diagonal, signs))
-        for i in range(k + 1, len(work)):
-            store(work, (i, k, 0), load(work, (i, k, 0)) / diagonal)
-            store(work, (k, i, 0), 0)
+    def _scale_columns(self) -> None:
+        """Into the Cholesky factor."""
+        work = self._work
+        for k in self._range(0, self._n):
+            root = work[k, k].real.apply("sqrt")
+            work[k, k], divide = self._number(root), _divider(root, self._is_narrow)
+            for i in self._range(k + 1, self._n):
+                work[i, k], work[k, i] = divide(work[i, k]), self._number(0)
 
+    def _write_determinant(self, values: Stack, logarithms: Stack) -> None:
+        """Its exponent is kept apart, so that it never overflows on the way."""
+        product, exponent, failed = Cells(self._trace), Cells(self._trace), self._failed[0, 0]
+        product[0, 0], exponent[0, 0] = self._number(self._sign[0, 0]), self._number(0).real
+        for k in self._range(0, self._n):
+            pivot = self._work[k, k]
+            for _ in range(1 if self._is_narrow else 2):  # one leaves a subnormal number small
+                power = pivot.size().exponent()
+                pivot, exponent[0, 0] = pivot.scaled(-power), exponent[0, 0] + power
+            product[0, 0] *= pivot
+        mantissa, power = product[0, 0], exponent[0, 0]
+        if self._job == "det":
+            values.write(lambda *_: failed.choose(0, mantissa.scaled(power)))
+            return
+        size = (mantissa * mantissa.conjugate()).real.apply("sqrt")
+        values.write(lambda *_: failed.choose(0, mantissa / size))
+        logarithm = size.apply("log") + power * math.log(2)
+        logarithms.write(lambda *_: failed.choose(-math.inf, logarithm))
 
-@_inner
-def _determinant(work: Any, state: Any, takes_logarithm: bool, signs: Any) -> None:
-    """Its exponent is kept apart, so that it never overflows on the way."""
-    mantissa, powers = load(state, (0, _MANTISSA, 0)), zeros(work)
-    for k in range(len(work)):
-        pivot = load(work, (k, k, 0))
-        # Two steps, since a pivot under the normal range is still small after one.
-        for _ in range(2):
-            power = larger(exponent(_magnitude(pivot, signs)), -1000)
-            pivot, powers = times_power_of_two(pivot, 0 - power), powers + power
-        mantissa = _times(mantissa, pivot, signs)
-    failed = load(state, (0, _FAILED, 0))
-    if takes_logarithm:
-        size = root(_real_part(_times(mantissa, _conjugate(mantissa, signs), signs), signs))
-        store(state, (0, _MANTISSA, 0), if_greater(failed, 0, 0, size))
-        store(state, (0, _EXPONENT, 0), if_greater(failed, 0, 0, powers))
-        mantissa /= size
-    else:
-        mantissa = times_power_of_two(mantissa, powers)
-    store(work, (0, 0, 0), if_greater(failed, 0, 0, mantissa))
-
-
-@compiled()
-def eliminate(
-    a: Any,
-    b: Any,
-    x: Any,
-    logarithms: Any,
-    columns: int,
-    positive: bool,
-    inverts: bool,
-    signs: Any,
-    start: int,
-    stop: int,
-) -> int:
-    """With `columns`, x is a solution. Otherwise it is a Cholesky factor or a determinant, or only
-    its sign if there are `logarithms`. It returns the first matrix that failed, or −1.
-    """
-    n, parts, first_failure = a[1][3], a[3], -1
-    work, state = aligned_work(n, n + columns), aligned_work(1, 3)
-    for first in range(start, stop, WIDTH // parts):
-        live = min(WIDTH // parts, stop - first)
-        gather(a, first, stop, work, np.int64(0))
-        if inverts:
-            for i in range(n):
-                for j in range(n):
-                    store(work, (i, n + j, 0), _as_number(zeros(work) + (i == j) * 1.0, signs))
-        elif columns:
-            gather(b, first, stop, work, n)
-        _factor(work, positive, state, signs)
-        if columns:
-            _substitute(work, signs)
-        elif positive:
-            _scale_columns(work, signs)
-        else:
-            _determinant(work, state, len(logarithms) > 0, signs)
-            for matrix in range(live if len(logarithms) else 0):
-                size, power = (
-                    state[0, _MANTISSA, matrix * parts],
-                    state[0, _EXPONENT, matrix * parts],
-                )
-                logarithms[first + matrix] = math.log(size) + power * math.log(2)
-        for lane in range(live * parts if columns or positive else 0):
-            if state[0, _FAILED, lane]:
-                work[:, :, lane] = np.nan
-                first_failure = first + lane // parts if first_failure < 0 else first_failure
-        scatter(work, n if columns else 0, x, first, stop)
-    return first_failure
+    def run(self, a: Stack, b: Stack, x: Stack, logarithms: Stack) -> Symbol | None:
+        """It returns which matrices have failed, if any can."""
+        self._load(a, b)
+        self._factor()
+        if self._job in DETERMINANTS:
+            self._write_determinant(x, logarithms)
+            return None
+        first = 0 if self._job == "cholesky" else self._n
+        self._substitute() if first else self._scale_columns()
+        failed, nan = self._failed[0, 0], complex(math.nan, math.nan)
+        fill = nan if self._parts == 2 else nan.real
+        x.write(lambda i, j: failed.choose(fill, self._work[i, first + j]))
+        return failed

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from warpfit.ops.small_linalg.cpu.stacks import aligned_work, gather, scatter
 from warpfit.ops.small_linalg.jobs import MOST_SWEEPS
 from warpfit.runtime.cpu.jit import compiled, inner
 from warpfit.runtime.cpu.lanes import (
@@ -27,6 +26,30 @@ from warpfit.runtime.cpu.lanes import (
 _inner = inner()
 _NOISE = 2.0**-52  # once the largest cell is about 1
 _NEGLIGIBLE = _NOISE**2  # a column of w this short is not rotated, and gives no singular vector
+
+
+@_inner
+def _aligned(rows: int, columns: int) -> Any:
+    """A vector that straddles two cache lines takes twice as long."""
+    room = np.zeros((rows * columns + 1) * WIDTH)
+    first = -np.int64(room.ctypes.data // 8) % WIDTH
+    return room[first : first + rows * columns * WIDTH].reshape(rows, columns, WIDTH)
+
+
+@_inner
+def _copy(stack: Any, first: int, stop: int, work: Any, skipped: int, inwards: bool) -> None:
+    """Between a stack's matrices and the lanes. Those past `stop` repeat the last matrix."""
+    cells, shape, strides = stack
+    for lane in range(WIDTH):
+        outer, last = divmod(min(first + lane, stop - 1), shape[2])
+        start = outer // shape[1] * strides[0] + outer % shape[1] * strides[1] + last * strides[2]
+        for i in range(shape[3]):
+            for j in range(shape[4]):
+                place = np.uint64(start + i * strides[3] + j * strides[4])
+                if inwards:
+                    work[i, np.uint64(skipped + j), lane] = cells[place]
+                else:
+                    cells[place] = work[i, np.uint64(skipped + j), lane]
 
 
 @_inner
@@ -149,12 +172,14 @@ def diagonalise(
     a: Any, values: Any, u: Any, v: Any, symmetric: bool, epsilon: float, start: int, stop: int
 ) -> int:
     """a, u and v come transposed, so that their columns are lines of `work`, and m ≥ n. It returns
-    the first matrix that is not finite, or −1.
+    the first matrix that is not finite, or `stop`. A stack is a buffer, and the sizes and strides
+    of three batch axes, its rows and its columns.
     """
-    n, m, first_failure, zero = a[1][3], a[1][4], -1, np.int64(0)
-    work, keys = aligned_work(n, m + n), aligned_work(1, n)
+    n, m, first_failure = a[1][3], a[1][4], stop
+    zero, yes, no = np.int64(0), np.bool_(True), np.bool_(False)  # literals would each compile
+    work, keys = _aligned(n, m + n), _aligned(1, n)
     for first in range(start, stop, WIDTH):
-        gather(a, first, stop, work, zero)
+        _copy(a, first, stop, work, zero, yes)
         power, invalid = _begin(work, m, symmetric)
         running = zeros(work) + 1
         for _ in range(MOST_SWEEPS):
@@ -170,12 +195,12 @@ def diagonalise(
             key = load(keys, (0, j, 0))
             value = times_power_of_two(key if symmetric else absolute(key), power)
             store(keys, (0, j, 0), value + invalid)
-        for lane in range(min(WIDTH, stop - first)):
+        for lane in range(WIDTH):
             if np.isnan(keys[0, 0, lane]):
                 work[:, :, lane] = np.nan
-                first_failure = first + lane if first_failure < 0 else first_failure
-        scatter(keys, zero, values, first, stop)
-        scatter(work, m, v, first, stop)
+                first_failure = min(first_failure, first + lane)
+        _copy(values, first, stop, keys, zero, no)
+        _copy(v, first, stop, work, m, no)
         if not symmetric:
-            scatter(work, zero, u, first, stop)
+            _copy(u, first, stop, work, zero, no)
     return first_failure
