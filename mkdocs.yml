@@ -78,6 +78,7 @@ nav:
       - Products:
           - products.md
           - matrices.md
+          - linalg.md
           - sparse.md
   - Reference:
       - reference/index.md
@@ -91,6 +92,7 @@ nav:
       - reference/nn.md
       - reference/distances.md
       - reference/products.md
+      - reference/linalg.md
       - reference/files.md
       - reference/plot.md
       - reference/command.md

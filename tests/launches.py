@@ -188,21 +188,16 @@ def launch_small_gemm(dtype):
         )
 
 
-def _launch_small_linalg(job, *inputs):
-    layouts = [Layout(x.shape, x.stride(), x.is_conj()) for x in inputs]
-    small_linalg.prepare(job, layouts, inputs[0].dtype, inputs[0].device)(inputs, False)
-
-
 def launch_elimination(dtype):
     small, large = torch.ones(2, 9, 5, 5, dtype=dtype), torch.ones(9, 19, 19, dtype=dtype)
-    _launch_small_linalg("solve", small[:, :1].mH, small[0, :, :, :2])
+    small_linalg.run_once("solve", small[:, :1].mH, small[0, :, :, :2])
     for job, a in [("slogdet", large), ("inv", large[:, :9, :9]), ("cholesky", small)]:
-        _launch_small_linalg(job, a)
+        small_linalg.run_once(job, a)
 
 
 def launch_jacobi(dtype):
-    _launch_small_linalg("eigh", torch.ones(9, 32, 32, dtype=dtype))
-    _launch_small_linalg("svd", torch.ones(9, 5, 19, dtype=dtype))
+    small_linalg.run_once("eigh", torch.ones(9, 32, 32, dtype=dtype))
+    small_linalg.run_once("svd", torch.ones(9, 5, 19, dtype=dtype))
 
 
 def launch_gemv_and_ger(dtype):

@@ -9,7 +9,6 @@ import xarray as xr
 import warpfit as wf
 from tests.helpers import DTYPES, LAYOUTS, distance, normal, scattered, wide
 from tests.matrices import COMPLEX, adjoint
-from warpfit.ops.small_linalg import config
 
 
 def parts(result):
@@ -97,11 +96,9 @@ def test_empty_batches_and_a_lone_matrix(name, shape, device):
         np.testing.assert_array_equal(wide(ours), theirs, strict=True)
 
 
-@pytest.mark.parametrize("least_batch", [1, 99])
 @pytest.mark.parametrize("dtype", ["int32", "bool", "float32", "float64", "complex64"])
 @pytest.mark.parametrize("name", wf.linalg.__all__)
-def test_types_and_fields_are_numpys(name, dtype, least_batch, monkeypatch):
-    monkeypatch.setattr(config, "LEAST_CPU_BATCH", least_batch)
+def test_types_and_fields_are_numpys(name, dtype):
     for a in (np.eye(3, dtype=dtype), np.eye(3, dtype=dtype)[None]):
         inputs = [a, a[..., 0].ravel()] if name == "solve" else [a]
         found, expected = getattr(wf.linalg, name)(*inputs), by_numpy(name, *inputs)

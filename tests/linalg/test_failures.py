@@ -7,7 +7,6 @@ import torch
 import warpfit as wf
 from tests.helpers import DTYPES, normal
 from tests.matrices import COMPLEX, regular
-from warpfit.ops.dispatch import forcing
 
 CALLS = {
     "solve": lambda a, **options: [wf.linalg.solve(a, a.new_ones(a.shape[-1]), **options)],
@@ -99,10 +98,10 @@ def test_a_textbooks_singular_matrix_is_refused(a, device):
         wf.linalg.inv(torch.tensor(a, device=device))
 
 
-@pytest.mark.parametrize("path", ["kernel", "reference"])
-def test_a_shared_matrix_is_named_by_its_own_index(path, device):
-    a, b = spoiled(positive(3, device)[:, :1], [2], 0), normal(4, 1, 5, 3, 1, device=device).float()
-    with forcing(path), pytest.raises(np.linalg.LinAlgError, match=r"^a\[2, 0\] is singular"):
+@pytest.mark.parametrize("n", [3, 33])
+def test_a_shared_matrix_is_named_by_its_own_index(n, device):
+    a, b = spoiled(positive(n, device)[:, :1], [2], 0), normal(4, 1, 5, n, 1, device=device).float()
+    with pytest.raises(np.linalg.LinAlgError, match=r"^a\[2, 0\] is singular"):
         wf.linalg.solve(a, b)
 
 

@@ -125,6 +125,13 @@ def test_row_step_follows_its_reference(rank, shared, nonnegative, device):
     assert found[0][1, 4].any() != nonnegative
 
 
+def test_many_rows_take_the_steps_that_few_do():
+    inputs = normal_matrices(2, 600, 7, "cpu"), normal(2, 600, 7), normal(2, 600, 7, seed=1)
+    rule = {"nonnegative": False, "relaxation": 1.7, "damping": 1e-3}
+    few = row_step.row_step(*(x[:, -9:] for x in inputs), **rule)[0]
+    assert distance(row_step.row_step(*inputs, **rule)[0][:, -9:], few) < 1e-12
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("grams", "nonnegative"), [(0, True), (1, False), ("own", True), ("own", False)]

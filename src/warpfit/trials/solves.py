@@ -17,9 +17,7 @@ from warpfit.ops import (
 )
 from warpfit.ops.als_update.models import Models
 from warpfit.ops.fold_update.layout import Blocks
-from warpfit.ops.layout import Layout
 from warpfit.ops.nmf_update.factor import Factor, FactorUpdate
-from warpfit.ops.small_linalg.jobs import Job
 from warpfit.trials.draw import Draw
 
 _MODELS, _RANK, _SHAPE = 2, 7, (37, 24, 30)
@@ -112,20 +110,15 @@ def try_nmf_update(draw: Draw) -> list[Tensor]:
     return [*results, values]
 
 
-def _small_linalg(job: Job, *inputs: Tensor) -> list[Tensor]:
-    layouts, a = [Layout(tuple(x.shape), x.stride()) for x in inputs], inputs[0]
-    return small_linalg.prepare(job, layouts, a.dtype, a.device)(inputs, True)[0]
-
-
 def try_elimination(draw: Draw) -> list[Tensor]:
     """For a lone lane, and for a team. The diagonal is too small to give the pivots."""
     results = []
     for n in (3, 11):
         a = draw.normal(40, n, n) + draw.placed(4.0 * n * np.roll(np.eye(n), 1, 0))
-        results += _small_linalg("solve", a, draw.normal(40, n, 2))
-    return results + _small_linalg("det", a)
+        results += small_linalg.run_once("solve", a, draw.normal(40, n, 2))
+    return results + small_linalg.run_once("det", a)
 
 
 def try_jacobi(draw: Draw) -> list[Tensor]:
-    u, s, vh = _small_linalg("svd", draw.normal(12, 9, 5))
-    return [s, (u * s[:, None]) @ vh, _small_linalg("eigh", draw.normal(12, 6, 6))[0]]
+    u, s, vh = small_linalg.run_once("svd", draw.normal(12, 9, 5))
+    return [s, (u * s[:, None]) @ vh, small_linalg.run_once("eigh", draw.normal(12, 6, 6))[0]]

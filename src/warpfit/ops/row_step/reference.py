@@ -1,13 +1,22 @@
 import torch
 from torch import Tensor
 
+from warpfit.ops import small_linalg
 from warpfit.ops.nnls import SETTLED, nnls
 from warpfit.ops.row_step.config import PASSES, TINY
+
+_MANY = 1024  # systems, which repay a compiled loop. A GPU has its own kernel for small ones.
 
 
 def times(normal: Tensor, rows: Tensor) -> Tensor:
     """Each row times its normal matrix. The shapes are those of `row_step`."""
     return rows @ normal[:, 0] if normal.shape[1] == 1 else (normal @ rows[..., None])[..., 0]
+
+
+def _solve(systems: Tensor, sides: Tensor) -> Tensor:
+    if systems.is_cpu and systems.shape[0] * systems.shape[1] >= _MANY:
+        return small_linalg.run_once("solve", systems, sides)[0]
+    return torch.linalg.solve_ex(systems, sides).result
 
 
 def row_step(
@@ -39,8 +48,7 @@ def row_step(
         step, gain = stretched.where(better, step), other.where(better, gain)
     else:
         system = normal.diagonal_scatter(damped, 0, 2, 3)
-        sides = gradient.mT[:, None] if shared else gradient[..., None]
-        solved = torch.linalg.solve_ex(system, sides).result
+        solved = _solve(system, gradient.mT[:, None] if shared else gradient[..., None])
         step = relaxation * (solved[:, 0].mT if shared else solved[..., 0])
         gain = gain_of(step)
     return current + step, gain.sum((1, 2))

@@ -3,7 +3,6 @@
 A matrix that fails gets NaN in all its results, and changes no other's.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -48,7 +47,7 @@ def prepare(job: Job, inputs: Sequence[Layout], dtype: torch.dtype, device: torc
         from warpfit.ops.small_linalg import gpu
 
         fill = gpu.prepare(job, merged, dtype, device, spec)
-    elif runs_loops(device) and math.prod(batch) >= config.LEAST_CPU_BATCH:
+    elif runs_loops(device):
         from warpfit.ops.small_linalg import cpu
 
         fill = partial(cpu.run, job, merged)
@@ -61,3 +60,9 @@ def prepare(job: Job, inputs: Sequence[Layout], dtype: torch.dtype, device: torc
         return results, fill(given, results, check)
 
     return by_kernel
+
+
+def run_once(job: Job, *inputs: Tensor) -> list[Tensor]:
+    """With no check, for a caller that does not keep the plan."""
+    layouts, a = [Layout(tuple(x.shape), x.stride(), x.is_conj()) for x in inputs], inputs[0]
+    return prepare(job, layouts, a.dtype, a.device)(inputs, False)[0]

@@ -11,7 +11,6 @@ from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.device import DeviceSpec
 
 MOST_COLUMNS = 64  # of b. Each launch factors a again, for as many as its registers hold.
-LEAST_CPU_BATCH = 64  # fewer do not repay loading a compiled loop
 # A lane's registers for the matrix: in a team; alone, where it does less work; and at most.
 _TEAM_WORDS, _LONE_WORDS, _MOST_WORDS = 80, 135, 160
 _LEAST_BYTES, _MOST_BYTES = 8_000, 40_000  # of a block: enough in flight, and room for others
