@@ -156,6 +156,7 @@ def watched(find):
     with patch.object(Conveyor, "fetch", counted), patch.object(Ensemble, "stepper", clocked):
         whole_ms, (peak, result) = timed(partial(peak_bytes, find))
     ms, size = map(median, zip(*intervals, strict=True))
+    # What is reserved includes what earlier workloads have left, so run this one alone.
     memory = {"peak GB": peak / 1e9, "reserved GB": torch.cuda.max_memory_reserved() / 1e9}
     figures = {"iteration": ms, "copies": size / pinned_bytes_per_ms(), "copied GB": size / 1e9}
     return figures | memory | {"whole call": whole_ms, "error": result.table["error"].item()}

@@ -44,6 +44,9 @@ CLAIMS = {
     "genes": lambda n: modules_of(n) == [[*range(10)], [*range(10, 20)]],
     "large": lambda n: n["model"].rel_error < 1e-6 and Path("fit.checkpoint").exists(),
     "layers": lambda n: 3 <= n["table"]["size"].sum() / n["table"]["new_size"].sum() < 3.1,
+    "linalg": lambda names: (
+        abs(names["normals"][:, 2]).min() > 0.99 and names["failed"].nonzero()[0].tolist() == [7]
+    ),
     "matrices": lambda n: distance(n["k"], n["b"].mT @ n["d"] @ n["b"]) < 1e-12,
     "mbp": accurate,
     "nes": accurate,

@@ -111,9 +111,19 @@ def test_a_diagonal_matrix_gives_its_own_numbers(dtype, device):
 
 
 @pytest.mark.also_emulated
-@pytest.mark.parametrize("n", [4, 12])
+@pytest.mark.parametrize("n", [4, 12, 36])
 def test_a_determinant_may_pass_through_any_range(n, device):
-    values = torch.tensor([2.0**120, 2.0**-140]).repeat_interleave(n // 2)
+    values = torch.tensor([2.0**126, 2.0 ** (-130 if n <= 32 else -126)]).repeat_interleave(n // 2)
     a = values.diag().flip(0).expand(3, n, n).to(device)
-    assert wf.linalg.det(a).tolist() == [2.0 ** (-10 * n)] * 3
+    assert wf.linalg.det(a).tolist() == [2.0 ** (-2 * n if n <= 32 else 0)] * 3
     assert (wf.linalg.solve(a, values.flip(0).to(device)) == 1).all()
+
+
+@pytest.mark.also_emulated
+@pytest.mark.parametrize("n", [2, 12])
+def test_columns_may_have_any_scales(n, device):
+    scales = torch.tensor([1e30, 1e-30, 1e-20, 1e20] * 3)[:n]
+    base = torch.from_numpy(regular(n, 3, torch.float32)["well conditioned"]).float()
+    a, b = torch.stack([base * scales, base / scales]).to(device), base.sum(-1, True).to(device)
+    x = wf.linalg.solve(a, b)[..., 0].cpu()
+    assert (torch.stack([x[0] * scales, x[1] / scales]) - 1).abs().max() < 1e-5

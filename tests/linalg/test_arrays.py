@@ -128,6 +128,7 @@ def test_labels_that_still_apply_are_kept():
     assert wf.linalg.det(a).indexes["cell"].tolist() == ["a", "b"]
     assert wf.linalg.inv(a).dims == ("cell", "col", "row")
     assert wf.linalg.solve(a, np.ones(3)).indexes["col"].tolist() == ["x", "y", "z"]
+    assert wf.linalg.solve(a.rename(col="column"), a).dims == ("cell", "column", "new_column")
     u, s, vh = wf.linalg.svd(a)
     assert abs(xr.dot(u * s, vh, dim="component") - a).max() < 1e-14
     table = pd.DataFrame([[2, 1], [1, 2]], ["p", "q"], ["r", "s"])

@@ -92,10 +92,22 @@ def test_repeated_and_empty_rows_and_columns_are_singular(n, dtype, device):
     assert logarithm.isneginf().all()
 
 
-@pytest.mark.parametrize("a", [[[1, 2], [3, 6]], [[1, 2, 3], [4, 5, 6], [7, 8, 9]]])
-def test_a_textbooks_singular_matrix_is_refused(a, device):
+@pytest.mark.also_emulated
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_textbooks_singular_matrices_are_refused(dtype, device):
+    rng, kind = np.random.default_rng(0), {"dtype": dtype, "device": device}
+    rank_one = rng.integers(1, 50, (99, 2, 1)) * rng.integers(1, 50, (99, 1, 2))
+    assert wf.linalg.inv(torch.tensor(rank_one, **kind), check=False).isnan().all()
     with pytest.raises(np.linalg.LinAlgError, match=r"^a is singular$"):
-        wf.linalg.inv(torch.tensor(a, device=device))
+        wf.linalg.inv(torch.arange(1, 10, **kind).view(3, 3))
+    eps = torch.finfo(dtype).eps
+    barely_regular = torch.tensor([[1, 1], [1, 1 + eps]], **kind).expand(99, 2, 2).contiguous()
+    assert (wf.linalg.inv(barely_regular)[:, 1, 1] == 1 / eps).all()
+
+
+def test_an_imaginary_nan_is_not_taken_for_zero(device):
+    a = torch.tensor([[complex(0, torch.nan), 1], [0, 2]], device=device)
+    assert wf.linalg.det(a).isnan()
 
 
 @pytest.mark.parametrize("n", [3, 33])

@@ -1,12 +1,15 @@
 """`wf.linalg` under autograd, `torch.func`, autocast, `torch.compile` and CUDA graphs."""
 
+from itertools import product
+
+import numpy as np
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
-from torch.func import hessian, jacfwd, jacrev, vmap
+from torch.func import grad, hessian, jacfwd, jacrev, jvp, linearize, vmap
 
 import warpfit as wf
-from tests.helpers import distance, normal
+from tests.helpers import normal
 
 
 def positive(a):
@@ -71,8 +74,36 @@ def test_transforms_agree_with_pytorchs(name, device):
     expected = vmap(jacrev(theirs(name)))(a[:, 0])
     for jacobian in (jacrev, jacfwd):
         assert_close(vmap(jacobian(ours(name)))(a[:, 0]), expected)
-    second = hessian(lambda a: ours(name)(a)[-1].sum())(a[0, 0])
-    assert_close(second, jacrev(jacrev(lambda a: theirs(name)(a)[-1].sum()))(a[0, 0]))
+    expected = jacrev(jacrev(lambda a: theirs(name)(a)[-1].sum()))(a[0, 0])
+    for outer, inner in product((jacfwd, jacrev), repeat=2):
+        assert_close(outer(inner(lambda a: ours(name)(a)[-1].sum()))(a[0, 0]), expected)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_other_ways_to_a_jacobian(name):
+    a, change = normal(3, 3), normal(3, 3, seed=1)
+    vectorised = torch.autograd.functional.jacobian(ours(name), a, vectorize=True)
+    assert_close(vectorised, jacrev(theirs(name))(a))
+    assert_close(linearize(ours(name), a)[1](change), jvp(theirs(name), (a,), (change,))[1])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_forward_mode_within_compile():
+    def tangent(a):
+        return jvp(lambda a: wf.batched_gemm(wf.linalg.inv(a), a.T), (a,), (a.sin(),))[1]
+
+    assert_close(torch.compile(tangent, backend="aot_eager")(normal(3, 3)), tangent(normal(3, 3)))
+
+
+def test_a_numpy_matrix_keeps_the_gradient_of_a_tensor():
+    a, b = 2 * np.eye(3), normal(3).requires_grad_()
+    assert torch.autograd.grad(wf.linalg.solve(a, b).sum(), b)[0].tolist() == [0.5] * 3
+    assert jacrev(lambda b: wf.linalg.solve(a, b).sum())(b).tolist() == [0.5] * 3
+    scaled = wf.batched_gemm(np.stack([a] * 3), a, alpha=b)
+    assert torch.autograd.grad(scaled.sum(), b)[0].tolist() == [12] * 3
+    found = grad(lambda x: wf.batched_gemm(x, a, alpha=np.full(2, 3.0)).sum())(normal(2, 3, 3))
+    assert (found == 6).all()
 
 
 def test_a_mapped_matrix_broadcasts_against_a_stack(device):
@@ -83,11 +114,29 @@ def test_a_mapped_matrix_broadcasts_against_a_stack(device):
         vmap(wf.linalg.inv)(a[0])
 
 
-def test_the_gradient_of_a_singular_determinant_is_its_cofactors(device):
-    a = torch.tensor([[[1.0, 2], [2, 4]], [[0, 0], [0, 0]], [[1, 2], [3, 4]]], device=device)
-    (found,) = torch.autograd.grad(wf.linalg.det(a.requires_grad_()).sum(), a)
-    expected = a.detach().flip(1, 2) * torch.tensor([[1, -1], [-1, 1]], device=device)
-    assert distance(found, expected) < 1e-6
+@pytest.mark.parametrize("n", [1, 3, 5])
+def test_a_determinants_gradient_is_its_cofactors_at_any_rank_and_range(n, device):
+    a = normal(5, n, n, device=device)
+    a[1, 0], a[2], a[3], a[4] = (
+        0,
+        0,
+        1e40 ** (1 / max(n, 2)) * a[3],
+        1e-44 ** (1 / max(n, 2)) * a[4],
+    )
+    # It is linear in each cell, so a cofactor is the determinant with a row from the identity.
+    eye = torch.eye(n, dtype=a.dtype, device=device)
+    expected = torch.where(eye[:, None, :, None] == 1, eye[:, None], a[:, None, None]).det()
+    a = a.float().requires_grad_()
+    for found in (*torch.autograd.grad(wf.linalg.det(a).sum(), a), vmap(grad(wf.linalg.det))(a)):
+        largest = expected.abs().amax((1, 2), keepdim=True)
+        assert ((found - expected).abs() <= 1e-5 * largest).all()
+
+
+def test_a_singular_determinants_hessian_is_right_or_nan():
+    found = hessian(wf.linalg.det)(torch.tensor([1.0, 2, 0]).diag())
+    assert [found[0, 0, 2, 2], found[0, 2, 2, 0], found[0, 0, 1, 1]] == [2, -2, 0]
+    assert hessian(wf.linalg.det)(torch.arange(5.0).diag()).isnan().all()
+    assert gradgradcheck(wf.linalg.det, normal(2, 5, 5).requires_grad_(), fast_mode=True)
 
 
 def test_equal_values_do_not_spoil_a_loss_of_the_values(device):

@@ -132,11 +132,16 @@ def test_gemm_under_torch_func(device):
 
     def transformed(product):
         mapped = torch.func.vmap(product, (1, None, 0))
-        second = torch.func.hessian(lambda a: product(a, a.T, alpha[0]).sin().sum())
+        second = torch.func.jacfwd(torch.func.jacfwd(lambda a: product(a, a.T, alpha[0]).sin()))
         return mapped(a, b, alpha), *torch.func.jacrev(mapped, (0, 1, 2))(a, b, alpha), second(b[0])
 
     ours = transformed(lambda a, b, alpha: wf.batched_gemm(a, b, alpha=alpha))
     torch.testing.assert_close(ours, transformed(lambda a, b, alpha: alpha * a @ b))
+
+
+def test_a_half_is_scaled_before_it_is_rounded_under_autograd_too(device):
+    a = torch.full((2, 2, 2), 256.0, dtype=torch.half, device=device).requires_grad_()
+    assert (wf.batched_gemm(a, a, alpha=[2**-10, 2**-10]) == 128).all()
 
 
 def test_autocast_changes_no_type_of_a_product(device):

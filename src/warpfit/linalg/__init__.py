@@ -17,7 +17,7 @@ from warpfit.data.inputs.labels import labelled_like
 from warpfit.data.inputs.wrappers import is_instance
 from warpfit.linalg._autograd import call
 from warpfit.ops.small_linalg.jobs import Job
-from warpfit.products.dispatch import metadata
+from warpfit.products.dispatch import is_watched, metadata
 from warpfit.products.inputs import common_device, common_dtype, strided
 
 __all__ = ["cholesky", "det", "eigh", "inv", "slogdet", "solve", "svd"]
@@ -63,14 +63,19 @@ def _like(result: Tensor, a: Any, *matrix_axes: int | str | None) -> Any:
     """With the labels of a's leading axes, and of its last two that `matrix_axes` count from the
     end. A name is that of a new axis.
     """
-    if isinstance(a, Tensor):
+    if isinstance(a, Tensor) or is_watched(result):  # only a tensor can carry the gradient of b
         return result
     found, leading = like(result, a), result.ndim - len(matrix_axes)
     if result.ndim == 0 and isinstance(found, np.ndarray):
         return found[()]
     is_labelled = is_instance(a, "xarray", "DataArray") or is_instance(a, "pandas", "DataFrame")
     if is_labelled and a.shape[:-2] == result.shape[:leading]:
-        return labelled_like(found, a, [*range(leading), *matrix_axes])
+        taken = getattr(a, "dims", ())
+        new = (
+            f"new_{axis}" if isinstance(axis, str) and axis in taken else axis
+            for axis in matrix_axes
+        )
+        return labelled_like(found, a, [*range(leading), *new])
     return found
 
 

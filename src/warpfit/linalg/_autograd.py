@@ -9,13 +9,21 @@ from torch import Tensor
 from warpfit.linalg import _derivatives
 from warpfit.linalg._calls import batch_of, perform
 from warpfit.ops.small_linalg.jobs import Job, results_of
-from warpfit.products.dispatch import is_watched, with_mapped_axis_first
+from warpfit.products.dispatch import is_watched, primals_of, traces_as_op, with_mapped_axis_first
+from warpfit.products.gemm import watched_product
 
 
 def call(job: Job, *inputs: Tensor, check: bool = False) -> Sequence[Tensor]:
     """For tensors of one type and device."""
     if torch.compiler.is_compiling():  # which cannot trace a function that has a `jvp`
-        return torch.ops.warpfit.linalg(job, check, inputs)
+        if traces_as_op():
+            return torch.ops.warpfit.linalg(job, check, inputs)
+        return torch.compiler.disable(call)(job, *inputs, check=check)
+    if len(inputs) == 2 and torch._C._functorch.is_legacy_batchedtensor(inputs[1]):
+        # `jacobian(vectorize=True)` maps a gradient in a way that only plain products can follow.
+        a, b = inputs
+        identity = torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
+        return [watched_product(call(job, a, identity)[0], b, 1)]
     if is_watched(*inputs):
         return _Job.apply(job, check, *inputs)
     return perform(job, check, *inputs)
@@ -44,8 +52,9 @@ class _Job(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, _job: None, _check: None, *changes: Tensor) -> tuple[Tensor, ...]:
-        saved, count = ctx.saved_tensors, ctx.count
-        return (*_derivatives.tangents(call, ctx.job, saved[:count], saved[count:], changes),)
+        with primals_of(ctx.saved_tensors) as saved:
+            inputs, results = saved[: ctx.count], saved[ctx.count :]
+            return (*_derivatives.tangents(call, ctx.job, inputs, results, changes),)
 
     @staticmethod
     def vmap(info: Any, axes: tuple, job: Job, check: bool, *inputs: Tensor) -> tuple[tuple, int]:

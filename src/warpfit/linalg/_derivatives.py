@@ -12,14 +12,15 @@ import torch
 from torch import Tensor
 
 from warpfit.ops.small_linalg.jobs import Job
-from warpfit.products.gemm import batched_gemm
+from warpfit.products.gemm import watched_product
 
 Tensors = Sequence[Tensor]
 Call = Callable[..., Tensors]  # takes a job and its inputs, and can be differentiated again
+_MOST_BY_MINORS = 4  # rows. Minors are exact at any rank and order, but take n⁴ numbers.
 
 
 def _product(*matrices: Tensor) -> Tensor:
-    return reduce(batched_gemm, matrices)
+    return reduce(lambda a, b: watched_product(a, b, 1), matrices)
 
 
 def _diagonal(x: Tensor) -> Tensor:
@@ -53,18 +54,29 @@ def _can_look_at(x: Tensor) -> bool:
     )
 
 
+def _cofactors_by_minors(call: Call, a: Tensor) -> Tensor:
+    numbers = torch.arange(a.shape[-1], device=a.device)
+    kept = numbers[:-1] + (numbers[:-1] >= numbers[:, None])  # for each row, the others
+    minors = a[..., kept[:, None, :, None], kept[None, :, None, :]]
+    return call("det", minors)[0] * (1 - (numbers + numbers[:, None]) % 2 * 2)
+
+
 def _cofactors(call: Call, a: Tensor, det: Tensor) -> Tensor:
-    """Their conjugates. Those of a singular matrix come from its SVD."""
+    """Their conjugates. Where the determinant is 0 or out of range, an inverse cannot give them."""
+    if a.shape[-1] <= _MOST_BY_MINORS:
+        return _cofactors_by_minors(call, a).conj() if a.shape[-1] else a
     by_inverse = det.conj()[..., None, None] * call("inv", a)[0].mH
-    is_singular = (det == 0)[..., None, None]
-    if _can_look_at(a) and not is_singular.any():
+    is_odd = (det.isinf() | (det.abs() < torch.finfo(a.dtype).tiny))[..., None, None]
+    if _can_look_at(a) and not is_odd.any():
         return by_inverse
     identity = torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
-    u, s, vh = call("svd", torch.where(is_singular, a.detach(), identity))
+    u, s, vh = call("svd", torch.where(is_odd, a.detach(), identity))
     others = torch.where(identity == 1, 1, s[..., None, :]).prod(-1)
     phase = (call("det", u)[0] * call("det", vh)[0]).conj()[..., None]
-    by_svd = _product(u * (phase * others)[..., None, :], vh)
-    return torch.where(is_singular, by_svd, by_inverse)
+    # This is 0, with a derivative of NaN. That of the constants here would be a wrong 0.
+    unknown = 0 * torch.where(is_odd, a - a.detach(), 1).sqrt()
+    by_svd = _product(u * (phase * others)[..., None, :], vh) + unknown
+    return torch.where(is_odd, by_svd, by_inverse)
 
 
 def _svd_gradient(results: Tensors, grads: Tensors) -> Tensor:

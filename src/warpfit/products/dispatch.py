@@ -1,6 +1,7 @@
 """Where a call goes: straight to its kernel, through conversion, or to a registered op."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -64,6 +65,18 @@ def needs_dispatcher(*tensors: Tensor | None) -> bool:
     return is_watched(*tensors)
 
 
+def traces_as_op() -> bool:
+    """Whether torch.compile is tracing, and a registered op would do. It has no forward mode."""
+    return torch.compiler.is_compiling() and forward_ad._current_level < 0
+
+
+@contextmanager
+def primals_of(saved: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """For a `jvp`. PyTorch turns forward mode off there, so an outer one would get zeros."""
+    with forward_ad._set_fwd_grad_enabled(True):
+        yield [forward_ad.unpack_dual(x).primal for x in saved]
+
+
 def with_mapped_axis_first(stacks: Sequence[Tensor], axes: Sequence[int | None]) -> list[Tensor]:
     """Stacks of matrices under `vmap`, as stacks with one more axis that still broadcast."""
     pairs = zip(stacks, axes, strict=True)
@@ -75,7 +88,11 @@ def with_mapped_axis_first(stacks: Sequence[Tensor], axes: Sequence[int | None])
 def can_trace(arrays: Sequence[Any], scalars: Sequence[Any] = ()) -> bool:
     """Whether torch.compile can keep a call in its graph. Other calls run eagerly."""
     tensors = all(x is None or isinstance(x, Tensor) for x in arrays)
-    return tensors and all(isinstance(value, (int, float, complex)) for value in scalars)
+    return (
+        traces_as_op()
+        and tensors
+        and all(isinstance(value, (int, float, complex)) for value in scalars)
+    )
 
 
 def can_bypass_dispatcher(tensors: Sequence[Tensor]) -> bool:

@@ -111,6 +111,9 @@ def batched_gemm(a: Any, b: Any, *, alpha: Any = 1, beta: Any = 0, out: Any = No
             return _watched(a, b, alpha, beta, out)
         return torch.compiler.disable(batched_gemm)(a, b, alpha=alpha, beta=beta, out=out)
     if (call := _prepare(metadata(a), metadata(b), metadata(out))) is None:
+        if isinstance(alpha, Tensor) and is_watched(alpha) and not isinstance(a, Tensor):
+            array = as_array(a, "a")  # only a tensor can carry the result's gradient
+            a = strided(array, common_dtype([array]), alpha.device)
         product = partial(batched_gemm, alpha=alpha, beta=beta)
         result = call_on_tensors(product, {"a": a, "b": b, "out": out}, "out")
         if out is None and result.shape[:-1] == np.shape(a)[:-1]:
@@ -192,9 +195,12 @@ def _prepare(
 # Autograd and torch.compile see a registered op. Plain calls skip it: dispatch doubles their time.
 def _watched(a: Tensor, b: Tensor, alpha: Scalar, beta: Scalar, out: Tensor | None) -> Tensor:
     dtype = common_dtype([a, b])
-    result = _product(a.to(dtype), b.to(dtype), 1 if isinstance(alpha, Tensor) else alpha)
     if isinstance(alpha, Tensor):
+        sums = torch.promote_types(dtype, torch.float32)  # a 16-bit product could overflow
+        result = watched_product(a.to(sums), b.to(sums), 1)
         result = times(_scale(alpha, "alpha", result.shape, result), result)
+    else:
+        result = watched_product(a.to(dtype), b.to(dtype), alpha)
     if out is not None and not is_zero(beta) and out.shape == result.shape:
         # A copy, since the gradient of beta needs what is about to be overwritten.
         before = out.clone() if isinstance(beta, Tensor) else out
@@ -202,7 +208,7 @@ def _watched(a: Tensor, b: Tensor, alpha: Scalar, beta: Scalar, out: Tensor | No
     return checked_copy(result.to(dtype), out)
 
 
-def _product(a: Tensor, b: Tensor, alpha: complex) -> Tensor:
+def watched_product(a: Tensor, b: Tensor, alpha: complex) -> Tensor:
     if torch.compiler.is_compiling():  # which cannot trace a function that has a `jvp`
         return torch.ops.warpfit.batched_gemm(a, b, alpha)
     return _Product.apply(a, b, alpha)
@@ -224,23 +230,33 @@ class _Product(torch.autograd.Function):
         (a, b), wanted = ctx.saved_tensors, ctx.needs_input_grad
         alpha = ctx.alpha.conjugate() if isinstance(ctx.alpha, complex) else ctx.alpha
         return (
-            _product(grad, b.mH, alpha).sum_to_size(a.shape) if wanted[0] else None,
-            _product(a.mH, grad, alpha).sum_to_size(b.shape) if wanted[1] else None,
+            watched_product(grad, b.mH, alpha).sum_to_size(a.shape) if wanted[0] else None,
+            watched_product(a.mH, grad, alpha).sum_to_size(b.shape) if wanted[1] else None,
             None,
         )
 
     @staticmethod
     def jvp(ctx: Any, a_change: Tensor, b_change: Tensor, _alpha: None) -> Tensor:
-        a, b = ctx.saved_tensors
-        return _product(a_change, b, ctx.alpha) + _product(a, b_change, ctx.alpha)
+        with dispatch.primals_of(ctx.saved_tensors) as (a, b):
+            return watched_product(a_change, b, ctx.alpha) + watched_product(a, b_change, ctx.alpha)
 
     @staticmethod
     def vmap(info: Any, axes: tuple, a: Tensor, b: Tensor, alpha: complex) -> tuple[Tensor, int]:
         return batched_gemm(*with_mapped_axis_first([a, b], axes[:2]), alpha=alpha), 0
 
 
+def _unwatched(a: Tensor, b: Tensor, alpha: complex) -> Tensor:
+    a, b = (x.to(common_dtype([a, b])).resolve_neg() for x in (a, b))
+    call = _prepare(metadata(a), metadata(b), None)
+    if call is None:
+        raise ValueError(f"the inputs are on different devices, {a.device} and {b.device}")
+    shape, _, run = call
+    run(a, b, out := allocate(shape, a), alpha, 0)
+    return out
+
+
 _OP = "warpfit::batched_gemm"
 torch.library.define(_OP, "(Tensor a, Tensor b, Scalar alpha) -> Tensor")
-torch.library.impl(_OP, "default", lambda a, b, alpha: batched_gemm(a, b, alpha=alpha))
+torch.library.impl(_OP, "default", _unwatched)
 torch.library.register_fake(_OP, lambda a, b, alpha: a.new_empty((a @ b).shape))
 torch.library.register_autograd(_OP, _Product.backward, setup_context=_Product.setup_context)

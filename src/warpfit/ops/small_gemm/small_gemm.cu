@@ -4,7 +4,7 @@
 // wide, coalesced pieces, multiplies there, and copies the results out the same way. Several
 // blocks share a multiprocessor, so one's arithmetic hides behind the others' copies.
 //
-// Macros: those of staging.cuh; for each of A, B and C, …_STAGING and …_READ; TILE_M and TILE_N (a
+// Macros: those of staging.cuh; for A, B and C, …_STAGING and …_READ; TILE_M and TILE_N (a
 // thread's part of a result); ACCUMULATE (beta != 0); and SCALED (each matrix has its own scalars).
 
 #include "../include/common.cuh"

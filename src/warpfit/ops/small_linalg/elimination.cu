@@ -1,7 +1,7 @@
 // Gaussian elimination of a batch of small matrices: solves, inverses, determinants and Cholesky.
 //
 // A team of lanes holds [a | b] in registers, with its rows dealt out in turn. Lanes never
-// swap rows: a pivot's row goes to the others by shuffles, and notes the step at which it was taken.
+// swap rows: a pivot's row goes to the others by shuffles, and notes the step that took it.
 //
 // Macros: those of staging.cuh; JOB; POSITIVE (a is Hermitian, and only its lower triangle is
 // read); TEAM (a power of two); SIDES (columns of b); and A_STAGING, B_STAGING and X_STAGING.
@@ -25,8 +25,47 @@ constexpr int N = A::ROWS, ROWS = (N + TEAM - 1) / TEAM, WIDTH = N + SIDES;
 constexpr bool IN_ORDER = POSITIVE || TEAM == 1;
 
 // A fused product leaves noise where a singular matrix, such as [[1, 2], [3, 6]], should cancel to
-// zero, so that noise is dropped. In float32 a few regular matrices in 10^7 would then be refused.
+// zero, so that noise is dropped. In float32 a few regular matrices in 10^7 would then be refused,
+// so there a matrix with a doubtful pivot is judged again in float64, as NumPy would judge it.
 constexpr bool DROPS_NOISE = Format<Real>::WIDE && N <= 6;
+constexpr bool JUDGES_AGAIN = sizeof(Element) == 4 && N <= 6 && TEAM == 1 && !POSITIVE;
+
+// Whether a difference in float64 is within rounding of zero. The first step inherits no error.
+template <class Number>
+__device__ bool is_noise(Number after, Number before, int step) {
+  const unsigned digits = step == 0 && sizeof(Number) == 8 ? 53 : 51;
+  return magnitude_bits(after) + (digits << Format<double>::SHIFT) < magnitude_bits(before);
+}
+
+// Row k trades places with each later row whose cell in column k is larger. It returns the parity.
+template <class Number, int HEIGHT, int LENGTH>
+__device__ __forceinline__ bool raise_pivot(Number (&cells)[HEIGHT][LENGTH], int k) {
+  bool is_odd = false;
+  UNROLLED(i, HEIGHT) if (i > k) {
+    const bool swaps = magnitude_bits(cells[i][k]) > magnitude_bits(cells[k][k]);
+    is_odd ^= swaps;
+    UNROLLED(j, LENGTH) if (j >= k) {
+      const Number upper = cells[k][j], lower = cells[i][j];
+      cells[k][j] = swaps ? lower : upper, cells[i][j] = swaps ? upper : lower;
+    }
+  }
+  return is_odd;
+}
+
+__device__ __forceinline__ bool is_singular_in_float64(A& a, int matrix) {
+  double cells[N][N];
+  UNROLLED(i, N) UNROLLED(j, N) cells[i][j] = real_part(*a.at(matrix, i, j));
+  UNROLLED(k, N) {
+    raise_pivot(cells, k);
+    if (cells[k][k] == 0) return true;
+    const double inverse = reciprocal(cells[k][k]);
+    UNROLLED(i, N) UNROLLED(j, N) if (i > k && j > k) {
+      const double left = fma(-cells[i][k] * inverse, cells[k][j], cells[i][j]);
+      cells[i][j] = is_noise(left, cells[i][j], 1) ? 0 : left;
+    }
+  }
+  return false;
+}
 
 struct Shared {
   A a;
@@ -67,6 +106,10 @@ struct Divisor {
   __device__ explicit Divisor(Element pivot)
       : scale(magnitude_bits(pivot)), value(scale(pivot)),
         denominator(real_part(numerator(value, value))), inverse(reciprocal(denominator)) {}
+
+  __device__ Element estimate(Element x) const {
+    return each_part(numerator(scale(x), value), [&](Real part) { return part * inverse; });
+  }
 
   __device__ Element divide(Element x) const {
     return each_part(numerator(scale(x), value), [&](Real part) {
@@ -117,7 +160,6 @@ struct System {
   int order[ROWS];  // the pivot's row at each step, dealt out as the rows are
   unsigned rows_left = ~0u;
   int lane;
-  bool failed = false;
 
   __device__ int row(int i) const { return i * TEAM + lane; }
   __device__ bool exists(int i) const { return (i + 1) * TEAM <= N || row(i) < N; }
@@ -160,35 +202,36 @@ struct System {
     return ~best & 31;
   }
 
-  // Row k trades places with each later row whose cell in column k is larger.
-  __device__ void raise_pivot(int k, Determinant& determinant) {
-    UNROLLED(i, ROWS) if (i > k) {
-      const bool swaps = magnitude_bits(cells[i][k]) > magnitude_bits(cells[k][k]);
-      determinant.is_negated ^= swaps;
-      UNROLLED(j, WIDTH) if (j >= k) {
-        const Element upper = cells[k][j], lower = cells[i][j];
-        cells[k][j] = swaps ? lower : upper, cells[i][j] = swaps ? upper : lower;
-      }
-    }
-  }
-
-  __device__ void subtract(int i, int j, Element multiplier, Element value) {
+  __device__ void subtract(int i, int j, Element multiplier, Element value, int step) {
     const Element before = cells[i][j];
     add_product(cells[i][j], negative(multiplier), value);
-    if (DROPS_NOISE && j < N) {
-      constexpr unsigned DIGITS = 51u << Format<double>::SHIFT;
-      if (magnitude_bits(cells[i][j]) + DIGITS < magnitude_bits(before)) cells[i][j] = {};
+    if (DROPS_NOISE && j < N && is_noise(cells[i][j], before, step)) cells[i][j] = {};
+  }
+
+  __device__ bool has_failed() const {
+    bool own = false;
+    UNROLLED(i, ROWS) own |= POSITIVE ? real_part(pivots[i]) <= 0 : is_zero(pivots[i]);
+    if (TEAM == 1) return own;
+    const int first = threadIdx.x % WARP - lane;
+    return __ballot_sync(FULL_MASK, own) >> first & FULL_MASK >> (WARP - TEAM);
+  }
+
+  // Whether a pivot is so much smaller than another that it may be rounding error.
+  __device__ bool is_doubtful() const {
+    unsigned least = ~0u, most = 0;
+    UNROLLED(i, ROWS) {
+      least = min(least, magnitude_bits(pivots[i])), most = max(most, magnitude_bits(pivots[i]));
     }
+    return least + (16u << Format<Real>::SHIFT) < most;
   }
 
   __device__ void eliminate(int k, Determinant& determinant) {
-    if (IN_ORDER && !POSITIVE) raise_pivot(k, determinant);
+    if (IN_ORDER && !POSITIVE) determinant.is_negated ^= raise_pivot(cells, k);
     const int from = IN_ORDER ? k : pivot_row(k);
     rows_left ^= 1u << from;
     determinant.is_negated ^= __popc(rows_left & ((1u << from) - 1)) & 1;
     Element pivot = broadcast(from, k);
     if (POSITIVE) pivot = {real_part(pivot)};
-    failed |= POSITIVE ? real_part(pivot) <= 0 : is_zero(pivot);
     const Divisor divisor(pivot);
     determinant.take(divisor, k);
     if (lane == k % TEAM) order[k / TEAM] = from;
@@ -196,6 +239,7 @@ struct System {
     Element multipliers[ROWS];
     UNROLLED(i, ROWS) {
       if (row(i) == from) steps[i] = k, pivots[i] = pivot;
+      if (POSITIVE && row(i) == k) cells[i][k] = pivot;
       const bool is_below = IN_ORDER ? row(i) > k : steps[i] == N;
       multipliers[i] = is_below ? divisor.divide(cells[i][k]) : Element{};
     }
@@ -205,7 +249,7 @@ struct System {
       const Element value = is_mirrored ? conjugate(broadcast(j, k)) : broadcast(from, j);
       UNROLLED(i, ROWS) {
         if (!IN_ORDER || (i + 1) * TEAM > (is_mirrored ? j : k + 1))
-          subtract(i, j, multipliers[i], value);
+          subtract(i, j, multipliers[i], value, k);
       }
       if (is_mirrored && JOB == SOLVE && lane == k % TEAM) cells[k / TEAM][j] = value;
     }
@@ -222,27 +266,35 @@ struct System {
 
   // Afterwards the row that was taken at step k holds row k of the solution.
   __device__ void substitute() {
-    UNROLLED(i, ROWS) {
-      const Divisor divisor(pivots[i]);
-      UNROLLED(j, WIDTH) if (j) cells[i][j] = divisor.divide(cells[i][j]);
-    }
     UNROLLED(done, N - 1) {
       const int k = N - 1 - done, from = IN_ORDER ? k : from_lane(order[k / TEAM], k);
+      const Divisor divisor(broadcast(from, k));
       UNROLLED(j, SIDES) {
-        const Element value = broadcast(from, N + j);
+        // All lanes of a team repeat this division, so theirs is the short one.
+        const Element rest = broadcast(from, N + j);
+        const Element value = TEAM == 1 ? divisor.divide(rest) : divisor.estimate(rest);
         UNROLLED(i, ROWS) {
           if (!IN_ORDER || i * TEAM < k)
-            subtract(i, N + j, steps[i] < k ? cells[i][k] : Element{}, value);
+            subtract(i, N + j, steps[i] < k ? cells[i][k] : Element{}, value, k);
         }
       }
+    }
+    UNROLLED(i, ROWS) {
+      const Divisor divisor(pivots[i]);
+      UNROLLED(j, SIDES) cells[i][N + j] = divisor.divide(cells[i][N + j]);
     }
   }
 
   template <class Staged>
   __device__ void write(Staged& to, int matrix) const {
-    const Element nan = each_part(Element{}, [](Real) { return not_a_number<Real>(); });
     UNROLLED(i, ROWS) if (exists(i)) UNROLLED(j, Staged::COLUMNS)
-      *to.at(matrix, steps[i], j) = failed ? nan : cells[i][WIDTH - Staged::COLUMNS + j];
+      *to.at(matrix, steps[i], j) = cells[i][WIDTH - Staged::COLUMNS + j];
+  }
+
+  template <class Staged>
+  __device__ void spoil(Staged& to, int matrix) const {
+    const Element nan = each_part(Element{}, [](Real) { return not_a_number<Real>(); });
+    UNROLLED(i, ROWS) if (exists(i)) UNROLLED(j, Staged::COLUMNS) *to.at(matrix, steps[i], j) = nan;
   }
 };
 
@@ -271,14 +323,20 @@ eliminate(const Element* a, const Element* b, Element* x, Real* logarithms, Fail
     system.load(*shared, matrix, first_column);
     UNROLLED(k, N) system.eliminate(k, determinant);
     if (SIDES) system.substitute();
+#if JOB < DET
+    if (is_live) system.write(shared->x, matrix);
+#endif
+    bool failed = system.has_failed();
+    if (JUDGES_AGAIN && !failed && system.is_doubtful())
+      failed = is_singular_in_float64(shared->a, matrix);
 
     const Index index = batch.first + matrix;
     const bool is_leader = is_live && system.lane == 0;
 #if JOB < DET
-    if (is_live) system.write(shared->x, matrix);
-    if (is_leader && system.failed) report(failure, index);
+    if (is_live && failed) system.spoil(shared->x, matrix);
+    if (is_leader && failed) report(failure, index);
 #else
-    if (is_leader) determinant.write(system.failed, x + index, logarithms + index);
+    if (is_leader) determinant.write(failed, x + index, logarithms + index);
 #endif
   }
 #if JOB < DET

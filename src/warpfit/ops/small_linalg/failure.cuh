@@ -1,5 +1,5 @@
-// Where a kernel notes the first matrix that fails. The host waits for the stream and reads `alarm`,
-// which is in its own memory, so a call in which nothing fails copies nothing.
+// Where a kernel notes the first matrix that fails. The host waits for the stream and reads
+// `alarm`, which is in its own memory, so a call in which nothing fails copies nothing.
 struct Failure {
   unsigned long long first;  // all ones, until a matrix fails
   Index* alarm;

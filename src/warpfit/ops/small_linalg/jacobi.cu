@@ -1,8 +1,8 @@
 // Eigenvectors and singular vectors of a batch of small real matrices, by Jacobi's method.
 //
 // Pairs of columns of w = a v and of v are rotated, from v = I, until wᵀw is diagonal (the SVD) or
-// vᵀw is (the eigenproblem). A lane holds both columns of a pair in registers, or SPLIT lanes a part
-// of their rows each. Pairs follow the odd-even order, in which one column moves for each round.
+// vᵀw is (the eigenproblem). A lane holds both columns of a pair in registers, or SPLIT lanes a
+// part of their rows each. Pairs follow the odd-even order, in which one column moves a round.
 //
 // Macros: those of staging.cuh; SYMMETRIC (the eigenproblem, of which only the lower triangle is
 // read); SPLIT (1 or 2); MOST_SWEEPS; and A_STAGING, U_STAGING and V_STAGING. a is not wide.
@@ -83,7 +83,7 @@ struct Team {
 
   __device__ int pair() const { return lane / SPLIT; }
   __device__ int row(int i) const { return i * SPLIT + lane % SPLIT; }
-  __device__ int ahead(int lanes) const { return first + (is_whole ? (lane + lanes) % TEAM : lane); }
+  __device__ int ahead(int gap) const { return first + (is_whole ? (lane + gap) % TEAM : lane); }
 
   __device__ bool any(bool vote) const {
     return __ballot_sync(FULL_MASK, vote) >> first & FULL_MASK >> (WARP - TEAM);
@@ -115,7 +115,7 @@ __device__ __forceinline__ bool sweep(Column& x, Column& y, const Team& team, bo
 }
 
 // An odd N gets a last column of zeros. It returns the bits of the largest magnitude.
-__device__ __forceinline__ unsigned load(Column& x, int column, A& a, int matrix, const Team& team) {
+__device__ __forceinline__ unsigned load(Column& x, int column, A& a, int matrix, Team team) {
   unsigned largest = 0;
   UNROLLED(i, W_ROWS) {
     const int row = team.row(i);

@@ -33,11 +33,13 @@ def _attempt(job: Job, a: Tensor, *b: Tensor) -> tuple[list[Tensor], Tensor]:
 
 def run(job: Job, inputs: Sequence[Tensor], check: bool) -> tuple[list[Tensor], int | None]:
     if job in DETERMINANTS:
-        # In float32, a product of the pivots could leave the range on its way.
-        wide = inputs[0].to(torch.promote_types(inputs[0].dtype, widest_float(inputs[0].device)))
-        found = [torch.linalg.det(wide)] if job == "det" else torch.linalg.slogdet(wide)
-        kinds = inputs[0].dtype, inputs[0].dtype.to_real()
-        return [*map(Tensor.to, found, kinds)], None
+        # A product of the pivots could leave the range on its way.
+        a = inputs[0]
+        wide = a.to(torch.promote_types(a.dtype, widest_float(a.device)))
+        sign, logarithm = torch.linalg.slogdet(wide)
+        if job == "det":
+            return [(sign * logarithm.exp()).to(a.dtype)], None
+        return [sign.to(a.dtype), logarithm.to(a.dtype.to_real())], None
     results, failed = _attempt(job, *inputs)
     first = int(failed.flatten().byte().argmax()) if check and failed.any() else None
     masks = (failed.reshape(*failed.shape, *[1] * (x.ndim - failed.ndim)) for x in results)

@@ -118,9 +118,8 @@ class Complex:
         return Complex(self.real.scaled(power), self.imag.scaled(power))
 
     def size(self) -> Symbol:
-        """The larger part's magnitude."""
-        real, imag = abs(self.real), abs(self.imag)
-        return (imag > real).choose(imag, real)
+        """Near enough to its magnitude, with no square to overflow."""
+        return 0.5 * abs(self.real) + 0.5 * abs(self.imag)
 
     def parts(self) -> list[Symbol]:
         return [self.real, self.imag]

@@ -8,7 +8,8 @@ from warpfit.ops.small_linalg.cpu.stacks import Stack
 from warpfit.ops.small_linalg.jobs import DETERMINANTS, POSITIVE, Job
 from warpfit.runtime.cpu.tracing import DOUBLES, Cells, Complex, Symbol, Trace, number_of
 
-_NOISE = 2.0**-51  # a difference this much smaller than its terms is taken for zero
+# A difference this much smaller than its terms is zero. The first step inherits no error.
+_NOISE, _FIRST_NOISE = 2.0**-51, 2.0**-53
 _LEAST = 5e-324  # above zero
 
 
@@ -23,10 +24,10 @@ def _divider(pivot: Any, is_narrow: bool) -> Callable[[Any], Any]:
     return lambda x: x.scaled(power) * inverse
 
 
-def _less(cell: Any, product: Any) -> Any:
+def _less(cell: Any, product: Any, noise: float) -> Any:
     """With no noise where a singular matrix, such as [[1, 2], [3, 6]], should cancel to zero."""
     left = cell - product
-    return (_NOISE * cell.size() > left.size()).choose(0, left)
+    return (noise * cell.size() > left.size()).choose(0, left)
 
 
 class Elimination:
@@ -80,10 +81,12 @@ class Elimination:
                 size = work[k, k].size()
             self._failed[0, 0] |= self._trace.symbol(_LEAST, DOUBLES) > size
             divide = _divider(size if positive else work[k, k], self._is_narrow)
+            is_exact = k == 0 and self._parts == 1 and not self._is_narrow
+            noise = _FIRST_NOISE if is_exact else _NOISE
             for i in self._range(k + 1, n):
                 multiplier = divide(work[i, k])
                 for j in self._range(k + 1, i + 1 if positive else n):
-                    work[i, j] = _less(work[i, j], multiplier * work[k, j])
+                    work[i, j] = _less(work[i, j], multiplier * work[k, j], noise)
                 for j in self._range(n, self._width):
                     work[i, j] -= multiplier * work[k, j]
 
