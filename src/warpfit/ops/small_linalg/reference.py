@@ -2,9 +2,17 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from warpfit.ops.small_linalg.jobs import BY_ROTATIONS, DETERMINANTS, Job
 from warpfit.runtime.device import widest_float
+
+
+def _scale_of(a: Tensor) -> Tensor:
+    """A power of two near each matrix's largest cell, since a library may square the cells."""
+    largest = pad(a.abs().flatten(-2), (0, 1)).amax(-1, keepdim=True)  # of no cell too
+    largest = largest.clamp(min=torch.finfo(a.dtype).tiny)
+    return largest / (2 * largest.frexp().mantissa)
 
 
 def _attempt(job: Job, a: Tensor, *b: Tensor) -> tuple[list[Tensor], Tensor]:
@@ -13,8 +21,12 @@ def _attempt(job: Job, a: Tensor, *b: Tensor) -> tuple[list[Tensor], Tensor]:
         a = a.tril() if job == "eigh" else a
         failed = ~a.isfinite().all((-2, -1))
         a = a.masked_fill(failed[..., None, None], 0)
-        found = torch.linalg.eigh(a) if job == "eigh" else torch.linalg.svd(a, full_matrices=False)
-        return [*found], failed
+        scale = _scale_of(a)
+        if job == "eigh":
+            values, vectors = torch.linalg.eigh(a / scale[..., None])
+            return [values * scale, vectors], failed
+        u, s, vh = torch.linalg.svd(a / scale[..., None], full_matrices=False)
+        return [u, s * scale, vh], failed
     if job == "inv":
         x, info = torch.linalg.inv_ex(a)
     elif job == "solve":
