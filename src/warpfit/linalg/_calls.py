@@ -10,6 +10,7 @@ from torch import Tensor
 from warpfit.ops import small_linalg
 from warpfit.ops.small_linalg.jobs import BY_ROTATIONS, POSITIVE, Job, Shape
 from warpfit.products.dispatch import Metadata, layout_of, metadata
+from warpfit.runtime.cuda.graph import is_capturing
 
 
 class LinAlgError(np.linalg.LinAlgError, torch.linalg.LinAlgError):  # type: ignore[misc]
@@ -53,7 +54,7 @@ def _failure(job: Job, inputs: Sequence[Tensor], first: int) -> LinAlgError:
 
 
 def perform(job: Job, check: bool, *inputs: Tensor) -> list[Tensor]:
-    if check and inputs[0].is_cuda and torch.cuda.is_current_stream_capturing():
+    if check and is_capturing(inputs[0].device):
         raise ValueError("the check waits for the GPU, which a graph cannot. Pass check=False")
     results, first = _prepare(job, *map(metadata, inputs))(inputs, check)
     if first is not None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from warpfit.ops.small_linalg.jobs import Job
 from warpfit.products.gemm import watched_product
+from warpfit.runtime.cuda.graph import is_capturing
 
 Tensors = Sequence[Tensor]
 Call = Callable[..., Tensors]  # takes a job and its inputs, and can be differentiated again
@@ -50,7 +51,7 @@ def _can_look_at(x: Tensor) -> bool:
     return not (
         torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
-        or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+        or is_capturing(x.device)
     )
 
 

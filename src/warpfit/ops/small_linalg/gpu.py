@@ -111,7 +111,7 @@ class _Failure:
         self._alarm, self.address = alarm.numpy(), self._record.data_ptr()
 
     def first(self) -> int | None:
-        if self._record.is_cuda:
+        if is_gpu(self._record.device):
             torch.cuda.current_stream(self._record.device).synchronize()
         return int(self._record[0]) if self._alarm[0] else None
 

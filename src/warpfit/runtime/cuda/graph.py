@@ -38,6 +38,10 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
+def is_capturing(device: torch.device) -> bool:
+    return is_gpu(device) and torch.cuda.is_current_stream_capturing()
+
+
 def in_branches(
     sources: Sequence[Iterator[torch.Tensor]], device: torch.device
 ) -> Iterator[Sequence[torch.Tensor]]:
@@ -45,7 +49,7 @@ def in_branches(
 
     A branch starts after all earlier work, so it can safely reuse the memory that it has freed.
     """
-    if not (is_gpu(device) and torch.cuda.is_current_stream_capturing()):
+    if not is_capturing(device):
         yield from zip(*sources, strict=True)
         return
     trunk = torch.cuda.current_stream(device)
