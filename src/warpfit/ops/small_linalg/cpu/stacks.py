@@ -73,25 +73,24 @@ class Stack:
                 index //= self._sizes[axis]
             self._starts.append(start + index * self._strides[0])
 
-    def _runs(self) -> Iterator[tuple[list[tuple], list[ir.Value], bool]]:
-        """Up to eight neighbouring reals: their elements' places, each lane's address of them, and
-        whether they begin a cache line's worth.
-        """
+    def _runs(self) -> Iterator[tuple[list[tuple], list[ir.Value]]]:
+        """Up to eight neighbouring reals: their elements' places, and each lane's address."""
         form, trace = self._form, self._trace
         lines, length = (form.rows, form.columns)[:: 1 if form.by_rows else -1]
         joined = lines if form.unbroken == 2 and trace.unrolled else 1  # lines that are one run
         most = WIDTH // form.parts if form.unbroken else 1
         line_stride, step = self._strides[-2], form.parts if form.unbroken else self._strides[-1]
+        ahead = _PLACES(_AHEAD // self._real_bytes)
         for line in trace.range(0, lines // joined):
             for first in range(0, joined * length, most):
                 along = range(first, min(first + most, joined * length))
                 places = [(line + k // length, k % length) for k in along]
                 offsets = (start + line * line_stride + first * step for start in self._starts)
                 addresses = [trace.builder.gep(self._data, [offset.code]) for offset in offsets]
-                is_fresh = (
-                    bool(form.unbroken) and first * step * self._real_bytes % _CACHE_LINE == 0
-                )
-                yield [p if form.by_rows else p[::-1] for p in places], addresses, is_fresh
+                if form.unbroken and first * step * self._real_bytes % _CACHE_LINE == 0:
+                    for address in addresses:
+                        emit_prefetch(trace.builder, trace.builder.gep(address, [ahead]))
+                yield [p if form.by_rows else p[::-1] for p in places], addresses
 
     def _as_vector(self, address: ir.Value, count: int) -> ir.Value:
         kind = ir.VectorType(self._real, count)
@@ -100,11 +99,8 @@ class Stack:
     def read(self) -> Iterator[tuple[Any, Any, Any]]:
         """Each cell's row, column and value."""
         builder, parts = self._trace.builder, self._form.parts
-        ahead = _PLACES(_AHEAD // self._real_bytes)
-        for places, addresses, is_fresh in self._runs():
+        for places, addresses in self._runs():
             count = parts * len(places)
-            for address in addresses if is_fresh else []:
-                emit_prefetch(builder, builder.gep(address, [ahead]))
             runs = [builder.load(self._as_vector(at, count), align=1) for at in addresses]
             padded = [min(lane, count) for lane in range(WIDTH)]
             vectors = [_shuffled(builder, run, run.type(ir.Undefined), padded) for run in runs]
@@ -118,7 +114,7 @@ class Stack:
     def write(self, value_at: Any) -> None:
         """From a function of the row and the column."""
         builder, kind = self._trace.builder, ir.VectorType(self._real, WIDTH)
-        for places, addresses, _ in self._runs():
+        for places, addresses in self._runs():
             reals = [part.code for place in places for part in value_at(*place).parts()]
             vectors = [builder.fptrunc(x, kind) for x in reals]
             runs = _transposed(builder, vectors + [kind(ir.Undefined)] * (WIDTH - len(reals)))
