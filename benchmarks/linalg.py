@@ -93,7 +93,7 @@ def on_cpu(job, n, dtype):
     }
     error = error_of(job, inputs, getattr(wf.linalg, job)(*inputs))
     # In rounds: a virtual machine's first use of fresh memory would slow whoever goes first.
-    rounds = [[timed(call)[0] for call in calls.values()] for _ in range(3)]
+    rounds = [[timed(call)[0] for call in calls.values()] for _ in range(11)]
     figures = dict(zip(calls, map(median, zip(*rounds, strict=True)), strict=True))
     return figures | {"error": checked(error, 20 * torch.finfo(dtype).eps)}
 
