@@ -27,8 +27,8 @@ extras: .venv/.installed docs
 	PYTHONPATH=$(NEWEST) $(SERIAL) tests/io/test_tables.py tests/data/test_meaning.py
 
 kernels: .venv/.installed .venv/.hip
-	THOROUGH=1 $(PYTEST) tests/ops/test_compiling.py tests/ops/test_hip.py
-	$(SANITIZED) $(PYTEST) --emulate -m emulated tests/ops \
+	ALL_GPUS=1 $(PYTEST) tests/ops/test_compiling.py tests/ops/test_hip.py
+	$(SANITIZED) $(PYTEST) --emulate -m emulated tests/ops tests/linalg \
 	  $(addprefix tests/products/test_,batched_gemm.py gemv_and_ger.py spgemm.py)
 
 # The tests again, on the lowest version of each dependency that pyproject.toml allows.

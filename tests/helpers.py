@@ -16,7 +16,8 @@ from warpfit.data.storage import container
 from warpfit.runtime import device as devices
 from warpfit.runtime.device import DeviceSpec, Platform
 
-THOROUGH = bool(os.environ.get("THOROUGH"))  # as in CI: the same checks on more machines
+THOROUGH = bool(os.environ.get("THOROUGH"))  # as in CI: the same checks with more processes
+ALL_GPUS = bool(os.environ.get("ALL_GPUS"))  # as in `make kernels`: builds for more of them
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 H100 = DeviceSpec(capability=90, multiprocessors=132, shared_memory=232448)

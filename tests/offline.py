@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.helpers import THOROUGH, pretending
+from tests.helpers import ALL_GPUS, pretending
 from warpfit.ops.dispatch import forcing
 from warpfit.runtime.cuda import rtc
 
@@ -68,7 +68,7 @@ def compile_only(spec):
 
 
 def cases_for(gpus, cases, relatives):
-    """Each case on each of the `gpus`. With THOROUGH=1, on their `relatives` too."""
+    """Each case on each of the `gpus`. With ALL_GPUS=1, on their `relatives` too."""
     return [
         pytest.param(
             gpu,
@@ -77,7 +77,7 @@ def cases_for(gpus, cases, relatives):
             id=f"{gpu.gfx[:6] or f'sm_{gpu.capability}'}-{launch.__name__}-{dtype}",
         )
         for launch, dtype in cases
-        for gpu in gpus + (relatives if THOROUGH else [])
+        for gpu in gpus + (relatives if ALL_GPUS else [])
     ]
 
 

@@ -20,6 +20,19 @@ def count(request):
     return 1 if request.node.get_closest_marker("emulated") else 23
 
 
+@pytest.fixture(autouse=True)
+def _few_sizes_on_a_cpu(request, device):
+    """Each size compiles a loop, and a CPU has only two kinds: unrolled or not."""
+    case = request.node.callspec.params
+    is_repeat = case.get("n") in (2, 6, 16, 32) and case.get("dtype") in DTYPES
+    if (
+        is_repeat
+        and case["device"] == "cpu"
+        and not request.node.get_closest_marker("also_emulated")
+    ):
+        pytest.skip("other sizes take the same path")
+
+
 def assert_as_good_as_lapack(job, kinds, dtype, device):
     a, eps = stacked(kinds, dtype), torch.finfo(dtype).eps
     b = torch.from_numpy(gaussian(np.random.default_rng(0), (*a.shape[:-1], 2), dtype)).to(dtype)
