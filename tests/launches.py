@@ -182,7 +182,7 @@ def launch_small_gemm(dtype):
     packed, padded = torch.ones(9, 31, 31, dtype=dtype), torch.ones(2, 9, 8, 9, dtype=dtype)
     for a, b in [(packed, packed), (padded[:, :1, :, :8].mH, padded[0, 0, :, :4])]:
         c = torch.ones(*a.shape[:-1], b.shape[-1], dtype=dtype)
-        layouts = [Layout(x.shape, x.stride(), x.is_conj()) for x in (a, b, c)]
+        layouts = map(Layout.of, (a, b, c))
         small_gemm.prepare(*layouts, dtype, c.device)(
             a, b, c, 1, a[..., 0, 0] if b.ndim == 2 else 0
         )

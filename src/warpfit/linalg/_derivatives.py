@@ -1,8 +1,7 @@
 """Each job's derivatives, in reverse and forward mode. They run on the same kernels.
 
-The formulas are in Giles (2008), An extended collection of matrix derivative results, and Townsend
-(2016), Differentiating the singular value decomposition. As in PyTorch, a matrix of which one
-triangle is read has a Hermitian gradient, and must have a Hermitian tangent.
+As in PyTorch, a matrix of which one triangle is read has a Hermitian gradient, and must have a
+Hermitian tangent.
 """
 
 from collections.abc import Callable, Sequence

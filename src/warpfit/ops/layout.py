@@ -14,6 +14,10 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]
     conjugated: bool = False
 
+    @classmethod
+    def of(cls, x: Tensor) -> "Layout":
+        return cls(tuple(x.shape), x.stride(), x.is_conj())
+
     @property
     def transposed(self) -> "Layout":
         """With the last two axes swapped."""

@@ -32,10 +32,6 @@ from warpfit.ops.spmm.matrix import SparseMatrix
 from warpfit.trials.draw import Draw
 
 
-def _layout(x: Tensor) -> Layout:
-    return Layout(tuple(x.shape), x.stride())
-
-
 def _sparse(draw: Draw, rows: list[np.ndarray], width: int) -> Csr:
     pointers = np.cumsum([0, *map(len, rows)], dtype=np.int32)
     columns = np.concatenate([np.sort(row) for row in rows], dtype=np.int32)
@@ -58,7 +54,7 @@ def try_spgemm(draw: Draw) -> list[Tensor]:
 
 def try_small_gemm(draw: Draw) -> list[Tensor]:
     a, b, c = draw.normal(5000, 4, 3).mT, draw.normal(5000, 4, 5), draw.normal(5000, 3, 5)
-    run = small_gemm.prepare(_layout(a), _layout(b), _layout(c), draw.dtype, draw.device)
+    run = small_gemm.prepare(Layout.of(a), Layout.of(b), Layout.of(c), draw.dtype, draw.device)
     run(a, b, c, 0.5, 2)
     return [c]
 
@@ -67,14 +63,14 @@ def try_gemv(draw: Draw) -> list[Tensor]:
     results = []
     for a in (draw.normal(37, 2000), draw.normal(300, 70).T):
         x, bias, out = draw.normal(a.shape[1]), draw.normal(len(a)), a.new_empty(len(a))
-        gemv.prepare(_layout(a), "relu", draw.dtype, draw.device)(a, x, bias, out)
+        gemv.prepare(Layout.of(a), "relu", draw.dtype, draw.device)(a, x, bias, out)
         results.append(out)
     return results
 
 
 def try_ger(draw: Draw) -> list[Tensor]:
     a = draw.normal(37, 70)
-    ger.prepare(_layout(a), draw.dtype, draw.device)(a, draw.normal(37), draw.normal(70), 0.5)
+    ger.prepare(Layout.of(a), draw.dtype, draw.device)(a, draw.normal(37), draw.normal(70), 0.5)
     return [a]
 
 

@@ -62,7 +62,8 @@ def prepare(a: Layout, b: Layout, c: Layout, dtype: torch.dtype, device: torch.d
         def by_loop(x: Tensor, y: Tensor, z: Tensor, alpha: Scalar, beta: Scalar) -> None:
             if is_zero(alpha):
                 return by_reference(x, y, z, alpha, beta)
-            return cpu.gemm(merged, (x, y, z), (each(alpha), each(beta)), not is_zero(beta))
+            alpha, beta = (each(s) if isinstance(s, Tensor) else s for s in (alpha, beta))
+            return cpu.gemm(merged, (x, y, z), alpha, beta)
 
         return by_loop
     return by_reference

@@ -11,6 +11,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from warpfit.ops.layout import Layout, lines_of
+from warpfit.ops.small_gemm.reference import Scalar, is_zero
 from warpfit.runtime.cpu.jit import compiled
 from warpfit.runtime.cpu.lanes import emit_prefetch
 from warpfit.runtime.cpu.threads import in_ranges
@@ -113,17 +114,24 @@ def _loop(m: int, a_row: int, c_row: int, recipe: str, real: str) -> Callable[..
     return compiled()(loop)
 
 
-def gemm(
-    layouts: Sequence[Layout], starts: Sequence[Tensor], scalars: Sequence[Tensor], accumulate: bool
-) -> None:
-    """For real layouts with one batch axis. `scalars` are the vectors alpha and beta."""
+def _buffer_and_step(scalar: Scalar, real: np.dtype) -> tuple[np.ndarray, int]:
+    if isinstance(scalar, Tensor):
+        return Layout.of(scalar).buffer(scalar), scalar.stride(0)
+    return np.array([scalar], real), 0
+
+
+def gemm(layouts: Sequence[Layout], starts: Sequence[Tensor], alpha: Scalar, beta: Scalar) -> None:
+    """For real layouts with one batch axis. alpha and beta are numbers, or vectors along it."""
     (a, b, c), (x, y, z) = layouts, starts
     if not lines_of(c).are_rows:  # make the vectors run along c's memory
         a, b, c, x, y = b.transposed, a.transposed, c.transposed, y, x
     (count, m, n), k = c.shape, a.shape[2]
-    recipe = (n, k, a.strides[2], *b.strides[1:], c.strides[2], int(accumulate))
-    layouts = a, b, c, *(Layout((count,), each.stride()) for each in scalars)
-    buffers = (*map(Layout.buffer, layouts, (x, y, z, *scalars)),)
-    loop = _loop(m, a.strides[1], c.strides[1], " ".join(map(str, recipe)), buffers[2].dtype.name)
-    run = partial(loop, buffers, tuple(layout.strides[0] for layout in layouts))
+    recipe = (n, k, a.strides[2], *b.strides[1:], c.strides[2], int(not is_zero(beta)))
+    real = (out := c.buffer(z)).dtype
+    (alphas, alpha_step), (betas, beta_step) = (_buffer_and_step(s, real) for s in (alpha, beta))
+    run = partial(
+        _loop(m, a.strides[1], c.strides[1], " ".join(map(str, recipe)), real.type.__name__),
+        (a.buffer(x), b.buffer(y), out, alphas, betas),
+        (a.strides[0], b.strides[0], c.strides[0], alpha_step, beta_step),
+    )
     in_ranges(run, count, count * (m * k + k * n + m * n) // _ELEMENTS_PER_PART)

@@ -12,7 +12,7 @@ def is_zero(scalar: Scalar) -> bool:
 
 
 def times(scalar: Scalar, matrices: Tensor) -> Tensor:
-    """Zero where the scalar is, even for NaN. Only NaN is replaced, which keeps the gradient."""
+    """Zero where the scalar is, even for NaN. Finite cells stay, which keeps the gradient."""
     if not isinstance(scalar, Tensor):
         return scalar * matrices if scalar else torch.zeros_like(matrices)
     scalar = scalar[..., None, None]

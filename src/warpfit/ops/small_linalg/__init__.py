@@ -64,5 +64,5 @@ def prepare(job: Job, inputs: Sequence[Layout], dtype: torch.dtype, device: torc
 
 def run_once(job: Job, *inputs: Tensor) -> list[Tensor]:
     """With no check, for a caller that does not keep the plan."""
-    layouts, a = [Layout(tuple(x.shape), x.stride(), x.is_conj()) for x in inputs], inputs[0]
+    layouts, a = [*map(Layout.of, inputs)], inputs[0]
     return prepare(job, layouts, a.dtype, a.device)(inputs, False)[0]

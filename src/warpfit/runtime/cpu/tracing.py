@@ -40,7 +40,7 @@ class Symbol:
     __sub__, __rsub__ = _operator("fsub", "sub"), _operator("fsub", "sub", reflected=True)
     __truediv__, __rtruediv__ = _operator("fdiv", ""), _operator("fdiv", "", reflected=True)
     __floordiv__, __mod__ = _operator("", "udiv"), _operator("", "urem")
-    __or__, __xor__ = _operator("", "or_"), _operator("", "xor")
+    __or__ = _operator("", "or_")
 
     def of(self, code: ir.Value) -> "Symbol":
         return Symbol(self.builder, code)

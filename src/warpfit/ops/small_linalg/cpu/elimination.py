@@ -136,8 +136,12 @@ class Elimination:
         if self._job in DETERMINANTS:
             self._write_determinant(x, logarithms)
             return None
-        first = 0 if self._job == "cholesky" else self._n
-        self._substitute() if first else self._scale_columns()
+        if self._job == "cholesky":
+            self._scale_columns()
+            first = 0
+        else:
+            self._substitute()
+            first = self._n
         failed, nan = self._failed[0, 0], complex(math.nan, math.nan)
         fill = nan if self._parts == 2 else nan.real
         x.write(lambda i, j: failed.choose(fill, self._work[i, first + j]))
