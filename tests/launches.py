@@ -1,5 +1,8 @@
 """A launch of each path through each kernel, for tests that only compile them."""
 
+from dataclasses import replace
+
+import numpy as np
 import torch
 
 from tests.helpers import DTYPES, H100
@@ -8,7 +11,9 @@ from tests.ops.test_als_update import make_models
 from warpfit.ops import (
     als_update,
     beta_divergence,
+    column_step,
     core_step,
+    count_step,
     distances,
     fold_update,
     gemv,
@@ -18,6 +23,7 @@ from warpfit.ops import (
     nnls,
     orthonormalise,
     perturb,
+    ragged,
     row_grams,
     row_step,
     small_gemm,
@@ -26,6 +32,7 @@ from warpfit.ops import (
     spmm,
     subspace_steps,
 )
+from warpfit.ops.column_step.rule import SMOOTH, SPARSE, UNIMODAL, Rule
 from warpfit.ops.divergence import Divergence
 from warpfit.ops.fold_update.layout import Blocks
 from warpfit.ops.gram import gram
@@ -34,9 +41,10 @@ from warpfit.ops.nmf_update.factor import Factor, FactorUpdate, MovingFactor
 from warpfit.ops.observed import Observed
 from warpfit.ops.online_map import online_map
 from warpfit.ops.perturb.noise import Noise
+from warpfit.ops.ragged.runs import Runs
 from warpfit.ops.residual import residual, tucker_residual
 from warpfit.ops.row_grams.marks import marks_of
-from warpfit.ops.sparse_mttkrp import sparse_mttkrp
+from warpfit.ops.sparse_mttkrp import model_sums, sparse_mttkrp
 from warpfit.ops.spgemm.kernels import kernels_for
 from warpfit.ops.spmm.matrix import SparseMatrix
 from warpfit.ops.ttm import ttm
@@ -110,6 +118,17 @@ def launch_sparse_mttkrp(dtype):
     for others, rows_rise in [(2, False), (10, True)]:
         factors = [torch.ones(1, 32, dtype=dtype)] * others
         sparse_mttkrp(places, [places] * others, values, factors, 1, rows_rise=rows_rise)
+    for term in ("quotient", "loss"):
+        model_sums(places.expand(3, -1), values, [values[:20].view(1, 20, 1)] * 3, 0, term, 1.0)
+
+
+def launch_other_models(dtype):
+    for kind, size in [(UNIMODAL, 4), (SPARSE, 4), (SMOOTH, 3000)]:
+        models = make_models(1, 3, size, dtype, "cpu")
+        models, rows = replace(models, penalties=models.grams[..., 0]), models.factors[0]
+        column_step.column_step(models, 0, rows, models.weights[:, 0], None, Rule(kind, 1.0, True))
+    count_step.count_step(rows, rows, rows, rows, rows)
+    ragged.grams(rows, Runs(np.array([3000]), rows.device))
 
 
 def launch_als_update(dtype):
@@ -276,7 +295,7 @@ PORTABLE = [
     *_in(DTYPES, launch_als_update, launch_by_rows, launch_nmf_update, launch_sparse_mttkrp),
     *_in(DTYPES, launch_spmm, launch_gemv_and_ger, launch_kron_matmul, launch_smo_and_online_map),
     *_in([torch.float32, torch.complex128], launch_elimination),
-    *_in(DTYPES, launch_jacobi),
+    *_in(DTYPES, launch_jacobi, launch_other_models),
     *_in(
         [*DTYPES, torch.complex64, torch.complex128, torch.half, torch.bfloat16], launch_small_gemm
     ),

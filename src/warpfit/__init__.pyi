@@ -1,4 +1,5 @@
 # The public names. `lazy_loader` reads this file, and so do type checkers.
+from . import constraints as constraints
 from . import linalg as linalg
 from . import nn as nn
 from . import plot as plot
@@ -11,6 +12,8 @@ from .analysis.programs import gene_programs as gene_programs
 from .analysis.rank import select_rank as select_rank
 from .decomposition.cp import cp as cp
 from .decomposition.cp_model import CPModel as CPModel
+from .decomposition.parafac2 import parafac2 as parafac2
+from .decomposition.parafac2_model import Parafac2Model as Parafac2Model
 from .decomposition.tucker import tucker as tucker
 from .decomposition.tucker_model import TuckerModel as TuckerModel
 from .estimators.autoencoder import DenoisingAutoencoder as DenoisingAutoencoder

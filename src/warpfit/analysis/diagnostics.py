@@ -1,6 +1,5 @@
 """`diagnose`: the slices that a model fits badly, or that shape it on their own."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -17,8 +16,10 @@ from warpfit.data.operands.make import make_operand
 from warpfit.data.operands.make.standardisation import Standardisation
 from warpfit.decomposition.mode import Mode
 from warpfit.decomposition.model import Decomposition, workspace_bytes
+from warpfit.decomposition.parafac2_model import Parafac2Model
 from warpfit.runtime.memory import working_on
 from warpfit.solvers.mixed_precision import checking_type
+from warpfit.solvers.poisson.counts import Counts
 
 _FALSE_ALARM = 0.01  # the chance that well-behaved data has a slice beyond a limit
 _LEAST_EXCESS = 3  # of an outlier's mean square over the median slice's
@@ -44,10 +45,34 @@ def data_of(model: Decomposition, x: Any, mask: Any) -> CheckedInput:
     return source
 
 
+def rows_of(model: Parafac2Model, x: Any, mask: Any) -> CheckedInput:
+    """The slices end to end. One matrix is taken to be grouped as it was for the fit."""
+    if mask is not None:
+        raise ValueError("PARAFAC2 takes no mask. Leave it out")
+    groups = None
+    if len(getattr(x, "shape", getattr(getattr(x, "values", None), "shape", ()))) == 2:
+        own = (
+            model.groups
+            if model.groups is not None
+            else np.arange(model.shape[0]).repeat(model._sizes)
+        )
+        has_column = model.mode_names[0] in getattr(x, "columns", ())
+        groups = model.mode_names[0] if has_column else own
+    slices = model._slices(x, groups, "x")
+    if not np.array_equal(slices.sizes, model._sizes):
+        raise ValueError(
+            "x must have the model's slices in their order, but their rows differ in number"
+        )
+    return slices.matrix
+
+
 def _slice_sums(
     model: Decomposition, source: CheckedInput, mode: int, device: Any, max_memory: Any
 ) -> tuple[np.ndarray, int]:
-    """Those of `FullOperand.slice_sums`, for the data over 2 to the power that is returned too."""
+    """Those of `FullOperand.slice_sums`, for the data over 2 to the power that is returned too.
+
+    For a Poisson model, a fourth row has the deviances.
+    """
     chosen = source.device_for(device, max(model[0].shape), sweeps=1)
     # The data is read as it lies, unless centring in its own type would blur it.
     standard = Standardisation(None, None, model.center, model.scale)
@@ -62,7 +87,19 @@ def _slice_sums(
             for m, factor in enumerate(model.factors)
         ]
         sums = operand.slice_sums(scales.to(checking_type(operand)), factors, mode)
+        if getattr(model, "deviance", None) is not None:
+            counts, rows = Counts(operand), [own[None] for own in factors if own is not None]
+            halves = operand.slice_divergences(counts.spread(scales[None], rows), mode, counts.loss)
+            sums = torch.cat([sums, 2 * halves / counts.loss.scale])
     return sums.numpy(force=True), operand.exponent
+
+
+def _sums_by_rows(
+    model: Parafac2Model, source: CheckedInput, mode: int, device: Any, max_memory: Any
+) -> tuple[np.ndarray, int]:
+    sums, exponent = _slice_sums(model._as_matrix(), source, int(mode == 2), device, max_memory)
+    firsts = np.cumsum(model._sizes) - model._sizes
+    return sums if mode else np.add.reduceat(sums, firsts, 1), exponent
 
 
 def _leverages(loadings: np.ndarray) -> tuple[np.ndarray, float]:
@@ -105,11 +142,12 @@ def diagnose(
 
     Parameters
     ----------
-    model : CPModel, TuckerModel, Consensus or NMF
+    model : CPModel, TuckerModel, Parafac2Model, Consensus or NMF
         A fitted model. An NMF's W is that which its `transform` gives.
     x : array or sparse tensor
         The data that the model was fitted to, in its own units and in any form that a fit takes.
-        Labelled data may come in any order. It gets the fit's `center` and `scale`.
+        Labelled data may come in any order. It gets the fit's `center` and `scale`. PARAFAC2's
+        slices and rows must come as they did for the fit, and need no `groups`.
     mode : int or str
         The mode of the slices, by number or name.
     mask : array of the shape of `x`, or "stored", default=None
@@ -128,8 +166,9 @@ def diagnose(
         coordinates:
 
         - `leverage`: from 0 to 1, the diagonal of `A @ pinv(A)` for the mode's factor `A`.
-        - `residual`: the root mean square of data minus model; NaN if no cell is observed.
-        - `rel_error`: the same over the slice's own root mean square.
+        - `residual`: the root mean square of data minus model; NaN if no cell is observed. For a
+          Poisson model it is the root of the mean deviance, which allows for the size of a count.
+        - `rel_error`: that root mean square over the slice's own.
         - `observed`: the number of the slice's observed cells.
         - `outlier`: whether the leverage or the residual is beyond its limit.
 
@@ -172,28 +211,35 @@ def diagnose(
     """
     model = decomposition_of(model, x)
     mode = mode_of(mode, model.mode_names, "mode")
-    sums, exponent = _slice_sums(model, data_of(model, x, mask), mode, device, max_memory)
-    (errors, squares, counts), own = sums, model._mode(mode)
+    if isinstance(model, Parafac2Model):
+        sums, exponent = _sums_by_rows(model, rows_of(model, x, mask), mode, device, max_memory)
+    else:
+        sums, exponent = _slice_sums(model, data_of(model, x, mask), mode, device, max_memory)
+    (errors, squares, counts, *deviances), own = sums, model._mode(mode)
+    # A large count has a large squared error by its nature, so counts are judged by deviance.
+    misfits, unit = (
+        (deviances[0], 2 ** (exponent / 2)) if deviances else (errors, np.ldexp(1.0, exponent))
+    )
     loadings = own.loadings
     if mode in getattr(model, "whole_modes", ()):  # its slices of the core are its loadings
         loadings = np.moveaxis(to_numpy(model[0]), mode, 0).reshape(len(errors), -1)
     leverage, leverage_limit = _leverages(loadings)
-    usual, limit = _usual_mean_square(errors, counts)
-    limit = max(limit, _EXACT**2 * squares.sum() / counts.sum())
+    usual, limit = _usual_mean_square(misfits, counts)
+    limit = max(limit, _EXACT**2 * (squares.sum() / counts.sum()) ** (0.5 if deviances else 1))
     by_chance = usual * chdtri(counts.clip(min=1), _FALSE_ALARM / len(counts))
     with np.errstate(divide="ignore", invalid="ignore"):
         columns = {
             "leverage": leverage,
-            "residual": np.ldexp(np.sqrt(errors / counts), exponent),
+            "residual": np.sqrt(misfits / counts) * unit,
             "rel_error": np.sqrt(errors / squares),
             "observed": counts.round().astype(np.int64),
             "outlier": (leverage > leverage_limit)
-            | (errors > np.maximum(limit * counts, by_chance)),
+            | (misfits > np.maximum(limit * counts, by_chance)),
         }
     table = own.table(columns)
     table.attrs = {
         "leverage_limit": leverage_limit,
-        "residual_limit": math.ldexp(limit**0.5, exponent),
+        "residual_limit": float(limit**0.5 * unit),
         "explained_variance": float(1 - errors.sum() / (squares.sum() or 1)),
     }
     return table

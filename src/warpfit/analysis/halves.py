@@ -1,16 +1,19 @@
 """`split_half`: whether two halves of the data give the same components."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from warpfit.analysis.matching import match
+from warpfit.constraints import Constraint
 from warpfit.data.inputs import checks
-from warpfit.data.inputs.checked import CheckedInput
+from warpfit.data.inputs.checked import CheckedInput, Placement
 from warpfit.data.inputs.labels import mode_of, mode_title
+from warpfit.data.inputs.slices import as_slices
 from warpfit.data.inputs.work import likely_sweeps
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.make import make_operand
@@ -19,16 +22,22 @@ from warpfit.data.operands.sparse import SparseOperand
 from warpfit.decomposition import options
 from warpfit.decomposition.cp_init import update_order
 from warpfit.decomposition.cp_model import CPModel
-from warpfit.decomposition.cp_result import as_model, warn_if_degenerate
+from warpfit.decomposition.cp_result import as_model, warn_if_cancelling, warn_if_degenerate
+from warpfit.decomposition.objective import Objective, is_poisson, refuse_other_models_options
+from warpfit.decomposition.parafac2_fit import Problem
+from warpfit.ops.ragged.runs import Runs
 from warpfit.runtime.memory import working_on
 from warpfit.runtime.precision import Precision
 from warpfit.runtime.warning import warn
 from warpfit.solvers.als.halves import fits_to_each
-from warpfit.solvers.als.settings import Settings
-from warpfit.solvers.als.updates import updates_for
 from warpfit.solvers.driver import Driver, warn_of_no_convergence
+from warpfit.solvers.parafac2 import fit as parafac2
+from warpfit.solvers.parafac2.slices import Projected
+from warpfit.solvers.poisson import search as poisson
+from warpfit.solvers.poisson.counts import Counts
 
 AGREES = 0.95  # a congruence from which two components are the same for most purposes
+_IDENTIFYING = 4  # slices, which make a PARAFAC2 model unique
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,7 +51,7 @@ class SplitHalf:
         they are the same for most purposes, and under 0.85 they are not.
     congruence : ndarray of shape (rank,)
         That of each pair of components. The score is their mean, so look at the lowest too.
-    models : tuple of two CPModel
+    models : tuple of two CPModel or Parafac2Model
         The best fit to each half. The second's components are in the order of the first's.
     halves : tuple of two ndarray
         The positions of each half's slices.
@@ -65,7 +74,7 @@ class SplitHalf:
 
     score: float
     congruence: np.ndarray
-    models: tuple[CPModel, CPModel]
+    models: tuple[Any, Any]
     halves: tuple[np.ndarray, np.ndarray]
     mode: int
 
@@ -73,18 +82,16 @@ class SplitHalf:
         return f"SplitHalf(score={self.score:.4f}, least congruence={self.congruence.min():.4f})"
 
 
-def _operands(whole: FullOperand, mode: int, halves: Sequence[np.ndarray]) -> list[FullOperand]:
-    """Of one shape, so the smaller gets a slice of zeros, which changes no fit."""
+def _operands(
+    whole: FullOperand, mode: int, halves: Sequence[np.ndarray], *, padded: bool
+) -> list[FullOperand]:
+    """If `padded`, they have one shape: the smaller gets a slice of zeros, which changes no fit."""
     assert isinstance(whole, (DenseOperand, SparseOperand))
-    size = (
-        whole.budget.held
-        if whole.nnz is not None
-        else np.prod(whole.shape) * (whole.dtype.itemsize + 1)
-    )
-    budget = whole.budget.after(int(size), "It holds the data twice. Use less of it")
+    budget = whole.budget.after(whole.copy_bytes, "It holds the data twice. Use less of it")
     found: list[FullOperand] = []
     for slices in halves:
-        half = whole.taken(mode, torch.from_numpy(slices).to(whole.device), len(halves[0]))
+        size = len(halves[0] if padded else slices)
+        half = whole.taken(mode, torch.from_numpy(slices).to(whole.device), size)
         half.exponent, half.extremes, half.budget = whole.exponent, whole.extremes, budget
         found.append(half)
     return found
@@ -105,7 +112,7 @@ def _of_slices(model: CPModel, mode: int, slices: np.ndarray) -> CPModel:
     return replace(model, factors=factors, labels=tuple(labels), coords=tuple(coords), **standard)
 
 
-def _in_order(model: CPModel, order: list[int]) -> CPModel:
+def _in_order(model: Any, order: list[int]) -> Any:
     figures = {
         name: getattr(model, name) for name in ("weights", "recurrence", "component_variance")
     }
@@ -113,11 +120,53 @@ def _in_order(model: CPModel, order: list[int]) -> CPModel:
     return replace(model, factors=[factor[:, order] for factor in model.factors], **moved)
 
 
+def _halves(count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    first, second = map(np.sort, np.array_split(rng.permutation(count), 2))
+    return first, second
+
+
+def _compared(
+    models: Sequence[Any], halves: tuple[np.ndarray, np.ndarray], mode: int, shared: list[int]
+) -> SplitHalf:
+    pairs = match(models[0], models[1], modes=shared)
+    both = models[0], _in_order(models[1], pairs.order.tolist())
+    return SplitHalf(pairs.score, pairs.congruence, both, halves, mode)
+
+
+def _of_parafac2(
+    problem: Problem,
+    rank: int,
+    n_init: int,
+    placement: Placement,
+    rng: np.random.Generator,
+    driver: Driver,
+) -> SplitHalf:
+    halves, models = _halves(len(problem.slices.sizes), rng), []
+    if len(halves[1]) < _IDENTIFYING:
+        warn(f"a half has under {_IDENTIFYING} slices, so other components may fit it as well")
+    rows = [problem.slices.rows_of(half) for half in halves]
+    with working_on(placement.device):
+        operands = _operands(problem.matrix(placement, rank, None), 0, rows, padded=False)
+        for matrix, half in zip(operands, halves, strict=True):
+            own = replace(problem, slices=problem.slices.described_as(half))
+            data = Projected(matrix, Runs(own.slices.sizes, placement.device), rank)
+            fits = parafac2.search(data, n_init, "random", problem.settings, rng, driver)
+            models.append(own.model(data, fits))
+            warn_if_cancelling(data, fits[0], "PARAFAC2")
+    if problem.settings.tol and not all(model.converged for model in models):
+        warn_of_no_convergence("PARAFAC2 of a half", problem.settings.max_iter)
+    return _compared(models, halves, 0, [2])
+
+
 def split_half(
     x: Any,
     rank: int,
     *,
     mode: int | str = 0,
+    model: str = "cp",
+    loss: str = "squared",
+    constraints: Mapping[Any, Constraint] | None = None,
+    groups: Any = None,
     n_init: int = 10,
     mask: Any = None,
     nonnegative: bool | Sequence[int | str] = False,
@@ -133,10 +182,10 @@ def split_half(
     random_state: Any = None,
     progress: bool | None = None,
 ) -> SplitHalf:
-    """Fit CP to two random halves of the samples, and match the components.
+    """Fit a model to two random halves of the samples, and match the components.
 
-    Real components are in both halves. Those of noise, or of a few odd samples, are not. Both
-    halves and all their starts are fitted side by side.
+    Real components are in both halves. Those of noise, or of a few odd samples, are not. All
+    starts are fitted side by side, and under CP's squared error so are both halves.
 
     Parameters
     ----------
@@ -146,6 +195,15 @@ def split_half(
         The number of components.
     mode : int or str, default=0
         The mode to split, by number or name. Each half should have more slices than `rank`.
+    model : {"cp", "parafac2"}, default="cp"
+        The kind of model. For "parafac2", `x` is the `slices` of `parafac2`, and takes no `mask`.
+        The slices are split, and the halves are matched by `c`.
+    loss : {"squared", "poisson"}, default="squared"
+        That of a CP model, as in `cp`.
+    constraints : dict, default=None
+        Those of a CP model, as in `cp`. The mode that is split cannot be unimodal or smooth.
+    groups : array or str, default=None
+        For PARAFAC2 of one matrix, each row's slice, as in `parafac2`.
     n_init : int, default=10
         The number of random starts for each half.
     mask : array of the shape of `x`, or "stored", default=None
@@ -214,50 +272,60 @@ def split_half(
     >>> [wf.split_half(x, r, ridge=1e-3, random_state=0).score > 0.95 for r in (2, 3)]
     [True, False]
     """
-    source = CheckedInput(x, mask)
+    refuse_other_models_options(
+        checks.one_of(model, "model", ["cp", "parafac2"]), loss, constraints, groups, mask
+    )
+    slices = as_slices(x, groups, "x") if model == "parafac2" else None
+    source = slices.matrix if slices else CheckedInput(x, mask, signed=not is_poisson(loss))
     if source.shards.mode is not None:
         raise ValueError("sharded data cannot be split in half. Use one process, or a sample")
-    shape, mode = source.shape, mode_of(mode, source.names, "mode")
+    shape, names = ((len(slices.sizes),), slices.names) if slices else (source.shape, source.names)
+    mode, rng = mode_of(mode, names, "mode"), checks.generator(random_state)
     rank, n_init = checks.at_least(rank, "rank", 1), checks.starts(n_init)
+    if slices and mode:
+        raise ValueError("PARAFAC2 can be split only along its slices, which are mode 0")
     if shape[mode] < 2:
-        raise ValueError(f"x has one slice along {mode_title(mode, source.names)}. Split another")
-    bounded = options.nonnegative_modes(nonnegative, source.names)
-    standard = options.standard_for(center, scale, source.names, bounded)
-    settings = Settings(
-        modes=update_order(shape, (), None),
-        max_iter=checks.at_least(max_iter, "max_iter", 1),
-        tol=checks.non_negative(tol, "tol"),
-        ridge=checks.non_negative(ridge, "ridge"),
-        updates=updates_for(len(shape), bounded),
-    )
-    chosen = source.device_for(device, rank, n_init * likely_sweeps(settings.max_iter, tol))
-    placement, rng = (
-        source.placement(dtype, chosen, precision, max_memory),
-        checks.generator(random_state),
-    )
-    first, second = map(np.sort, np.array_split(rng.permutation(shape[mode]), 2))
-    if len(second) < rank:
+        raise ValueError(f"x has one slice along {mode_title(mode, names)}. Split another")
+    limits = checks.at_least(max_iter, "max_iter", 1), checks.non_negative(tol, "tol")
+    chosen = source.device_for(device, rank, n_init * likely_sweeps(*limits))
+    placement, driver = source.placement(dtype, chosen, precision, max_memory), Driver(progress)
+    if slices:
+        slices.require_rank(rank)
+        problem = Problem.of(slices, nonnegative, center, scale, ridge, *limits)
+        return _of_parafac2(problem, rank, n_init, placement, rng, driver)
+
+    objective = Objective.of(source, loss, nonnegative, constraints, ridge, center, scale)
+    settings = objective.settings(update_order(shape, (), None), *limits)
+    if mode in settings.interpolated:
+        raise ValueError(
+            f"constraints tie the slices of {mode_title(mode, names)} to their neighbours. "
+            "Split another mode"
+        )
+    halves, models = _halves(shape[mode], rng), []
+    if len(halves[1]) < rank:
         warn(f"a half has fewer slices than the {rank} components, so it may not tell them apart")
-    elif rank > 1 and not bounded and sum(size > 1 for size in shape) < 3:
+    elif rank > 1 and not objective.bounded and sum(size > 1 for size in shape) < 3:
         warn("a matrix's components can be rotated, so halves need not agree. Set nonnegative")
 
-    models = []
     with working_on(chosen):
-        whole = make_operand(source, placement, standard)
-        options.warn_of_unseen_slices(whole, source, range(len(shape)))
-        share = whole.missing.observed_share if whole.missing else 1
-        operands, settings = (
-            _operands(whole, mode, (first, second)),
-            replace(settings, ridge=ridge * share),
+        whole = make_operand(source, placement, objective.standard)
+        options.warn_of_unseen_slices(
+            whole, source, sorted({*settings.modes} - {*settings.interpolated})
         )
+        settings = objective.for_data(whole, settings)
+        operands = _operands(whole, mode, halves, padded=not objective.poisson)
         del whole
-        found = fits_to_each(operands, rank, n_init, settings, rng, Driver(progress))
-        for operand, slices, (fits, used) in zip(operands, (first, second), found, strict=True):
-            model = as_model(source, operand, fits, settings, None, standard, ridge or used / share)
-            models.append(_of_slices(model, mode, slices))
-            warn_if_degenerate(operand, fits[0])
-    if tol and not all(model.converged for model in models):
+        if objective.poisson:
+            fit = partial(
+                poisson.search, rank=rank, n_init=n_init, init="random", settings=settings
+            )
+            found = [(fit(Counts(each), rng=rng, driver=driver), 0.0) for each in operands]
+        else:
+            found = fits_to_each(operands, rank, n_init, settings, rng, driver)
+        for operand, own, (fits, used) in zip(operands, halves, found, strict=True):
+            fitted = as_model(source, operand, fits, replace(settings, ridge=used), None, objective)
+            models.append(_of_slices(fitted, mode, own))
+            warn_if_degenerate(operand, fits[0], objective)
+    if tol and not all(each.converged for each in models):
         warn_of_no_convergence("CP of a half", max_iter)
-    pairs = match(*models, modes=[other for other in range(len(shape)) if other != mode])
-    both = models[0], _in_order(models[1], pairs.order.tolist())
-    return SplitHalf(pairs.score, pairs.congruence, both, (first, second), mode)
+    return _compared(models, halves, mode, [other for other in range(len(shape)) if other != mode])

@@ -12,6 +12,7 @@ from warpfit.data.inputs.alignment import arrangement_of
 from warpfit.data.inputs.arrays import to_numpy
 from warpfit.data.inputs.labels import labels_along, mode_set
 from warpfit.decomposition.mode import Mode
+from warpfit.decomposition.model import Decomposition
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,9 +48,20 @@ class Match:
     congruence: np.ndarray
 
 
+def _is_parafac2(model: Any) -> bool:
+    """As TensorLy has it."""
+    if isinstance(model, Sequence):
+        return len(model) == 3 and (model[0] is None or to_numpy(model[0]).ndim == 1)
+    return hasattr(model, "projections") and not isinstance(model, Decomposition)
+
+
 def _modes(model: Any, name: str) -> dict[int, Mode]:
     if hasattr(model, "core"):
         raise TypeError(f"{name} is a Tucker model, whose components can be rotated at will")
+    if _is_parafac2(model):
+        _, (a, b, c), projections = model
+        rows = np.concatenate([to_numpy(projection) @ to_numpy(b) for projection in projections])
+        model = [a, rows, c]
     if isinstance(model, Sequence) or hasattr(model, "cp_copy"):  # that is TensorLy's
         is_pair = len(model) == 2 and (model[0] is None or to_numpy(model[0]).ndim == 1)
         factors = enumerate(model[1] if is_pair else model)
@@ -77,8 +89,9 @@ def match(model: Any, other: Any, *, modes: Sequence[int | str] | None = None) -
 
     Parameters
     ----------
-    model : CPModel, Consensus, GenePrograms, NMF, (weights, factors) or list of factors
-        A model. TensorLy's CP tensors serve too. An NMF has only its features' mode.
+    model : CPModel, Parafac2Model, Consensus, GenePrograms, NMF, tuple or list of factors
+        A model, or what it unpacks as. TensorLy's CP and PARAFAC2 tensors serve too. An NMF has
+        only its features' mode, and PARAFAC2's mode 1 has each slice's `projection @ b`.
     other : the same
         Its rank may differ. Its modes' names and its labels may come in any order.
     modes : sequence of int or str, default=None

@@ -62,6 +62,8 @@ def _is_smooth(loadings: np.ndarray) -> bool:
 
 def scale_of(mode: Mode) -> np.ndarray | None:
     """Each slice's place, if a line may join them."""
+    if mode.sizes is not None:
+        return None
     if (are_features(mode) or _SAMPLES.search(mode.title)) and not _QUANTITIES.search(mode.title):
         return None
     places: np.ndarray | None = mode.entries
@@ -83,6 +85,24 @@ def scale_of(mode: Mode) -> np.ndarray | None:
     if _QUANTITIES.search(mode.title) or is_ladder or _is_smooth(mode.loadings[places.argsort()]):
         return places
     return None
+
+
+def profiles_of(mode: Mode) -> list[tuple[np.ndarray, np.ndarray]] | None:
+    """For PARAFAC2's rows, if a line may join those of a slice: each one's places and loadings."""
+    if mode.sizes is None:
+        return None
+    cuts, longest = np.cumsum(mode.sizes)[:-1], mode.sizes.argmax()
+    parts = np.split(mode.loadings, cuts)
+    labels: list[Any] = [None] * len(parts) if mode.labels is None else np.split(mode.labels, cuts)
+    if (scale := scale_of(Mode(1, mode.name, labels[longest], parts[longest]))) is None:
+        return None
+    if mode.labels is not None and mode.labels.dtype.kind == "U" and scale.dtype.kind == "f":
+        labels = [*map(_numbers, labels)]
+    # Labels that never repeat only number the rows of all slices.
+    is_shared = mode.labels is not None and len(np.unique(mode.labels)) < len(mode.labels)
+    if not is_shared or any(own is None or own.dtype.kind not in "iuf" for own in labels):
+        labels = [*map(np.arange, mode.sizes)]
+    return [*zip(labels, parts, strict=True)]
 
 
 def spans_decades(places: np.ndarray) -> bool:

@@ -32,8 +32,8 @@ def modes_of(model: Any) -> list[Mode]:
     if isinstance(model, BaseNMF) and hasattr(model, "components_"):
         return [Mode(1, "feature", getattr(model, "feature_names_in_", None), model.components_.T)]
     raise TypeError(
-        "model must be a CPModel or a TuckerModel, a consensus, gene programmes or a fitted NMF, "
-        "not " + type(model).__name__
+        "model must be a CPModel or a TuckerModel, a Parafac2Model, a consensus, gene programmes "
+        "or a fitted NMF, not " + type(model).__name__
     )
 
 

@@ -14,6 +14,7 @@ from warpfit.cli.commands.decompose import cp, tucker
 from warpfit.cli.commands.demo import demo
 from warpfit.cli.commands.info import info
 from warpfit.cli.commands.nmf import nmf
+from warpfit.cli.commands.parafac2 import parafac2
 from warpfit.cli.commands.programs import programs
 from warpfit.cli.commands.spgemm import spgemm
 from warpfit.cli.commands.tables import predict, train
@@ -25,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (cp, tucker, nmf, programs, train, predict, spgemm, info, check, demo):
+for command in (cp, tucker, parafac2, nmf, programs, train, predict, spgemm, info, check, demo):
     app.command()(command)
 
 _GC_THRESHOLD = 200_000  # new objects between two collections

@@ -40,6 +40,11 @@ Mask = Annotated[
     str | None, Option(help="A file of its own, 0 in missing cells; or, for cp, stored.")
 ]
 Nonnegative = Annotated[bool, Option("--nonnegative", help="Keep the model non-negative.")]
+Starts = Annotated[int | None, Option(min=1, help="Starts: 1, or 10 for a range.")]
+SplitHalf = Annotated[
+    bool, Option("--split-half", help="Also fit two halves of the samples, and match them.")
+]
+Ridge = Annotated[float, Option(help="A penalty on the squared weights.")]
 Init = Annotated[str | None, Option(help="The first start: svd (default), random or a model file.")]
 MaxIter = Annotated[int, Option(min=1, help="The most sweeps.")]
 Tol = Annotated[float, Option(help="Stop when a sweep gains less than this share.")]
@@ -68,6 +73,10 @@ Quiet = Annotated[
 def names_in(lists: list[str] | None) -> list[str]:
     """A name with a comma goes in double quotes, as in CSV."""
     return [name for row in csv.reader(lists or []) for name in row if name.strip()]
+
+
+def title_of(files: list[Path]) -> str:
+    return files[0].name + f" and {len(files) - 1} more" * (len(files) > 1)
 
 
 def given_to(command: Callable[..., None], variables: dict[str, Any]) -> dict[str, Any]:

@@ -20,6 +20,13 @@ if TYPE_CHECKING:
 _LONGEST_NAME = 40
 
 
+def ragged_shape(model: Any) -> str:
+    """Of PARAFAC2's data."""
+    (slices, _, columns), least, most = model.shape, model._sizes.min(), model._sizes.max()
+    rows = f"{least:,}" + f" to {most:,}" * int(most > least)
+    return f"{slices:,} slices of {rows} rows and {columns:,} columns"
+
+
 @dataclass
 class FitResult:
     source: str  # the data's name

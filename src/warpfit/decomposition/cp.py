@@ -1,6 +1,6 @@
 """`cp`: check the arguments, fit the restarts, return the best."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -9,28 +9,31 @@ from typing import Any
 import numpy as np
 import torch
 
+from warpfit.constraints import Constraint
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.checked import CheckedInput
 from warpfit.data.inputs.labels import mode_set
-from warpfit.data.inputs.work import likely_sweeps
 from warpfit.data.operands.make import make_operand
 from warpfit.data.storage.checkpoint import checkpoint_for
 from warpfit.decomposition import options
-from warpfit.decomposition.cp_init import check_init, update_order
+from warpfit.decomposition.cp_init import check_fixed, check_init, update_order
 from warpfit.decomposition.cp_model import CPModel
 from warpfit.decomposition.cp_result import as_model, warn_if_degenerate
+from warpfit.decomposition.objective import Objective, is_poisson
 from warpfit.runtime.memory import working_on
 from warpfit.runtime.precision import Precision
 from warpfit.solvers.als.search import least_workspace, search
-from warpfit.solvers.als.settings import Settings
-from warpfit.solvers.als.updates import updates_for
 from warpfit.solvers.driver import Driver, warn_of_no_convergence
+from warpfit.solvers.poisson import search as poisson
+from warpfit.solvers.poisson.counts import Counts
 
 
 def cp(
     x: Any,
     rank: int,
     *,
+    loss: str = "squared",
+    constraints: Mapping[Any, Constraint] | None = None,
     n_init: int = 1,
     ridge: float = 0,
     fixed_modes: Sequence[int | str] = (),
@@ -69,6 +72,13 @@ def cp(
         changed.
     rank : int
         The number of components. `select_rank` helps to choose it.
+    loss : {"squared", "poisson"}, default="squared"
+        "poisson" is for counts, above all low ones: it finds the model under which they are
+        likeliest. `x` must not be negative, and every factor is non-negative. It takes no
+        `constraints`, `ridge`, `center` or `scale`.
+    constraints : dict, default=None
+        For a mode's number or name, one of `Unimodal()`, `L1(strength)` and `Smooth(strength)`
+        from `warpfit.constraints`. The mode may be `nonnegative` too, but not fixed or sharded.
     n_init : int, default=1
         The number of starts, up to 1,000,000. They are fitted side by side, sharing each pass
         over `x`, and the best is returned.
@@ -106,7 +116,8 @@ def cp(
     tol : float, default=1e-6
         Every six sweeps, the fit stops if its error fell by less than `tol` times itself per
         sweep, or is down to rounding. With `ridge`, the test is on the root of the penalised
-        loss. With 0, exactly `max_iter` sweeps run.
+        loss, and so it is under `L1` and `Smooth`. A Poisson fit tests the root of its
+        deviance, every ten sweeps. With 0, exactly `max_iter` sweeps run.
     dtype : {"float32", "float64"}, default=None
         The type of the arithmetic and of the result. None takes float64 for float64 data and
         for integers beyond 65,536, and otherwise float32. That is about twice as fast on a CPU
@@ -135,7 +146,7 @@ def cp(
         notebook.
     callback : callable, default=None
         Called as `callback(n_iter, rel_error)` at each test of convergence, with the lowest
-        error so far. If it returns True, the fit ends.
+        error so far, or for a Poisson fit the lowest deviance. If it returns True, the fit ends.
 
     Returns
     -------
@@ -163,6 +174,7 @@ def cp(
     CPModel : The result, with `to_dense` and `transform`.
     select_rank : Compare ranks by held-out error and stability.
     tucker : A decomposition with a core and a rank for each mode.
+    parafac2 : The same for slices that differ in their rows.
 
     Notes
     -----
@@ -177,6 +189,9 @@ def cp(
     plus a few copies of the factors. A long mode between short ones counts as short, so move
     it to one end. Above rank 128, or 64 with missing cells, a GPU takes a slower path.
 
+    A Poisson fit makes multiplicative updates with momentum. A sweep reads the data once for each
+    mode; of sparse data, only the entries. On a GPU, dense data with a `mask` is copied once more.
+
     Unlike TensorLy's `parafac`, the factors are always normalised and sorted by weight, `tol`
     is relative to the error, and `ridge` is not on the scale of `l2_reg`.
 
@@ -184,6 +199,9 @@ def cp(
     ----------
     Kolda, T. G. and Bader, B. W. (2009). Tensor decompositions and applications. SIAM Review
     51(3), 455-500. https://doi.org/10.1137/07070111X
+
+    Chi, E. C. and Kolda, T. G. (2012). On tensors, sparsity, and nonnegative factorizations. SIAM
+    Journal on Matrix Analysis and Applications 33(4), 1272-1299. https://doi.org/10.1137/110859063
 
     Examples
     --------
@@ -208,34 +226,32 @@ def cp(
     >>> np.allclose(model.to_dense()[~observed], clean[~observed], atol=1e-3)
     True
     """
-    source = CheckedInput(x, mask)
+    source = CheckedInput(x, mask, signed=not is_poisson(loss))
     shape, group = source.shape, source.shards.group
     rank, n_init = checks.at_least(rank, "rank", 1), checks.starts(n_init)
-    bounded = options.nonnegative_modes(nonnegative, source.names)
+    objective = Objective.of(source, loss, nonnegative, constraints, ridge, center, scale)
     fixed = mode_set(fixed_modes, source.names, "fixed_modes")
     max_iter, tol = checks.at_least(max_iter, "max_iter", 1), checks.non_negative(tol, "tol")
-    ridge, rng = (
-        checks.non_negative(ridge, "ridge"),
-        group.broadcast(checks.generator(random_state)),
-    )
-    device = source.device_for(device, rank, n_init * likely_sweeps(max_iter, tol))
+    rng, standard = group.broadcast(checks.generator(random_state)), objective.standard
+    device = source.device_for(device, rank, n_init * objective.likely_sweeps(max_iter, tol))
     placement = source.placement(dtype, device, precision, max_memory)
-    standard = options.standard_for(center, scale, source.names, bounded)
 
     with working_on(device):
         given = check_init(init, source, rank, fixed)
         start, modes = given or init, update_order(shape, fixed, given)
+        check_fixed(given, fixed, objective)
         saving = checkpoint_for(
             checkpoint,
             group,
             random_state,
-            method="CP",
+            method="Poisson CP" if objective.poisson else "CP",
             shape=shape,
             rank=rank,
             n_init=n_init,
-            ridge=ridge,
+            ridge=objective.ridge,
             fixed_modes=sorted(fixed),
-            nonnegative=bounded,
+            nonnegative=objective.bounded,
+            constraints=objective.constraints or None,
             center=standard.center_mode,
             scale=standard.scale_mode,
             init=start,
@@ -244,26 +260,22 @@ def cp(
             dtype=placement.dtype,
             precision=precision,
         )
-        driver, updates = (
-            Driver(progress, callback, saving, group),
-            updates_for(len(shape), bounded),
-        )
-        settings = Settings(modes, max_iter, tol, ridge, updates, driver.has_callback)
-
-        workspace = partial(least_workspace, rank=rank, init=start, settings=settings)
+        driver = Driver(progress, callback, saving, group)
+        settings = objective.settings(modes, max_iter, tol, driver.has_callback)
+        least = poisson.least_workspace if objective.poisson else least_workspace
+        workspace = partial(least, rank=rank, init=start, settings=settings)
         operand = make_operand(source, saving.adopt(placement, dtype), standard, workspace)
-        options.warn_of_unseen_slices(operand, source, sorted(modes))
+        options.warn_of_unseen_slices(operand, source, sorted({*modes} - {*settings.interpolated}))
 
-        # With missing cells the squared error has fewer terms, so the penalty shrinks with it.
-        share = operand.missing.observed_share if operand.missing else 1
-        settings = replace(settings, ridge=ridge * share)
+        settings = objective.for_data(operand, settings)
         with saving.resuming():
-            fits, used_ridge = search(operand, rank, n_init, start, settings, rng, driver)
-
-        model = as_model(
-            source, operand, fits, settings, given, standard, ridge or used_ridge / share
-        )
-        warn_if_degenerate(operand, fits[0])
+            if objective.poisson:
+                fits = poisson.search(Counts(operand), rank, n_init, start, settings, rng, driver)
+            else:
+                fits, used = search(operand, rank, n_init, start, settings, rng, driver)
+                settings = replace(settings, ridge=used)
+        model = as_model(source, operand, fits, settings, given, objective)
+        warn_if_degenerate(operand, fits[0], objective)
     if tol > 0 and not (model.converged or driver.interrupted):
         warn_of_no_convergence("CP", max_iter)
     return model

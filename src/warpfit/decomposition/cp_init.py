@@ -5,6 +5,7 @@ from typing import Any
 
 from warpfit.data.inputs.arrays import as_array
 from warpfit.data.inputs.checked import CheckedInput
+from warpfit.decomposition.objective import Objective
 from warpfit.decomposition.options import init_arrangement, init_array, init_factor, init_parts
 from warpfit.solvers.als.start import Start
 
@@ -26,6 +27,16 @@ def check_init(init: Any, source: CheckedInput, rank: int, fixed: Collection[int
             for m in range(len(shape))
         ],
     )
+
+
+def check_fixed(given: Start | None, fixed: Collection[int], objective: Objective) -> None:
+    for mode in fixed if given else ():
+        if mode in objective.constraints:
+            raise ValueError(f"mode {mode} is in both fixed_modes and constraints. Choose one")
+        if given and objective.poisson and (given.factors[mode] < 0).any():
+            raise ValueError(
+                f"init's factor {mode} is fixed, so loss='poisson' needs it non-negative"
+            )
 
 
 def update_order(shape: tuple[int, ...], fixed: Collection[int], given: Start | None) -> list[int]:

@@ -4,12 +4,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from warpfit.constraints import Constraint
 from warpfit.data.operands.protocols import FullOperand
 from warpfit.decomposition.model import Decomposition
 from warpfit.ops.reconstruct import reconstruct
+from warpfit.solvers.als.updates import rule_for
 from warpfit.solvers.loadings import cp_loadings
+from warpfit.solvers.poisson.search import loadings_of
 from warpfit.solvers.subspace import unit_rows
 
 
@@ -30,7 +34,7 @@ class CPModel(Decomposition):
     factors : list of arrays of shape (size, rank)
         A matrix for each mode, with a column for each component. A column has length 1, or 0
         if its weight is zero. Its largest entry is positive, except in the first mode that is
-        neither fixed nor non-negative, which takes the signs. Fixed factors are as given.
+        not fixed, non-negative or unimodal, which takes the signs. Fixed factors are as given.
     rank : int
         The number of components.
     shape : tuple of int
@@ -46,9 +50,11 @@ class CPModel(Decomposition):
         Components overlap, so these need not add up to `explained_variance`. It is None in a
         model that was saved without it.
     history : ndarray of shape (n_iter,)
-        `rel_error` after each sweep.
+        `rel_error` after each sweep. For a Poisson fit it is the lowest deviance so far, which is
+        taken every ten sweeps.
     n_iter : int
-        The number of sweeps that ran. With missing cells, the SVD start has some more.
+        The number of sweeps that ran. With missing cells or constraints, the SVD start has some
+        more.
     converged : bool
         Whether the stopping test was met.
     mode_names : tuple of str or None
@@ -60,6 +66,14 @@ class CPModel(Decomposition):
         status. It is empty if the data had none.
     nonnegative : tuple of int
         The modes whose factors were kept non-negative.
+    loss : {"squared", "poisson"}
+        What the fit minimised. `rel_error` and the variances are those of the squared error
+        either way.
+    deviance : float or None
+        For a Poisson fit, `2 * sum(x * log(x / model) - x + model)` over the observed cells: twice
+        the log-likelihood that the model lacks beside a perfect one. Lower is better.
+    constraints : dict or None
+        Those of the fit, by the number of their mode.
     center : ndarray or None
         The means that were subtracted from the data, in float64. It broadcasts against it.
     scale : ndarray or None
@@ -103,6 +117,9 @@ class CPModel(Decomposition):
     ridge: float = 0.0
     recurrence: np.ndarray | None = None
     component_variance: np.ndarray | None = None
+    loss: str = "squared"
+    deviance: float | None = None
+    constraints: dict[int, Constraint] | None = None
 
     @property
     def rank(self) -> int:
@@ -111,6 +128,25 @@ class CPModel(Decomposition):
     @property
     def _weights_or_core(self) -> Any:
         return self.weights
+
+    @property
+    def _takes_negatives(self) -> bool:
+        return self.loss != "poisson"
+
+    @property
+    def _kind(self) -> str:
+        return "Poisson CP" if self.loss == "poisson" else "CP"
+
+    @property
+    def _figure(self) -> tuple[str, float]:
+        return super()._figure if self.deviance is None else ("deviance", self.deviance)
+
+    def _require_free(self, mode: int) -> None:
+        if constraint := (self.constraints or {}).get(mode):
+            raise ValueError(
+                f"transform cannot add slices along mode {mode}, whose constraint {constraint} "
+                "ties them to each other. Fit them with the other modes in fixed_modes"
+            )
 
     def _reconstruct(self, weights: Tensor, *factors: Tensor) -> Tensor:
         return reconstruct([factor.T for factor in (factors[0] * weights, *factors[1:])])
@@ -124,5 +160,11 @@ class CPModel(Decomposition):
                 rows, lengths = unit_rows(self._float64(factor, operand.device).T)
                 factors.append(rows)
                 scales = scales * lengths
-        scaled = cp_loadings(operand, factors, mode, self.ridge, mode in self.nonnegative)
+        if self.loss == "poisson":
+            scaled = loadings_of(operand, factors, mode)
+        else:
+            ridges = torch.full_like(scales, self.ridge)
+            for m, constraint in (self.constraints or {}).items():
+                ridges += rule_for(constraint, False, 1).penalties(factors[m])
+            scaled = cp_loadings(operand, factors, mode, ridges, mode in self.nonnegative)
         return (scaled / scales).where(scales != 0, 0)

@@ -16,6 +16,7 @@ class Mode(NamedTuple):
     labels: np.ndarray | None
     loadings: np.ndarray  # (size, components)
     coords: Mapping[str, np.ndarray] = MappingProxyType({})
+    sizes: np.ndarray | None = None  # for PARAFAC2's rows: how many each of its matrices has
 
     @property
     def title(self) -> str:

@@ -1,4 +1,4 @@
-"""What the results of `cp` and `tucker` share."""
+"""What the results of `cp`, `tucker` and `parafac2` share."""
 
 import math
 from collections.abc import Iterator
@@ -72,6 +72,22 @@ class Decomposition:
         raise NotImplementedError
 
     @property
+    def _takes_negatives(self) -> bool:
+        return True
+
+    @property
+    def _kind(self) -> str:
+        return type(self).__name__.removesuffix("Model")
+
+    @property
+    def _figure(self) -> tuple[str, float]:
+        """What `history` follows, and its last value."""
+        return "relative error", self.rel_error
+
+    def _require_free(self, mode: int) -> None:
+        """Raise unless new slices can be added along the mode."""
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return tuple(len(factor) for factor in self.factors)
 
@@ -137,9 +153,9 @@ class Decomposition:
     ) -> Any:
         """Find the loadings of new slices, such as new samples, with the rest of the model fixed.
 
-        They are the least-squares rows that the slices would add to the factor of `mode`. The
-        fit's `nonnegative` and `ridge` still hold, so on the fitted data the result is close to
-        `factors[mode]`. The model is not changed.
+        They are the best rows that the slices would add to the factor of `mode`, which must have no
+        constraint. The fit's loss, bounds and penalties still hold, so on the fitted data the
+        result is close to `factors[mode]`. The model is not changed.
 
         Parameters
         ----------
@@ -170,7 +186,7 @@ class Decomposition:
         UserWarning
             If a slice has no observed cell, and so gets zero loadings.
         """
-        mode = mode_of(mode, self.mode_names, "mode")
+        self._require_free(mode := mode_of(mode, self.mode_names, "mode"))
         source = self._checked(new, mask, "new", mode)
         others = [shape[:mode] + shape[mode + 1 :] for shape in (source.shape, self.shape)]
         if len(source.shape) != len(self.shape) or others[0] != others[1]:
@@ -202,7 +218,8 @@ class Decomposition:
             mask = unwrapped(aligned(mask, own, "mask"), "mask")
             if np.shape(mask) == unwrapped(new, name).shape:  # else the source refuses it
                 mask = Labelled(mask, *own)
-        return CheckedInput(ordered, aligned(mask, wanted, "mask", free=mode), name)
+        mask = aligned(mask, wanted, "mask", free=mode)
+        return CheckedInput(ordered, mask, name, signed=self._takes_negatives)
 
     def _arrays(self) -> list[Any]:
         return [as_array(part, "the model") for part in (self[0], *self.factors)]
@@ -220,7 +237,9 @@ class Decomposition:
         return 2
 
     def __repr__(self) -> str:
+        name, value = self._figure
         return (
             f"{type(self).__name__}(shape={self.shape}, rank={self.rank}, "
-            f"rel_error={self.rel_error:.6g}, n_iter={self.n_iter}, converged={self.converged})"
+            f"{name.replace('relative ', 'rel_')}={value:.6g}, "
+            f"n_iter={self.n_iter}, converged={self.converged})"
         )

@@ -13,7 +13,7 @@ from warpfit.io.checks import require_memory
 from warpfit.io.paths import uncompressed
 
 
-def _labels(paths: Sequence[Path]) -> np.ndarray:
+def labels_of_files(paths: Sequence[Path]) -> np.ndarray:
     """The shortest form of the paths that tells them apart."""
     for form in (lambda path: uncompressed(path).stem, lambda path: path.name, Path.as_posix):
         if len({*(labels := [*map(form, paths)])}) == len(paths):
@@ -25,7 +25,7 @@ def stacked(paths: Sequence[Path], read: Callable[[Path], Labelled]) -> Labelled
     """Each file is put in the order of the first one's labels."""
     if not paths:
         raise ValueError("there are no files to read")
-    labels, first = _labels(paths), read(paths[0])
+    labels, first = labels_of_files(paths), read(paths[0])
     shape, is_sparse = (len(paths), *first.values.shape), is_sparse_of(first.values, "scipy.sparse")
     if not is_sparse:
         require_memory(shape, 2 * first.values.itemsize)

@@ -33,8 +33,9 @@ def convergence(model: Decomposition, *, ax: Any = None) -> Figure:
 
     Parameters
     ----------
-    model : CPModel or TuckerModel
-        A fitted model, whose `history` is drawn.
+    model : CPModel, TuckerModel or Parafac2Model
+        A fitted model, whose `history` is drawn. For Poisson CP that is the deviance, and the share
+        is that of ten sweeps.
     ax : matplotlib Axes, sequence of them, Figure or SubFigure, default=None
         Where to draw. One axes is divided among the panels. None makes a figure.
 
@@ -68,7 +69,7 @@ def convergence(model: Decomposition, *, ax: Any = None) -> Figure:
         gains.semilogy(
             sweeps[1:][fell], (falls / history[:-1].clip(1e-300))[fell], ".-", color=BLUE, ms=3
         )
-    _label_axes(errors, "sweep", "relative error")
+    _label_axes(errors, "sweep", model._figure[0])
     _label_axes(gains, "sweep", "share of the error removed")
     return canvas.finished(
         f"{'Converged' if model.converged else 'Stopped'} after {model.n_iter} sweeps"

@@ -8,13 +8,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from warpfit.analysis.mode_kinds import grouping_of, scale_of
+from warpfit.analysis.mode_kinds import grouping_of, profiles_of, scale_of
 from warpfit.analysis.modes import modes_of
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.arrays import to_numpy
 from warpfit.data.inputs.labels import mode_of
-from warpfit.decomposition.cp_model import CPModel
 from warpfit.decomposition.mode import Mode
+from warpfit.decomposition.model import Decomposition
 from warpfit.decomposition.tucker_model import TuckerModel
 from warpfit.plot import _loadings
 from warpfit.plot._canvas import Canvas
@@ -45,7 +45,7 @@ def chosen_modes(modes: list[Mode], wanted: Any) -> list[Mode]:
 
 def chosen_components(model: Any, count: int, wanted: Any) -> list[int]:
     if wanted is None:
-        sizes = to_numpy(model.weights) if isinstance(model, CPModel) else np.zeros(count)
+        sizes = to_numpy(model.weights) if hasattr(model, "weights") else np.zeros(count)
         return [*map(int, np.argsort(-sizes, kind="stable")[:_MOST_COMPONENTS])]
     listed = wanted if isinstance(wanted, Iterable) else [wanted]
     numbers = [checks.at_least(k, "each of components", 0) for k in listed]
@@ -96,7 +96,8 @@ def _other_rows(model: Any, mode: Mode, components: list[int], by: Any) -> list[
     """A panel for each component."""
     captions, name = _captions(model, mode, components), _coordinate(mode, by)
     most_bars = _MOST_NUMBERED_BARS if mode.labels is None else _MOST_BARS
-    has_bars = len(mode.loadings) <= most_bars and (by is None or name is None)
+    profiles = profiles_of(mode) if by is None or name is None else None
+    has_bars = len(mode.loadings) <= most_bars and (by is None or name is None) and not profiles
     shown = mode.loadings[:, [*captions]]
 
     def draw(k: int, is_first: bool, axes: Axes) -> None:
@@ -104,9 +105,11 @@ def _other_rows(model: Any, mode: Mode, components: list[int], by: Any) -> list[
             _loadings.draw_bars(axes, mode, k, name, labelled=is_first)
             axes.update_datalim([(shown.min(), 0), (shown.max(), 0)])
             axes.autoscale_view(scaley=False)
+        elif profiles:
+            _loadings.draw_profiles(axes, mode, profiles, k)
         elif name is not None:
             _loadings.draw_by(axes, mode, k, name)
-        elif mode.labels is None:
+        elif mode.labels is None or mode.sizes is not None:
             _loadings.draw_in_place(axes, mode, k)
         else:
             _loadings.draw_ranked(axes, mode, k)
@@ -123,9 +126,9 @@ def _other_rows(model: Any, mode: Mode, components: list[int], by: Any) -> list[
 
 def _title(model: Any, count: int, shown: int) -> str:
     title = f"NMF of rank {count}"
-    if isinstance(model, (CPModel, TuckerModel)):
-        kind = type(model).__name__.removesuffix("Model")
-        title = f"{kind} of rank {model.rank}, relative error {model.rel_error:.4g}"
+    if isinstance(model, Decomposition):
+        name, value = model._figure
+        title = f"{model._kind} of rank {model.rank}, {name} {value:.{6 if value > 10 else 4}g}"
     return title + f": {shown} of {count} components" * (shown < count)
 
 
@@ -178,10 +181,11 @@ def factors(
     - More get a point each. Those with labels, such as genes, are in order of loading, with names
       on the largest.
     - Samples are put in groups by a coordinate, such as their status.
+    - PARAFAC2's rows get a curve for each slice, up to 60, if they are times or the like.
 
     Parameters
     ----------
-    model : CPModel, TuckerModel, Consensus, GenePrograms, NMF or SemiSupervisedNMF
+    model : CPModel, TuckerModel, Parafac2Model, Consensus, GenePrograms or NMF
         A fitted model. An NMF has only the features' mode. A mode that Tucker left
         uncompressed is omitted.
     modes : int, str or sequence of them, default=None

@@ -1,5 +1,6 @@
 """The ways to draw one mode's loadings."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from warpfit.decomposition.mode import Mode
 from warpfit.plot._canvas import COLOURS, LEADER, MARKERS, colour_of, dates, text_of, whole_numbers
 
 _MOST_MARKED, _MOST_VECTOR_POINTS = 25, 2000
-_TOP = 6
+_TOP, _MOST_PROFILES = 6, 60
 
 
 def _zero_line(axes: Axes) -> None:
@@ -49,6 +50,17 @@ def draw_curves(
         }
         axes.plot(places[order], mode.loadings[order, k], ms=4, label=caption, **own | style)
     _zero_line(axes)
+
+
+def draw_profiles(
+    axes: Axes, mode: Mode, profiles: list[tuple[np.ndarray, np.ndarray]], k: int
+) -> None:
+    """A curve for each of PARAFAC2's slices, or for an even sample of them."""
+    for places, loadings in (shown := profiles[:: math.ceil(len(profiles) / _MOST_PROFILES)]):
+        order, opacity = places.argsort(), max(len(shown) ** -0.4, 0.25)
+        axes.plot(places[order], loadings[order, k], color=colour_of(k), lw=0.9, alpha=opacity)
+    _zero_line(axes)
+    axes.set_xlabel(f"{text_of(mode.title)}, in each slice")
 
 
 def draw_bars(axes: Axes, mode: Mode, k: int, by: str | None, *, labelled: bool) -> None:
@@ -102,7 +114,8 @@ def draw_ranked(axes: Axes, mode: Mode, k: int) -> None:
 
 def draw_in_place(axes: Axes, mode: Mode, k: int) -> None:
     """A point for each slice, for those with no names, whose order is all that is known."""
-    _points(axes, mode.entries, mode.loadings[:, k], k, ms=3 if len(mode.entries) > 100 else 5)
+    places = np.arange(len(mode.loadings))
+    _points(axes, places, mode.loadings[:, k], k, ms=3 if len(places) > 100 else 5)
     _zero_line(axes)
     whole_numbers(axes.xaxis)
     axes.set_xlabel(text_of(mode.title))

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.dates import date2num
 from matplotlib.figure import Figure
 
-from warpfit.analysis.diagnostics import data_of, decomposition_of
+from warpfit.analysis.diagnostics import data_of, decomposition_of, rows_of
 from warpfit.analysis.mode_kinds import is_grouping, scale_of, spans_decades
 from warpfit.data.inputs.arrays import to_numpy
 from warpfit.data.inputs.checked import CheckedInput
@@ -21,6 +21,7 @@ from warpfit.data.inputs.disk import in_memory
 from warpfit.data.inputs.labels import mode_of
 from warpfit.decomposition.mode import Mode
 from warpfit.decomposition.model import Decomposition
+from warpfit.decomposition.parafac2_model import Parafac2Model
 from warpfit.plot._canvas import (
     BLUE,
     LEADER,
@@ -160,19 +161,19 @@ def outliers(table: pd.DataFrame, *, by: str | None = None, ax: Any = None) -> F
     )
 
 
-def _data_slice(source: CheckedInput, mode: int, place: int) -> np.ndarray:
-    """In float64, with NaN in missing cells. `mode` keeps a size of 1."""
-    window = tuple(slice(place, place + 1) if m == mode else slice(None) for m in range(mode + 1))
+def _data_slices(source: CheckedInput, mode: int, run: slice) -> np.ndarray:
+    """In float64, with NaN in missing cells."""
+    window = (*[slice(None)] * mode, run)
     if source.sparse is None:
         cells = to_numpy(in_memory(source.values[window])).astype(float)
     else:
-        shape = (*source.shape[:mode], 1, *source.shape[mode + 1 :])
+        shape = (*source.shape[:mode], run.stop - run.start, *source.shape[mode + 1 :])
         cells, stored = np.zeros(shape), np.zeros(shape, bool)
         for places, values in source.sparse.pieces(
             "x", torch.float64, torch.device("cpu"), MOST_CELLS
         ):
-            own = places[mode] == place
-            at = tuple((p[own] * (m != mode)).numpy() for m, p in enumerate(places))
+            own = (places[mode] >= run.start) & (places[mode] < run.stop)
+            at = tuple((p[own] - run.start * (m == mode)).numpy() for m, p in enumerate(places))
             np.add.at(cells, at, values[own].numpy())
             stored[at] = True
         cells[~stored] = np.nan if source.stored_only else 0
@@ -181,11 +182,15 @@ def _data_slice(source: CheckedInput, mode: int, place: int) -> np.ndarray:
     return cells
 
 
-def _model_slice(model: Decomposition, mode: int, place: int) -> np.ndarray:
+def _model_slices(model: Decomposition, mode: int, run: slice) -> np.ndarray:
     def own(values: np.ndarray | None) -> np.ndarray | None:
-        return values if values is None or values.shape[mode] == 1 else values.take([place], mode)
+        return (
+            values
+            if values is None or values.shape[mode] == 1
+            else values[*[slice(None)] * mode, run]
+        )
 
-    factors = [f[place : place + 1] if m == mode else f for m, f in enumerate(model.factors)]
+    factors = [f[run] if m == mode else f for m, f in enumerate(model.factors)]
     one = replace(model, factors=factors, center=own(model.center), scale=own(model.scale))
     if mode in (whole := getattr(model, "whole_modes", ())):
         vars(one)["whole_modes"] = tuple(m for m in whole if m != mode)
@@ -275,11 +280,29 @@ def _draw_line(canvas: Canvas, mode: Mode, pictures: dict[str, np.ndarray]) -> N
     left.set_ylabel("residual")
 
 
+def can_draw(model: Decomposition, mode: int) -> bool:
+    """Whether the slices along a mode are small enough."""
+    if isinstance(model, Parafac2Model):
+        return mode == 0 and model._sizes.max() * model.shape[2] <= MOST_CELLS
+    return math.prod(model.shape) <= MOST_CELLS * model.shape[mode]
+
+
 def draw_residuals(
-    model: Decomposition, source: CheckedInput, mode: int, place: int, ax: Any = None
+    model: Decomposition, x: Any, mask: Any, mode: int, place: int, ax: Any = None
 ) -> Figure:
     own, others = model._mode(mode), [model._mode(m) for m in range(len(model.shape)) if m != mode]
-    data, fitted = _data_slice(source, mode, place), _model_slice(model, mode, place)
+    if isinstance(model, Parafac2Model):
+        rows, stop = others[0], int(model._sizes[: place + 1].sum())
+        run = slice(stop - len(model.projections[place]), stop)
+        others[0] = Mode(
+            1, rows.name, None if rows.labels is None else rows.labels[run], rows.loadings[run]
+        )
+        source, model = rows_of(model, x, mask), model._as_matrix()
+    else:
+        source, run = data_of(model, x, mask), slice(place, place + 1)
+    if source.shards.mode is not None:
+        raise ValueError("a slice cannot be drawn if it is sharded")
+    data, fitted = _data_slices(source, mode, run), _model_slices(model, mode, run)
     pictures = {"data": data, "model": fitted, "residual": data - fitted}
     if others[1:]:
         _draw_maps(canvas := Canvas(ax, (9, 3.3), 3), others, pictures)
@@ -298,12 +321,12 @@ def residuals(
 
     Parameters
     ----------
-    model : CPModel, TuckerModel, Consensus or NMF
+    model : CPModel, TuckerModel, Parafac2Model, Consensus or NMF
         A fitted model.
     x : array or sparse tensor
         The data that it was fitted to. Of dense data on a disk, only the slice is read.
     mode : int or str
-        The mode of the slice, by number or name.
+        The mode of the slice, by number or name. For PARAFAC2 it is 0.
     at : label
         The slice's label, as in the index of `diagnose`. Where the labels are no numbers, a
         number is a position. A slice may have up to 2²⁴ cells.
@@ -332,7 +355,8 @@ def residuals(
     >>> figure.savefig("residuals.png")
     """
     model = decomposition_of(model, x)
-    mode, source = mode_of(mode, model.mode_names, "mode"), data_of(model, x, mask)
-    if source.shards.mode is not None or math.prod(model.shape) > MOST_CELLS * model.shape[mode]:
-        raise ValueError("a slice cannot be drawn if it is sharded, or has over 2²⁴ cells")
-    return draw_residuals(model, source, mode, _place_of(model._mode(mode), at), ax)
+    if not can_draw(model, mode := mode_of(mode, model.mode_names, "mode")):
+        raise ValueError(
+            "a slice cannot be drawn if it has over 2²⁴ cells, or is a row or a column of PARAFAC2"
+        )
+    return draw_residuals(model, x, mask, mode, _place_of(model._mode(mode), at), ax)

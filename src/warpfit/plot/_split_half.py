@@ -52,7 +52,8 @@ def split_half(
     if not isinstance(result, SplitHalf):
         raise TypeError(f"result must come from split_half, not be a {type(result).__name__}")
     first, second = result.models
-    shared = [mode for mode in chosen_modes(modes_of(first), modes) if mode.number != result.mode]
+    known = chosen_modes(modes_of(first), modes)
+    shared = [mode for mode in known if mode.number != result.mode and mode.sizes is None]
     shown = chosen_components(first, first.rank, components)
     canvas = Canvas(ax, (1.9 + 3.2 * len(shared), 3.1), len(shared) + 1)
     *panels, bars = canvas.panels(len(shared) + 1, width_ratios=[2] * len(shared) + [1])

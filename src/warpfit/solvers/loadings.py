@@ -31,16 +31,19 @@ def solve_rows(
 
 
 def cp_loadings(
-    operand: MttkrpOperand, factors: Sequence[Tensor], mode: int, ridge: float, nonnegative: bool
+    operand: MttkrpOperand, factors: Sequence[Tensor], mode: int, ridge: Tensor, nonnegative: bool
 ) -> Tensor:
-    """`factors` are float64 rows of length 1. That of `mode` only gives its shape."""
+    """`factors` are float64 rows of length 1. That of `mode` only gives its shape.
+
+    Each component has its `ridge`.
+    """
     models = [factor[None].to(operand.dtype).contiguous() for factor in factors]
     target = next(operand.mttkrps(models, [mode]))[0].T.double()
     if operand.missing is None:
         normal = reduce(Tensor.mul, (f @ f.T for m, f in enumerate(factors) if m != mode))[None]
     else:
         normal = next(operand.missing.row_grams(models, [mode]))[0]
-        ridge *= operand.missing.observed_share
+        ridge = ridge * operand.missing.observed_share
     normal.diagonal(0, 1, 2).add_(ridge)
     return solve_rows(normal, target, nonnegative, operand.noise)
 

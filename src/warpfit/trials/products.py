@@ -126,9 +126,12 @@ def try_row_grams(draw: Draw) -> list[Tensor]:
 def try_sparse_mttkrp(draw: Draw) -> list[Tensor]:
     rows, *indices = draw.integers(40, 3, 3000)
     entries = indices, draw.normal(3000), [draw.normal(40, 12), draw.normal(40, 12)], 40
+    places = torch.stack([rows.sort().values, *indices])
+    counts = places, draw.positive(3000), [draw.positive(2, 10, 40) for _ in places]
     return [
         sparse_mttkrp.sparse_mttkrp(rows.sort().values, *entries, rows_rise=True),
         sparse_mttkrp.sparse_mttkrp(rows, *entries, rows_rise=False),
+        *(sparse_mttkrp.model_sums(*counts, 0, term, 2.0) for term in ("quotient", "loss")),
     ]
 
 

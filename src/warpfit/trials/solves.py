@@ -1,23 +1,30 @@
 """Trials of the kernels that solve, or that update a factor or a core."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from warpfit.ops import (
     als_update,
+    column_step,
     core_step,
+    count_step,
     fold_update,
     nmf_update,
     nnls,
     orthonormalise,
+    ragged,
     row_step,
     small_linalg,
     subspace_steps,
 )
 from warpfit.ops.als_update.models import Models
+from warpfit.ops.column_step.rule import SMOOTH, SPARSE, UNIMODAL, Rule
 from warpfit.ops.fold_update.layout import Blocks
 from warpfit.ops.nmf_update.factor import Factor, FactorUpdate
+from warpfit.ops.ragged.runs import Runs
 from warpfit.trials.draw import Draw
 
 _MODELS, _RANK, _SHAPE = 2, 7, (37, 24, 30)
@@ -45,6 +52,29 @@ def try_row_step(draw: Draw) -> list[Tensor]:
     target, rows = product.mT.double(), draw.positive(*product.mT.shape).double()
     bounded = row_step.row_step(normals, target, rows, nonnegative=True, relaxation=1, damping=0)
     return [models.factors[0], models.weights, models.grams[0], gain, *bounded]
+
+
+def try_column_step(draw: Draw) -> list[Tensor]:
+    """The op's loop for a CPU stands in for a reference."""
+    results = []
+    for rule in (Rule(UNIMODAL, 0.0, True), Rule(SPARSE, 0.5, False), Rule(SMOOTH, 2.0, True)):
+        models, product, gain = _least_squares(draw)
+        models = replace(models, penalties=torch.stack([*map(rule.penalties, models.factors)]))
+        column_step.column_step(models, 0, product, gain, None, rule)
+        results += [models.factors[0], models.weights, gain.to(draw.dtype)]
+    return results
+
+
+def try_count_step(draw: Draw) -> list[Tensor]:
+    factor, previous, above, below = (draw.positive(_MODELS, _RANK, 90) for _ in range(4))
+    count_step.count_step(factor, previous, above, below, draw.positive(_MODELS, 2))
+    return [factor, previous]
+
+
+def try_ragged(draw: Draw) -> list[Tensor]:
+    z, runs = draw.normal(_MODELS, _RANK, 700), Runs(np.array([9, 600, 91]), draw.device)
+    matrices = draw.normal(_MODELS, len(runs), _RANK, _RANK).double()
+    return [ragged.grams(z, runs), ragged.products(z, matrices, runs)]
 
 
 def try_nnls(draw: Draw) -> list[Tensor]:

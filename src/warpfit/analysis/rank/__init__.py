@@ -1,7 +1,7 @@
 """`select_rank`: check the arguments, compare the ranks, return the choice and the models."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -12,11 +12,16 @@ import numpy as np
 import pandas as pd
 import torch
 
+from warpfit.analysis.rank.counts import PoissonFamily
 from warpfit.analysis.rank.hull import candidates, judged
+from warpfit.analysis.rank.in_turn import compared_in_turn
 from warpfit.analysis.rank.rule import recommended
+from warpfit.analysis.rank.slices import Parafac2Family
 from warpfit.analysis.rank.table import Comparison, compared
+from warpfit.constraints import Constraint
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.checked import CheckedInput
+from warpfit.data.inputs.slices import as_slices
 from warpfit.data.inputs.work import likely_sweeps
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.make import make_operand
@@ -24,16 +29,18 @@ from warpfit.data.operands.make.sparse import densified
 from warpfit.decomposition import options
 from warpfit.decomposition.cp_init import update_order
 from warpfit.decomposition.cp_model import CPModel
-from warpfit.decomposition.cp_result import as_model, warn_if_degenerate
+from warpfit.decomposition.cp_result import as_model, warn_if_cancelling, warn_if_degenerate
+from warpfit.decomposition.objective import Objective, is_poisson, refuse_other_models_options
+from warpfit.decomposition.parafac2_fit import Problem
 from warpfit.decomposition.tucker import tucker
 from warpfit.decomposition.tucker_model import TuckerModel
+from warpfit.ops.ragged.runs import Runs
 from warpfit.runtime.memory import working_on
 from warpfit.runtime.precision import Precision
 from warpfit.runtime.warning import keeping_filters
 from warpfit.solvers.als.folds import Folds
 from warpfit.solvers.als.search import completed, least_workspace
 from warpfit.solvers.als.settings import Settings
-from warpfit.solvers.als.updates import updates_for
 from warpfit.solvers.driver import Driver, warn_of_no_convergence
 from warpfit.solvers.mixed_precision import LEAST_ERROR, rough_copy
 
@@ -63,7 +70,8 @@ class RankChoice:
           The congruence of two components is the absolute product of their cosines in each
           mode. That of two fits is the mean over their matched components.
         - `core_consistency`: Bro and Kiers's diagnostic, from -100, which stands for anything
-          lower too, to 100. It takes no part in the recommendation. It is NaN for a matrix.
+          lower too, to 100. It takes no part in the recommendation. It is NaN for a matrix, and
+          absent for PARAFAC2 and the Poisson loss.
         - `typical_error`, for NMF in place of that: the geometric mean of the samples' own
           held-out errors.
         - `recurrence`: the share of the starts that find the weakest component of the best one,
@@ -71,7 +79,7 @@ class RankChoice:
 
         For Tucker it has `size`, the numbers in the model; `train_error`; and `elbow`, how many
         times more a number gains up to that model than after it.
-    models : dict of CPModel, TuckerModel or NMF
+    models : dict of CPModel, TuckerModel, Parafac2Model or NMF
         For each rank, the best of the starts that were fitted to all the data.
     doubts : tuple of str
         A sentence for each way in which the evidence is weak. It is empty if there is none.
@@ -156,11 +164,57 @@ def _of_tucker(source: CheckedInput, ranks: Any, **given: Any) -> RankChoice:
     return RankChoice(rank, _with_doubts(reason, doubts), table, models, tuple(doubts))
 
 
+def _fold_count(n_folds: Any) -> int:
+    if checks.at_least(n_folds, "n_folds", 2) > _MOST_FOLDS:
+        raise ValueError(f"n_folds must be at most {_MOST_FOLDS}, not {n_folds}")
+    return int(n_folds)
+
+
+def _of_parafac2(
+    problem: Problem,
+    ranks: Any,
+    n_init: int,
+    n_folds: int,
+    max_memory: Any,
+    random_state: Any,
+    progress: bool | None,
+    **given: Any,
+) -> RankChoice:
+    numbers, source, settings = (
+        checks.ranks(ranks, "ranks"),
+        problem.slices.matrix,
+        problem.settings,
+    )
+    problem.slices.require_rank(numbers[-1])
+    if source.shape[1] < n_folds:
+        raise ValueError(f"x has {source.shape[1]} columns, too few for {n_folds} folds of them")
+    sweeps = len(numbers) * n_init * (n_folds + 1) * likely_sweeps(settings.max_iter, settings.tol)
+    chosen = source.device_for(given["device"], sum(numbers) // len(numbers), sweeps)
+    placement = source.placement(given["dtype"], chosen, given["precision"], max_memory)
+    runs, rng = Runs(problem.slices.sizes, chosen), checks.generator(random_state)
+    with working_on(chosen):
+        family = Parafac2Family(
+            problem.matrix(placement, numbers[-1], None), runs, n_folds, settings, rng
+        )
+        evidence, fits = compared_in_turn(family, numbers, n_init, progress)
+        models = {r: problem.model(family.operand(r), fits[r]) for r in numbers}
+        rank, reason, doubts = recommended(evidence)
+        warn_if_cancelling(family.operand(rank), fits[rank][0], "PARAFAC2")
+    if settings.tol and not models[rank].converged:
+        warn_of_no_convergence("PARAFAC2", settings.max_iter)
+    return RankChoice(
+        rank, _with_doubts(reason, doubts), evidence.table, models, tuple(doubts), "cells"
+    )
+
+
 def select_rank(
     x: Any,
     ranks: Iterable[int | Sequence[int]],
     *,
     model: str = "cp",
+    loss: str = "squared",
+    constraints: Mapping[Any, Constraint] | None = None,
+    groups: Any = None,
     hold_out: str = "auto",
     n_init: int = 10,
     n_folds: int = 3,
@@ -189,15 +243,24 @@ def select_rank(
     x : array or sparse tensor
         Real numbers with two or more modes longer than 1, from NumPy, SciPy, pandas, xarray,
         AnnData, pyttb, torch or CuPy. NaN and the masked cells of a `numpy.ma` array are
-        missing. It is held dense and whole: it is neither streamed nor sharded.
+        missing. It is held dense and whole: it is neither streamed nor sharded. For PARAFAC2 it is
+        the `slices` of `parafac2`, which may stay sparse.
     ranks : iterable of int
         The ranks to compare, such as `range(1, 9)`; at most 1,000 of them. For a matrix, those
         above its shorter side are left out. For Tucker, each mode may take any of them; or they
         are tuples with a rank for each mode.
-    model : {"cp", "nmf", "tucker"}, default="cp"
+    model : {"cp", "nmf", "tucker", "parafac2"}, default="cp"
         The kind of model. "nmf" is for a non-negative matrix of samples × features, under the
         squared error. It takes no `mask`, `center`, `scale` or `ridge`. "tucker" compares error
         with size, so it has no starts, folds or `ridge`, and it streams large data.
+        "parafac2" takes no `mask`, and holds out cells.
+    loss : {"squared", "poisson"}, default="squared"
+        That of a CP model, as in `cp`. Under "poisson", an error is the root of the deviance over
+        that of the data's mean.
+    constraints : dict, default=None
+        Those of a CP model, by mode, as in `cp`.
+    groups : array or str, default=None
+        For PARAFAC2 of one matrix, each row's slice, as in `parafac2`.
     hold_out : {"auto", "cells", "fibers"}, default="auto"
         What the folds hold out: single cells, or whole fibres along the shortest mode. Fibres
         are the harder test, since noise that a fibre's cells share cannot pass it. "auto" takes
@@ -285,6 +348,11 @@ def select_rank(
     Starts also disagree when they stop early. If a rank that predicts better is called
     unstable, try `tol=1e-8, max_iter=3000`, or `ridge=0.01`.
 
+    Under the Poisson loss, the stable rank with the lowest held-out error wins. Predictions get 1 %
+    of the data's mean, so that one count in a cell that a model rules out does not decide. For
+    PARAFAC2, a fold is fitted without some columns, whose loadings then come from some rows and
+    predict the others. In both cases the ranks are fitted in turn.
+
     For Tucker, one fit at the highest ranks shows which combinations give the least error for
     their size. Up to 24 of those are fitted, and the sharpest elbow among them is recommended.
 
@@ -321,11 +389,22 @@ def select_rank(
     >>> round(model.rel_error, 2)
     0.08
     """
-    is_nmf = checks.one_of(model, "model", ["cp", "nmf", "tucker"]) == "nmf"
-    source = CheckedInput(x, mask, signed=not is_nmf)
+    is_nmf = checks.one_of(model, "model", ["cp", "nmf", "tucker", "parafac2"]) == "nmf"
+    refuse_other_models_options(model, loss, constraints, groups, mask)
+    given = {"dtype": dtype, "precision": precision, "device": device}
+    if model == "parafac2":
+        if hold_out not in ("auto", "cells"):
+            raise ValueError(
+                f"model='parafac2' holds out cells, so hold_out cannot be {hold_out!r}"
+            )
+        problem = Problem.of(
+            as_slices(x, groups, "x"), nonnegative, center, scale, ridge, max_iter, tol
+        )
+        counts = checks.starts(n_init, 2), _fold_count(n_folds)
+        return _of_parafac2(problem, ranks, *counts, max_memory, random_state, progress, **given)
+    source = CheckedInput(x, mask, signed=not (is_nmf or is_poisson(loss)))
     if source.shards.mode is not None:
         raise ValueError("ranks cannot be compared on sharded data. Give one rank, or use a sample")
-    given = {"dtype": dtype, "precision": precision, "device": device}
     if model == "tucker":
         if ridge or hold_out != "auto":
             raise ValueError(
@@ -335,54 +414,53 @@ def select_rank(
         given |= {"max_memory": max_memory, "random_state": random_state, "progress": progress}
         return _of_tucker(source, ranks, max_iter=max_iter, tol=tol, **given)
     numbers, hold_out = checks.ranks(ranks, "ranks"), _held_out(hold_out, source.shape)
-    shape, n_init = source.shape, checks.starts(n_init, 2)
-    if checks.at_least(n_folds, "n_folds", 2) > _MOST_FOLDS:
-        raise ValueError(f"n_folds must be at most {_MOST_FOLDS}, not {n_folds}")
+    shape, n_init, n_folds = source.shape, checks.starts(n_init, 2), _fold_count(n_folds)
     if len(sizes := [size for size in shape if size > 1]) < 2:
         raise ValueError(f"x must have at least two modes longer than 1, but has shape {shape}")
     if len(sizes) == 2:  # a higher rank adds nothing to a matrix
         numbers = [rank for rank in numbers if rank <= min(sizes)] or numbers[:1]
-    bounded = options.nonnegative_modes(is_nmf or nonnegative, source.names)
-    standard = options.standard_for(center, scale, source.names, bounded)
-    if is_nmf and (len(shape) != 2 or standard or ridge or mask is not None):
+    objective = Objective.of(source, loss, is_nmf or nonnegative, constraints, ridge, center, scale)
+    if is_nmf and (len(shape) != 2 or objective.standard or ridge or mask is not None):
         raise ValueError(
             "model='nmf' takes a matrix, with NaN in missing cells, and no mask, center, scale or "
             "ridge. Otherwise use model='cp' with nonnegative=True"
         )
-    settings = Settings(
-        modes=update_order(shape, (), None),
-        max_iter=checks.at_least(max_iter, "max_iter", 1),
-        tol=checks.non_negative(tol, "tol"),
-        ridge=checks.non_negative(ridge, "ridge"),
-        updates=updates_for(len(shape), bounded),
-    )
+    settings = objective.settings(update_order(shape, (), None), max_iter, tol)
     count = len(numbers) * n_init * (n_folds + 1)
-    sweeps = count * likely_sweeps(settings.max_iter, settings.tol)
+    sweeps = count * objective.likely_sweeps(settings.max_iter, settings.tol)
     chosen = source.device_for(device, sum(numbers) // len(numbers), sweeps)
     placement = source.placement(dtype, chosen, precision, max_memory)
     rng = checks.generator(random_state)
 
     def compare(swept: DenseOperand, stage: Settings, rng: np.random.Generator) -> Comparison:
         folds = Folds(swept, n_folds, rng, fibres=hold_out == "fibers")
-        return compared(folds, numbers, n_init, rng, stage, progress, by_sample=is_nmf)
+        if not objective.poisson:
+            return compared(folds, numbers, n_init, rng, stage, progress, by_sample=is_nmf)
+        found = compared_in_turn(PoissonFamily(folds, stage, rng), numbers, n_init, progress)
+        return Comparison(*found, dict.fromkeys(numbers, 0))
 
     with working_on(chosen):
-        whole = make_operand(densified(source, placement), placement, standard)
+        whole = make_operand(densified(source, placement), placement, objective.standard)
         assert isinstance(whole, DenseOperand)
-        options.warn_of_unseen_slices(whole, source, range(len(shape)))
-        share = whole.missing.observed_share if whole.missing else 1
-        settings = replace(settings, ridge=settings.ridge * share)
-        evidence, fits, ridges = _on_the_quicker_type(compare, whole, numbers[-1], settings, rng)
-        table, models = evidence.table, {}
+        options.warn_of_unseen_slices(
+            whole, source, sorted({*settings.modes} - {*settings.interpolated})
+        )
+        settings, models = objective.for_data(whole, settings), {}
+        evidence, fits, ridges = (
+            compare(whole, settings, rng)
+            if objective.poisson
+            else _on_the_quicker_type(compare, whole, numbers[-1], settings, rng)
+        )
         for r, used in ridges.items():
-            fits[r] = completed(whole, fits[r], replace(settings, ridge=used), Driver())
-            models[r] = as_model(
-                source, whole, fits[r], settings, None, standard, ridge or used / share
-            )
-        table["train_error"] = [models[r].rel_error for r in numbers]
+            own = replace(settings, ridge=used)
+            fits[r] = fits[r] if objective.poisson else completed(whole, fits[r], own, Driver())
+            models[r] = as_model(source, whole, fits[r], own, None, objective)
+        table = evidence.table
+        if not objective.poisson:
+            table["train_error"] = [models[r].rel_error for r in numbers]
         rank, reason, doubts = recommended(evidence)
         if not is_nmf:
-            warn_if_degenerate(whole, fits[rank][0])
+            warn_if_degenerate(whole, fits[rank][0], objective)
     if tol and not models[rank].converged:
         warn_of_no_convergence(model.upper(), max_iter)
     if is_nmf:

@@ -18,15 +18,11 @@ class Evidence(NamedTuple):
     by_fold: dict[int, np.ndarray]  # each rank's `errors`, or their squares, in each fold
     flaws: dict[int, str]  # of the ranks whose best fit cannot be interpreted
     can_rotate: bool  # as a matrix's components can, so that starts need not agree
+    margin: float = MARGIN  # within which a smaller rank's error is as good as the lowest
 
     @property
     def errors(self) -> pd.Series:
         return self.table.get("typical_error", self.table["held_out_error"])
-
-    @property
-    def margin(self) -> float:
-        """NMF's programmes each take a tiny share of a noisy error, so it gets none."""
-        return 0 if "typical_error" in self.table else MARGIN
 
     def sound(self, least: float) -> pd.Series:
         """The errors of the ranks whose weakest component recurs so often."""
@@ -63,7 +59,10 @@ def _doubts(evidence: Evidence, rank: int) -> list[str]:
     elif share < _FIRM and not evidence.can_rotate:
         doubts.append(f"Only {share:.0%} of the starts find the weakest component of rank {rank}.")
     if errors[rank] >= 1:
-        return [*doubts, "It predicts no better than zero does: the data may have no low rank."]
+        return [
+            *doubts,
+            "It predicts no better than zero, or the mean: the data may have no low rank.",
+        ]
     if errors[rank] <= EXACT:
         return doubts
     for lower in table.index[table.index < rank][-1:]:

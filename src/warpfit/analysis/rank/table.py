@@ -12,8 +12,9 @@ import torch
 from scipy.optimize import linear_sum_assignment
 
 from warpfit.analysis.rank.core_consistency import core_consistency
-from warpfit.analysis.rank.rule import Evidence, in_doubt
+from warpfit.analysis.rank.rule import MARGIN, Evidence, in_doubt
 from warpfit.data.operands.dense import DenseOperand
+from warpfit.data.operands.protocols import Operand
 from warpfit.decomposition.congruence import ALIKE, congruences
 from warpfit.decomposition.cp_result import is_degenerate
 from warpfit.ops.tiling import ceil_div
@@ -26,8 +27,8 @@ from warpfit.solvers.als.trials import Trial, Trials
 from warpfit.solvers.driver import Driver
 
 _FOLD_SPEED_UP = 5  # an error settles long before the components do, so folds stop this much sooner
-_MORE_STARTS = 3  # times as many again, for a rank whose recurrence is in doubt
-_FAR = 0.1  # above the best loss. Nearer starts differ in what they make of the noise
+MORE_STARTS = 3  # times as many again, for a rank whose recurrence is in doubt
+FAR = 0.1  # above the best loss. Nearer starts differ in what they make of the noise
 
 
 class Comparison(NamedTuple):
@@ -36,29 +37,38 @@ class Comparison(NamedTuple):
     ridges: dict[int, float]  # that they were fitted under
 
 
-def _matched(fits: Sequence[State]) -> np.ndarray:
+def matched(fits: Sequence[State]) -> np.ndarray:
     """`(fits, rank)`: the congruence of each component of the first with its match in each."""
     tables = congruences([factor[0].T for factor in fits[0].factors], fits)
     return np.array([table[linear_sum_assignment(table, maximize=True)] for table in tables])
 
 
-def _flaw(whole: DenseOperand, best: State) -> str:
+def flaw_of(whole: Operand, best: State) -> str:
     if is_degenerate(whole, best):
         return "it is degenerate: some of its components cancel each other"
     has_twins = best.cosines().triu(1).max() >= ALIKE
     return "two of its components are nearly the same" if has_twins else ""
 
 
-def _weakest_recurrence(whole: DenseOperand, fits: Sequence[State], matched: np.ndarray) -> float:
-    """A start that has lost half of a whole component's gain is stuck, and has no other opinion.
+def weakest_recurrence(losses: Sequence[float], found: np.ndarray, stuck_from: float) -> float:
+    """A start that is so far above the first's loss is stuck, and has no other opinion.
 
-    Up to half of the starts are passed over so.
+    Up to half of the starts are passed over so. `found` is what `matched` gives.
     """
-    best = fits[0]
+    unstuck = sum(loss - losses[0] <= stuck_from for loss in losses)
+    return float((found[: max(unstuck, len(losses) // 2, 2)] >= ALIKE).mean(0).min())
+
+
+def _stuck_from(whole: DenseOperand, best: State) -> float:
+    """Half of the least that a whole component gains."""
     unique = 1 / torch.linalg.pinv(best.cosines(), hermitian=True).diagonal().clamp(min=1)
     least_gain = float((relative_weights(whole, best).square() * unique).min())
-    unstuck = sum(fit.loss - best.loss <= max(least_gain / 2, _FAR * best.loss) for fit in fits)
-    return float((matched[: max(unstuck, len(fits) // 2, 2)] >= ALIKE).mean(0).min())
+    return max(least_gain / 2, FAR * best.loss)
+
+
+def for_folds(settings: Settings) -> Settings:
+    max_iter = ceil_div(settings.max_iter, _FOLD_SPEED_UP)
+    return replace(settings, max_iter=max_iter, tol=settings.tol * _FOLD_SPEED_UP)
 
 
 def _held_out_sums(folds: Folds, fits: Iterator[tuple[Trial, State]]) -> dict[int, np.ndarray]:
@@ -90,11 +100,11 @@ def _evidence(
     whole, rows, by_fold = folds.whole, {}, {}
     can_rotate = sum(size > 1 for size in whole.shape) < 3 and not by_sample
     for rank, (best, *_) in fits.items():
-        matched = _matched(fits[rank])
+        found, losses = matched(fits[rank]), [fit.loss for fit in fits[rank]]
         rows[rank] = {
             "train_error": best.traces[0].rel_error,
             "held_out_error": math.sqrt(sums[rank][:, 0].sum() / (whole.squared_norm or 1)),
-            "stability": np.median(matched[1:].mean(1)),
+            "stability": np.median(found[1:].mean(1)),
         }
         if by_sample:
             rows[rank]["typical_error"] = _typical_error(sums[rank].sum(0))
@@ -102,12 +112,13 @@ def _evidence(
         else:
             rows[rank]["core_consistency"] = core_consistency(whole, best)
             by_fold[rank] = sums[rank][:, 0].sum(1)
-        rows[rank]["recurrence"] = _weakest_recurrence(whole, fits[rank], matched)
+        rows[rank]["recurrence"] = weakest_recurrence(losses, found, _stuck_from(whole, best))
     return Evidence(
         pd.DataFrame.from_dict(rows, "index").rename_axis("rank"),
         by_fold,
-        {rank: flaw for rank in fits if not can_rotate and (flaw := _flaw(whole, fits[rank][0]))},
+        {rank: flaw for rank in fits if not can_rotate and (flaw := flaw_of(whole, fits[rank][0]))},
         can_rotate,
+        0 if by_sample else MARGIN,  # NMF's programmes each take a tiny share of a noisy error
     )
 
 
@@ -123,7 +134,7 @@ def compared(
 ) -> Comparison:
     """`by_sample` is for NMF, whose samples count alike."""
     whole, count = folds.whole, len(folds.training)
-    seeds, more = np.split(rng.integers(2**63, size=n_init * (1 + _MORE_STARTS)), [n_init])
+    seeds, more = np.split(rng.integers(2**63, size=n_init * (1 + MORE_STARTS)), [n_init])
     ended: list[Trial] = []
     by_rank: dict[int, list[State]] = {rank: [] for rank in ranks}
     ridges = dict.fromkeys(ranks, settings.ridge)
@@ -156,12 +167,7 @@ def compared(
             by_rank.update({rank: [] for rank in loose})
             ridges.update(dict.fromkeys(loose, gentle))
             fit_whole(loose, seeds)
-        looser = replace(
-            settings,
-            max_iter=ceil_div(settings.max_iter, _FOLD_SPEED_UP),
-            tol=settings.tol * _FOLD_SPEED_UP,
-            ridge=max(settings.ridge * (1 - 1 / count), gentle),
-        )
+        looser = replace(for_folds(settings), ridge=max(settings.ridge * (1 - 1 / count), gentle))
         sums = _held_out_sums(folds, fits(product(range(count), ranks, seeds.tolist()), looser))
         evidence = _evidence(folds, by_rank, sums, by_sample)
         if doubtful := in_doubt(evidence):

@@ -13,6 +13,7 @@ from warpfit.cli import options
 
 if TYPE_CHECKING:
     from warpfit.cli.result import FitResult
+    from warpfit.data.inputs.slices import Slices
     from warpfit.data.inputs.wrappers import Labelled
 
 _OUTPUT_OPTIONS = ("output", "export", "report", "as_json", "quiet", "checkpoint")
@@ -24,7 +25,7 @@ _NOT_FOR_HALVES = {"rank", "n_folds", "hold_out", "init", "checkpoint"}
 _STARTS_A_HALF = 10
 
 
-def _mode(text: str | None, data: "Labelled", option: str) -> int | None:
+def _mode(text: str | None, data: "Labelled | Slices", option: str) -> int | None:
     from warpfit.data.inputs.labels import mode_of
 
     if text is None:
@@ -34,11 +35,11 @@ def _mode(text: str | None, data: "Labelled", option: str) -> int | None:
 
 
 def fit_decomposition(
-    source: str, data: "Labelled", method: str, warned: list[str], **arguments: Any
+    source: str, data: "Labelled | Slices", method: str, warned: list[str], **arguments: Any
 ) -> "FitResult":
-    """`method` is "cp" or "tucker". For a range of ranks, `select_rank` chooses one."""
+    """`method` is the name of a function. For a range of ranks, `select_rank` chooses one."""
     from warpfit.analysis.modes import modes_of
-    from warpfit.cli.result import FitResult
+    from warpfit.cli.result import FitResult, ragged_shape
     from warpfit.runtime.device import noting_devices
 
     choice, rank = None, arguments.pop("rank", None)
@@ -52,44 +53,90 @@ def fit_decomposition(
     if isinstance(rank, range):
         choice, model = model, model.models[model.rank]
 
-    kind, dtype = type(model).__name__.removesuffix("Model"), model[0].dtype
+    kind, dtype = model._kind.removeprefix("Poisson "), model[0].dtype
     fields = {"kind": kind, "rank": model.rank, "shape": model.shape, "modes": data.names}
     fields |= {name: getattr(model, name) for name in ("rel_error", "n_iter", "converged")}
     fields |= {"dtype": str(dtype), "device": str(device), "seconds": seconds}
     fields |= {name: getattr(model, name) for name in ("explained_variance", "component_variance")}
     fields["seed"] = arguments.get("random_state")
     steps = [
-        f"{verb} by {data.names[mode] or f'mode {mode}'}"
+        f"{verb} by {model._mode(mode).title}"
         for verb, name in [("centred", "center"), ("scaled", "scale")]
         if (mode := arguments.get(name)) is not None
     ]
+    if constraints := getattr(model, "constraints", None):
+        fields["constraints"] = {mode: repr(each) for mode, each in constraints.items()}
+        steps += [f"{each} along {model._mode(mode).title}" for mode, each in constraints.items()]
+    if getattr(model, "deviance", None) is not None:
+        fields |= {"loss": model.loss, "deviance": model.deviance}
+    shape = (
+        ragged_shape(model)
+        if kind == "PARAFAC2"
+        else f"a {' x '.join(map(str, model.shape))} tensor"
+    )
     summary = [
-        f"{kind} of rank {model.rank} of a {' x '.join(map(str, model.shape))} tensor, "
+        f"{model._kind} of rank {model.rank} of {shape}, "
         + ", ".join([*steps, f"{dtype} on {device}"]),
-        f"relative error {model.rel_error:.6g}",
+        "{} {:.6g}".format(*model._figure),
         f"{'converged' if model.converged else 'stopped'} after {model.n_iter} sweeps; "
         f"{seconds:.2f} s in all",
     ]
     if getattr(model, "ridge", 0) and not arguments.get("ridge"):
         fields["ridge"] = model.ridge
         summary.append(f"a ridge of {model.ridge:.2g} keeps it from growing in the missing cells")
-    components = {"weight": model.weights, "recurrence": model.recurrence} if kind == "CP" else {}
+    components = (
+        {"weight": model.weights, "recurrence": model.recurrence} if kind != "Tucker" else {}
+    )
     result = FitResult(source, model, modes_of(model), fields, summary, components, warned, choice)
     result.data, result.mask = data, arguments.get("mask")
     result.placement = {"device": device, "max_memory": arguments.get("max_memory")}
     return result
 
 
-def _split_in_half(result: "FitResult", arguments: dict[str, Any]) -> None:
+def split_in_half(result: "FitResult", arguments: dict[str, Any]) -> None:
     """With the fit's own `arguments`."""
+    from warpfit.runtime.warning import warn
+
     own = {name: arguments[name] for name in arguments.keys() - _NOT_FOR_HALVES}
     for name in own.keys() & {"center", "scale"}:
         own[name] = _mode(own[name], result.data, f"--{name}")
-    own["n_init"] = max(own.get("n_init", 1), _STARTS_A_HALF)
-    result.halves = wf.split_half(result.data, result.model.rank, mode=result.samples.number, **own)
-    result.summary.append(
-        f"two halves along {result.samples.title} match at {result.halves.score:.4f}"
-    )
+    own["n_init"], samples = max(own.get("n_init", 1), _STARTS_A_HALF), result.samples
+    try:
+        result.halves = wf.split_half(result.data, result.model.rank, mode=samples.number, **own)
+    except (MemoryError, ValueError) as error:  # which must not cost the fit
+        warn(f"the data was not split in half: {error}")
+    else:
+        result.summary.append(
+            f"two halves along {samples.title} match at {result.halves.score:.4f}"
+        )
+
+
+def start_from(init: str | None, rank: Any) -> Any:
+    if isinstance(rank, range) and init is not None:
+        raise ValueError("each rank of a range has its own starts, so leave out --init")
+    if init in (None, "svd", "random"):
+        return init
+    if not Path(init).exists():
+        raise ValueError(f"--init must be svd, random or a model file, not {init!r}")
+    return wf.load(init)
+
+
+def _constraints(given: dict[str, Any], data: "Labelled") -> dict[int | None, Any] | None:
+    """From --unimodal MODE, --l1 MODE=STRENGTH and --smooth MODE=STRENGTH."""
+    found: list[tuple[int | None, Any]] = []
+    for text in given.get("unimodal") or ():
+        found.append((_mode(text, data, "--unimodal"), wf.constraints.Unimodal()))
+    for option, kind in [("l1", wf.constraints.L1), ("smooth", wf.constraints.Smooth)]:
+        for text in given.get(option) or ():
+            mode, _, number = text.rpartition("=")
+            try:
+                strength = float(number if mode else "")
+            except ValueError:
+                raise ValueError(f"--{option} must be like time=0.5, not {text!r}") from None
+            found.append((_mode(mode, data, f"--{option}"), kind(strength)))
+    if len(dict(found)) < len(found):
+        raise ValueError("a mode can take only one of --unimodal, --l1 and --smooth")
+    return dict(found) or None
 
 
 def _run(method: str, given: dict[str, Any], **own: Any) -> None:
@@ -98,11 +145,8 @@ def _run(method: str, given: dict[str, Any], **own: Any) -> None:
     from warpfit.cli.outputs import Outputs, recording_warnings
     from warpfit.cli.processes import join_processes, resume_note
     from warpfit.io.arrays import read_labelled
-    from warpfit.runtime.warning import warn
 
-    files, init, reading = given["files"], given["init"], reading_options(given)
-    if isinstance(own["rank"], range) and init is not None:
-        raise ValueError("each rank of a range has its own starts, so leave out --init")
+    files, reading = given["files"], reading_options(given)
     if isinstance(own["rank"], range) and given["checkpoint"]:
         raise ValueError("--checkpoint is for one rank, not for a range")
     outputs = replace(Outputs(*(given[name] for name in _OUTPUT_OPTIONS)), given=given)
@@ -111,14 +155,12 @@ def _run(method: str, given: dict[str, Any], **own: Any) -> None:
         with processes.group.sharing_errors():
             if not processes.group.rank:
                 outputs.check(*files, *filter(None, [mask_file]))
-            if init not in (None, "svd", "random"):
-                if not Path(init).exists():
-                    raise ValueError(f"--init must be svd, random or a model file, not {init!r}")
-                init = wf.load(init)
+            init = start_from(given["init"], own["rank"])
             data = read_labelled(files, reading, lazy=True)
             mask = given["mask"] if mask_file is None else read_mask(mask_file, reading)
             outputs.check_labels(data.labels)
             sample_mode = _mode(given["samples"], data, "--samples")
+            own["constraints"] = _constraints(given, data)
             if given.get("split_half") and processes.is_distributed:
                 raise ValueError("--split-half cannot take sharded data. Run it without torchrun")
             data = processes.local_shard(data, given["max_memory"])
@@ -132,15 +174,11 @@ def _run(method: str, given: dict[str, Any], **own: Any) -> None:
             progress=False if outputs.quiet else None,
         )
         resumed = resume_note(given["checkpoint"])
-        source = files[0].name + f" and {len(files) - 1} more" * (len(files) > 1)
-        result = fit_decomposition(source, data, method, warned, **arguments)
+        result = fit_decomposition(options.title_of(files), data, method, warned, **arguments)
         result.summary.extend(resumed)
         result.sample_mode = sample_mode
         if given.get("split_half"):
-            try:
-                _split_in_half(result, arguments)
-            except (MemoryError, ValueError) as error:  # which must not cost the fit
-                warn(f"the data was not split in half: {error}")
+            split_in_half(result, arguments)
         if outputs.report and processes.is_distributed:
             _ = result.diagnosis
     if not processes.group.rank:
@@ -164,14 +202,22 @@ def cp(
     scale: options.Scale = None,
     mask: options.Mask = None,
     nonnegative: options.Nonnegative = False,
-    n_init: Annotated[int | None, Option(min=1, help="Starts: 1, or 10 for a range.")] = None,
+    loss: Annotated[str, Option(help="squared, or poisson for counts.")] = "squared",
+    unimodal: Annotated[
+        list[str] | None, Option(help="A mode with one peak in each component.")
+    ] = None,
+    l1: Annotated[
+        list[str] | None, Option(help="A mode to thin out, and how much: gene=0.5.")
+    ] = None,
+    smooth: Annotated[
+        list[str] | None, Option(help="A mode to smooth, and how much: time=10.")
+    ] = None,
+    n_init: options.Starts = None,
     n_folds: options.Folds = 3,
     hold_out: Annotated[str, Option(help="For a range of ranks: auto, cells or fibers.")] = "auto",
     samples: options.Samples = None,
-    split_half: Annotated[
-        bool, Option("--split-half", help="Also fit two halves of the samples, and match them.")
-    ] = False,
-    ridge: Annotated[float, Option(help="A penalty on the squared weights.")] = 0,
+    split_half: options.SplitHalf = False,
+    ridge: options.Ridge = 0,
     init: options.Init = None,
     max_iter: options.MaxIter = 1000,
     tol: options.Tol = 1e-6,
@@ -186,7 +232,7 @@ def cp(
     """Fit a CP decomposition to the tensor in FILE."""
     given, ranks = options.given_to(cp, locals()), options.rank_or_range(rank)
     folds = {"n_folds": n_folds, "hold_out": hold_out} if isinstance(ranks, range) else {}
-    _run("cp", given, rank=ranks, n_init=n_init, ridge=ridge, **folds)
+    _run("cp", given, rank=ranks, loss=loss, n_init=n_init, ridge=ridge, **folds)
 
 
 def _ranks(text: str) -> int | range | list[int | None]:

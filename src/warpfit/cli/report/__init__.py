@@ -13,18 +13,18 @@ from matplotlib.figure import Figure
 
 from warpfit import plot
 from warpfit.analysis.carriers import rest_on_few
-from warpfit.analysis.diagnostics import data_of
 from warpfit.analysis.mode_kinds import are_features, grouping_of, scale_of
 from warpfit.cli.report.findings import checks_of, described
 from warpfit.cli.report.provenance import provenance_of
-from warpfit.cli.result import FitResult
+from warpfit.cli.result import FitResult, ragged_shape
 from warpfit.cli.single_cell import ProgramsResult
 from warpfit.data.inputs.shards import is_sharded
 from warpfit.data.storage.files import replacing
 from warpfit.decomposition.mode import Mode
+from warpfit.decomposition.parafac2_model import Parafac2Model
 from warpfit.plot._canvas import colour_of
 from warpfit.plot._factors import draw_factors
-from warpfit.plot._slices import MOST_CELLS, draw_residuals
+from warpfit.plot._slices import can_draw, draw_residuals
 from warpfit.runtime.warning import keeping_filters
 
 _TOP_ENTRIES, _TOP_GENES = 8, 15
@@ -66,7 +66,7 @@ def _rank_rows(table: pd.DataFrame) -> list[dict[str, Any]]:
 
 def _components(result: FitResult, count: int) -> list[dict[str, Any]]:
     about = result.components.drop(columns="component")
-    if result.fields["kind"] == "CP":
+    if hasattr(result.model, "weights"):
         about.insert(0, "variance", [*map(_percent, result.model.component_variance)])
     return [
         {
@@ -84,14 +84,20 @@ def _lead(result: FitResult, missing: float) -> str:
     sizes = " × ".join(f"{size:,}" for size in model.shape)
     if all(model.mode_names):
         sizes += f" ({' × '.join(map(str, model.mode_names))})"
+    if isinstance(model, Parafac2Model):
+        sizes = ragged_shape(model)
     steps = [
         word
         for word, part in [("centred", model.center), ("scaled", model.scale)]
         if part is not None
     ]
     data = " and ".join(steps) + " " * bool(steps) + "data"
-    kind = "Non-negative " * bool(model.nonnegative) + fields["kind"]
-    found = f"{kind} of rank {fields['rank']} explains {_percent(explained)} of the {data}"
+    is_poisson = getattr(model, "deviance", None) is not None
+    kind = model._kind if is_poisson else "Non-negative " * bool(model.nonnegative) + fields["kind"]
+    found = f"{kind} of rank {fields['rank']} "
+    if is_poisson:
+        found += f"has a deviance of {_number(fields['deviance'])}, and "
+    found += f"explains {_percent(explained)} of the {data}"
     holes = f", with {_percent(missing)} of the cells missing" * bool(missing)
     if table["rel_error"].isna().all():
         return f"The {data} is all zeros, so there is nothing to find. It is {sizes}{holes}."
@@ -100,20 +106,21 @@ def _lead(result: FitResult, missing: float) -> str:
 
 def _residuals_picture(result: FitResult) -> Any:
     model, table, mode = result.decomposition, result.diagnosis, result.samples.number
-    if is_sharded(result.data.values) or math.prod(model.shape) > MOST_CELLS * model.shape[mode]:
+    if is_sharded(getattr(result.data, "values", None)) or not can_draw(model, mode):
         return None
     worst = int(table["residual"].fillna(0).argmax())
-    return _embedded_png(
-        draw_residuals(model, data_of(model, result.data, result.mask), mode, worst)
-    )
+    return _embedded_png(draw_residuals(model, result.data, result.mask, mode, worst))
 
 
 def _of_fit(result: FitResult) -> dict[str, Any]:
     model, choice, table = result.model, result.choice, result.diagnosis
     count = max(mode.loadings.shape[1] for mode in result.modes)
-    missing = 1 - table["observed"].sum() / math.prod(result.decomposition.shape)
+    shape = result.decomposition.shape[isinstance(model, Parafac2Model) :]
+    missing = 1 - table["observed"].sum() / math.prod(shape)
     # Curves have peaks, positions say little, and the figure has all of a short mode.
-    listed = [m for m in result.modes if m.labels is not None and scale_of(m) is None]
+    listed = [
+        m for m in result.modes if m.labels is not None and m.sizes is None and scale_of(m) is None
+    ]
     listed = [
         m
         for m in listed

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from warpfit.analysis.halves import AGREES
-from warpfit.analysis.mode_kinds import grouping_of, label_text, scale_of
+from warpfit.analysis.mode_kinds import grouping_of, label_text, profiles_of, scale_of
 from warpfit.analysis.rank.rule import STABLE
 from warpfit.cli.result import FitResult
 from warpfit.decomposition.congruence import ALIKE
@@ -28,6 +28,12 @@ def described(mode: Mode, component: int) -> str:
     order = np.argsort(-abs(values), kind="stable")
     if len(values) > 1 and (values / values[order[0]]).min() >= _EVEN:
         return "about the same throughout"
+    if profiles := profiles_of(mode):
+        peaks = [places[abs(own[:, component]).argmax()] for places, own in profiles]
+        first, last = map(label_text, np.quantile(peaks, [0.1, 0.9], method="nearest"))
+        return f"peak at {first}" if first == last else f"peak mostly from {first} to {last}"
+    if mode.sizes is not None and grouping_of(mode) in (None, next(iter(mode.coords))):
+        return "a profile of its own in each slice"
     if scale_of(mode) is not None:
         shape = "peak" if values[order[0]] > 0 else "trough"
         return f"{shape} at {label_text(mode.entries[order[0]])}"
@@ -99,7 +105,7 @@ def checks_of(result: FitResult) -> list[Check]:
     checks += [_of_rank(result), _of_outliers(result.diagnosis)]
     if kind != "Tucker":
         checks.append(_of_starts(model))
-    if kind == "CP":
+    if kind in ("CP", "PARAFAC2"):
         checks.append(_of_halves(result))
     if getattr(model, "converged", False):
         checks.append(Check("passed", f"The fit converged in {model.n_iter} sweeps."))

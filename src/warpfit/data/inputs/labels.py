@@ -56,7 +56,7 @@ def labels_of(x: Any, order: int) -> tuple[Names, Labels]:
     return names, tuple(labels_along(x, mode) for mode in range(len(names)))
 
 
-def _coordinate(column: Any) -> np.ndarray:
+def coordinate(column: Any) -> np.ndarray:
     """As `_plain`, but a missing text is empty."""
     values = _values(column)
     if values.dtype.kind != "O":
@@ -80,7 +80,7 @@ def coords_of(x: Any) -> Coords:
         tables = [{name: c for name, c in others.items() if c.dims == (dim,)} for dim in x.dims]
     elif is_instance(x, "pandas", "DataFrame"):
         tables = [a.to_frame(allow_duplicates=True) if a.nlevels > 1 else {} for a in x.axes]
-    found = tuple({str(name): _coordinate(c) for name, c in table.items()} for table in tables)
+    found = tuple({str(name): coordinate(c) for name, c in table.items()} for table in tables)
     return found if any(found) else ()
 
 

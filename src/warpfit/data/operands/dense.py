@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from warpfit.data.operands.protocols import FullOperand
-from warpfit.ops import beta_divergence, mttkrp
+from warpfit.ops import mttkrp
+from warpfit.ops.beta_divergence import folded
 from warpfit.ops.dispatch import can_capture
 from warpfit.ops.divergence import Divergence
 from warpfit.ops.gram import gram
@@ -158,6 +159,11 @@ class DenseOperand(FullOperand):
         core = scales.permute(self.modes)
         return tucker_residual(self._x, core, stored, self._observed, axis=axis)
 
+    @property
+    def copy_bytes(self) -> int:
+        """An upper estimate of what `taken` allocates for all slices."""
+        return self._x.nbytes + self._x.numel()
+
     def taken(self, mode: int, slices: Tensor, size: int) -> "DenseOperand":
         """A copy of some slices, and after them slices of zeros up to `size`."""
         cells = self._padded(self._x, mode, slices, size)
@@ -169,14 +175,24 @@ class DenseOperand(FullOperand):
         places = slices[torch.arange(size, device=slices.device) % len(slices)]
         return stored.index_select(self.modes.index(mode), places)
 
+    @property
+    def _for_quotients(self) -> tuple[Tensor, Observed | None]:
+        return self._x, self._observed
+
     def gradient_parts(
         self, factors: Sequence[Tensor], mode: int, loss: Divergence
     ) -> tuple[Tensor, Tensor]:
-        stored, axis = [factors[m] for m in self.modes], self.modes.index(mode)
-        return beta_divergence.gradient_parts(
-            self._x, stored, axis, loss, self.precision, self._observed
-        )
+        (x, observed), stored = self._for_quotients, [factors[m] for m in self.modes]
+        axis = self.modes.index(mode)
+        return folded.gradient_parts(x, stored, axis, loss, self.precision, observed)
 
     def divergence(self, factors: Sequence[Tensor], loss: Divergence) -> Tensor:
-        stored = [factors[mode] for mode in self.modes]
-        return beta_divergence.divergence(self._x, stored, loss, self._observed)
+        x, observed = self._for_quotients
+        return folded.divergence(x, [factors[mode] for mode in self.modes], loss, observed)
+
+    def divergence_workspace(self, columns: int) -> int:
+        return folded.workspace(self._x.shape, columns) * self.dtype.itemsize
+
+    def slice_divergences(self, factors: Sequence[Tensor], mode: int, loss: Divergence) -> Tensor:
+        stored, axis = [factors[m] for m in self.modes], self.modes.index(mode)
+        return folded.slice_divergences(self._x, stored, axis, loss, self._observed)

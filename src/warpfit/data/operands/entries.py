@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from warpfit.ops.multilinear import Matrices, mode_product, unfold
-from warpfit.ops.sparse_mttkrp import sparse_mttkrp
-from warpfit.ops.spmm.matrix import SparseMatrix
+from warpfit.ops.sparse_mttkrp import model_sums, sparse_mttkrp
+from warpfit.ops.spmm.matrix import SparseMatrix, Term
 
 _SLAB_ELEMENTS = 1 << 22
 GRAM_COLUMNS = 8  # at a time, since each takes a number for every fibre
@@ -103,6 +103,11 @@ class Entries:
         return sparse_mttkrp(
             indices[mode], places, values, matrices, self.shape[mode], rows_rise=True
         )
+
+    def model_sums(self, factors: Sequence[Tensor], mode: int, term: Term, scale: float) -> Tensor:
+        """As the op of that name, in the type of the factors."""
+        indices, values = self.by(mode)
+        return model_sums(indices, values.to(factors[0].dtype), factors, mode, term, scale)
 
     def slice_squares(self, mode: int) -> Tensor:
         indices, values = self.by(mode)

@@ -1,4 +1,4 @@
-"""A dense tensor with missing cells. It is never copied whole, except to be filled."""
+"""A dense tensor with missing cells. It is copied whole only to be filled, or to take NaN."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -105,6 +105,17 @@ class MaskedOperand(Incomplete, DenseOperand):
 
     def chain_workspace(self, ranks: Sequence[int | None]) -> int:
         return super().chain_workspace(ranks) + self._x.nbytes + 3 * self._slab_bytes
+
+    @cached_property
+    def _for_quotients(self) -> tuple[Tensor, Observed]:
+        """Their kernel reads no mask, only NaN."""
+        if (mask := self._observed.mask) is None or self._x.is_cpu:
+            return self._x, self._observed
+        return self._x.where(mask.view(self._x.shape), math.nan), Observed(None)
+
+    def divergence_workspace(self, columns: int) -> int:
+        is_copied = self._observed.mask is not None and self.device.type != "cpu"
+        return super().divergence_workspace(columns) + self._x.nbytes * is_copied
 
     def ttm_chain(self, matrices: Matrices) -> Tensor:
         chain = super().ttm_chain(matrices)

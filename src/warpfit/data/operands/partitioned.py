@@ -152,6 +152,11 @@ class PartitionedOperand(Incomplete, FullOperand):
     def divergence(self, factors: Sequence[Tensor], loss: Divergence) -> Tensor:
         return self._over_parts(lambda part: part.operand.divergence(part.factors(factors), loss))
 
+    def slice_divergences(self, factors: Sequence[Tensor], mode: int, loss: Divergence) -> Tensor:
+        return self._for_mode(
+            lambda part: part.operand.slice_divergences(part.factors(factors), mode, loss), mode
+        )
+
     def slice_squares(self, mode: int) -> Tensor:
         return self._for_mode(lambda part: part.missing.slice_squares(mode), mode)
 
@@ -209,6 +214,10 @@ class SlabbedOperand(PartitionedOperand):
             self.slab_workspace(columns, schedule)
             + 2 * columns * max(self.shape) * self.dtype.itemsize
         )
+
+    def divergence_workspace(self, columns: int) -> int:
+        own = max(part.divergence_workspace(columns) for part in self._samples)
+        return own + 6 * columns * max(self.shape) * self.dtype.itemsize
 
     def chain_workspace(self, ranks: Sequence[int | None]) -> int:
         return max(part.chain_workspace(ranks) for part in self._samples)

@@ -105,7 +105,10 @@ class CPOperand(MttkrpOperand, SvdOperand, Protocol):
 
 
 class NmfOperand(CPOperand, Protocol):
-    """A matrix. Its factors are `(models, rank, size)`, contiguous, and of any length."""
+    """Its factors are `(models, rank, size)`, contiguous, and of any length.
+
+    Sparse data of more than two modes takes only a β of 1.
+    """
 
     def gradient_parts(
         self, factors: Sequence[Tensor], mode: int, loss: Divergence
@@ -116,7 +119,17 @@ class NmfOperand(CPOperand, Protocol):
         """Each model's, in float64."""
 
 
-class FullOperand(NmfOperand, TtmOperand, Protocol):
+class CountOperand(NmfOperand, Protocol):
+    """For CP under the Poisson loss, which is the divergence with a β of 1."""
+
+    def divergence_workspace(self, columns: int) -> int:
+        """The bytes that `gradient_parts` and `divergence` need."""
+
+    def slice_divergences(self, factors: Sequence[Tensor], mode: int, loss: Divergence) -> Tensor:
+        """`(models, size)`, in float64."""
+
+
+class FullOperand(CountOperand, TtmOperand, Protocol):
     """What every kind of storage offers."""
 
     def slice_sums(self, scales: Tensor, factors: Matrices, mode: int) -> Tensor:

@@ -98,6 +98,10 @@ class ShardedOperand(PartitionedOperand):
             )
             own[mode] = self._part.matrices(matrices)[mode]
 
+    def divergence_workspace(self, columns: int) -> int:
+        sums = 6 * columns * max(self.shape) * self.dtype.itemsize
+        return self._part.operand.divergence_workspace(columns) + sums
+
     def chain_workspace(self, ranks: Sequence[int | None]) -> int:
         return self._part.operand.chain_workspace(ranks)
 

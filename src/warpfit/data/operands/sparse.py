@@ -159,12 +159,32 @@ class SparseOperand(FullOperand):
         sums[2] = math.prod(self.shape) / self.shape[mode]
         return sums[:3]
 
+    @property
+    def copy_bytes(self) -> int:
+        return self.budget.held
+
     def taken(self, mode: int, slices: Tensor, size: int) -> "SparseOperand":
         """As `DenseOperand.taken`."""
         return type(self)(self.entries.taken(mode, slices, size))
 
-    # Only the squared error and Kullback-Leibler sum over absent cells in closed form. Other
-    # losses, and missing cells, take a few dense rows at a time.
+    # Kullback-Leibler sums over absent cells in closed form, and so does the squared error if none
+    # is missing. Other losses take a few dense rows at a time.
+
+    def _observed_sums(self, factors: Sequence[Tensor], mode: int) -> Tensor:
+        """The MTTKRP of the mask, with a size of 1 if no cell is missing."""
+        if self.missing:
+            return next(self.missing.mask_mttkrps(factors, [mode])).clamp_(min=0)
+        sums = (factor.sum(2, keepdim=True) for m, factor in enumerate(factors) if m != mode)
+        return reduce(Tensor.mul, sums)
+
+    def slice_divergences(self, factors: Sequence[Tensor], mode: int, loss: Divergence) -> Tensor:
+        wide = [factor.double() for factor in factors]
+        sizes = (self._observed_sums(wide, mode) * wide[mode]).sum(1)
+        return (sizes + self.entries.model_sums(wide, mode, "loss", loss.scale)[:, 0]).clamp_(min=0)
+
+    def divergence_workspace(self, columns: int) -> int:
+        wide = 8 * self.mttkrp_workspace(2 * columns, []) // self.dtype.itemsize
+        return wide + 16 * self.entries.count
 
     def _mark_missing(self, first: int, rows: Tensor) -> None:
         """Put NaN in the missing cells of these dense rows."""
@@ -181,10 +201,14 @@ class SparseOperand(FullOperand):
     def gradient_parts(
         self, factors: Sequence[Tensor], mode: int, loss: Divergence
     ) -> tuple[Tensor, Tensor]:
-        observed, other = Observed(None) if self.missing else None, factors[1 - mode]
-        if loss.beta == 1 and not observed:
-            above = spmm(self.entries.matrix(mode), factors[mode], other, "quotient", loss.scale)
-            return above[None], other[None].sum(3, keepdim=True)
+        if loss.beta == 1:
+            if len(self.shape) > 2:
+                above = self.entries.model_sums(factors, mode, "quotient", loss.scale)
+            else:
+                pair = factors[mode], factors[1 - mode]
+                above = spmm(self.entries.matrix(mode), *pair, "quotient", loss.scale)
+            return above[None], self._observed_sums(factors, mode).to(self.dtype)[None]
+        observed = Observed(None) if self.missing else None
 
         def sums_of(rows: Tensor, pair: list[Tensor]) -> Tensor:
             parts = beta_divergence.gradient_parts(rows, pair, mode, loss, "highest", observed)
@@ -195,6 +219,8 @@ class SparseOperand(FullOperand):
         return both[:1], both[1:]
 
     def divergence(self, factors: Sequence[Tensor], loss: Divergence) -> Tensor:
+        if loss.beta == 1 and (self.missing or len(self.shape) > 2):
+            return self.slice_divergences(factors, 0, loss).sum(1)
         observed, (left, right) = Observed(None) if self.missing else None, factors
         if observed or loss.beta not in (1, 2):
             parts = (

@@ -112,7 +112,8 @@ class Checkpoint:
 
     def _require_same(self, details: dict[str, Any], names: Collection[str]) -> None:
         for name, value in self._settings.items():
-            if name in names and (saved := details["settings"].get(name)) != value:
+            # A setting that an earlier release did not have is None by default.
+            if name in names and (saved := details["settings"].get(name, "None")) != value:
                 raise self._refusal(f"has other settings: its {name} is {saved}, not {value}")
 
     def adopt(self, placement: Placement, requested_dtype: Any) -> Placement:

@@ -12,6 +12,7 @@ from warpfit.data.storage.files import refuse_read_only
 _MODULES = {
     "CPModel": "decompositions",
     "TuckerModel": "decompositions",
+    "Parafac2Model": "decompositions",
     "TableModel": "table_model",
     "Consensus": "consensus",
     "GenePrograms": "programs",
@@ -34,9 +35,10 @@ def save(model: Any, path: str | PathLike[str]) -> None:
 
     Parameters
     ----------
-    model : CPModel, TuckerModel, Consensus, GenePrograms or estimator
-        The result of `cp`, `tucker`, `consensus_nmf` or `gene_programs`, any fitted warpfit
-        estimator, or a model from `warpfit train`. Of a `RankChoice`, save one of its `models`.
+    model : CPModel, TuckerModel, Parafac2Model, Consensus, GenePrograms or estimator
+        The result of `cp`, `tucker`, `parafac2`, `consensus_nmf` or `gene_programs`, any fitted
+        warpfit estimator, or a model from `warpfit train`. Of a `RankChoice`, save one of its
+        `models`.
     path : str or path
         The file to write, usually ending in ".safetensors". Its folder must exist. A file that
         is there already is replaced, unless it is read-only.
@@ -90,7 +92,7 @@ def load(path: str | PathLike[str]) -> Any:
 
     Returns
     -------
-    model : CPModel, TuckerModel, Consensus, GenePrograms or estimator
+    model : CPModel, TuckerModel, Parafac2Model, Consensus, GenePrograms or estimator
         The kind that was saved, with NumPy arrays. A model from `warpfit train` has
         `predict(table)` for a DataFrame, and the fitted estimator as `estimator`.
 

@@ -29,7 +29,7 @@ def _refuse_repeats(table: Table, columns: list[int], cells: np.ndarray) -> None
     )
 
 
-def _typed(texts: list[str]) -> np.ndarray:
+def typed(texts: list[str]) -> np.ndarray:
     """Numbers if all are plainly so. Codes like 007, and 1,234, stay as they were typed."""
     given = [text for text in texts if not is_missing(text)]
     if not given or any(
@@ -74,7 +74,7 @@ def _coords(
             if len({*np.delete(texts, mixed)}) < 2 or len(mixed) > max(shape[mode] // 20, 1):
                 continue
             if not len(mixed):
-                found[mode][name] = _typed(texts)
+                found[mode][name] = typed(texts)
                 break
             if shape[mode] >= _ENOUGH_LABELS:
                 row, key = others[0], table.header[columns[mode]]

@@ -81,7 +81,7 @@ def _refuse_pairs(table: Table) -> None:
         )
 
 
-def _has_only_text(table: Table, place: int) -> bool:
+def has_only_text(table: Table, place: int) -> bool:
     cells = [cell for cell in table.labels(place)[1] if not is_missing(cell)]
     return bool(cells) and all(
         has_words([cell]) and not cell.lstrip("<>+-−$€£( ")[:1].isdigit() for cell in cells
@@ -95,7 +95,7 @@ def _label_and_value_columns(table: Table) -> tuple[int, list[int]]:
         place
         for place, cell in enumerate(table.row(0))
         if place and not table.is_numeric(place) and as_number(cell) is None
-        if _has_only_text(table, place)
+        if has_only_text(table, place)
     ]
     own, skipped = 0, [*texts]
     if texts and _are_numbers(first) and len(table.labels(texts[0])[1]) == len(table):

@@ -60,7 +60,7 @@ def by_rows(
     row_grams: Tensor | None,
     nonnegative: bool,
 ) -> None:
-    """The update by `row_step`, for missing cells or a bound.
+    """The update by `row_step`, for missing cells, a bound or `penalties`.
 
     Contiguous `row_grams (models, 1 or size, rank, rank)` replace the product of the other modes'
     Gram matrices.

@@ -4,21 +4,30 @@
 #include "../include/common.cuh"
 #include "../row_step/row_step.cuh"
 
+static_assert(SPAN <= 2, "a lane has a ridge for its first component, and for its last");
+
 // With no `row_grams`, the normal matrix is the product of the other modes' `grams`.
 extern "C" __global__ void __launch_bounds__(THREADS)
 by_rows(const REAL* __restrict__ product, const REAL* __restrict__ factor,
         const double* __restrict__ weights, const double* __restrict__ grams,
-        const double* __restrict__ row_grams, const double* __restrict__ controls,
-        double* __restrict__ scaled, double* __restrict__ gains, Index models, Index size,
-        Index rank, Index gram_count, Index modes, Index mode, Index bounded, double ridge) {
+        const double* __restrict__ row_grams, const double* __restrict__ penalties,
+        const double* __restrict__ controls, double* __restrict__ scaled,
+        double* __restrict__ gains, Index models, Index size, Index rank, Index gram_count,
+        Index modes, Index mode, Index bounded, double ridge) {
   const Place place = place_among(models, size);
   const Index model = place.model;
   const double* const own = normal_of(row_grams, gram_count, rank, place);
+  Vector ridges;
+  OWNED(a, r) {
+    ridges[a] = ridge;
+    for (int other = 0; other < (penalties && r < rank ? modes : 0); ++other)
+      if (other != mode) ridges[a] += penalties[(other * models + model) * rank + r];
+  }
   Row row(rank, [&](int s, int r) {
     double entry = row_grams ? own[s * rank + r] : 1;
     for (int other = 0; other < (row_grams ? 0 : modes); ++other)
       if (other != mode) entry *= grams[((other * models + model) * rank + s) * rank + r];
-    return entry + (s == r ? ridge : 0);
+    return entry + (s != r ? 0 : r < LANES ? ridges[0] : ridges[SPAN - 1]);
   });
   auto cell = [&](int r) { return (model * rank + r) * size + place.row; };
   Vector direction;

@@ -82,11 +82,12 @@ def by_rows(
     source, real = Path(__file__).with_name("by_rows.cu"), rtc.C_TYPES[factor.dtype]
     macros = {"REAL": real, "PASSES": rows.PASSES, "TRACE": TRACE, **teams.macros}
     normals, gram_count = (0, 1) if row_grams is None else (row_grams, row_grams.shape[1])
+    penalties = 0 if models.penalties is None else models.penalties
     rtc.module(source, plan.spec, **macros).launch(
         "by_rows",
         (teams.blocks(count * size),),
         (teams.threads,),
-        *(product, factor, weights, grams, normals, models.controls, scaled, row_gains),
+        *(product, factor, weights, grams, normals, penalties, models.controls, scaled, row_gains),
         *(count, size, rank, gram_count, len(grams), mode, int(nonnegative), models.ridge),
         shared=teams.shared_memory(rank),
     )

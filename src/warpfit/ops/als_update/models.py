@@ -17,3 +17,6 @@ class Models:
     grams: Tensor  # (modes, models, rank, rank)
     controls: Tensor  # (models, 2): the relaxation, between 0 and 2, and the damping
     ridge: float
+    # (modes, models, rank), if a mode has one: the penalty on each row of its factor. Times the
+    # squared weight it is part of the loss, so to the other modes it is a ridge.
+    penalties: Tensor | None = None

@@ -39,6 +39,29 @@ def _update(library: Any, mode: int, ridge: float, *arrays: Any) -> None:
     grams[mode] = gram * shrink[..., None] * shrink[:, None]
 
 
+def normal_matrices(models: Models, mode: int, row_grams: Tensor | None) -> Tensor:
+    """With their ridges. It overwrites `row_grams`, and the mode's Gram matrices."""
+    models.grams[mode] = 1
+    normal = models.grams.prod(0)[:, None] if row_grams is None else row_grams
+    if models.ridge:
+        normal.diagonal(0, 2, 3).add_(models.ridge)
+    if (penalties := models.penalties) is not None:
+        normal.diagonal(0, 2, 3).add_((penalties.sum(0) - penalties[mode])[:, None])
+    return normal
+
+
+def take_rows(models: Models, mode: int, rows: Tensor) -> None:
+    """Make float64 `rows (models, size, rank)` the mode's factor times the weights."""
+    factor, weights = models.factors[mode], models.weights
+    torch.linalg.vector_norm(rows, dim=1, out=weights)
+    alive = weights > VANISHED**0.5
+    # A component at zero keeps its direction, so that the next mode's update can bring it back.
+    unit = (rows.mT / weights[..., None]).where(alive[..., None], factor)
+    weights *= alive
+    factor.copy_(unit)
+    torch.matmul(unit, unit.mT, out=models.grams[mode])
+
+
 def by_rows(
     models: Models,
     mode: int,
@@ -47,23 +70,12 @@ def by_rows(
     row_grams: Tensor | None,
     nonnegative: bool,
 ) -> None:
-    factor, weights, grams = models.factors[mode], models.weights, models.grams
-    grams[mode] = 1
-    normal = grams.prod(0)[:, None] if row_grams is None else row_grams
-    if models.ridge:
-        normal.diagonal(0, 2, 3).add_(models.ridge)
     rows, gain[:] = row_step(
-        normal,
+        normal_matrices(models, mode, row_grams),
         product.mT.double(),
-        factor.mT * weights[:, None],
+        models.factors[mode].mT * models.weights[:, None],
         nonnegative=nonnegative,
         relaxation=models.controls[:, :1, None],
         damping=models.controls[:, 1:, None],
     )
-    torch.linalg.vector_norm(rows, dim=1, out=weights)
-    alive = weights > VANISHED**0.5
-    # A component at zero keeps its direction, so that the next mode's update can bring it back.
-    unit = (rows.mT / weights[..., None]).where(alive[..., None], factor)
-    weights *= alive
-    factor.copy_(unit)
-    torch.matmul(unit, unit.mT, out=grams[mode])
+    take_rows(models, mode, rows)

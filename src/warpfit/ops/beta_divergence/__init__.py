@@ -1,4 +1,4 @@
-"""NMF's products and loss under a beta-divergence, with no whole copy of the model.
+"""A matrix model's products and loss under a beta-divergence, with no whole copy of the model.
 
 `x` is a contiguous matrix, and the contiguous `factors (models, rank, size)` follow its axes.
 """

@@ -8,9 +8,9 @@ from warpfit.ops.divergence import Divergence
 from warpfit.ops.observed import Observed
 
 
-def _patches(x: Tensor, models: int) -> Iterator[tuple[slice, ...]]:
+def _patches(x: Tensor, models: int, on_gpu: int = 4096) -> Iterator[tuple[slice, ...]]:
     """Of (models, rows, columns), as near to square as they can be."""
-    side = 512 if x.is_cpu else 4096  # on a CPU, a patch stays cached
+    side = 512 if x.is_cpu else on_gpu  # on a CPU, a patch stays cached
     cells = side * side
     width = min(max(cells // len(x), side), x.shape[1])
     height = min(cells // width, len(x))
@@ -45,15 +45,21 @@ def gradient_parts(
     return out[:1], out[1:] if len(out) == 2 else factors[1 - axis][None].sum(3, keepdim=True)
 
 
-def divergence(
-    x: Tensor, factors: Sequence[Tensor], loss: Divergence, observed: Observed | None
+def slice_divergences(
+    x: Tensor, factors: Sequence[Tensor], axis: int, loss: Divergence, observed: Observed | None
 ) -> Tensor:
-    totals = x.new_zeros(len(factors[0]), dtype=torch.float64)
-    for some, i, j in _patches(x, len(totals)):
+    totals = x.new_zeros(len(factors[0]), x.shape[axis], dtype=torch.float64)
+    for some, i, j in _patches(x, len(totals), on_gpu=2048):
         terms = loss.terms(
             x[i, j], factors[0][some, :, i].double().mT @ factors[1][some, :, j].double()
         )
         if observed is not None:
             terms = terms.where(observed.where(x, (i, j)), 0)
-        totals[some] += terms.sum((1, 2))
+        totals[some, (i, j)[axis]] += terms.sum(2 - axis)
     return totals
+
+
+def divergence(
+    x: Tensor, factors: Sequence[Tensor], loss: Divergence, observed: Observed | None
+) -> Tensor:
+    return slice_divergences(x, factors, int(x.shape[1] < len(x)), loss, observed).sum(1)

@@ -35,6 +35,17 @@ __device__ GradientParts gradient_parts(REAL x, REAL model) {
   return {x * inverse * denominator, denominator};
 }
 
+// What stands for an entry of sparse data: itself, its quotient by the model, or its own part of
+// the Kullback-Leibler loss.
+enum Term { plain, quotient, loss };
+
+template <Term KIND>
+__device__ REAL entry_term(REAL x, REAL model) {
+  const REAL ratio = gradient_parts(x, model).numerator;
+  if constexpr (KIND == quotient) return ratio;
+  return ratio > 0 ? x * (log(ratio) - 1) : 0;
+}
+
 __device__ __noinline__ REAL power(REAL base, REAL exponent) { return pow(base, exponent); }
 
 __device__ float quick_log(float value) { return __logf(fmaxf(value, 1e-37f)); }

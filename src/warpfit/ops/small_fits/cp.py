@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from warpfit.ops.als_update.models import VANISHED
+from warpfit.ops.column_step.cpu import penalty_of, step_columns
 from warpfit.ops.row_grams.config import FLOAT64_ROUNDING
 from warpfit.ops.row_grams.cpu import slice_grams
 from warpfit.ops.row_step.config import PASSES
@@ -62,7 +63,7 @@ def _contract(partial: Any, before: Any, after: Any) -> Any:
 
 
 @_inner
-def _shared_normal(grams: Any, modes: Any, out: Any) -> None:
+def shared_normal(grams: Any, modes: Any, out: Any) -> None:
     for r in range(len(out)):
         for s in range(len(out)):
             out[r, s] = 1
@@ -76,8 +77,8 @@ def _marked_normals(marks: Any, mode: int, factors: Any, starts: Any, grams: Any
     first_word, first_slice, slices, fibres, width, count = extents[mode]
     rank, modes = len(factors), others[mode]
     products, normals = np.empty((2, rank, rank)), np.empty((slices, rank, rank))
-    _shared_normal(grams, modes[:count], products[0])
-    _shared_normal(grams, modes[count:], products[1])
+    shared_normal(grams, modes[:count], products[0])
+    shared_normal(grams, modes[count:], products[1])
     slice_grams(
         words[first_word : first_word + slices * fibres * width].reshape(slices, fibres, width),
         of_missing[first_slice:],
@@ -112,7 +113,7 @@ def _sum_entries(sparse: Any, mode: int, factors: Any, starts: Any, normals: Any
 
 
 @_inner
-def _scaled(factor: Any, weights: Any) -> Any:
+def scaled(factor: Any, weights: Any) -> Any:
     rows = np.empty(factor.shape)
     for r in range(len(rows)):
         for i in range(rows.shape[1]):
@@ -121,7 +122,7 @@ def _scaled(factor: Any, weights: Any) -> Any:
 
 
 @_inner
-def _normalise(rows: Any, factor: Any, weights: Any) -> None:
+def normalise(rows: Any, factor: Any, weights: Any) -> None:
     """A component at zero keeps its direction, so that the next update can bring it back."""
     for r in range(len(rows)):
         square = 0.0
@@ -133,7 +134,7 @@ def _normalise(rows: Any, factor: Any, weights: Any) -> None:
 
 
 @_inner
-def _take_gram(factors: Any, starts: Any, mode: int, grams: Any) -> None:
+def take_gram(factors: Any, starts: Any, mode: int, grams: Any) -> None:
     for r in range(len(factors)):
         for s in range(r + 1):
             total = 0.0
@@ -142,11 +143,23 @@ def _take_gram(factors: Any, starts: Any, mode: int, grams: Any) -> None:
             grams[mode, r, s] = grams[mode, s, r] = total
 
 
+@_inner
+def _penalty(rules: Any, factors: Any, starts: Any, r: int, without: int) -> float:
+    """Of a component of weight 1, from all modes but one."""
+    (kinds, strengths), total = rules, 0.0
+    for mode in range(len(kinds)):
+        if mode != without and strengths[mode]:
+            column = factors[r, starts[mode] : starts[mode + 1]]
+            total += penalty_of(column, kinds[mode], strengths[mode])
+    return total
+
+
 @compiled(*FAST_MATH)
 def sweeps(
     dense: Any,
     sparse: Any,
     marks: Any,
+    rules: Any,
     plan: Any,
     model: Any,
     controls: Any,
@@ -162,13 +175,13 @@ def sweeps(
     rank, partial = len(factors), factors
     shared, grams = np.empty((1, rank, rank)), np.empty((len(order), rank, rank))
     for mode in order:
-        _take_gram(factors, starts, mode, grams)
+        take_gram(factors, starts, mode, grams)
     for sweep in range(len(controls)):
         for turn in range(len(bounded)):
             mode, normals = order[turn], shared
             factor = factors[:, starts[mode] : starts[mode + 1]]
             if marks is None:
-                _shared_normal(grams, others[mode], shared[0])
+                shared_normal(grams, others[mode], shared[0])
             else:
                 normals = _marked_normals(marks, mode, factors, starts, grams)
             if sparse is not None:
@@ -182,11 +195,23 @@ def sweeps(
                 after = _khatri_rao(factors, starts, order[turn + 1 : stop])
                 targets = _contract(partial, before, after)
 
-            rows = _scaled(factor, weights)
+            rows = scaled(factor, weights)
             relaxation, damping = controls[sweep, 0], controls[sweep, 1]
-            settings = (bounded[turn], ridge, relaxation, damping)
-            log[sweep, 0] += step_rows(normals, targets, rows, settings, PASSES)
-            _normalise(rows, factor, weights)
-            _take_gram(factors, starts, mode, grams)
+            settings, kind = (bounded[turn], ridge, relaxation, damping), 0
+            if rules is not None:
+                kind = rules[0][mode]
+                for r in range(rank):
+                    own = _penalty(rules, factors, starts, r, mode) + (ridge if kind else 0)
+                    for i in range(len(normals)):
+                        normals[i, r, r] += own
+                if kind:
+                    rule = (kind, rules[1][mode], bounded[turn])
+                    log[sweep, 0] += step_columns(normals, targets, rows, rule, relaxation)
+            if not kind:
+                log[sweep, 0] += step_rows(normals, targets, rows, settings, PASSES)
+            normalise(rows, factor, weights)
+            take_gram(factors, starts, mode, grams)
         for r in range(rank):
             log[sweep, 1] += ridge * weights[r] * weights[r]
+            if rules is not None:
+                log[sweep, 1] += _penalty(rules, factors, starts, r, -1) * weights[r] * weights[r]

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from warpfit.ops.dispatch import runs_loops, spec_for
 from warpfit.ops.sparse_mttkrp import config, reference
+from warpfit.ops.spmm.matrix import Term
 from warpfit.runtime.device import KERNEL_DTYPES
 
 
@@ -34,3 +35,24 @@ def sparse_mttkrp(
 
             return cpu.sparse_mttkrp(rows, indices, values, factors, size, rows_rise)
     return reference.sparse_mttkrp(rows, indices, values, factors, size)
+
+
+def model_sums(
+    indices: Tensor, values: Tensor, factors: Sequence[Tensor], mode: int, term: Term, scale: float
+) -> Tensor:
+    """The MTTKRP `(models, rank, size)` of the entries' quotients by CP models.
+
+    The entries are sorted by `mode`, and count `scale` times. For "loss" it is `(models, 1, size)`:
+    each slice's sum of the terms alone.
+    """
+    if len(values):
+        spec, width = spec_for("sparse_mttkrp", values), factors[0].shape[1] * values.itemsize
+        if spec and len(factors) <= config.MOST_FACTORS and width <= config.LONGEST_MODEL:
+            from warpfit.ops.sparse_mttkrp import gpu
+
+            return gpu.model_sums(indices, values, factors, mode, term, scale, spec)
+        if runs_loops(values.device):
+            from warpfit.ops.sparse_mttkrp import cpu
+
+            return cpu.model_sums(indices, values, factors, mode, term, scale)
+    return reference.model_sums(indices, values, factors, mode, term, scale)

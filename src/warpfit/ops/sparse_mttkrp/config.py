@@ -1,4 +1,5 @@
 MOST_FACTORS = 10  # whose addresses fit among a kernel's arguments
+LONGEST_MODEL = 512  # bytes of one model's components: a vector for each lane of a warp
 THREADS = 256
 CHUNK = 128  # entries that a group of lanes adds in turn
 _COPIES_BYTES = 16 << 20  # they should stay in the cache

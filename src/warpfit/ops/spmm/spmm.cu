@@ -9,8 +9,6 @@
 #include "../include/common.cuh"
 #include "../include/divergence.cuh"
 
-enum Term { plain, quotient, loss };
-
 constexpr int WARPS = THREADS / WARP, GROUPS = WARP / LANES;
 constexpr int WIDTH = 16 / sizeof(REAL);
 constexpr int BATCH = SPAN > 1 ? 1 : LANES < 4 ? LANES : 4;  // entries in flight for a group
@@ -26,10 +24,7 @@ __device__ REAL term(REAL x, const Row& own, const Row& other) {
   if constexpr (TERM == plain) return x;
   REAL model = 0;
   UNROLLED(s, SPAN) UNROLLED(j, WIDTH) model += own[s].at[j] * other[s].at[j];
-  model = warp_sum(model, LANES);
-  const REAL ratio = gradient_parts(x, model).numerator;
-  if constexpr (TERM == quotient) return ratio;
-  return ratio > 0 ? x * (log(ratio) - 1) : 0;
+  return entry_term<TERM>(x, warp_sum(model, LANES));
 }
 
 // Grid (runs of `turns` rows for each warp, panels, models). `starts` is (panels + 1, rows), the

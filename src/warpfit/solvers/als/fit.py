@@ -7,11 +7,13 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from torch.nn.functional import normalize
 
 from warpfit.data.inputs.work import sweep_work
 from warpfit.data.operands.protocols import CPOperand
 from warpfit.runtime.cuda.graph import Graphs
 from warpfit.solvers.als import compiled
+from warpfit.solvers.als.easing import eased, falling_from_peaks
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start
 from warpfit.solvers.als.state import State
@@ -19,6 +21,7 @@ from warpfit.solvers.als.sweeps import OperandSweeper, Sweeper, bytes_needed, ru
 from warpfit.solvers.driver import Method, Step
 
 _REMEDY = "Lower the rank, or use dtype='float32'"
+_EASING_SWEEPS, _EASING_RELAXATION = 30, 1.5
 _FEW, _LIGHT = 32, 2e8  # models, and their multiplications in a sweep
 
 
@@ -47,7 +50,7 @@ class Als(Method[State]):
 
     def start(self, numbers: range) -> None:
         starts = [*islice(self._starts, len(numbers))]
-        self._set_wave(State.begin(self._operand, starts, self._settings.ridge))
+        self._set_wave(State.begin(self._operand, starts, self._settings))
 
     def take_up(self, rough: State) -> None:
         """Go on with one model of a rough copy of the operand."""
@@ -66,11 +69,36 @@ class Als(Method[State]):
 
     def stepper(self, graphs: Graphs) -> Step:
         self._operands, settings = self._assignment()
-        if compiled.applies(self._operands, self._wave.weights.shape[1], settings):
-            return partial(
-                self._step, compiled.CompiledSweeper(self._operands, self._wave, settings)
+        if self.n_iter == 0 and settings.unimodal:
+            self._ease(settings)
+        return partial(self._step, self._sweeper(settings, graphs))
+
+    def _ease(self, settings: Settings) -> None:
+        """A peak stays near where it begins. So starts with no weights first sweep without one."""
+        wave, stage = self._wave, eased(self._operand, settings)
+        is_given, weights = wave.weights.any(1)[:, None, None], wave.weights.clone()
+        given = [factor.clone() for factor in wave.factors]
+        for mode in {*stage.nonnegative} & {*stage.modes}:
+            wave.factors[mode].abs_()
+        controls = np.full(
+            (_EASING_SWEEPS, len(weights), 2), (_EASING_RELAXATION, self._operand.noise**0.5)
+        )
+        controls[: run_length(stage.modes), :, 0] = 1
+        with Graphs() as graphs:
+            self._sweeper(stage, graphs).run(controls)
+        for mode, factor in enumerate(wave.factors):
+            rows = (
+                normalize(falling_from_peaks(factor), dim=2)
+                if mode in settings.unimodal
+                else factor
             )
-        return partial(self._step, OperandSweeper(self._operands, self._wave, settings, graphs))
+            factor.copy_(given[mode].where(is_given, rows))
+        wave.weights[:], wave.grams = weights, None
+
+    def _sweeper(self, settings: Settings, graphs: Graphs) -> Sweeper:
+        if compiled.applies(self._operands, self._wave.weights.shape[1], settings):
+            return compiled.sweeper_for(self._operands, self._wave, settings)
+        return OperandSweeper(self._operands, self._wave, settings, graphs)
 
     def _step(self, sweeper: Sweeper, sweeps: int) -> None:
         traces, first, rank = self._wave.traces, self._operands[0], self._wave.weights.shape[1]
@@ -93,7 +121,7 @@ class Als(Method[State]):
         unsure = [
             m for m, t in running.items() if matters and t.is_uncertain(sweeps, operands[m].noise)
         ]
-        measured = self._wave.measure(operands, unsure, settings.ridge)
+        measured = self._wave.measure(operands, unsure, settings)
         for model, trace in running.items():
             trace.check(sweeps, settings.tol, operands[model].noise, measured.get(model))
             trace.adapt(operands[model].noise)
@@ -101,7 +129,7 @@ class Als(Method[State]):
     def finish(self, models: list[int]) -> Iterator[State]:
         wave = self._wave
         stale = [model for model in models if wave.traces[model].measured_after < self.n_iter]
-        for model, loss in wave.measure(self._operands, stale, self._settings.ridge).items():
+        for model, loss in wave.measure(self._operands, stale, self._settings).items():
             wave.traces[model].anchor(loss)
         return (self._joined(wave.select([model])) for model in models)
 

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from warpfit.data.operands.protocols import CPOperand
+from warpfit.data.operands.protocols import CPOperand, Operand
+from warpfit.solvers.als.easing import eased
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start, admissible, random_start
 from warpfit.solvers.als.state import State
 from warpfit.solvers.als.sweeps import bytes_needed
-from warpfit.solvers.als.warm_up import bounded_if_possible, under_ridge
+from warpfit.solvers.als.warm_up import under_ridge
 
 _NOISE_RIDGE = 4
 _SUSPECT = 1.1  # a growth. A least-squares model is no larger than the data that it fits
@@ -21,13 +22,13 @@ _FALL = 3  # of the ridge from one stage to the next
 _MOST_STAGES = 20
 
 
-def relative_weights(operand: CPOperand, state: State) -> Tensor:
+def relative_weights(operand: Operand, state: State) -> Tensor:
     """Each component's root mean square over all cells, over that of the observed data."""
     observed = operand.missing.observed_share if operand.missing else 1
     return state.weights[0].cpu() * math.sqrt(observed / (operand.squared_norm or 1))
 
 
-def growth(operand: CPOperand, state: State) -> float:
+def growth(operand: Operand, state: State) -> float:
     """The root mean square of one model over all cells, over that of the observed data."""
     shares = relative_weights(operand, state)
     return abs(float(shares @ state.cosines() @ shares)) ** 0.5
@@ -68,10 +69,10 @@ def ridge_start(operand: CPOperand, best: State, settings: Settings) -> tuple[St
     if operand.missing is None or not has_run_away(operand, best, settings):
         return None
     rank, rng = best.weights.shape[1], np.random.default_rng(0)
-    stage, ridge = bounded_if_possible(operand, settings), operand.missing.observed_share
+    stage, ridge = eased(operand, settings), operand.missing.observed_share
     count = operand.budget.most_at_once(_STARTS, lambda n: bytes_needed(operand, rank, n, stage))
     drawn = (random_start(operand.shape, rank, rng) for _ in range(count))
-    starts = [admissible(operand, start, stage.modes, stage.nonnegative) for start in drawn]
+    starts = [admissible(operand, start, stage) for start in drawn]
     for _ in range(_MOST_STAGES):
         ends = under_ridge(operand, starts, stage, ridge)
         leader = min(ends, key=lambda state: state.loss)
@@ -79,4 +80,5 @@ def ridge_start(operand: CPOperand, best: State, settings: Settings) -> tuple[St
         if 1.5 * wanted > ridge:
             break
         starts, ridge = [state.as_start() for state in ends], max(ridge / _FALL, wanted)
-    return leader.as_start(), ridge
+    start = leader.as_start()
+    return admissible(operand, start, settings) if settings.is_constrained else start, ridge

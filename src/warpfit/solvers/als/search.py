@@ -24,13 +24,13 @@ from warpfit.solvers.mixed_precision import FINISHING_STEPS, LEAST_ERROR, checki
 _EXACT = 1e-12  # a relative error that no other start could much improve on
 
 
-def _bytes_to_start(operand: CPOperand, rank: int, init: Start | str, settings: Settings) -> int:
+def bytes_to_start(operand: CPOperand, rank: int, init: Start | str, settings: Settings) -> int:
     solved = settings.modes[1:] if init == "svd" else []
     return max((subspace.bytes_needed(operand, mode, rank) for mode in solved), default=0)
 
 
 def least_workspace(operand: CPOperand, rank: int, init: Start | str, settings: Settings) -> int:
-    to_start = _bytes_to_start(operand, rank, init, settings)
+    to_start = bytes_to_start(operand, rank, init, settings)
     return max(bytes_needed(operand, rank, 1, settings), to_start)
 
 
@@ -39,7 +39,7 @@ def _starts(
 ) -> Iterator[Start]:
     """The start that `init` asks for, then random ones without end. They share its fixed modes."""
     modes = settings.modes
-    admit = partial(admissible, operand, free=modes, nonnegative=settings.nonnegative)
+    admit = partial(admissible, operand, settings=settings)
     if isinstance(init, Start):
         first = admit(given_start(operand, init, rng))
     elif init == "svd":
@@ -89,7 +89,7 @@ def search(
     def fitted(swept: CPOperand, stage: Settings, starts: Iterator[Start]) -> list[State]:
         method = Als(swept, stage, starts, n_init)
         method.plan(rank)
-        swept.budget.require(_bytes_to_start(swept, rank, init, settings), "Use init='random'")
+        swept.budget.require(bytes_to_start(swept, rank, init, settings), "Use init='random'")
         return driver.fit(method, saved)
 
     def guarded(

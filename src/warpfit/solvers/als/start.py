@@ -1,6 +1,6 @@
 """Starting points, made on the host so that every device gets the same."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from warpfit.data.inputs.arrays import times_power_of_two
-from warpfit.data.operands.protocols import CPOperand
+from warpfit.data.operands.protocols import CPOperand, Operand
+from warpfit.solvers.als.easing import falling_from_peaks
+from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.subspace import leading_subspace, positive_parts, scramble, signs, unit_rows
 
 # Singular vectors of structured data can be exactly orthogonal to it, which ALS never leaves.
@@ -30,7 +32,7 @@ def random_start(shape: Sequence[int], rank: int, rng: np.random.Generator) -> S
     return Start(factors[0].new_zeros(rank), factors)
 
 
-def given_start(operand: CPOperand, model: Start, rng: np.random.Generator) -> Start:
+def given_start(operand: Operand, model: Start, rng: np.random.Generator) -> Start:
     """From the user's model, with rows of any length. A zero row gets a random direction."""
     weights, factors = model.weights.clone(), []
     for factor in model.factors:
@@ -41,15 +43,19 @@ def given_start(operand: CPOperand, model: Start, rng: np.random.Generator) -> S
     return Start(times_power_of_two(weights, -operand.exponent), factors)
 
 
-def admissible(
-    operand: CPOperand, start: Start, free: Sequence[int], nonnegative: Collection[int]
-) -> Start:
-    """Within the bounds, and with zero loadings for slices that have no observed cell."""
+def admissible(operand: Operand, start: Start, settings: Settings) -> Start:
+    """Within the bounds, and with zero loadings for slices that have no observed cell.
+
+    A start that breaks a constraint loses its weights.
+    """
     weights, factors = start.weights, [*start.factors]
-    for mode in free:
-        if mode in nonnegative and ((factors[mode] < 0).any() or (weights < 0).any()):
-            factors[mode], weights = positive_parts(factors[mode]), torch.zeros_like(weights)
-        if operand.missing:
+    for mode in settings.modes:
+        update, rows = settings.updates[mode], factors[mode]
+        breaks = update.nonnegative and bool((rows < 0).any())
+        breaks |= mode in settings.unimodal and not rows.equal(falling_from_peaks(rows))
+        if breaks or (update.keeps_signs and (weights < 0).any()):
+            factors[mode], weights = positive_parts(rows), torch.zeros_like(weights)
+        if operand.missing and mode not in settings.interpolated:
             factors[mode], lengths = unit_rows(factors[mode] * operand.missing.seen[mode].cpu())
             weights = weights * lengths
     return Start(weights, factors)

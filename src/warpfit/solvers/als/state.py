@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from warpfit.data.operands.protocols import CPOperand
+from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start
 from warpfit.solvers.als.trace import Trace
 from warpfit.solvers.mixed_precision import checking_type
@@ -22,13 +23,13 @@ class State:
     grams: Tensor | None = None  # as in `Models`, once there have been sweeps
 
     @classmethod
-    def begin(cls, operand: CPOperand, starts: Sequence[Start], ridge: float) -> "State":
+    def begin(cls, operand: CPOperand, starts: Sequence[Start], settings: Settings) -> "State":
         weights = torch.stack([start.weights for start in starts]).to(operand.device)
         by_mode = zip(*(start.factors for start in starts), strict=True)
         factors = [torch.stack(rows).to(operand.device, operand.dtype) for rows in by_mode]
         state = cls(weights, factors, [])
         weighted = [model for model, start in enumerate(starts) if start.weights.any()]
-        given = state.measure([operand] * len(starts), weighted, ridge)
+        given = state.measure([operand] * len(starts), weighted, settings)
         for model in range(len(starts)):
             loss = float(operand.squared_norm > 0)
             if model in given:
@@ -89,17 +90,19 @@ class State:
         self.traces[0].anchor(residual / (operand.squared_norm or 1) + self.traces[0].penalties[-1])
 
     def measure(
-        self, operands: list[CPOperand], models: list[int], ridge: float
+        self, operands: list[CPOperand], models: list[int], settings: Settings
     ) -> dict[int, float]:
         """The losses of some models, from the cells. Those of one operand share a pass over it."""
         losses = {}
+        penalties = settings.penalties(self.factors) if models else None
+        ridges = settings.ridge + (0 if penalties is None else penalties.sum(0))
         for operand, sharing in groupby(models, operands.__getitem__):
             weights = self.weights.to(checking_type(operand))
             parts = {m: (weights[m], [factor[m] for factor in self.factors]) for m in sharing}
             for model, loss in zip(
                 parts, operand.squared_residuals([*parts.values()]), strict=True
             ):
-                if ridge:
-                    loss += ridge * float(self.weights[model].square().sum())
+                if settings.ridge or penalties is not None:
+                    loss += float((ridges * self.weights.square())[model].sum())
                 losses[model] = loss / (operand.squared_norm or 1)
         return losses

@@ -61,6 +61,7 @@ class OperandSweeper(Sweeper):
             grams=state.grams,
             controls=state.weights.new_empty(count, 2),
             ridge=settings.ridge,
+            penalties=settings.penalties(state.factors),
         )
         # For each sweep of a run and each model: every update's gain, then the penalty.
         self._log = state.weights.new_zeros(self._length, len(modes) + 1, count)
@@ -71,8 +72,12 @@ class OperandSweeper(Sweeper):
             first.device,
             capture=first.capturable
             and all(update.capturable(rank, masked, first.device) for update in updates),
-            workspace=bytes_needed(first, rank, count, settings),
+            workspace=self._workspace(settings),
         )
+
+    def _workspace(self, settings: Settings) -> int:
+        count, rank = self._models.weights.shape
+        return bytes_needed(self._operands[0], rank, count, settings)
 
     def _gram(self, mode: int) -> Tensor:
         rows = self._factors[mode].double()
@@ -115,8 +120,15 @@ class OperandSweeper(Sweeper):
                 self._updates[mode](models, Equations(mode, next(products), next(row_grams)), gain)
                 if mode == self._shards.mode:
                     self._join_update(mode, gain)
-            if models.ridge:
-                torch.sum(models.ridge * models.weights.square(), 1, out=log[-1])
+            self._log_penalty(log[-1])
+
+    def _log_penalty(self, out: Tensor) -> None:
+        ridge, penalties, weights = self._models.ridge, self._models.penalties, self._models.weights
+        if penalties is not None:
+            terms = penalties + ridge / len(penalties) if ridge else penalties
+            torch.sum(terms * weights.square(), (0, 2), out=out)
+        elif ridge:
+            torch.sum(ridge * weights.square(), 1, out=out)
 
     def run(self, controls: np.ndarray) -> np.ndarray:
         sweeps, logs = len(controls), []

@@ -37,9 +37,10 @@ def _data(folds: Folds, trial: Trial) -> CPOperand:
     return folds.whole if trial.fold < 0 else folds.training[trial.fold]
 
 
-def _in_blocks(folds: Folds, rank: int) -> bool:
+def _in_blocks(folds: Folds, rank: int, settings: Settings) -> bool:
     whole = folds.whole
-    return whole.missing is None and fold_update.applies(rank, folds.classes, whole.device)
+    is_plain = whole.missing is None and not settings.is_constrained
+    return is_plain and fold_update.applies(rank, folds.classes, whole.device)
 
 
 @dataclass
@@ -64,12 +65,12 @@ def random_wave(
     """Each trial has its operand. Its start depends only on its seed, whatever is beside it."""
     first, width = operands[0], max(trial.rank for trial in trials)
     values = np.zeros((len(trials), width, sum(first.shape)))
-    for rows, trial in zip(values, trials, strict=True):
-        np.random.default_rng(trial.seed).standard_normal(out=rows[: trial.rank])
+    for own, trial in zip(values, trials, strict=True):
+        np.random.default_rng(trial.seed).standard_normal(out=own[: trial.rank])
     factors, gaps = [], [operand.missing for operand in operands if operand.missing]
     for mode, part in enumerate(torch.from_numpy(values).split(list(first.shape), 2)):
         rows = part.to(first.device, first.dtype)
-        if gaps:
+        if gaps and mode not in settings.interpolated:
             rows = rows * torch.stack([gap.seen[mode] for gap in gaps])[:, None]
         factors.append(normalize(rows.abs() if mode in settings.nonnegative else rows, dim=2))
     losses = [float(operand.squared_norm > 0) for operand in operands]
@@ -91,7 +92,9 @@ class Trials(Als):
     def start(self, numbers: range) -> None:
         vars(self).pop("_wave", None)  # its memory is needed for the next
         folds, first = self._folds, self._trials[numbers.start]
-        sample = folds.whole if _in_blocks(folds, first.rank) else _data(folds, first)
+        sample = (
+            folds.whole if _in_blocks(folds, first.rank, self._settings) else _data(folds, first)
+        )
         needed = partial(_bytes_needed, sample, first.rank, folds.classes, self._settings)
         count = folds.budget.reserve_wave(len(numbers), needed, "Lower the ranks")
         self._wave_trials = sorted(self._trials[numbers.start :][:count])
@@ -102,7 +105,7 @@ class Trials(Als):
         folds, settings, rank = self._folds, self._settings, self._wave.weights.shape[1]
         trials = [self._wave_trials[trace.number] for trace in self._wave.traces]
         operands = [_data(folds, trial) for trial in trials]
-        if compiled.applies(operands, rank, settings) or not _in_blocks(folds, rank):
+        if compiled.applies(operands, rank, settings) or not _in_blocks(folds, rank, settings):
             return operands, settings
         chosen, ranks, _ = map(list, zip(*trials, strict=True))
         blocks = folds.blocks(chosen, ranks, self._wave.factors)

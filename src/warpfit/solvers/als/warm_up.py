@@ -5,17 +5,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from warpfit.data.operands.protocols import CPOperand
+from warpfit.solvers.als.easing import eased
 from warpfit.solvers.als.fit import Als
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start, admissible
 from warpfit.solvers.als.state import State
-from warpfit.solvers.als.updates import updates_for
 from warpfit.solvers.driver import Driver
 
 _AMPLE_CELLS = 50  # observed for each loading
 _RIDGES = (1, 0.3, 0.1, 0.03, 0.01, 0.003)
 _SWEEPS = 12
-_NOISE_BELOW_ZERO = 0.05  # of the peak: data that goes no lower counts as non-negative
 _BOUNDED_SWEEPS, _BOUNDED_TOL = 30, 1e-4
 
 
@@ -31,17 +30,6 @@ def under_ridge(
     return _ends(operand, starts, replace(settings, max_iter=_SWEEPS, tol=0, ridge=ridge))
 
 
-def bounded_if_possible(operand: CPOperand, settings: Settings) -> Settings:
-    """With a bound on every mode, if the data is non-negative.
-
-    That keeps components from growing while they cancel each other, which is slow to undo.
-    """
-    (least, peak), order = operand.extremes, len(operand.shape)
-    if order > 2 and -least < _NOISE_BELOW_ZERO * peak:
-        return replace(settings, updates=updates_for(order, range(order)))
-    return settings
-
-
 def warmed_up(operand: CPOperand, start: Start, settings: Settings) -> Start:
     """After sweeps under a falling ridge if few cells are observed, and under a bound.
 
@@ -49,8 +37,8 @@ def warmed_up(operand: CPOperand, start: Start, settings: Settings) -> Start:
     """
     if (missing := operand.missing) is None:
         return start
-    stage = bounded_if_possible(operand, settings)
-    start = admissible(operand, start, stage.modes, stage.nonnegative)
+    stage = eased(operand, settings)
+    start = admissible(operand, start, stage)
     loadings = len(start.weights) * sum(operand.shape)
     if missing.observed_share * math.prod(operand.shape) <= _AMPLE_CELLS * loadings:
         for ridge in (missing.observed_share * share for share in _RIDGES):
@@ -59,4 +47,4 @@ def warmed_up(operand: CPOperand, start: Start, settings: Settings) -> Start:
     elif stage.nonnegative != settings.nonnegative:
         stage = replace(stage, max_iter=_BOUNDED_SWEEPS, tol=_BOUNDED_TOL)
         start = _ends(operand, [start], stage)[0].as_start()
-    return start
+    return admissible(operand, start, settings) if settings.is_constrained else start

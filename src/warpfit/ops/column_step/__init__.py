@@ -1,0 +1,62 @@
+"""A factor's update under a constraint, one column after another, for many CP models at once.
+
+With A the factor times the weights, g the gradient of a column a, and w the diagonal of each row's
+normal matrix, the column moves to the y that minimises
+
+    Σ (w / relaxation) (y − a)² − 2 g (y − a)  +  penalty(y)
+
+among those that the constraint allows. A relaxation from 1 to 2 lowers the loss if that set is
+convex. Unimodal columns are not, so there a step that loses is made again, with a relaxation of 1.
+
+Every penalty grows with the square of the column. So the other modes cannot dodge it by taking
+over the scale: to them it is a ridge on each component, which `Models.penalties` holds.
+"""
+
+import torch
+from torch import Tensor
+
+from warpfit.ops.als_update import config as update_config
+from warpfit.ops.als_update.models import Models
+from warpfit.ops.column_step import config
+from warpfit.ops.column_step.rule import Rule
+from warpfit.ops.dispatch import spec_on
+from warpfit.runtime.device import DeviceSpec
+
+
+def spec_for(rank: int, device: torch.device) -> DeviceSpec | None:
+    return spec_on("column_step", device) if rank <= update_config.LARGEST_RANK else None
+
+
+def workspace(count: int, size: int) -> int:
+    """Beside that of `als_update.by_rows`."""
+    return count * config.work_bytes(size)
+
+
+def _on_host(values: Tensor | None) -> Tensor | None:
+    return None if values is None else values.cpu()
+
+
+def column_step(
+    models: Models, mode: int, product: Tensor, gain: Tensor, row_grams: Tensor | None, rule: Rule
+) -> None:
+    """As `als_update.by_rows`. It also brings the mode's `penalties` up to date."""
+    count, rank, size = product.shape
+    if (spec := spec_for(rank, product.device)) is not None:
+        from warpfit.ops.column_step import gpu
+
+        plans = config.plan(rule.kind, size, spec), update_config.plan(count, rank, size, spec)
+        return gpu.column_step(models, mode, product, gain, row_grams, rule, plans)
+    from warpfit.ops.column_step import cpu
+
+    if product.is_cpu:
+        return cpu.column_step(models, mode, product, gain, row_grams, rule)
+    # PyTorch has no isotonic regression, so a GPU with no kernel for this borrows the host's loop.
+    factors, fall = [factor.cpu() for factor in models.factors], gain.cpu()
+    parts = (models.weights.cpu(), models.grams.cpu(), models.controls.cpu())
+    host = Models(factors, *parts, models.ridge, _on_host(models.penalties))
+    cpu.column_step(host, mode, product.cpu(), fall, _on_host(row_grams), rule)
+    models.factors[mode][:], models.weights[:], gain[:] = factors[mode], host.weights, fall
+    models.grams[mode] = host.grams[mode]
+    if models.penalties is not None:
+        models.penalties[mode] = rule.penalties(models.factors[mode])
+    return None

@@ -1,0 +1,1 @@
+"""CP under the Poisson loss, by multiplicative updates with momentum, for models side by side."""
