@@ -24,6 +24,7 @@ from benchmarks import (
     linalg,
     mbp,
     measure,
+    models,
     nes,
     networks,
     nmf,
@@ -38,6 +39,7 @@ SUITES = (
     cp,
     tucker,
     incomplete,
+    models,
     nmf,
     analysis,
     programs,
@@ -114,7 +116,7 @@ def main():
         parser.error(f"this machine cannot run {sorted(unknown)}; it can run {list(workloads)}")
     if not arguments.commit:
         print("git cannot tell this tree's commit, so none is recorded; give it with --commit")
-    warnings.filterwarnings("ignore", "the CP model is degenerate")
+    warnings.filterwarnings("ignore", "the .* model is degenerate")
 
     # One file a kind of machine. A run replaces its own rows and keeps the others.
     about = machine(arguments.commit)

@@ -112,15 +112,18 @@ def tucker_by_rows(shape, rank, device, long):
     )
 
 
-def sparse_mttkrp(shape, entries, rank):
-    """The mean over the modes. An index is its size times u³, for uniform u, then shuffled."""
+def skewed(shape, entries, draw=torch.randn):
+    """A sparse tensor. An index is its size times u³, for uniform u, then shuffled."""
     torch.manual_seed(0)
     draws = [(size * torch.rand(entries, device="cuda").double() ** 3).long() for size in shape]
     indices = [torch.randperm(n, device="cuda")[i] for n, i in zip(shape, draws, strict=True)]
-    values = torch.randn(entries, device="cuda")
-    x = torch.sparse_coo_tensor(
-        torch.stack(indices), values, shape, check_invariants=True
-    ).coalesce()
+    places, values = torch.stack(indices), draw(entries, device="cuda")
+    return torch.sparse_coo_tensor(places, values, shape, check_invariants=True).coalesce()
+
+
+def sparse_mttkrp(shape, entries, rank):
+    """The mean over the modes."""
+    x = skewed(shape, entries)
     indices, values, factors = x.indices(), x.values(), peers.random_factors(x, rank)
 
     # PyTorch's ways to gather rows differ in speed. It gets the best.

@@ -22,7 +22,8 @@ from warpfit.solvers.parafac2.sweeps import polar_work, sweeper_for
 _REMEDY = "Lower the rank, or use dtype='float32'"
 # Sweeps within a subspace read no data, so they go on for longer and to a finer tolerance.
 _LONGER, _FINE_TOL = 4, 1e-8
-_FAINT_RIDGE = 1e-5  # or they would gain the last digits by components that cancel each other
+# A ridge, over the fit's tol. Without it they would gain the last digits by cancelling components.
+_FAINT_RIDGE = 10
 _TURNS, _LIGHT = 4, 1e8  # starts there, if they cost less than a pass or than so many products
 
 
@@ -61,7 +62,11 @@ def _svd_start(data: Projected, spare: Tensor, settings: Settings) -> Start:
     basis = subspace.leading_subspace(data.matrix, 1, rank)
     if len(basis) < rank or 2 in settings.nonnegative:  # a subspace knows nothing of a bound
         return _start_from(torch.cat([basis, spare[len(basis) :]]), slices)
-    limits = _LONGER * settings.max_iter, _FINE_TOL, max(settings.ridge, _FAINT_RIDGE)
+    limits = (
+        _LONGER * settings.max_iter,
+        _FINE_TOL,
+        max(settings.ridge, _FAINT_RIDGE * min(settings.tol, 1e-5)),
+    )
     stage = Settings(settings.modes, *limits, settings.updates)
     is_light = _TURNS * polar_work(data) <= max(data.matrix.shape[0] * data.shape[2] * rank, _LIGHT)
     turns = [torch.eye(rank, dtype=basis.dtype, device=basis.device)]
