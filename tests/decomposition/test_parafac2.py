@@ -52,7 +52,7 @@ def test_planted_slices_are_recovered(seed, dtype, limit, path, device):
     with path():
         model = wf.parafac2(slices, 3, dtype=dtype, device=device)
     assert wf.match(model, planted).score > 0.98
-    assert model.projections[0].dtype == dtype
+    assert all(part.dtype == dtype for part in (model.weights, *model.factors, *model.projections))
     assert (model.factors[0] > 0).all()
     assert_sound(model, slices, limit)
 

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import pyttb
 import scipy.sparse
 import torch
 
@@ -35,6 +34,7 @@ def test_a_fit_is_stationary_and_reports_its_own_deviance(shape, masked, device)
 
 @pytest.mark.parametrize("seed", range(2))
 def test_low_counts_reach_pyttbs_likelihood_and_beat_least_squares(seed, device):
+    pyttb = pytest.importorskip("pyttb")
     x, planted = counts((25, 25, 25), 4, mean=0.1, seed=seed)
     given = {"n_init": 4, "random_state": 0, "device": device}
     model = wf.cp(x.astype(np.uint8), 4, loss="poisson", **given)

@@ -23,8 +23,8 @@ from warpfit.solvers.parafac2.polar import by_newton_schulz
 LIMIT = {torch.float32: 3e-6, torch.float64: 1e-10}
 
 
-def fitted_column(target, weights, rule, device):
-    """One step of one component from zero, which is the whole fit of the column."""
+def fitted_column(target, weights, rule, device, steps=1):
+    """Steps of one component from zero, and the target and weights of the last."""
 
     def placed(values):
         return torch.tensor(values, dtype=torch.float64, device=device)
@@ -33,9 +33,11 @@ def fitted_column(target, weights, rule, device):
     parts = placed([[0]]), placed(np.ones((2, 1, 1, 1))), placed([[1, 0]])
     models = Models([flat], *parts, 0.0, placed(np.zeros((2, 1, 1))))
     product, gain = placed(target * weights)[None, None], placed([0])
-    column_step(models, 0, product, gain, placed(weights).view(1, -1, 1, 1), rule)
-    damped = weights + LEAST_CURVATURE * weights.mean()
-    return wide(flat * models.weights)[0, 0], target * weights / damped, damped
+    for _ in range(steps):
+        before = wide(flat * models.weights)[0, 0]
+        column_step(models, 0, product, gain, placed(weights).view(1, -1, 1, 1), rule)
+    damped = weights + (least := LEAST_CURVATURE * weights.mean())
+    return wide(flat * models.weights)[0, 0], (target * weights + before * least) / damped, damped
 
 
 def targets(size):
@@ -62,7 +64,7 @@ def test_a_smooth_column_is_the_best_one(size, strength, device):
     for target, weights in targets(size):
         for bounded in (False, True):
             rule = Rule(SMOOTH, strength, bounded)
-            found, goal, damped = fitted_column(target, weights, rule, device)
+            found, goal, damped = fitted_column(target, weights, rule, device, 1 + 7 * bounded)
             system = np.vstack(
                 [np.diag(damped**0.5), strength**0.5 * np.diff(np.eye(size), axis=0)]
             )

@@ -12,6 +12,7 @@ from warpfit.data.inputs.work import likely_sweeps
 from warpfit.data.operands.make.standardisation import Standardisation
 from warpfit.data.operands.protocols import Operand
 from warpfit.decomposition import options
+from warpfit.ops.column_step.rule import LONGEST
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.updates import updates_for
 
@@ -55,6 +56,8 @@ def _by_mode(constraints: Any, source: CheckedInput) -> dict[int, Constraint]:
             raise ValueError(
                 f"constraints cannot be on {title}, which is sharded. Shard another mode"
             )
+        if source.shape[mode] > LONGEST:
+            raise ValueError(f"constraints take up to {LONGEST:,} slices, but {title} has more")
         found[mode] = constraint
     return dict(sorted(found.items()))
 

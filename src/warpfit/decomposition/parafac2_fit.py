@@ -128,6 +128,6 @@ def _upright(fit: State) -> State:
         flips = torch.ones_like(a[..., :1]).copysign(a.sum(2, keepdim=True))
         a, b = a * flips, b * flips
         a = a * torch.ones_like(a[:, :1]).copysign(
-            (a * fit.weights[..., None]).sum(1, keepdim=True)
+            (a * fit.weights[..., None]).sum(1, keepdim=True).to(a)
         )
     return fit.with_factors([a, b, c])

@@ -24,7 +24,7 @@ GPU_PATHS = {
     "rank choice": "CUDA kernels in a graph up to rank 64; PyTorch above",
     "sparse mttkrp": "CUDA kernel",
     "nonnegative": "CUDA kernels in a graph: fused up to rank 64, with PyTorch up to 1024",
-    "constraints": "CUDA kernels in a graph up to rank 128; the CPU's loop above",
+    "constraints": "CUDA kernels in a graph up to rank 64; the CPU's loop above",
     "poisson cp": "as nmf quotients; a CUDA kernel for sparse data up to rank 64 or 128",
     "parafac2": "ttm, and CUDA kernels in a graph up to rank 32; with PyTorch above",
     "tucker": "ttm on a dimension tree; CUDA kernels for QR and bounds up to rank 64",

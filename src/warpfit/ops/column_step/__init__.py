@@ -6,7 +6,8 @@ normal matrix, the column moves to the y that minimises
     Σ (w / relaxation) (y − a)² − 2 g (y − a)  +  penalty(y)
 
 among those that the constraint allows. A relaxation from 1 to 2 lowers the loss if that set is
-convex. Unimodal columns are not, so there a step that loses is made again, with a relaxation of 1.
+convex. Unimodal columns are not, so there the relaxation stretches the finished step. That is then
+made unimodal again, and kept only if it gains half of what it should.
 
 Every penalty grows with the square of the column. So the other modes cannot dodge it by taking
 over the scale: to them it is a ridge on each component, which `Models.penalties` holds.
@@ -24,7 +25,7 @@ from warpfit.runtime.device import DeviceSpec
 
 
 def spec_for(rank: int, device: torch.device) -> DeviceSpec | None:
-    return spec_on("column_step", device) if rank <= update_config.LARGEST_RANK else None
+    return spec_on("column_step", device) if rank <= config.LARGEST_RANK else None
 
 
 def workspace(count: int, size: int) -> int:
@@ -44,7 +45,10 @@ def column_step(
     if (spec := spec_for(rank, product.device)) is not None:
         from warpfit.ops.column_step import gpu
 
-        plans = config.plan(rule.kind, size, spec), update_config.plan(count, rank, size, spec)
+        plans = (
+            config.plan(rule.kind, count, rank, size, spec),
+            update_config.plan(count, rank, size, spec),
+        )
         return gpu.column_step(models, mode, product, gain, row_grams, rule, plans)
     from warpfit.ops.column_step import cpu
 

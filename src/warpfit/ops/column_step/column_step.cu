@@ -1,11 +1,11 @@
 // A factor's step under a constraint. See __init__.py for the equations. `gather` and `normalise`
 // in als_update.cu finish the update, and then `penalise` takes the new columns' penalties.
 //
-// Macros: REAL, KIND, SPILT (whether the work planes are in global memory), LARGEST_RANK,
-// LEAST_CURVATURE, ROUNDING, TRACE and TINY.
+// Macros: REAL, KIND, SPILT (whether the work planes are in global memory, for several blocks),
+// PLANES (doubles of them for each row), LARGEST_RANK, LEAST_CURVATURE, TRACE and TINY.
 
 #include "../include/common.cuh"
-#include "../include/block.cuh"
+#include "crew.cuh"
 #include "smooth.cuh"
 #include "unimodal.cuh"
 
@@ -14,106 +14,124 @@ enum Kind { unimodal = 1, sparse, smooth };
 // The penalty on the square of a column's sum couples its rows. A bound on it that is exact at the
 // present column parts them again: a threshold, and a curvature that is least for large loadings.
 __device__ double shrunk(double value, double gradient, double curvature, double relaxation,
-                         double sum, double strength, Index size, bool bounded) {
-  const double unit = strength / size, share = sum > 0 ? abs(value) / sum : 1.0 / size;
-  const double reach = relaxation / (curvature + 2 * unit / (share + 1.0 / size));
+                         double sum, double unit, double evenly, bool bounded) {
+  const double share = sum > 0 ? abs(value) * __drcp_rn(sum) + evenly : 2 * evenly;
+  const double reach = relaxation * share * __drcp_rn(curvature * share + 2 * unit);
   const double wanted = value + gradient * reach, threshold = unit * sum * reach;
   return wanted > threshold ? wanted - threshold
                             : wanted < -threshold && !bounded ? wanted + threshold : 0;
 }
 
-// Grid (models, blocks). Only rows that do not depend on each other are shared among blocks. With
-// no `row_grams`, the normal matrix is the product of the other modes' `grams`. A row's gain is
-// that of the least squares, and the first row's also has all of the old penalty.
+// A row's `slope` is its curvature and its gradient.
+__device__ double gain_of(double step, Pair slope) { return step * (2 * slope.b - slope.a * step); }
+
+// Grid (models, blocks). With no `row_grams`, the normal matrix is the product of the other modes'
+// `grams`. The gains are those of the least squares, with all of the old penalty.
 extern "C" __global__ void __launch_bounds__(1024)
 step_columns(const REAL* __restrict__ product, const REAL* __restrict__ factor,
              const double* __restrict__ weights, const double* __restrict__ grams,
              const double* __restrict__ row_grams, const double* __restrict__ penalties,
-             const double* __restrict__ controls, double* spill, double* __restrict__ scaled,
-             double* __restrict__ gains, Index size, Index rank, Index gram_count, Index modes,
-             Index mode, Index bounded, double ridge, double strength) {
-  extern __shared__ double planes[];
-  __shared__ double shared_line[LARGEST_RANK];
+             const double* __restrict__ controls, unsigned* arrivals, Pair* spill, double* scaled,
+             double* __restrict__ gains, Index rows, Index components, Index gram_count,
+             Index modes, Index mode, Index bounded, double ridge, double strength) {
+  extern __shared__ Pair shared[];
+  __shared__ double ridges[LARGEST_RANK], old_penalties[LARGEST_RANK];
   const Index model = blockIdx.x, models = gridDim.x;
-  const Index first = Index(blockIdx.y) * blockDim.x + threadIdx.x, hop = gridDim.y * blockDim.x;
-  product += model * rank * size, factor += model * rank * size, scaled += model * rank * size;
-  weights += model * rank, gains += model * size;
-  double* const curvatures = SPILT ? spill + model * 14 * (size + 1) : planes;
-  double *const gradients = curvatures + size, *const moved = gradients + size;
-  double* const work = moved + size;  // 11 (size + 1) doubles
-#define OWN_ROWS(i) for (Index i = first; i < size; i += hop)
+  const int size = rows, rank = components;
+  product += model * rank * rows, factor += model * rank * rows, scaled += model * rank * rows;
+  weights += model * rank, spill += model * (PLANES / 2 * (rows + 1) + 2 * gridDim.y);
+  Crew crew(arrivals + model, spill);
+  double* const normal = (double*)shared;
+  Pair* const slopes = SPILT ? spill + 2 * gridDim.y : shared + (rank * rank + 1) / 2;
+  Pair* const pulls = slopes + size;
+  double* const work = (double*)(pulls + size);
 
-  OWN_ROWS(i) {
-    gains[i] = 0;
-#pragma unroll 8
-    for (int r = 0; r < rank; ++r) scaled[r * size + i] = factor[r * size + i] * weights[r];
-  }
-  for (int r = 0; r < rank; ++r) {
-    double* const column = scaled + r * size;
-    double own_ridge = ridge, own_penalty = 0;
+  // The columns are taken in turn, so all that they share is loaded first, and at once.
+  const double relaxation = controls[2 * model], evenly = 1.0 / size;
+  for (int r = threadIdx.x; r < rank; r += blockDim.x) {
+    double others = ridge, own = 0;
     for (int m = 0; m < (penalties ? modes : 0); ++m)
-      (m == mode ? own_penalty : own_ridge) += penalties[(m * models + model) * rank + r];
-    const double square = weights[r] * weights[r];
-    if (first == 0) gains[0] += square * own_penalty;
-    __syncthreads();
-    SHARED_OUT(s, row_grams ? 0 : rank) {
-      double entry = 1;
-      for (int m = 0; m < modes; ++m)
-        if (m != mode) entry *= grams[((m * models + model) * rank + r) * rank + s];
-      shared_line[s] = entry;
-    }
-    __syncthreads();
-
-    double relaxation = controls[2 * model], total = 0;
-    OWN_ROWS(i) {
-      const double* const line =
-          row_grams ? row_grams + ((model * gram_count + min(i, gram_count - 1)) * rank + r) * rank
-                    : shared_line;
-      const double value = column[i], curvature = abs(line[r]) + own_ridge;
-      double gradient = product[r * size + i] - own_ridge * value;
+      (m == mode ? own : others) += penalties[(m * models + model) * rank + r];
+    ridges[r] = others, old_penalties[r] = own * weights[r] * weights[r];
+  }
+  for (int cell = threadIdx.x; cell < (row_grams ? 0 : rank * rank); cell += blockDim.x) {
+    double entry = 1;
+    for (int m = 0; m < modes; ++m)
+      entry *= m == mode ? 1 : grams[(m * models + model) * rank * rank + cell];
+    normal[cell] = entry;
+  }
+  SHARED_OUT(i, size) {
+    gains[model * rows + i] = 0;
 #pragma unroll 8
-      for (int s = 0; s < rank; ++s) gradient -= line[s] * scaled[s * size + i];
-      if constexpr (KIND == sparse) {
-        const double sum = sqrt(square * own_penalty * size / strength);
-        column[i] = shrunk(value, gradient, curvature, relaxation, sum, strength, size, bounded);
-        gains[i] += (column[i] - value) * (2 * gradient - curvature * (column[i] - value));
-      } else {
-        total += curvatures[i] = curvature, gradients[i] = gradient;
+    for (int r = 0; r < rank; ++r) scaled[r * rows + i] = factor[r * rows + i] * weights[r];
+  }
+  __syncthreads();
+
+  double gain = 0;
+  for (int r = 0; r < rank; ++r) {
+    double* const column = scaled + r * rows;
+    const auto slope_of = [&](int i) -> Pair {
+      const Index own = model * gram_count + min(Index(i), gram_count - 1);
+      const double* const line = (row_grams ? row_grams + own * rank * rank : normal) + r * rank;
+      double gradient = product[r * rows + i] - ridges[r] * column[i];
+#pragma unroll 8
+      for (int s = 0; s < rank; ++s) gradient -= line[s] * scaled[s * rows + i];
+      return {abs(line[r]) + ridges[r], gradient};
+    };
+    if (crew.first == 0) gain += old_penalties[r];
+    if constexpr (KIND == sparse) {
+      const double unit = strength * evenly, sum = sqrt(old_penalties[r] * __drcp_rn(unit));
+      SHARED_OUT(i, size) {
+        const Pair slope = slope_of(i);
+        const double value = column[i];
+        column[i] = shrunk(value, slope.b, slope.a, relaxation, sum, unit, evenly, bounded);
+        gain += gain_of(column[i] - value, slope);
       }
+      continue;
     }
-    if constexpr (KIND != sparse) {
-      const double mean = row_grams ? block_sum(total) / size : shared_line[r] + own_ridge;
-      const double least = LEAST_CURVATURE * mean;
-      const auto gain_of = [&](int i) {
-        const double step = moved[i] - column[i];
-        return step * (2 * gradients[i] - curvatures[i] * step);
-      };
-      while (true) {
-        // Each row's weight in the fit, and that weight times its target. Their mean is near 1.
-        const double scale = 1 / (mean + TINY), shrink = scale / relaxation;
-        const auto row = [&](int i) -> Pull {
-          const double weight = (curvatures[i] + least + TINY) * shrink;
-          return {weight, weight * column[i] + gradients[i] * scale};
-        };
-        if constexpr (KIND == smooth) {
-          fit_smooth(row, column, size, fmin(strength * scale, 1e12), bounded, work, moved);
-          break;
-        }
-        if constexpr (KIND == unimodal) fit_unimodal(row, size, bounded, work, moved);
-        if (relaxation == 1) break;
-        double gain = 0;
-        OWN_ROWS(i) gain += gain_of(i);
-        if (block_sum(gain) >= -ROUNDING * square) break;
-        relaxation = 1;
+
+    Pair total = {};
+    SHARED_OUT(i, size) total.a += (slopes[i] = slope_of(i)).a;
+    const double mean =
+        row_grams ? crew.reduce<Add>(total).a * evenly : normal[r * rank + r] + ridges[r];
+    // Each row's weight in the fit, whose mean is near 1, and that weight times its target.
+    const double scale = __drcp_rn(mean + TINY), least = LEAST_CURVATURE * mean + TINY;
+    const double shrink = KIND == smooth ? scale * __drcp_rn(relaxation) : scale;
+    SHARED_OUT(i, size) {
+      const double weight = (slopes[i].a + least) * shrink;
+      pulls[i] = {weight, weight * column[i] + slopes[i].b * scale};
+    }
+    crew.sync();
+    if constexpr (KIND == smooth) {
+      const double stiffness = fmin(strength * scale, 1e12);
+      fit_smooth(crew, pulls, column, size, stiffness, bounded, work + 2 * size, work);
+      SHARED_OUT(i, size) gain += gain_of(work[i] - column[i], slopes[i]), column[i] = work[i];
+    }
+    if constexpr (KIND == unimodal) {
+      const Flanks plain = fit_unimodal(crew, pulls, size, bounded, work);
+      Flanks stretched = {(Pair*)work, plain.rising};
+      stretched.fall(crew, size, [&](int i) {
+        const double value = column[i] + relaxation * (plain[i] - column[i]);
+        return bounded && value < 0 ? 0 : value;
+      });
+      Pair own = {};
+      SHARED_OUT(i, size) {
+        own.a += gain_of(plain[i] - column[i], slopes[i]);
+        own.b += gain_of(stretched[i] - column[i], slopes[i]);
       }
-      OWN_ROWS(i) gains[i] += gain_of(i), column[i] = moved[i];
+      total = crew.reduce<Add>(own);
+      const bool is_better = 2 * total.b >= relaxation * (2 - relaxation) * total.a;
+      SHARED_OUT(i, size) column[i] = is_better ? stretched[i] : plain[i];
+      gain += is_better ? own.b : own.a;
+      crew.sync();
     }
   }
   // A component at zero keeps its direction, so that the next mode's update can bring it back.
-  OWN_ROWS(i) {
+  SHARED_OUT(i, size) {
 #pragma unroll 8
-    for (int r = 0; r < rank; ++r) scaled[r * size + i] += TRACE * factor[r * size + i];
+    for (int r = 0; r < rank; ++r) scaled[r * rows + i] += TRACE * factor[r * rows + i];
   }
+  if (crew.first < size) gains[model * rows + crew.first] = gain;
 }
 
 // A block for each model, and some of its warps for each column. It takes the new penalty off the
@@ -137,14 +155,15 @@ penalise(const REAL* __restrict__ factor, const double* __restrict__ weights,
     if (lane == 0) parts[part] = sum;
   }
   __syncthreads();
+  if (threadIdx.x >= WARP) return;
   double total = 0;
-  SHARED_OUT(r, rank) {
+  for (int r = lane; r < rank; r += WARP) {
     double sum = 0;
     for (int part = 0; part < each; ++part) sum += parts[r * each + part];
     const double penalty = strength * (KIND == smooth ? sum : sum * sum / size);
     penalties[model * rank + r] = penalty;
     total += penalty * weights[model * rank + r] * weights[model * rank + r];
   }
-  total = block_sum(total);
-  if (threadIdx.x == 0) gains[model] -= total;
+  total = warp_sum(total);
+  if (lane == 0) gains[model] -= total;
 }

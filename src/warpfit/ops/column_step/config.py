@@ -1,30 +1,38 @@
 from dataclasses import dataclass
 
-from warpfit.ops.column_step.rule import SPARSE, UNIMODAL
+from warpfit.ops.column_step.rule import SPARSE
 from warpfit.ops.tiling import MOST_GRID_ROWS, MOST_THREADS, ceil_div
 from warpfit.runtime.device import DeviceSpec
 
+LARGEST_RANK = 64  # its normal matrix lies in shared memory
+PLANES = 16  # doubles for each row, as column_step.cu lays them out
 _STATIC_BYTES = 4096  # of shared memory, that the kernel declares itself
-_ROWS_APART = 128  # threads of a block, where rows do not depend on each other
+_MOST_BLOCKS = 256  # of a crew
+_LEAST_THREADS = 128
 
 
 @dataclass(frozen=True)
 class Plan:
     threads: int
     blocks: int  # for each model
-    shared: int  # bytes of the work planes, or 0 if they are in global memory
-    spilt: int  # and then their bytes for each model
+    shared: int
+    spilt: int = 0  # bytes for each model, if the planes are in global memory
 
 
-def work_bytes(size: int) -> int:
-    """As column_step.cu lays them out."""
-    return 112 * (size + 1)
+def work_bytes(size: int, blocks: int = _MOST_BLOCKS) -> int:
+    return 8 * PLANES * (size + 1) + 32 * blocks
 
 
-def plan(kind: int, size: int, spec: DeviceSpec) -> Plan:
-    if kind == SPARSE:
-        return Plan(_ROWS_APART, min(ceil_div(size, _ROWS_APART), MOST_GRID_ROWS), 0, 0)
-    items, needed = 2 * (size + 1) if kind == UNIMODAL else size, work_bytes(size)
-    threads = spec.warp * ceil_div(items, spec.warp * ceil_div(items, MOST_THREADS))
-    fits = needed + _STATIC_BYTES <= spec.shared_memory
-    return Plan(threads, 1, needed * fits, needed * (not fits))
+def plan(kind: int, models: int, rank: int, size: int, spec: DeviceSpec) -> Plan:
+    """A column too long for shared memory is shared among blocks that wait for each other."""
+    normal = 16 * ceil_div(rank**2, 2)
+    if kind == SPARSE:  # whose rows do not depend on each other
+        return Plan(_LEAST_THREADS, min(ceil_div(size, _LEAST_THREADS), MOST_GRID_ROWS), normal)
+    fits = normal + work_bytes(size, 0) + _STATIC_BYTES <= spec.shared_memory
+    most = 1 if fits else min(max(spec.multiprocessors // models, 1), _MOST_BLOCKS)
+    blocks = min(ceil_div(size + 1, 2 * _LEAST_THREADS), most)
+    turns = ceil_div(size + 1, blocks * MOST_THREADS)
+    threads = spec.warp * ceil_div(size + 1, blocks * turns * spec.warp)
+    if fits:
+        return Plan(threads, 1, normal + work_bytes(size, 0))
+    return Plan(threads, blocks, normal, work_bytes(size, blocks))

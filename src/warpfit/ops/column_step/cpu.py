@@ -7,7 +7,7 @@ from torch import Tensor
 
 from warpfit.ops.als_update.models import Models
 from warpfit.ops.als_update.reference import normal_matrices, take_rows
-from warpfit.ops.column_step.rule import LEAST_CURVATURE, ROUNDING, SMOOTH, SPARSE, Rule
+from warpfit.ops.column_step.rule import LEAST_CURVATURE, SMOOTH, SPARSE, Rule
 from warpfit.ops.row_step.config import TINY
 from warpfit.runtime.cpu.jit import compiled, inner
 from warpfit.runtime.cpu.threads import for_each, threads_for
@@ -38,21 +38,37 @@ def _pool(weights: Any, moments: Any, bounded: bool, gains: Any, levels: Any) ->
 
 
 @inner()
-def _fit_unimodal(weights: Any, moments: Any, bounded: bool, out: Any) -> None:
-    size = len(out)
+def _fall(values: Any, rising: int) -> None:
+    """Each becomes the least from it to the peak, which is after the first `rising`."""
+    for i in range(rising - 2, -1, -1):
+        values[i] = min(values[i], values[i + 1])
+    for i in range(rising + 1, len(values)):
+        values[i] = min(values[i], values[i - 1])
+
+
+@inner()
+def _fit_unimodal(weights: Any, moments: Any, bounded: bool, out: Any) -> int:
+    """Returns how many rows rise."""
+    size, rising = len(out), 0
     gains, levels = np.empty((2, size + 1)), np.empty((2, size))
     for side in range(2):
         way = 1 - 2 * side
         _pool(weights[::way], moments[::way], bounded, gains[side], levels[side])
-    rising, least = 0, np.inf
     for i in range(size + 1):
         if gains[0, i] + gains[1, size - i] > gains[0, rising] + gains[1, size - rising]:
             rising = i
-    for i in range(rising - 1, -1, -1):
-        out[i] = least = min(least, levels[0, i])
-    least = np.inf
-    for i in range(rising, size):
-        out[i] = least = min(least, levels[1, size - 1 - i])
+    for i in range(size):
+        out[i] = levels[0, i] if i < rising else levels[1, size - 1 - i]
+    _fall(out, rising)
+    return rising
+
+
+@inner()
+def _rest(weights: Any, moments: Any, strength: float, values: Any, i: int) -> float:
+    """Of a row's equation in a smooth fit, for values that are clipped at zero."""
+    own, last = max(values[i], 0), len(values) - 1
+    beside = max(values[max(i - 1, 0)], 0) + max(values[min(i + 1, last)], 0)
+    return moments[i] - weights[i] * own + strength * (beside - 2 * own)
 
 
 @inner()
@@ -63,9 +79,9 @@ def _fit_smooth(
     size, is_first = len(out), True
     held, ratios = np.empty(size, np.bool_), np.empty(size)
     for i in range(size):
-        held[i] = bounded and guess[i] == 0 and moments[i] <= 0
+        held[i] = bounded and guess[i] == 0 and _rest(weights, moments, strength, guess, i) <= 0
     while True:
-        ratio = value = 0.0
+        ratio = value = excess = 0.0
         for i in range(size):
             diagonal = weights[i] + strength * ((i > 0) + (i + 1 < size) - ratio)
             inverse = 0 if held[i] else 1 / diagonal
@@ -75,10 +91,12 @@ def _fit_smooth(
             out[i] += ratios[i] * out[i + 1]
         is_settled = True
         for i in range(size if bounded else 0):
-            beside = (out[i - 1] if i else 0) + (out[i + 1] if i + 1 < size else 0)
-            stays = moments[i] + strength * beside <= 0 if held[i] else is_first and out[i] < 0
+            rest, value = _rest(weights, moments, strength, out, i), max(out[i], 0)
+            excess += (value - guess[i]) * (rest + _rest(weights, moments, strength, guess, i))
+            excess -= rest * rest / (1 + np.sqrt(strength)) if value > 0 or rest > 0 else 0
+            stays = rest <= 0 if held[i] else is_first and out[i] < 0
             is_settled, held[i] = is_settled and stays == held[i], stays
-        if is_settled:
+        if is_settled or excess > 0:
             break
         is_first = False
     for i in range(size if bounded else 0):
@@ -112,41 +130,48 @@ def _shrink(
         out[i] = max(wanted - threshold, 0) + (0 if bounded else min(wanted + threshold, 0))
 
 
+@inner()
+def _gain(column: Any, moved: Any, gradient: Any, curvature: Any) -> float:
+    total = 0.0
+    for i in range(len(column)):
+        step = moved[i] - column[i]
+        total += step * (2 * gradient[i] - curvature[i] * step)
+    return total
+
+
 @compiled()
-def step_columns(normals: Any, targets: Any, rows: Any, rule: Any, stretch: float) -> float:
+def step_columns(normals: Any, targets: Any, rows: Any, rule: Any, relaxation: float) -> float:
     """Move `rows (rank, size)` in place, and return the gain. `normals` have their ridges."""
     (kind, strength, bounded), size, total = rule, rows.shape[1], 0.0
-    work = np.empty((5, size))
-    gradient, curvature, weights, moments, moved = work[0], work[1], work[2], work[3], work[4]
+    work = np.empty((6, size))
+    gradient, curvature, weights, moments, stretched = work[0], work[1], work[2], work[3], work[4]
     for r in range(len(rows)):
-        column, relaxation, mean, square = rows[r], stretch, 0.0, 0.0
+        column, moved, mean = rows[r], work[5], 0.0
         for i in range(size):
             gradient[i], curvature[i] = targets[r, i], abs(normals[min(i, len(normals) - 1), r, r])
-            mean, square = mean + curvature[i] / size, square + column[i] * column[i]
+            mean += curvature[i] / size
         _take_gradient(normals, rows, r, gradient)
-        while True:
-            scale, least = 1 / (mean + TINY), LEAST_CURVATURE * mean + TINY
+        scale, least = 1 / (mean + TINY), LEAST_CURVATURE * mean + TINY
+        for i in range(size):
+            weights[i] = (curvature[i] + least) * scale / (relaxation if kind == SMOOTH else 1)
+            moments[i] = weights[i] * column[i] + gradient[i] * scale
+        if kind == SPARSE:
+            _shrink(column, gradient, curvature, rule, relaxation, moved)
+        elif kind == SMOOTH:
+            _fit_smooth(weights, moments, column, min(strength * scale, 1e12), bounded, moved)
+        else:
+            rising = _fit_unimodal(weights, moments, bounded, moved)
             for i in range(size):
-                weights[i] = (curvature[i] + least) * scale / relaxation
-                moments[i] = weights[i] * column[i] + gradient[i] * scale
-            if kind == SPARSE:
-                _shrink(column, gradient, curvature, rule, relaxation, moved)
-            elif kind == SMOOTH:
-                _fit_smooth(weights, moments, column, min(strength * scale, 1e12), bounded, moved)
-            else:
-                _fit_unimodal(weights, moments, bounded, moved)
-            gain = 0.0
-            for i in range(size):
-                step = moved[i] - column[i]
-                gain += step * (2 * gradient[i] - curvature[i] * step)
-            if strength or relaxation == 1 or gain >= -ROUNDING * square:
-                break
-            relaxation = 1.0
-        if strength:
-            gain += penalty_of(column, kind, strength) - penalty_of(moved, kind, strength)
+                value = column[i] + relaxation * (moved[i] - column[i])
+                stretched[i] = max(value, 0) if bounded else value
+            _fall(stretched, rising)
+            wanted = relaxation * (2 - relaxation) * _gain(column, moved, gradient, curvature)
+            if 2 * _gain(column, stretched, gradient, curvature) >= wanted:
+                moved = stretched
+        total += _gain(column, moved, gradient, curvature)
+        total += penalty_of(column, kind, strength) - penalty_of(moved, kind, strength)
         for i in range(size):
             column[i] = moved[i]
-        total += gain
     return total
 
 

@@ -4,7 +4,7 @@ from torch import Tensor
 
 NO_CONSTRAINT, UNIMODAL, SPARSE, SMOOTH = range(4)
 LEAST_CURVATURE = 1e-6  # of a row, over the mean. A slice with no observed cell has none itself
-ROUNDING = 1e-13  # a step has lost if its gain is further below zero, over the column's square
+LONGEST = 1 << 26  # rows, so that 32 bits reach all of a kernel's work planes
 
 
 class Rule(NamedTuple):

@@ -1,62 +1,70 @@
-// Weighted least squares with a penalty on the squared differences of neighbours, by a whole block.
+// Weighted least squares with a penalty on the squared differences of neighbours, by a crew.
+// `rows` has each row's weight, and that weight times its target: its moment.
 
-// What a row asks of a fit: its weight, and that weight times its target.
-struct Pull {
-  double weight, moment;
+// Of a symmetric tridiagonal system. It is coupled to the row `gap` before it by -coupling.
+struct alignas(16) Equation {
+  double diagonal, inverse, coupling, side;
 };
 
-// A symmetric tridiagonal system. Row i is coupled to the row `gap` before it by -coupling[i].
-struct Tridiagonal {
-  double *diagonal, *coupling, *side;
-};
-
-// Parallel cyclic reduction. Each round doubles the gap between coupled rows, until none are left.
-__device__ void solve(Tridiagonal now, Tridiagonal next, int size, double* out) {
-  for (int gap = 1; gap < size; gap *= 2) {
-    __syncthreads();
+// Parallel cyclic reduction. Each round doubles the gap between coupled rows, and weakens the
+// couplings, until they are lost in rounding.
+__device__ void solve(Crew& crew, Equation* now, Equation* next, int size, double* out) {
+  bool is_free = false;
+  for (int gap = 1; !crew.all(is_free) && gap < size; gap *= 2) {
+    is_free = true;
     SHARED_OUT(i, size) {
-      const int before = max(i - gap, 0), after = min(i + gap, size - 1);
-      const double up = now.coupling[i], down = i + gap < size ? now.coupling[after] : 0;
-      const double above = up * __drcp_rn(now.diagonal[before]);
-      const double below = down * __drcp_rn(now.diagonal[after]);
-      next.diagonal[i] = now.diagonal[i] - above * up - below * down;
-      next.side[i] = now.side[i] + above * now.side[before] + below * now.side[after];
-      next.coupling[i] = above * now.coupling[before];
+      const Equation own = now[i], before = now[max(i - gap, 0)];
+      const Equation after = now[min(i + gap, size - 1)];
+      const double down = i + gap < size ? after.coupling : 0;
+      const double above = own.coupling * before.inverse, below = down * after.inverse;
+      const double diagonal = own.diagonal - above * own.coupling - below * down;
+      const double coupling = above * before.coupling;
+      next[i] = {diagonal, __drcp_rn(diagonal), coupling,
+                 own.side + above * before.side + below * after.side};
+      is_free &= coupling < 1e-17 * fmin(diagonal, before.diagonal);
     }
-    const Tridiagonal done = now;
+    Equation* const done = now;
     now = next, next = done;
   }
-  SHARED_OUT(i, size) out[i] = now.side[i] / now.diagonal[i];
-  __syncthreads();
+  SHARED_OUT(i, size) out[i] = now[i].side * now[i].inverse;
 }
 
-// Under a bound, some rows are held at zero: at first those that are zero in `guess`. One solve
-// shows which to add. After that the solutions only rise, so rows are only ever set free.
-template <typename Row>
-__device__ void fit_smooth(Row row, const double* guess, int size, double strength, bool bounded,
-                           double* work, double* out) {
-  const Tridiagonal system = {work, work + size, work + 2 * size};
-  const Tridiagonal spare = {work + 3 * size, work + 4 * size, work + 5 * size};
-  int* const held = (int*)(work + 6 * size);
-  SHARED_OUT(i, size) held[i] = bounded && guess[i] == 0 && row(i).moment <= 0;
-  __syncthreads();
+// Under a bound, some rows are held at zero: at first those that `guess` suggests. One solve shows
+// which to add, and after that the solutions only rise, so rows are only set free. It stops early
+// once the step from `guess` has gained more than there seems to be left.
+__device__ void fit_smooth(Crew& crew, const Pair* rows, const double* guess, int size,
+                           double strength, bool bounded, double* work, double* out) {
+  Equation *const system = (Equation*)work, *const spare = system + size;
+  int* const held = (int*)(spare + size);
+  const auto beside = [&](const double* values, int i) {
+    return (i > 0 ? fmax(values[i - 1], 0.0) : 0) + (i + 1 < size ? fmax(values[i + 1], 0.0) : 0);
+  };
+  const auto diagonal_of = [&](int i) { return rows[i].a + strength * ((i > 0) + (i + 1 < size)); };
+  SHARED_OUT(i, size)
+    held[i] = bounded && guess[i] == 0 && rows[i].b + strength * beside(guess, i) <= 0;
   for (bool is_first = true;; is_first = false) {
+    crew.sync();
     SHARED_OUT(i, size) {
-      const Pull pull = row(i);
-      system.diagonal[i] = pull.weight + strength * ((i > 0) + (i + 1 < size));
-      system.coupling[i] = i > 0 && !held[i] && !held[i - 1] ? strength : 0;
-      system.side[i] = held[i] ? 0 : pull.moment;
+      const double coupling = i > 0 && !held[i] && !held[i - 1] ? strength : 0;
+      system[i] = {diagonal_of(i), __drcp_rn(diagonal_of(i)), coupling, held[i] ? 0 : rows[i].b};
     }
-    solve(system, spare, size, out);
+    solve(crew, system, spare, size, out);
     if (!bounded) return;
-    bool is_settled = true;
+    crew.sync();
+    const double compliance = __drcp_rn(1 + sqrt(strength));
+    Pair sums = {};  // the rows that change sides, and the gain less what is left
     SHARED_OUT(i, size) {
-      const double beside = (i > 0 ? out[i - 1] : 0) + (i + 1 < size ? out[i + 1] : 0);
-      const bool stays = held[i] ? row(i).moment + strength * beside <= 0 : is_first && out[i] < 0;
-      is_settled &= stays == held[i];
+      const double value = fmax(out[i], 0.0);
+      const double rest = rows[i].b + strength * beside(out, i) - diagonal_of(i) * value;
+      const double earlier = rows[i].b + strength * beside(guess, i) - diagonal_of(i) * guess[i];
+      const bool stays = held[i] ? rest <= 0 : is_first && out[i] < 0;
+      sums.a += stays != held[i];
+      sums.b += (value - guess[i]) * (rest + earlier);
+      sums.b -= value > 0 || rest > 0 ? rest * rest * compliance : 0;
       held[i] = stays;
     }
-    if (__syncthreads_and(is_settled)) break;
+    sums = crew.reduce<Add>(sums);
+    if (sums.a == 0 || sums.b > 0) break;
   }
   SHARED_OUT(i, size) out[i] = fmax(out[i], 0.0);
 }

@@ -1,4 +1,4 @@
-// Weighted unimodal regression by a whole block: the best pair of isotonic fits around a peak.
+// Weighted unimodal regression by a crew: the best pair of isotonic fits around a peak.
 //
 // Plot the running sum of the rows' moments against that of their weights. The isotonic fit of the
 // first i rows has the slopes of the lower convex hull of the points 0 to i. So all that is needed
@@ -8,108 +8,121 @@
 // The rising side has the points from 0 to size. The falling side is its mirror image, and has the
 // next size + 1.
 
-struct Points {
-  const double *weights, *moments;
-
-  // Whether the rows from a to b have a lower mean than those from c to d.
-  __device__ bool is_lower(int a, int b, int c, int d) const {
-    return (moments[b] - moments[a]) * (weights[d] - weights[c]) <
-           (moments[d] - moments[c]) * (weights[b] - weights[a]);
-  }
-
-  __device__ double level(int a, int b, bool bounded) const {
-    const double mean = (moments[b] - moments[a]) / (weights[b] - weights[a]);
-    return bounded ? fmax(mean, 0.0) : mean;
-  }
-};
+// Whether the line from p to q is less steep than that from r to s.
+__device__ bool is_flatter(Pair p, Pair q, Pair r, Pair s) {
+  return (q.b - p.b) * (s.a - r.a) < (s.b - r.b) * (q.a - p.a);
+}
 
 // A side has `count` points. `planes` has room for four numbers for each point of both.
-__device__ void find_links(Points points, int count, int* link, int* planes) {
-  // A run's hull is listed from the run's first point on, and `place` is where a point is in it.
+__device__ void find_links(Crew& crew, const Pair* points, int count, int* link, int* planes) {
+  // A run's hull is listed from the run's first point on, and `place` is where a point went in it.
   int *const hull = planes, *const place = hull + 2 * count;
   int *const bridge = place + 2 * count, *const shift = bridge + 2 * count;
   SHARED_OUT(i, 2 * count) link[i] = hull[i] = bridge[i] = i, place[i] = 0;
+  const int half = count / 2;
   for (int run = 1; run < count; run *= 2) {
-    __syncthreads();
-    // Each point of a right run finds its tangent to the hull of the left one.
-    SHARED_OUT(i, 2 * count) {
-      const int own = i < count ? i : i - count, middle = i - (own & (run - 1));
-      if (!(own & run)) continue;
-      const int* const left = hull + middle - run;
+    // Only the points of each right run have work. This gives one, or -1, and that run's bounds.
+    const auto point_of = [&](int item, int& middle, int& last) {
+      const int side = item < half ? 0 : count, number = item < half ? item : item - half;
+      middle = side + 2 * (number & -run) + run, last = min(middle + run, side + count) - 1;
+      return middle + (number & (run - 1)) <= last ? middle + (number & (run - 1)) : -1;
+    };
+    int middle, last;
+    crew.sync();
+    // Each finds its tangent to the hull of the left run.
+    SHARED_OUT(item, 2 * half) {
+      const int i = point_of(item, middle, last);
+      if (i < 0) continue;
+      const int *const left = hull + middle - run, own = place[i];
+      const Pair point = points[i], linked = points[link[i]];
+      const bool is_vertex = own >= 0 && own <= place[last] && hull[middle + own] == i;
       int low = 0;
       for (int high = place[middle - 1]; low < high;) {
-        const int probe = (low + high + 1) / 2, vertex = left[probe];
-        if (points.is_lower(left[probe - 1], vertex, vertex, i)) low = probe;
+        const int probe = (low + high + 1) / 2;
+        const Pair vertex = points[left[probe]];
+        if (is_flatter(points[left[probe - 1]], vertex, vertex, point)) low = probe;
         else high = probe - 1;
       }
-      if (i > middle && points.is_lower(left[low], i, link[i], i)) continue;
+      if (!is_vertex) place[i] = -1;
+      if (i > middle && is_flatter(points[left[low]], point, linked, point)) continue;
       link[i] = left[low];
-      if (place[i] >= 0) shift[i] = low + 1 - place[i], atomicMax(bridge + middle, i);
+      if (is_vertex) shift[i] = low + 1 - own, atomicMax(bridge + middle, i);
     }
-    __syncthreads();
-    // The last vertex on the right that now links to the left is the bridge between the hulls.
-    SHARED_OUT(i, 2 * count) {
-      const int own = i < count ? i : i - count, offset = own & (2 * run - 1);
-      if (own - offset + run >= count || place[i] < 0) continue;
-      const int end = bridge[i - offset + run];
-      if (i > link[end] && i < end) place[i] = -1;
-      else if (i >= end) hull[i - offset + (place[i] += shift[end])] = i;
+    crew.sync();
+    // The last vertex that now links to the left is the bridge between the two hulls.
+    SHARED_OUT(item, 2 * half) {
+      const int i = point_of(item, middle, last);
+      if (i < 0 || place[i] < 0 || i < bridge[middle]) continue;
+      hull[middle - run + (place[i] += shift[bridge[middle]])] = i;
     }
   }
-  __syncthreads();
+  crew.sync();
 }
 
-template <typename Row>
-__device__ void fit_unimodal(Row row, int size, bool bounded, double* work, double* out) {
-  const int count = size + 1;
-  double *const weights = work, *const moments = work + 2 * count, *const spare = work + 5 * count;
-  int* const link = (int*)(work + 4 * count);
-  SHARED_OUT(i, size) {
-    const Pull pull = row(i);
-    weights[i + 1] = pull.weight, moments[i + 1] = pull.moment;
-  }
-  if (threadIdx.x == 0) weights[0] = moments[0] = 0;
-  block_scan(weights, count, Add{}, 0);
-  block_scan(moments, count, Add{}, 0);
-  SHARED_OUT(i, count) weights[count + i] = -weights[size - i], moments[count + i] = -moments[size - i];
-  const Points points = {weights, moments};
-  find_links(points, count, link, (int*)spare);
+// A column, as its two flanks from the peak outwards.
+struct Flanks {
+  Pair* values;
+  int rising;  // rows
 
-  // What each prefix's fit gains is a sum along its links. Each round doubles the links summed.
+  __device__ double operator[](int i) const {
+    return i < rising ? values[rising - 1 - i].a : values[i - rising].b;
+  }
+
+  // The least `value(row)` between each row and the peak, which is unimodal whatever the rounding.
+  template <typename Value>
+  __device__ void fall(Crew& crew, int size, Value value) {
+    const auto both = [&](int j) -> Pair {
+      return {j < rising ? value(rising - 1 - j) : 0, rising + j < size ? value(rising + j) : 0};
+    };
+    crew.scan<Least>(both, max(rising, size - rising), values);
+  }
+};
+
+// `rows` has each row's weight and moment. The result takes their place.
+__device__ Flanks fit_unimodal(Crew& crew, Pair* rows, int size, bool bounded, double* work) {
+  const int count = size + 1;
+  Pair* const points = (Pair*)work;
+  double* const spare = work + 4 * count;
+  int* const link = (int*)(work + 10 * count);
+  if (crew.first == 0) points[0] = {};
+  crew.scan<Add>([&](int i) { return rows[i]; }, size, points + 1);
+  SHARED_OUT(i, count) points[count + i] = {-points[size - i].a, -points[size - i].b};
+  find_links(crew, points, count, link, (int*)spare);
+  const auto level = [&](int end) {
+    const Pair p = points[link[end]], q = points[end];
+    const double mean = (q.b - p.b) * __drcp_rn(q.a - p.a);
+    return bounded && mean < 0 ? 0 : mean;
+  };
+
+  // What each prefix's fit gains is a sum along its links. Each round trebles the links summed.
   double *gains = spare, *next_gains = spare + 2 * count;
   int *jumps = (int*)(spare + 4 * count), *next_jumps = jumps + 2 * count;
   SHARED_OUT(i, 2 * count) {
     const int start = jumps[i] = link[i];
-    gains[i] = start == i ? 0 : points.level(start, i, bounded) * (moments[i] - moments[start]);
+    gains[i] = start == i ? 0 : level(i) * (points[i].b - points[start].b);
   }
-  for (int reach = 1; reach < size; reach *= 2) {
-    __syncthreads();
-    SHARED_OUT(i, 2 * count) next_gains[i] = gains[i] + gains[jumps[i]], next_jumps[i] = jumps[jumps[i]];
+  for (Index reach = 1; reach < size; reach *= 3) {
+    crew.sync();
+    SHARED_OUT(i, count) {
+      double sums[2];
+      int ends[2];
+      UNROLLED(side, 2) {
+        const int own = side * count + i, near = jumps[own], far = jumps[near];
+        sums[side] = gains[own] + gains[near] + gains[far], ends[side] = jumps[far];
+      }
+      UNROLLED(side, 2)
+        next_gains[side * count + i] = sums[side], next_jumps[side * count + i] = ends[side];
+    }
     double* const old_gains = gains;
     int* const old_jumps = jumps;
     gains = next_gains, next_gains = old_gains, jumps = next_jumps, next_jumps = old_jumps;
   }
-  __syncthreads();
+  crew.sync();
 
-  double loss = 1e308, best = 0;
-  SHARED_OUT(i, count) {
-    const double own = -gains[i] - gains[count + size - i];
-    if (own < loss) loss = own, best = i;
-  }
-  const bool is_best = loss == block_reduce(loss, Least{}, 1e308);
-  const int rising = block_reduce(is_best ? best : size, Least{}, size);
-
-  // A row's value is the least last level of the prefixes from it to the peak. So the result is
-  // unimodal whatever the rounding.
-  SHARED_OUT(i, size) {
-    const int end = i < rising ? rising - i : count + size - i;
-    out[i] = points.level(link[end], end, bounded);
-  }
-  block_scan(out + rising, size - rising, Least{}, 1e308);
-  block_scan(out, rising, Least{}, 1e308);
-  SHARED_OUT(i, rising / 2) {
-    const double value = out[i];
-    out[i] = out[rising - 1 - i], out[rising - 1 - i] = value;
-  }
-  __syncthreads();
+  Pair best = {First::NEUTRAL, 0};
+  SHARED_OUT(i, count) best = First{}(best, {-gains[i] - gains[count + size - i], double(i)});
+  // A row's value is the least last level of the prefixes from it to the peak.
+  Flanks fit = {rows, int(crew.reduce<First>(best).b)};
+  fit.fall(crew, size, [&](int i) { return level(i < fit.rising ? i + 1 : count + size - i); });
+  return fit;
 }

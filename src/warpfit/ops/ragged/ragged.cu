@@ -2,7 +2,6 @@
 // time. Macros: REAL and TILE.
 
 #include "../include/common.cuh"
-#include "../include/block.cuh"
 
 constexpr int PITCH = TILE + 1;  // the spare cell spreads a column over the banks
 
@@ -15,7 +14,7 @@ __device__ int stage(const REAL* z, int rank, Index rows, Index first, Index sto
   const int count = min(stop - first, Index(TILE));
   __syncthreads();
 #pragma unroll 8
-  SHARED_OUT(cell, rank * TILE) {
+  for (int cell = threadIdx.x; cell < rank * TILE; cell += blockDim.x) {
     const int r = cell / TILE, row = cell % TILE;
     tile[r * PITCH + row] = z[r * rows + first + min(row, count - 1)];
   }
@@ -34,7 +33,7 @@ grams(const REAL* __restrict__ z, const Piece* __restrict__ pieces, double* __re
   for (Index first = piece.first; first < piece.stop; first += TILE) {
     const int count = stage(z, n, rows, first, piece.stop, tile);
     // Going round from the diagonal by up to half of the rank reaches every pair.
-    SHARED_OUT(pair, n * (n / 2 + 1)) {
+    for (int pair = threadIdx.x; pair < n * (n / 2 + 1); pair += blockDim.x) {
       const int r = pair % n, gap = pair / n, s = (r + gap) % n;
       if (2 * gap == n && r > s) continue;
       double sum = 0;
@@ -70,7 +69,7 @@ products(const REAL* __restrict__ z, const Piece* __restrict__ pieces,
   matrices += (model * runs + piece.run) * rank * rank;
   for (Index first = piece.first; first < piece.stop; first += TILE) {
     const int count = stage(z, n, rows, first, piece.stop, tile);
-    SHARED_OUT(job, (n + 3) / 4 * TILE) {
+    for (int job = threadIdx.x; job < (n + 3) / 4 * TILE; job += blockDim.x) {
       const int r = job / TILE * 4, row = job % TILE;
       if (row >= count) continue;
       double sums[4] = {};

@@ -93,7 +93,8 @@ sparse_mttkrp(const Problem p) {
       }
       if (TERM != plain) own[u] = p.own[1LL * rows[u] * vectors + vector];
     }
-    UNROLLED(u, TERM == plain ? 0 : BATCH) weigh(terms[u], values[u] * REAL(p.scale), own[u], is_spare);
+    UNROLLED(u, TERM == plain ? 0 : BATCH)
+      weigh(terms[u], values[u] * REAL(p.scale), own[u], is_spare);
     UNROLLED(u, BATCH) {
       if (start + u > last) break;
       if (rows[u] != row) flush(), row = rows[u];

@@ -40,9 +40,12 @@ class Projected(Operand):
         return polar.roots_of(ragged.grams(scores, self.runs))
 
     def within(self, basis: Tensor) -> "Projected":
-        """For models whose c lies in the span of `rank` orthonormal rows, and is given in them."""
+        """For models whose c lies in the span of `rank` orthonormal rows, and is given in them.
+
+        It is in float64, in which a fit can go on for longer.
+        """
         rank = len(basis)
-        squares = self.roots(basis)[0].mT.reshape(-1, rank).to(self.dtype)
+        squares = self.roots(basis)[0].mT.reshape(-1, rank)
         matrix = DenseOperand(squares.contiguous(), [0, 1], "highest")
         matrix.budget, runs = self.budget, Runs(np.full(len(self.runs), rank), self.device)
         return Projected(matrix, runs, rank, max(self.squared_norm - matrix.squared_norm, 0))
