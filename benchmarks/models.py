@@ -81,9 +81,8 @@ def parafac2_sweep(count, heights, width, rank, dtype=torch.float32, with_tensor
     if with_tensorly:
         with tl.backend_context("pytorch"):
             theirs = partial(parafac2, rank=rank, linesearch=False, tol=0, random_state=0)
-            theirs(slices[:rank], n_iter_max=1)
-            times = [timed(partial(theirs, slices, n_iter_max=n))[0] for n in (1, 2)]
-        others["TensorLy"] = times[1] - times[0]
+            lengths = (1, 2) if count > 1000 else (1, 6)
+            others["TensorLy"] = sweep_ms(lambda n: theirs(slices, n_iter_max=n), *lengths, 1)
     whole = wf.parafac2(x, rank, groups=groups)
     call = {"ms": call_ms(partial(wf.parafac2, x, rank, groups=groups), 1), "sweeps": whole.n_iter}
     name = f"PARAFAC2 sweep, {count} slices of {heights[0]} to {heights[1]} x {width}, rank {rank}"

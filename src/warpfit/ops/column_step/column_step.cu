@@ -48,14 +48,16 @@ step_columns(const REAL* __restrict__ product, const REAL* __restrict__ factor,
 
   // The columns are taken in turn, so all that they share is loaded first, and at once.
   const double relaxation = controls[2 * model], evenly = 1.0 / size;
-  for (int r = threadIdx.x; r < rank; r += blockDim.x) {
+  ROLLED for (int r = threadIdx.x; r < rank; r += blockDim.x) {
     double others = ridge, own = 0;
+#pragma unroll 4
     for (int m = 0; m < (penalties ? modes : 0); ++m)
       (m == mode ? own : others) += penalties[(m * models + model) * rank + r];
     ridges[r] = others, old_penalties[r] = own * weights[r] * weights[r];
   }
-  for (int cell = threadIdx.x; cell < (row_grams ? 0 : rank * rank); cell += blockDim.x) {
+  ROLLED for (int cell = threadIdx.x; cell < rank * rank && !row_grams; cell += blockDim.x) {
     double entry = 1;
+#pragma unroll 4
     for (int m = 0; m < modes; ++m)
       entry *= m == mode ? 1 : grams[(m * models + model) * rank * rank + cell];
     normal[cell] = entry;

@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from warpfit.ops.column_step.rule import SPARSE
+from warpfit.ops.column_step.rule import SPARSE, UNIMODAL
 from warpfit.ops.tiling import MOST_GRID_ROWS, MOST_THREADS, ceil_div
 from warpfit.runtime.device import DeviceSpec
 
@@ -30,9 +30,11 @@ def plan(kind: int, models: int, rank: int, size: int, spec: DeviceSpec) -> Plan
         return Plan(_LEAST_THREADS, min(ceil_div(size, _LEAST_THREADS), MOST_GRID_ROWS), normal)
     fits = normal + work_bytes(size, 0) + _STATIC_BYTES <= spec.shared_memory
     most = 1 if fits else min(max(spec.multiprocessors // models, 1), _MOST_BLOCKS)
-    blocks = min(ceil_div(size + 1, 2 * _LEAST_THREADS), most)
-    turns = ceil_div(size + 1, blocks * MOST_THREADS)
-    threads = spec.warp * ceil_div(size + 1, blocks * turns * spec.warp)
+    items = spec.warp * ceil_div(size + 1, spec.warp) * (2 if kind == UNIMODAL else 1)
+    blocks = min(ceil_div(items, 2 * _LEAST_THREADS), most)
+    threads = spec.warp * ceil_div(
+        items, blocks * ceil_div(items, blocks * MOST_THREADS) * spec.warp
+    )
     if fits:
         return Plan(threads, 1, normal + work_bytes(size, 0))
     return Plan(threads, blocks, normal, work_bytes(size, blocks))

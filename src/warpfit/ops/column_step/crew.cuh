@@ -3,8 +3,11 @@
 
 #include "../include/barrier.cuh"
 
+// Most loops here make one turn. Unrolling them would cost a division each, and the code would no
+// longer fit in the instruction cache.
+#define ROLLED _Pragma("unroll 1")
 // Over the items from 0 to `count` that fall to this thread.
-#define SHARED_OUT(i, count) for (int i = crew.first; i < (count); i += crew.hop)
+#define SHARED_OUT(i, count) ROLLED for (int i = crew.first; i < (count); i += crew.hop)
 
 // Two reductions take no longer than one.
 struct alignas(16) Pair {
@@ -32,7 +35,11 @@ struct First {  // by a, and then by b
 template <typename Join>
 __device__ Pair joined(const Pair* values, int count) {
   Pair total = {Join::NEUTRAL, Join::NEUTRAL};
-  for (int i = threadIdx.x % WARP; i < count; i += WARP) total = Join{}(total, values[i]);
+  if (count <= 8) {  // which is quicker than shuffles
+    ROLLED for (int i = 0; i < count; ++i) total = Join{}(total, values[i]);
+    return total;
+  }
+  ROLLED for (int i = threadIdx.x % WARP; i < count; i += WARP) total = Join{}(total, values[i]);
   for (int gap = WARP / 2; gap; gap /= 2) {
     const Pair other = {__shfl_xor_sync(FULL_MASK, total.a, gap),
                         __shfl_xor_sync(FULL_MASK, total.b, gap)};
@@ -99,9 +106,9 @@ class Crew {
     const int run = count <= hop ? 1 : (count + hop - 1) / hop;
     const int start = min(Index(first) * run, Index(count)), stop = min(start + run, count);
     Pair total = {Join::NEUTRAL, Join::NEUTRAL};
-    for (int i = start; i < stop; ++i) out[i] = total = Join{}(total, value(i));
+    ROLLED for (int i = start; i < stop; ++i) out[i] = total = Join{}(total, value(i));
     total = exchange<Join>(total, true);
-    for (int i = start; i < stop; ++i) out[i] = Join{}(total, out[i]);
+    ROLLED for (int i = start; i < stop; ++i) out[i] = Join{}(total, out[i]);
     sync();
   }
 };

@@ -18,9 +18,29 @@ __device__ void find_links(Crew& crew, const Pair* points, int count, int* link,
   // A run's hull is listed from the run's first point on, and `place` is where a point went in it.
   int *const hull = planes, *const place = hull + 2 * count;
   int *const bridge = place + 2 * count, *const shift = bridge + 2 * count;
-  SHARED_OUT(i, 2 * count) link[i] = hull[i] = bridge[i] = i, place[i] = 0;
-  const int half = count / 2;
-  for (int run = 1; run < count; run *= 2) {
+  const int half = count / 2, padded = (count + WARP - 1) / WARP * WARP, lane = threadIdx.x % WARP;
+  crew.sync();
+  // The first runs are a warp long, and each point tries all before it.
+  SHARED_OUT(item, 2 * padded) {
+    const int own = item < padded ? item : item - padded, side = item < padded ? 0 : count;
+    const int first = side + own - lane, i = side + min(own, count - 1);
+    const Pair point = points[i];
+    Pair steepest = {1, -1e300};
+    int found = first;
+#pragma unroll 4
+    for (int j = i - 1; j >= first; --j) {
+      const Pair line = {point.a - points[j].a, point.b - points[j].b};
+      if (line.b * steepest.a >= steepest.b * line.a) steepest = line, found = j;
+    }
+    // A vertex is a point that no later one's link passes over.
+    const LaneMask passed = lanes_below(i - first) & ~lanes_below(found - first) << 1;
+    const LaneMask vertices = ~__reduce_or_sync(FULL_MASK, passed);
+    if (own >= count) continue;
+    link[i] = found, bridge[i] = i;
+    place[i] = vertices >> lane & 1 ? count_lanes(vertices & lanes_below(lane)) : -1;
+    if (place[i] >= 0) hull[first + place[i]] = i;
+  }
+  for (int run = WARP; run < count; run *= 2) {
     // Only the points of each right run have work. This gives one, or -1, and that run's bounds.
     const auto point_of = [&](int item, int& middle, int& last) {
       const int side = item < half ? 0 : count, number = item < half ? item : item - half;
