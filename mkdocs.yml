@@ -56,6 +56,9 @@ nav:
   - Guides:
       - Tensors and matrices:
           - cp.md
+          - counts.md
+          - constraints.md
+          - parafac2.md
           - tucker.md
           - nmf.md
           - rank.md
@@ -83,6 +86,8 @@ nav:
   - Reference:
       - reference/index.md
       - reference/cp.md
+      - reference/constraints.md
+      - reference/parafac2.md
       - reference/tucker.md
       - reference/nmf.md
       - reference/analysis.md

@@ -57,6 +57,8 @@ FITS = {
     "cp with both": (cp, with_gaps(X), {"mask": SEEN, "scale": 0}),
     "cp centred": (cp, X, {"center": 0, "scale": 1}),
     "cp of huge values": (cp, X * 1e200, {"center": 2}),
+    "cp of counts": (cp, with_gaps(X.clip(0)), {"loss": "poisson", "n_init": 2}),
+    "cp constrained": (cp, X, {"constraints": {1: wf.constraints.Smooth(2)}, "nonnegative": [1]}),
     "tucker": (tucker, X, {}),
     "tucker of long modes": (tucker, low_rank((70, 40, 6), noise=0.05), {"rank": 2}),
     "tucker by error": (tucker, X, {"rank": None, "rel_error": 0.06}),

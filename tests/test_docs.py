@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import warpfit as wf
 from tests.helpers import distance
 
 ROOT = Path(__file__).parents[1]
@@ -30,6 +31,8 @@ def accurate(names):
 # What must hold after each page, from its variables.
 CLAIMS = {
     "README": lambda n: n["model"].rel_error < 1e-10 and Path("factors.png").exists(),
+    "constraints": lambda n: n["chosen"].sum().tolist() == [8, 8],
+    "counts": lambda n: wf.match(n["model"], n["planted"]).score > 0.98,
     "cp": lambda n: n["model"].rel_error < 1e-10,
     "data": lambda n: distance(n["imputed"], n["x"]) < 1e-6,
     "diagnostics": lambda n: n["table"]["outlier"].tolist() == [i == 4 for i in range(30)],
@@ -52,6 +55,9 @@ CLAIMS = {
     "nes": accurate,
     "networks": accurate,
     "nmf": lambda n: n["result"].stability.min() > 0.9,
+    "parafac2": lambda n: (
+        wf.match(n["model"], [n["amounts"], np.eye(2), n["spectra"]], modes=[0, 2]).score > 0.999
+    ),
     "pretraining": lambda n: np.std(n["restored"] - n["x"]) < 0.7 * np.std(n["masked"] - n["x"]),
     "products": lambda n: distance(n["fused"], n["plain"]) < 1e-12,
     "programs": lambda n: (

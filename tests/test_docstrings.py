@@ -17,7 +17,7 @@ from warpfit.estimators.table import TableModel
 
 PUBLIC = {
     f"{module.__name__}.{name}": value
-    for module in (wf, wf.linalg, wf.nn, wf.plot)
+    for module in (wf, wf.constraints, wf.linalg, wf.nn, wf.plot)
     for name in module.__all__
     if callable(value := getattr(module, name))
 } | {
@@ -28,6 +28,7 @@ PUBLIC = {
 RESULTS = (
     wf.CPModel,
     wf.TuckerModel,
+    wf.Parafac2Model,
     Consensus,
     GenePrograms,
     Match,

@@ -40,6 +40,18 @@ def test_amino_acids(run, data):
     assert sorted(names["peaks"]) == pytest.approx([286, 305, 358], abs=2)
 
 
+def test_bike_trips(run, data):
+    names = run("bike_trips", data / "tensors/bike_trips.npz")
+    assert names["model"].rel_error < 0.5652
+    assert names["amounts"].sum(axis=1).idxmax() == "oslo"
+
+
+def test_rare_events(run):
+    found = run("rare_events")["found"]
+    assert found["Poisson"].min() > 0.9
+    assert found["least squares"].min() < 0.5
+
+
 def test_kalman(run):
     names = run("kalman", 3000, 20)
     assert names["errors"]["warpfit"] == pytest.approx(names["errors"]["PyTorch"], rel=1e-4)

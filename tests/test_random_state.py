@@ -96,6 +96,10 @@ INCREMENTAL = [name for name, model in ESTIMATORS.items() if hasattr(model, "par
 CALLS = {
     "cp": partial(decomposition, wf.cp, 2),
     "tucker": partial(decomposition, wf.tucker, (2, 2, 2)),
+    "cp of counts": partial(decomposition, partial(wf.cp, loss="poisson"), 2),
+    "parafac2": lambda seed: wf.parafac2(TENSOR, 1, init="random", max_iter=2, random_state=seed)[
+        1
+    ][2],
     "select_rank": select_rank,
     "split_half": split_half,
     "consensus_nmf": consensus_nmf,

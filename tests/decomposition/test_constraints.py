@@ -129,6 +129,13 @@ def test_a_smooth_mode_fills_in_a_slice_that_was_not_observed(device):
     assert np.allclose(filled, (before + after) / 2, atol=1e-3)
 
 
+def test_slices_that_were_not_observed_do_not_cut_a_unimodal_start(device):
+    x = np.where(np.arange(len(X))[:, None, None] % 3, X, np.nan)
+    model = wf.cp(x, 3, constraints={0: Unimodal()}, max_iter=2, tol=0, device=device)
+    assert is_unimodal(model.factors[0])
+    assert model.rel_error < 0.2
+
+
 def test_a_strength_of_zero_is_no_constraint():
     assert np.array_equal(wf.cp(X, 2, constraints={0: L1(0)}).weights, wf.cp(X, 2).weights)
 
@@ -168,6 +175,11 @@ def test_ranks_and_halves_keep_the_constraints(device):
             lambda: wf.cp(X, 3, constraints={0: L1(1)}, init=PLANTED, fixed_modes=[0]),
             ValueError,
             "both",
+        ),
+        (
+            lambda: wf.cp(xr.DataArray(X[:3], {"dim_0": [1, 3, 2]}), 1, constraints={0: Smooth(1)}),
+            ValueError,
+            "neither rise nor fall",
         ),
         (lambda: wf.split_half(X, 2, constraints={0: Smooth(1)}), ValueError, "Split another"),
         (

@@ -13,7 +13,7 @@ from tensorly.decomposition import parafac2 as tensorly_parafac2
 from tensorly.parafac2_tensor import parafac2_to_slices
 
 import warpfit as wf
-from tests.helpers import distance, wide
+from tests.helpers import distance, python, wide
 from tests.shapes import ragged
 
 SLICES, PLANTED = ragged()
@@ -101,6 +101,7 @@ def test_every_form_of_the_slices_gives_the_same_fit(device):
         ),
         (scipy.sparse.csc_array(MATRIX[mixed]), pd.Categorical(GROUPS[mixed])),
         (pd.DataFrame(MATRIX, columns=GENES).assign(sample=GROUPS), "sample"),
+        (pd.DataFrame(MATRIX, pd.Index(GROUPS, name="sample")), "sample"),
     ]:
         model = wf.parafac2(slices, 3, groups=groups, **SHORT, device=device)
         assert model.rel_error == pytest.approx(expected.rel_error, abs=1e-8)
@@ -119,7 +120,7 @@ def cells_in_any_order():
 
 def test_labels_reach_the_model_its_file_and_its_diagnosis(tmp_path, device):
     adata = cells_in_any_order()
-    fitted = wf.parafac2(adata, 3, groups="sample", center="var", scale="c", device=device)
+    fitted = wf.parafac2(adata, 3, groups="sample", center="var", scale=2, device=device)
     wf.save(fitted, tmp_path / "model")
     for model in (fitted, wf.load(tmp_path / "model"), pickle.loads(pickle.dumps(fitted))):
         samples, cells, genes = map(model.loadings, ["sample", "obs", "var"])
@@ -151,6 +152,18 @@ def test_new_slices_get_the_loadings_of_the_fit(options, device):
         distance(model.transform(scipy.sparse.csr_array(MATRIX), groups=GROUPS), model.factors[0])
         < 1e-4
     )
+
+
+def test_slices_in_another_order_are_not_diagnosed_in_silence():
+    named = {name: own[:8] for name, own in zip("cab", SLICES, strict=False)}
+    model = wf.parafac2(named, 1)
+    assert [*wf.diagnose(model, named, mode="slice").index] == [*"cab"]
+    with pytest.raises(ValueError, match="along 'slice', x is in another order"):
+        wf.diagnose(model, dict(sorted(named.items())), mode=0)
+
+
+def test_a_dict_needs_no_pandas(tmp_path):
+    python("import warpfit; warpfit.parafac2({'a': [[1.0, 2.0]], 'b': [[2.0, 4.0]]}, 1)", tmp_path)
 
 
 def test_bounds_hold_exactly(device):
@@ -251,7 +264,12 @@ def test_figures():
         (MATRIX, {"groups": GROUPS[1:]}, "a value for each of the"),
         (MATRIX, {"groups": [None, *GROUPS[1:]]}, "no value for row 0"),
         (MATRIX, {"groups": "sample"}, "groups must name"),
-        ([np.where(MATRIX > 1, np.nan, MATRIX)], {}, "does not take missing cells"),
+        (
+            [MATRIX, np.where(np.eye(9, 15, 12), np.nan, 1)[::-1]],
+            {},
+            "but row 6 of slice 1 has some",
+        ),
+        (pd.DataFrame({"Sample": GROUPS}), {"groups": "sample"}, r"such as \['Sample'\]"),
         ([np.ma.masked_greater(MATRIX, 1)], {}, "does not take missing cells"),
         ([np.where(MATRIX > 1, np.inf, MATRIX)], {}, "infinity"),
         (SLICES, {"nonnegative": ["b"]}, "cannot bound b"),

@@ -12,6 +12,8 @@ import xarray as xr
 
 import warpfit as wf
 from tests.helpers import dense_model, distance, low_rank, true_error
+from tests.shapes import deviance
+from warpfit.constraints import L1, Smooth, Unimodal
 
 X = low_rank(noise=0.05)
 LABELLED = xr.DataArray(
@@ -58,6 +60,21 @@ def test_format_1_still_opens():
     assert model.mode_names == LABELLED.dims
     for labels, dim in zip(model.labels, LABELLED.dims, strict=True):
         assert np.array_equal(labels, LABELLED[dim])
+
+
+def test_counts_constraints_and_parafac2_of_format_1_still_open():
+    counted, constrained, ragged = (
+        wf.load(Path(__file__).parent.with_name("saved") / f"{name}-format-1.safetensors")
+        for name in ("cp-poisson", "cp-constrained", "parafac2")
+    )
+    assert counted.deviance == pytest.approx(deviance(X.clip(0), dense_model(counted)))
+    assert constrained.constraints == {0: Unimodal(), 1: L1(0.1), 2: Smooth(2)}
+    assert constrained.rel_error == pytest.approx(true_error(X, constrained))
+    assert (ragged.shape, ragged.labels[0].tolist()) == ((3, 110, 12), ["a", "b", "c"])
+    fitted = np.concatenate(ragged.to_dense())[ragged.labels[1].argsort()]
+    assert ragged.rel_error == pytest.approx(
+        distance(fitted - ragged.center, X.reshape(110, 12) - ragged.center)
+    )
 
 
 def test_tucker_of_format_1_still_opens():

@@ -101,8 +101,10 @@ def test_a_textbooks_singular_matrices_are_refused(dtype, device):
     with pytest.raises(np.linalg.LinAlgError, match=r"^a is singular$"):
         wf.linalg.inv(torch.arange(1, 10, **kind).view(3, 3))
     eps = torch.finfo(dtype).eps
-    barely_regular = torch.tensor([[1, 1], [1, 1 + eps]], **kind).expand(99, 2, 2).contiguous()
-    assert (wf.linalg.inv(barely_regular)[:, 1, 1] == 1 / eps).all()
+    for n in (2, 11):
+        barely_regular = torch.eye(n, **kind).repeat(99, 1, 1)
+        barely_regular[:, :2, :2] = torch.tensor([[1, 1], [1, 1 + eps]], **kind)
+        assert (wf.linalg.inv(barely_regular)[:, 1, 1] == 1 / eps).all()
 
 
 def test_an_imaginary_nan_is_not_taken_for_zero(device):

@@ -75,6 +75,12 @@ def test_a_smooth_column_is_the_best_one(size, strength, device):
 
 
 @pytest.mark.also_emulated
+def test_nan_stays_within_its_column(device):
+    target, rule = np.where(np.arange(543) == 9, np.nan, 1), Rule(UNIMODAL, 0.0, False)
+    assert fitted_column(target, np.ones(543), rule, device)[0].shape == (543,)
+
+
+@pytest.mark.also_emulated
 @pytest.mark.parametrize("kind", [UNIMODAL, SMOOTH])
 def test_a_column_too_long_for_shared_memory(kind, device):
     (target, weights), rule = [*targets(2100)][1], Rule(kind, 9.0 * (kind == SMOOTH), True)

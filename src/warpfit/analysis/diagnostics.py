@@ -63,6 +63,14 @@ def rows_of(model: Parafac2Model, x: Any, mask: Any) -> CheckedInput:
         raise ValueError(
             "x must have the model's slices in their order, but their rows differ in number"
         )
+    for mode in (0, 1) if groups is None else (1,):
+        given, fitted = slices.labels[mode], model.labels[mode]
+        if given is None or fitted is None or np.array_equal(given, fitted):
+            continue
+        if np.array_equal(np.sort(given), np.sort(fitted)):
+            raise ValueError(
+                f"along {model.mode_names[mode]!r}, x is in another order than the fit's data"
+            )
     return slices.matrix
 
 

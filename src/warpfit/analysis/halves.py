@@ -37,7 +37,7 @@ from warpfit.solvers.poisson import search as poisson
 from warpfit.solvers.poisson.counts import Counts
 
 AGREES = 0.95  # a congruence from which two components are the same for most purposes
-_IDENTIFYING = 4  # slices, which make a PARAFAC2 model unique
+IDENTIFYING = 4  # slices, which make a PARAFAC2 model unique
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -142,8 +142,8 @@ def _of_parafac2(
     driver: Driver,
 ) -> SplitHalf:
     halves, models = _halves(len(problem.slices.sizes), rng), []
-    if len(halves[1]) < _IDENTIFYING:
-        warn(f"a half has under {_IDENTIFYING} slices, so other components may fit it as well")
+    if len(halves[1]) < IDENTIFYING:
+        warn(f"a half has under {IDENTIFYING} slices, so other components may fit it as well")
     rows = [problem.slices.rows_of(half) for half in halves]
     with working_on(placement.device):
         operands = _operands(problem.matrix(placement, rank, None), 0, rows, padded=False)

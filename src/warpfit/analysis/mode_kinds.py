@@ -1,25 +1,15 @@
 """What a mode is, from its name, labels and loadings: a scale such as time, or a list of things."""
 
 import re
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from warpfit.data.inputs.scales import QUANTITIES, places_of, words
 from warpfit.decomposition.mode import Mode
 
-
-def _words(pattern: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<![a-z])({pattern})s?(?![a-z])", re.I)
-
-
-_FEATURES = _words("gene|protein|probe|transcript|metabolite|var|word")
-_SAMPLES = _words("sample|patient|donor|subject|individual|mouse|cell|file|image|replicate|obs|id")
-_QUANTITIES = _words(
-    "time|second|minute|hour|day|week|month|year|age|dose|concentration|temperature|depth|"
-    "wavelength|wavenumber|nm|emission|excitation|frequency"
-)
-_MEASURE = re.compile(r"(\D*?)([-+]?\d[\d.,]*(?:e[-+]?\d+)?)(\D*)", re.I)
+_FEATURES = words("gene|protein|probe|transcript|metabolite|var|word")
+_SAMPLES = words("sample|patient|donor|subject|individual|mouse|cell|file|image|replicate|obs|id")
 _FEW, _ENOUGH_TO_JUDGE = 30, 10
 _MOST_GROUPS = 12
 
@@ -39,18 +29,6 @@ def are_features(mode: Mode) -> bool:
     return bool(_FEATURES.search(mode.title))
 
 
-def _numbers(labels: np.ndarray) -> np.ndarray | None:
-    """Of text such as 350, 2.5 nM or day 3. Codes like 007 and G12 are no numbers."""
-    parts = [found.groups() for label in labels if (found := _MEASURE.fullmatch(label))]
-    if len(parts) < len(labels) or len({(before, after) for before, _, after in parts}) > 1:
-        return None
-    texts = [text.replace(",", ".") for _, text, _ in parts]
-    is_code = parts[0][0] and not _QUANTITIES.search(parts[0][0])
-    if is_code or any(text.count(".") > 1 or re.match(r"0\d", text) for text in texts):
-        return None
-    return np.array(texts, float)
-
-
 def _is_smooth(loadings: np.ndarray) -> bool:
     """A noisy curve stays near its last value. A coarse one bends less than it moves."""
     centred = loadings / abs(loadings).max(0).clip(min=1e-300)
@@ -64,25 +42,18 @@ def scale_of(mode: Mode) -> np.ndarray | None:
     """Each slice's place, if a line may join them."""
     if mode.sizes is not None:
         return None
-    if (are_features(mode) or _SAMPLES.search(mode.title)) and not _QUANTITIES.search(mode.title):
+    if (are_features(mode) or _SAMPLES.search(mode.title)) and not QUANTITIES.search(mode.title):
         return None
-    places: np.ndarray | None = mode.entries
-    if (given := mode.entries).dtype.kind == "U":
-        places = _numbers(given)
-        if places is None and all(re.fullmatch(r"\d{4}-\d\d-\d\d([ T][\d:]+)?", t) for t in given):
-            with suppress(ValueError):
-                places = given.astype("datetime64[s]")
+    places = places_of(mode.entries)
     if places is None or len(places) < 3 or len(np.unique(places)) < len(places):
         return None
     if places.dtype.kind in "mM":
-        return None if np.isnat(places).any() else places
-    if places.dtype.kind not in "iuf" or not np.isfinite(places).all():
-        return None
+        return places
     steps = np.diff(places.astype(float))
     is_ladder = (
         len(places) <= _FEW and (abs(steps) != 1).any() and abs(np.sign(steps).sum()) == len(steps)
     )
-    if _QUANTITIES.search(mode.title) or is_ladder or _is_smooth(mode.loadings[places.argsort()]):
+    if QUANTITIES.search(mode.title) or is_ladder or _is_smooth(mode.loadings[places.argsort()]):
         return places
     return None
 
@@ -93,16 +64,14 @@ def profiles_of(mode: Mode) -> list[tuple[np.ndarray, np.ndarray]] | None:
         return None
     cuts, longest = np.cumsum(mode.sizes)[:-1], mode.sizes.argmax()
     parts = np.split(mode.loadings, cuts)
-    labels: list[Any] = [None] * len(parts) if mode.labels is None else np.split(mode.labels, cuts)
-    if (scale := scale_of(Mode(1, mode.name, labels[longest], parts[longest]))) is None:
+    labels = None if mode.labels is None else np.split(mode.labels, cuts)[longest]
+    if scale_of(Mode(1, mode.name, labels, parts[longest])) is None:
         return None
-    if mode.labels is not None and mode.labels.dtype.kind == "U" and scale.dtype.kind == "f":
-        labels = [*map(_numbers, labels)]
+    places = None if mode.labels is None else places_of(mode.labels)
     # Labels that never repeat only number the rows of all slices.
-    is_shared = mode.labels is not None and len(np.unique(mode.labels)) < len(mode.labels)
-    if not is_shared or any(own is None or own.dtype.kind not in "iuf" for own in labels):
-        labels = [*map(np.arange, mode.sizes)]
-    return [*zip(labels, parts, strict=True)]
+    if places is None or places.dtype.kind in "mM" or len(np.unique(places)) == len(places):
+        places = np.concatenate([*map(np.arange, mode.sizes)])
+    return [*zip(np.split(places, cuts), parts, strict=True)]
 
 
 def spans_decades(places: np.ndarray) -> bool:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from warpfit.cli.options import names_in
+from warpfit.data.inputs.alignment import aligned
+from warpfit.data.inputs.scales import sorting_of
 from warpfit.data.inputs.wrappers import Labelled
 from warpfit.io.arrays import is_table, read_labelled, reading_table
 from warpfit.io.paths import ReadOptions
@@ -44,3 +46,14 @@ def read_mask(path: Path, of_data: ReadOptions) -> Labelled:
                 options = replace(options, modes=of_data.modes, value=value)
     mask = read_labelled([path], options)
     return mask._replace(values=np.nan_to_num(mask.values)) if options.modes else mask
+
+
+def sorted_along(data: Labelled, mode: int) -> Labelled:
+    """If its labels are numbers or times. A long table has them as they first appear."""
+    if (labels := data.labels[mode]) is None or (order := sorting_of(labels)) is None:
+        return data
+    wanted = (*data.labels[:mode], labels[order], *data.labels[mode + 1 :])
+    coords = [*data.coords]
+    if coords:
+        coords[mode] = {name: values[order] for name, values in coords[mode].items()}
+    return aligned(data, (data.names, wanted), "the data")._replace(coords=tuple(coords))

@@ -190,7 +190,8 @@ def cp(
     it to one end. Above rank 128, or 64 with missing cells, a GPU takes a slower path.
 
     A Poisson fit makes multiplicative updates with momentum. A sweep reads the data once for each
-    mode; of sparse data, only the entries. On a GPU, dense data with a `mask` is copied once more.
+    mode; of sparse data, only the entries. On a GPU, dense data with a `mask` is copied once more
+    if there is room, and otherwise takes a slower path.
 
     Unlike TensorLy's `parafac`, the factors are always normalised and sorted by weight, `tol`
     is relative to the error, and `ridge` is not on the scale of `l2_reg`.

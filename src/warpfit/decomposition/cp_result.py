@@ -122,10 +122,11 @@ def is_degenerate(operand: Operand, fit: State) -> bool:
 
 def warn_if_cancelling(operand: Operand, best: State, kind: str) -> None:
     if is_degenerate(operand, best):
+        bound = " or nonnegative" * (kind == "CP")  # PARAFAC2's profiles can cancel under any bound
         warn(
             f"the {kind} model is degenerate: some components are large and cancel each other, so "
-            "do not interpret them one by one. Set ridge (1e-3 is a good start) or nonnegative, or "
-            "lower the rank"
+            f"do not interpret them one by one. Set ridge (1e-3 is a good start){bound}, or lower "
+            "the rank"
         )
 
 

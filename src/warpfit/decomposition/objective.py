@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from warpfit.constraints import Constraint
+from warpfit.constraints import L1, Constraint
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.checked import CheckedInput
 from warpfit.data.inputs.labels import mode_of, mode_title
+from warpfit.data.inputs.scales import sorting_of
 from warpfit.data.inputs.work import likely_sweeps
 from warpfit.data.operands.make.standardisation import Standardisation
 from warpfit.data.operands.protocols import Operand
@@ -58,6 +59,11 @@ def _by_mode(constraints: Any, source: CheckedInput) -> dict[int, Constraint]:
             )
         if source.shape[mode] > LONGEST:
             raise ValueError(f"constraints take up to {LONGEST:,} slices, but {title} has more")
+        if not isinstance(constraint, L1) and sorting_of(source.labels[mode]) is not None:
+            raise ValueError(
+                f"{constraint} takes the slices of {title} in their order, but their labels "
+                "neither rise nor fall. Sort them, or pass a plain array"
+            )
         found[mode] = constraint
     return dict(sorted(found.items()))
 

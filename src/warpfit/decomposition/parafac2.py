@@ -94,8 +94,8 @@ def parafac2(
         True keeps `a` and `c` non-negative. A list bounds only some: "a" or 0, and "c" or 2.
         Bounding `a` is advised where a slice cannot have less than none of a component.
     center : int or str, default=None
-        2, "c" or the columns' name subtracts each column's mean over all slices. It copies the
-        data, and makes sparse data dense.
+        2, or the name of the columns' mode, subtracts each column's mean over all slices. It
+        copies the data, and makes sparse data dense.
     scale : int or str, default=None
         The same then divides each column by its root mean square.
     init : {"svd", "random"}, model, tuple or list, default="svd"

@@ -10,14 +10,14 @@ import torch
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.arrays import like
 from warpfit.data.inputs.checked import Placement
-from warpfit.data.inputs.slices import NO_MISSING, Slices
+from warpfit.data.inputs.slices import Slices
 from warpfit.data.operands.make import make_operand
 from warpfit.data.operands.make.standardisation import Standardisation
 from warpfit.data.operands.protocols import FullOperand
 from warpfit.decomposition import options
 from warpfit.decomposition.congruence import recurrence
 from warpfit.decomposition.cp_result import component_variance, standard_form
-from warpfit.decomposition.parafac2_model import Parafac2Model, split_rows
+from warpfit.decomposition.parafac2_model import Parafac2Model, refuse_missing, split_rows
 from warpfit.ops.ragged.runs import Runs
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start
@@ -59,8 +59,7 @@ class Problem:
         max_iter: Any,
         tol: Any,
     ) -> "Problem":
-        modes = [2 if given == "c" else given for given in (center, scale)]
-        given = options.standard_for(modes[0], modes[1], slices.names, ())
+        given = options.standard_for(center, scale, slices.names, ())
         if {given.center_mode, given.scale_mode} - {None, 2}:
             raise ValueError("PARAFAC2 can centre and scale only the columns, which are mode 2")
         settings = Settings(
@@ -83,8 +82,7 @@ class Problem:
 
         source = self.slices.matrix
         found = make_operand(source, placement, self.standard, None if init is None else workspace)
-        if found.missing:
-            raise ValueError(NO_MISSING.format(source.name))
+        refuse_missing(self.slices, found)
         return found
 
     def model(self, data: Projected, fits: Sequence[State]) -> Parafac2Model:

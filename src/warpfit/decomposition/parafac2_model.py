@@ -12,9 +12,10 @@ from warpfit.data.inputs import checks
 from warpfit.data.inputs.alignment import order_of
 from warpfit.data.inputs.arrays import as_array, like, times_power_of_two, to_numpy
 from warpfit.data.inputs.checked import Placement
-from warpfit.data.inputs.slices import NO_MISSING, Slices, as_slices
+from warpfit.data.inputs.slices import Slices, as_slices
 from warpfit.data.operands.make import make_operand
 from warpfit.data.operands.make.standardisation import Standardisation
+from warpfit.data.operands.protocols import Operand
 from warpfit.decomposition.cp_model import CPModel
 from warpfit.decomposition.mode import Mode
 from warpfit.decomposition.model import Decomposition
@@ -30,6 +31,12 @@ def split_rows(rows: Tensor, sizes: np.ndarray, template: Any) -> list[Any]:
     """A matrix for each slice, of the kind of `template`. They share one array."""
     whole, stops = like(rows.contiguous(), template), np.cumsum(sizes).tolist()
     return [whole[first:stop] for first, stop in zip([0, *stops], stops, strict=False)]
+
+
+def refuse_missing(slices: Slices, matrix: Operand) -> None:
+    if matrix.missing:
+        ones = [torch.ones(1, 1, n, dtype=matrix.dtype, device=matrix.device) for n in matrix.shape]
+        raise slices.missing_in(int(next(matrix.missing.mask_mttkrps(ones, [0])).argmin()))
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -67,8 +74,8 @@ class Parafac2Model(Decomposition):
         The number of sweeps over the data. The SVD start has many more, on a small copy.
     converged : bool
         Whether the stopping test was met.
-    mode_names : tuple of str or None
-        Each mode's name from the data, or None.
+    mode_names : tuple of str
+        Each mode's name from the data, or else "slice", "row" and "column".
     labels : tuple of ndarray or None
         Each mode's labels from the data, or None. The rows of one matrix with no labels have their
         places in it.
@@ -126,6 +133,10 @@ class Parafac2Model(Decomposition):
         return len(self.factors[0]), int(self._sizes.sum()), len(self.factors[2])
 
     @property
+    def _weights_or_core(self) -> Any:
+        return self.weights
+
+    @property
     def _kind(self) -> str:
         return "PARAFAC2"
 
@@ -144,13 +155,12 @@ class Parafac2Model(Decomposition):
 
     def _mode(self, mode: int) -> Mode:
         if mode != 1:
-            own = super()._mode(mode)
-            return own._replace(name=own.name or ("column" if mode else "slice"))
+            return super()._mode(mode)
         slices, ones = self._mode(0), np.ones(tuple(self.factors[0].shape))
         of_slices = {slices.title: slices.entries.repeat(self._sizes)}
         profiles = to_numpy(self._rows(ones).to(common_dtype(self._arrays())))
         coords = of_slices | (self.coords[1] if self.coords else {})
-        return Mode(1, self.mode_names[1] or "row", self.labels[1], profiles, coords, self._sizes)
+        return Mode(1, self.mode_names[1], self.labels[1], profiles, coords, self._sizes)
 
     def _as_matrix(self) -> CPModel:
         """The model of all slices end to end."""
@@ -237,8 +247,7 @@ class Parafac2Model(Decomposition):
                 standard,
                 lambda x: Projected(x, runs, self.rank).workspace(1),
             )
-            if matrix.missing:
-                raise ValueError(NO_MISSING.format("new"))
+            refuse_missing(slices, matrix)
             data, weights = Projected(matrix, runs, self.rank), self._float64(self.weights, chosen)
             b, c = (self._float64(factor, chosen).T for factor in self.factors[1:])
             scaled = loadings_of(data, b, c, self.ridge, 0 in self.nonnegative)

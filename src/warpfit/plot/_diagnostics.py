@@ -12,6 +12,7 @@ from warpfit.data.inputs.arrays import to_numpy
 from warpfit.decomposition.model import Decomposition
 from warpfit.plot._canvas import BLUE, RED, Canvas, whole_numbers
 from warpfit.plot._programs import draw_choice, draw_clusters
+from warpfit.solvers.poisson.fit import Poisson
 
 _MOST_SAMPLES = 2000  # a figure has no more pixels across
 
@@ -34,8 +35,8 @@ def convergence(model: Decomposition, *, ax: Any = None) -> Figure:
     Parameters
     ----------
     model : CPModel, TuckerModel or Parafac2Model
-        A fitted model, whose `history` is drawn. For Poisson CP that is the deviance, and the share
-        is that of ten sweeps.
+        A fitted model, whose `history` is drawn. For Poisson CP that is the deviance, after
+        every tenth sweep.
     ax : matplotlib Axes, sequence of them, Figure or SubFigure, default=None
         Where to draw. One axes is divided among the panels. None makes a figure.
 
@@ -62,7 +63,11 @@ def convergence(model: Decomposition, *, ax: Any = None) -> Figure:
         raise TypeError(f"model must be a CPModel or a TuckerModel, not {type(model).__name__}")
     canvas = Canvas(ax, (8, 2.9), 2)
     (errors, gains), history = canvas.panels(2), model.history
-    sweeps, falls = np.arange(1, len(history) + 1), -np.diff(history)
+    sweeps = np.arange(1, len(history) + 1)
+    if model._figure[0] == "deviance":
+        is_measured = (sweeps % Poisson.check_interval == 0) | (sweeps == len(history))
+        sweeps, history = sweeps[is_measured], history[is_measured]
+    falls = -np.diff(history)
     errors.plot(sweeps, history, color=BLUE, marker="." * (len(history) <= 40))
     _log_if_wide(errors, history)
     if (fell := falls > 0).any():

@@ -150,7 +150,10 @@ def draw_by(axes: Axes, mode: Mode, k: int, by: str) -> None:
         axes.hlines(medians, places - 0.35, places + 0.35, "black", linewidth=1.2, zorder=3)
         tilt: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
         axes.set_xticks(
-            places, groups, fontsize="small", **tilt if len("".join(groups)) > 20 else {}
+            places,
+            groups,
+            fontsize="small",
+            **tilt if len(groups) * max(map(len, groups)) > 20 else {},
         )
     _zero_line(axes)
     axes.set_xlabel(f"{text_of(mode.title)}, by {name}")

@@ -12,6 +12,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.dates import date2num
 from matplotlib.figure import Figure
+from scipy.special import kl_div
 
 from warpfit.analysis.diagnostics import data_of, decomposition_of, rows_of
 from warpfit.analysis.mode_kinds import is_grouping, scale_of, spans_decades
@@ -304,6 +305,9 @@ def draw_residuals(
         raise ValueError("a slice cannot be drawn if it is sharded")
     data, fitted = _data_slices(source, mode, run), _model_slices(model, mode, run)
     pictures = {"data": data, "model": fitted, "residual": data - fitted}
+    if getattr(model, "deviance", None) is not None:
+        halves = kl_div(data, fitted.clip(min=1e-12 * (fitted.max() or 1))).clip(min=0)
+        pictures["residual"] = np.copysign(np.sqrt(2 * halves), pictures["residual"])
     if others[1:]:
         _draw_maps(canvas := Canvas(ax, (9, 3.3), 3), others, pictures)
     else:
@@ -317,7 +321,8 @@ def residuals(
     """Draw one slice of the data, the model of it, and their difference.
 
     Residuals that look like noise mean that the model has found what there is. A pattern in them
-    is a component that it lacks, or a fault. All three are in the data's own units.
+    is a component that it lacks, or a fault. All three are in the data's own units. But a Poisson
+    model's residuals are the signed roots of the cells' deviances, which do not grow with a count.
 
     Parameters
     ----------

@@ -459,6 +459,10 @@ def select_rank(
         if not objective.poisson:
             table["train_error"] = [models[r].rel_error for r in numbers]
         rank, reason, doubts = recommended(evidence)
+        if len(numbers) > 1 and any(update.rule.strength for update in settings.updates):
+            doubts.append(
+                "Spare components can undo a penalty, so compare the ranks without it too."
+            )
         if not is_nmf:
             warn_if_degenerate(whole, fits[rank][0], objective)
     if tol and not models[rank].converged:

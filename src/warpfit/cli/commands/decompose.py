@@ -121,9 +121,9 @@ def start_from(init: str | None, rank: Any) -> Any:
     return wf.load(init)
 
 
-def _constraints(given: dict[str, Any], data: "Labelled") -> dict[int | None, Any] | None:
+def _constraints(given: dict[str, Any], data: "Labelled") -> dict[int, Any] | None:
     """From --unimodal MODE, --l1 MODE=STRENGTH and --smooth MODE=STRENGTH."""
-    found: list[tuple[int | None, Any]] = []
+    found: list[tuple[Any, Any]] = []
     for text in given.get("unimodal") or ():
         found.append((_mode(text, data, "--unimodal"), wf.constraints.Unimodal()))
     for option, kind in [("l1", wf.constraints.L1), ("smooth", wf.constraints.Smooth)]:
@@ -141,7 +141,7 @@ def _constraints(given: dict[str, Any], data: "Labelled") -> dict[int | None, An
 
 def _run(method: str, given: dict[str, Any], **own: Any) -> None:
     """`given` has all the command's options, and `own` the arguments that only `method` takes."""
-    from warpfit.cli.inputs import read_mask, reading_options
+    from warpfit.cli.inputs import read_mask, reading_options, sorted_along
     from warpfit.cli.outputs import Outputs, recording_warnings
     from warpfit.cli.processes import join_processes, resume_note
     from warpfit.io.arrays import read_labelled
@@ -160,7 +160,11 @@ def _run(method: str, given: dict[str, Any], **own: Any) -> None:
             mask = given["mask"] if mask_file is None else read_mask(mask_file, reading)
             outputs.check_labels(data.labels)
             sample_mode = _mode(given["samples"], data, "--samples")
-            own["constraints"] = _constraints(given, data)
+            own["constraints"] = constraints = _constraints(given, data)
+            mask_follows = all(part is not None for part in getattr(mask, "labels", ()))
+            for mode, constraint in (constraints or {}).items():
+                if mask_follows and not isinstance(constraint, wf.constraints.L1):
+                    data = sorted_along(data, mode)
             if given.get("split_half") and processes.is_distributed:
                 raise ValueError("--split-half cannot take sharded data. Run it without torchrun")
             data = processes.local_shard(data, given["max_memory"])

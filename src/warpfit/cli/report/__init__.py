@@ -56,7 +56,7 @@ def _number(value: Any) -> str:
 
 def _percent(share: float) -> str:
     """With enough digits to tell it from 100."""
-    return f"{100 * share:.{int(np.clip(1 - np.log10(max(1 - share, 1e-9)) + 1, 3, 7))}g} %"
+    return f"{100 * share:.{int(np.clip(1 - np.log10(max(abs(1 - share), 1e-9)) + 1, 3, 7))}g} %"
 
 
 def _rank_rows(table: pd.DataFrame) -> list[dict[str, Any]]:
@@ -92,16 +92,16 @@ def _lead(result: FitResult, missing: float) -> str:
         if part is not None
     ]
     data = " and ".join(steps) + " " * bool(steps) + "data"
-    is_poisson = getattr(model, "deviance", None) is not None
-    kind = model._kind if is_poisson else "Non-negative " * bool(model.nonnegative) + fields["kind"]
-    found = f"{kind} of rank {fields['rank']} "
-    if is_poisson:
-        found += f"has a deviance of {_number(fields['deviance'])}, and "
-    found += f"explains {_percent(explained)} of the {data}"
+    kind = "Non-negative " * bool(model.nonnegative) + fields["kind"]
+    found = f"{kind} of rank {fields['rank']} explains {_percent(explained)} of the {data}'s"
+    found += " sum of squares"
+    if "deviance" in fields:
+        found = f"Poisson CP of rank {fields['rank']} has a deviance of "
+        found += f"{_number(fields['deviance'])} over {table['observed'].sum():,} cells"
     holes = f", with {_percent(missing)} of the cells missing" * bool(missing)
     if table["rel_error"].isna().all():
         return f"The {data} is all zeros, so there is nothing to find. It is {sizes}{holes}."
-    return f"{found}'s sum of squares. The data is {sizes}{holes}."
+    return f"{found}. The data is {sizes}{holes}."
 
 
 def _residuals_picture(result: FitResult) -> Any:

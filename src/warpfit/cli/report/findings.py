@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from warpfit.analysis.halves import AGREES
+from warpfit.analysis.halves import AGREES, IDENTIFYING
 from warpfit.analysis.mode_kinds import grouping_of, label_text, profiles_of, scale_of
 from warpfit.analysis.rank.rule import STABLE
 from warpfit.cli.result import FitResult
@@ -14,6 +14,7 @@ from warpfit.decomposition.mode import Mode
 
 _NAMED, _MOST_OUTLIERS, _ENOUGH_SLICES = 3, 5, 4
 _NOTABLE, _EVEN = 0.2, 0.75  # of a component's largest loading
+_CANCELLING = 2  # the sum of the components' squares, over the model's
 
 
 class Check(NamedTuple):
@@ -96,6 +97,15 @@ def _of_outliers(table: pd.DataFrame) -> Check:
     return Check("caution", f"Along {table.index.name}, {count}: {names}.")
 
 
+def _of_parafac2(model: Any) -> list[Check]:
+    found = []
+    if model.shape[0] < IDENTIFYING and model.rank > 1:
+        found.append(f"With under {IDENTIFYING} slices, other components may fit as well as these.")
+    if model.component_variance.sum() > _CANCELLING * model.explained_variance:
+        found.append("The components partly cancel each other. --ridge 0.001 keeps them smaller.")
+    return [Check("caution", text) for text in found]
+
+
 def checks_of(result: FitResult) -> list[Check]:
     """The cautions first."""
     kind, model = result.fields["kind"], result.model
@@ -107,6 +117,8 @@ def checks_of(result: FitResult) -> list[Check]:
         checks.append(_of_starts(model))
     if kind in ("CP", "PARAFAC2"):
         checks.append(_of_halves(result))
+    if kind == "PARAFAC2":
+        checks += _of_parafac2(model)
     if getattr(model, "converged", False):
         checks.append(Check("passed", f"The fit converged in {model.n_iter} sweeps."))
     return sorted(checks, key=lambda check: check.verdict)

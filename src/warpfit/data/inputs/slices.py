@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,14 @@ from warpfit.data.inputs.alignment import aligned
 from warpfit.data.inputs.arrays import to_numpy, to_tensor
 from warpfit.data.inputs.checked import CheckedInput
 from warpfit.data.inputs.disk import in_memory
-from warpfit.data.inputs.labels import coordinate, default_axes, labels_along
+from warpfit.data.inputs.labels import coordinate, coords_of, default_axes, labels_along
 from warpfit.data.inputs.wrappers import Labelled, Labels, Names, is_instance
 from warpfit.runtime.memory import require
 
+_MOST_NAMED = 8
 _HOST = torch.device("cpu")
-NO_MISSING = "PARAFAC2 does not take missing cells, but {} has some. Fill them, or drop their rows"
+_NO_MISSING = "PARAFAC2 does not take missing cells, but {} has some. Fill them, or drop their rows"
+_NAMES = ("slice", "row", "column")
 
 
 @dataclass
@@ -32,13 +35,23 @@ class Slices:
     coords: tuple[dict[str, np.ndarray], ...]
     groups: np.ndarray | None = None  # for one matrix, the slice of each row as it was given
 
+    def __post_init__(self) -> None:
+        self.names = tuple(own or usual for own, usual in zip(self.names, _NAMES, strict=True))
+
+    def _title(self, number: Any) -> str:
+        return f"slice {number if self.labels[0] is None else self.labels[0][number].item()!r}"
+
+    def missing_in(self, row: int) -> ValueError:
+        number = int(np.cumsum(self.sizes).searchsorted(row, "right"))
+        within = row - self.sizes[:number].sum() if self.labels[1] is None else self.labels[1][row]
+        return ValueError(_NO_MISSING.format(f"row {within} of {self._title(number)}"))
+
     def require_rank(self, rank: int) -> None:
-        if (short := np.flatnonzero(self.sizes < rank)).size:
-            first = short[0] if self.labels[0] is None else repr(self.labels[0][short[0]].item())
+        if short := np.flatnonzero(self.sizes < rank).tolist():
             more = f", and so have {len(short) - 1:,} more" * (len(short) > 1)
             raise ValueError(
-                f"slice {first} has {self.sizes[short[0]]} rows, fewer than the rank of {rank}"
-                f"{more}. Drop such slices, or use a rank of at most {self.sizes.min()}"
+                f"{self._title(short[0])} has {self.sizes[short[0]]} rows, fewer than the rank of "
+                f"{rank}{more}. Drop such slices, or use a rank of at most {self.sizes.min()}"
             )
 
     def rows_of(self, numbers: np.ndarray) -> np.ndarray:
@@ -65,7 +78,7 @@ class Slices:
 
 def _checked(x: Any, name: str) -> CheckedInput:
     if (source := CheckedInput(x, None, name)).mask is not None:
-        raise ValueError(NO_MISSING.format(name))
+        raise ValueError(_NO_MISSING.format(name))
     if source.shards.mode is not None:
         raise ValueError("PARAFAC2 does not take sharded data. Use one process")
     return source
@@ -131,6 +144,11 @@ def _require_one_width(parts: Sequence[CheckedInput]) -> None:
         )
 
 
+def _labels_from(keys: list[Any]) -> np.ndarray:
+    are_numbers = all(isinstance(key, Real) for key in keys)
+    return np.array(keys if are_numbers else [*map(str, keys)])
+
+
 def _of_list(slices: Mapping[Any, Any] | Sequence[Any], name: str) -> Slices:
     named = dict(slices.items() if isinstance(slices, Mapping) else enumerate(slices))
     if not named:
@@ -148,13 +166,13 @@ def _of_list(slices: Mapping[Any, Any] | Sequence[Any], name: str) -> Slices:
     tables = [part.coords[0] if part.coords else {} for part in parts]
     shared = [key for key in tables[0] if all(key in table for table in tables)]
     matrix = _with_values(first, _stacked(parts))
-    matrix.name = name
+    matrix.name = f"{name}, end to end,"
     return Slices(
         matrix,
         np.array([part.shape[0] for part in parts]),
         (None, *first.names),
         (
-            coordinate(np.fromiter(named, object)) if isinstance(slices, Mapping) else None,
+            _labels_from([*named]) if isinstance(slices, Mapping) else None,
             np.concatenate(rows) if has_rows else None,  # type: ignore[arg-type]
             first.labels[1],
         ),
@@ -209,10 +227,13 @@ def _column_of_groups(x: Any, groups: Any) -> tuple[Any, Any]:
         return x.drop(columns=groups), x[groups]
     if is_instance(x, "anndata", "AnnData") and groups in x.obs:
         return x, x.obs[groups]
-    known = (CheckedInput(x, None, "slices").coords or [{}])[0]
+    if is_instance(x, "pandas", "DataFrame") and groups == x.index.name:
+        return x.reset_index(drop=True), x.index
+    known = (coords_of(x) or [{}])[0]
     if groups not in known:
+        names = [*known, *getattr(x, "columns", ())][:_MOST_NAMED]
         raise ValueError(
-            f"groups must name something that is known of the rows, {[*known]}, not {groups!r}"
+            f"groups must name a column or a coordinate, such as {names}, not {groups!r}"
         )
     return x, known[groups]
 
@@ -262,6 +283,10 @@ def _of_groups(x: Any, groups: Any, name: str) -> Slices:
 def as_slices(x: Any, groups: Any, name: str = "slices") -> Slices:
     if isinstance(x, Slices):  # from the command
         return x
+    if is_instance(x, "pandas.core.groupby", "DataFrameGroupBy"):
+        raise TypeError(
+            f"{name} must be the DataFrame itself, with groups= the column to group it by"
+        )
     is_list = isinstance(x, (Mapping, list, tuple)) and not isinstance(x, Labelled)
     if groups is not None:
         return _of_groups(x, groups, name)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.incomplete import Incomplete
-from warpfit.ops.dispatch import spec_on
+from warpfit.ops.dispatch import spec_for, spec_on
 from warpfit.ops.multilinear import Matrices
 from warpfit.ops.observed import Observed, slab_cells
 from warpfit.ops.residual import tucker_residual
@@ -28,6 +28,7 @@ class MaskedOperand(Incomplete, DenseOperand):
     """Cells are missing where `mask` is False, or else NaN."""
 
     _observed: Observed
+    may_copy = True
 
     def __init__(
         self,
@@ -108,14 +109,12 @@ class MaskedOperand(Incomplete, DenseOperand):
 
     @cached_property
     def _for_quotients(self) -> tuple[Tensor, Observed]:
-        """Their kernel reads no mask, only NaN."""
-        if (mask := self._observed.mask) is None or self._x.is_cpu:
-            return self._x, self._observed
-        return self._x.where(mask.view(self._x.shape), math.nan), Observed(None)
-
-    def divergence_workspace(self, columns: int) -> int:
-        is_copied = self._observed.mask is not None and self.device.type != "cpu"
-        return super().divergence_workspace(columns) + self._x.nbytes * is_copied
+        """Their kernel reads no mask, only NaN. So it gets a copy, if there is ample room."""
+        x, mask = self._x, self._observed.mask
+        is_wanted = self.may_copy and spec_for("beta_divergence", x) is not None
+        if mask is None or not (is_wanted and self.budget.make_room(2 * x.nbytes)):
+            return x, self._observed
+        return x.where(mask.view(x.shape), math.nan), Observed(None)
 
     def ttm_chain(self, matrices: Matrices) -> Tensor:
         chain = super().ttm_chain(matrices)

@@ -61,7 +61,11 @@ class StreamedOperand(SlabbedOperand):
 
     def _operand(self, x: Tensor, mask: Tensor | None) -> DenseOperand:
         setting = (x, self.modes, self.precision, self._peak)
-        return MaskedOperand(*setting, mask) if self._incomplete else DenseOperand(*setting)
+        if not self._incomplete:
+            return DenseOperand(*setting)
+        slab = MaskedOperand(*setting, mask)
+        slab.may_copy = False  # all the room is planned for
+        return slab
 
     def _part(self, slab: Slab) -> tuple[int, Part]:
         first = slab.window[self._stream.axis].start

@@ -18,7 +18,7 @@ def _only_counts_rows(values: np.ndarray, groups: np.ndarray) -> bool:
     """Whether a column rises within each group as visits or times do, or is constant there."""
     order = groups.argsort(kind="stable")
     steps = np.diff(values[order])[np.diff(groups[order]) == 0]
-    return len(steps) > 1 and bool((steps > 0).all() or (np.ptp(values) > 0 and not steps.any()))
+    return len(steps) > 1 and bool((steps >= 0).all() and np.ptp(values) > 0)
 
 
 def grouped_rows(table: Table, groups: str, about: Sequence[str]) -> Labelled:
@@ -42,10 +42,14 @@ def grouped_rows(table: Table, groups: str, about: Sequence[str]) -> Labelled:
     ]:
         warn(
             f"the columns {doubtful} are fitted, but seem to describe the rows. If so, name "
-            "them in --about"
+            "them in --about; or for a long table, use --modes and --value"
+        )
+    elif len(places) <= 2 and len(named) > len(about):
+        warn(
+            f"only the columns {columns} are fitted. A long table needs --modes and --value instead"
         )
     coords = {table.header[first]: np.array(labels)[codes]}
     coords |= {table.header[place]: typed(table.texts(place).tolist()) for place in named}
-    rows = coords[table.header[named[0]]] if about else None
+    rows = coords.pop(table.header[named[0]]) if about and named[0] != first else None
     names = table.header[named[0]] if about else "row", "column"
     return Labelled(values, names, (rows, np.array(columns)), (coords, {}))

@@ -6,7 +6,6 @@ from warpfit.runtime.device import DeviceSpec
 
 LARGEST_RANK = 64  # its normal matrix lies in shared memory
 PLANES = 16  # doubles for each row, as column_step.cu lays them out
-_STATIC_BYTES = 4096  # of shared memory, that the kernel declares itself
 _MOST_BLOCKS = 256  # of a crew
 _LEAST_THREADS = 128
 
@@ -28,7 +27,8 @@ def plan(kind: int, models: int, rank: int, size: int, spec: DeviceSpec) -> Plan
     normal = 16 * ceil_div(rank**2, 2)
     if kind == SPARSE:  # whose rows do not depend on each other
         return Plan(_LEAST_THREADS, min(ceil_div(size, _LEAST_THREADS), MOST_GRID_ROWS), normal)
-    fits = normal + work_bytes(size, 0) + _STATIC_BYTES <= spec.shared_memory
+    declared = 1024 + 16 * LARGEST_RANK + 96 * spec.warp  # by the kernel itself, and some to spare
+    fits = normal + work_bytes(size, 0) + declared <= spec.shared_memory
     most = 1 if fits else min(max(spec.multiprocessors // models, 1), _MOST_BLOCKS)
     items = spec.warp * ceil_div(size + 1, spec.warp) * (2 if kind == UNIMODAL else 1)
     blocks = min(ceil_div(items, 2 * _LEAST_THREADS), most)

@@ -140,7 +140,8 @@ __device__ Flanks fit_unimodal(Crew& crew, Pair* rows, int size, bool bounded, d
   crew.sync();
 
   Pair best = {First::NEUTRAL, 0};
-  SHARED_OUT(i, count) best = First{}(best, {-gains[i] - gains[count + size - i], double(i)});
+  SHARED_OUT(i, count)  // fmin drops a NaN, which has no place in the order
+    best = First{}(best, {fmin(-gains[i] - gains[count + size - i], 0.0), double(i)});
   // A row's value is the least last level of the prefixes from it to the peak.
   Flanks fit = {rows, int(crew.reduce<First>(best).b)};
   fit.fall(crew, size, [&](int i) { return level(i < fit.rising ? i + 1 : count + size - i); });

@@ -25,9 +25,10 @@ def eased(operand: Operand, settings: Settings) -> Settings:
     return replace(settings, updates=updates_for(order, bounded))
 
 
-def falling_from_peaks(rows: Tensor) -> Tensor:
-    """The highest unimodal rows that are nowhere above these, and have the same peaks."""
+def falling_from_peaks(rows: Tensor, seen: Tensor | None = None) -> Tensor:
+    """The highest unimodal rows with the same peaks that are not above these where `seen`."""
     places, peaks = torch.arange(rows.shape[-1], device=rows.device), rows.argmax(-1, keepdim=True)
+    rows = rows if seen is None else rows.where(seen, rows.gather(-1, peaks))
     after = rows.where(places >= peaks, math.inf).cummin(-1).values
     before = rows.where(places <= peaks, math.inf).flip(-1).cummin(-1).values.flip(-1)
     return torch.minimum(before, after)

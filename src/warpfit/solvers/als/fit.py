@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import torch
 from torch.nn.functional import normalize
 
 from warpfit.data.inputs.work import sweep_work
@@ -86,13 +87,12 @@ class Als(Method[State]):
         controls[: run_length(stage.modes), :, 0] = 1
         with Graphs() as graphs:
             self._sweeper(stage, graphs).run(controls)
+        gaps = [operand.missing for operand in self._operands if operand.missing]
         for mode, factor in enumerate(wave.factors):
-            rows = (
-                normalize(falling_from_peaks(factor), dim=2)
-                if mode in settings.unimodal
-                else factor
-            )
-            factor.copy_(given[mode].where(is_given, rows))
+            if mode in settings.unimodal:
+                seen = torch.stack([gap.seen[mode] for gap in gaps])[:, None] if gaps else None
+                factor.copy_(normalize(falling_from_peaks(factor, seen), dim=2))
+            factor.copy_(given[mode].where(is_given, factor))
         wave.weights[:], wave.grams = weights, None
 
     def _sweeper(self, settings: Settings, graphs: Graphs) -> Sweeper:

@@ -68,27 +68,29 @@ class Elimination:
                 upper, lower = work[k, j], work[i, j]
                 work[k, j], work[i, j] = swaps.choose(lower, upper), swaps.choose(upper, lower)
 
+    def _eliminate(self, k: Any, noise: float) -> None:
+        work, n, positive = self._work, self._n, self._job in POSITIVE
+        if positive:
+            work[k, k] = self._number(size := work[k, k].real)
+            for j in self._range(k + 1, n):
+                work[k, j] = work[j, k].conjugate()
+        else:
+            self._raise_pivot(k)
+            size = work[k, k].size()
+        self._failed[0, 0] |= self._trace.symbol(_LEAST, DOUBLES) > size
+        divide = _divider(size if positive else work[k, k], self._is_narrow)
+        for i in self._range(k + 1, n):
+            multiplier = divide(work[i, k])
+            for j in self._range(k + 1, i + 1 if positive else n):
+                work[i, j] = _less(work[i, j], multiplier * work[k, j], noise)
+            for j in self._range(n, self._width):
+                work[i, j] -= multiplier * work[k, j]
+
     def _factor(self) -> None:
         """Make the upper triangle that of U. Of a positive matrix, only the lower one is read."""
-        work, n, positive = self._work, self._n, self._job in POSITIVE
-        for k in self._range(0, n):
-            if positive:
-                work[k, k] = self._number(size := work[k, k].real)
-                for j in self._range(k + 1, n):
-                    work[k, j] = work[j, k].conjugate()
-            else:
-                self._raise_pivot(k)
-                size = work[k, k].size()
-            self._failed[0, 0] |= self._trace.symbol(_LEAST, DOUBLES) > size
-            divide = _divider(size if positive else work[k, k], self._is_narrow)
-            is_exact = k == 0 and self._parts == 1 and not self._is_narrow
-            noise = _FIRST_NOISE if is_exact else _NOISE
-            for i in self._range(k + 1, n):
-                multiplier = divide(work[i, k])
-                for j in self._range(k + 1, i + 1 if positive else n):
-                    work[i, j] = _less(work[i, j], multiplier * work[k, j], noise)
-                for j in self._range(n, self._width):
-                    work[i, j] -= multiplier * work[k, j]
+        self._eliminate(0, _FIRST_NOISE if self._parts == 1 and not self._is_narrow else _NOISE)
+        for k in self._range(1, self._n):
+            self._eliminate(k, _NOISE)
 
     def _substitute(self) -> None:
         work, n = self._work, self._n
