@@ -11,6 +11,7 @@ import warpfit as wf
 from tests.helpers import dense, distance, einsum_mttkrp, true_error, wide, without_small_fits
 from tests.shapes import best_unimodal, is_unimodal, peaks
 from warpfit.constraints import L1, Smooth, Unimodal
+from warpfit.ops.dispatch import forcing
 
 X, PLANTED = peaks()
 SEEN = np.random.default_rng(1).random(X.shape) > 0.25
@@ -72,6 +73,18 @@ def test_each_unimodal_column_is_the_best_given_the_rest(masked, bounded, path, 
     weights = einsum_mttkrp(seen, [factor**2 for factor in model.factors], 0)
     for column, target, own in zip(a.T, (a - slope / weights).T, weights.T, strict=True):
         assert distance(best_unimodal(target, own, 0 if bounded else -np.inf), column) < 1e-6
+
+
+@pytest.mark.also_emulated
+def test_searching_all_columns_at_once_reaches_the_same_fit(device):
+    """The CPU's loop takes them in turn."""
+    given = {"constraints": {0: Unimodal()}, "nonnegative": True, "init": PLANTED, "tol": 1e-9}
+    with forcing("reference"):
+        expected = wf.cp(X, 3, **given, device="cpu")
+    with without_small_fits():
+        model = wf.cp(X, 3, **given, device=device)
+    assert model.rel_error == pytest.approx(expected.rel_error, rel=1e-7)
+    assert model.n_iter <= 2 * expected.n_iter
 
 
 @pytest.mark.parametrize("seed", range(3))

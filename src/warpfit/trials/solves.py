@@ -60,7 +60,12 @@ def try_column_step(draw: Draw) -> list[Tensor]:
     for rule in (Rule(UNIMODAL, 0.0, True), Rule(SPARSE, 0.5, False), Rule(SMOOTH, 2.0, True)):
         models, product, gain = _least_squares(draw)
         models = replace(models, penalties=torch.stack([*map(rule.penalties, models.factors)]))
-        column_step.column_step(models, 0, product, gain, None, rule)
+        # A GPU searches all unimodal columns at once, so the two agree only on uncoupled ones.
+        uncoupled = draw.positive(_MODELS, _SHAPE[0], _RANK).double().diag_embed()
+        models.weights.mul_(rule.kind != UNIMODAL)
+        column_step.column_step(
+            models, 0, product, gain, uncoupled if rule.kind == UNIMODAL else None, rule
+        )
         results += [models.factors[0], models.weights, gain.to(draw.dtype)]
     return results
 

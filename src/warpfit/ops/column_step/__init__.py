@@ -7,7 +7,8 @@ normal matrix, the column moves to the y that minimises
 
 among those that the constraint allows. A relaxation from 1 to 2 lowers the loss if that set is
 convex. Unimodal columns are not, so there the relaxation stretches the finished step. That is then
-made unimodal again, and kept only if it gains half of what it should.
+made unimodal again, and kept only if it gains half of what it should. A GPU takes each
+column's peak and pools from before the update, which leads to the same fixed points.
 
 Every penalty grows with the square of the column. So the other modes cannot dodge it by taking
 over the scale: to them it is a ridge on each component, which `Models.penalties` holds.
@@ -16,10 +17,9 @@ over the scale: to them it is a ridge on each component, which `Models.penalties
 import torch
 from torch import Tensor
 
-from warpfit.ops.als_update import config as update_config
 from warpfit.ops.als_update.models import Models
 from warpfit.ops.column_step import config
-from warpfit.ops.column_step.rule import Rule
+from warpfit.ops.column_step.rule import UNIMODAL, Rule
 from warpfit.ops.dispatch import spec_on
 from warpfit.runtime.device import DeviceSpec
 
@@ -28,9 +28,10 @@ def spec_for(rank: int, device: torch.device) -> DeviceSpec | None:
     return spec_on("column_step", device) if rank <= config.LARGEST_RANK else None
 
 
-def workspace(count: int, size: int) -> int:
+def workspace(rule: Rule, count: int, rank: int, size: int, device: torch.device) -> int:
     """Beside that of `als_update.by_rows`."""
-    return count * config.work_bytes(size)
+    is_searched = rule.kind == UNIMODAL and spec_for(rank, device) is not None
+    return count * (config.work_bytes(size) + 8 * size) * (rank if is_searched else 1)
 
 
 def _on_host(values: Tensor | None) -> Tensor | None:
@@ -41,15 +42,10 @@ def column_step(
     models: Models, mode: int, product: Tensor, gain: Tensor, row_grams: Tensor | None, rule: Rule
 ) -> None:
     """As `als_update.by_rows`. It also brings the mode's `penalties` up to date."""
-    count, rank, size = product.shape
-    if (spec := spec_for(rank, product.device)) is not None:
+    if (spec := spec_for(product.shape[1], product.device)) is not None:
         from warpfit.ops.column_step import gpu
 
-        plans = (
-            config.plan(rule.kind, count, rank, size, spec),
-            update_config.plan(count, rank, size, spec),
-        )
-        return gpu.column_step(models, mode, product, gain, row_grams, rule, plans)
+        return gpu.column_step(models, mode, product, gain, row_grams, rule, spec)
     from warpfit.ops.column_step import cpu
 
     if product.is_cpu:

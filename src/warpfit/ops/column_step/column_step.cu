@@ -1,8 +1,12 @@
 // A factor's step under a constraint. See __init__.py for the equations. `gather` and `normalise`
 // in als_update.cu finish the update, and then `penalise` takes the new columns' penalties.
 //
-// Macros: REAL, KIND, SPILT (whether the work planes are in global memory, for several blocks),
-// PLANES (doubles of them for each row), LARGEST_RANK, LEAST_CURVATURE, TRACE and TINY.
+// Columns must be taken in turn, and most of a unimodal fit is the search for its peak and its
+// pools of equal rows. So a launch with SEARCH does that first, for all columns at once, as if the
+// others stood still. Then each column only takes the best levels for its pools, if that gains.
+//
+// Macros: REAL, KIND, SEARCH, SPILT (whether the work planes are in global memory, for several
+// blocks), PLANES (their doubles for each row), LARGEST_RANK, LEAST_CURVATURE, TRACE and TINY.
 
 #include "../include/common.cuh"
 #include "crew.cuh"
@@ -25,22 +29,24 @@ __device__ double shrunk(double value, double gradient, double curvature, double
 // A row's `slope` is its curvature and its gradient.
 __device__ double gain_of(double step, Pair slope) { return step * (2 * slope.b - slope.a * step); }
 
-// Grid (models, blocks). With no `row_grams`, the normal matrix is the product of the other modes'
-// `grams`. The gains are those of the least squares, with all of the old penalty.
+// Grid (models or with SEARCH all their columns, blocks). With no `row_grams`, the normal matrix is
+// the product of the other modes' `grams`. The gains are those of the least squares, with all of
+// the old penalty.
 extern "C" __global__ void __launch_bounds__(1024)
 step_columns(const REAL* __restrict__ product, const REAL* __restrict__ factor,
              const double* __restrict__ weights, const double* __restrict__ grams,
              const double* __restrict__ row_grams, const double* __restrict__ penalties,
-             const double* __restrict__ controls, unsigned* arrivals, Pair* spill, double* scaled,
-             double* __restrict__ gains, Index rows, Index components, Index gram_count,
-             Index modes, Index mode, Index bounded, double ridge, double strength) {
+             const double* __restrict__ controls, unsigned* arrivals, Pair* spill, Pool* all_pools,
+             double* scaled, double* __restrict__ gains, Index models, Index rows, Index components,
+             Index gram_count, Index modes, Index mode, Index bounded, double ridge,
+             double strength) {
   extern __shared__ Pair shared[];
   __shared__ double ridges[LARGEST_RANK], old_penalties[LARGEST_RANK];
-  const Index model = blockIdx.x, models = gridDim.x;
-  const int size = rows, rank = components;
+  const int size = rows, rank = components, first_column = SEARCH ? blockIdx.x % rank : 0;
+  const Index model = SEARCH ? blockIdx.x / rank : blockIdx.x;
   product += model * rank * rows, factor += model * rank * rows, scaled += model * rank * rows;
-  weights += model * rank, spill += model * (PLANES / 2 * (rows + 1) + 2 * gridDim.y);
-  Crew crew(arrivals + model, spill);
+  weights += model * rank, spill += blockIdx.x * (PLANES / 2 * (rows + 1) + 2 * gridDim.y);
+  Crew crew(arrivals + blockIdx.x, spill);
   double* const normal = (double*)shared;
   Pair* const slopes = SPILT ? spill + 2 * gridDim.y : shared + (rank * rank + 1) / 2;
   Pair* const pulls = slopes + size;
@@ -55,14 +61,14 @@ step_columns(const REAL* __restrict__ product, const REAL* __restrict__ factor,
       (m == mode ? own : others) += penalties[(m * models + model) * rank + r];
     ridges[r] = others, old_penalties[r] = own * weights[r] * weights[r];
   }
-  ROLLED for (int cell = threadIdx.x; cell < rank * rank && !row_grams; cell += blockDim.x) {
+  ROLLED for (int at = threadIdx.x; at < rank * rank && !row_grams; at += blockDim.x) {
     double entry = 1;
 #pragma unroll 4
     for (int m = 0; m < modes; ++m)
-      entry *= m == mode ? 1 : grams[(m * models + model) * rank * rank + cell];
-    normal[cell] = entry;
+      entry *= m == mode ? 1 : grams[(m * models + model) * rank * rank + at];
+    normal[at] = entry;
   }
-  SHARED_OUT(i, size) {
+  SHARED_OUT(i, SEARCH ? 0 : size) {
     gains[model * rows + i] = 0;
 #pragma unroll 8
     for (int r = 0; r < rank; ++r) scaled[r * rows + i] = factor[r * rows + i] * weights[r];
@@ -70,14 +76,17 @@ step_columns(const REAL* __restrict__ product, const REAL* __restrict__ factor,
   __syncthreads();
 
   double gain = 0;
-  for (int r = 0; r < rank; ++r) {
+  const auto cell = [&](int r, int i) {
+    return SEARCH ? factor[r * rows + i] * weights[r] : scaled[r * rows + i];
+  };
+  for (int r = first_column; r < rank; ++r) {
     double* const column = scaled + r * rows;
     const auto slope_of = [&](int i) -> Pair {
       const Index own = model * gram_count + min(Index(i), gram_count - 1);
       const double* const line = (row_grams ? row_grams + own * rank * rank : normal) + r * rank;
-      double gradient = product[r * rows + i] - ridges[r] * column[i];
+      double gradient = product[r * rows + i] - ridges[r] * cell(r, i);
 #pragma unroll 8
-      for (int s = 0; s < rank; ++s) gradient -= line[s] * scaled[s * rows + i];
+      for (int s = 0; s < rank; ++s) gradient -= line[s] * cell(s, i);
       return {abs(line[r]) + ridges[r], gradient};
     };
     if (crew.first == 0) gain += old_penalties[r];
@@ -101,7 +110,7 @@ step_columns(const REAL* __restrict__ product, const REAL* __restrict__ factor,
     const double shrink = KIND == smooth ? scale * __drcp_rn(relaxation) : scale;
     SHARED_OUT(i, size) {
       const double weight = (slopes[i].a + least) * shrink;
-      pulls[i] = {weight, weight * column[i] + slopes[i].b * scale};
+      pulls[i] = {weight, weight * cell(r, i) + slopes[i].b * scale};
     }
     crew.sync();
     if constexpr (KIND == smooth) {
@@ -110,21 +119,34 @@ step_columns(const REAL* __restrict__ product, const REAL* __restrict__ factor,
       SHARED_OUT(i, size) gain += gain_of(work[i] - column[i], slopes[i]), column[i] = work[i];
     }
     if constexpr (KIND == unimodal) {
-      const Flanks plain = fit_unimodal(crew, pulls, size, bounded, work);
-      Flanks stretched = {(Pair*)work, plain.rising};
-      stretched.fall(crew, size, [&](int i) {
-        const double value = column[i] + relaxation * (plain[i] - column[i]);
-        return bounded && value < 0 ? 0 : value;
-      });
-      Pair own = {};
-      SHARED_OUT(i, size) {
-        own.a += gain_of(plain[i] - column[i], slopes[i]);
-        own.b += gain_of(stretched[i] - column[i], slopes[i]);
+      Pool* const pools = all_pools + (model * rank + r) * (rows + 1);
+      Pair* const sums = (Pair*)work;
+      if constexpr (SEARCH)
+        return list_pools(crew, fit_unimodal(crew, pulls, size, bounded, work), size, sums, pools);
+      Flanks moved = {pulls, pools[size].first};
+      double* const steps = work + 2 * (size + 1);
+      running_sums(crew, pulls, size, sums);
+      SHARED_OUT(i, size)
+        steps[i] = level_between(sums[pools[i].first], sums[pools[i].stop], bounded) - column[i];
+      crew.sync();
+      for (double stretch = relaxation;; stretch = 1) {
+        moved.fall(crew, size, [&](int i) {
+          const double value = column[i] + stretch * steps[i];
+          return bounded && value < 0 ? 0 : value;
+        });
+        Pair own = {};
+        SHARED_OUT(i, size) {
+          own.a += gain_of(steps[i], slopes[i]);
+          own.b += gain_of(moved[i] - column[i], slopes[i]);
+        }
+        total = crew.reduce<Add>(own);
+        if (total.b > 0 && (stretch == 1 || 2 * total.b >= stretch * (2 - stretch) * total.a)) {
+          SHARED_OUT(i, size) column[i] = moved[i];
+          gain += own.b;
+          break;
+        }
+        if (stretch == 1) break;
       }
-      total = crew.reduce<Add>(own);
-      const bool is_better = 2 * total.b >= relaxation * (2 - relaxation) * total.a;
-      SHARED_OUT(i, size) column[i] = is_better ? stretched[i] : plain[i];
-      gain += is_better ? own.b : own.a;
       crew.sync();
     }
   }

@@ -13,6 +13,18 @@ __device__ bool is_flatter(Pair p, Pair q, Pair r, Pair s) {
   return (q.b - p.b) * (s.a - r.a) < (s.b - r.b) * (q.a - p.a);
 }
 
+// The points from 0 to `size`. `rows` has each row's weight and moment.
+__device__ void running_sums(Crew& crew, const Pair* rows, int size, Pair* points) {
+  if (crew.first == 0) points[0] = {};
+  crew.scan<Add>([&](int i) { return rows[i]; }, size, points + 1);
+}
+
+// The best value for all the rows between two points.
+__device__ double level_between(Pair p, Pair q, bool bounded) {
+  const double mean = (q.b - p.b) * __drcp_rn(q.a - p.a);
+  return bounded && mean < 0 ? 0 : mean;
+}
+
 // A side has `count` points. `planes` has room for four numbers for each point of both.
 __device__ void find_links(Crew& crew, const Pair* points, int count, int* link, int* planes) {
   // A run's hull is listed from the run's first point on, and `place` is where a point went in it.
@@ -98,21 +110,16 @@ struct Flanks {
   }
 };
 
-// `rows` has each row's weight and moment. The result takes their place.
+// The result takes the place of `rows`.
 __device__ Flanks fit_unimodal(Crew& crew, Pair* rows, int size, bool bounded, double* work) {
   const int count = size + 1;
   Pair* const points = (Pair*)work;
   double* const spare = work + 4 * count;
   int* const link = (int*)(work + 10 * count);
-  if (crew.first == 0) points[0] = {};
-  crew.scan<Add>([&](int i) { return rows[i]; }, size, points + 1);
+  running_sums(crew, rows, size, points);
   SHARED_OUT(i, count) points[count + i] = {-points[size - i].a, -points[size - i].b};
   find_links(crew, points, count, link, (int*)spare);
-  const auto level = [&](int end) {
-    const Pair p = points[link[end]], q = points[end];
-    const double mean = (q.b - p.b) * __drcp_rn(q.a - p.a);
-    return bounded && mean < 0 ? 0 : mean;
-  };
+  const auto level = [&](int i) { return level_between(points[link[i]], points[i], bounded); };
 
   // What each prefix's fit gains is a sum along its links. Each round trebles the links summed.
   double *gains = spare, *next_gains = spare + 2 * count;
@@ -146,4 +153,21 @@ __device__ Flanks fit_unimodal(Crew& crew, Pair* rows, int size, bool bounded, d
   Flanks fit = {rows, int(crew.reduce<First>(best).b)};
   fit.fall(crew, size, [&](int i) { return level(i < fit.rising ? i + 1 : count + size - i); });
   return fit;
+}
+
+// A run of rows with one value.
+struct alignas(8) Pool {
+  int first, stop;
+};
+
+// Each row's pool, and after those one whose `first` is the number of rows that rise.
+__device__ void list_pools(Crew& crew, Flanks fit, int size, Pair* ends, Pool* pools) {
+  const auto nearest_ends = [&](int j) -> Pair {  // from the first row on, and from the last back
+    const int back = size - 1 - j;
+    return {j > 0 && fit[j - 1] != fit[j] ? -double(j) : 0,
+            j > 0 && fit[back] != fit[back + 1] ? back + 1.0 : size};
+  };
+  crew.scan<Least>(nearest_ends, size, ends);
+  SHARED_OUT(i, size) pools[i] = {int(-ends[i].a), int(ends[size - 1 - i].b)};
+  if (crew.first == 0) pools[size] = {fit.rising, 0};
 }

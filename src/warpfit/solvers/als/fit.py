@@ -77,12 +77,12 @@ class Als(Method[State]):
     def _ease(self, settings: Settings) -> None:
         """A peak stays near where it begins. So starts with no weights first sweep without one."""
         wave, stage = self._wave, eased(self._operand, settings)
-        is_given, weights = wave.weights.any(1)[:, None, None], wave.weights.clone()
-        given = [factor.clone() for factor in wave.factors]
+        given = wave.weights.clone(), [factor.clone() for factor in wave.factors]
+        is_given = given[0].any(1, keepdim=True)
         for mode in {*stage.nonnegative} & {*stage.modes}:
             wave.factors[mode].abs_()
         controls = np.full(
-            (_EASING_SWEEPS, len(weights), 2), (_EASING_RELAXATION, self._operand.noise**0.5)
+            (_EASING_SWEEPS, len(is_given), 2), (_EASING_RELAXATION, self._operand.noise**0.5)
         )
         controls[: run_length(stage.modes), :, 0] = 1
         with Graphs() as graphs:
@@ -91,9 +91,13 @@ class Als(Method[State]):
         for mode, factor in enumerate(wave.factors):
             if mode in settings.unimodal:
                 seen = torch.stack([gap.seen[mode] for gap in gaps])[:, None] if gaps else None
-                factor.copy_(normalize(falling_from_peaks(factor, seen), dim=2))
-            factor.copy_(given[mode].where(is_given, factor))
-        wave.weights[:], wave.grams = weights, None
+                rows = falling_from_peaks(factor, seen)
+                wave.weights *= rows.norm(dim=2)
+                factor.copy_(normalize(rows, dim=2))
+            factor.copy_(given[1][mode].where(is_given[..., None], factor))
+        wave.weights[:], wave.grams = given[0].where(is_given, wave.weights), None
+        for model, loss in wave.measure(self._operands, [*range(len(is_given))], settings).items():
+            wave.traces[model].anchor(loss)
 
     def _sweeper(self, settings: Settings, graphs: Graphs) -> Sweeper:
         if compiled.applies(self._operands, self._wave.weights.shape[1], settings):

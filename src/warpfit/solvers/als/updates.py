@@ -110,7 +110,7 @@ class Constrained(Update):
     def workspace(
         self, count: int, rank: int, size: int, masked: bool, device: torch.device
     ) -> int:
-        own = column_step.workspace(count, size)
+        own = column_step.workspace(self.rule, count, rank, size, device)
         return super().workspace(count, rank, size, masked, device) + own
 
 
