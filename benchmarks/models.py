@@ -169,15 +169,16 @@ def constrained(shape, rank, device, lengths, dtype=torch.float32, missing=0.0):
 
 def to_the_loss_of(theirs, fit, loss_of):
     """Our default call, or with more starts and a finer tolerance until it is as good."""
-    for options in ({}, {"tol": 1e-8}, {"n_init": 4}, {"n_init": 16}):
+    for options in ({}, {"tol": 1e-8}, *({"n_init": 2**k} for k in range(1, 9))):
         if (ours := loss_of(fit(**options))) <= theirs:
             return {"ms": call_ms(partial(fit, **options), 3), "options": options, "loss": ours}
     raise AssertionError(f"a loss of {ours} is above the peer's {theirs}")
 
 
 def beside_each_seed(name, peer, run_peer, fit, loss_of):
+    """Which local minimum a start ends in is luck, on both sides."""
     cases = {}
-    for seed in range(3):
+    for seed in range(10):
         ms, loss = run_peer(seed)
         found = to_the_loss_of(loss, partial(fit, random_state=seed), loss_of)
         cases[f"seed {seed}"] = found | {peer: ms, "its loss": loss}

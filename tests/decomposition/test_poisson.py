@@ -49,6 +49,15 @@ def test_low_counts_reach_pyttbs_likelihood_and_beat_least_squares(seed, device)
     assert wf.match(model, planted).score > max(0.9, wf.match(squares, planted).score + 0.02)
 
 
+@pytest.mark.parametrize("init", ["svd", "random"])
+def test_faint_components_on_a_high_mean_are_told_apart(init, device):
+    rng = np.random.default_rng(0)
+    mean = dense(np.full(3, 1e5), [rng.lognormal(0, 0.04, (size, 3)) for size in (40, 30, 20)])
+    x = rng.poisson(mean).astype(float)
+    model = wf.cp(x, 3, loss="poisson", init=init, random_state=0, max_iter=5000, device=device)
+    assert model.deviance < deviance(x, mean)
+
+
 def stored(x, seen):
     return scipy.sparse.coo_array((x[seen], seen.nonzero()), x.shape)
 
@@ -130,7 +139,7 @@ def test_restarts_in_waves_callbacks_and_checkpoints(tmp_path, device):
     assert wf.cp(X, 3, max_memory="700kB", **given).deviance == pytest.approx(whole.deviance)
     given["checkpoint"] = tmp_path / "state"
     part = wf.cp(X, 3, callback=lambda *told: seen.append(told) or told[0] == 20, **given)
-    assert seen[-1] == (20, pytest.approx(part.deviance, rel=1e-3))
+    assert seen[-1] == (20, pytest.approx(part.deviance, rel=1e-2))  # the end rescales it
     assert distance(dense(*wf.cp(X, 3, **given)), dense(*whole)) < 1e-9
 
 

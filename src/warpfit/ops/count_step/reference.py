@@ -11,4 +11,4 @@ def count_step(
     lifted = factor.maximum(lift * factor.mean(1, keepdim=True) * (ratio > GROWING))
     plain = lifted.mul_(ratio).clamp_(min=least)
     trend = (plain / previous).clamp_(1 / FARTHEST, FARTHEST)
-    factor[:], previous[:] = trend.log_().mul_(momentum).exp_().mul_(plain).clamp_(min=least), plain
+    factor[:], previous[:] = trend.pow_(momentum).mul_(plain).clamp_(min=least), plain

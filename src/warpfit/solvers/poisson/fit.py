@@ -40,6 +40,7 @@ class Progress(Status):
     since: int = 0  # the sweep from which its momentum has built up
     setbacks: int = 0
     in_a_row: int = 0
+    most_gained: float = 0  # at one check. The first does not count, since it fits the margins
 
     def controls(self, sweep: int) -> tuple[float, float]:
         if self.in_a_row >= _SETBACKS_TO_PLAIN:
@@ -51,8 +52,12 @@ class Progress(Status):
         """Whether the last sweeps, which have led to `loss`, are to be kept."""
         best = self.losses[-1]
         is_kept, was_plain = loss <= best, self.in_a_row >= _SETBACKS_TO_PLAIN
+        # Components that are still alike gain little, but more at each check.
+        is_settled = best - loss <= self.most_gained and best <= loss * (1 + tol * sweeps) ** 2
+        if is_kept and len(self.losses) > 1:
+            self.most_gained = max(self.most_gained, best - loss)
+        stalled = (is_settled or best <= _EXACT) if is_kept else was_plain
         self.losses += [best] * (sweeps - 1) + [loss if is_kept else best]
-        stalled = best <= max(loss * (1 + tol * sweeps) ** 2, _EXACT) if is_kept else was_plain
         self.converged, self.in_a_row = tol > 0 and stalled, 0 if is_kept else self.in_a_row + 1
         if not is_kept:
             self.since, self.setbacks = len(self.losses) - 1, self.setbacks + 1
