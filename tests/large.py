@@ -58,7 +58,11 @@ FITS = {
     "cp centred": (cp, X, {"center": 0, "scale": 1}),
     "cp of huge values": (cp, X * 1e200, {"center": 2}),
     "cp of counts": (cp, with_gaps(X.clip(0)), {"loss": "poisson", "n_init": 2}),
-    "cp constrained": (cp, X, {"constraints": {1: wf.constraints.Smooth(2)}, "nonnegative": [1]}),
+    "cp constrained": (  # on the one mode that no check shards
+        cp,
+        low_rank((13, 11, 8, 7), noise=0.05),
+        {"constraints": {2: wf.constraints.Smooth(2)}, "nonnegative": [2]},
+    ),
     "tucker": (tucker, X, {}),
     "tucker of long modes": (tucker, low_rank((70, 40, 6), noise=0.05), {"rank": 2}),
     "tucker by error": (tucker, X, {"rank": None, "rel_error": 0.06}),

@@ -201,7 +201,7 @@ def test_more_starts_go_only_to_ranks_that_they_could_decide():
         (range(1, 10**12), {}, "ranks must have from 1 to 1000"),
         ([1], {"n_init": 1}, "n_init must be at least 2"),
         ([1], {"n_folds": 1}, "n_folds must be at least 2"),
-        ([1], {"model": "pca"}, "model must be 'cp', 'nmf' or 'tucker'"),
+        ([1], {"model": "pca"}, "model must be 'cp', 'nmf', 'tucker' or 'parafac2'"),
         ([1], {"hold_out": "rows"}, "hold_out must be"),
         ([1], {"model": "tucker", "ridge": 0.1}, "Leave out hold_out and ridge"),
         ([(1, 2)], {"model": "tucker"}, "rank has 2 entries"),

@@ -4,120 +4,44 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 
+from warpfit.analysis.rank.choice import RankChoice, with_doubts
 from warpfit.analysis.rank.counts import PoissonFamily
-from warpfit.analysis.rank.hull import candidates, judged
 from warpfit.analysis.rank.in_turn import compared_in_turn
+from warpfit.analysis.rank.other_models import of_parafac2, of_tucker
 from warpfit.analysis.rank.rule import recommended
-from warpfit.analysis.rank.slices import Parafac2Family
 from warpfit.analysis.rank.table import Comparison, compared
 from warpfit.constraints import Constraint
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.checked import CheckedInput
 from warpfit.data.inputs.slices import as_slices
-from warpfit.data.inputs.work import likely_sweeps
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.make import make_operand
 from warpfit.data.operands.make.sparse import densified
 from warpfit.decomposition import options
 from warpfit.decomposition.cp_init import update_order
 from warpfit.decomposition.cp_model import CPModel
-from warpfit.decomposition.cp_result import as_model, warn_if_cancelling, warn_if_degenerate
+from warpfit.decomposition.cp_result import as_model, warn_if_degenerate
 from warpfit.decomposition.objective import Objective, is_poisson, refuse_other_models_options
 from warpfit.decomposition.parafac2_fit import Problem
-from warpfit.decomposition.tucker import tucker
-from warpfit.decomposition.tucker_model import TuckerModel
-from warpfit.ops.ragged.runs import Runs
 from warpfit.runtime.memory import working_on
 from warpfit.runtime.precision import Precision
-from warpfit.runtime.warning import keeping_filters
 from warpfit.solvers.als.folds import Folds
 from warpfit.solvers.als.search import completed, least_workspace
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.driver import Driver, warn_of_no_convergence
 from warpfit.solvers.mixed_precision import LEAST_ERROR, rough_copy
 
+__all__ = ["RankChoice", "select_rank"]  # stored pickles look for the class here
+
 _MOST_FOLDS = 100
 _AMPLE_FIBRES = 16  # in a slice, for its loadings to be found without some of them
-
-
-@dataclass(eq=False, repr=False)
-class RankChoice:
-    """The result of `select_rank`: a recommended rank, its evidence, and the models.
-
-    Printing it shows the table and the reason.
-
-    Attributes
-    ----------
-    rank : int or tuple of int
-        The recommended rank. For Tucker, it has one for each mode.
-    reason : str
-        Why it is recommended, and then the `doubts`, in a few sentences.
-    table : pandas.DataFrame
-        A row for each rank, indexed by the rank, with these columns:
-
-        - `train_error`: the relative error of that rank's model in `models`.
-        - `held_out_error`: the relative error over all cells, each predicted by the best start
-          of the fold that held it out.
-        - `stability`: the median congruence of the other starts with the best one, at most 1.
-          The congruence of two components is the absolute product of their cosines in each
-          mode. That of two fits is the mean over their matched components.
-        - `core_consistency`: Bro and Kiers's diagnostic, from -100, which stands for anything
-          lower too, to 100. It takes no part in the recommendation. It is NaN for a matrix, and
-          absent for PARAFAC2 and the Poisson loss.
-        - `typical_error`, for NMF in place of that: the geometric mean of the samples' own
-          held-out errors.
-        - `recurrence`: the share of the starts that find the weakest component of the best one,
-          with a congruence of 0.9 or more. Starts stuck at a far higher error are left out.
-
-        For Tucker it has `size`, the numbers in the model; `train_error`; and `elbow`, how many
-        times more a number gains up to that model than after it.
-    models : dict of CPModel, TuckerModel, Parafac2Model or NMF
-        For each rank, the best of the starts that were fitted to all the data.
-    doubts : tuple of str
-        A sentence for each way in which the evidence is weak. It is empty if there is none.
-    hold_out : {"cells", "fibers"} or None
-        What the folds held out.
-
-    See Also
-    --------
-    select_rank : Make one.
-    plot.rank_choice : Draw the table.
-
-    Examples
-    --------
-    >>> import numpy as np
-    >>> import warpfit as wf
-    >>> rng = np.random.default_rng(0)
-    >>> x = np.einsum("ir,jr,kr->ijk", *rng.normal(size=(3, 12, 2)))
-    >>> x += rng.normal(0, 0.1, x.shape)
-    >>> choice = wf.select_rank(x, [1, 2], n_init=4, random_state=0)
-    >>> choice.table["held_out_error"].round(2).to_dict()
-    {1: 0.61, 2: 0.09}
-    >>> choice.models[choice.rank].shape
-    (12, 12, 12)
-    """
-
-    rank: Any
-    reason: str
-    table: pd.DataFrame
-    models: dict[Any, Any]
-    doubts: tuple[str, ...] = ()
-    hold_out: str | None = None
-
-    def __repr__(self) -> str:
-        return f"{self.table.to_string(float_format='{:.4g}'.format)}\n{self.reason}"
-
-
-def _with_doubts(reason: str, doubts: Sequence[str]) -> str:
-    return " ".join([reason, *["The evidence is weak."] * bool(doubts), *doubts])
 
 
 def _held_out(hold_out: Any, shape: Sequence[int]) -> str:
@@ -151,60 +75,10 @@ def _on_the_quicker_type(
     return compare(whole, settings, rng)
 
 
-def _of_tucker(source: CheckedInput, ranks: Any, **given: Any) -> RankChoice:
-    def fit(rank: Any, **others: Any) -> TuckerModel:
-        return tucker(source.original, rank, **given | others)
-
-    with keeping_filters("Tucker did not converge"):
-        models = {each: fit(each) for each in candidates(ranks, source.shape, fit)}
-    table, rank, reason, doubts = judged(models, math.prod(source.shape))
-    if given["tol"] and not models[rank].converged:
-        warn_of_no_convergence("Tucker", given["max_iter"])
-    models = {each: models[each] for each in table.index}
-    return RankChoice(rank, _with_doubts(reason, doubts), table, models, tuple(doubts))
-
-
 def _fold_count(n_folds: Any) -> int:
     if checks.at_least(n_folds, "n_folds", 2) > _MOST_FOLDS:
         raise ValueError(f"n_folds must be at most {_MOST_FOLDS}, not {n_folds}")
     return int(n_folds)
-
-
-def _of_parafac2(
-    problem: Problem,
-    ranks: Any,
-    n_init: int,
-    n_folds: int,
-    max_memory: Any,
-    random_state: Any,
-    progress: bool | None,
-    **given: Any,
-) -> RankChoice:
-    numbers, source, settings = (
-        checks.ranks(ranks, "ranks"),
-        problem.slices.matrix,
-        problem.settings,
-    )
-    problem.slices.require_rank(numbers[-1])
-    if source.shape[1] < n_folds:
-        raise ValueError(f"x has {source.shape[1]} columns, too few for {n_folds} folds of them")
-    sweeps = len(numbers) * n_init * (n_folds + 1) * likely_sweeps(settings.max_iter, settings.tol)
-    chosen = source.device_for(given["device"], sum(numbers) // len(numbers), sweeps)
-    placement = source.placement(given["dtype"], chosen, given["precision"], max_memory)
-    runs, rng = Runs(problem.slices.sizes, chosen), checks.generator(random_state)
-    with working_on(chosen):
-        family = Parafac2Family(
-            problem.matrix(placement, numbers[-1], None), runs, n_folds, settings, rng
-        )
-        evidence, fits = compared_in_turn(family, numbers, n_init, progress)
-        models = {r: problem.model(family.operand(r), fits[r]) for r in numbers}
-        rank, reason, doubts = recommended(evidence)
-        warn_if_cancelling(family.operand(rank), fits[rank][0], "PARAFAC2")
-    if settings.tol and not models[rank].converged:
-        warn_of_no_convergence("PARAFAC2", settings.max_iter)
-    return RankChoice(
-        rank, _with_doubts(reason, doubts), evidence.table, models, tuple(doubts), "cells"
-    )
 
 
 def select_rank(
@@ -401,7 +275,7 @@ def select_rank(
             as_slices(x, groups, "x"), nonnegative, center, scale, ridge, max_iter, tol
         )
         counts = checks.starts(n_init, 2), _fold_count(n_folds)
-        return _of_parafac2(problem, ranks, *counts, max_memory, random_state, progress, **given)
+        return of_parafac2(problem, ranks, *counts, max_memory, random_state, progress, **given)
     source = CheckedInput(x, mask, signed=not (is_nmf or is_poisson(loss)))
     if source.shards.mode is not None:
         raise ValueError("ranks cannot be compared on sharded data. Give one rank, or use a sample")
@@ -412,7 +286,7 @@ def select_rank(
             )
         given |= {"mask": mask, "nonnegative": nonnegative, "center": center, "scale": scale}
         given |= {"max_memory": max_memory, "random_state": random_state, "progress": progress}
-        return _of_tucker(source, ranks, max_iter=max_iter, tol=tol, **given)
+        return of_tucker(source, ranks, max_iter=max_iter, tol=tol, **given)
     numbers, hold_out = checks.ranks(ranks, "ranks"), _held_out(hold_out, source.shape)
     shape, n_init, n_folds = source.shape, checks.starts(n_init, 2), _fold_count(n_folds)
     if len(sizes := [size for size in shape if size > 1]) < 2:
@@ -469,7 +343,7 @@ def select_rank(
         warn_of_no_convergence(model.upper(), max_iter)
     if is_nmf:
         models = {r: _as_nmf(x, models[r], given) for r in numbers}
-    return RankChoice(rank, _with_doubts(reason, doubts), table, models, tuple(doubts), hold_out)
+    return RankChoice(rank, with_doubts(reason, doubts), table, models, tuple(doubts), hold_out)
 
 
 def _as_nmf(x: Any, model: CPModel, given: dict[str, Any]) -> Any:
