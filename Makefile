@@ -29,7 +29,8 @@ extras: .venv/.installed docs
 kernels: .venv/.installed .venv/.hip
 	ALL_GPUS=1 $(PYTEST) tests/ops/test_compiling.py tests/ops/test_hip.py
 	$(SANITIZED) $(PYTEST) --emulate -m emulated tests/ops tests/linalg \
-	  $(addprefix tests/products/test_,batched_gemm.py gemv_and_ger.py spgemm.py)
+	  $(addprefix tests/products/,test_batched_gemm.py test_gemv_and_ger.py sparse) \
+	  --ignore tests/products/sparse/test_at_scale.py
 
 # The tests again, on the lowest version of each dependency that pyproject.toml allows.
 oldest: .venv/.installed

@@ -31,6 +31,7 @@ from benchmarks import (
     programs,
     real,
     sparse,
+    sparse_graphs,
     tucker,
 )
 
@@ -51,6 +52,7 @@ SUITES = (
     dense,
     linalg,
     sparse,
+    sparse_graphs,
     large,
     files,
 )

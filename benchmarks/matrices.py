@@ -6,13 +6,13 @@ from itertools import product
 import torch
 
 
-def _matrix(rows, columns, size):
+def _matrix(rows, columns, size, height=None):
     """Repeated places are stored once."""
-    places = (rows * size + columns).unique()
-    pointers = torch.searchsorted(places, size * torch.arange(size + 1, device=places.device))
+    places, height = (rows * size + columns).unique(), height or size
+    pointers = torch.searchsorted(places, size * torch.arange(height + 1, device=places.device))
     values = torch.randn(len(places), dtype=torch.float64, device=places.device)
     return torch.sparse_csr_tensor(
-        pointers.int(), (places % size).int(), values, (size, size), check_invariants=False
+        pointers.int(), (places % size).int(), values, (height, size), check_invariants=False
     )
 
 
@@ -34,6 +34,12 @@ def uniform(size, each, device="cuda"):
     """Entries at independent places, `each` to a row on average."""
     torch.manual_seed(0)
     return _matrix(*torch.randint(size, (2, each * size), device=device), size)
+
+
+def scattered(shape, entries, device="cuda"):
+    """The same for any shape."""
+    torch.manual_seed(0)
+    return _matrix(*(torch.randint(n, (entries,), device=device) for n in shape), *shape[::-1])
 
 
 def rmat(scale, edges, device="cuda"):

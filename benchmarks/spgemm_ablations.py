@@ -40,9 +40,7 @@ EDITS = {
         "Bitonic<SIZE, CAPACITY / SIZE>::sort(list);": COUNT_SMALLER_KEYS,
         "sort_list(int* list)": "sort_list(int* list, int count)",
         "PLACES>(memory.keys)": "PLACES>(memory.keys, job.products)",
-        "CAPACITY>(table.list)": "CAPACITY>(table.list, outputs)",
-        "list_in_order(Memory& table)": "list_in_order(Memory& table, int outputs)",
-        "list_in_order(table)": "list_in_order(table, job.outputs)",
+        "CAPACITY>(table.list)": "CAPACITY>(table.list, total)",
     },
     "fine_bins": {},  # it changes the plan instead
 }

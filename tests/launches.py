@@ -45,7 +45,7 @@ from warpfit.ops.ragged.runs import Runs
 from warpfit.ops.residual import residual, tucker_residual
 from warpfit.ops.row_grams.marks import marks_of
 from warpfit.ops.sparse_mttkrp import model_sums, sparse_mttkrp
-from warpfit.ops.spgemm.kernels import kernels_for
+from warpfit.ops.spgemm.kernels import kernels_for, scatter_for
 from warpfit.ops.spmm.matrix import SparseMatrix
 from warpfit.ops.ttm import ttm
 from warpfit.ops.ttv import ttv
@@ -282,7 +282,19 @@ def sparse_entries(dtype, index, spec):
     entries = [kernels.check, kernels.measure]
     for step in (kernels.symbolic, kernels.numeric):
         entries += [step.tally, *(kernel.entry for kernel in step.row_kernels)]
-    return entries
+    if not dtype.is_complex:
+        selecting = kernels_for(dtype, index, index, spec, selecting=True).numeric
+        entries += [kernel.entry for kernel in selecting.row_kernels]
+    targets = {
+        "A": (1, 1, 1),
+        "B": (1, 1, 1),
+        "C": (1, 1, 1),
+        "DENSE": (1, 1, 1),
+        "BLOCKS": (3, 2, 5),
+    }
+    return entries + [
+        scatter_for(name, dtype, index, block, spec)[1] for name, block in targets.items()
+    ]
 
 
 def _in(dtypes, *launches):

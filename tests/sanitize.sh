@@ -16,5 +16,6 @@ for tool in ${TOOLS:-memcheck racecheck}; do
     tests/ops/test_{ops,als_update,spgemm_kernels,solver_ops,nmf_ops,layer_ops,mbp_ops,perturb_ops}.py \
     tests/ops/test_{kron_matmul,distance_ops,folds,by_rows,model_ops}.py \
     tests/linalg/test_{accuracy,arrays,failures}.py \
-    tests/products/test_{batched_gemm,gemv_and_ger,spgemm}.py "$@"
+    tests/products/test_{batched_gemm,gemv_and_ger}.py \
+    tests/products/sparse/test_{product,selection,types,gradients,blocks}.py "$@"
 done

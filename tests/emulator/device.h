@@ -90,6 +90,7 @@ inline float __powf(float x, float y) { return pow(x, y); }
 inline float __fdividef(float x, float y) { return x / y; }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
+inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
 inline int __double2hiint(double x) { return __builtin_bit_cast(long long, x) >> 32; }
 inline double __hiloint2double(int high, int low) {
   return __builtin_bit_cast(double, (unsigned long long)high << 32 | unsigned(low));

@@ -84,7 +84,7 @@ def test_dependent_launches_wait_before_they_touch_memory(launch, tmp_path):
         (H100, torch.float64, torch.int32, ()),
         (A100, torch.float32, torch.int64, ()),
         (RTX_3060, torch.complex128, torch.int64, ()),
-        (RTX_5070, torch.float64, torch.int32, ()),
+        (RTX_5070, torch.int64, torch.int32, ()),
         (B200, torch.complex64, torch.int32, EDITS),
     ],
 )

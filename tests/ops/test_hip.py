@@ -61,7 +61,7 @@ def test_kernels_build(spec, launch, dtype):
         (MI50, torch.float64, torch.int32),
         (MI250, torch.complex128, torch.int64),
         (MI300, torch.float32, torch.int64),
-        (RADEON_7900, torch.float32, torch.int32),
+        (RADEON_7900, torch.int64, torch.int32),
     ],
 )
 def test_sparse_kernels_build(spec, dtype, index):

@@ -10,11 +10,18 @@ import torch
 import warpfit as wf
 from benchmarks.spgemm_ablations import EDITS, without
 from tests.helpers import H100, RTX_3060
-from tests.sparse import assert_is_product, on, product_with_rows, random_csr, with_values
-from warpfit.ops import spgemm
-from warpfit.ops.csr import Csr
-from warpfit.ops.spgemm import config, reference
-from warpfit.runtime.device import spec_of
+from tests.sparse import (
+    assert_is_product,
+    assert_is_selected,
+    on,
+    product_with_rows,
+    random_csr,
+    with_integers,
+    with_values,
+)
+from warpfit.ops.dispatch import forcing
+from warpfit.ops.spgemm import config
+from warpfit.runtime import device as devices
 
 WIDTH = 1 << 22
 TYPES = [
@@ -66,10 +73,10 @@ def first_bin(plan, entries, products, columns):
     return [np.all(np.less_equal(needs, b.limits)) for b in plan.bins].index(True)
 
 
-def at_every_edge(dtype, index, spec):
+def at_every_edge(dtype, index, spec, selecting=False):
     plans = [
         config.symbolic(index.itemsize, spec),
-        config.numeric(np.dtype(dtype).itemsize, index.itemsize, spec),
+        config.numeric(np.dtype(dtype).itemsize, index.itemsize, spec, selecting),
     ]
     recipes = [recipe for plan in plans for recipe in edges(plan, np.random.default_rng(0))]
     return plans, recipes
@@ -92,30 +99,72 @@ def check_product_and_plan(a, b, device, index=torch.int32):
 
 @pytest.mark.parametrize(("dtype", "index"), TYPES)
 def test_edges_of_the_bins(dtype, index, device):
-    _, recipes = at_every_edge(dtype, index, spec_of(torch.device(device)) or H100)
+    _, recipes = at_every_edge(dtype, index, devices.spec_of(torch.device(device)) or H100)
     check_product_and_plan(*product_with_rows(recipes, dtype=dtype), device, index)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])
 def test_edges_of_the_bins_of_a_small_gpu(dtype, monkeypatch):
-    spec = spec_of(torch.device("cuda"))
+    spec = devices.spec_of(torch.device("cuda"))
     small = replace(spec, shared_memory=RTX_3060.shared_memory)
     monkeypatch.setattr("warpfit.runtime.device.spec_of", lambda device: small)
     _, recipes = at_every_edge(dtype, torch.int32, small)
     check_product_and_plan(*product_with_rows(recipes, dtype=dtype), "cuda")
 
 
-@pytest.mark.parametrize(("dtype", "index"), TYPES[::2])
-@pytest.mark.also_emulated
-def test_one_row_in_each_bin(dtype, index, device):
+def one_row_in_each_bin(dtype, index, device, selecting=False):
     """Few enough products for racecheck."""
-    plans, recipes = at_every_edge(dtype, index, spec_of(torch.device(device)) or H100)
+    plans, recipes = at_every_edge(
+        dtype, index, devices.spec_of(torch.device(device)) or H100, selecting
+    )
     recipes.sort(key=lambda recipe: -recipe[1])
     least = {(step, first_bin(plan, *r)): r for step, plan in enumerate(plans) for r in recipes}
     two_rounds = (1100, 30_000, np.append(np.arange(25_000), WIDTH - 1))
-    rows = [*least.values(), two_rounds]
-    check_product_and_plan(*product_with_rows(rows, dtype=dtype), device, index)
+    return product_with_rows([*least.values(), two_rounds], dtype=dtype)
+
+
+@pytest.mark.parametrize(("dtype", "index"), TYPES[::2])
+@pytest.mark.also_emulated
+def test_one_row_in_each_bin(dtype, index, device):
+    check_product_and_plan(*one_row_in_each_bin(dtype, index, device), device, index)
+
+
+CUTS = [
+    (300, {"top_k": 10}),
+    (1, {"top_k": 10}),
+    (40, {"top_k": 1500}),
+    (300, {"threshold": 40_000}),
+    (2, {"top_k": 70, "threshold": 3}),
+]
+
+
+@pytest.mark.parametrize(("most", "cut"), CUTS, ids=str)
+@pytest.mark.also_emulated
+def test_selecting_from_one_row_in_each_bin(most, cut, device):
+    pair = one_row_in_each_bin(np.float64, torch.int32, device, selecting=True)
+    a, b = (with_integers(x, 0, most=most) for x in pair)
+    assert_is_selected(wf.spgemm(on(device, a), on(device, b), **cut), a, b, **cut)
+
+
+@pytest.mark.parametrize(("dtype", "index"), [(np.float32, torch.int32), (np.int64, torch.int64)])
+def test_selecting_at_the_edges_of_the_bins(dtype, index, device):
+    _, recipes = at_every_edge(dtype, index, devices.spec_of(torch.device(device)) or H100, True)
+    pair = product_with_rows(recipes)
+    for most, cut in CUTS:
+        a, b = (with_integers(x, 0, dtype, most) for x in pair)
+        c = wf.spgemm(on(device, a, index), on(device, b, index), dtype=dtype, **cut)
+        assert_is_selected(c, a, b, **cut)
+
+
+@pytest.mark.parametrize("top_k", [1, 7, 33, 200])
+@pytest.mark.also_emulated
+def test_selecting_from_rows_that_rise_fall_or_span_all_magnitudes(top_k, device):
+    steps, powers = np.arange(900.0), np.ldexp(1.0, np.arange(-450, 450) * 2)
+    clumped = np.where(steps % 32 == 5, 1000 + steps, -steps)  # the best are all in one lane
+    b = sp.csr_array([steps + 1, -steps - 1, powers, -powers, clumped - 0.5, np.ones(900)])
+    a = sp.csr_array(np.vstack([np.eye(6), np.eye(6)[[0, 1, 4]] + np.eye(6)[5]]))
+    assert_is_selected(wf.spgemm(a, b, top_k=top_k, device=device), a, b, top_k=top_k)
 
 
 def colliding(count):
@@ -158,12 +207,38 @@ def test_random_matrices(seed, device):
     check_product_and_plan(*random_pair(seed), device)
 
 
-def through_op(multiply, a, b, device, *options):
-    x, y = (on(device, x) for x in (a, b))
-    c = multiply(
-        *(Csr(x.crow_indices(), x.col_indices(), x.values(), x.shape) for x in (x, y)), *options
-    )
-    return sp.csr_array(tuple(part.cpu().numpy() for part in c[2::-1]), c.shape)
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.also_emulated
+def test_selecting_from_random_matrices(seed, device):
+    a, b = (with_integers(x, seed, most=3) for x in random_pair(seed))
+    mask = random_csr((a.shape[0], b.shape[1]), 30 * a.shape[0], seed, skew=5)
+    cut = {"top_k": [None, 1, 4][seed % 3], "threshold": [None, -1][seed // 3 % 2]}
+    for options in (cut, cut | {"mask": mask}):
+        assert_is_selected(wf.spgemm(a, b, **options, device=device), a, b, **options)
+
+
+@pytest.mark.parametrize("budget", [None, "40MB", "30kB"])
+@pytest.mark.parametrize("shape", [(3, 20), (2, 300_000)], ids=["narrow", "wide"])
+@pytest.mark.also_emulated
+def test_a_few_long_rows(shape, budget, device):
+    rows, width = shape
+    a, b = random_csr((rows, 9000), 9000 * rows), random_csr((9000, width), 200_000)
+    if budget == "30kB" and not devices.spec_of(torch.device(device)):
+        budget = "20MB"  # a CPU needs a dense row
+    a, b = with_integers(a, 0), with_integers(b, 1)
+    assert_is_product(wf.spgemm(a, b, device=device, max_memory=budget), a, b)
+    if budget is None:
+        assert_is_product(wf.SpGEMMPlan(a, b, device=device)(2 * a, b), 2 * a, b)
+        cut = {"top_k": 5, "threshold": 0}
+        assert_is_selected(wf.spgemm(a, b, **cut, device=device), a, b, **cut)
+
+
+@pytest.mark.also_emulated
+def test_heavy_rows_among_light_ones(device):
+    light, b = random_csr((200, 1100), 300), sp.csr_array(np.ones((1100, 1000)))
+    a = sp.vstack([light[:70], np.ones((1, 1100)), light[70:], np.ones((1, 1100))], "csr")
+    assert config.MANY_PRODUCTS < 1100 * 1000
+    check_product_and_plan(with_values(a, 0), with_values(b, 1), device)
 
 
 @pytest.mark.gpu
@@ -171,11 +246,15 @@ def through_op(multiply, a, b, device, *options):
 def test_the_benchmarks_ablations_give_the_product(name):
     a, b = random_csr((600, 900), 5000, skew=3), random_csr((900, 200_000), 20_000, skew=3)
     with without(name):
-        assert_is_product(through_op(spgemm.multiply, a, b, "cuda"), a, b)
+        assert_is_product(wf.spgemm(a, b, device="cuda"), a, b)
 
 
 @pytest.mark.parametrize("budget", [None, 3_000_000])
 @pytest.mark.parametrize("seed", range(4))
 def test_the_reference(seed, budget, device):
     a, b = random_pair(seed) if seed else [random_csr((300, 300), 9000, dtype=np.complex64)] * 2
-    assert_is_product(through_op(reference.multiply, a, b, device, budget), a, b)
+    x, y = (with_integers(each, 0, most=2) for each in (a, b))
+    cut = {"mask": random_csr((a.shape[0], b.shape[1]), 9000, skew=3), "top_k": 3, "threshold": -1}
+    with forcing("reference"):
+        assert_is_product(wf.spgemm(a, b, device=device, max_memory=budget), a, b)
+        assert_is_selected(wf.spgemm(x, y, **cut, device=device, max_memory=budget), x, y, **cut)

@@ -31,6 +31,16 @@ def spgemm(
         Path, Option("--output", "-o", help="A .npz, .mtx or .mtx.gz file to write.")
     ],
     b: Annotated[Path | None, Argument(help="The same; A if left out.", metavar="[B]")] = None,
+    mask: Annotated[
+        Path | None, Option(help="A file like A. Keep only the places that it stores.")
+    ] = None,
+    top_k: Annotated[
+        int | None, Option(help="Keep the largest so many of each row.", min=1)
+    ] = None,
+    threshold: Annotated[float | None, Option(help="Keep the values greater than this.")] = None,
+    dtype: Annotated[
+        str | None, Option(help="float32, float64, complex64, complex128, int64 or bool.")
+    ] = None,
     device: options.Device = "auto",
     max_memory: Annotated[str | None, Option(help="The most workspace, such as 1GB.")] = None,
     encoding: options.Encoding = "utf-8",
@@ -41,13 +51,15 @@ def spgemm(
     from warpfit.io.arrays import sparse_writer
     from warpfit.runtime.device import choose_device
 
-    try_destination(output, a, b or a)  # before the product, so that no work is lost
+    try_destination(output, a, b or a, mask or a)  # before the product, so that no work is lost
     write, chosen = sparse_writer(output), choose_device(device)
     multiply = wf.spgemm  # imported now, so that it is not timed
     left = _matrix(a, encoding)
     right = left if b is None else _matrix(b, encoding)
+    places = None if mask is None else left if mask == a else _matrix(mask, encoding)
+    kept: dict[str, Any] = {"mask": places, "top_k": top_k, "threshold": threshold}
     began = perf_counter()
-    product = multiply(left, right, device=chosen, max_memory=max_memory)
+    product = multiply(left, right, **kept, dtype=dtype, device=chosen, max_memory=max_memory)
     seconds = perf_counter() - began
     with replacing(output) as file:
         write(file, product)

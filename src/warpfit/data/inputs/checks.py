@@ -105,10 +105,16 @@ def solver_dtype(array: Any, dtype: Any) -> torch.dtype:
     """Resolve a solver's `dtype=`. None keeps float64 and makes all else float32."""
     if dtype is None:
         return torch.float64 if float_type(array) == torch.float64 else torch.float32
-    for name, choice in (("float32", torch.float32), ("float64", torch.float64)):
+    return named_dtype(dtype, ("float32", "float64"))
+
+
+def named_dtype(dtype: Any, names: Sequence[str]) -> torch.dtype:
+    """The type that `dtype=` gives by name, or as NumPy's or PyTorch's."""
+    for name in names:
+        choice: torch.dtype = getattr(torch, name)
         if dtype is choice or np.dtype(name) == _numpy_dtype(dtype):
             return choice
-    raise ValueError(f"dtype must be 'float32', 'float64' or None, not {dtype!r}")
+    raise ValueError(f"dtype must be {', '.join(map(repr, names))} or None, not {dtype!r}")
 
 
 def _numpy_dtype(dtype: Any) -> np.dtype:

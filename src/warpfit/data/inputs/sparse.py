@@ -14,11 +14,11 @@ from torch import Tensor
 
 from warpfit.data.inputs.arrays import Array, as_array, is_sparse_of, like, to_tensor
 from warpfit.data.inputs.wrappers import unwrapped
-from warpfit.ops import csr
+from warpfit.ops import bsr, csr
 from warpfit.ops.csr import Csr
 from warpfit.runtime.warning import keeping_filters
 
-_CUPY = "cupyx.scipy.sparse"
+CUPY = "cupyx.scipy.sparse"
 _TORCH_FORMATS = {
     torch.sparse_csr: "csr",
     torch.sparse_csc: "csc",
@@ -46,7 +46,7 @@ class Stored(NamedTuple):
 def is_sparse(x: Any) -> bool:
     if isinstance(x, Tensor):
         return x.layout in _TORCH_FORMATS
-    return is_sparse_of(x, "scipy.sparse") or is_sparse_of(x, _CUPY)
+    return is_sparse_of(x, "scipy.sparse") or is_sparse_of(x, CUPY)
 
 
 def as_sparse(x: Any, name: str) -> Stored:
@@ -74,8 +74,6 @@ def _from_torch(x: Tensor, format: str, name: str) -> Stored:
             f"{name} must be a matrix, but has {len(shape)} axes, {x.dense_dim()} of them dense"
         )
     if x.requires_grad:
-        if torch.is_grad_enabled():
-            raise TypeError(f"sparse products have no gradient. Pass {name}.detach()")
         x = x.detach()
     if format == "coo":
         return Stored(format, (x._indices()[0], x._indices()[1]), x._values(), shape)
@@ -90,10 +88,10 @@ def _placed(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
     return to_tensor(array, dtype, device).resolve_conj()
 
 
-def to_csr(
+def _arrays(
     x: Stored, name: str, dtype: torch.dtype, index: torch.dtype, device: torch.device
-) -> Csr:
-    """CSR input keeps its memory and its order, and only the lengths of its arrays are checked."""
+) -> tuple[Tensor, Tensor, Tensor, tuple[int, int]]:
+    """Both arrays of indices and the values, of fitting lengths; and the shape in blocks."""
     first, second = _placed(x.indices[0], index, device), _placed(x.indices[1], index, device)
     values = _placed(x.values, dtype, device)
     blocked, by_rows = x.format in ("bsr", "bsc"), x.format[-1] != "c"
@@ -107,19 +105,40 @@ def to_csr(
             f"{name} is malformed: arrays of shapes {', '.join(str(tuple(s)) for s in found)} do "
             f"not make a {x.shape[0]} x {x.shape[1]} {x.format.upper()} matrix"
         )
+    return first, second, values, grid
+
+
+def to_blocks(
+    x: Stored, name: str, dtype: torch.dtype, index: torch.dtype, device: torch.device
+) -> Csr:
+    """BSR input, checked."""
+    blocks = Csr(*_arrays(x, name, dtype, index, device))
+    csr.check_pointers(blocks.pointers, len(blocks.columns), name)
+    csr.check_indices(blocks.columns, blocks.shape[1], name, "block column")
+    return blocks
+
+
+def to_csr(
+    x: Stored, name: str, dtype: torch.dtype, index: torch.dtype, device: torch.device
+) -> Csr:
+    """CSR input keeps its memory and its order, and only the lengths of its arrays are checked."""
+    if x.format == "bsr":
+        return bsr.as_csr(to_blocks(x, name, dtype, index, device))
+    first, second, values, grid = _arrays(x, name, dtype, index, device)
     if x.format == "csr":
         return Csr(first, second, values, x.shape)
 
     if x.format != "coo":
-        csr.check_pointers(first, entries, name)
-        first = csr.expand_pointers(first, entries)
-    rows, columns = (first, second) if by_rows else (second, first)
+        csr.check_pointers(first, len(second), name)
+        first = csr.expand_pointers(first, len(second))
+    rows, columns = (first, second) if x.format == "coo" else (second, first)
+    blocked = x.format == "bsc"
     csr.check_indices(rows, grid[0], name, "block row" if blocked else "row")
     csr.check_indices(columns, grid[1], name, "block column" if blocked else "column")
     if blocked:
-        down, across = (torch.arange(size, dtype=index, device=device) for size in block)
-        rows = (rows[:, None, None] * block[0] + down[:, None]).expand_as(values).flatten()
-        columns = (columns[:, None, None] * block[1] + across).expand_as(values).flatten()
+        down, across = (torch.arange(size, dtype=index, device=device) for size in values.shape[1:])
+        rows = (rows[:, None, None] * len(down) + down[:, None]).expand_as(values).flatten()
+        columns = (columns[:, None, None] * len(across) + across).expand_as(values).flatten()
     return csr.from_entries(rows, columns, values.flatten(), x.shape)
 
 
@@ -137,7 +156,7 @@ def sparse_like(c: Csr, template: Any) -> Any:
         return torch.sparse_csr_tensor(
             c.pointers, c.columns, c.values, c.shape, device=template.device, check_invariants=False
         )
-    library = sys.modules[_CUPY] if is_sparse_of(template, _CUPY) else scipy.sparse
+    library = sys.modules[CUPY] if is_sparse_of(template, CUPY) else scipy.sparse
     is_matrix = isinstance(template, library.spmatrix)
     arrays = tuple(like(part, template) for part in (c.values, c.columns, c.pointers))
     result = (library.csr_matrix if is_matrix else library.csr_array)(arrays, shape=c.shape)

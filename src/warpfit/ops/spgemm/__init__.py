@@ -2,11 +2,14 @@
 without a wait."""
 
 import torch
+from torch import Tensor
 
 from warpfit.ops import csr
 from warpfit.ops.csr import Csr
 from warpfit.ops.dispatch import runs_loops, spec_on
 from warpfit.ops.spgemm import reference
+from warpfit.ops.spgemm.selection import Selection, check_all
+from warpfit.runtime.device import DeviceSpec
 
 _ALWAYS_NARROW = 1 << 22
 
@@ -20,34 +23,62 @@ def is_empty(a: Csr, b: Csr) -> bool:
     return 0 in (a.columns.numel(), b.columns.numel(), *a.shape)
 
 
-def _check(a: Csr, b: Csr) -> None:
-    csr.check(a, "a")
-    csr.check(b, "b")
+def spec_for(x: Csr) -> DeviceSpec | None:
+    return spec_on("spgemm", x.values.device, x.values.dtype)
 
 
-def multiply(a: Csr, b: Csr, budget: int | None = None) -> Csr:
+def _used_columns(b: Csr) -> Tensor:
+    used: Tensor = b.columns.unique()
+    if len(used) >= 2**31:
+        raise ValueError("b must have entries in fewer than 2**31 columns")
+    return used
+
+
+def multiply(a: Csr, b: Csr, budget: int | None = None, selection: Selection | None = None) -> Csr:
     """The ordered product of matrices of one index type and value type, in any order."""
-    shape, device = (a.shape[0], b.shape[1]), a.values.device
-    if is_empty(a, b):
-        _check(a, b)
-        return Csr(torch.zeros_like(a.pointers), a.columns[:0].clone(), a.values[:0].clone(), shape)
+    shape, mask = (a.shape[0], b.shape[1]), selection.mask if selection else None
+    if is_empty(a, b) or (mask is not None and not len(mask.columns)):
+        check_all(a, b, mask)
+        return csr.empty(shape, a)
     if is_wide(b):
-        _check(a, b)
-        used, numbers = b.columns.unique(return_inverse=True)
-        if len(used) >= 2**31:
-            raise ValueError("b must have entries in fewer than 2**31 columns")
-        narrow = Csr(b.pointers, numbers.to(used.dtype), b.values, (b.shape[0], len(used)))
-        c = multiply(a, narrow, budget)
+        check_all(a, b, mask)
+        used = _used_columns(b)
+        if selection and mask is not None:
+            selection = selection._replace(mask=csr.take_columns(mask, used))
+        c = multiply(a, csr.take_columns(b, used), budget, selection)
         for piece in c.columns.split(1 << 20):
             piece.copy_(used[piece])
         return c._replace(shape=shape)
-    if (spec := spec_on("spgemm", device, a.values.dtype)) is not None:
+    if (spec := spec_for(a)) is not None:
         from warpfit.ops.spgemm import gpu
 
+        if selection:
+            return gpu.select(a, b, selection, budget, spec)
         return gpu.multiply(a, b, budget, spec)
-    if runs_loops(device):
+    if runs_loops(a.values.device):
         from warpfit.ops.spgemm import cpu
 
-        return cpu.multiply(a, b, budget)
-    _check(a, b)
-    return reference.multiply(a, b, budget)
+        return cpu.select(a, b, selection, budget) if selection else cpu.multiply(a, b, budget)
+    check_all(a, b, mask)
+    return reference.multiply(a, b, budget, selection or Selection())
+
+
+def derivative(a: Csr, b: Csr, c: Csr, by: str, budget: int | None) -> Tensor:
+    """Of the sum of a[i, k] · b[k, j] · c[i, j], by each entry of factor "a" or "b".
+
+    The three are checked and ordered, and `c` has no place that the product lacks.
+    """
+    if not len(c.columns):
+        return torch.zeros_like(a.values if by == "a" else b.values)
+    if (spec := spec_for(a)) is not None:
+        from warpfit.ops.spgemm.gpu import scatter
+
+        return scatter.derivative(a, b, c, by, spec)
+    if runs_loops(a.values.device):
+        from warpfit.ops.spgemm import cpu
+
+        if is_wide(b):
+            used = _used_columns(b)
+            b, c = csr.take_columns(b, used), csr.take_columns(c, used)
+        return cpu.derivative(a, b, c, by, budget)
+    return reference.derivative(a, b, c, by, budget)

@@ -3,16 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from warpfit.ops.csr import Csr
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.device import DeviceSpec
 
-MANY_PRODUCTS = 1 << 20  # rows are measured up to here
+MANY_PRODUCTS = 1 << 20  # rows are measured up to here, and are then heavy
 FEW_PRODUCTS = 128  # and up to here their columns do not matter
 MOST_BINS = 32
 SCANNING_THREADS = 256
 BINNING_THREADS = 1024
+SCATTERING_THREADS = 256
 ANY = 1 << 40
 _STEPS = 64  # products a thread, past which a row is worth a larger team
+_AMPLE_DENSE_BYTES = 1 << 30
+_DENSE_ADDRESSES = 1 << 16  # among which atomics seldom wait for each other
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,7 @@ class _Accumulators:
         return Bin(f"Merge<{ways}>", 1, memory, entries=ways, products=products)
 
     def copy(self, team: int, products: int = ANY) -> Bin:
-        return Bin(f"Copy<{team}>", team, 1, entries=1, products=products)
+        return Bin(f"Copy<{team}>", team, self.line(team), entries=1, products=products)
 
     def sort(self, team: int, places: int) -> Bin:
         memory = places * (4 + self.value) + 4 * team + self.line(team)
@@ -127,7 +131,7 @@ def symbolic(index_bytes: int, spec: DeviceSpec) -> Pass:
     return Pass((Launch(256, 4, 4, short), Launch(1024, 1, 1, long)), 4, 0)
 
 
-def numeric(value_bytes: int, index_bytes: int, spec: DeviceSpec) -> Pass:
+def numeric(value_bytes: int, index_bytes: int, spec: DeviceSpec, selecting: bool = False) -> Pass:
     make = _Accumulators(value_bytes, index_bytes, spec.warp)
     short = [
         make.merge(5, 32),
@@ -142,6 +146,8 @@ def numeric(value_bytes: int, index_bytes: int, spec: DeviceSpec) -> Pass:
     for team in (32, 64, 128, 256):
         table = make.hash(team, 8 * team)
         short += make.beside(table, table.memory)
+    if selecting:  # it takes whole warps, and a row's sums in a list or a table
+        short = [b for b in short if b.team >= spec.warp and not b.accumulator.startswith("Sort")]
     memory = (spec.shared_memory - 256) // 32 * 32
     long = [
         *make.filling(512, memory // 2),
@@ -167,3 +173,30 @@ def rows_per_stretch(rows: int, spec: DeviceSpec) -> int:
     """For binning: as many stretches as the GPU runs at once, and no more than a block can sum."""
     stretches = min(2 * spec.multiprocessors, BINNING_THREADS)
     return BINNING_THREADS * ceil_div(rows, BINNING_THREADS * stretches)
+
+
+def scattering_blocks(entries: int, spec: DeviceSpec) -> tuple[int, int]:
+    """The groups of a's entries, and the blocks that share each group's products."""
+    groups = ceil_div(entries, SCATTERING_THREADS)
+    return groups, ceil_div(8 * spec.multiprocessors, groups)
+
+
+def most_dense_rows(width: int, value_bytes: int, budget: int | None, spec: DeviceSpec) -> int:
+    """That may be summed as dense rows. Any more have a block each, and that fills the GPU."""
+    room = _AMPLE_DENSE_BYTES if budget is None else min(budget - 8192, _AMPLE_DENSE_BYTES)
+    cell = 2 * value_bytes + 17  # a sum and a flag, and their sparse copy
+    return min(max(room, 0) // (cell * width), spec.multiprocessors)
+
+
+def dense_copies(cells: int, value_bytes: int, budget: int | None) -> int:
+    spare = _DENSE_ADDRESSES if budget is None else (budget - 8192) // (2 * value_bytes + 17)
+    return max(min(_DENSE_ADDRESSES, spare) // cells, 1)
+
+
+def has_few_heavy_rows(a: Csr, b: Csr, budget: int | None, spec: DeviceSpec) -> bool:
+    """Whether the sizes alone show that dense rows are the quicker way."""
+    if (rows := a.shape[0]) > spec.multiprocessors:
+        return False
+    products = a.columns.numel() / rows * max(b.columns.numel() / b.shape[0], 1)
+    is_heavy = products >= max(MANY_PRODUCTS / 16, b.shape[1] / 64)
+    return is_heavy and rows <= most_dense_rows(b.shape[1], a.values.itemsize, budget, spec)

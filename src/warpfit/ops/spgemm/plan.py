@@ -5,17 +5,12 @@ from functools import partial
 
 from warpfit.ops import csr, spgemm
 from warpfit.ops.csr import Csr
-from warpfit.ops.dispatch import runs_loops, spec_on
+from warpfit.ops.dispatch import runs_loops
 
 
 def _ordered(x: Csr, name: str) -> Csr:
     csr.check(x, name)
     return csr.ordered(x)
-
-
-def _own_pattern(x: Csr) -> Csr:
-    """A copy, since the caller may change its arrays later. Of the values, only the type stays."""
-    return Csr(x.pointers.clone(), x.columns.clone(), x.values[:0].clone(), x.shape)
 
 
 def _afresh(own_a: Csr, own_b: Csr, a: Csr, b: Csr) -> Csr | None:
@@ -25,11 +20,12 @@ def _afresh(own_a: Csr, own_b: Csr, a: Csr, b: Csr) -> Csr | None:
 
 def _numeric_pass(a: Csr, b: Csr, c: Csr) -> Callable[[Csr, Csr], Csr | None]:
     if not (spgemm.is_empty(a, b) or spgemm.is_wide(b)):
-        if (spec := spec_on("spgemm", a.values.device, a.values.dtype)) is not None:
+        if (spec := spgemm.spec_for(a)) is not None:
             from warpfit.ops.spgemm import gpu
 
-            return gpu.NumericPass(a, b, c, spec)
-        if runs_loops(a.values.device):
+            if not gpu.lies_in_few_rows(a, b, c, spec):
+                return gpu.NumericPass(a, b, c, spec)
+        elif runs_loops(a.values.device):
             from warpfit.ops.spgemm import cpu
 
             return cpu.NumericPass(a, b, c)
@@ -41,8 +37,8 @@ class Plan:
     def __init__(self, a: Csr, b: Csr) -> None:
         a, b = _ordered(a, "a"), _ordered(b, "b")
         c = spgemm.multiply(a, b)
-        self._a = _own_pattern(a)
-        self._b = self._a if csr.same_pattern(a, b) else _own_pattern(b)
+        self._a = csr.own_pattern(a)
+        self._b = self._a if csr.same_pattern(a, b) else csr.own_pattern(b)
         self._repeat = _numeric_pass(self._a, self._b, c._replace(values=self._a.values))
 
     def __call__(self, a: Csr, b: Csr) -> Csr:

@@ -1,6 +1,6 @@
 // Find each row's products and the bounds on its columns.
 
-#include "../include/common.cuh"
+#include "../../include/common.cuh"
 #include "problem.cuh"
 
 constexpr int SHORT_ROW = 8;  // entries that one thread takes alone
@@ -99,6 +99,7 @@ measure(const Problem p) {
   if (t >= rows) return;
   row.products = min(row.products, MANY_PRODUCTS);
   p.rows[top + t] = row;
+  if (row.products == MANY_PRODUCTS) atomicAdd(&p.header->heavy_rows, Count(1));
   // A row with one entry is as long as its row of b.
   const bool known = entries == 1 && row.first != NO_COLUMN && row.products < MANY_PRODUCTS;
   if (!p.summed) p.c_pointers[top + t + 1] = known ? row.products : 0;

@@ -39,12 +39,19 @@ class Kernels(NamedTuple):
 
 
 def _module(name: str, spec: DeviceSpec, **macros: object) -> rtc.Module:
-    plain = {"NUMERIC": 0, "REAL": "float", "COMPLEX": 0, "MOST_BINS": config.MOST_BINS}
-    return rtc.module(_FOLDER / name, spec, **plain | macros)
+    plain = {"NUMERIC": 0, "SELECTING": 0, "REAL": "float", "COMPLEX": 0}
+    limits = {"MOST_BINS": config.MOST_BINS, "MANY_PRODUCTS": config.MANY_PRODUCTS}
+    return rtc.module(_FOLDER / name, spec, **plain | limits | macros)
 
 
-def _pass(plan: config.Pass, dtype: torch.dtype | None, spec: DeviceSpec, **macros: object) -> Pass:
-    macros["NUMERIC"] = int(dtype is not None)
+def _values(dtype: torch.dtype) -> dict[str, object]:
+    real = "unsigned long long" if dtype == torch.int64 else rtc.C_TYPES[dtype.to_real()]
+    return {"REAL": real, "COMPLEX": int(dtype.is_complex), "VALUE_BYTES": dtype.itemsize}
+
+
+def _pass(plan: config.Pass, values: dict[str, object], spec: DeviceSpec, **macros: object) -> Pass:
+    """The symbolic pass has no macros for `values`."""
+    macros["NUMERIC"] = int(bool(values))
     limits = (",".join(map(str, b.limits)) for b in plan.bins)
     binning = _module(
         "binning.cu",
@@ -55,8 +62,6 @@ def _pass(plan: config.Pass, dtype: torch.dtype | None, spec: DeviceSpec, **macr
         OUTPUT_BYTES=plan.output_bytes,
         THREADS=config.BINNING_THREADS,
     )
-    if dtype is not None:
-        macros |= {"REAL": rtc.C_TYPES[dtype.to_real()], "COMPLEX": int(dtype.is_complex)}
     row_kernels, first = [], 0
     for launch in plan.launches:
         # The longest rows start first, so that short ones fill the gaps at the end.
@@ -65,7 +70,7 @@ def _pass(plan: config.Pass, dtype: torch.dtype | None, spec: DeviceSpec, **macr
         module = _module(
             "product.cu",
             spec,
-            **macros,
+            **macros | values,
             BINS=",".join(f"Bin<{i},{b.accumulator}>" for i, b in numbered),
             THREADS=launch.threads,
             RESIDENT=launch.resident,
@@ -81,7 +86,11 @@ def _pass(plan: config.Pass, dtype: torch.dtype | None, spec: DeviceSpec, **macr
 
 @cache
 def kernels_for(
-    dtype: torch.dtype, index: torch.dtype, out_index: torch.dtype, spec: DeviceSpec
+    dtype: torch.dtype,
+    index: torch.dtype,
+    out_index: torch.dtype,
+    spec: DeviceSpec,
+    selecting: bool = False,
 ) -> Kernels:
     """Each is compiled at its first launch."""
     types = {"INDEX": rtc.C_TYPES[index], "OUT_INDEX": rtc.C_TYPES[out_index]}
@@ -92,17 +101,29 @@ def kernels_for(
         spec,
         **types,
         THREADS=threads,
-        MANY_PRODUCTS=config.MANY_PRODUCTS,
         FEW_PRODUCTS=config.FEW_PRODUCTS,
         SORTED_SPAN=config.sorted_span(config.FEW_PRODUCTS),
     )
     symbolic = config.symbolic(index.itemsize, spec)
-    numeric = config.numeric(dtype.itemsize, index.itemsize, spec)
+    numeric = config.numeric(dtype.itemsize, index.itemsize, spec, selecting)
     return Kernels(
         Entry(checks, "check", threads),
         Entry(checks, "compare", threads),
         Entry(measure, "measure", threads),
-        _pass(symbolic, None, spec, **types),
-        _pass(numeric, dtype, spec, **types),
+        _pass(symbolic, {}, spec, **types),
+        _pass(numeric, _values(dtype) | {"SELECTING": int(selecting)}, spec, **types),
         spec,
     )
+
+
+@cache
+def scatter_for(
+    target: str, dtype: torch.dtype, index: torch.dtype, block: tuple[int, ...], spec: DeviceSpec
+) -> tuple[Entry, Entry]:
+    """The check of the patterns, and the product. `block` is (down, depth, across)."""
+    threads, sizes = config.SCATTERING_THREADS, zip(("DOWN", "DEPTH", "ACROSS"), block, strict=True)
+    macros = _values(dtype) | dict(sizes)
+    module = _module(
+        "scatter.cu", spec, **macros, TARGET=target, INDEX=rtc.C_TYPES[index], THREADS=threads
+    )
+    return Entry(module, "check", threads), Entry(module, "scatter", threads)

@@ -51,6 +51,7 @@ struct Bitmap {
   }
 
   static __device__ void compute(const Problem& p, const Job& job, Memory& memory) {
+    Output<SIZE> output(p, job, memory.line);
     OutIndex written = job.c_start;
     each_window(job, memory, [&](Window window, int words) {
       const int low = window.low, capacity = (BYTES - 8 * words) / int(sizeof(Value) + 4);
@@ -59,7 +60,7 @@ struct Bitmap {
       Value* const sums = (Value*)(ranks + words);
       int* const columns = (int*)(sums + capacity);
 
-      if (p.known_columns) {
+      if (!SELECTING && p.known_columns) {
         team::sync();
         for (long long i = 0LL + written + team::rank(); i < job.c_start + job.outputs; i += SIZE) {
           const int column = p.known_columns[i];
@@ -89,11 +90,11 @@ struct Bitmap {
           accumulate(sums + place, product);
         });
         team::sync();
-#pragma unroll 2
-        for (int i = team::rank(); i < count; i += SIZE) p.write(written + i, columns[i], sums[i]);
+        output.add(count, [&](int i) { return Entry{columns[i], sums[i]}; });
         word = end, done += count, written += count;
       }
     });
+    output.finish();
   }
 #else
   static __device__ int count(const Problem& p, const Job& job, Memory& memory) {

@@ -7,7 +7,7 @@ constexpr int BATCH = 4;  // products that a thread has in flight
 struct Job : Row {
   InIndex a_start, entries;
   OutIndex c_start;  // this and `outputs` are known in the numeric pass
-  int outputs;
+  int outputs, row;
 };
 
 // One row of b on the line. Place i, if before `end`, is entry offset + i of b.

@@ -11,7 +11,7 @@ import scipy.sparse as sp
 import torch
 
 import warpfit as wf
-from tests.sparse import assert_is_product, in_scipy, on, random_csr, with_values
+from tests.sparse import assert_is_product, in_scipy, on, random_csr, shuffled, with_values
 
 A, B = random_csr((30, 40), 200), random_csr((40, 50), 300)
 
@@ -84,14 +84,6 @@ def test_small_integers_do_not_overflow(device):
     assert wf.spgemm(a, a.T, device=device).toarray() == 256
     repeated = sp.coo_array((np.ones(200, np.int8), ([0] * 200, [0] * 200)))
     assert wf.spgemm(repeated, repeated, device=device).toarray() == 40_000
-
-
-def shuffled(x):
-    """The same matrix with each entry in two halves, and each row out of order."""
-    rows = x.tocoo().row.repeat(2)
-    order = np.lexsort([np.random.default_rng(0).random(len(rows)), rows])
-    parts = (x.data.repeat(2)[order] / 2, x.indices.repeat(2)[order], 2 * x.indptr)
-    return sp.csr_array(parts, x.shape)
 
 
 @pytest.mark.parametrize("format", ["csr", "coo"])
@@ -222,7 +214,6 @@ def test_arrays_of_the_wrong_length(array):
         (sp.coo_array(np.ones(40)), {}, ValueError, "must be a matrix"),
         (torch.ones(2, 3, 40).to_sparse(), {}, ValueError, "must be a matrix"),
         (sp.coo_array((2**31, 40)), {}, ValueError, "fewer than"),
-        (torch.eye(40).to_sparse().requires_grad_(), {}, TypeError, r"a\.detach\(\)"),
         (A, {"device": "gpu"}, ValueError, "device must be"),
         (A, {"max_memory": "much"}, ValueError, "max_memory must be"),
     ],

@@ -1,33 +1,13 @@
-// The one argument of every kernel, and what it points to. workspace.py lays these out.
+// The one argument of the kernels that go row by row. workspace.py lays out what it points to.
 //
-// Macros: INDEX, OUT_INDEX, REAL, COMPLEX, NUMERIC (the pass) and MOST_BINS.
+// Macros: OUT_INDEX, NUMERIC (the pass), SELECTING (for top_k or a threshold) and MOST_BINS.
 
-using InIndex = INDEX;       // of the operands
+#include "value.cuh"
+#include "inspect.cuh"
+
 using OutIndex = OUT_INDEX;  // of the result
-using Count = unsigned long long;
 
 constexpr int NO_COLUMN = 0x7fffffff;  // sorts after every column
-
-#if COMPLEX
-struct alignas(2 * sizeof(REAL)) Value {
-  REAL real, imaginary;
-};
-
-__device__ Value operator+(Value x, Value y) {
-  return {x.real + y.real, x.imaginary + y.imaginary};
-}
-
-__device__ Value operator*(Value x, Value y) {
-  return {x.real * y.real - x.imaginary * y.imaginary, x.real * y.imaginary + x.imaginary * y.real};
-}
-
-__device__ void atomicAdd(Value* sum, Value x) {
-  atomicAdd(&sum->real, x.real);
-  atomicAdd(&sum->imaginary, x.imaginary);
-}
-#else
-using Value = REAL;
-#endif
 
 // What a row of the result will take to compute.
 struct Row {
@@ -43,7 +23,8 @@ struct Bins {
 
 // It starts as zeros. The host reads it up to the numeric pass's sizes.
 struct Header {
-  Count malformed, disorder, outputs;
+  Faults faults;
+  Count outputs, heavy_rows;  // a heavy row has MANY_PRODUCTS
   Bins numeric, symbolic;
 };
 
@@ -58,6 +39,8 @@ struct Problem {
   long long a_rows, a_entries, b_rows, b_entries, width;
   // `count` rows of a are in hand, and a_pointers and c_pointers begin at the first of them.
   long long count, rows_per_block, rows_per_stretch;
+  long long most_set_aside;  // up to so many heavy rows get no bin, and are left to scatter.cu
+  long long top_k;           // the most entries that a row keeps
   Header* header;
   Stretch* stretches;
   Row* rows;
@@ -69,8 +52,10 @@ struct Problem {
   const OutIndex* known_columns;  // a plan's columns of the result, or null
   OutIndex* c_columns;
   Value* c_values;
+  const Value* threshold;  // or null
+  OutIndex* counts;        // if not null, it gets what each row would keep, and c gets nothing
 
-  __device__ bool failed() const { return header->malformed | header->disorder; }
+  __device__ bool failed() const { return header->faults.any(); }
 
   __device__ Bins& bins() const { return NUMERIC ? header->numeric : header->symbolic; }
 
@@ -82,14 +67,3 @@ struct Problem {
 
 // The words of a bitmap from a row's first column to its last, in whole 16-byte pieces.
 __device__ int bitmap_words(int first, int last) { return ((last - first) / 128 + 1) * 4; }
-
-// The first place in [low, high) where `reached` holds, or high.
-template <class Place, class Test>
-__device__ Place search(Place low, Place high, Test reached) {
-  while (low < high) {
-    const Place middle = low + (high - low) / 2;
-    if (reached(middle)) high = middle;
-    else low = middle + 1;
-  }
-  return low;
-}

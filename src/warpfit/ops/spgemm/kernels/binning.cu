@@ -2,8 +2,9 @@
 // the same stretch of rows in both, so neighbours stay together and share rows of b in the cache.
 // Before the numeric pass they also sum the rows' lengths into pointers.
 
-#include "../include/common.cuh"
+#include "../../include/common.cuh"
 #include "problem.cuh"
+#include "prefix.cuh"
 
 // The most that a row in a bin may have. `bytes` are those of a bitmap with its sums.
 struct Limits {
@@ -20,6 +21,7 @@ __device__ int bin_of(const Problem& p, long long i, int& outputs) {
   const InIndex entries = p.a_pointers[i + 1] - p.a_pointers[i];
   outputs = p.c_pointers[i + 1] - (p.summed ? p.c_pointers[i] : 0);
   if (row.first == NO_COLUMN || (!NUMERIC && outputs)) return NO_BIN;
+  if (row.products == MANY_PRODUCTS && p.header->heavy_rows <= p.most_set_aside) return NO_BIN;
   const int span = row.last - row.first + 1, most = NUMERIC ? outputs : min(row.products, span);
   const long long bytes =
       1LL * WORD_BYTES * bitmap_words(row.first, row.last) + 1LL * OUTPUT_BYTES * outputs;
@@ -38,32 +40,6 @@ __device__ int take_turn(int* counters, int bin) {
   return __shfl_sync(FULL_MASK, turn, first_lane(alike)) + ahead;
 }
 
-// The sum over this lane and those below it.
-template <class Number>
-__device__ Number sum_up_to_lane(Number value) {
-#pragma unroll
-  for (int step = 1; step < WARP; step *= 2) {
-    const Number before = __shfl_up_sync(FULL_MASK, value, step);
-    if (threadIdx.x % WARP >= step) value += before;
-  }
-  return value;
-}
-
-// The same over the block, and its total.
-__device__ Count sum_up_to_thread(Count value, Count& total) {
-  constexpr int WARPS = THREADS / WARP;
-  static_assert(WARPS <= WARP, "a lane reads each warp's sum");
-  __shared__ Count warp_sums[WARPS];
-  const Count sum = sum_up_to_lane(value);
-  __syncthreads();
-  if (threadIdx.x % WARP == WARP - 1) warp_sums[threadIdx.x / WARP] = sum;
-  __syncthreads();
-  const Count part = threadIdx.x % WARP < WARPS ? warp_sums[threadIdx.x % WARP] : 0;
-  const Count parts = sum_up_to_lane(part);
-  total = __shfl_sync(FULL_MASK, parts, WARP - 1);
-  return sum + __shfl_sync(FULL_MASK, parts - part, threadIdx.x / WARP);
-}
-
 // Calls visit(row, bin, outputs) on every thread alike. Past the stretch, `row` is -1.
 template <class Visit>
 __device__ void each_row(const Problem& p, Visit visit) {
@@ -72,7 +48,7 @@ __device__ void each_row(const Problem& p, Visit visit) {
   for (long long i = top + threadIdx.x; i - threadIdx.x < stop; i += THREADS) {
     int outputs = 0;
     const int bin = i < stop ? bin_of(p, i, outputs) : NO_BIN;
-    visit(i < stop ? i : -1, bin, outputs);
+    visit(i < stop ? i : -1, bin, min(outputs, int(p.top_k)));
   }
 }
 

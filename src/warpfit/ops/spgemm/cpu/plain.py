@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warpfit.ops import csr
 from warpfit.ops.csr import Csr
-from warpfit.ops.spgemm import loops
+from warpfit.ops.spgemm.cpu import loops
 from warpfit.ops.spgemm.result import allocate
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime import memory
@@ -22,21 +22,40 @@ _WORK_A_PIECE = 1 << 23  # little enough to hear Ctrl-C
 Pieces = Iterator[tuple[int, int]]
 
 
-def _unsigned(indices: Tensor) -> np.ndarray:
+def unsigned(indices: Tensor) -> np.ndarray:
     return indices.numpy().view(f"u{indices.itemsize}")
 
 
-class _Rows:
-    """The product of two checked patterns, cut into pieces."""
+def bitmap_for(width: int) -> tuple[np.ndarray, ...]:
+    """A bit for each column, a list of the words in use, and a bit for each word."""
+    words = ceil_div(width, 64)
+    return (
+        np.zeros(words, np.uint64),
+        np.empty(words + 1, np.uint32),
+        np.zeros(ceil_div(words, 64), np.uint64),
+    )
 
-    def __init__(self, a: Csr, b: Csr, budget: int | None) -> None:
-        self.patterns = tuple(map(_unsigned, (a.pointers, a.columns, b.pointers, b.columns)))
+
+def check(**matrices: Csr | None) -> None:
+    for name, x in matrices.items():
+        if x and not loops.is_well_formed(unsigned(x.pointers), unsigned(x.columns), x.shape[1]):
+            csr.check(x, name)
+
+
+class Rows:
+    """The product of two checked patterns, cut into pieces.
+
+    A thread needs a dense row and `extra` bytes. A product of blocks has so many `cells`.
+    """
+
+    def __init__(self, a: Csr, b: Csr, budget: int | None, extra: int = 0, cells: int = 1) -> None:
+        self.patterns = tuple(map(unsigned, (a.pointers, a.columns, b.pointers, b.columns)))
         rows, self.width = a.shape[0], b.shape[1]
         tile = ceil_div(rows, _MOST_TILES)
-        done = loops.work_of_tiles(*self.patterns[:3], tile).cumsum()
+        done = loops.work_of_tiles(*self.patterns[:3], tile).cumsum() * cells
         work = int(done[-1])
 
-        scratch = self.width * a.values.itemsize + self.width // 4 + 1024
+        scratch = self.width * a.values.itemsize + self.width // 4 + 1024 + extra
         memory.require(scratch, a.values.device, "Use fewer columns of b at a time", budget)
         self.threads = min(torch.get_num_threads(), ceil_div(work, _WORK_A_THREAD))
         self.threads = memory.room(a.values.device, self.threads * scratch, budget) // scratch
@@ -54,27 +73,23 @@ class _Rows:
 
     def compute(self, a: Csr, b: Csr, c: Csr, known: Tensor | None = None) -> Csr:
         values = a.values.numpy(), b.values.numpy()
-        outputs = _unsigned(c.pointers), _unsigned(c.columns), c.values.numpy()
+        outputs = unsigned(c.pointers), unsigned(c.columns), c.values.numpy()
 
         def work(pieces: Pieces) -> None:
-            sums, words = np.zeros(self.width, values[0].dtype), ceil_div(self.width, 64)
-            bitmap, summary = np.zeros(words, np.uint64), np.zeros(ceil_div(words, 64), np.uint64)
-            scratch = sums, bitmap, np.empty(words + 1, np.uint32), summary
+            sums, bitmap = np.zeros(self.width, values[0].dtype), bitmap_for(self.width)
             for piece in pieces:
                 if known is None:
-                    loops.compute(self.patterns, values, scratch, outputs, *piece)
+                    loops.compute(self.patterns, values, sums, bitmap, outputs, *piece)
                 else:
-                    loops.recompute(self.patterns, values, sums, _unsigned(known), outputs, *piece)
+                    loops.recompute(self.patterns, values, sums, unsigned(known), outputs, *piece)
 
         share(work, self.pieces, self.threads)
         return c
 
 
 def multiply(a: Csr, b: Csr, budget: int | None) -> Csr:
-    for x, name in ((a, "a"), (b, "b")):
-        if not loops.is_well_formed(_unsigned(x.pointers), _unsigned(x.columns), x.shape[1]):
-            csr.check(x, name)
-    rows = _Rows(a, b, budget)
+    check(a=a, b=b)
+    rows = Rows(a, b, budget)
     pointers = np.zeros(a.shape[0] + 1, a.pointers.numpy().dtype)
     rows.count(pointers[1:])
     entries = int(pointers.sum(dtype=np.int64))
@@ -88,7 +103,7 @@ class NumericPass:
     """Computes new values for the product `c` of the patterns of `a` and `b`."""
 
     def __init__(self, a: Csr, b: Csr, c: Csr) -> None:
-        self._a, self._b, self._c, self._rows = a, b, c, _Rows(a, b, None)
+        self._a, self._b, self._c, self._rows = a, b, c, Rows(a, b, None)
 
     def __call__(self, a: Csr, b: Csr) -> Csr | None:
         """None if the patterns are not those of the plan."""
@@ -96,6 +111,3 @@ class NumericPass:
             return None
         c = allocate(self._c.pointers.clone(), len(self._c.columns), a, b)
         return self._rows.compute(a, b, c, self._c.columns)
-
-
-Repeater = NumericPass  # the name that released pickles of SpGEMMPlan hold

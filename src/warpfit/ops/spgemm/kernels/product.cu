@@ -1,10 +1,11 @@
 // The symbolic pass, which counts each row's outputs, or the NUMERIC one, which computes them.
 // One launch serves several BINS, so that a few rows in one do not leave the GPU idle.
 
-#include "../include/common.cuh"
+#include "../../include/common.cuh"
 #include "problem.cuh"
 #include "team.cuh"
 #include "walk.cuh"
+#include "select.cuh"
 #include "merge.cuh"
 #include "sort.cuh"
 #include "hash.cuh"
@@ -31,7 +32,8 @@ struct Bin {
 #if NUMERIC
         job.c_start = p.c_pointers[i];
         if (turn < size) job.outputs = p.c_pointers[i + 1] - job.c_start;
-        Accumulator::compute(p, job, memory);
+        job.row = i;
+        if (!SELECTING || p.counts || job.outputs) Accumulator::compute(p, job, memory);
 #else
         const int outputs = Accumulator::count(p, job, memory);
         if (turn < size && Team<TEAM>::rank() == 0) p.c_pointers[i + 1] = outputs;

@@ -92,6 +92,20 @@ template <int SIZE>
 struct Copy {
   static constexpr int TEAM = SIZE;
 
+#if SELECTING
+  using Memory = Line<SIZE>;
+
+  static __device__ void compute(const Problem& p, const Job& job, Memory& scratch) {
+    if (job.entries == 0) return;
+    const InIndex inner = p.a_columns[job.a_start], start = p.b_pointers[inner];
+    const Value scale = p.a_values[job.a_start];
+    Output<SIZE> output(p, job, scratch);
+    output.add(p.b_pointers[inner + 1] - start, [&](int i) {
+      return Entry{int(p.b_columns[start + i]), scale * p.b_values[start + i]};
+    });
+    output.finish();
+  }
+#else
   struct Memory {};
 
   static __device__ void compute(const Problem& p, const Job& job, Memory&) {
@@ -111,4 +125,5 @@ struct Copy {
           p.write(job.c_start + first + u * SIZE, columns[u], scale * values[u]);
     }
   }
+#endif
 };

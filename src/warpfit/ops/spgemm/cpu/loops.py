@@ -6,7 +6,7 @@ import numba
 import numpy as np
 from numba.extending import intrinsic
 
-from warpfit.runtime.cpu.jit import compiled
+from warpfit.runtime.cpu.jit import compiled, inner
 
 _compiled = compiled()
 _FEW = 12  # words that are quickest to sort by insertion
@@ -86,12 +86,47 @@ def _sort_words(words: Any, size: Any, summary: Any) -> None:
                 bits &= bits - Unsigned(1)
 
 
+@numba.njit(inline="always")
+def mark(bitmap: Any, size: Any, column: Any) -> Any:
+    """Set a column's bit in a bitmap that has `size` words in use, and return their new number."""
+    word = column >> Unsigned(6)
+    bits, bitmap[1][size] = bitmap[0][word], word
+    bitmap[0][word] = bits | Unsigned(1) << (column & Unsigned(63))
+    return size + Unsigned(bits == 0)
+
+
+@numba.njit(inline="always")
+def read_out(bitmap: Any, size: Any, sums: Any, columns: Any, values: Any, out: Any) -> None:
+    """Move the marked sums to the places from `out` on, in order, and clear the bitmap."""
+    marks, words, summary = bitmap
+    _sort_words(words, size, summary)
+    for i in range(size):
+        word = Unsigned(words[i])
+        bits, marks[word] = marks[word], 0
+        while bits:
+            column = (word << Unsigned(6)) + _lowest_bit(bits)
+            columns[out], values[out], sums[column] = column, sums[column], 0
+            out += Unsigned(1)
+            bits &= bits - Unsigned(1)
+
+
+@inner()
+def find(columns: Any, start: Any, length: Any, column: Any) -> Any:
+    """The last place in a sorted row whose column is at most this one, or else its first."""
+    while length > Unsigned(1):
+        half = length >> Unsigned(1)
+        start += half * Unsigned(columns[start + half] <= column)
+        length -= half
+    return start
+
+
 @_compiled
-def compute(patterns: Any, values: Any, scratch: Any, c: Any, top: int, bottom: int) -> None:
+def compute(
+    patterns: Any, values: Any, sums: Any, bitmap: Any, c: Any, top: int, bottom: int
+) -> None:
     """Add into a dense row, and read it out by a bitmap, so that only its words need sorting."""
     a_pointers, a_columns, b_pointers, b_columns = patterns
     (a_values, b_values), (c_pointers, c_columns, c_values) = values, c
-    sums, bitmap, words, summary = scratch
     for row in range(top, bottom):
         size = Unsigned(0)
         for entry in range(a_pointers[row], a_pointers[row + 1]):
@@ -99,20 +134,8 @@ def compute(patterns: Any, values: Any, scratch: Any, c: Any, top: int, bottom: 
             for place in range(b_pointers[inner], b_pointers[inner + Unsigned(1)]):
                 column = Unsigned(b_columns[place])
                 sums[column] += scale * b_values[place]
-                word = column >> Unsigned(6)
-                bits, words[size] = bitmap[word], word
-                size += Unsigned(bits == 0)
-                bitmap[word] = bits | Unsigned(1) << (column & Unsigned(63))
-        _sort_words(words, size, summary)
-        out = Unsigned(c_pointers[row])
-        for i in range(size):
-            word = Unsigned(words[i])
-            bits, bitmap[word] = bitmap[word], 0
-            while bits:
-                column = (word << Unsigned(6)) + _lowest_bit(bits)
-                c_columns[out], c_values[out], sums[column] = column, sums[column], 0
-                out += Unsigned(1)
-                bits &= bits - Unsigned(1)
+                size = mark(bitmap, size, column)
+        read_out(bitmap, size, sums, c_columns, c_values, Unsigned(c_pointers[row]))
 
 
 @_compiled

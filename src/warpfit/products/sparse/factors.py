@@ -1,0 +1,80 @@
+"""The two matrices of a sparse product as they came, and their conversions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpfit.data.inputs.sparse import Stored, as_sparse, to_blocks, to_csr
+from warpfit.ops.csr import Csr
+from warpfit.ops.spgemm import blocks
+from warpfit.products.inputs import common_device
+from warpfit.runtime.device import choose_device
+
+
+def _device(requested: str | torch.device | None, x: Stored, y: Stored) -> torch.device:
+    if requested is not None and requested != "auto":
+        return choose_device(requested)
+    home = common_device([x.values, y.values])
+    placed = isinstance(x.values, Tensor) or isinstance(y.values, Tensor)
+    return home if requested is None else choose_device("auto", home if placed else None)
+
+
+class Factors:
+    """`a` and `b`, any `mask`, and the device that is to multiply them."""
+
+    def __init__(self, a: Any, b: Any, device: str | torch.device | None, mask: Any = None) -> None:
+        self.a = x = as_sparse(a, "a")
+        self.b = y = x if b is a else as_sparse(b, "b")
+        if x.shape[1] != y.shape[0]:
+            raise ValueError(
+                f"a has {x.shape[1]} columns, but b has {y.shape[0]} rows: the shapes {x.shape} "
+                f"and {y.shape} cannot be multiplied"
+            )
+        if max(x.shape) >= 2**31:
+            raise ValueError(
+                f"a must have fewer than 2**31 rows and columns, but has shape {x.shape}"
+            )
+        self.device, self.index = (
+            _device(device, x, y),
+            torch.promote_types(x.index_type, y.index_type),
+        )
+        self.mask = None if mask is None else x if mask is a else as_sparse(mask, "mask")
+        if self.mask is not None:
+            if self.mask.shape != (shape := (x.shape[0], y.shape[1])):
+                raise ValueError(
+                    f"mask must have the product's shape, {shape}, not {self.mask.shape}"
+                )
+            self.index = torch.promote_types(self.index, self.mask.index_type)
+
+    def as_truths(self) -> None:
+        """From now on, the values are whether they were not zero."""
+        x, y = self.a, self.b
+        self.a = x._replace(values=x.values != 0)
+        self.b = self.a if y is x else y._replace(values=y.values != 0)
+
+    def as_csr(self, dtype: torch.dtype) -> tuple[Csr, Csr, Csr | None]:
+        """The factors and the mask, with one type of index."""
+        a = to_csr(self.a, "a", dtype, self.index, self.device)
+        b = a if self.b is self.a else to_csr(self.b, "b", dtype, self.index, self.device)
+        mask = (
+            a
+            if self.mask is self.a
+            else self.mask and to_csr(self.mask, "mask", torch.bool, self.index, self.device)
+        )
+        # One may have had more entries than its indices could count.
+        if a.pointers.dtype == b.pointers.dtype == (mask or a).pointers.dtype:
+            return a, b, mask
+        return (
+            a.indexed_by(torch.int64),
+            b.indexed_by(torch.int64),
+            mask and mask.indexed_by(torch.int64),
+        )
+
+    def as_blocks(self, dtype: torch.dtype) -> tuple[Csr, Csr] | None:
+        """None unless both are BSR, with blocks that are worth multiplying."""
+        if not self.a.format == self.b.format == "bsr":
+            return None
+        a = to_blocks(self.a, "a", dtype, self.index, self.device)
+        b = a if self.b is self.a else to_blocks(self.b, "b", dtype, self.index, self.device)
+        return (a, b) if blocks.suit(a, b) else None
