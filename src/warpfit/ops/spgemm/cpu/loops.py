@@ -62,7 +62,7 @@ def count(patterns: Any, last_row: Any, lengths: Any, top: int, bottom: int) -> 
 
 
 @numba.njit(inline="always")
-def _sort_words(words: Any, size: Any, summary: Any) -> None:
+def sort_words(words: Any, size: Any, summary: Any) -> None:
     """Sort the first `size` of `words`, which all differ. `summary` is a clear bitmap of them."""
     if size <= _FEW:
         for i in range(Unsigned(1), size):
@@ -86,20 +86,18 @@ def _sort_words(words: Any, size: Any, summary: Any) -> None:
                 bits &= bits - Unsigned(1)
 
 
-@numba.njit(inline="always")
-def mark(bitmap: Any, size: Any, column: Any) -> Any:
+@inner()
+def mark(marks: Any, words: Any, size: Any, column: Any) -> Any:
     """Set a column's bit in a bitmap that has `size` words in use, and return their new number."""
     word = column >> Unsigned(6)
-    bits, bitmap[1][size] = bitmap[0][word], word
-    bitmap[0][word] = bits | Unsigned(1) << (column & Unsigned(63))
+    bits, words[size] = marks[word], word
+    marks[word] = bits | Unsigned(1) << (column & Unsigned(63))
     return size + Unsigned(bits == 0)
 
 
-@numba.njit(inline="always")
-def read_out(bitmap: Any, size: Any, sums: Any, columns: Any, values: Any, out: Any) -> None:
-    """Move the marked sums to the places from `out` on, in order, and clear the bitmap."""
-    marks, words, summary = bitmap
-    _sort_words(words, size, summary)
+@inner()
+def read_out(marks: Any, words: Any, size: Any, sums: Any, columns: Any, values: Any, out: Any) -> None:
+    """Move the sums of the sorted `words` to the places from `out` on, and clear their marks."""
     for i in range(size):
         word = Unsigned(words[i])
         bits, marks[word] = marks[word], 0
@@ -127,6 +125,7 @@ def compute(
     """Add into a dense row, and read it out by a bitmap, so that only its words need sorting."""
     a_pointers, a_columns, b_pointers, b_columns = patterns
     (a_values, b_values), (c_pointers, c_columns, c_values) = values, c
+    marks, words, summary = bitmap
     for row in range(top, bottom):
         size = Unsigned(0)
         for entry in range(a_pointers[row], a_pointers[row + 1]):
@@ -134,8 +133,9 @@ def compute(
             for place in range(b_pointers[inner], b_pointers[inner + Unsigned(1)]):
                 column = Unsigned(b_columns[place])
                 sums[column] += scale * b_values[place]
-                size = mark(bitmap, size, column)
-        read_out(bitmap, size, sums, c_columns, c_values, Unsigned(c_pointers[row]))
+                size = mark(marks, words, size, column)
+        sort_words(words, size, summary)
+        read_out(marks, words, size, sums, c_columns, c_values, Unsigned(c_pointers[row]))
 
 
 @_compiled

@@ -117,7 +117,7 @@ def _select(
 
     `floor` is None if no values are compared.
     """
-    (sums, reached, found, heap, bitmap), (lengths, columns, kept) = scratch, c
+    (sums, reached, found, heap, (marks, words, summary)), (lengths, columns, kept) = scratch, c
     written = np.int64(0)
     for row in range(top, bottom):
         if written >= _CHUNK:
@@ -131,10 +131,11 @@ def _select(
             for i in range(size):
                 columns[written + i], kept[written + i] = found[i], sums[found[i]]
         else:
-            size, words = _keep_largest(sums, reached, found, size, heap, floor), Unsigned(0)
+            size, used = _keep_largest(sums, reached, found, size, heap, floor), Unsigned(0)
             for i in range(size):
-                words = loops.mark(bitmap, words, Unsigned(found[i]))
-            loops.read_out(bitmap, words, sums, columns, kept, Unsigned(written))
+                used = loops.mark(marks, words, used, Unsigned(found[i]))
+            loops.sort_words(words, used, summary)
+            loops.read_out(marks, words, used, sums, columns, kept, Unsigned(written))
         lengths[row] = size
         written += size
     return bottom, written
