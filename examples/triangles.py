@@ -18,7 +18,7 @@ if linked.shape[0] != linked.shape[1]:
     sys.exit(f"an adjacency matrix is square, but this is {linked.shape}")
 edges = sp.tril(linked + linked.T, -1, "csr")
 
-# Entry (i, j) of the square counts the paths i → k → j. An edge i → j makes each a triangle.
-paths = wf.spgemm(edges, edges, device="auto")
-triangles = int(paths.multiply(edges).sum())
+# Entry (i, j) of the square counts the paths i → k → j. An edge i → j makes each a triangle, so
+# the mask keeps only those entries.
+triangles = wf.spgemm(edges, edges, mask=edges, dtype="int64", device="auto").sum()
 print(f"{edges.shape[0]:,} nodes, {edges.nnz:,} edges, {triangles:,} triangles")

@@ -82,6 +82,15 @@ def test_triangles(run, data):
     assert run("triangles", data / "sparse/ego-Facebook.npz")["triangles"] == 1_612_010
 
 
+def test_match_names(run):
+    names = ["Northern Lights Bakery", "Nothern Lights Bakery", "Harbour Tools", "", "Café Zürich"]
+    Path("names.txt").write_text("\n".join([*names, "Harbour Tools Ltd"]), encoding="utf-8")
+    assert {*run("match_names", "names.txt")["pairs"]} == {
+        ("Harbour Tools", "Harbour Tools Ltd"),
+        ("Northern Lights Bakery", "Nothern Lights Bakery"),
+    }
+
+
 def test_indian_pines(run):
     by_rank, by_error = run("indian_pines")["models"]
     assert by_rank.rel_error < 0.0571

@@ -10,7 +10,7 @@ import scipy.sparse as sp
 import warpfit as wf
 from tests.helpers import low_rank, true_error
 from tests.nmf import planted
-from tests.sparse import assert_is_product, random_csr
+from tests.sparse import assert_is_product, assert_is_selected, random_csr, with_integers
 
 ROOT = Path(__file__).parents[2]
 X = low_rank(noise=0.05)
@@ -90,6 +90,28 @@ def test_spgemm(output, warpfit):
     assert_is_product(wf.read(output), b, b)
     assert "a has 30 columns, but b has 20 rows" in warpfit("spgemm", "a.npz", "-o", output)[2]
     assert_is_product(wf.read(output), b, b)
+
+
+@pytest.mark.parametrize("output", ["c.npz", "c.mtx"])
+@pytest.mark.filterwarnings("default")
+def test_spgemm_keeps_what_is_asked_for(output, warpfit):
+    a, mask = (
+        with_integers(random_csr((30, 30), 300), 0, np.int64, 2**28),
+        random_csr((30, 30), 400),
+    )
+    sp.save_npz("a.npz", a)
+    sp.save_npz("mask.npz", mask)
+    options = ["--mask", "mask.npz", "--top-k", "3", "--threshold", "0", "--dtype", "int64"]
+    assert warpfit("spgemm", "a.npz", "-o", output, *options)[::2] == (0, "")
+    assert_is_selected(sp.csr_array(wf.read(output)), a, a, mask, 3, 0)
+    assert warpfit("spgemm", "a.npz", "-o", output, "--dtype", "bool")[::2] == (0, "")
+    assert (wf.read(output) != (a != 0) @ (a != 0)).nnz == 0
+    status, _, errors = warpfit("spgemm", "a.npz", "-o", output)
+    assert (status, errors.count("\n"), "lost digits" in errors) == (0, 1, True)
+    assert "is the input file" in warpfit("spgemm", "a.npz", "--mask", output, "-o", output)[2]
+    sp.save_npz("a.npz", 2**10 * a)
+    status, _, errors = warpfit("spgemm", "a.npz", "-o", output, "--dtype", "int64")
+    assert (status, errors.count("\n"), "int64 ends at" in errors) == (1, 1, True)
 
 
 @pytest.mark.parametrize("shape", [(0, 0), (3, 3)])

@@ -67,7 +67,7 @@ def main() -> None:
             _fail(f"{error.format_message()} See --help.", 2)
         except OSError as error:
             _fail(f"{error.filename}: {error.strerror}" if error.filename else error, 1)
-        except (ValueError, TypeError, MemoryError, ModuleNotFoundError) as error:
+        except (ValueError, TypeError, OverflowError, MemoryError, ModuleNotFoundError) as error:
             _fail(error, 1)
         except (KeyboardInterrupt, typer.Abort):
             sys.exit(130)

@@ -43,6 +43,7 @@ GPU_PATHS = {
     "gemv": "CUDA kernel",
     "ger": "CUDA kernel",
     "spgemm": "CUDA kernels: merges, sorts, hash tables and bitmaps, by the size of a row",
+    "spgemm masks": "CUDA kernel, which also serves gradients, blocks and a few heavy rows",
     "gram": "Triton kernel on tensor cores",
     "residual": "Triton kernel on tensor cores, in float64",
 }

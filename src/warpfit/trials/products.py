@@ -8,6 +8,7 @@ from torch import Tensor
 
 from warpfit.ops import (
     beta_divergence,
+    csr,
     gemv,
     ger,
     gram,
@@ -28,6 +29,7 @@ from warpfit.ops.layout import Layout
 from warpfit.ops.observed import Observed
 from warpfit.ops.row_grams.marks import marks_of
 from warpfit.ops.spgemm.plan import Plan
+from warpfit.ops.spgemm.selection import Selection
 from warpfit.ops.spmm.matrix import SparseMatrix
 from warpfit.trials.draw import Draw
 
@@ -49,7 +51,13 @@ def try_spgemm(draw: Draw) -> list[Tensor]:
         for kind, entries in product(range(len(kinds)), (0, 1, 3, 6, 13, 26, 60))
     ]
     a, b = _sparse(draw, a_rows, len(b_rows)), _sparse(draw, b_rows, width)
-    return [*spgemm.multiply(a, b)[:3], Plan(a, b)(a, b).values]
+    c = spgemm.multiply(a, b)
+    results = [*c[:3], Plan(a, b)(a, b).values, spgemm.derivative(a, b, c, "b", None)]
+    results += spgemm.multiply(a, b, None, Selection(mask=csr.where(c, c.columns % 3 == 0)))[:3]
+    if not draw.dtype.is_complex:  # sums of whole numbers tie alike in every type
+        a, b = (x._replace(values=(4 * x.values).round()) for x in (a, b))
+        results += spgemm.multiply(a, b, None, Selection(top_k=5, threshold=1))[:3]
+    return results
 
 
 def try_small_gemm(draw: Draw) -> list[Tensor]:

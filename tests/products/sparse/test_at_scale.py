@@ -18,6 +18,29 @@ def test_real_matrices(name, data, device):
     assert_is_product(wf.spgemm(a, a, device=device), a, a)
 
 
+def test_the_triangles_and_neighbours_of_email_enron(data, device):
+    a = wf.read(data / "sparse/email-Enron.npz")
+    masked, largest = (
+        wf.spgemm(a, a, **cut, device=device) for cut in ({"mask": a}, {"top_k": 10})
+    )
+    assert (masked.nnz, masked.sum() / 6) == (339_522, 727_044)
+    assert (largest.nnz, largest.sum()) == (341_111, 2_004_926)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("budget", [None, 1_000_000])
+@pytest.mark.parametrize("option", ["mask", "top_k", "threshold"])
+def test_the_full_product_is_never_held(option, budget):
+    a = GENERATED["R-MAT 16, 8 edges"]()
+    cut = {option: {"mask": a, "top_k": 10, "threshold": 6}[option]}
+    peak, c = peak_bytes(lambda: wf.spgemm(a, a, **cut, max_memory=budget))
+    rounding = 3 << 20  # of the result's arrays
+    assert peak - size_of(c) <= (budget + rounding if budget else 3 * size_of(a))
+    expected = wf.spgemm(in_scipy(a), in_scipy(a), **cut, device="cpu")
+    np.testing.assert_array_equal(in_scipy(c).indices, expected.indices)
+    np.testing.assert_allclose(in_scipy(c).data, expected.data, atol=1e-11)
+
+
 def sorted_on_gpu(x):
     """SciPy would take a minute to sort these."""
     pointers, columns, values = (

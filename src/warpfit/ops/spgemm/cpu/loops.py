@@ -96,7 +96,9 @@ def mark(marks: Any, words: Any, size: Any, column: Any) -> Any:
 
 
 @inner()
-def read_out(marks: Any, words: Any, size: Any, sums: Any, columns: Any, values: Any, out: Any) -> None:
+def read_out(
+    marks: Any, words: Any, size: Any, sums: Any, columns: Any, values: Any, out: Any
+) -> None:
     """Move the sums of the sorted `words` to the places from `out` on, and clear their marks."""
     for i in range(size):
         word = Unsigned(words[i])
