@@ -131,7 +131,10 @@ def blocks_on_gpu():
     cases = {}
     for side, axes, unknowns in [(700, 2, 2), (35, 3, 3), (20, 3, 6)]:
         a = stencil(side, axes, axes, unknowns)
-        x = a.to_sparse_bsr((unknowns, unknowns))
+        x = in_scipy(a).tobsr((unknowns, unknowns)).sorted_indices()  # PyTorch's takes minutes
+        x = torch.sparse_bsr_tensor(
+            x.indptr, x.indices, x.data, x.shape, device="cuda", check_invariants=False
+        )
         cases[f"{3**axes}-point, {unknowns} unknowns, {side} a side"] = {
             "ours": call_ms(partial(wf.spgemm, x, x), 7),
             "ours from CSR": call_ms(partial(wf.spgemm, a, a), 7),

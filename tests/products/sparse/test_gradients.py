@@ -85,11 +85,7 @@ def test_other_layouts(format, device):
     a = sp.csr_array(np.kron(random_csr((4, 4), 7).toarray(), [[1, 2], [3, 4]]))
     options = {"blocksize": (2, 2)} if format[0] == "b" else {}
     layout = getattr(torch, f"sparse_{format}")
-    x = (
-        torch.tensor(a.toarray(), device=device)
-        .to_sparse(layout=layout, **options)
-        .requires_grad_()
-    )
+    x = torch.tensor(a.toarray()).to_sparse(layout=layout, **options).to(device).requires_grad_()
     c = wf.spgemm(x, x)
     (grad,) = torch.autograd.grad(c.values().sum(), x)
     assert grad.layout == layout

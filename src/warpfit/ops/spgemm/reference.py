@@ -41,7 +41,11 @@ def _cells(x: Csr) -> Tensor:
 def _largest(c: Csr, top_k: int) -> Csr:
     rows = csr.expand_pointers(c.pointers, len(c.columns))
     # Sorts tell zeros and NaNs apart by their signs on some devices.
-    plain = c.values.where(c.values == c.values, c.values.abs()) + 0
+    plain = (
+        c.values.masked_fill(c.values.isnan(), torch.nan) + 0
+        if c.values.is_floating_point()
+        else c.values
+    )
     order = plain.argsort(descending=True, stable=True)
     order = order[rows[order].argsort(stable=True)]
     kept = torch.zeros_like(rows, dtype=torch.bool)

@@ -33,10 +33,20 @@ def _laid_out_like(x: Tensor, pattern: Csr, values: Tensor | None) -> Tensor | N
     if values is None:
         return None
     values = (values if x.is_complex() else values.real).to(x.dtype).contiguous()
-    result: Tensor = sparse_like(pattern._replace(values=values), x)
-    if x.layout in (torch.sparse_bsr, torch.sparse_bsc):
-        return result.to_sparse(layout=x.layout, blocksize=x.detach().values().shape[1:])
-    return result.to_sparse(layout=x.layout)
+    if x.layout not in (torch.sparse_bsr, torch.sparse_bsc):
+        result: Tensor = sparse_like(pattern._replace(values=values), x)
+        return result.to_sparse(layout=x.layout)
+    # PyTorch's conversion to blocks takes quadratic time. So follow each cell's number to CSR.
+    stored = as_sparse(x, "x")
+    numbers = torch.arange(len(values), device=values.device).view(stored.values.shape)
+    numbered = to_csr(
+        stored._replace(values=numbers), "x", numbers.dtype, stored.index_type, values.device
+    )
+    blocks = values[csr.ordered(numbered).values.argsort()].view(numbers.shape).to(x.device)
+    first, second = (torch.as_tensor(index).clone() for index in stored.indices)
+    return torch.sparse_compressed_tensor(
+        first, second, blocks, x.shape, layout=x.layout, device=x.device, check_invariants=False
+    )
 
 
 class Product(Function):
