@@ -92,6 +92,38 @@ def test_other_layouts(format, device):
     torch.testing.assert_close(grad.to_dense().cpu(), sum(dense_gradients(a, a, c, 1.0)))
 
 
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr])
+def test_unsorted_and_repeated_entries_get_their_own_gradients(layout, device):
+    by_rows = layout != torch.sparse_csc
+    values = torch.ones(3, *[1, 1] * (layout == torch.sparse_bsr), device=device)
+    indices = [torch.tensor(part, device=device) for part in ([0, 3], [1, 0, 1])]
+    x = torch.sparse_compressed_tensor(
+        *indices, values, (1, 2) if by_rows else (2, 1), layout=layout, check_invariants=False
+    ).requires_grad_()
+    other = on(device, sp.csr_array([[10.0], [20.0]]))
+    c = wf.spgemm(x, other) if by_rows else wf.spgemm(other.t(), x)
+    (grad,) = torch.autograd.grad(c.values().sum(), x)
+    assert grad.values().flatten().tolist() == [20, 10, 20]
+
+
+def test_a_gradient_shares_nothing_with_the_factors(device):
+    (x,), b = leaves(device, A), B.copy()
+    c = wf.spgemm(x, b)
+    b.data *= 10
+    (grad,) = torch.autograd.grad(c.values().sum(), x)
+    torch.testing.assert_close(grad.to_dense().cpu(), dense_gradients(A, B, c, 1.0)[0])
+    grad.zero_()
+    assert x.crow_indices().tolist() == A.indptr.tolist()
+
+
+def test_the_backward_pass_fits_the_budget_of_the_forward_one(device):
+    a = random_csr((2000, 2000), 40_000)
+    x, y = leaves(device, a, a)
+    wf.spgemm(x, y, max_memory="100kB").values().sum().backward()
+    rows, _ = a.nonzero()
+    np.testing.assert_allclose(y.grad.values().cpu(), a.sum(0)[rows], atol=1e-12)
+
+
 def test_a_sparse_gradient_on_another_pattern_counts_only_where_entries_were_kept(device):
     x, y = leaves(device, A, B)
     c = wf.spgemm(x, y, top_k=2)

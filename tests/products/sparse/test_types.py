@@ -34,7 +34,7 @@ def test_a_square_that_needs_63_bits(device):
     x = sp.csr_array([[2**31 + 1]])
     assert wf.spgemm(x, x, dtype="int64", device=device).data.tolist() == [(2**31 + 1) ** 2]
     for call in (lambda *pair: wf.spgemm(*pair, device=device), wf.SpGEMMPlan(x, x, device=device)):
-        with pytest.warns(RuntimeWarning, match="lost digits.*dtype='int64'") as warned:
+        with pytest.warns(RuntimeWarning, match="lost digits.*dtype int64") as warned:
             assert call(x, x).data == float((2**31 + 1) ** 2)
         assert [warning.filename for warning in warned] == [__file__]
 
@@ -49,6 +49,18 @@ def test_other_lost_digits(row, column, device):
         wf.spgemm(sp.csr_array([row]), sp.csr_array([column]).T, device=device)
 
 
+@pytest.mark.parametrize("cut", [{"top_k": 1}, {"threshold": 2**53}], ids=str)
+def test_lost_digits_that_change_what_is_kept(cut, device):
+    with pytest.warns(RuntimeWarning, match="lost digits"):
+        wf.spgemm(sp.csr_array([[1]]), sp.csr_array([[2**53, 2**53 + 1]]), **cut, device=device)
+
+
+def test_large_integers_far_from_the_limit_take_one_product(monkeypatch):
+    a = with_integers(random_csr((2000, 2000), 40_000), 0, np.int64, 10**6)
+    monkeypatch.setattr("warpfit.ops.spgemm.multiply", None)  # that of the check
+    assert_is_selected(wf.spgemm(a, a, max_memory="100kB"), a, a)
+
+
 @pytest.mark.filterwarnings("error")
 def test_large_integers_that_lose_nothing_or_were_meant_to_round(device):
     exact, odd = sp.csr_array([[2**30]]), sp.csr_array([[2**31 + 1]])
@@ -61,8 +73,10 @@ def test_overflow_is_refused_where_it_reaches_the_result(device):
     a = sp.csr_array([[2**32, 0], [0, 3]])
     repeated = sp.coo_array(([2**62] * 4, ([0] * 4, [0] * 4)))
     unsigned = sp.csr_array(np.array([[2**63]], np.uint64))
+    cancelling = sp.coo_array(([2**62 + 8, -(2**62)], ([0, 0], [0, 0])))
     for pair in [
         (a, a),
+        (cancelling, sp.csr_array([[2**60]])),
         (repeated, sp.eye_array(1)),
         (sp.eye_array(1), repeated),
         (unsigned, sp.eye_array(1)),

@@ -118,28 +118,34 @@ def to_blocks(
     return blocks
 
 
-def to_csr(
+def to_entries(
     x: Stored, name: str, dtype: torch.dtype, index: torch.dtype, device: torch.device
-) -> Csr:
-    """CSR input keeps its memory and its order, and only the lengths of its arrays are checked."""
-    if x.format == "bsr":
-        return bsr.as_csr(to_blocks(x, name, dtype, index, device))
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The checked row, column and value of each entry, in the order that they are stored."""
     first, second, values, grid = _arrays(x, name, dtype, index, device)
-    if x.format == "csr":
-        return Csr(first, second, values, x.shape)
-
     if x.format != "coo":
         csr.check_pointers(first, len(second), name)
         first = csr.expand_pointers(first, len(second))
-    rows, columns = (first, second) if x.format == "coo" else (second, first)
-    blocked = x.format == "bsc"
+    rows, columns = (second, first) if x.format[-1] == "c" else (first, second)
+    blocked = x.format in ("bsr", "bsc")
     csr.check_indices(rows, grid[0], name, "block row" if blocked else "row")
     csr.check_indices(columns, grid[1], name, "block column" if blocked else "column")
     if blocked:
         down, across = (torch.arange(size, dtype=index, device=device) for size in values.shape[1:])
         rows = (rows[:, None, None] * len(down) + down[:, None]).expand_as(values).flatten()
         columns = (columns[:, None, None] * len(across) + across).expand_as(values).flatten()
-    return csr.from_entries(rows, columns, values.flatten(), x.shape)
+    return rows, columns, values.flatten()
+
+
+def to_csr(
+    x: Stored, name: str, dtype: torch.dtype, index: torch.dtype, device: torch.device
+) -> Csr:
+    """CSR input keeps its memory and its order, and only the lengths of its arrays are checked."""
+    if x.format == "csr":
+        return Csr(*_arrays(x, name, dtype, index, device))
+    if x.format == "bsr":
+        return bsr.as_csr(to_blocks(x, name, dtype, index, device))
+    return csr.from_entries(*to_entries(x, name, dtype, index, device), x.shape)
 
 
 @cache

@@ -8,7 +8,7 @@ from warpfit.ops import csr
 from warpfit.ops.csr import Csr
 from warpfit.ops.dispatch import runs_loops, spec_on
 from warpfit.ops.spgemm import reference
-from warpfit.ops.spgemm.selection import Selection, check_all
+from warpfit.ops.spgemm.selection import KEEP_ALL, Selection, check_all
 from warpfit.runtime.device import DeviceSpec
 
 _ALWAYS_NARROW = 1 << 22
@@ -34,16 +34,16 @@ def _used_columns(b: Csr) -> Tensor:
     return used
 
 
-def multiply(a: Csr, b: Csr, budget: int | None = None, selection: Selection | None = None) -> Csr:
+def multiply(a: Csr, b: Csr, budget: int | None = None, selection: Selection = KEEP_ALL) -> Csr:
     """The ordered product of matrices of one index type and value type, in any order."""
-    shape, mask = (a.shape[0], b.shape[1]), selection.mask if selection else None
+    shape, mask = (a.shape[0], b.shape[1]), selection.mask
     if is_empty(a, b) or (mask is not None and not len(mask.columns)):
         check_all(a, b, mask)
         return csr.empty(shape, a)
     if is_wide(b):
         check_all(a, b, mask)
         used = _used_columns(b)
-        if selection and mask is not None:
+        if mask is not None:
             selection = selection._replace(mask=csr.take_columns(mask, used))
         c = multiply(a, csr.take_columns(b, used), budget, selection)
         for piece in c.columns.split(1 << 20):
@@ -52,15 +52,17 @@ def multiply(a: Csr, b: Csr, budget: int | None = None, selection: Selection | N
     if (spec := spec_for(a)) is not None:
         from warpfit.ops.spgemm import gpu
 
-        if selection:
-            return gpu.select(a, b, selection, budget, spec)
-        return gpu.multiply(a, b, budget, spec)
+        if selection.keeps_all:
+            return gpu.multiply(a, b, budget, spec)
+        return gpu.select(a, b, selection, budget, spec)
     if runs_loops(a.values.device):
         from warpfit.ops.spgemm import cpu
 
-        return cpu.select(a, b, selection, budget) if selection else cpu.multiply(a, b, budget)
+        if selection.keeps_all:
+            return cpu.multiply(a, b, budget)
+        return cpu.select(a, b, selection, budget)
     check_all(a, b, mask)
-    return reference.multiply(a, b, budget, selection or Selection())
+    return reference.multiply(a, b, budget, selection)
 
 
 def derivative(a: Csr, b: Csr, c: Csr, by: str, budget: int | None) -> Tensor:

@@ -21,6 +21,13 @@ class Selection(NamedTuple):
     def compares(self) -> bool:
         return self.top_k is not None or self.threshold is not None
 
+    @property
+    def keeps_all(self) -> bool:
+        return self.mask is None and not self.compares
+
+
+KEEP_ALL = Selection()
+
 
 def above(c: Csr, threshold: float | None) -> Csr:
     if threshold is None or not len(c.values) or c.values.min().item() > threshold:

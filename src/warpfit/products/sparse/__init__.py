@@ -9,7 +9,7 @@ from warpfit.data.inputs.sparse import sparse_like
 from warpfit.ops.csr import Csr
 from warpfit.ops.spgemm import blocks, multiply
 from warpfit.ops.spgemm.plan import Plan
-from warpfit.ops.spgemm.selection import Selection
+from warpfit.ops.spgemm.selection import KEEP_ALL, Selection
 from warpfit.products.sparse import arithmetic
 from warpfit.products.sparse.factors import Factors
 from warpfit.products.sparse.gradients import with_gradients
@@ -18,7 +18,7 @@ from warpfit.runtime.memory import parse_budget, working_on
 
 def _ranking(top_k: Any, threshold: Any, dtype: torch.dtype, width: int) -> Selection:
     if top_k is None and threshold is None:
-        return Selection()
+        return KEEP_ALL
     if dtype.is_complex or dtype == torch.bool:
         kind = "complex" if dtype.is_complex else "boolean"
         raise TypeError(f"top_k and threshold compare real numbers, but the product is {kind}")
@@ -30,13 +30,12 @@ def _ranking(top_k: Any, threshold: Any, dtype: torch.dtype, width: int) -> Sele
 
 
 def _product(factors: Factors, working: torch.dtype, ranking: Selection, budget: int | None) -> Csr:
-    if factors.mask is not None or ranking.compares:
-        a, b, mask = factors.as_csr(working)
-        return multiply(a, b, budget, ranking._replace(mask=mask))
     # The pattern of the blocks is a workspace whose size is not known beforehand.
-    if budget is None and (pair := factors.as_blocks(working)):
+    is_plain = budget is None and factors.mask is None and not ranking.compares
+    if is_plain and (pair := factors.as_blocks(working)):
         return blocks.multiply(*pair)
-    return multiply(*factors.as_csr(working)[:2], budget)
+    a, b, mask = factors.as_csr(working)
+    return multiply(a, b, budget, Selection(mask, ranking.top_k, ranking.threshold))
 
 
 def _result(c: Csr, dtype: torch.dtype, template: Any) -> Any:
@@ -96,9 +95,9 @@ def spgemm(
         that is already on the GPU gains most, since a large result takes longer to copy to the
         host than to compute.
     max_memory : int or str, default=None
-        The most workspace, in bytes or as a size such as `"1GB"`. The result is not counted, nor
-        are copies that convert, sort or move an input. To stay within it, a GPU works through
-        blocks of rows, for which 20 KB is enough, and a CPU uses fewer threads.
+        The most workspace, for the backward pass too, in bytes or as a size such as `"1GB"`.
+        The result is not counted, nor are copies that convert, sort or move an input. To stay
+        within it, a GPU works through blocks of rows, and a CPU uses fewer threads.
 
     Returns
     -------
@@ -177,13 +176,12 @@ def spgemm(
 
     def product() -> Any:
         with working_on(factors.device):
-            if kind == torch.bool:
-                factors.as_truths()
-            elif kind == torch.int64:
+            if kind == torch.int64:
                 arithmetic.check_int64(factors, budget)
-            c = _product(factors, arithmetic.working_type(kind), ranking, budget)
+            terms = factors.mapped(lambda values: values != 0) if kind == torch.bool else factors
+            c = _product(terms, arithmetic.working_type(kind), ranking, budget)
             if dtype is None:
-                arithmetic.warn_of_lost_digits(factors, c, budget)
+                arithmetic.warn_of_lost_digits(factors, c, ranking, budget)
             return _result(c, kind, a)
 
     return with_gradients(product, a, b, kind, factors.device, budget)
@@ -274,7 +272,7 @@ class SpGEMMPlan:
                 if self._by_blocks and (pair := factors.as_blocks(working)):
                     c = self._by_blocks(*pair)
                 c = c or self._plan(*factors.as_csr(working)[:2])
-                arithmetic.warn_of_lost_digits(factors, c, None)
+                arithmetic.warn_of_lost_digits(factors, c, KEEP_ALL, None)
                 return _result(c, kind, a)
 
         return with_gradients(product, a, b, kind, self._device, None)

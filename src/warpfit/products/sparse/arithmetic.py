@@ -9,10 +9,10 @@ from torch import Tensor
 
 from warpfit.data.inputs.arrays import float_type, is_sparse_of, to_tensor
 from warpfit.data.inputs.checks import named_dtype
-from warpfit.data.inputs.sparse import CUPY, Stored
+from warpfit.data.inputs.sparse import CUPY
 from warpfit.ops import csr, spgemm
 from warpfit.ops.csr import Csr
-from warpfit.ops.spgemm.selection import Selection
+from warpfit.ops.spgemm.selection import Selection, check_all
 from warpfit.products.inputs import common_dtype
 from warpfit.products.sparse.factors import Factors
 from warpfit.runtime.warning import warn
@@ -50,25 +50,26 @@ def threshold_in(dtype: torch.dtype, threshold: Any) -> float:
     return float(torch.tensor(float(value), dtype=torch.float64, device="cpu").to(dtype))
 
 
-def _doubles(x: Stored, factors: Factors) -> Tensor:
-    return to_tensor(x.values, torch.float64, factors.device)
+def _sizes(factors: Factors) -> Factors:
+    return factors.mapped(lambda values: to_tensor(values, torch.float64, factors.device).abs())
 
 
 def _may_reach(limit: float, factors: Factors) -> bool:
     """By cheap bounds on every partial sum. Half the limit leaves room for their own rounding."""
-    total = float(_doubles(factors.a, factors).abs().sum())
-    other = total if factors.b is factors.a else float(_doubles(factors.b, factors).abs().sum())
-    if total * other < limit / 2:
+    sizes = _sizes(factors)
+    if float(sizes.a.values.sum()) * float(sizes.b.values.sum()) < limit / 2:
         return False
-    csr.check(b := factors.as_csr(torch.float64)[1], "b")
-    return total * float(csr.ordered(b).values.abs().max()) >= limit / 2
+    a, b, _ = sizes.as_csr(torch.float64)
+    check_all(a, b)
+    row_sums = torch.segment_reduce(a.values, "sum", offsets=a.pointers)
+    return float(row_sums.max()) * float(csr.ordered(b).values.max()) >= limit / 2
 
 
 def check_int64(factors: Factors, budget: int | None) -> None:
     """Raise unless the values are whole, and no sum can overflow."""
     for name, x in (("a", factors.a), ("b", factors.b)):
         if float_type(x.values) is not None:
-            values = _doubles(x, factors)
+            values = to_tensor(x.values, torch.float64, factors.device)
             if len(broken := values[values.frac() != 0]):
                 raise ValueError(
                     f"dtype='int64' needs whole numbers, but {name} has {float(broken[0])}. Round "
@@ -76,8 +77,7 @@ def check_int64(factors: Factors, budget: int | None) -> None:
                 )
     if not _may_reach(2.0**63, factors):
         return
-    a, b, mask = factors.as_csr(torch.float64)
-    a, b = a._replace(values=a.values.abs()), b._replace(values=b.values.abs())
+    a, b, mask = _sizes(factors).as_csr(torch.float64)
     sums = spgemm.multiply(a, b, budget, Selection(mask, top_k=1)).values
     rounding = 1 + (len(a.columns) + len(b.columns)) * 2.0**-52
     if len(sums) and float(sums.max()) * rounding >= 2.0**63:
@@ -87,21 +87,20 @@ def check_int64(factors: Factors, budget: int | None) -> None:
         )
 
 
-def warn_of_lost_digits(factors: Factors, c: Csr, budget: int | None) -> None:
-    """Where `c` is a product of integers in float64."""
+def warn_of_lost_digits(factors: Factors, c: Csr, ranking: Selection, budget: int | None) -> None:
+    """If `c` is a product of integers in float64 that differs from the exact one."""
     if float_type(factors.a.values) or float_type(factors.b.values):
         return
-    if not len(c.values) or not _may_reach(2.0**53, factors):
+    if not _may_reach(2.0**53, factors):
         return
-    if float(c.values.abs().max()) >= 2.0**63:
-        remedy = "They are too large for int64 too. Pass dtype='float64' to accept that"
+    if len(c.values) and float(c.values.abs().max()) >= 2.0**63:
+        finding = "are too large for int64, and may have lost digits. dtype float64 accepts that"
     else:
         # Sums that wrap around still end right, if the end is in range.
-        a, b = (x.indexed_by(c.pointers.dtype) for x in factors.as_csr(torch.int64)[:2])
-        if spgemm.multiply(a, b, budget, Selection(mask=c)).values.equal(c.values.long()):
+        a, b, mask = factors.as_csr(torch.int64)
+        floor = None if ranking.threshold is None else threshold_in(torch.int64, ranking.threshold)
+        exact = spgemm.multiply(a, b, budget, Selection(mask, ranking.top_k, floor))
+        if csr.same_pattern(exact, c) and exact.values.equal(c.values.long()):
             return
-        remedy = "For exact ones, pass dtype='int64' to spgemm"
-    warn(
-        f"the product's integers have lost digits, since float64 keeps 53 bits. {remedy}",
-        RuntimeWarning,
-    )
+        finding = "have lost digits, since float64 keeps 53 bits. dtype int64 keeps them exact"
+    warn(f"the product's integers {finding}", RuntimeWarning)

@@ -1,10 +1,13 @@
 """The two matrices of a sparse product as they came, and their conversions."""
 
+from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from warpfit.data.inputs.arrays import Array
 from warpfit.data.inputs.sparse import Stored, as_sparse, to_blocks, to_csr
 from warpfit.ops.csr import Csr
 from warpfit.ops.spgemm import blocks
@@ -35,10 +38,8 @@ class Factors:
             raise ValueError(
                 f"a must have fewer than 2**31 rows and columns, but has shape {x.shape}"
             )
-        self.device, self.index = (
-            _device(device, x, y),
-            torch.promote_types(x.index_type, y.index_type),
-        )
+        self.device = _device(device, x, y)
+        self.index = torch.promote_types(x.index_type, y.index_type)
         self.mask = None if mask is None else x if mask is a else as_sparse(mask, "mask")
         if self.mask is not None:
             if self.mask.shape != (shape := (x.shape[0], y.shape[1])):
@@ -47,29 +48,24 @@ class Factors:
                 )
             self.index = torch.promote_types(self.index, self.mask.index_type)
 
-    def as_truths(self) -> None:
-        """From now on, the values are whether they were not zero."""
-        x, y = self.a, self.b
-        self.a = x._replace(values=x.values != 0)
-        self.b = self.a if y is x else y._replace(values=y.values != 0)
+    def mapped(self, function: Callable[[Array], Array]) -> "Factors":
+        """With a function of each stored value, taken before repeats are added up."""
+        other = copy(self)
+        other.a = self.a._replace(values=function(self.a.values))
+        other.b = other.a if self.b is self.a else self.b._replace(values=function(self.b.values))
+        return other
 
     def as_csr(self, dtype: torch.dtype) -> tuple[Csr, Csr, Csr | None]:
         """The factors and the mask, with one type of index."""
         a = to_csr(self.a, "a", dtype, self.index, self.device)
         b = a if self.b is self.a else to_csr(self.b, "b", dtype, self.index, self.device)
-        mask = (
-            a
-            if self.mask is self.a
-            else self.mask and to_csr(self.mask, "mask", torch.bool, self.index, self.device)
-        )
-        # One may have had more entries than its indices could count.
+        mask = a if self.mask is self.a else None
+        if self.mask and not mask:
+            mask = to_csr(self.mask, "mask", torch.bool, self.index, self.device)
         if a.pointers.dtype == b.pointers.dtype == (mask or a).pointers.dtype:
             return a, b, mask
-        return (
-            a.indexed_by(torch.int64),
-            b.indexed_by(torch.int64),
-            mask and mask.indexed_by(torch.int64),
-        )
+        wide = torch.int64  # one had more entries than its indices could count
+        return a.indexed_by(wide), b.indexed_by(wide), mask and mask.indexed_by(wide)
 
     def as_blocks(self, dtype: torch.dtype) -> tuple[Csr, Csr] | None:
         """None unless both are BSR, with blocks that are worth multiplying."""

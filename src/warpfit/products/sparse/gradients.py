@@ -1,13 +1,14 @@
 """A sparse product as an autograd function. Each gradient is sparse, on its factor's pattern."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
-from warpfit.data.inputs.sparse import as_sparse, sparse_like, to_csr
+from warpfit.data.inputs.sparse import as_sparse, sparse_like, to_csr, to_entries
 from warpfit.ops import csr, spgemm
 from warpfit.ops.csr import Csr
 from warpfit.ops.spgemm.selection import Selection
@@ -33,19 +34,19 @@ def _laid_out_like(x: Tensor, pattern: Csr, values: Tensor | None) -> Tensor | N
     if values is None:
         return None
     values = (values if x.is_complex() else values.real).to(x.dtype).contiguous()
-    if x.layout not in (torch.sparse_bsr, torch.sparse_bsc):
-        result: Tensor = sparse_like(pattern._replace(values=values), x)
-        return result.to_sparse(layout=x.layout)
-    # PyTorch's conversion to blocks takes quadratic time. So follow each cell's number to CSR.
-    stored = as_sparse(x, "x")
-    numbers = torch.arange(len(values), device=values.device).view(stored.values.shape)
-    numbered = to_csr(
-        stored._replace(values=numbers), "x", numbers.dtype, stored.index_type, values.device
-    )
-    blocks = values[csr.ordered(numbered).values.argsort()].view(numbers.shape).to(x.device)
+    if x.layout == torch.sparse_coo:
+        grad: Tensor = sparse_like(pattern._replace(values=values), x)
+        return grad.to_sparse_coo()
+    # PyTorch hands compressed values on by position, so they must lie just as those of x do.
+    stored, device = as_sparse(x, "x"), values.device
+    if stored.format != "csr" or not pattern.columns.equal(x.col_indices().to(device)):
+        rows, columns, _ = to_entries(stored, "x", x.dtype, stored.index_type, device)
+        order, is_new = csr.sort_places(rows, columns)
+        values = values.new_empty(len(order)).index_put_((order,), values[is_new.cumsum(0) - 1])
     first, second = (torch.as_tensor(index).clone() for index in stored.indices)
+    values = values.view(stored.values.shape)
     return torch.sparse_compressed_tensor(
-        first, second, blocks, x.shape, layout=x.layout, device=x.device, check_invariants=False
+        first, second, values, x.shape, layout=x.layout, device=x.device, check_invariants=False
     )
 
 
@@ -61,8 +62,8 @@ class Product(Function):
     ) -> Tensor:
         c = multiply()
         ctx.save_for_backward(a, b if isinstance(b, Tensor) else None, c)
-        ctx.b, ctx.device, ctx.budget = None if isinstance(b, Tensor) else b, device, budget
-        ctx.is_square = b is a
+        ctx.b = None if isinstance(b, Tensor) else deepcopy(b)  # no change in it would be noticed
+        ctx.device, ctx.budget, ctx.is_square = device, budget, b is a
         ctx.set_materialize_grads(False)
         return c
 

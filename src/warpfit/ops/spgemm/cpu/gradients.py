@@ -15,39 +15,44 @@ from warpfit.runtime.cpu.threads import for_each
 
 @compiled()
 def _add_up(
-    patterns: Any, others: Any, c: Any, by_a: bool, dense: Any, sums: Any, top: int, bottom: int
+    patterns: Any, others: Any, c: Any, by_a: bool, turns: Any, sums: Any, top: int, bottom: int
 ) -> None:
-    """`others` are the values of the factor that `sums` does not belong to."""
+    """`others` are the values of the factor that `sums` does not belong to.
+
+    `turns` holds each column's place in the row of c, from 1, or else 0.
+    """
     (a_pointers, a_columns, b_pointers, b_columns), (c_pointers, c_columns, c_values) = patterns, c
     for row in range(top, bottom):
-        for place in range(c_pointers[row], c_pointers[row + 1]):
-            dense[c_columns[place]] = c_values[place]
+        start, stop = np.int64(c_pointers[row]), np.int64(c_pointers[row + 1])
+        for place in range(start, stop):
+            turns[c_columns[place]] = place - start + 1
         for entry in range(a_pointers[row], a_pointers[row + 1]):
             inner = a_columns[entry]
             for place in range(b_pointers[inner], b_pointers[inner + Unsigned(1)]):
-                weight = dense[b_columns[place]]
-                if weight != 0:
-                    if by_a:
-                        sums[entry] += weight * others[place]
-                    else:
-                        sums[place] += weight * others[entry]
-        for place in range(c_pointers[row], c_pointers[row + 1]):
-            dense[c_columns[place]] = 0
+                turn = turns[b_columns[place]]
+                if turn and by_a:
+                    sums[entry] += c_values[start + turn - 1] * others[place]
+                elif turn:
+                    sums[place] += c_values[start + turn - 1] * others[entry]
+        for place in range(start, stop):
+            turns[c_columns[place]] = 0
 
 
 def derivative(a: Csr, b: Csr, c: Csr, by: str, budget: int | None) -> Tensor:
     own, others = (x.values.numpy() for x in ((a, b) if by == "a" else (b, a)))
-    # Threads share the rows of b, so each has its own sums for them, and fixed pieces.
-    rows = Rows(a, b, budget, own.nbytes if by == "b" else 0)
-    sums = np.zeros((rows.threads if by == "b" else 1, len(own)), own.dtype)
+    # Threads share the rows of b, so each has its own sums for them, and fixed pieces. The first
+    # thread's are the result, which the budget does not count.
+    extra = own.nbytes if by == "b" else 0
+    rows = Rows(a, b, budget and budget + extra, extra)
+    sums = [np.zeros_like(own) for _ in range(rows.threads if by == "b" else 1)]
     weights = unsigned(c.pointers), unsigned(c.columns), c.values.numpy()
 
     def work(thread: int) -> None:
-        dense = np.zeros(rows.width, own.dtype)
+        turns, target = np.zeros(rows.width, np.uint32), sums[thread % len(sums)]
         for piece in rows.pieces[thread :: rows.threads]:
-            _add_up(
-                rows.patterns, others, weights, by == "a", dense, sums[thread % len(sums)], *piece
-            )
+            _add_up(rows.patterns, others, weights, by == "a", turns, target, *piece)
 
     for_each(work, range(rows.threads), rows.threads)
-    return torch.from_numpy(sums.sum(0))
+    for part in sums[1:]:
+        sums[0] += part
+    return torch.from_numpy(sums[0])

@@ -104,7 +104,7 @@ scatter(const Operands p) {
   if (t == 0) finishes[0] = 0;
   __syncthreads();
 
-  const long long copy = blockIdx.x % unsigned(p.copies) * p.c.entries;
+  const long long copy = blockIdx.x % unsigned(p.copies) * p.c.rows * p.c.width;
   for (Count place = blockIdx.x % splits * THREADS + t; place < total; place += splits * THREADS) {
     int i = 0;
 #pragma unroll

@@ -204,7 +204,7 @@ struct Output {
       return;
     }
     for (unsigned i = kept + team::rank(); i < job.outputs; i += SIZE)
-      p.write(job.c_start + i, 0, *p.threshold);
+      p.write(job.c_start + i, 0, p.threshold ? *p.threshold : Value{});
   }
 };
 #else
