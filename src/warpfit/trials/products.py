@@ -8,7 +8,6 @@ from torch import Tensor
 
 from warpfit.ops import (
     beta_divergence,
-    csr,
     gemv,
     ger,
     gram,
@@ -51,9 +50,10 @@ def try_spgemm(draw: Draw) -> list[Tensor]:
         for kind, entries in product(range(len(kinds)), (0, 1, 3, 6, 13, 26, 60))
     ]
     a, b = _sparse(draw, a_rows, len(b_rows)), _sparse(draw, b_rows, width)
-    c = spgemm.multiply(a, b)
-    results = [*c[:3], Plan(a, b)(a, b).values, spgemm.derivative(a, b, c, "b", None)]
-    results += spgemm.multiply(a, b, None, Selection(mask=csr.where(c, c.columns % 3 == 0)))[:3]
+    mask = _sparse(draw, [choice(2000, 100, replace=False) for _ in a_rows], width)
+    masked = spgemm.multiply(a, b, None, Selection(mask))
+    results = [*spgemm.multiply(a, b)[:3], Plan(a, b)(a, b).values, *masked[:3]]
+    results.append(spgemm.derivative(a, b, masked, "b", None))
     if not draw.dtype.is_complex:  # sums of whole numbers tie alike in every type
         a, b = (x._replace(values=(4 * x.values).round()) for x in (a, b))
         results += spgemm.multiply(a, b, None, Selection(top_k=5, threshold=1))[:3]
