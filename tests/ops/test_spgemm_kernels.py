@@ -19,6 +19,7 @@ from tests.sparse import (
     with_integers,
     with_values,
 )
+from warpfit.ops.csr import Csr
 from warpfit.ops.dispatch import forcing
 from warpfit.ops.spgemm import config
 from warpfit.runtime import device as devices
@@ -231,6 +232,14 @@ def test_a_few_long_rows(shape, budget, device):
         assert_is_product(wf.SpGEMMPlan(a, b, device=device)(2 * a, b), 2 * a, b)
         cut = {"top_k": 5, "threshold": 0}
         assert_is_selected(wf.spgemm(a, b, **cut, device=device), a, b, **cut)
+
+
+@pytest.mark.parametrize("each", [1, 2, 8])
+def test_a_tall_gram_matrix_takes_dense_rows_however_short_its_own(each):
+    def of_shape(*shape):
+        return Csr(torch.zeros(0), torch.empty(each * 10**6, device="meta"), torch.zeros(0), shape)
+
+    assert config.has_few_heavy_rows(of_shape(64, 10**6), of_shape(10**6, 64), None, H100)
 
 
 @pytest.mark.also_emulated

@@ -15,6 +15,7 @@ BINNING_THREADS = 1024
 SCATTERING_THREADS = 256
 ANY = 1 << 40
 _STEPS = 64  # products a thread, past which a row is worth a larger team
+_ENTRY_COST = 8  # of finding a row of b, in products
 _AMPLE_DENSE_BYTES = 1 << 30
 _DENSE_ADDRESSES = 1 << 16  # among which atomics seldom wait for each other
 
@@ -197,6 +198,6 @@ def has_few_heavy_rows(a: Csr, b: Csr, budget: int | None, spec: DeviceSpec) -> 
     """Whether the sizes alone show that dense rows are the quicker way."""
     if (rows := a.shape[0]) > spec.multiprocessors:
         return False
-    products = a.columns.numel() / rows * max(b.columns.numel() / b.shape[0], 1)
-    is_heavy = products >= max(MANY_PRODUCTS / 16, b.shape[1] / 64)
+    work = a.columns.numel() / rows * (_ENTRY_COST + b.columns.numel() / b.shape[0])
+    is_heavy = work >= max(MANY_PRODUCTS / 16, b.shape[1] / 64)
     return is_heavy and rows <= most_dense_rows(b.shape[1], a.values.itemsize, budget, spec)
