@@ -131,7 +131,9 @@ def blocks_on_gpu():
     cases = {}
     for side, axes, unknowns in [(700, 2, 2), (35, 3, 3), (20, 3, 6)]:
         a = stencil(side, axes, axes, unknowns)
-        x = in_scipy(a).tobsr((unknowns, unknowns)).sorted_indices()  # PyTorch's takes minutes
+        x = (
+            in_scipy(a).tobsr((unknowns, unknowns)).sorted_indices()
+        )  # PyTorch converts on the CPU too
         x = torch.sparse_bsr_tensor(
             x.indptr, x.indices, x.data, x.shape, device="cuda", check_invariants=False
         )
