@@ -19,7 +19,6 @@ from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.make import make_operand
 from warpfit.data.operands.protocols import FullOperand
 from warpfit.data.operands.sparse import SparseOperand
-from warpfit.decomposition import options
 from warpfit.decomposition.cp_init import update_order
 from warpfit.decomposition.cp_model import CPModel
 from warpfit.decomposition.cp_result import as_model, warn_if_cancelling, warn_if_degenerate
@@ -309,10 +308,7 @@ def split_half(
 
     with working_on(chosen):
         whole = make_operand(source, placement, objective.standard)
-        options.warn_of_unseen_slices(
-            whole, source, sorted({*settings.modes} - {*settings.interpolated})
-        )
-        settings = objective.for_data(whole, settings)
+        settings = objective.for_data(whole, source, settings)
         operands = _operands(whole, mode, halves, padded=not objective.poisson)
         del whole
         if objective.poisson:

@@ -15,7 +15,6 @@ from warpfit.data.inputs.checked import CheckedInput
 from warpfit.data.inputs.labels import mode_set
 from warpfit.data.operands.make import make_operand
 from warpfit.data.storage.checkpoint import checkpoint_for
-from warpfit.decomposition import options
 from warpfit.decomposition.cp_init import check_fixed, check_init, update_order
 from warpfit.decomposition.cp_model import CPModel
 from warpfit.decomposition.cp_result import as_model, warn_if_degenerate
@@ -266,9 +265,7 @@ def cp(
         least = poisson.least_workspace if objective.poisson else least_workspace
         workspace = partial(least, rank=rank, init=start, settings=settings)
         operand = make_operand(source, saving.adopt(placement, dtype), standard, workspace)
-        options.warn_of_unseen_slices(operand, source, sorted({*modes} - {*settings.interpolated}))
-
-        settings = objective.for_data(operand, settings)
+        settings = objective.for_data(operand, source, settings)
         with saving.resuming():
             if objective.poisson:
                 fits = poisson.search(Counts(operand), rank, n_init, start, settings, rng, driver)

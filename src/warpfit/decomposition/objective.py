@@ -120,8 +120,13 @@ class Objective:
         updates = updates_for(self.order, self.bounded, self.constraints)
         return Settings(modes, *limits, self.ridge, updates, has_callback)
 
-    def for_data(self, operand: Operand, settings: Settings) -> Settings:
-        """With missing cells the squared error has fewer terms, so the penalties shrink with it."""
+    def for_data(self, operand: Operand, source: CheckedInput, settings: Settings) -> Settings:
+        """With missing cells the squared error has fewer terms, so the penalties shrink with it.
+
+        It warns of the slices that will get zero loadings.
+        """
+        zeroed = sorted({*settings.modes} - {*settings.interpolated})
+        options.warn_of_unseen_slices(operand, source, zeroed)
         share = operand.missing.observed_share if operand.missing else 1
         updates = updates_for(self.order, self.bounded, self.constraints, share)
         return replace(settings, ridge=self.ridge * share, updates=updates)

@@ -106,20 +106,20 @@ def from_entries(rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int
     return sort_entries(rows, columns, values, shape).indexed_by(dtype)
 
 
-def sort_places(rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-    """The order of entries by row and column, and which of them then start a new place."""
+def sort_places(rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Rows and columns in order; that order; and which entries then start a new place."""
     # Two sorts, since one key for both indices could overflow.
     order = columns.argsort(stable=True)
     rows, by_row = rows[order].sort(stable=True)
     columns, is_new = columns[order := order[by_row]], torch.ones_like(rows, dtype=torch.bool)
     is_new[1:] = (rows[1:] != rows[:-1]) | (columns[1:] != columns[:-1])
-    return order, is_new
+    return rows, columns, order, is_new
 
 
 def sort_entries(rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> Csr:
     """`from_entries` for any device, with 64-bit indices."""
-    order, is_new = sort_places(rows, columns)
-    rows, columns, values = rows[order], columns[order], values[order]
+    rows, columns, order, is_new = sort_places(rows, columns)
+    values = values[order]
     if not is_new.all():
         rows, columns = rows[is_new], columns[is_new]
         sums = torch.zeros_like(columns, dtype=values.dtype)

@@ -24,7 +24,6 @@ from warpfit.data.inputs.slices import as_slices
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.make import make_operand
 from warpfit.data.operands.make.sparse import densified
-from warpfit.decomposition import options
 from warpfit.decomposition.cp_init import update_order
 from warpfit.decomposition.cp_model import CPModel
 from warpfit.decomposition.cp_result import as_model, warn_if_degenerate
@@ -316,10 +315,7 @@ def select_rank(
     with working_on(chosen):
         whole = make_operand(densified(source, placement), placement, objective.standard)
         assert isinstance(whole, DenseOperand)
-        options.warn_of_unseen_slices(
-            whole, source, sorted({*settings.modes} - {*settings.interpolated})
-        )
-        settings, models = objective.for_data(whole, settings), {}
+        settings, models = objective.for_data(whole, source, settings), {}
         evidence, fits, ridges = (
             compare(whole, settings, rng)
             if objective.poisson

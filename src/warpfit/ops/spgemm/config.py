@@ -182,16 +182,18 @@ def scattering_blocks(entries: int, spec: DeviceSpec) -> tuple[int, int]:
     return groups, ceil_div(8 * spec.multiprocessors, groups)
 
 
+def _most_dense_cells(value_bytes: int, budget: int | None) -> int:
+    room = _AMPLE_DENSE_BYTES if budget is None else min(budget - 8192, _AMPLE_DENSE_BYTES)
+    return max(room, 0) // (2 * value_bytes + 17)  # a sum and a flag, and their sparse copy
+
+
 def most_dense_rows(width: int, value_bytes: int, budget: int | None, spec: DeviceSpec) -> int:
     """That may be summed as dense rows. Any more have a block each, and that fills the GPU."""
-    room = _AMPLE_DENSE_BYTES if budget is None else min(budget - 8192, _AMPLE_DENSE_BYTES)
-    cell = 2 * value_bytes + 17  # a sum and a flag, and their sparse copy
-    return min(max(room, 0) // (cell * width), spec.multiprocessors)
+    return min(_most_dense_cells(value_bytes, budget) // width, spec.multiprocessors)
 
 
 def dense_copies(cells: int, value_bytes: int, budget: int | None) -> int:
-    spare = _DENSE_ADDRESSES if budget is None else (budget - 8192) // (2 * value_bytes + 17)
-    return max(min(_DENSE_ADDRESSES, spare) // cells, 1)
+    return max(min(_most_dense_cells(value_bytes, budget), _DENSE_ADDRESSES) // cells, 1)
 
 
 def has_few_heavy_rows(a: Csr, b: Csr, budget: int | None, spec: DeviceSpec) -> bool:

@@ -263,7 +263,7 @@ class SpGEMMPlan:
         ValueError
             If a pattern is not the plan's. Every call compares them.
         """
-        factors = Factors(a, b, self._device)
+        factors = Factors(a, b, self._device, is_chosen=True)
         kind = arithmetic.result_type(factors, None, a)
 
         def product() -> Any:

@@ -54,9 +54,8 @@ def _sizes(factors: Factors) -> Factors:
     return factors.mapped(lambda values: to_tensor(values, torch.float64, factors.device).abs())
 
 
-def _may_reach(limit: float, factors: Factors) -> bool:
+def _may_reach(limit: float, sizes: Factors) -> bool:
     """By cheap bounds on every partial sum. Half the limit leaves room for their own rounding."""
-    sizes = _sizes(factors)
     if float(sizes.a.values.sum()) * float(sizes.b.values.sum()) < limit / 2:
         return False
     a, b, _ = sizes.as_csr(torch.float64)
@@ -75,9 +74,9 @@ def check_int64(factors: Factors, budget: int | None) -> None:
                     f"dtype='int64' needs whole numbers, but {name} has {float(broken[0])}. Round "
                     "it, or leave dtype out"
                 )
-    if not _may_reach(2.0**63, factors):
+    if not _may_reach(2.0**63, sizes := _sizes(factors)):
         return
-    a, b, mask = _sizes(factors).as_csr(torch.float64)
+    a, b, mask = sizes.as_csr(torch.float64)
     sums = spgemm.multiply(a, b, budget, Selection(mask, top_k=1)).values
     rounding = 1 + (len(a.columns) + len(b.columns)) * 2.0**-52
     if len(sums) and float(sums.max()) * rounding >= 2.0**63:
@@ -91,7 +90,7 @@ def warn_of_lost_digits(factors: Factors, c: Csr, ranking: Selection, budget: in
     """If `c` is a product of integers in float64 that differs from the exact one."""
     if float_type(factors.a.values) or float_type(factors.b.values):
         return
-    if not _may_reach(2.0**53, factors):
+    if not _may_reach(2.0**53, _sizes(factors)):
         return
     if len(c.values) and float(c.values.abs().max()) >= 2.0**63:
         finding = "are too large for int64, and may have lost digits. dtype float64 accepts that"

@@ -24,9 +24,14 @@ def _device(requested: str | torch.device | None, x: Stored, y: Stored) -> torch
 
 
 class Factors:
-    """`a` and `b`, any `mask`, and the device that is to multiply them."""
+    """`a` and `b`, any `mask`, and the device that is to multiply them.
 
-    def __init__(self, a: Any, b: Any, device: str | torch.device | None, mask: Any = None) -> None:
+    `device` is the user's argument, unless it `is_chosen` already.
+    """
+
+    def __init__(
+        self, a: Any, b: Any, device: Any, mask: Any = None, *, is_chosen: bool = False
+    ) -> None:
         self.a = x = as_sparse(a, "a")
         self.b = y = x if b is a else as_sparse(b, "b")
         if x.shape[1] != y.shape[0]:
@@ -38,7 +43,7 @@ class Factors:
             raise ValueError(
                 f"a must have fewer than 2**31 rows and columns, but has shape {x.shape}"
             )
-        self.device = _device(device, x, y)
+        self.device: torch.device = device if is_chosen else _device(device, x, y)
         self.index = torch.promote_types(x.index_type, y.index_type)
         self.mask = None if mask is None else x if mask is a else as_sparse(mask, "mask")
         if self.mask is not None:

@@ -41,7 +41,7 @@ def _laid_out_like(x: Tensor, pattern: Csr, values: Tensor | None) -> Tensor | N
     stored, device = as_sparse(x, "x"), values.device
     if stored.format != "csr" or not pattern.columns.equal(x.col_indices().to(device)):
         rows, columns, _ = to_entries(stored, "x", x.dtype, stored.index_type, device)
-        order, is_new = csr.sort_places(rows, columns)
+        _, _, order, is_new = csr.sort_places(rows, columns)
         values = values.new_empty(len(order)).index_put_((order,), values[is_new.cumsum(0) - 1])
     first, second = (torch.as_tensor(index).clone() for index in stored.indices)
     values = values.view(stored.values.shape)
@@ -75,8 +75,8 @@ class Product(Function):
         a, b, c = ctx.saved_tensors
         dtype, index = working_type(c.dtype), c.crow_indices().dtype
         with working_on(ctx.device):
-            factors = Factors(a, ctx.b if b is None else b, ctx.device).as_csr(dtype)[:2]
-            x, y = (csr.ordered(each).indexed_by(index) for each in factors)
+            factors = Factors(a, ctx.b if b is None else b, ctx.device, is_chosen=True)
+            x, y = (csr.ordered(each).indexed_by(index) for each in factors.as_csr(dtype)[:2])
             x, y = (each._replace(values=each.values.conj_physical()) for each in (x, y))
             weights = _within(grad, to_csr(as_sparse(c, "c"), "c", dtype, index, ctx.device))
             by_a, by_b = (

@@ -21,7 +21,7 @@ from warpfit.solvers.als.state import State
 from warpfit.solvers.als.sweeps import OperandSweeper, Sweeper, bytes_needed, run_length
 from warpfit.solvers.driver import Method, Step
 
-_REMEDY = "Lower the rank, or use dtype='float32'"
+REMEDY = "Lower the rank, or use dtype='float32'"
 _EASING_SWEEPS, _EASING_RELAXATION = 30, 1.5
 _FEW, _LIGHT = 32, 2e8  # models, and their multiplications in a sweep
 
@@ -47,7 +47,7 @@ class Als(Method[State]):
     def plan(self, rank: int) -> None:
         """Make the waves fit the memory, so that a job too large fails before any work."""
         self._needed = partial(bytes_needed, self._operand, rank, settings=self._settings)
-        self.wave_size = self._operand.budget.reserve_wave(self.n_init, self._needed, _REMEDY)
+        self.wave_size = self._operand.budget.reserve_wave(self.n_init, self._needed, REMEDY)
 
     def start(self, numbers: range) -> None:
         starts = [*islice(self._starts, len(numbers))]
@@ -158,7 +158,7 @@ class Als(Method[State]):
         return {"ended": [state.record() for state in results], "wave": wave, "ridge": ridge}
 
     def resume(self, saved: dict[str, Any]) -> list[State]:
-        self._operand.budget.require(self._needed(len(saved["wave"]["traces"])), _REMEDY)
+        self._operand.budget.require(self._needed(len(saved["wave"]["traces"])), REMEDY)
         self._set_wave(State.of(saved["wave"]))
         self._starts = islice(self._starts, saved["begun"], None)
         results = [*map(State.of, saved["ended"])]

@@ -48,9 +48,7 @@ def _starts(
         first = admit(random_start(operand.shape, rank, rng))
     yield first
     while True:
-        weights, factors = random_start(operand.shape, rank, rng)
-        factors = [f if m in modes else first.factors[m] for m, f in enumerate(factors)]
-        yield admit(Start(weights, factors))
+        yield admit(random_start(operand.shape, rank, rng).with_fixed_modes_of(first, modes))
 
 
 def completed(

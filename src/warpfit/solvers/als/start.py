@@ -22,6 +22,10 @@ class Start(NamedTuple):
     weights: Tensor  # (rank,), float64 like the factors; zero unless the user gave them
     factors: list[Tensor]  # (rank, size), rows of length 1
 
+    def with_fixed_modes_of(self, other: "Start", free: Sequence[int]) -> "Start":
+        factors = [f if m in free else other.factors[m] for m, f in enumerate(self.factors)]
+        return Start(self.weights, factors)
+
 
 def _directions(rows: int, size: int, rng: np.random.Generator) -> Tensor:
     return normalize(torch.from_numpy(rng.standard_normal((rows, size))))

@@ -10,7 +10,7 @@ from torch.nn.functional import normalize
 
 from warpfit.runtime.cuda.graph import Graphs
 from warpfit.solvers import subspace
-from warpfit.solvers.als.fit import Als
+from warpfit.solvers.als.fit import REMEDY, Als
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start, admissible, given_start, random_start
 from warpfit.solvers.als.state import State
@@ -19,7 +19,6 @@ from warpfit.solvers.driver import Driver
 from warpfit.solvers.parafac2.slices import Projected
 from warpfit.solvers.parafac2.sweeps import polar_work, sweeper_for
 
-_REMEDY = "Lower the rank, or use dtype='float32'"
 # Sweeps within a subspace read no data, so they go on for longer and to a finer tolerance.
 _LONGER, _FINE_TOL = 4, 1e-8
 # A ridge, over the fit's tol. Without it they would gain the last digits by cancelling components.
@@ -35,7 +34,7 @@ class Parafac2(Als):
     ) -> None:
         super().__init__(cast(Any, data), settings, starts, n_init)
         self._data = data
-        self.wave_size = data.budget.reserve_wave(n_init, data.workspace, _REMEDY)
+        self.wave_size = data.budget.reserve_wave(n_init, data.workspace, REMEDY)
 
     @property
     def idle_share(self) -> float:  # type: ignore[override]
@@ -103,5 +102,5 @@ def search(
     driver: Driver,
 ) -> list[State]:
     """The fits, with the best first."""
-    data.budget.require(least_workspace(data, init), _REMEDY)
+    data.budget.require(least_workspace(data, init), REMEDY)
     return driver.fit(Parafac2(data, settings, _starts(data, init, settings, rng), n_init))

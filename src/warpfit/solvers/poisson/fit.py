@@ -19,6 +19,7 @@ from warpfit.ops.count_step import count_step
 from warpfit.ops.count_step.config import LEAST
 from warpfit.ops.tiling import add_splits
 from warpfit.runtime.cuda.graph import Graphs, Replay
+from warpfit.solvers.als.fit import REMEDY
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start
 from warpfit.solvers.als.state import State
@@ -26,7 +27,6 @@ from warpfit.solvers.als.trace import Trace
 from warpfit.solvers.driver import Method, Status, Step
 from warpfit.solvers.poisson.counts import Counts
 
-_REMEDY = "Lower the rank, or use dtype='float32'"
 _MOST_MOMENTUM = 0.99
 _LIFT, _LESS_LIFT = 1e-2, 0.1  # at first, and times as much after each setback
 _EXACT = 1e-12  # a loss, at which the counts are fitted to about a millionth
@@ -80,7 +80,7 @@ class Poisson(Method[State]):
         self._counts, self._operand, self._starts = counts, counts.operand, starts
         self._settings, self.max_iter, self.n_init = settings, settings.max_iter, n_init
         self._needed = partial(bytes_needed, self._operand, rank)
-        self.wave_size = self._operand.budget.reserve_wave(n_init, self._needed, _REMEDY)
+        self.wave_size = self._operand.budget.reserve_wave(n_init, self._needed, REMEDY)
 
     def start(self, numbers: range) -> None:
         starts, device = [*islice(self._starts, len(numbers))], self._operand.device
@@ -172,7 +172,7 @@ class Poisson(Method[State]):
         return wave | {"statuses": statuses, "n_iter": self.n_iter, "ended": ended}
 
     def resume(self, saved: dict[str, Any]) -> list[State]:
-        self._operand.budget.require(self._needed(len(saved["statuses"])), _REMEDY)
+        self._operand.budget.require(self._needed(len(saved["statuses"])), REMEDY)
         self._best, self._previous, self.n_iter = saved["best"], saved["previous"], saved["n_iter"]
         self._factors = [best.clone() for best in self._best]
         self.statuses = [Progress(**each) for each in saved["statuses"]]

@@ -62,8 +62,7 @@ def _starts(
         first = random_start(operand.shape, rank, rng)
     yield first
     while True:
-        weights, factors = random_start(operand.shape, rank, rng)
-        yield Start(weights, [f if m in modes else first.factors[m] for m, f in enumerate(factors)])
+        yield random_start(operand.shape, rank, rng).with_fixed_modes_of(first, modes)
 
 
 def search(
