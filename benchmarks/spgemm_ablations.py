@@ -1,4 +1,4 @@
-"""The sparse product without the refinements of Guo et al., to show what each gains.
+"""The sparse product without each refinement of Guo et al., or twins, to show what it gains.
 
 The package has no switch for them. So this compiles edited copies of its kernels.
 """
@@ -24,25 +24,25 @@ COUNT_SMALLER_KEYS = """
 # For each refinement, pieces of the source and what replaces them.
 EDITS = {
     "adaptive_lanes": {  # up to a warp takes each row of b, however short
-        "lanes_per_row(int places) {": (
-            "lanes_per_row(int places) { if (NEED != LIST) return Team<SIZE>::LANES;"
-        ),
+        "if (NEED != SUMS) return false;": "return NEED != LIST;",
     },
     "local_counters": {  # a global atomic for each row
-        "take_turn(sizes, bin);": "if (bin != NO_BIN) atomicAdd(p.bins().sizes + bin, 1);",
-        "const int turn = take_turn(turns, bin);": (
-            "int turn = 0; if (bin != NO_BIN) turn = atomicAdd(p.bins().spare + bin, 1);"
+        "found.count(bin);": "if (bin != NO_BIN) atomicAdd(p.bins().sizes + bin, 1);",
+        "found.count(bin_at(i));": "",
+        "take_turn(turns, bin);": (
+            "bin == NO_BIN ? 0 : turns[bin] + atomicAdd(p.bins().taken + bin, 1);"
         ),
     },
-    "cheap_numeric": {  # atomics always, and a quadratic sort
-        "if (SIZE > WARP || NEED != SUMS) return 1;": "return 1;",
-        "alone = SIZE <= WARP && lanes == SIZE": "alone = false",
+    "cheap_numeric": {  # atomicAdd always, and a quadratic sort
+        "visit_all(true);": "visit_all(false);",
+        "add_in_shared(sum, product.value());": "atomicAdd(sum, product.value());",
         "Bitonic<SIZE, CAPACITY / SIZE>::sort(list);": COUNT_SMALLER_KEYS,
         "sort_list(int* list)": "sort_list(int* list, int count)",
         "PLACES>(memory.keys)": "PLACES>(memory.keys, job.products)",
         "CAPACITY>(table.list)": "CAPACITY>(table.list, total)",
     },
     "fine_bins": {},  # it changes the plan instead
+    "twins": {"if (p.twin_bits) find_twins(p);": ""},
 }
 
 
@@ -59,7 +59,7 @@ def without(*refinements):
     """Meanwhile, products on a GPU lack these."""
     sources = {path.name: rtc.text_of(path) for path in kernels._FOLDER.glob("*.cu")}
     for old, new in (edit for name in refinements for edit in EDITS[name].items()):
-        assert sum(text.count(old) for text in sources.values()) == 1, f"not there once: {old}"
+        assert max(text.count(old) for text in sources.values()) == 1, f"not there once: {old}"
         sources = {name: text.replace(old, new) for name, text in sources.items()}
     launch = CoarseLaunch if "fine_bins" in refinements else config.Launch
     with (

@@ -45,7 +45,7 @@ from warpfit.ops.ragged.runs import Runs
 from warpfit.ops.residual import residual, tucker_residual
 from warpfit.ops.row_grams.marks import marks_of
 from warpfit.ops.sparse_mttkrp import model_sums, sparse_mttkrp
-from warpfit.ops.spgemm.kernels import kernels_for, scatter_for
+from warpfit.ops.spgemm.kernels import compaction_for, kernels_for, scatter_for
 from warpfit.ops.spmm.matrix import SparseMatrix
 from warpfit.ops.ttm import ttm
 from warpfit.ops.ttv import ttv
@@ -279,12 +279,12 @@ def launch_smo_and_online_map(dtype):
 def sparse_entries(dtype, index, spec):
     """The modules of the sparse product, whose launches would depend on results."""
     kernels = kernels_for(dtype, index, index, spec)
-    entries = [kernels.check, kernels.measure]
-    for step in (kernels.symbolic, kernels.numeric):
-        entries += [step.tally, *(kernel.entry for kernel in step.row_kernels)]
+    entries = [kernels.check, kernels.measure, compaction_for(dtype, index, spec)[0]]
+    for step in (kernels.symbolic, kernels.numeric, kernels.joining):
+        entries += [step.tally, step.long.entry, step.short.entry]
     if not dtype.is_complex:
         selecting = kernels_for(dtype, index, index, spec, selecting=True).numeric
-        entries += [kernel.entry for kernel in selecting.row_kernels]
+        entries += [selecting.long.entry, selecting.short.entry]
     targets = {
         "A": (1, 1, 1),
         "B": (1, 1, 1),

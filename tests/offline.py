@@ -57,7 +57,9 @@ def compile_only(spec):
         for patched in (
             pretending(spec),
             forcing("kernel"),
-            patch.multiple(rtc, launcher=launcher, launch_in_turn=launch_in_turn),
+            patch.multiple(
+                rtc, launcher=launcher, launch_in_turn=launch_in_turn, clear=lambda *_: None
+            ),
             patch("torch._C._cuda_getDevice", lambda: 0, create=True),
             patch("warpfit.ops.small_gemm.config._vendor_is_faster", lambda *_: False),
         ):

@@ -25,7 +25,9 @@ def test_the_trials_launch_every_source_of_kernels():
 
     with (
         pretending(H100),
-        patch.multiple(rtc, launcher=launcher, launch_in_turn=launch_in_turn),
+        patch.multiple(
+            rtc, launcher=launcher, launch_in_turn=launch_in_turn, clear=lambda *_: None
+        ),
         patch.object(triton.JITFunction, "run", lambda f, *_, **__: launched.append(source_of(f))),
         patch("torch._C._cuda_getDevice", lambda: 0, create=True),
     ):

@@ -110,7 +110,7 @@ def _stand_in_for_nvidia(stack):
         ]
         return launch(function, *sizes, config.sharedMemBytes, 0, table)
 
-    stack.enter_context(patch.multiple(nvidia, load=hip.load, enter=hip.enter))
+    stack.enter_context(patch.multiple(nvidia, load=hip.load, enter=hip.enter, clear=hip.clear))
     stack.enter_context(
         patch.multiple(
             nvidia.driver,

@@ -15,6 +15,7 @@
 #define __threadfence_block()
 #define __syncthreads() void(meet_at(__LINE__, BLOCK_BARRIER))
 #define __syncthreads_and(vote) !meet_at(__LINE__, BLOCK_BARRIER, !(vote))
+#define __syncthreads_count(vote) int(meet_at(__LINE__, BLOCK_BARRIER, bool(vote)))
 #define __ballot(vote) meet_at(__LINE__, BALLOT, bool(vote))
 
 struct alignas(16) int4 {
@@ -91,6 +92,7 @@ inline float __fdividef(float x, float y) { return x / y; }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
+inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
 inline int __double2hiint(double x) { return __builtin_bit_cast(long long, x) >> 32; }
 inline double __hiloint2double(int high, int low) {
   return __builtin_bit_cast(double, (unsigned long long)high << 32 | unsigned(low));
@@ -98,6 +100,8 @@ inline double __hiloint2double(int high, int low) {
 inline float ldexp(float x, int power) { return __builtin_ldexpf(x, power); }
 inline double ldexp(double x, int power) { return __builtin_ldexp(x, power); }
 inline unsigned __popc(unsigned x) { return __builtin_popcount(x); }
+inline unsigned __popcll(unsigned long long x) { return __builtin_popcountll(x); }
+inline int __ffs(int x) { return __builtin_ffs(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 
 // By Newton's method, on erfc for the sake of the tails.

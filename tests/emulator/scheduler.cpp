@@ -96,7 +96,7 @@ bool release(Thread* const* group, unsigned count, bool whole_block) {
     if (thread.line != first->line || thread.collective != first->collective)
       return fail("others wait at line " + std::to_string(first->line), thread.line), false;
     if (thread.collective == BALLOT) total |= thread.value << i;
-    else if (thread.collective == ADD) total += thread.value;
+    else if (thread.collective == ADD || whole_block) total += thread.value;
     else if (thread.collective == MAX) total = std::max(total, thread.value);
     else total |= thread.value;
   }
@@ -254,6 +254,10 @@ int hipModuleLaunchKernel(SETTING, void** extra) {
 
 int hipModuleLaunchCooperativeKernel(SETTING) {
   return launch(function, {gx, gy, gz}, {x, y, z}, shared, table, true);
+}
+
+int hipMemsetAsync(char* place, int byte, size_t count, void* stream) {
+  return std::fill_n(place, count, byte), 0;
 }
 
 int hipGetLastError() { return 0; }

@@ -250,6 +250,65 @@ def test_heavy_rows_among_light_ones(device):
     check_product_and_plan(with_values(a, 0), with_values(b, 1), device)
 
 
+def with_twins(lengths, runs, width, seed=0):
+    """Runs of rows with the same columns. Some rows differ from theirs in just one."""
+    rng, rows = np.random.default_rng(seed), []
+    for length, run in zip(lengths, runs, strict=True):
+        columns = 2 * np.sort(rng.choice(width // 2, length, replace=False))
+        odd = np.arange(length) == rng.integers(max(length, 1))
+        rows += [columns + odd * (rng.random() < 0.1) for _ in range(run)]
+    pointers = np.cumsum([0, *map(len, rows)])
+    return sp.csr_array((np.ones(pointers[-1]), np.concatenate(rows), pointers), (len(rows), width))
+
+
+@pytest.mark.parametrize(("dtype", "index"), [TYPES[0], TYPES[2]])
+@pytest.mark.parametrize("width", [700, WIDTH])
+@pytest.mark.also_emulated
+def test_rows_of_b_with_the_same_columns(width, dtype, index, device):
+    b = with_twins([81, 1, 0, 18, 5, 300, 33] * 12, [3, 2, 2, 6, 70, 5, 1] * 12, width)
+    rng, inner = np.random.default_rng(0), b.shape[0]
+    reach = rng.integers(inner, size=(2, 80, 1)) // np.array([1, 8])[:, None, None]
+    near = (reach[0] <= np.arange(inner)) & (np.arange(inner) < reach.sum(0))
+    a = sp.csr_array(np.vstack([near & (rng.random(near.shape) < 0.95), np.ones(inner)]))
+    assert config.twin_words(a.shape[0], inner, b.nnz)
+    check_product_and_plan(with_values(a, 1, dtype), with_values(b, 2, dtype), device, index)
+
+
+@pytest.mark.also_emulated
+def test_twins_in_rows_of_several_windows_and_rounds(device):
+    b = with_integers(with_twins([4000] * 9, [3] * 9, WIDTH), 0)
+    a = with_integers(sp.csr_array(np.triu(np.ones((2, 27)))), 1)
+    a = sp.vstack([a, sp.csr_array((200, 27))], "csr")  # too many rows for dense ones
+    assert_is_product(wf.spgemm(a, b, device=device), a, b)
+    assert_is_selected(wf.spgemm(a, b, top_k=5, device=device), a, b, top_k=5)
+
+
+@pytest.mark.also_emulated
+def test_long_rows_that_are_neighbours(device):
+    long, short = random_csr((40, 3000), 30_000), random_csr((1500, 3000), 2000)
+    a = sp.vstack([short[:700], long, short[700:], sp.csr_array((600, 3000))], "csr")
+    check_product_and_plan(a, random_csr((3000, 500), 4000), device)
+
+
+@pytest.mark.parametrize("skipped", [1, 2, 3])
+@pytest.mark.also_emulated
+def test_columns_that_are_not_aligned(skipped, device):
+    a, b = random_csr((200, 60), 2000), random_csr((60, 900), 3000 + skipped)
+    x, y = on(device, a), on(device, b)
+    columns = torch.cat([y.col_indices()[:skipped], y.col_indices()])[skipped:]
+    moved = torch.sparse_csr_tensor(y.crow_indices(), columns, y.values(), y.shape)
+    for right in (y, moved):
+        assert_is_product(wf.spgemm(x, right), a, b)
+
+
+def test_small_rows_of_a_large_b_with_one_that_is_not(device):
+    b = random_csr((300_000, 100_000), 2_300_000)
+    b = sp.vstack([b, random_csr((1, 100_000), 5000)], "csr")
+    a = random_csr((3000, b.shape[0]), 27_000).tolil()
+    a[1234, -1] = 1
+    check_product_and_plan(a.tocsr(), b, device)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", EDITS)
 def test_the_benchmarks_ablations_give_the_product(name):

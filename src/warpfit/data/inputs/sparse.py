@@ -16,6 +16,7 @@ from warpfit.data.inputs.arrays import Array, as_array, is_sparse_of, like, to_t
 from warpfit.data.inputs.wrappers import unwrapped
 from warpfit.ops import bsr, csr
 from warpfit.ops.csr import Csr
+from warpfit.runtime.device import KERNEL_DTYPES
 from warpfit.runtime.warning import keeping_filters
 
 CUPY = "cupyx.scipy.sparse"
@@ -80,6 +81,24 @@ def _from_torch(x: Tensor, format: str, name: str) -> Stored:
     if format[-1] == "r":
         return Stored(format, (x.crow_indices(), x.col_indices()), x.values(), shape)
     return Stored(format, (x.ccol_indices(), x.row_indices()), x.values(), shape)
+
+
+def ready_csr(x: Any) -> Csr | None:
+    """A real CSR tensor that needs no conversion and no gradient, in a few microseconds."""
+    if type(x) is not Tensor or x.layout is not torch.sparse_csr or x.requires_grad:
+        return None
+    pointers, columns, values, shape = x.crow_indices(), x.col_indices(), x.values(), tuple(x.shape)
+    is_ready = (
+        len(shape) == 2
+        and max(shape) < 2**31
+        and values.dtype in KERNEL_DTYPES
+        and not values.is_neg()
+        and pointers.dtype is columns.dtype
+        and pointers.itemsize >= 4
+        and (pointers.shape, columns.shape) == ((shape[0] + 1,), values.shape)
+        and pointers.stride() == columns.stride() == values.stride() == (1,)
+    )
+    return Csr(pointers, columns, values, (shape[0], shape[1])) if is_ready else None
 
 
 def _placed(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:

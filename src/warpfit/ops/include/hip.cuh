@@ -22,6 +22,7 @@ using LaneMask = unsigned;
 #define __reduce_or_sync(mask, lanes) union_of(lanes)
 #define __syncwarp() order_within_warp()
 #define __ldcs(address) (*(address))
+#define __stcs(address, value) (*(address) = (value))
 #define __ldcg(address) __atomic_load_n(address, __ATOMIC_RELAXED)
 #define __isGlobal(address) true
 

@@ -8,13 +8,15 @@ from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.device import DeviceSpec
 
 MANY_PRODUCTS = 1 << 20  # rows are measured up to here, and are then heavy
-FEW_PRODUCTS = 128  # and up to here their columns do not matter
+FEW_PRODUCTS = 256  # and up to here their columns do not matter
 MOST_BINS = 32
 SCANNING_THREADS = 256
 BINNING_THREADS = 1024
 SCATTERING_THREADS = 256
+TWIN_SHARE = 0.25  # of b's rows, from which the numeric pass joins them
 ANY = 1 << 40
 _STEPS = 64  # products a thread, past which a row is worth a larger team
+_TWIN_LENGTH = 12
 _ENTRY_COST = 8  # of finding a row of b, in products
 _AMPLE_DENSE_BYTES = 1 << 30
 _DENSE_ADDRESSES = 1 << 16  # among which atomics seldom wait for each other
@@ -74,14 +76,18 @@ class _Accumulators:
     value: int
     index: int
     warp: int
+    selecting: bool = False
 
     def line(self, team: int) -> int:
-        unit = 16 if self.value else 8
-        segment = ceil_div(2 * self.index + self.value, unit) * unit
-        return team * (segment + (4 if team > self.warp else 0))
+        segment = ceil_div(2 * self.index + max(self.value, 4), 16) * 16
+        return team * (segment + 4) if team > self.warp else (team + 2 * self.selecting) * segment
+
+    def products(self, team: int) -> int:
+        """Columns alone come in vectors, so a small team gets through more."""
+        return team * _STEPS * (2 if not self.value and self.warp <= team <= 2 * self.warp else 1)
 
     def merge(self, ways: int, products: int) -> Bin:
-        memory = 9 * self.value + 32 if self.value else 1
+        memory = max(15 * self.value, 1)
         return Bin(f"Merge<{ways}>", 1, memory, entries=ways, products=products)
 
     def copy(self, team: int, products: int = ANY) -> Bin:
@@ -96,11 +102,12 @@ class _Accumulators:
     def hash(self, team: int, slots: int) -> Bin:
         listed = 2 * slots if self.value else 0
         memory = slots * (4 + self.value) + max(self.line(team), listed)
-        return Bin(f"Hash<{team},{slots}>", team, memory, ANY, team * _STEPS, slots // 2)
+        return Bin(f"Hash<{team},{slots}>", team, memory, ANY, self.products(team), slots // 2)
 
     def bitmap(self, team: int, memory: int) -> Bin:
         room = (memory - self.line(team)) // 16 * 16
-        return Bin(f"Bitmap<{team},{room},0>", team, memory, ANY, team * _STEPS, bitmap_bytes=room)
+        products = self.products(team)
+        return Bin(f"Bitmap<{team},{room},0>", team, memory, ANY, products, bitmap_bytes=room)
 
     def windows(self, team: int, memory: int) -> Bin:
         room = (memory - self.line(team)) // 16 * 16
@@ -133,7 +140,7 @@ def symbolic(index_bytes: int, spec: DeviceSpec) -> Pass:
 
 
 def numeric(value_bytes: int, index_bytes: int, spec: DeviceSpec, selecting: bool = False) -> Pass:
-    make = _Accumulators(value_bytes, index_bytes, spec.warp)
+    make = _Accumulators(value_bytes, index_bytes, spec.warp, selecting)
     short = [
         make.merge(5, 32),
         make.copy(spec.warp, 1024),
@@ -156,8 +163,13 @@ def numeric(value_bytes: int, index_bytes: int, spec: DeviceSpec, selecting: boo
         make.windows(1024, memory),
     ]
     resident = 4 if value_bytes + index_bytes <= 12 else 3 if value_bytes < 16 else 2
-    launches = Launch(256, resident, 64, short), Launch(1024, 1, 16, long)
+    launches = Launch(256, resident, 8, short), Launch(1024, 1, 12, long)
     return Pass(launches, 8, value_bytes + 4)
+
+
+def twin_words(rows: int, b_rows: int, b_entries: int) -> int:
+    """A bit for each row of b, if those are long enough to gain, within two bytes a row of a."""
+    return ceil_div(b_rows, 32) if b_entries >= _TWIN_LENGTH * b_rows and b_rows <= 16 * rows else 0
 
 
 def scanning_blocks(size: int, spec: DeviceSpec) -> int:
@@ -167,7 +179,12 @@ def scanning_blocks(size: int, spec: DeviceSpec) -> int:
 def rows_per_block(rows: int, mean_entries: float, spec: DeviceSpec) -> int:
     """For measuring: a few entries a thread, and several blocks for every multiprocessor."""
     by_entries = int(8 * SCANNING_THREADS / mean_entries)
-    return max(min(SCANNING_THREADS, by_entries, rows // (8 * spec.multiprocessors)), 1)
+    return max(min(SCANNING_THREADS, by_entries, ceil_div(rows, 4 * spec.multiprocessors)), 1)
+
+
+def measuring_blocks(rows: int, per_block: int) -> int:
+    """measure.cu gives entries at most a fifth of the cost that it shares out."""
+    return ceil_div(rows + rows // 4 + 1, per_block)
 
 
 def rows_per_stretch(rows: int, spec: DeviceSpec) -> int:

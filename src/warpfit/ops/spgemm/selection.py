@@ -17,6 +17,9 @@ class Selection(NamedTuple):
     top_k: int | None = None
     threshold: float | None = None  # a value of the operands' type
 
+    def within(self, mask: Csr | None) -> "Selection":
+        return self if mask is None else Selection(mask, self.top_k, self.threshold)
+
     @property
     def compares(self) -> bool:
         return self.top_k is not None or self.threshold is not None

@@ -11,7 +11,7 @@ from warpfit.ops.spgemm import blocks, multiply
 from warpfit.ops.spgemm.plan import Plan
 from warpfit.ops.spgemm.selection import KEEP_ALL, Selection
 from warpfit.products.sparse import arithmetic
-from warpfit.products.sparse.factors import Factors
+from warpfit.products.sparse.factors import Factors, as_they_are
 from warpfit.products.sparse.gradients import with_gradients
 from warpfit.runtime.memory import parse_budget, working_on
 
@@ -35,7 +35,7 @@ def _product(factors: Factors, working: torch.dtype, ranking: Selection, budget:
     if is_plain and (pair := factors.as_blocks(working)):
         return blocks.multiply(*pair)
     a, b, mask = factors.as_csr(working)
-    return multiply(a, b, budget, Selection(mask, ranking.top_k, ranking.threshold))
+    return multiply(a, b, budget, ranking.within(mask))
 
 
 def _result(c: Csr, dtype: torch.dtype, template: Any) -> Any:
@@ -170,7 +170,14 @@ def spgemm(
            [1, 0, 0, 0],
            [0, 1, 0, 0]])
     """
-    budget, factors = parse_budget(max_memory), Factors(a, b, device, mask)
+    budget = parse_budget(max_memory)
+    if dtype is None and device is None and (ready := as_they_are(a, b, mask)):
+        x, y, places = ready
+        ranking = _ranking(top_k, threshold, x.values.dtype, y.shape[1])
+        with working_on(x.values.device):
+            return sparse_like(multiply(x, y, budget, ranking.within(places)), a)
+
+    factors = Factors(a, b, device, mask)
     kind = arithmetic.result_type(factors, dtype, a)
     ranking = _ranking(top_k, threshold, kind, factors.b.shape[1])
 
@@ -263,6 +270,10 @@ class SpGEMMPlan:
         ValueError
             If a pattern is not the plan's. Every call compares them.
         """
+        if (ready := as_they_are(a, b)) and a.device == self._device:
+            with working_on(self._device):
+                return sparse_like(self._plan(*ready[:2]), a)
+
         factors = Factors(a, b, self._device, is_chosen=True)
         kind = arithmetic.result_type(factors, None, a)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from warpfit.data.inputs.arrays import Array
-from warpfit.data.inputs.sparse import Stored, as_sparse, to_blocks, to_csr
+from warpfit.data.inputs.sparse import Stored, as_sparse, ready_csr, to_blocks, to_csr
 from warpfit.ops.csr import Csr
 from warpfit.ops.spgemm import blocks
 from warpfit.products.inputs import common_device
@@ -21,6 +21,23 @@ def _device(requested: str | torch.device | None, x: Stored, y: Stored) -> torch
     home = common_device([x.values, y.values])
     placed = isinstance(x.values, Tensor) or isinstance(y.values, Tensor)
     return home if requested is None else choose_device("auto", home if placed else None)
+
+
+def _are_alike(x: Csr, y: Csr) -> bool:
+    return x is y or (x.pointers.dtype is y.pointers.dtype and x.values.device == y.values.device)
+
+
+def as_they_are(a: Any, b: Any, mask: Any = None) -> tuple[Csr, Csr, Csr | None] | None:
+    """Tensors that fit each other with no conversion. A small product is quicker than `Factors`."""
+    x = ready_csr(a)
+    y = x if b is a else x and ready_csr(b)
+    if not (x and y and _are_alike(x, y)) or x.shape[1] != y.shape[0] or a.dtype is not b.dtype:
+        return None
+    if mask is None:
+        return x, y, None
+    places = x if mask is a else ready_csr(mask)
+    fits = places and _are_alike(x, places) and places.shape == (x.shape[0], y.shape[1])
+    return (x, y, places) if fits else None
 
 
 class Factors:

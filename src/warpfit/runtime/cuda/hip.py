@@ -2,7 +2,7 @@
 
 import hashlib
 from contextlib import suppress
-from ctypes import CDLL, byref, c_char_p, c_size_t, c_uint, c_void_p, create_string_buffer
+from ctypes import CDLL, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p, create_string_buffer
 from functools import cache
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -30,6 +30,7 @@ def _runtime() -> CDLL:
     setting: list[Any] = [c_void_p, *[c_uint] * 7]  # function, grid, block and shared memory
     runtime.hipModuleLaunchKernel.argtypes = [*setting, c_void_p, c_void_p, c_void_p]
     runtime.hipModuleLaunchCooperativeKernel.argtypes = [*setting, c_void_p, c_void_p]
+    runtime.hipMemsetAsync.argtypes = [c_void_p, c_int, c_size_t, c_void_p]
     runtime.hipGetErrorString.restype = c_char_p
     return runtime
 
@@ -118,3 +119,7 @@ def launch(
     else:
         status = _runtime().hipModuleLaunchKernel(*setting, stream, table, None)
     _check(status, f"launch {name}")
+
+
+def clear(address: int, size: int, stream: int) -> None:
+    _check(_runtime().hipMemsetAsync(address, 0, size, stream), "clear memory")

@@ -118,3 +118,7 @@ def launch(
         result = driver.cuLaunchKernel(*setting, stream, table, 0)
     if result[0]:
         checked(result, f"launch {name}")
+
+
+def clear(address: int, size: int, stream: int) -> None:
+    checked(driver.cuMemsetD8Async(address, 0, size, stream), "clear memory")

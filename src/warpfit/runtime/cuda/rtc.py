@@ -30,6 +30,7 @@ C_TYPES = {
 }
 
 _MOST_PARAMETERS = 32
+_INTEGERS = [Struct(f"{count}q") for count in range(_MOST_PARAMETERS + 1)]
 _SCALARS = {"Index": "q", "double": "d"}
 
 
@@ -164,6 +165,7 @@ class Entry(NamedTuple):
     name: str
     threads: int
     shared: int = 0
+    pdl: bool = False
 
 
 def launch_in_turn(launches: Iterable[tuple[Entry, int]], device: int, *arguments: int) -> None:
@@ -171,10 +173,17 @@ def launch_in_turn(launches: Iterable[tuple[Entry, int]], device: int, *argument
 
     The arguments are integers that lie side by side, so a kernel may take them as one struct.
     """
-    _thread.slots[: len(arguments)] = [*arguments]
+    _INTEGERS[len(arguments)].pack_into(_thread.slots, 0, *arguments)
     stream, table = torch._C._cuda_getCurrentRawStream(device), _thread.table_address
-    for (module, name, threads, shared), blocks in launches:
+    for (module, name, threads, shared, pdl), blocks in launches:
         if _thread.device != device:
             _thread.enter(module, device)
         setting = (_load(module, name, shared, device), blocks, 1, 1, threads, 1, 1, shared)
-        module.vendor.launch(name, setting, stream, table)
+        module.vendor.launch(name, setting, stream, table, pdl)
+
+
+def clear(module: Module, device: int, address: int, size: int) -> None:
+    """Zero some bytes ahead of `module`'s kernels, in a third of PyTorch's time on the host."""
+    if _thread.device != device:
+        _thread.enter(module, device)
+    module.vendor.clear(address, size, torch._C._cuda_getCurrentRawStream(device))

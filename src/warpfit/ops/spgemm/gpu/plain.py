@@ -1,6 +1,6 @@
 """The steps of a product on a GPU: check, count, allocate, compute."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -17,12 +17,14 @@ from warpfit.runtime import memory
 from warpfit.runtime.cuda import rtc
 from warpfit.runtime.device import DeviceSpec
 
-_LEAST_ROWS = 1024
+_LEAST_ROWS = 128
 _SMALL_WORKSPACE = 32 << 20
 
 
-def _blocks(rows: int, budget: int | None) -> Iterator[range]:
-    size = rows if budget is None else workspace.rows_within(budget)
+def _blocks(rows: int, budget: int | None) -> Iterable[range]:
+    if budget is None:
+        return [range(rows)]
+    size = workspace.rows_within(budget)
     return (range(first, min(first + size, rows)) for first in range(0, rows, size))
 
 
@@ -110,7 +112,8 @@ class NumericPass:
     def _bin(self, dtype: torch.dtype) -> tuple[Workspace, rtc.Entry]:
         a, b, c = self._a, self._b, self._c
         kernels = kernels_for(dtype, a.columns.dtype, c.columns.dtype, self._spec)
-        return Workspace(a, b, c.pointers, range(a.shape[0]), kernels).recount(), kernels.compare
+        work = Workspace(a, b, c.pointers, range(a.shape[0]), kernels)
+        return work.recount(check=True), kernels.compare
 
     def __call__(self, a: Csr, b: Csr) -> Csr | None:
         """None if the patterns are not those of the plan. Only the plan's are ever followed."""

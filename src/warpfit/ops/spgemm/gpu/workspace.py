@@ -7,15 +7,15 @@ from torch import Tensor
 
 from warpfit.ops.csr import Csr
 from warpfit.ops.spgemm import config
-from warpfit.ops.spgemm.kernels import Kernels
+from warpfit.ops.spgemm.kernels import Kernels, Pass
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.cuda import rtc
+from warpfit.runtime.cuda.mailbox import Mailbox
 
-_HEADER_BYTES = 8 * 4 + 2 * 4 * 3 * config.MOST_BINS
-_STRETCH_BYTES = 8 + 4 * config.MOST_BINS
-_SUMMARY = Struct(f"4q{config.MOST_BINS}i")  # the start of the header
-_FIXED_BYTES = 2048  # the header, the first stretch, and the allocator's rounding
-_BYTES_A_ROW = 17  # `Row`, a place in the order, and a share of a stretch
+_HEADER_BYTES = 8 * 6 + 2 * 4 * 3 * config.MOST_BINS
+_SUMMARY = Struct(f"5q{config.MOST_BINS}i")  # the start of the header
+_FIXED_BYTES = 1536  # the header, the first stretch, and the allocator's rounding
+_BYTES_A_ROW = 20  # `Row`, a place in the order, its bin, and a share of the twins and stretches
 
 
 def bytes_for(rows: int) -> int:
@@ -24,6 +24,18 @@ def bytes_for(rows: int) -> int:
 
 def rows_within(budget: int) -> int:
     return (budget - _FIXED_BYTES) // _BYTES_A_ROW
+
+
+def _sizes(x: Csr) -> tuple[int, int]:
+    return x.shape[0], x.columns.numel()
+
+
+def _side_by_side(step: Pass, long_tasks: int, short_tasks: int) -> list[tuple[rtc.Entry, int]]:
+    short_blocks = min(short_tasks, step.short.most_blocks)
+    if not long_tasks:
+        return [(step.short.entry, short_blocks)] if short_tasks else []
+    long = (step.long.entry, min(long_tasks, step.long.most_blocks))
+    return [long, (step.overlapping, short_blocks)] if short_tasks else [long]
 
 
 class Workspace:
@@ -39,69 +51,69 @@ class Workspace:
         most_set_aside: int = 0,
         top_k: int | None = None,
     ) -> None:
-        count, spec, a_entries = len(rows), kernels.spec, a.columns.numel()
-        per_block = config.rows_per_block(count, a_entries / a.shape[0], spec)
+        count, spec, sizes = len(rows), kernels.spec, (*_sizes(a), *_sizes(b))
+        per_block = config.rows_per_block(count, sizes[1] / sizes[0], spec)
         per_stretch = config.rows_per_stretch(count, spec)
         stretches = ceil_div(count, per_stretch)
-        records = _HEADER_BYTES + _STRETCH_BYTES * stretches
-        self._memory = torch.zeros(records + 16 * count, dtype=torch.uint8, device=pointers.device)
+        twin_words, twins = config.twin_words(count, *sizes[2:]), _HEADER_BYTES + 8 * stretches
+        records = twins + 4 * twin_words
+        self._memory = pointers.new_empty((records + 17 * count) // 4 + 1, dtype=torch.int32)
         self._kernels, self._device, start = kernels, pointers.get_device(), self._memory.data_ptr()
+        rtc.clear(kernels.check.module, self._device, start, records)
         self._count, self._stretches, self._records = count, stretches, records
         self._index, self._most_set_aside = pointers.dtype, most_set_aside
-        self._measure = (kernels.measure, ceil_div(count, per_block))
+        self._many_twins = config.TWIN_SHARE * b.shape[0]
+        self._check = (kernels.check, config.scanning_blocks(max(sizes), spec))
+        self._measure = (kernels.measure, config.measuring_blocks(count, per_block))
+        b_columns = b.columns.data_ptr()
         self._problem = (
             a.pointers.data_ptr() + rows.start * a.pointers.itemsize,
-            a.columns.data_ptr(),
-            b.pointers.data_ptr(),
-            b.columns.data_ptr(),
-            *(a.shape[0], a_entries, b.shape[0], b.columns.numel(), b.shape[1]),
+            *(a.columns.data_ptr(), b.pointers.data_ptr(), b_columns, *sizes, b.shape[1]),
+            0 if b_columns % 16 else sizes[3] // 4 * 4,
             *(count, per_block, per_stretch, most_set_aside, top_k or 2**31 - 1),
-            *(start, start + _HEADER_BYTES, start + records, start + records + 12 * count),
+            *(start, start + twins if twin_words else 0, start + _HEADER_BYTES),
+            *(start + records, start + records + 12 * count, start + records + 16 * count),
             pointers.data_ptr() + rows.start * pointers.itemsize,
         )
 
     def count(self, check: bool, outputs_before: int) -> int | None:
         """Write the pointers, and return the outputs; or None if the `check` of a and b fails."""
-        kernels, symbolic = self._kernels, self._kernels.symbolic
-        size = max(self._problem[4:8])
-        launches = [(kernels.check, config.scanning_blocks(size, kernels.spec))] if check else []
-        launches += (
-            self._measure,
-            (symbolic.tally, self._stretches),
-            (symbolic.place, self._stretches),
-        )
+        symbolic, count = self._kernels.symbolic, self._count
+        launches = [self._check] if check else []
+        launches += self._measure, (symbolic.place, self._stretches)
         # The host has not seen these bins, so blocks stay and take rows until none is left.
-        launches += [(k.entry, min(self._count, k.most_blocks)) for k in symbolic.row_kernels]
+        launches += _side_by_side(symbolic, count, count)
         return self._finish_binning(launches, 0, outputs_before)
 
-    def recount(self) -> "Workspace":
-        """Bin the rows by pointers that are there already."""
-        self._finish_binning([self._measure], 1, 0)
+    def recount(self, check: bool = False) -> "Workspace":
+        """Bin the rows by pointers that are there already. Only a `check` finds the twins."""
+        self._finish_binning([self._check, self._measure] if check else [self._measure], 1, 0)
         return self
 
     def _finish_binning(
         self, launches: list[tuple[rtc.Entry, int]], summed: int, outputs_before: int
     ) -> int | None:
-        numeric = self._kernels.numeric
+        numeric, box = self._kernels.numeric, Mailbox.take(self._memory.device)
         launches += (numeric.tally, self._stretches), (numeric.place, self._stretches)
-        rtc.launch_in_turn(launches, self._device, *self._problem, summed, outputs_before)
-        summary = self._memory[: _SUMMARY.size].cpu().numpy().data
-        malformed, disorder, outputs, heavy_rows, *sizes = _SUMMARY.unpack(summary)
+        rtc.launch_in_turn(
+            launches, self._device, *self._problem, box.address, summed, outputs_before
+        )
+        malformed, disorder, outputs, heavy_rows, twins, *sizes = box.collect(_SUMMARY)
+        if twins >= self._many_twins:
+            numeric = self._kernels.joining
         self.has_set_aside = 0 < heavy_rows <= self._most_set_aside
-        self._numeric = [
-            (kernel.entry, min(tasks, kernel.most_blocks))
-            for kernel in numeric.row_kernels
-            if (tasks := sum([ceil_div(sizes[i], teams) for i, teams in kernel.teams if sizes[i]]))
-        ]
+        self._numeric = _side_by_side(
+            numeric, numeric.long.tasks(sizes), numeric.short.tasks(sizes)
+        )
         return None if malformed or disorder else outputs
 
     def heavy_rows(self) -> Tensor:
-        products = self._memory[self._records :].view(torch.int32)[: 3 * self._count : 3]
+        products = self._memory[self._records // 4 :][: 3 * self._count : 3]
         return (products == config.MANY_PRODUCTS).nonzero()[:, 0]
 
     def _run_numeric(self, a: Csr, b: Csr, *outputs: Tensor | None) -> None:
         addresses = [0 if x is None else x.data_ptr() for x in (a.values, b.values, *outputs)]
-        rtc.launch_in_turn(self._numeric, self._device, *self._problem, 1, 0, *addresses)
+        rtc.launch_in_turn(self._numeric, self._device, *self._problem, 0, 1, 0, *addresses)
 
     def count_above(self, a: Csr, b: Csr, threshold: Tensor) -> Tensor:
         """The entries that each row would keep."""

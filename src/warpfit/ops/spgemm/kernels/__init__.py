@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from warpfit.ops.spgemm import config
+from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.cuda import rtc
 from warpfit.runtime.cuda.rtc import Entry
 from warpfit.runtime.device import DeviceSpec
@@ -22,11 +23,16 @@ class RowKernel(NamedTuple):
     teams: Sequence[tuple[int, int]]  # each bin's number, and its rows for a block
     most_blocks: int
 
+    def tasks(self, sizes: Sequence[int]) -> int:
+        return sum([ceil_div(sizes[i], teams) for i, teams in self.teams if sizes[i]])
+
 
 class Pass(NamedTuple):
     tally: Entry
     place: Entry
-    row_kernels: Sequence[RowKernel]
+    long: RowKernel
+    short: RowKernel
+    overlapping: Entry  # the short rows' kernel, for when it follows the long rows'
 
 
 class Kernels(NamedTuple):
@@ -35,11 +41,12 @@ class Kernels(NamedTuple):
     measure: Entry
     symbolic: Pass
     numeric: Pass
+    joining: Pass  # the same for a b with many twins
     spec: DeviceSpec
 
 
 def _module(name: str, spec: DeviceSpec, **macros: object) -> rtc.Module:
-    plain = {"NUMERIC": 0, "SELECTING": 0, "REAL": "float", "COMPLEX": 0}
+    plain = {"NUMERIC": 0, "SELECTING": 0, "JOINING": 0, "REAL": "float", "COMPLEX": 0}
     limits = {"MOST_BINS": config.MOST_BINS, "MANY_PRODUCTS": config.MANY_PRODUCTS}
     return rtc.module(_FOLDER / name, spec, **plain | limits | macros)
 
@@ -49,19 +56,19 @@ def _values(dtype: torch.dtype) -> dict[str, object]:
     return {"REAL": real, "COMPLEX": int(dtype.is_complex), "VALUE_BYTES": dtype.itemsize}
 
 
+def _limits(plan: config.Pass) -> dict[str, object]:
+    limits = (",".join(map(str, b.limits)) for b in plan.bins)
+    return {
+        "LIMITS": ",".join(f"{{{each}}}" for each in limits),
+        "WORD_BYTES": plan.word_bytes,
+        "OUTPUT_BYTES": plan.output_bytes,
+    }
+
+
 def _pass(plan: config.Pass, values: dict[str, object], spec: DeviceSpec, **macros: object) -> Pass:
     """The symbolic pass has no macros for `values`."""
     macros["NUMERIC"] = int(bool(values))
-    limits = (",".join(map(str, b.limits)) for b in plan.bins)
-    binning = _module(
-        "binning.cu",
-        spec,
-        **macros,
-        LIMITS=",".join(f"{{{each}}}" for each in limits),
-        WORD_BYTES=plan.word_bytes,
-        OUTPUT_BYTES=plan.output_bytes,
-        THREADS=config.BINNING_THREADS,
-    )
+    binning = _module("binning.cu", spec, **macros | _limits(plan), THREADS=config.BINNING_THREADS)
     row_kernels, first = [], 0
     for launch in plan.launches:
         # The longest rows start first, so that short ones fill the gaps at the end.
@@ -81,7 +88,8 @@ def _pass(plan: config.Pass, values: dict[str, object], spec: DeviceSpec, **macr
         most_blocks = launch.waves * launch.resident * spec.multiprocessors
         row_kernels.append(RowKernel(entry, teams, most_blocks))
     tally, place = (Entry(binning, name, config.BINNING_THREADS) for name in ("tally", "place"))
-    return Pass(tally, place, row_kernels[::-1])
+    short, long = row_kernels
+    return Pass(tally, place, long, short, short.entry._replace(pdl=spec.capability >= 90))
 
 
 @cache
@@ -96,22 +104,24 @@ def kernels_for(
     types = {"INDEX": rtc.C_TYPES[index], "OUT_INDEX": rtc.C_TYPES[out_index]}
     threads = config.SCANNING_THREADS
     checks = _module("check.cu", spec, **types, THREADS=threads)
+    symbolic = config.symbolic(index.itemsize, spec)
     measure = _module(
         "measure.cu",
         spec,
-        **types,
+        **types | _limits(symbolic),
         THREADS=threads,
         FEW_PRODUCTS=config.FEW_PRODUCTS,
         SORTED_SPAN=config.sorted_span(config.FEW_PRODUCTS),
     )
-    symbolic = config.symbolic(index.itemsize, spec)
     numeric = config.numeric(dtype.itemsize, index.itemsize, spec, selecting)
+    values = _values(dtype) | {"SELECTING": int(selecting)}
     return Kernels(
         Entry(checks, "check", threads),
         Entry(checks, "compare", threads),
         Entry(measure, "measure", threads),
         _pass(symbolic, {}, spec, **types),
-        _pass(numeric, _values(dtype) | {"SELECTING": int(selecting)}, spec, **types),
+        _pass(numeric, values, spec, **types),
+        _pass(numeric, values | {"JOINING": 1}, spec, **types),
         spec,
     )
 
@@ -127,3 +137,12 @@ def scatter_for(
         "scatter.cu", spec, **macros, TARGET=target, INDEX=rtc.C_TYPES[index], THREADS=threads
     )
     return Entry(module, "check", threads), Entry(module, "scatter", threads)
+
+
+@cache
+def compaction_for(dtype: torch.dtype, index: torch.dtype, spec: DeviceSpec) -> tuple[Entry, Entry]:
+    threads = config.SCANNING_THREADS
+    module = _module(
+        "compact.cu", spec, **_values(dtype), INDEX=rtc.C_TYPES[index], THREADS=threads
+    )
+    return Entry(module, "count", threads), Entry(module, "compact", threads)

@@ -35,6 +35,16 @@ struct Bitmap {
     return !(atomicOr(bits + offset / 32, bit) & bit);
   }
 
+  // Marks the row's columns in a window, and returns how many this thread was the first to mark.
+  static __device__ int mark_all(const Problem& p, const Job& job, Window window, Memory& memory) {
+    const int low = window.low;
+    int added = 0;
+    walk_columns(p, job, window, memory.line, [&](Columns columns) {
+      if (columns.real[0]) UNROLLED(u, BATCH) added += mark(memory.words, columns.at[u] - low);
+    });
+    return added;
+  }
+
 #if NUMERIC
   // Counts the bits before each word, and returns the count of all.
   static __device__ int rank_words(const unsigned* bits, int* ranks, int words) {
@@ -68,8 +78,7 @@ struct Bitmap {
           mark(bits, column - low);
         }
       } else {
-        walk<COLUMNS>(p, job, window, memory.line,
-                      [&](Product product) { mark(bits, product.column - low); });
+        mark_all(p, job, window, memory);
       }
       team::sync();
       const int total = rank_words(bits, ranks, words);
@@ -83,7 +92,8 @@ struct Bitmap {
 #pragma unroll 1
         for (int i = team::rank(); i < count; i += SIZE) sums[i] = {};
         const Window round = {WINDOW > 0, window.low + 32 * word, window.low + 32 * end};
-        walk<SUMS>(p, job, round, memory.line, [&](Product product) {
+        walk_products<SUMS>(p, job, round, memory.line, [&](Product product) {
+          if (!product.real) return;
           const unsigned offset = product.column - low, below = (1u << offset % 32) - 1;
           const int place = ranks[offset / 32] - done + __popc(bits[offset / 32] & below);
           atomicExch(columns + place, product.column);
@@ -98,13 +108,10 @@ struct Bitmap {
   }
 #else
   static __device__ int count(const Problem& p, const Job& job, Memory& memory) {
+    if (WINDOW && p.sets_aside(job)) return 0;
     int added = 0;
-    each_window(job, memory, [&](Window window, int words) {
-      const int low = window.low;
-      walk<COLUMNS>(p, job, window, memory.line, [&](Product product) {
-        added += mark(memory.words, product.column - low);
-      });
-    });
+    each_window(job, memory,
+                [&](Window window, int) { added += mark_all(p, job, window, memory); });
     return team::sum(added);
   }
 #endif

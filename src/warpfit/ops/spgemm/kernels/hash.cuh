@@ -22,11 +22,22 @@ struct Hash {
     return column * 2654435769u / ((1LL << 32) / SLOTS);
   }
 
-  static __device__ int insert(int* keys, int column, int& added) {
+  // Where slots have no sums, the lower of two columns takes a slot and the other moves on, since
+  // atomicMin costs half of atomicCAS.
+  static __device__ int probe(int* key, int column) {
+    return NUMERIC ? atomicCAS(key, NO_COLUMN, column) : atomicMin(key, column);
+  }
+
+  // The whole warp probes until its last lane is done. Lanes that left a loop of atomics early
+  // would stay apart from the others, and make every later step slow.
+  static __device__ int insert(int* keys, int column, bool real, int& added) {
     unsigned slot = home(column);
-    int found;
-    while (found = atomicCAS(keys + slot, NO_COLUMN, column), found != NO_COLUMN && found != column)
-      slot = (slot + 1) % SLOTS;
+    int found = real ? probe(keys + slot, column) : column;
+    while (__any_sync(FULL_MASK, found != NO_COLUMN && found != column)) {
+      if (found == NO_COLUMN || found == column) continue;
+      if (!NUMERIC) column = max(column, found);
+      slot = (slot + 1) % SLOTS, found = probe(keys + slot, column);
+    }
     added += found == NO_COLUMN;
     return slot;
   }
@@ -52,13 +63,7 @@ struct Hash {
     int place = team::scan(count, total);
     UNROLLED(i, EACH)
       if (keys[i] != NO_COLUMN) table.list[place++] = keys[i];
-    if (SELECTING && total <= WARP) {
-      team::sync();
-      if (team::rank() < WARP) Bitonic<WARP, 1>::sort(table.list);
-      team::sync();
-    } else {
-      sort_list<SIZE, CAPACITY>(table.list);
-    }
+    sort_list<SIZE, CAPACITY>(table.list);
     return total;
   }
 
@@ -66,19 +71,19 @@ struct Hash {
   // The cut is found in the table, so that only what may stay needs sorting.
   static __device__ void write(const Problem& p, const Job& job, Memory& table) {
     Output<SIZE> output(p, job, table.line);
-    const auto key_at = [&](int slot) {
-      return table.keys[slot] == NO_COLUMN ? ABSENT : key_of(table.sums[slot]);
+    const auto at = [&](int slot) {
+      const Contender held = {table.sums[slot], table.keys[slot]};
+      return held.order == NO_COLUMN ? Contender{} : held;
     };
-    HeldKeys<SLOTS / SIZE> keys;
-    UNROLLED(i, SLOTS / SIZE) keys.at[i] = key_at(i * SIZE + team::rank());
+    const auto entry_of = [&](int column) { return look_up(table, column); };
+    Cut cut;
     if (p.counts) {
-      output.kept = output.count_above(output.floor, keys);
-    } else {
-      Cut cut = output.cut_of(keys);
+      output.kept = output.count_above(output.floor, SLOTS, at);
+    } else if (!output.settles(SLOTS, at, entry_of, cut)) {
       const int listed = list_in_order(table, [&](int slot) {
-        return cut.ties ? key_at(slot) >= cut.key : key_at(slot) > cut.key;
+        return cut.ties ? at(slot).key() >= cut.key : at(slot).key() > cut.key;
       });
-      output.append(cut, listed, [&](int i) { return look_up(table, table.list[i]); });
+      output.append(cut, listed, [&](int i) { return entry_of(table.list[i]); });
     }
     output.finish();
   }
@@ -97,8 +102,9 @@ struct Hash {
     team::fill(table.keys, sizeof table.keys, NO_COLUMN);
     team::fill(table.sums, sizeof table.sums, 0);
     int added = 0;
-    walk<SUMS>(p, job, {}, table.line, [&](Product product) {
-      accumulate(table.sums + insert(table.keys, product.column, added), product);
+    walk_products<SUMS>(p, job, {}, table.line, [&](Product product) {
+      const int slot = insert(table.keys, product.column, product.real, added);
+      if (product.real) accumulate(table.sums + slot, product);
     });
     team::sync();
     write(p, job, table);
@@ -107,8 +113,9 @@ struct Hash {
   static __device__ int count(const Problem& p, const Job& job, Memory& table) {
     team::fill(table.keys, sizeof table.keys, NO_COLUMN);
     int added = 0;
-    walk<COLUMNS>(p, job, {}, table.line,
-                  [&](Product product) { insert(table.keys, product.column, added); });
+    walk_columns(p, job, {}, table.line, [&](Columns columns) {
+      UNROLLED(u, BATCH) insert(table.keys, columns.at[u], columns.real[u], added);
+    });
     return team::sum(added);
   }
 #endif

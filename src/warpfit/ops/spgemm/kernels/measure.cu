@@ -1,9 +1,11 @@
-// Find each row's products and the bounds on its columns.
+// Find each row's products, the bounds on its columns, and its bin in the symbolic pass.
 
 #include "../../include/common.cuh"
 #include "problem.cuh"
+#include "bins.cuh"
 
 constexpr int SHORT_ROW = 8;  // entries that one thread takes alone
+constexpr int CACHED_ENTRIES = 1 << 21;
 constexpr int BATCH = 4;      // entries that a thread has in flight
 
 struct Totals {
@@ -12,10 +14,16 @@ struct Totals {
   int firsts[THREADS], lasts[THREADS];
 };
 
+// A small row has a small bin wherever its columns lie, so they need not be read.
+__device__ bool is_small(const Problem& p, long long products) {
+  return products <= FEW_PRODUCTS && p.width <= SORTED_SPAN;
+}
+
 // The part of a row of b in a row of the result.
-__device__ Row part_of(const Problem& p, InIndex start, InIndex end) {
+__device__ Row part_of(const Problem& p, InIndex start, InIndex end, bool small = false) {
   if (start == end) return {1, NO_COLUMN, 0};
   const int length = min(end - start, InIndex(MANY_PRODUCTS));
+  if (small) return {length, 0, int(p.width - 1)};
   return {length, int(p.b_columns[start]), int(p.b_columns[end - 1])};
 }
 
@@ -31,9 +39,7 @@ __device__ Row measure_short_row(const Problem& p, InIndex first_entry, int entr
     start[u] = p.b_pointers[inner], end[u] = p.b_pointers[inner + (u < entries)];
     real += end[u] - start[u], places += max(end[u] - start[u], InIndex(u < entries));
   }
-  // A row this small has a small bin wherever its columns lie, so they need not be read.
-  if (real && places <= FEW_PRODUCTS && p.width <= SORTED_SPAN)
-    return {int(places), 0, int(p.width - 1)};
+  if (real && is_small(p, places)) return {int(places), 0, int(p.width - 1)};
   Row row = {0, NO_COLUMN, 0};
   UNROLLED(u, SHORT_ROW)
     if (u < entries) row = join(row, part_of(p, start[u], end[u]));
@@ -41,15 +47,17 @@ __device__ Row measure_short_row(const Problem& p, InIndex first_entry, int entr
 }
 
 // The block shares out the entries of its rows evenly, however long each row is.
-__device__ void measure_together(const Problem& p, int rows, Totals& totals) {
-  const int lane = threadIdx.x % WARP;
+__device__ Row measure_together(const Problem& p, int rows, Totals& totals, bool small) {
+  const int t = threadIdx.x, lane = t % WARP;
+  totals.products[t] = 0, totals.firsts[t] = NO_COLUMN, totals.lasts[t] = 0;
+  __syncthreads();
   const long long stop = totals.starts[rows];
   for (long long entry = 0LL + totals.starts[0] + threadIdx.x; entry - lane < stop;
        entry += BATCH * THREADS) {
     Row parts[BATCH];
     UNROLLED(u, BATCH) {
       const InIndex inner = p.a_columns[min(entry + u * THREADS, stop - 1)];
-      parts[u] = part_of(p, p.b_pointers[inner], p.b_pointers[inner + 1]);
+      parts[u] = part_of(p, p.b_pointers[inner], p.b_pointers[inner + 1], small);
       if (entry + u * THREADS >= stop) parts[u].products = 0;
     }
     UNROLLED(u, BATCH) {
@@ -74,14 +82,36 @@ __device__ void measure_together(const Problem& p, int rows, Totals& totals) {
       }
     }
   }
+  __syncthreads();
+  return {int(min(totals.products[t], Count(MANY_PRODUCTS))), totals.firsts[t], totals.lasts[t]};
+}
+
+struct Stretch {
+  long long top;
+  int rows;
+};
+
+// Where long rows are neighbours, blocks take equal shares of a cost, in which a row counts as much
+// as the entries of four mean rows. So none has more than rows_per_block.
+__device__ Stretch own_rows(const Problem& p) {
+  long long top = blockIdx.x * p.rows_per_block;
+  if (!p.header->clumped) return {top, int(min(p.rows_per_block, p.count - top))};
+  const long long weight = 4LL * p.a_pointers[p.count] / p.count + 1, least = weight * top;
+  const auto cost_before = [&](long long row) { return weight * row + p.a_pointers[row]; };
+  top = search(0, int(p.count), [&](int row) { return cost_before(row) >= least; });
+  const long long row = top + threadIdx.x, most = least + weight * p.rows_per_block;
+  return {top, __syncthreads_count(row < p.count && cost_before(row) < most)};
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 measure(const Problem p) {
   __shared__ Totals totals;
+  __shared__ Tally found;
   if (p.failed()) return;
-  const long long top = blockIdx.x * p.rows_per_block;
-  const int rows = min(p.rows_per_block, p.count - top), t = threadIdx.x;
+  found.clear();
+  const int t = threadIdx.x;
+  const auto [top, rows] = own_rows(p);
+  if (rows <= 0) return;
   InIndex start = 0, entries = 0;
   if (t < rows) start = p.a_pointers[top + t], entries = p.a_pointers[top + t + 1] - start;
   Row row = {0, NO_COLUMN, 0};
@@ -90,17 +120,22 @@ measure(const Problem p) {
   } else {
     if (t == 0) totals.starts[0] = start;
     totals.starts[t + 1] = start + entries;
-    totals.products[t] = 0, totals.firsts[t] = NO_COLUMN, totals.lasts[t] = 0;
-    __syncthreads();
-    measure_together(p, rows, totals);
-    __syncthreads();
-    row = {int(min(totals.products[t], Count(MANY_PRODUCTS))), totals.firsts[t], totals.lasts[t]};
+    // Where the columns would miss the cache, rows that look small are first measured as such.
+    const float expected = float(entries) * p.b_entries / p.b_rows;
+    bool small = p.b_entries > CACHED_ENTRIES && __syncthreads_and(is_small(p, expected));
+    for (;; small = false) {
+      row = measure_together(p, rows, totals, small);
+      if (!small || __syncthreads_and(is_small(p, row.products))) break;
+    }
   }
-  if (t >= rows) return;
   row.products = min(row.products, MANY_PRODUCTS);
-  p.rows[top + t] = row;
+  if (t < rows) p.rows[top + t] = row;
   if (row.products == MANY_PRODUCTS) atomicAdd(&p.header->heavy_rows, Count(1));
+  if (p.summed) return;
   // A row with one entry is as long as its row of b.
   const bool known = entries == 1 && row.first != NO_COLUMN && row.products < MANY_PRODUCTS;
-  if (!p.summed) p.c_pointers[top + t + 1] = known ? row.products : 0;
+  const int bin = known ? NO_BIN : bin_of(row, entries, 0);
+  if (t < rows) p.c_pointers[top + t + 1] = known ? row.products : 0, p.row_bins[top + t] = bin;
+  found.count(bin);
+  found.add_to(p.bins().sizes);
 }

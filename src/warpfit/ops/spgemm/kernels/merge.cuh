@@ -3,14 +3,13 @@
 // One thread merges up to WAYS short rows of b in its registers.
 template <int WAYS>
 struct Merge {
-  static constexpr int TEAM = 1, ROUND = 8;
+  static constexpr int TEAM = 1, ROUND = 15;  // odd, to spread the threads over the banks
 
   // A round's outputs wait here, so that neighbouring lanes write neighbouring addresses.
-  struct Memory {
+  union Memory {
 #if NUMERIC
-    Value sums[ROUND];
     int columns[ROUND];
-    Value padding;  // an odd number of values spreads the threads over the banks
+    Value sums[ROUND];
 #endif
   };
 
@@ -39,42 +38,63 @@ struct Merge {
     UNROLLED(way, WAYS) {
       const bool taken = heads[way] == column;
       next[way] += taken;
-      if (taken) heads[way] = NO_COLUMN;
-      if (taken && next[way] < end[way]) heads[way] = p.b_columns[next[way]];
+      const InIndex* const head = p.b_columns + next[way];
+      heads[way] = taken & (next[way] < end[way]) ? *head : taken ? NO_COLUMN : heads[way];
     }
   }
 
 #if NUMERIC
+  // Calls write(place, memory, i) for the `count` outputs from `start` of every lane of the warp.
+  template <class Write>
+  static __device__ void share_out(OutIndex start, int count, const Memory& own, Write write) {
+    const int shift = 32 - __clz(__reduce_max_sync(FULL_MASK, count) - 1);  // to a power of two
+    const int lane = threadIdx.x % WARP, i = lane & (1 << shift) - 1;
+    __syncwarp();
+#pragma unroll 4
+    for (int step = 0; step < 1 << shift; ++step) {
+      const int owner = (WARP * step + lane) >> shift;
+      const OutIndex place = __shfl_sync(FULL_MASK, start, owner) + i;
+      if (i < __shfl_sync(FULL_MASK, count, owner)) write(place, (&own)[owner - lane], i);
+    }
+    __syncwarp();
+  }
+
+  // The columns are merged first, and then the values are added a way at a time. All ways' values
+  // together would not stay in the cache.
   static __device__ void compute(const Problem& p, const Job& job, Memory& own) {
     Merge merge(p, job);
-    Value scales[WAYS] = {};
-    UNROLLED(way, WAYS)
-      if (way < job.entries) scales[way] = p.a_values[job.a_start + way];
-    const int lane = threadIdx.x % WARP;
     for (int done = 0; __any_sync(FULL_MASK, done < job.outputs); done += ROUND) {
+      const int count = max(min(ROUND, job.outputs - done), 0);
+      unsigned terms[WAYS] = {};  // a bit for each output that the way adds to, the last lowest
 #pragma unroll 1
-      for (int i = 0; i < min(ROUND, job.outputs - done); ++i) {
-        // All loads are issued before any is used.
-        const int column = merge.least();
-        Value sum = {}, values[WAYS] = {};
-        bool taken[WAYS];
-        UNROLLED(way, WAYS)
-          if ((taken[way] = merge.heads[way] == column)) values[way] = p.b_values[merge.next[way]];
+      for (int i = 0; i < count; ++i) {
+        const int column = own.columns[i] = merge.least();
+        UNROLLED(way, WAYS) terms[way] = 2 * terms[way] + (merge.heads[way] == column);
         merge.pass(p, column);
-        UNROLLED(way, WAYS)
-          if (taken[way]) sum = sum + scales[way] * values[way];
-        own.columns[i] = column, own.sums[i] = sum;
       }
-      __syncwarp();
-#pragma unroll 2
-      for (int step = 0; step < ROUND; ++step) {
-        const int owner = (WARP * step + lane) / ROUND, i = lane % ROUND;
-        const Memory& held = (&own)[owner - lane];
-        const OutIndex start = __shfl_sync(FULL_MASK, job.c_start, owner);
-        if (done + i < __shfl_sync(FULL_MASK, job.outputs, owner))
-          p.write(start + done + i, held.columns[i], held.sums[i]);
+      share_out(job.c_start + done, count, own, [&](OutIndex place, const Memory& held, int i) {
+        stream(p.c_columns + place, OutIndex(held.columns[i]));
+      });
+
+      UNROLLED(i, ROUND) own.sums[i] = {};
+      UNROLLED(way, WAYS) {
+        if (!terms[way]) continue;
+        const Value scale = p.a_values[job.a_start + way];
+        const Value* value = p.b_values + merge.next[way];
+        const auto add = [&](Value factor) {
+          Value& sum = own.sums[count - __ffs(terms[way])];
+          sum = sum + scale * factor, terms[way] &= terms[way] - 1;
+        };
+#pragma unroll 1
+        for (; terms[way]; value -= 2) {  // two loads are in flight
+          const Value last = value[-1], earlier = __popc(terms[way]) > 1 ? value[-2] : Value{};
+          add(last);
+          if (terms[way]) add(earlier);
+        }
       }
-      __syncwarp();
+      share_out(job.c_start + done, count, own, [&](OutIndex place, const Memory& held, int i) {
+        stream(p.c_values + place, held.sums[i]);
+      });
     }
   }
 #else
@@ -87,6 +107,7 @@ struct Merge {
 #endif
 };
 
+#if NUMERIC
 // A row of a with one entry gives a scaled row of b.
 template <int SIZE>
 struct Copy {
@@ -127,3 +148,4 @@ struct Copy {
   }
 #endif
 };
+#endif

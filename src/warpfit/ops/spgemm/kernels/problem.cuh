@@ -1,6 +1,7 @@
 // The one argument of the kernels that go row by row. workspace.py lays out what it points to.
 //
-// Macros: OUT_INDEX, NUMERIC (the pass), SELECTING (for top_k or a threshold) and MOST_BINS.
+// Macros: OUT_INDEX, NUMERIC (the pass), SELECTING (for top_k or a threshold), JOINING (for a
+// numeric pass over many twins) and MOST_BINS.
 
 #include "value.cuh"
 #include "inspect.cuh"
@@ -18,35 +19,37 @@ struct Row {
 // Bin i is order[starts[i]] and the sizes[i] - 1 rows after it.
 struct Bins {
   int sizes[MOST_BINS], starts[MOST_BINS];
-  int spare[MOST_BINS];  // counters for benchmarks/spgemm_ablations.py
+  int taken[MOST_BINS];  // of each bin's places, while they are given out
 };
 
-// It starts as zeros. The host reads it up to the numeric pass's sizes.
+// It starts as zeros. Its summary goes up to the numeric pass's sizes.
 struct Header {
   Faults faults;
   Count outputs, heavy_rows;  // a heavy row has MANY_PRODUCTS
+  Count twins;                // rows of b that have the columns of the row before them
   Bins numeric, symbolic;
+  Count clumped;  // whether some neighbouring rows of a have far more than their share of entries
 };
 
-// What one thread block finds in its stretch of rows while they are binned.
-struct Stretch {
-  Count outputs;
-  int turns[MOST_BINS];  // where its rows begin within each bin
-};
+constexpr int SUMMARY_WORDS = 10 + MOST_BINS;
 
 struct Problem {
   const InIndex *a_pointers, *a_columns, *b_pointers, *b_columns;
   long long a_rows, a_entries, b_rows, b_entries, width;
+  long long b_vectors_end;  // b's columns before it lie in whole, aligned vectors
   // `count` rows of a are in hand, and a_pointers and c_pointers begin at the first of them.
   long long count, rows_per_block, rows_per_stretch;
   long long most_set_aside;  // up to so many heavy rows get no bin, and are left to scatter.cu
   long long top_k;           // the most entries that a row keeps
   Header* header;
-  Stretch* stretches;
+  unsigned* twin_bits;  // for each row of b, or null
+  Count* stretch_outputs;
   Row* rows;
   int* order;
+  signed char* row_bins;
   // Until they are `summed`, c_pointers[i + 1] is the length of row i, or 0 if that is not known.
   OutIndex* c_pointers;
+  int* summary;  // on the host: the start of the header
   long long summed, outputs_before;
   const Value *a_values, *b_values;
   const OutIndex* known_columns;  // a plan's columns of the result, or null
@@ -57,11 +60,16 @@ struct Problem {
 
   __device__ bool failed() const { return header->faults.any(); }
 
+  __device__ bool sets_aside(Row row) const {
+    return row.products == MANY_PRODUCTS && header->heavy_rows <= most_set_aside;
+  }
+
+  __device__ bool joins_twins() const { return NUMERIC ? JOINING : twin_bits && header->twins; }
+
   __device__ Bins& bins() const { return NUMERIC ? header->numeric : header->symbolic; }
 
   __device__ void write(OutIndex place, int column, Value value) const {
-    c_columns[place] = column;
-    c_values[place] = value;
+    stream(c_columns + place, OutIndex(column)), stream(c_values + place, value);
   }
 };
 

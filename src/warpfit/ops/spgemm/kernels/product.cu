@@ -2,12 +2,15 @@
 // One launch serves several BINS, so that a few rows in one do not leave the GPU idle.
 
 #include "../../include/common.cuh"
+#include "../../include/programmatic_dependent_launch.cuh"
 #include "problem.cuh"
 #include "team.cuh"
 #include "walk.cuh"
+#if NUMERIC
 #include "select.cuh"
-#include "merge.cuh"
 #include "sort.cuh"
+#endif
+#include "merge.cuh"
 #include "hash.cuh"
 #include "bitmap.cuh"
 
@@ -18,7 +21,7 @@ struct Bin {
   static_assert(TEAMS * sizeof(Memory) <= SHARED, "config.py must give each team its memory");
 
   // A task is a row for each team of a block. `task` counts on through the bins of a launch.
-  static __device__ void run(const Problem& p, unsigned& task) {
+  static __device__ __forceinline__ void run(const Problem& p, unsigned& task) {
     extern __shared__ int4 shared[];
     const unsigned size = p.bins().sizes[BIN], tasks = (size + TEAMS - 1) / TEAMS;
     if (task < tasks) {
@@ -47,13 +50,17 @@ struct Bin {
 };
 
 template <class... Each>
-__device__ void run_bins(const Problem& p) {
+__device__ __forceinline__ void run_bins(const Problem& p) {
   unsigned task = blockIdx.x;
   prepare_barriers();
   (Each::run(p, task), ...);
 }
 
+// The kernel for short rows starts in the gaps that the one for long rows leaves at its end. It
+// needs none of that one's results, so it waits only in order not to end first.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 product(const Problem p) {
+  admit_next_kernel();
   run_bins<BINS>(p);
+  if (blockIdx.x == gridDim.x - 1) await_previous_kernel();
 }

@@ -6,69 +6,7 @@ struct Entry {
 };
 
 #if SELECTING
-#if VALUE_BYTES == 4
-using Key = unsigned;
-#else
-using Key = unsigned long long;
-#endif
-
-constexpr Key ABSENT = 0, SIGN = Key(1) << (8 * VALUE_BYTES - 1);
-
-// Keys rise with their values. Both zeros have one key, and NaN has the highest.
-__device__ Key key_of_float(Key bits, Key infinity) {
-  const Key size = bits & ~SIGN;
-  return size > infinity ? ~Key(0) : bits & SIGN ? SIGN - size : SIGN + size;
-}
-
-__device__ Key key_of(float x) { return key_of_float(__float_as_uint(x), 0x7f800000); }
-__device__ Key key_of(double x) { return key_of_float(__double_as_longlong(x), 0x7ffULL << 52); }
-__device__ Key key_of(unsigned long long x) { return x ^ SIGN; }
-
-__device__ unsigned most_in_warp(unsigned key) { return __reduce_max_sync(FULL_MASK, key); }
-
-__device__ unsigned long long most_in_warp(unsigned long long key) {
-  const unsigned long long high = most_in_warp(unsigned(key >> 32));
-  return high << 32 | most_in_warp(key >> 32 == high ? unsigned(key) : 0);
-}
-
-// The key that has this rank among a warp's, from 1 for the highest, by quickselect.
-__device__ Key ranked_in_warp(Key key, int rank) {
-  for (LaneMask live = FULL_MASK;;) {
-    const Key pivot = __shfl_sync(FULL_MASK, key, first_lane(live));
-    const LaneMask above = __ballot_sync(FULL_MASK, key > pivot);
-    const LaneMask below = __ballot_sync(FULL_MASK, key < pivot);
-    if (count_lanes(above) >= rank) live &= above;
-    else if (WARP - count_lanes(below) < rank) live &= below;
-    else return pivot;
-  }
-}
-
-// A thread's share of a row's keys: in its registers,
-template <int COUNT>
-struct HeldKeys {
-  Key at[COUNT];
-
-  template <class Visit>
-  __device__ void each(Visit visit) const {
-    UNROLLED(i, COUNT) visit(at[i]);
-  }
-};
-
-// or among the values that were kept earlier, and a list of entries.
-template <int SIZE, class EntryAt>
-struct ListedKeys {
-  const Value* kept;
-  int earlier, count;
-  EntryAt entry_at;
-
-  template <class Visit>
-  __device__ void each(Visit visit) const {
-#pragma unroll 1
-    for (unsigned i = Team<SIZE>::rank(); i < earlier; i += SIZE) visit(key_of(kept[i]));
-#pragma unroll 2
-    for (unsigned i = Team<SIZE>::rank(); i < count; i += SIZE) visit(key_of(entry_at(i).value));
-  }
-};
+#include "rival.cuh"
 
 // What stays: the entries above a key, and so many of those equal to it, from the lowest column up.
 struct Cut {
@@ -82,63 +20,62 @@ struct Output {
   using team = Team<SIZE>;
   static_assert(SIZE >= WARP, "teams in one warp would differ in their rounds");
   static constexpr int FEW = 4;  // keys too many, which are quicker to drop one by one
+  static constexpr int HEAT = SIZE / WARP, MOST_FINALISTS = SIZE < 256 ? SIZE : 256;
+
+  // It takes the place of the line.
+  struct Board {
+    Rival rivals[MOST_FINALISTS], chosen;
+    int finalists;
+  };
+  static_assert(sizeof(Board) <= sizeof(Line<SIZE>), "walk.cuh must leave room");
 
   const Problem& p;
   const Job& job;
-  Key* const scratch;  // one for each thread
+  Board& board;
   const Key floor;
   int kept = 0;
 
   __device__ Output(const Problem& p, const Job& job, Line<SIZE>& line)
-      : p(p), job(job), scratch((Key*)&line), floor(p.threshold ? key_of(*p.threshold) : ABSENT) {}
+      : p(p), job(job), board((Board&)line), floor(p.threshold ? key_of(*p.threshold) : ABSENT) {}
 
   __device__ Key most(Key key) const {
     key = most_in_warp(key);
     if (SIZE == WARP) return key;
-    if (team::rank() % WARP == 0) scratch[team::rank() / WARP] = key;
+    if (team::rank() % WARP == 0) board.rivals[team::rank() / WARP].key = key;
     team::sync();
-    key = most_in_warp(scratch[team::rank() % (SIZE / WARP)]);
+    key = most_in_warp(board.rivals[team::rank() % HEAT].key);
     team::sync();
     return key;
   }
 
-  template <class Keys>
-  __device__ int count_above(Key pivot, const Keys& keys) const {
+  template <class At, class Visit>
+  static __device__ void each_key(int count, At at, Visit visit) {
+#pragma unroll 2
+    for (unsigned i = team::rank(); i < count; i += SIZE) visit(at(i).key());
+  }
+
+  template <class At>
+  __device__ int count_above(Key pivot, int count, At at) const {
     int above = 0;
-    keys.each([&](Key key) { above += key > pivot; });
+    each_key(count, at, [&](Key key) { above += key > pivot; });
     above = team::sum(above);
     team::sync();
     return above;
   }
 
-  // Of each lane's best over all warps, the k-th is nearly the k-th of the row, and no higher.
-  __device__ void estimate(Key best, Key& guess, Key& highest) const {
-    const int rank = team::rank();
-    if (SIZE > WARP) scratch[rank] = best, team::sync();
-    if (rank < WARP) {
-      UNROLLED(warp, SIZE / WARP - 1) best = max(best, scratch[(warp + 1) * WARP + rank]);
-      guess = ranked_in_warp(best, min(job.outputs, WARP)), highest = most_in_warp(best);
-      if (SIZE > WARP && rank < 2) scratch[rank] = rank ? guess : highest;
-    }
-    if (SIZE > WARP) team::sync(), highest = scratch[0], guess = scratch[1];
-  }
-
-  // A bisection whose bounds move to keys of the row. The estimate often ends it in one round.
-  template <class Keys>
-  __device__ Cut cut_of(const Keys& keys) const {
+  // A bisection whose bounds move to keys of the row.
+  template <class At>
+  __device__ Cut cut_of(int count, At at, Key guess) const {
     const int quota = job.outputs;
-    Key best = ABSENT, guess, high;
-    keys.each([&](Key key) { best = max(best, key); });
-    estimate(best, guess, high);
-    Key low = quota <= WARP ? max(guess, floor) : floor;
+    Key low = quota <= WARP ? max(guess, floor) : floor, high = ~Key(0);
 #pragma unroll 1
     for (Key pivot = low;;) {
-      const int above = count_above(pivot, keys), excess = above - quota;
+      const int above = count_above(pivot, count, at), excess = above - quota;
       if (excess == 0 || (excess < 0 && pivot == low)) return {pivot, pivot == floor ? 0 : -excess};
       // The nearest key on the side that has the cut. Complements turn a least into a most.
       const Key flip = excess > 0 ? ~Key(0) : 0;
       Key nearest = 0;
-      keys.each([&](Key key) {
+      each_key(count, at, [&](Key key) {
         if ((key > pivot) == (excess > 0)) nearest = max(nearest, key ^ flip);
       });
       nearest = most(nearest) ^ flip;
@@ -147,6 +84,101 @@ struct Output {
       const Key middle = low < guess && guess < high ? guess : low + (high - low) / 2;
       pivot = 0 < excess && excess <= FEW ? low : middle;
     }
+  }
+
+  // The board's rivals are dealt out to the team. A few get a HEAT of threads each.
+  static __device__ int threads_each(int rivals) { return rivals <= WARP ? HEAT : 1; }
+  static __device__ int dealt(int rivals) { return team::rank() / threads_each(rivals); }
+
+  // How many on the board pass a test against this thread's.
+  template <class Test>
+  __device__ int count_rivals(int rivals, Test passes) const {
+    const int threads = threads_each(rivals);
+    int count = 0;
+    if (dealt(rivals) < rivals) {
+      const Rival own = board.rivals[dealt(rivals)];
+#pragma unroll 2
+      for (int i = team::rank() % threads; i < rivals; i += threads)
+        count += passes(board.rivals[i], own);
+    }
+    return threads > 1 ? warp_sum(count, HEAT) : count;
+  }
+
+  __device__ bool speaks(int rivals) const {
+    return dealt(rivals) < rivals && team::rank() % threads_each(rivals) == 0;
+  }
+
+  // The one that has this rank on the board, from 1 for the best.
+  __device__ Rival ranked(int rivals, int rank) const {
+    const int ahead = count_rivals(rivals, [](Rival other, Rival own) { return other.beats(own); });
+    if (speaks(rivals) && ahead == rank - 1) board.chosen = board.rivals[dealt(rivals)];
+    team::sync();
+    return board.chosen;
+  }
+
+  // Puts the winners of WARP heats on the board. Neighbours go to different heats, since the best
+  // are often neighbours, and the threads of a heat read different banks.
+  template <class At>
+  __device__ void run_heats(int count, At at) const {
+    const int rank = team::rank(), heat = rank / HEAT, member = rank % HEAT;
+    Contender best;
+#pragma unroll 2
+    for (unsigned i = member * WARP + (heat + member) % WARP; i < count; i += SIZE) {
+      const Contender next = at(i);
+      const bool wins_tie = next.value == best.value & next.order < best.order;
+      if (number(next.value) > number(best.value) | wins_tie) best = next;
+    }
+    Rival winner = {best.key(), best.order == NO_COLUMN ? rank : best.order};
+    for (int gap = 1; gap < HEAT; gap *= 2) {
+      const Rival other = {__shfl_xor_sync(FULL_MASK, winner.key, gap),
+                           __shfl_xor_sync(FULL_MASK, winner.order, gap)};
+      if (other.beats(winner)) winner = other;
+    }
+    if (member == 0) board.rivals[heat] = winner;
+    if (rank == 0) board.finalists = 0;
+    team::sync();
+  }
+
+  // Puts those that `guess` does not beat on the board, as far as there is room, and counts them.
+  template <class At>
+  __device__ int list_finalists(int count, At at, Rival guess, Value least) const {
+#pragma unroll 2
+    for (unsigned i = team::rank(); i < count; i += SIZE) {
+      const Contender next = at(i);
+      if (number(next.value) < number(least)) continue;
+      const Rival rival = {next.key(), next.order};
+      if (rival.key <= floor || guess.beats(rival)) continue;
+      if (const int place = atomicAdd(&board.finalists, 1); place < MOST_FINALISTS)
+        board.rivals[place] = rival;
+    }
+    team::sync();
+    return board.finalists;
+  }
+
+  template <class EntryOf>
+  __device__ void write_best(int finalists, EntryOf entry_of) const {
+    const Rival last = ranked(finalists, kept);
+    const int before = count_rivals(finalists, [&](Rival other, Rival own) {
+      return !last.beats(other) & other.order < own.order;
+    });
+    const bool stays = speaks(finalists) && !last.beats(board.rivals[dealt(finalists)]);
+    const Entry entry = stays ? entry_of(board.rivals[dealt(finalists)].order) : Entry{};
+    team::sync();  // the row's earlier entries may be among the finalists
+    if (stays) p.write(job.c_start + before, entry.column, entry.value);
+  }
+
+  // Writes the best of `count` contenders if that is quick, or else finds their `cut`. The k-th of
+  // the heats' winners is nearly the k-th of the row, and no better.
+  template <class At, class EntryOf>
+  __device__ bool settles(int count, At at, EntryOf entry_of, Cut& cut) {
+    run_heats(count, at);
+    const Rival guess = ranked(WARP, min(job.outputs, WARP));
+    const Value least = guess.key == ABSENT ? lowest(Value{}) : entry_of(guess.order).value;
+    const int finalists = job.outputs <= WARP ? list_finalists(count, at, guess, least) : SIZE + 1;
+    if (finalists > MOST_FINALISTS) return cut = cut_of(count, at, guess.key), false;
+    kept = min(finalists, job.outputs);
+    if (kept) write_best(finalists, entry_of);
+    return true;
   }
 
   // Writes those that stay of `count` entries, whose columns rise. It ends with a barrier.
@@ -181,17 +213,21 @@ struct Output {
   template <class EntryAt>
   __device__ void add(int count, EntryAt entry_at) {
     const int earlier = p.counts ? 0 : kept, rank = team::rank();
-    const ListedKeys<SIZE, EntryAt> keys = {p.c_values + job.c_start, earlier, count, entry_at};
+    const auto any_at = [&](int i) {
+      if (i >= earlier) return entry_at(i - earlier);
+      return Entry{int(p.c_columns[job.c_start + i]), p.c_values[job.c_start + i]};
+    };
+    const auto at = [&](int i) { return Contender{any_at(i).value, i}; };
     if (p.counts) {
-      kept += count_above(floor, keys);
+      kept += count_above(floor, count, at);
       return;
     }
-    Cut cut = earlier + count > job.outputs ? cut_of(keys) : Cut{floor, 0};
+    Cut cut = {floor, 0};
+    if (earlier + count > job.outputs && settles(earlier + count, at, any_at, cut)) return;
     kept = 0;
 #pragma unroll 1
     for (long long first = 0; first < earlier; first += SIZE) {
-      const OutIndex place = job.c_start + min(first + rank, earlier - 1LL);
-      const Entry own = {int(p.c_columns[place]), p.c_values[place]};
+      const Entry own = any_at(min(first + rank, earlier - 1LL));
       append(cut, min(earlier - first, 1LL * SIZE), [&](int) { return own; });
     }
     append(cut, count, entry_at);

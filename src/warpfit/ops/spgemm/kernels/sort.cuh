@@ -39,7 +39,7 @@ struct Bitonic {
     }
     UNROLLED(i, EACH) {
       const int key = other.at[MIRRORED ? EACH - 1 - i : i];
-      keys.at[i] = team::rank() & stride ? max(keys.at[i], key) : min(keys.at[i], key);
+      if ((key < keys.at[i]) != bool(team::rank() & stride)) keys.at[i] = key;
     }
   }
 
@@ -47,10 +47,11 @@ struct Bitonic {
     Keys* const list = (Keys*)memory;
     Keys keys = list[team::rank()];
     if constexpr (EACH > 1) sort_within<EACH / 2>(keys);
-#pragma unroll 1
+    constexpr int UNROLLING = SIZE <= WARP ? SIZE : 1;
+#pragma unroll UNROLLING
     for (int run = 1; run < SIZE; run *= 2) {
       exchange<true>(keys, list, run);
-#pragma unroll 1
+#pragma unroll UNROLLING
       for (int stride = run / 2; stride > 0; stride /= 2) exchange<false>(keys, list, stride);
       if constexpr (EACH > 1) merge_within<EACH / 2, false>(keys);
     }
@@ -83,9 +84,10 @@ struct Sort {
 
   static __device__ void compute(const Problem& p, const Job& job, Memory& memory) {
     team::fill(memory.keys, sizeof memory.keys, NO_COLUMN);
-    walk<LIST>(p, job, {}, memory.line, [&](Product product) {
+    walk_products<LIST>(p, job, {}, memory.line, [&](Product product) {
+      if (!product.real) return;
       memory.keys[product.place] = (product.column - job.first) * PLACES + product.place;
-      memory.products[product.place] = product.value;
+      memory.products[product.place] = product.value();
     });
     sort_list<SIZE, PLACES>(memory.keys);
 

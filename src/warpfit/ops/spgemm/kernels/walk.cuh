@@ -1,147 +1,142 @@
-// A team visits the products of a row. It lays the rows of b that it needs end to end, and deals
-// out places on that line, so long and short rows keep every thread busy.
+// A team visits the columns or the products of a row. Every lane of a warp makes each visit. The
+// team meets at a barrier before the first, and not after the last.
 
-constexpr int BATCH = 4;  // products that a thread has in flight
+#include "line.cuh"
 
-// A team with no row gets a job of zeros, so that all lanes of its warp keep in step.
-struct Job : Row {
-  InIndex a_start, entries;
-  OutIndex c_start;  // this and `outputs` are known in the numeric pass
-  int outputs, row;
+constexpr int BATCH = 4;  // entries of b that a thread has in flight
+
+// In a team of whole warps, all or none of a thread's columns are real, and some may be repeats.
+struct Columns {
+  int at[BATCH];
+  bool real[BATCH];
 };
 
-// One row of b on the line. Place i, if before `end`, is entry offset + i of b.
-struct alignas(NUMERIC ? 16 : 8) Segment {
-  int end;
-  InIndex offset;
+// The aligned vector from `cell` on. Where the segment covers only a part, its ends are repeated.
+__device__ Columns vector_of_columns(const Problem& p, const Segment& segment, int cell) {
+  using Vector = AlignedVector<InIndex, BATCH, 16>;
+  const InIndex entry = segment.offset + cell;
+  const int low = segment.begin - cell, high = segment.end - cell;
+  Vector found = {};
+  if (entry < InIndex(p.b_vectors_end)) {
+    found = *(const Vector*)(p.b_columns + entry);
+  } else {
+#pragma unroll 1  // as a loop, it costs the usual case nothing
+    for (int i = 0; i < min(BATCH, high); ++i)
+      UNROLLED(u, BATCH) if (u == i) found.at[u] = p.b_columns[entry + i];
+  }
+  Columns columns;
+  UNROLLED(u, BATCH) columns.at[u] = u && u >= high ? columns.at[u - 1] : int(found.at[u]);
+#pragma unroll
+  for (int u = BATCH - 2; u >= 0; --u)
+    if (u < low) columns.at[u] = columns.at[u + 1];
+  UNROLLED(u, BATCH) columns.real[u] = true;
+  return columns;
+}
+
+// Calls visit(Columns). A small team's rows of b are too short for vectors.
+template <int SIZE, class Visit>
+__device__ void walk_columns(const Problem& p, const Job& job, Window window, Line<SIZE>& line,
+                             Visit visit) {
+  constexpr int LANES = Team<SIZE>::LANES, CELLS = SIZE < WARP ? 1 : BATCH;
+  each_line<COLUMNS, CELLS>(p, job, window, line, [&](Share<SIZE> share) {
+#pragma unroll 1
+    for (int first = share.first; Team<SIZE>::goes_on(first < share.stop);
+         first += BATCH / CELLS * LANES) {
+      Columns columns = {};
+      if constexpr (CELLS > 1) {
+        const Segment segment = share.segment_at(first);
+        const int cell = (first + share.lane()) * CELLS;
+        if (cell < segment.end) columns = vector_of_columns(p, segment, cell);
+      } else {
+        UNROLLED(u, BATCH) {
+          const Segment segment = share.segment_at(first + u * LANES);
+          const int place = first + u * LANES + share.lane();
+          columns.at[u] = p.b_columns[segment.offset + min(place, segment.end - 1)];
+          columns.real[u] = place < segment.end;
+        }
+      }
+      visit(columns);
+    }
+  });
+}
+
 #if NUMERIC
-  Value scale;
-#endif
-};
-
-// A segment finishes where the next begins, which is past its end if it is padded.
-template <int SIZE, bool = (SIZE > WARP)>
-struct Line {
-  Segment segments[SIZE];
-  int finishes[SIZE];
-};
-
-template <int SIZE>
-struct Line<SIZE, false> {
-  Segment segments[SIZE];  // their finishes stay in registers
-};
-
-// The columns [low, high) of the result, if the row is `narrowed` to them.
-struct Window {
-  bool narrowed;
-  long long low, high;
-};
-
-// What a walk is for: columns alone; products to `accumulate`; or products whose places have no
-// more padding than `Row` has counted.
-enum Need { COLUMNS, SUMS, LIST };
-
 struct Product {
   int column, place;
-  Value value;
+  Value scale, factor;
+  bool real;   // or this thread has no product in this step
+  bool joined;  // its factor is a sum of twins' products, and it has no scale
   bool alone;  // no other thread has this column in this step
+
+  __device__ Value value() const { return joined ? factor : scale * factor; }
 };
 
 __device__ void accumulate(Value* sum, const Product& product) {
-  if (product.alone) *sum = *sum + product.value;
-  else atomicAdd(sum, product.value);
+  if (product.alone) *sum = *sum + product.value();
+  else add_in_shared(sum, product.value());
 }
 
-// How many lanes take a row of b together. A team within a warp takes one row at a time if that
-// keeps three quarters of its lanes busy: their columns differ, so it needs no atomics. Otherwise
-// each row gets as many threads as it has entries.
-template <int SIZE, Need NEED>
-__device__ int lanes_per_row(int places) {
-  if (SIZE > WARP || NEED != SUMS) return 1;
-  const int padded = (places + SIZE - 1) & -SIZE;
-  return __reduce_add_sync(FULL_MASK, 4 * places - 3 * padded) >= 0 ? SIZE : 1;
-}
-
-// Bit i is set if a segment finishes with the i-th of a team's next places, from `first` on.
-template <int LANES>
-__device__ LaneMask finishing(int finish, int first) {
-  const unsigned last = finish - 1 - first, shift = threadIdx.x % WARP / LANES * LANES;
-  const LaneMask bit = lane_bit(last) & FULL_MASK >> (WARP - LANES);
-  return Team<LANES>::own_bits(__reduce_or_sync(FULL_MASK, bit << shift));
-}
-
-// Calls visit(Product). The team meets at a barrier before the first visit, and not after the last.
-template <Need NEED, int SIZE, class Visit>
-__device__ void walk(const Problem& p, const Job& job, Window window, Line<SIZE>& line,
-                     Visit visit) {
-  using team = Team<SIZE>;
-  constexpr int LANES = team::LANES;
-  const int rank = team::rank(), lane = rank % LANES;
-  unsigned earlier = 0;  // places of the lines before this one
-#pragma unroll 1
-  for (InIndex left = job.entries; team::goes_on(left > 0); left -= SIZE) {
-    // Each thread lays out one row of b. An empty one takes a place too, so that no two finish
-    // together.
-    const bool present = rank < left;
-    Segment own = {};
-    InIndex start = 0, end = 0;
-    if (present) {
-      const InIndex entry = job.a_start + (job.entries - left) + rank, inner = p.a_columns[entry];
-      start = p.b_pointers[inner], end = p.b_pointers[inner + 1];
-#if NUMERIC
-      if (NEED != COLUMNS) own.scale = p.a_values[entry];
-#endif
-      if (window.narrowed && window.low > job.first)
-        start = search(start, end, [&](InIndex i) { return p.b_columns[i] >= window.low; });
-      if (window.narrowed && window.high <= job.last)
-        end = search(start, end, [&](InIndex i) { return p.b_columns[i] >= window.high; });
-    }
-    const int length = end - start, places = max(length, int(present));
-    const int lanes = lanes_per_row<SIZE, NEED>(places), padded = (places + lanes - 1) & -lanes;
-    const bool alone = SIZE <= WARP && lanes == SIZE;
-    int total;
-    const int begin = team::scan(padded, total);
-    int finish = begin + padded;
-    own.end = begin + length, own.offset = (length ? start : 1) - begin;
-    line.segments[rank] = own;
-    if constexpr (SIZE > WARP) line.finishes[rank] = finish;
-    team::sync();
-
-    // Each warp takes one stretch of the line. `passed` segments finish before its place `first`.
-    int first = 0, stop = total, passed = 0;
-    if constexpr (SIZE > WARP) {
-      const int share = (total + SIZE - 1) / SIZE * WARP;
-      first = rank / WARP * share, stop = min(total, first + share);
-      const auto skip = [&](int stride) {
-        const int tried = min(passed + (lane + 1) * stride, SIZE) - 1;
-        passed += stride * count_lanes(__ballot_sync(FULL_MASK, line.finishes[tried] <= first));
-      };
-      skip(SIZE / WARP), skip(1);
-    }
-#pragma unroll 1
-    for (; team::goes_on(first < stop); first += BATCH * LANES) {
-      int columns[BATCH];
-      bool real[BATCH];
-      Value scales[BATCH] = {}, values[BATCH] = {};
-      UNROLLED(u, BATCH) {
-        if constexpr (SIZE > WARP) finish = line.finishes[min(passed + lane, SIZE - 1)];
-        const LaneMask bits = finishing<LANES>(finish, first + u * LANES);
-        const int place = first + u * LANES + lane, before = count_lanes(bits & lanes_below(lane));
-        const Segment segment = line.segments[min(passed + before, SIZE - 1)];
-        passed += count_lanes(bits);
-        real[u] = place < segment.end && (SIZE <= WARP || place < stop);
-        const InIndex entry = segment.offset + min(place, segment.end - 1);  // loads need no test
-        columns[u] = p.b_columns[entry];
-#if NUMERIC
-        if (NEED != COLUMNS) scales[u] = segment.scale, values[u] = p.b_values[entry];
-#endif
-      }
-      UNROLLED(u, BATCH) {
-        const int place = earlier + first + u * LANES + lane;
-        if (real[u]) visit(Product{columns[u], place, scales[u] * values[u], alone});
-        if (NEED == SUMS && SIZE <= WARP) __syncwarp();
-      }
-    }
-    earlier += total;
+// This lane's products in the steps from `first` on.
+template <bool BY_ROWS, int SIZE>
+__device__ void load_batch(const Problem& p, Share<SIZE>& share, int first,
+                           Product (&products)[BATCH]) {
+  UNROLLED(u, BATCH) {
+    const int step = first + u * share.LANES, place = step + share.lane();
+    const Segment segment = BY_ROWS ? share.row_at(step) : share.segment_at(step);
+    const InIndex entry = segment.offset + min(place, segment.end - 1);  // loads need no test
+    products[u] = {int(p.b_columns[entry]), int(share.earlier + place), segment.scale,
+                   p.b_values[entry], place < segment.end && (SIZE <= WARP || place < share.stop)};
   }
 }
+
+// The sum of all twins' products at this lane's place in a step.
+template <int SIZE>
+__device__ Product joined_product(const Problem& p, Share<SIZE>& share, int step) {
+  const Segment segment = share.segment_at(step);
+  const int place = step + share.lane();
+  if (place >= segment.end) return {};
+  const Twins twins = segment.twins;
+  const InIndex entry = segment.offset + place;
+  const Value* const scales = p.a_values + share.a_start + twins.first;
+  const Value* const values = p.b_values + entry;
+  Product product = {int(p.b_columns[entry]), place, {}, {}, true, true};
+#pragma unroll 1
+  for (int first = 0; first < twins.rows; first += BATCH) {
+    Value left[BATCH] = {}, right[BATCH] = {};
+    UNROLLED(u, BATCH)
+      if (first + u < twins.rows)
+        left[u] = scales[first + u], right[u] = values[(first + u) * twins.length];
+    UNROLLED(u, BATCH) product.factor = product.factor + left[u] * right[u];
+  }
+  return product;
+}
+
+// Calls visit(Product).
+template <Need NEED, int SIZE, class Visit>
+__device__ void walk_products(const Problem& p, const Job& job, Window window, Line<SIZE>& line,
+                              Visit visit) {
+  constexpr int LANES = Team<SIZE>::LANES;
+  each_line<NEED, 1>(p, job, window, line, [&](Share<SIZE> share) {
+#pragma unroll 1
+    for (int first = share.first; Team<SIZE>::goes_on(first < share.stop);
+         first += share.joined ? LANES : BATCH * LANES) {
+      if (share.joined) {
+        visit(joined_product(p, share, first));
+        continue;
+      }
+      Product products[BATCH];
+      const auto visit_all = [&](bool alone) {
+        UNROLLED(u, BATCH) {
+          products[u].alone = alone;
+          visit(products[u]);
+          if (NEED == SUMS && SIZE <= WARP) __syncwarp();
+        }
+      };
+      if (share.by_rows) load_batch<true>(p, share, first, products);
+      else load_batch<false>(p, share, first, products);
+      if (SIZE <= WARP && share.by_rows) visit_all(true);
+      else visit_all(false);
+    }
+  });
+}
+#endif
