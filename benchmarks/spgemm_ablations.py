@@ -50,7 +50,7 @@ class CoarseLaunch(config.Launch):
     """A warp for a row, or a block."""
 
     def __init__(self, threads, resident, waves, bins):
-        bins = [b for b in bins if b.team in (32, threads) and b.entries == config.ANY]
+        bins = [b for b in bins if b.team in (32, threads) and b.entries > b.team]
         super().__init__(threads, resident, waves, bins)
 
 

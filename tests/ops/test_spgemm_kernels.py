@@ -44,7 +44,7 @@ def edges(plan, rng):
     """Rows at each limit of each bin, and just past it."""
     for b in plan.bins:
         for over in (0, 1):
-            if b.entries != config.ANY:
+            if b.accumulator.startswith(("Merge", "Copy")):
                 products = min(b.products, 5000)
                 for entries, total in [(b.entries + over, products), (b.entries, products + over)]:
                     outputs = total if entries == 1 else total * 2 // 3
@@ -56,6 +56,7 @@ def edges(plan, rng):
                 columns = spread(b.outputs + over, WIDTH - 37, rng)
                 yield 9, len(columns), columns
                 yield 2 * b.team + 1, 3 * len(columns), columns
+                yield min(b.entries, 2000) + over, 3 * len(columns), columns[over:]
                 yield b.products // len(columns) + 2, b.products + over, columns[over:]
             elif b.bitmap_bytes != config.ANY:
                 outputs = b.bitmap_bytes // 40

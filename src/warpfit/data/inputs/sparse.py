@@ -87,18 +87,20 @@ def ready_csr(x: Any) -> Csr | None:
     """A real CSR tensor that needs no conversion and no gradient, in a few microseconds."""
     if type(x) is not Tensor or x.layout is not torch.sparse_csr or x.requires_grad:
         return None
-    pointers, columns, values, shape = x.crow_indices(), x.col_indices(), x.values(), tuple(x.shape)
+    pointers, columns, values, shape = x.crow_indices(), x.col_indices(), x.values(), x.shape
+    if not pointers.stride() == columns.stride() == values.stride() == (1,):
+        return None  # as with a batch of matrices, or values with axes of their own
+    rows, width = shape
     is_ready = (
-        len(shape) == 2
-        and max(shape) < 2**31
-        and values.dtype in KERNEL_DTYPES
+        values.dtype in KERNEL_DTYPES
         and not values.is_neg()
         and pointers.dtype is columns.dtype
         and pointers.itemsize >= 4
-        and (pointers.shape, columns.shape) == ((shape[0] + 1,), values.shape)
-        and pointers.stride() == columns.stride() == values.stride() == (1,)
+        and max(rows, width) < 2**31
+        and pointers.numel() == rows + 1
+        and columns.numel() == values.numel()
     )
-    return Csr(pointers, columns, values, (shape[0], shape[1])) if is_ready else None
+    return Csr(pointers, columns, values, (rows, width)) if is_ready else None
 
 
 def _placed(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:

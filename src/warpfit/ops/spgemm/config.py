@@ -15,8 +15,8 @@ BINNING_THREADS = 1024
 SCATTERING_THREADS = 256
 TWIN_SHARE = 0.25  # of b's rows, from which the numeric pass joins them
 ANY = 1 << 40
-_STEPS = 64  # products a thread, past which a row is worth a larger team
-_TWIN_LENGTH = 12
+_LINES, _STEPS = 4, 64  # entries and products for a thread
+_TWIN_LENGTH = 12  # the least mean length of b's rows
 _ENTRY_COST = 8  # of finding a row of b, in products
 _AMPLE_DENSE_BYTES = 1 << 30
 _DENSE_ADDRESSES = 1 << 16  # among which atomics seldom wait for each other
@@ -82,9 +82,12 @@ class _Accumulators:
         segment = ceil_div(2 * self.index + max(self.value, 4), 16) * 16
         return team * (segment + 4) if team > self.warp else (team + 2 * self.selecting) * segment
 
-    def products(self, team: int) -> int:
-        """Columns alone come in vectors, so a small team gets through more."""
-        return team * _STEPS * (2 if not self.value and self.warp <= team <= 2 * self.warp else 1)
+    def work(self, team: int) -> tuple[int, int]:
+        """The entries and the products past which a row is worth a larger team."""
+        # Columns alone come in vectors, so a small team gets through more.
+        is_quick = not self.value and self.warp <= team <= 2 * self.warp
+        entries = team * _LINES if team <= 256 else ANY  # beyond, there might be only windows
+        return entries, team * _STEPS * (2 if is_quick else 1)
 
     def merge(self, ways: int, products: int) -> Bin:
         memory = max(15 * self.value, 1)
@@ -102,12 +105,11 @@ class _Accumulators:
     def hash(self, team: int, slots: int) -> Bin:
         listed = 2 * slots if self.value else 0
         memory = slots * (4 + self.value) + max(self.line(team), listed)
-        return Bin(f"Hash<{team},{slots}>", team, memory, ANY, self.products(team), slots // 2)
+        return Bin(f"Hash<{team},{slots}>", team, memory, *self.work(team), slots // 2)
 
     def bitmap(self, team: int, memory: int) -> Bin:
         room = (memory - self.line(team)) // 16 * 16
-        products = self.products(team)
-        return Bin(f"Bitmap<{team},{room},0>", team, memory, ANY, products, bitmap_bytes=room)
+        return Bin(f"Bitmap<{team},{room},0>", team, memory, *self.work(team), bitmap_bytes=room)
 
     def windows(self, team: int, memory: int) -> Bin:
         room = (memory - self.line(team)) // 16 * 16
@@ -163,7 +165,7 @@ def numeric(value_bytes: int, index_bytes: int, spec: DeviceSpec, selecting: boo
         make.windows(1024, memory),
     ]
     resident = 4 if value_bytes + index_bytes <= 12 else 3 if value_bytes < 16 else 2
-    launches = Launch(256, resident, 8, short), Launch(1024, 1, 12, long)
+    launches = Launch(256, resident, 8, short), Launch(1024, 1, 8, long)
     return Pass(launches, 8, value_bytes + 4)
 
 

@@ -1,6 +1,8 @@
 """A block of rows on a GPU: its memory, laid out as in problem.cuh, and its launches."""
 
+from functools import lru_cache
 from struct import Struct
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +13,10 @@ from warpfit.ops.spgemm.kernels import Kernels, Pass
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.cuda import rtc
 from warpfit.runtime.cuda.mailbox import Mailbox
+from warpfit.runtime.device import DeviceSpec
 
 _HEADER_BYTES = 8 * 6 + 2 * 4 * 3 * config.MOST_BINS
-_SUMMARY = Struct(f"5q{config.MOST_BINS}i")  # the start of the header
+_SUMMARY = Struct("7q")
 _FIXED_BYTES = 1536  # the header, the first stretch, and the allocator's rounding
 _BYTES_A_ROW = 20  # `Row`, a place in the order, its bin, and a share of the twins and stretches
 
@@ -26,8 +29,35 @@ def rows_within(budget: int) -> int:
     return (budget - _FIXED_BYTES) // _BYTES_A_ROW
 
 
-def _sizes(x: Csr) -> tuple[int, int]:
-    return x.shape[0], x.columns.numel()
+class _Layout(NamedTuple):
+    """All that follows from the sizes."""
+
+    sharing: tuple[int, int, int]  # the rows in hand, of a measuring block, and of a stretch
+    checking_blocks: int
+    measuring_blocks: int
+    stretches: int
+    twin_bits: int  # their offset in bytes, or 0 for none
+    rows: int  # the offset of the rows' records. All before it starts as zeros.
+
+
+@lru_cache(maxsize=256)
+def _layout(count: int, sizes: tuple[int, int, int, int], spec: DeviceSpec) -> _Layout:
+    a_rows, a_entries, b_rows, b_entries = sizes
+    per_block = config.rows_per_block(count, a_entries / a_rows, spec)
+    per_stretch = config.rows_per_stretch(count, spec)
+    stretches, twin_words = (
+        ceil_div(count, per_stretch),
+        config.twin_words(count, b_rows, b_entries),
+    )
+    twin_bits = _HEADER_BYTES + 8 * stretches
+    return _Layout(
+        (count, per_block, per_stretch),
+        config.scanning_blocks(max(sizes), spec),
+        config.measuring_blocks(count, per_block),
+        stretches,
+        twin_bits if twin_words else 0,
+        twin_bits + 4 * twin_words,
+    )
 
 
 def _side_by_side(step: Pass, long_tasks: int, short_tasks: int) -> list[tuple[rtc.Entry, int]]:
@@ -51,64 +81,67 @@ class Workspace:
         most_set_aside: int = 0,
         top_k: int | None = None,
     ) -> None:
-        count, spec, sizes = len(rows), kernels.spec, (*_sizes(a), *_sizes(b))
-        per_block = config.rows_per_block(count, sizes[1] / sizes[0], spec)
-        per_stretch = config.rows_per_stretch(count, spec)
-        stretches = ceil_div(count, per_stretch)
-        twin_words, twins = config.twin_words(count, *sizes[2:]), _HEADER_BYTES + 8 * stretches
-        records = twins + 4 * twin_words
-        self._memory = pointers.new_empty((records + 17 * count) // 4 + 1, dtype=torch.int32)
+        count, sizes = len(rows), (a.shape[0], a.columns.numel(), b.shape[0], b.columns.numel())
+        self._layout = layout = _layout(count, sizes, kernels.spec)
+        self._memory = pointers.new_empty((layout.rows + 17 * count) // 4 + 1, dtype=torch.int32)
         self._kernels, self._device, start = kernels, pointers.get_device(), self._memory.data_ptr()
-        rtc.clear(kernels.check.module, self._device, start, records)
-        self._count, self._stretches, self._records = count, stretches, records
-        self._index, self._most_set_aside = pointers.dtype, most_set_aside
-        self._many_twins = config.TWIN_SHARE * b.shape[0]
-        self._check = (kernels.check, config.scanning_blocks(max(sizes), spec))
-        self._measure = (kernels.measure, config.measuring_blocks(count, per_block))
-        b_columns = b.columns.data_ptr()
+        rtc.clear(kernels.check.module, self._device, start, layout.rows)
+        self._count, self._index, self._most_set_aside = count, pointers.dtype, most_set_aside
+        self._many_twins = config.TWIN_SHARE * sizes[2]
+        b_columns, records = b.columns.data_ptr(), start + layout.rows
         self._problem = (
             a.pointers.data_ptr() + rows.start * a.pointers.itemsize,
-            *(a.columns.data_ptr(), b.pointers.data_ptr(), b_columns, *sizes, b.shape[1]),
+            a.columns.data_ptr(),
+            b.pointers.data_ptr(),
+            b_columns,
+            *sizes,
+            b.shape[1],
             0 if b_columns % 16 else sizes[3] // 4 * 4,
-            *(count, per_block, per_stretch, most_set_aside, top_k or 2**31 - 1),
-            *(start, start + twins if twin_words else 0, start + _HEADER_BYTES),
-            *(start + records, start + records + 12 * count, start + records + 16 * count),
+            *layout.sharing,
+            most_set_aside,
+            top_k or 2**31 - 1,
+            start,
+            layout.twin_bits and start + layout.twin_bits,
+            start + _HEADER_BYTES,
+            *(records, records + 12 * count, records + 16 * count),
             pointers.data_ptr() + rows.start * pointers.itemsize,
+        )
+
+    def _measuring(self, check: bool) -> list[tuple[rtc.Entry, int]]:
+        measure = (self._kernels.measure, self._layout.measuring_blocks)
+        return (
+            [(self._kernels.check, self._layout.checking_blocks), measure] if check else [measure]
         )
 
     def count(self, check: bool, outputs_before: int) -> int | None:
         """Write the pointers, and return the outputs; or None if the `check` of a and b fails."""
-        symbolic, count = self._kernels.symbolic, self._count
-        launches = [self._check] if check else []
-        launches += self._measure, (symbolic.place, self._stretches)
+        symbolic, launches = self._kernels.symbolic, self._measuring(check)
+        launches.append((symbolic.place, self._layout.stretches))
         # The host has not seen these bins, so blocks stay and take rows until none is left.
-        launches += _side_by_side(symbolic, count, count)
+        launches += _side_by_side(symbolic, self._count, self._count)
         return self._finish_binning(launches, 0, outputs_before)
 
     def recount(self, check: bool = False) -> "Workspace":
         """Bin the rows by pointers that are there already. Only a `check` finds the twins."""
-        self._finish_binning([self._check, self._measure] if check else [self._measure], 1, 0)
+        self._finish_binning(self._measuring(check), 1, 0)
         return self
 
     def _finish_binning(
         self, launches: list[tuple[rtc.Entry, int]], summed: int, outputs_before: int
     ) -> int | None:
         numeric, box = self._kernels.numeric, Mailbox.take(self._memory.device)
-        launches += (numeric.tally, self._stretches), (numeric.place, self._stretches)
+        launches += (numeric.tally, self._layout.stretches), (numeric.place, self._layout.stretches)
         rtc.launch_in_turn(
             launches, self._device, *self._problem, box.address, summed, outputs_before
         )
-        malformed, disorder, outputs, heavy_rows, twins, *sizes = box.collect(_SUMMARY)
-        if twins >= self._many_twins:
-            numeric = self._kernels.joining
+        malformed, disorder, outputs, heavy_rows, twins, long, short = box.collect(_SUMMARY)
         self.has_set_aside = 0 < heavy_rows <= self._most_set_aside
-        self._numeric = _side_by_side(
-            numeric, numeric.long.tasks(sizes), numeric.short.tasks(sizes)
-        )
+        step = self._kernels.joining if twins >= self._many_twins else numeric
+        self._numeric = _side_by_side(step, long, short)
         return None if malformed or disorder else outputs
 
     def heavy_rows(self) -> Tensor:
-        products = self._memory[self._records // 4 :][: 3 * self._count : 3]
+        products = self._memory[self._layout.rows // 4 :][: 3 * self._count : 3]
         return (products == config.MANY_PRODUCTS).nonzero()[:, 0]
 
     def _run_numeric(self, a: Csr, b: Csr, *outputs: Tensor | None) -> None:

@@ -1,6 +1,5 @@
 """Which kernels a pass has, with the macros that make them."""
 
-from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -8,7 +7,6 @@ from typing import NamedTuple
 import torch
 
 from warpfit.ops.spgemm import config
-from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.cuda import rtc
 from warpfit.runtime.cuda.rtc import Entry
 from warpfit.runtime.device import DeviceSpec
@@ -20,11 +18,7 @@ class RowKernel(NamedTuple):
     """A kernel that computes the rows of several bins."""
 
     entry: Entry
-    teams: Sequence[tuple[int, int]]  # each bin's number, and its rows for a block
     most_blocks: int
-
-    def tasks(self, sizes: Sequence[int]) -> int:
-        return sum([ceil_div(sizes[i], teams) for i, teams in self.teams if sizes[i]])
 
 
 class Pass(NamedTuple):
@@ -68,7 +62,14 @@ def _limits(plan: config.Pass) -> dict[str, object]:
 def _pass(plan: config.Pass, values: dict[str, object], spec: DeviceSpec, **macros: object) -> Pass:
     """The symbolic pass has no macros for `values`."""
     macros["NUMERIC"] = int(bool(values))
-    binning = _module("binning.cu", spec, **macros | _limits(plan), THREADS=config.BINNING_THREADS)
+    binning = _module(
+        "binning.cu",
+        spec,
+        **macros | _limits(plan),
+        TEAMS=",".join(str(each.threads // b.team) for each in plan.launches for b in each.bins),
+        SHORT_BINS=len(plan.launches[0].bins),
+        THREADS=config.BINNING_THREADS,
+    )
     row_kernels, first = [], 0
     for launch in plan.launches:
         # The longest rows start first, so that short ones fill the gaps at the end.
@@ -84,9 +85,8 @@ def _pass(plan: config.Pass, values: dict[str, object], spec: DeviceSpec, **macr
             SHARED=launch.shared,
         )
         entry = Entry(module, "product", launch.threads, launch.shared)
-        teams = [(i, launch.threads // b.team) for i, b in numbered]
         most_blocks = launch.waves * launch.resident * spec.multiprocessors
-        row_kernels.append(RowKernel(entry, teams, most_blocks))
+        row_kernels.append(RowKernel(entry, most_blocks))
     tally, place = (Entry(binning, name, config.BINNING_THREADS) for name in ("tally", "place"))
     short, long = row_kernels
     return Pass(tally, place, long, short, short.entry._replace(pdl=spec.capability >= 90))

@@ -53,13 +53,28 @@ __device__ void sum_lengths(const Problem& p) {
   });
 }
 
+// By one warp. TEAMS lists each bin's teams in a block. The bins for long rows come last.
+__device__ void summarise(const Problem& p) {
+  constexpr int teams[] = {TEAMS};
+  const int bin = threadIdx.x % WARP;
+  int own_teams = 1;
+  UNROLLED(i, sizeof teams / sizeof(int)) if (i == bin) own_teams = teams[i];
+  const unsigned size = bin < MOST_BINS ? p.bins().sizes[bin] : 0;
+  const int tasks = (size + own_teams - 1) / own_teams;
+  const Count all = __reduce_add_sync(FULL_MASK, tasks);
+  const Count small = __reduce_add_sync(FULL_MASK, bin < SHORT_BINS ? tasks : 0);
+  const Header& found = *p.header;
+  if (bin) return;
+  *p.summary = {found.faults, found.outputs, found.heavy_rows, found.twins, all - small, small};
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
 place(const Problem p) {
   static_assert(MOST_BINS <= WARP, "a warp sums the sizes of the bins");
   __shared__ Tally found;
   __shared__ int turns[MOST_BINS];
   const int t = threadIdx.x;
-  if (NUMERIC && blockIdx.x == 0 && t < SUMMARY_WORDS) p.summary[t] = ((int*)p.header)[t];
+  if (NUMERIC && blockIdx.x == gridDim.x - 1 && t >= THREADS - WARP) summarise(p);
   if (p.failed()) return;
   const auto bin_at = [&](long long i) { return i < 0 ? NO_BIN : int(p.row_bins[i]); };
   found.clear();

@@ -22,7 +22,7 @@ struct Bins {
   int taken[MOST_BINS];  // of each bin's places, while they are given out
 };
 
-// It starts as zeros. Its summary goes up to the numeric pass's sizes.
+// It starts as zeros.
 struct Header {
   Faults faults;
   Count outputs, heavy_rows;  // a heavy row has MANY_PRODUCTS
@@ -31,7 +31,11 @@ struct Header {
   Count clumped;  // whether some neighbouring rows of a have far more than their share of entries
 };
 
-constexpr int SUMMARY_WORDS = 10 + MOST_BINS;
+// What the host waits for. A task is a row for each team of a block.
+struct Summary {
+  Faults faults;
+  Count outputs, heavy_rows, twins, long_tasks, short_tasks;
+};
 
 struct Problem {
   const InIndex *a_pointers, *a_columns, *b_pointers, *b_columns;
@@ -49,7 +53,7 @@ struct Problem {
   signed char* row_bins;
   // Until they are `summed`, c_pointers[i + 1] is the length of row i, or 0 if that is not known.
   OutIndex* c_pointers;
-  int* summary;  // on the host: the start of the header
+  Summary* summary;  // on the host
   long long summed, outputs_before;
   const Value *a_values, *b_values;
   const OutIndex* known_columns;  // a plan's columns of the result, or null
