@@ -135,6 +135,7 @@ def test_one_row_in_each_bin(dtype, index, device):
 CUTS = [
     (300, {"top_k": 10}),
     (1, {"top_k": 10}),
+    (300, {"top_k": 80}),
     (40, {"top_k": 1500}),
     (300, {"threshold": 40_000}),
     (2, {"top_k": 70, "threshold": 3}),
@@ -159,7 +160,7 @@ def test_selecting_at_the_edges_of_the_bins(dtype, index, device):
         assert_is_selected(c, a, b, **cut)
 
 
-@pytest.mark.parametrize("top_k", [1, 7, 33, 200])
+@pytest.mark.parametrize("top_k", [1, 7, 32, 33, 90, 200])
 @pytest.mark.also_emulated
 def test_selecting_from_rows_that_rise_fall_or_span_all_magnitudes(top_k, device):
     steps, powers = np.arange(900.0), np.ldexp(1.0, np.arange(-450, 450) * 2)

@@ -223,6 +223,34 @@ def test_refusals(a, options, error, words):
         wf.spgemm(a, B, **options)
 
 
+@pytest.mark.parametrize(
+    "index", [torch.int16, torch.uint32, torch.uint64, torch.float32, torch.float64], ids=str
+)
+def test_tensors_with_indices_of_other_types(index):
+    def tensor(x):
+        indices = (torch.from_numpy(part).to(index) for part in (x.indptr, x.indices))
+        return torch.sparse_csr_tensor(*indices, x.data, x.shape, check_invariants=False)
+
+    a, b = tensor(A), tensor(B)
+    assert_is_product(wf.spgemm(a, b), A, B)
+
+
+@pytest.mark.parametrize(
+    ("shape", "entries", "words"),
+    [
+        ((1, 30, 40), A.nnz, "must be a matrix"),
+        ((29, 40), A.nnz, "malformed"),
+        (A.shape, 7, "malformed"),
+    ],
+)
+def test_tensors_whose_arrays_do_not_fit_their_shape(shape, entries, words):
+    a = torch.sparse_csr_tensor(
+        A.indptr, A.indices, A.data[:entries], shape, check_invariants=False
+    )
+    with pytest.raises(ValueError, match=words):
+        wf.spgemm(a, on("cpu", B))
+
+
 def test_a_plan_takes_other_types_and_formats(device):
     plan = wf.SpGEMMPlan(A, B, device=device)
     for seed, dtype in enumerate([np.float32, np.complex128, np.float64]):

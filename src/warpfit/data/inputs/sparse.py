@@ -88,14 +88,14 @@ def ready_csr(x: Any) -> Csr | None:
     if type(x) is not Tensor or x.layout is not torch.sparse_csr or x.requires_grad:
         return None
     pointers, columns, values, shape = x.crow_indices(), x.col_indices(), x.values(), x.shape
-    if not pointers.stride() == columns.stride() == values.stride() == (1,):
-        return None  # as with a batch of matrices, or values with axes of their own
+    if len(shape) != 2 or not pointers.stride() == columns.stride() == values.stride() == (1,):
+        return None
     rows, width = shape
     is_ready = (
         values.dtype in KERNEL_DTYPES
         and not values.is_neg()
         and pointers.dtype is columns.dtype
-        and pointers.itemsize >= 4
+        and pointers.dtype in (torch.int32, torch.int64)
         and max(rows, width) < 2**31
         and pointers.numel() == rows + 1
         and columns.numel() == values.numel()

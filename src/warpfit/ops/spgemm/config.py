@@ -15,7 +15,7 @@ BINNING_THREADS = 1024
 SCATTERING_THREADS = 256
 TWIN_SHARE = 0.25  # of b's rows, from which the numeric pass joins them
 ANY = 1 << 40
-_LINES, _STEPS = 4, 64  # entries and products for a thread
+_STEPS = 64  # products a thread
 _TWIN_LENGTH = 12  # the least mean length of b's rows
 _ENTRY_COST = 8  # of finding a row of b, in products
 _AMPLE_DENSE_BYTES = 1 << 30
@@ -86,7 +86,8 @@ class _Accumulators:
         """The entries and the products past which a row is worth a larger team."""
         # Columns alone come in vectors, so a small team gets through more.
         is_quick = not self.value and self.warp <= team <= 2 * self.warp
-        entries = team * _LINES if team <= 256 else ANY  # beyond, there might be only windows
+        # A row of many entries would keep the last block of a small product going alone.
+        entries = 4 * team if team == 256 else ANY
         return entries, team * _STEPS * (2 if is_quick else 1)
 
     def merge(self, ways: int, products: int) -> Bin:

@@ -10,6 +10,7 @@ from warpfit.runtime.device import is_gpu
 
 _BYTES = 4096
 _spare: defaultdict[torch.device, list["Mailbox"]] = defaultdict(list)
+_made: list["Mailbox"] = []  # none is freed: after an exception, a kernel may yet write to it
 
 
 class Mailbox:
@@ -18,6 +19,7 @@ class Mailbox:
     def __init__(self, device: torch.device) -> None:
         memory = torch.zeros(_BYTES, dtype=torch.uint8, device="cpu", pin_memory=is_gpu(device))
         self.address, self._bytes, self._device = memory.data_ptr(), memory.numpy().data, device
+        _made.append(self)
 
     @staticmethod
     def take(device: torch.device) -> "Mailbox":

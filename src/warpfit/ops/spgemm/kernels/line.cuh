@@ -50,7 +50,7 @@ struct Line {
   int finishes[SIZE];
 };
 
-// Within a warp, the finishes stay in registers. select.cuh needs the room of two more segments.
+// Within a warp, the finishes stay in registers. heats.cuh needs the room of two more segments.
 template <int SIZE>
 struct Line<SIZE, false> {
   Segment segments[SIZE + 2 * SELECTING];

@@ -7,6 +7,7 @@ struct Entry {
 
 #if SELECTING
 #include "rival.cuh"
+#include "heats.cuh"
 
 // What stays: the entries above a key, and so many of those equal to it, from the lowest column up.
 struct Cut {
@@ -20,30 +21,24 @@ struct Output {
   using team = Team<SIZE>;
   static_assert(SIZE >= WARP, "teams in one warp would differ in their rounds");
   static constexpr int FEW = 4;  // keys too many, which are quicker to drop one by one
-  static constexpr int HEAT = SIZE / WARP, MOST_FINALISTS = SIZE < 256 ? SIZE : 256;
-
-  // It takes the place of the line.
-  struct Board {
-    Rival rivals[MOST_FINALISTS], chosen;
-    int finalists;
-  };
-  static_assert(sizeof(Board) <= sizeof(Line<SIZE>), "walk.cuh must leave room");
+  static_assert(sizeof(Board<SIZE>) <= sizeof(Line<SIZE>), "line.cuh must leave room");
 
   const Problem& p;
   const Job& job;
-  Board& board;
+  Board<SIZE>& board;
   const Key floor;
   int kept = 0;
 
   __device__ Output(const Problem& p, const Job& job, Line<SIZE>& line)
-      : p(p), job(job), board((Board&)line), floor(p.threshold ? key_of(*p.threshold) : ABSENT) {}
+      : p(p), job(job), board((Board<SIZE>&)line),
+        floor(p.threshold ? key_of(*p.threshold) : ABSENT) {}
 
   __device__ Key most(Key key) const {
     key = most_in_warp(key);
     if (SIZE == WARP) return key;
-    if (team::rank() % WARP == 0) board.rivals[team::rank() / WARP].key = key;
+    if (team::rank() % WARP == 0) board.listed[team::rank() / WARP].key = key;
     team::sync();
-    key = most_in_warp(board.rivals[team::rank() % HEAT].key);
+    key = most_in_warp(board.listed[team::rank() % board.HEAT].key);
     team::sync();
     return key;
   }
@@ -86,96 +81,30 @@ struct Output {
     }
   }
 
-  // The board's rivals are dealt out to the team. A few get a HEAT of threads each.
-  static __device__ int threads_each(int rivals) { return rivals <= WARP ? HEAT : 1; }
-  static __device__ int dealt(int rivals) { return team::rank() / threads_each(rivals); }
-
-  // How many on the board pass a test against this thread's.
-  template <class Test>
-  __device__ int count_rivals(int rivals, Test passes) const {
-    const int threads = threads_each(rivals);
-    int count = 0;
-    if (dealt(rivals) < rivals) {
-      const Rival own = board.rivals[dealt(rivals)];
-#pragma unroll 2
-      for (int i = team::rank() % threads; i < rivals; i += threads)
-        count += passes(board.rivals[i], own);
-    }
-    return threads > 1 ? warp_sum(count, HEAT) : count;
-  }
-
-  __device__ bool speaks(int rivals) const {
-    return dealt(rivals) < rivals && team::rank() % threads_each(rivals) == 0;
-  }
-
-  // The one that has this rank on the board, from 1 for the best.
-  __device__ Rival ranked(int rivals, int rank) const {
-    const int ahead = count_rivals(rivals, [](Rival other, Rival own) { return other.beats(own); });
-    if (speaks(rivals) && ahead == rank - 1) board.chosen = board.rivals[dealt(rivals)];
-    team::sync();
-    return board.chosen;
-  }
-
-  // Puts the winners of WARP heats on the board. Neighbours go to different heats, since the best
-  // are often neighbours, and the threads of a heat read different banks.
-  template <class At>
-  __device__ void run_heats(int count, At at) const {
-    const int rank = team::rank(), heat = rank / HEAT, member = rank % HEAT;
-    Contender best;
-#pragma unroll 2
-    for (unsigned i = member * WARP + (heat + member) % WARP; i < count; i += SIZE) {
-      const Contender next = at(i);
-      const bool wins_tie = next.value == best.value & next.order < best.order;
-      if (number(next.value) > number(best.value) | wins_tie) best = next;
-    }
-    Rival winner = {best.key(), best.order == NO_COLUMN ? rank : best.order};
-    for (int gap = 1; gap < HEAT; gap *= 2) {
-      const Rival other = {__shfl_xor_sync(FULL_MASK, winner.key, gap),
-                           __shfl_xor_sync(FULL_MASK, winner.order, gap)};
-      if (other.beats(winner)) winner = other;
-    }
-    if (member == 0) board.rivals[heat] = winner;
-    if (rank == 0) board.finalists = 0;
-    team::sync();
-  }
-
-  // Puts those that `guess` does not beat on the board, as far as there is room, and counts them.
-  template <class At>
-  __device__ int list_finalists(int count, At at, Rival guess, Value least) const {
-#pragma unroll 2
-    for (unsigned i = team::rank(); i < count; i += SIZE) {
-      const Contender next = at(i);
-      if (number(next.value) < number(least)) continue;
-      const Rival rival = {next.key(), next.order};
-      if (rival.key <= floor || guess.beats(rival)) continue;
-      if (const int place = atomicAdd(&board.finalists, 1); place < MOST_FINALISTS)
-        board.rivals[place] = rival;
-    }
-    team::sync();
-    return board.finalists;
-  }
-
   template <class EntryOf>
   __device__ void write_best(int finalists, EntryOf entry_of) const {
-    const Rival last = ranked(finalists, kept);
-    const int before = count_rivals(finalists, [&](Rival other, Rival own) {
+    const Rival last = board.ranked(finalists, kept);
+    const int before = board.count_rivals(finalists, [&](Rival other, Rival own) {
       return !last.beats(other) & other.order < own.order;
     });
-    const bool stays = speaks(finalists) && !last.beats(board.rivals[dealt(finalists)]);
-    const Entry entry = stays ? entry_of(board.rivals[dealt(finalists)].order) : Entry{};
+    const Rival own = board.speaks(finalists) ? board.listed[board.dealt(finalists)] : Rival{};
+    const bool stays = !last.beats(own);
+    const Entry entry = stays ? entry_of(own.order) : Entry{};
     team::sync();  // the row's earlier entries may be among the finalists
     if (stays) p.write(job.c_start + before, entry.column, entry.value);
   }
 
   // Writes the best of `count` contenders if that is quick, or else finds their `cut`. The k-th of
-  // the heats' winners is nearly the k-th of the row, and no better.
+  // the heats' winners is nearly the k-th of the row, and no better. The last leaves about four
+  // finalists for each heat, which may do for a larger k.
   template <class At, class EntryOf>
   __device__ bool settles(int count, At at, EntryOf entry_of, Cut& cut) {
-    run_heats(count, at);
-    const Rival guess = ranked(WARP, min(job.outputs, WARP));
+    board.run_heats(count, at);
+    const Rival guess = board.ranked(WARP, min(job.outputs, WARP));
     const Value least = guess.key == ABSENT ? lowest(Value{}) : entry_of(guess.order).value;
-    const int finalists = job.outputs <= WARP ? list_finalists(count, at, guess, least) : SIZE + 1;
-    if (finalists > MOST_FINALISTS) return cut = cut_of(count, at, guess.key), false;
+    const int finalists = board.list_finalists(count, at, guess, least, floor);
+    if (finalists > board.MOST_FINALISTS || (job.outputs > WARP && finalists < job.outputs))
+      return cut = cut_of(count, at, guess.key), false;
     kept = min(finalists, job.outputs);
     if (kept) write_best(finalists, entry_of);
     return true;
