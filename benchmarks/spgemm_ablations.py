@@ -42,7 +42,7 @@ EDITS = {
         "CAPACITY>(table.list)": "CAPACITY>(table.list, total)",
     },
     "fine_bins": {},  # it changes the plan instead
-    "twins": {"if (p.twin_bits) find_twins(p);": ""},
+    "twins": {"if (p.twin_bits) find_twins(p, blocks);": ""},
 }
 
 

@@ -279,7 +279,7 @@ def launch_smo_and_online_map(dtype):
 def sparse_entries(dtype, index, spec):
     """The modules of the sparse product, whose launches would depend on results."""
     kernels = kernels_for(dtype, index, index, spec)
-    entries = [kernels.check, kernels.measure, compaction_for(dtype, index, spec)[0]]
+    entries = [kernels.compare, kernels.measure, compaction_for(dtype, index, spec)[0]]
     for step in (kernels.symbolic, kernels.numeric, kernels.joining):
         entries += [step.tally, step.long.entry, step.short.entry]
     if not dtype.is_complex:

@@ -61,7 +61,7 @@ def test_a_dropped_barrier_is_found(kernel, source, old, new):
 
 @pytest.mark.skipif(not SANITIZED, reason="needs AddressSanitizer, as `make test` loads it")
 def test_reading_one_entry_too_many_is_found():
-    with edited("check.cu", "(entry, entries) found", "(entry, entries + 1) found"):
+    with edited("compare.cu", "entries, gridDim.x)", "entries + 1, gridDim.x)"):
         assert "AddressSanitizer" in failure_of("spgemm", 32)
 
 

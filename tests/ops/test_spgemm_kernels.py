@@ -287,7 +287,7 @@ def test_twins_in_rows_of_several_windows_and_rounds(device):
 
 @pytest.mark.also_emulated
 def test_long_rows_that_are_neighbours(device):
-    long, short = random_csr((40, 3000), 30_000), random_csr((1500, 3000), 2000)
+    long, short = random_csr((12, 3000), 60_000), random_csr((1500, 3000), 2000)
     a = sp.vstack([short[:700], long, short[700:], sp.csr_array((600, 3000))], "csr")
     check_product_and_plan(a, random_csr((3000, 500), 4000), device)
 
@@ -309,6 +309,20 @@ def test_small_rows_of_a_large_b_with_one_that_is_not(device):
     a = random_csr((3000, b.shape[0]), 27_000).tolil()
     a[1234, -1] = 1
     check_product_and_plan(a.tocsr(), b, device)
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.also_emulated
+def test_rows_are_measured_safely_while_they_are_checked(seed, device):
+    rng = np.random.default_rng(seed)
+    b = with_twins([30] * 200, [3] * 200, 900)
+    a = sp.vstack([random_csr((20, 600), 11_000), random_csr((6000, 600), 9000)], "csr")
+    name, array = "ab"[seed % 2], ["indptr", "indices"][seed // 2 % 2]
+    broken = getattr({"a": a, "b": b}[name], array)
+    places = rng.integers(len(broken), size=1 if seed < 4 else 300)
+    broken[places] = rng.choice([-(2**31), -1, 10**6, 2**31 - 1], len(places))
+    with pytest.raises(ValueError, match=f"^{name} is malformed"):
+        wf.spgemm(a, b, device=device)
 
 
 @pytest.mark.gpu

@@ -29,7 +29,7 @@ C_TYPES = {
     torch.int64: "long long",
 }
 
-_MOST_PARAMETERS = 32
+_MOST_PARAMETERS = 40
 _INTEGERS = [Struct(f"{count}q") for count in range(_MOST_PARAMETERS + 1)]
 _SCALARS = {"Index": "q", "double": "d"}
 

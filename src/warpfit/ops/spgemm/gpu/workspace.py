@@ -15,7 +15,7 @@ from warpfit.runtime.cuda import rtc
 from warpfit.runtime.cuda.mailbox import Mailbox
 from warpfit.runtime.device import DeviceSpec
 
-_HEADER_BYTES = 8 * 6 + 2 * 4 * 3 * config.MOST_BINS
+_HEADER_BYTES = 8 * 5 + 2 * 4 * 3 * config.MOST_BINS
 _SUMMARY = Struct("7q")
 _FIXED_BYTES = 1536  # the header, the first stretch, and the allocator's rounding
 _BYTES_A_ROW = 20  # `Row`, a place in the order, its bin, and a share of the twins and stretches
@@ -85,7 +85,7 @@ class Workspace:
         self._layout = layout = _layout(count, sizes, kernels.spec)
         self._memory = pointers.new_empty((layout.rows + 17 * count) // 4 + 1, dtype=torch.int32)
         self._kernels, self._device, start = kernels, pointers.get_device(), self._memory.data_ptr()
-        rtc.clear(kernels.check.module, self._device, start, layout.rows)
+        rtc.clear(kernels.measure.module, self._device, start, layout.rows)
         self._count, self._index, self._most_set_aside = count, pointers.dtype, most_set_aside
         self._many_twins = config.TWIN_SHARE * sizes[2]
         b_columns, records = b.columns.data_ptr(), start + layout.rows
@@ -107,32 +107,39 @@ class Workspace:
             pointers.data_ptr() + rows.start * pointers.itemsize,
         )
 
-    def _measuring(self, check: bool) -> list[tuple[rtc.Entry, int]]:
-        measure = (self._kernels.measure, self._layout.measuring_blocks)
-        return (
-            [(self._kernels.check, self._layout.checking_blocks), measure] if check else [measure]
-        )
-
     def count(self, check: bool, outputs_before: int) -> int | None:
         """Write the pointers, and return the outputs; or None if the `check` of a and b fails."""
-        symbolic, launches = self._kernels.symbolic, self._measuring(check)
-        launches.append((symbolic.place, self._layout.stretches))
+        symbolic = self._kernels.symbolic
         # The host has not seen these bins, so blocks stay and take rows until none is left.
-        launches += _side_by_side(symbolic, self._count, self._count)
-        return self._finish_binning(launches, 0, outputs_before)
+        counting = _side_by_side(symbolic, self._count, self._count)
+        return self._bin(
+            check, [(symbolic.place, self._layout.stretches), *counting], outputs_before
+        )
 
     def recount(self, check: bool = False) -> "Workspace":
         """Bin the rows by pointers that are there already. Only a `check` finds the twins."""
-        self._finish_binning(self._measuring(check), 1, 0)
+        self._bin(check, [], 0)
         return self
 
-    def _finish_binning(
-        self, launches: list[tuple[rtc.Entry, int]], summed: int, outputs_before: int
+    def _bin(
+        self, check: bool, counting: list[tuple[rtc.Entry, int]], outputs_before: int
     ) -> int | None:
-        numeric, box = self._kernels.numeric, Mailbox.take(self._memory.device)
-        launches += (numeric.tally, self._layout.stretches), (numeric.place, self._layout.stretches)
+        layout, numeric = self._layout, self._kernels.numeric
+        checking, box = layout.checking_blocks if check else 0, Mailbox.take(self._memory.device)
+        launches = (
+            (self._kernels.measure, checking + layout.measuring_blocks),
+            *counting,
+            (numeric.tally, layout.stretches),
+            (numeric.place, layout.stretches),
+        )
         rtc.launch_in_turn(
-            launches, self._device, *self._problem, box.address, summed, outputs_before
+            launches,
+            self._device,
+            *self._problem,
+            box.address,
+            checking,
+            not counting,
+            outputs_before,
         )
         malformed, disorder, outputs, heavy_rows, twins, long, short = box.collect(_SUMMARY)
         self.has_set_aside = 0 < heavy_rows <= self._most_set_aside
@@ -146,7 +153,7 @@ class Workspace:
 
     def _run_numeric(self, a: Csr, b: Csr, *outputs: Tensor | None) -> None:
         addresses = [0 if x is None else x.data_ptr() for x in (a.values, b.values, *outputs)]
-        rtc.launch_in_turn(self._numeric, self._device, *self._problem, 0, 1, 0, *addresses)
+        rtc.launch_in_turn(self._numeric, self._device, *self._problem, 0, 0, 1, 0, *addresses)
 
     def count_above(self, a: Csr, b: Csr, threshold: Tensor) -> Tensor:
         """The entries that each row would keep."""

@@ -30,7 +30,6 @@ class Pass(NamedTuple):
 
 
 class Kernels(NamedTuple):
-    check: Entry
     compare: Entry
     measure: Entry
     symbolic: Pass
@@ -72,8 +71,7 @@ def _pass(plan: config.Pass, values: dict[str, object], spec: DeviceSpec, **macr
     )
     row_kernels, first = [], 0
     for launch in plan.launches:
-        # The longest rows start first, so that short ones fill the gaps at the end.
-        numbered = [*enumerate(launch.bins, first)][::-1]
+        numbered = [*enumerate(launch.bins, first)]
         first += len(numbered)
         module = _module(
             "product.cu",
@@ -103,7 +101,6 @@ def kernels_for(
     """Each is compiled at its first launch."""
     types = {"INDEX": rtc.C_TYPES[index], "OUT_INDEX": rtc.C_TYPES[out_index]}
     threads = config.SCANNING_THREADS
-    checks = _module("check.cu", spec, **types, THREADS=threads)
     symbolic = config.symbolic(index.itemsize, spec)
     measure = _module(
         "measure.cu",
@@ -116,8 +113,7 @@ def kernels_for(
     numeric = config.numeric(dtype.itemsize, index.itemsize, spec, selecting)
     values = _values(dtype) | {"SELECTING": int(selecting)}
     return Kernels(
-        Entry(checks, "check", threads),
-        Entry(checks, "compare", threads),
+        Entry(_module("compare.cu", spec, **types, THREADS=threads), "compare", threads),
         Entry(measure, "measure", threads),
         _pass(symbolic, {}, spec, **types),
         _pass(numeric, values, spec, **types),

@@ -48,9 +48,9 @@ compact(const Compaction p) {
     const Count lower = p.flags[word] & ((Count(1) << place % 8 * 8) - 1);
     return starts[word / p.words_per_stretch] + p.before[word] + __popcll(lower);
   };
-  STRIDED(row, p.rows + 1)
+  STRIDED(row, p.rows + 1, gridDim.x)
     p.kept_pointers[row] = flags_before(p.pointers ? p.pointers[row] : row * p.width);
-  STRIDED(place, p.places) {
+  STRIDED(place, p.places, gridDim.x) {
     if (!((const bool*)p.flags)[place]) continue;
     const Count kept = flags_before(place);
     p.kept_columns[kept] = p.columns ? p.columns[place] : unsigned(place) % unsigned(p.width);

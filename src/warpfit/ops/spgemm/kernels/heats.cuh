@@ -18,6 +18,7 @@ struct Board {
   template <class Test>
   __device__ int count_rivals(int rivals, Test passes) const {
     const int threads = threads_each(rivals);
+    if ((team::rank() & -WARP) >= rivals * threads) return 0;
     int count = 0;
     if (dealt(rivals) < rivals) {
       const Rival own = listed[dealt(rivals)];
@@ -69,7 +70,8 @@ struct Board {
 #pragma unroll 2
     for (unsigned i = team::rank(); i < count; i += SIZE) {
       const Contender next = at(i);
-      if (number(next.value) < number(least)) continue;
+      const bool loses_tie = next.value == least & next.order > guess.order;
+      if (number(next.value) < number(least) | (loses_tie & guess.key != ABSENT)) continue;
       const Rival rival = {next.key(), next.order};
       if (rival.key <= floor || guess.beats(rival)) continue;
       if (const int place = atomicAdd(&finalists, 1); place < MOST_FINALISTS)

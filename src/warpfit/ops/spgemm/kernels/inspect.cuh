@@ -1,7 +1,7 @@
 // Tests of CSR patterns that trust nothing but the lengths of the arrays.
 
-#define STRIDED(i, count) \
-  for (long long i = blockIdx.x * THREADS + threadIdx.x; i < count; i += gridDim.x * THREADS)
+#define STRIDED(i, count, blocks) \
+  for (long long i = blockIdx.x * THREADS + threadIdx.x; i < count; i += (blocks) * THREADS)
 
 struct Pattern {
   const InIndex *pointers, *columns;
@@ -29,11 +29,11 @@ struct Faults {
 
 // Sets `malformed`, and returns this thread's share of the columns that are out of order: those
 // that do not rise, less those of them that begin a row.
-__device__ int inspect(const Pattern& x, bool& malformed) {
+__device__ int inspect(const Pattern& x, int blocks, bool& malformed) {
   const auto [pointers, columns, rows, width, entries] = x;
   int disorder = 0;
 #pragma unroll 4
-  STRIDED(row, rows) {
+  STRIDED(row, rows, blocks) {
     const InIndex start = pointers[row], end = pointers[row + 1];
     const bool sound = 0 <= start && start <= end && end <= entries;
     malformed |= !sound || (row == 0 && start != 0) || (row == rows - 1 && end != entries);
@@ -41,7 +41,7 @@ __device__ int inspect(const Pattern& x, bool& malformed) {
     disorder -= columns[head] <= columns[max(head - 1, InIndex(0))] && head > 0;
   }
 #pragma unroll 8
-  STRIDED(entry, entries) {
+  STRIDED(entry, entries, blocks) {
     const InIndex column = columns[entry];
     malformed |= column < 0 || column >= width;
     disorder += column <= columns[max(entry - 1, 0LL)] && entry > 0;

@@ -1,7 +1,10 @@
 // Find each row's products, the bounds on its columns, and its bin in the symbolic pass.
+// The check shares this launch, so here no index may be followed out of its array.
 
 #include "../../include/common.cuh"
 #include "problem.cuh"
+#include "prefix.cuh"
+#include "check.cuh"
 #include "bins.cuh"
 
 constexpr int SHORT_ROW = 8;  // entries that one thread takes alone
@@ -14,13 +17,27 @@ struct Totals {
   int firsts[THREADS], lasts[THREADS];
 };
 
+__device__ InIndex within(InIndex i, InIndex most) { return min(max(i, InIndex(0)), most); }
+
+struct Range {
+  InIndex start, end;
+};
+
+// The row of b that an entry of a names.
+__device__ Range row_of_b(const Problem& p, InIndex entry) {
+  const InIndex inner = within(p.a_columns[entry], p.b_rows - 1);
+  const InIndex end = within(p.b_pointers[inner + 1], p.b_entries);
+  return {within(p.b_pointers[inner], end), end};
+}
+
 // A small row has a small bin wherever its columns lie, so they need not be read.
 __device__ bool is_small(const Problem& p, long long products) {
   return products <= FEW_PRODUCTS && p.width <= SORTED_SPAN;
 }
 
 // The part of a row of b in a row of the result.
-__device__ Row part_of(const Problem& p, InIndex start, InIndex end, bool small = false) {
+__device__ Row part_of(const Problem& p, Range range, bool small = false) {
+  const auto [start, end] = range;
   if (start == end) return {1, NO_COLUMN, 0};
   const int length = min(end - start, InIndex(MANY_PRODUCTS));
   if (small) return {length, 0, int(p.width - 1)};
@@ -32,17 +49,17 @@ __device__ Row join(Row x, Row y) {
 }
 
 __device__ Row measure_short_row(const Problem& p, InIndex first_entry, int entries) {
-  InIndex start[SHORT_ROW], end[SHORT_ROW];
+  Range ranges[SHORT_ROW];
   long long real = 0, places = 0;
   UNROLLED(u, SHORT_ROW) {
-    const InIndex inner = p.a_columns[first_entry + min(u, entries - 1)];
-    start[u] = p.b_pointers[inner], end[u] = p.b_pointers[inner + (u < entries)];
-    real += end[u] - start[u], places += max(end[u] - start[u], InIndex(u < entries));
+    ranges[u] = row_of_b(p, first_entry + min(u, entries - 1));
+    const InIndex length = ranges[u].end - ranges[u].start;
+    if (u < entries) real += length, places += max(length, InIndex(1));
   }
   if (real && is_small(p, places)) return {int(places), 0, int(p.width - 1)};
   Row row = {0, NO_COLUMN, 0};
   UNROLLED(u, SHORT_ROW)
-    if (u < entries) row = join(row, part_of(p, start[u], end[u]));
+    if (u < entries) row = join(row, part_of(p, ranges[u]));
   return row;
 }
 
@@ -56,8 +73,7 @@ __device__ Row measure_together(const Problem& p, int rows, Totals& totals, bool
        entry += BATCH * THREADS) {
     Row parts[BATCH];
     UNROLLED(u, BATCH) {
-      const InIndex inner = p.a_columns[min(entry + u * THREADS, stop - 1)];
-      parts[u] = part_of(p, p.b_pointers[inner], p.b_pointers[inner + 1], small);
+      parts[u] = part_of(p, row_of_b(p, min(entry + u * THREADS, stop - 1)), small);
       if (entry + u * THREADS >= stop) parts[u].products = 0;
     }
     UNROLLED(u, BATCH) {
@@ -91,13 +107,18 @@ struct Stretch {
   int rows;
 };
 
-// Where long rows are neighbours, blocks take equal shares of a cost, in which a row counts as much
-// as the entries of four mean rows. So none has more than rows_per_block.
-__device__ Stretch own_rows(const Problem& p) {
-  long long top = blockIdx.x * p.rows_per_block;
-  if (!p.header->clumped) return {top, int(min(p.rows_per_block, p.count - top))};
-  const long long weight = 4LL * p.a_pointers[p.count] / p.count + 1, least = weight * top;
-  const auto cost_before = [&](long long row) { return weight * row + p.a_pointers[row]; };
+// Blocks take equal numbers of rows, unless a slice of them has far more than its share of entries.
+// Then they take equal shares of a cost, in which a row counts as the entries of four mean rows.
+__device__ Stretch own_rows(const Problem& p, long long block) {
+  const auto pointer = [&](long long row) { return within(p.a_pointers[row], p.a_entries); };
+  const long long before = pointer(0), entries = max(pointer(p.count) - before, 0LL);
+  const auto slice_start = [&](int slice) { return pointer(p.count * slice / THREADS); };
+  const long long in_slice = slice_start(threadIdx.x + 1) - slice_start(threadIdx.x);
+  long long top = block * p.rows_per_block;
+  if (__syncthreads_and(in_slice <= max(8192LL, 4 * entries / THREADS)))
+    return {top, int(min(p.rows_per_block, p.count - top))};
+  const long long weight = 4 * entries / p.count + 1, least = before + weight * top;
+  const auto cost_before = [&](long long row) { return weight * row + pointer(row); };
   top = search(0, int(p.count), [&](int row) { return cost_before(row) >= least; });
   const long long row = top + threadIdx.x, most = least + weight * p.rows_per_block;
   return {top, __syncthreads_count(row < p.count && cost_before(row) < most)};
@@ -107,13 +128,16 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 measure(const Problem p) {
   __shared__ Totals totals;
   __shared__ Tally found;
-  if (p.failed()) return;
-  found.clear();
+  if (blockIdx.x < p.checking_blocks) return check(p, p.checking_blocks);
   const int t = threadIdx.x;
-  const auto [top, rows] = own_rows(p);
+  const auto [top, rows] = own_rows(p, blockIdx.x - p.checking_blocks);
   if (rows <= 0) return;
-  InIndex start = 0, entries = 0;
-  if (t < rows) start = p.a_pointers[top + t], entries = p.a_pointers[top + t + 1] - start;
+  InIndex start = 0, end = 0;
+  if (t < rows) start = p.a_pointers[top + t], end = p.a_pointers[top + t + 1];
+  const bool sound = 0 <= start && start <= end && end <= p.a_entries;
+  if (!__syncthreads_and(sound && !p.header->faults.malformed)) return;
+  found.clear();
+  const InIndex entries = end - start;
   Row row = {0, NO_COLUMN, 0};
   if (__syncthreads_and(entries <= SHORT_ROW)) {
     if (entries) row = measure_short_row(p, start, entries);

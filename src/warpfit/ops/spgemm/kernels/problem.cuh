@@ -28,7 +28,6 @@ struct Header {
   Count outputs, heavy_rows;  // a heavy row has MANY_PRODUCTS
   Count twins;                // rows of b that have the columns of the row before them
   Bins numeric, symbolic;
-  Count clumped;  // whether some neighbouring rows of a have far more than their share of entries
 };
 
 // What the host waits for. A task is a row for each team of a block.
@@ -54,6 +53,7 @@ struct Problem {
   // Until they are `summed`, c_pointers[i + 1] is the length of row i, or 0 if that is not known.
   OutIndex* c_pointers;
   Summary* summary;  // on the host
+  long long checking_blocks;
   long long summed, outputs_before;
   const Value *a_values, *b_values;
   const OutIndex* known_columns;  // a plan's columns of the result, or null

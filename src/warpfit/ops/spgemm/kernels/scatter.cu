@@ -124,8 +124,8 @@ scatter(const Operands p) {
 extern "C" __global__ void __launch_bounds__(THREADS)
 check(const Operands p) {
   bool malformed = false;
-  inspect(p.a, malformed);
-  int disorder = inspect(p.b, malformed);
-  if (MASKED) disorder += inspect(p.c, malformed);
+  inspect(p.a, gridDim.x, malformed);
+  int disorder = inspect(p.b, gridDim.x, malformed);
+  if (MASKED) disorder += inspect(p.c, gridDim.x, malformed);
   p.faults->report(malformed, MASKED ? disorder : 0);
 }

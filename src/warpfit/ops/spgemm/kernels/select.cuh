@@ -83,7 +83,7 @@ struct Output {
 
   template <class EntryOf>
   __device__ void write_best(int finalists, EntryOf entry_of) const {
-    const Rival last = board.ranked(finalists, kept);
+    const Rival last = finalists > kept ? board.ranked(finalists, kept) : Rival{floor, -1};
     const int before = board.count_rivals(finalists, [&](Rival other, Rival own) {
       return !last.beats(other) & other.order < own.order;
     });
