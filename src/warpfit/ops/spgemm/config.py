@@ -167,7 +167,7 @@ def numeric(value_bytes: int, index_bytes: int, spec: DeviceSpec, selecting: boo
     ]
     resident = 4 if value_bytes + index_bytes <= 12 else 3 if value_bytes < 16 else 2
     launches = Launch(256, resident, 8, short), Launch(1024, 1, 8, long)
-    return Pass(launches, 8, value_bytes + 4)
+    return Pass(launches, 8, value_bytes + (0 if selecting else 4))
 
 
 def twin_words(rows: int, b_rows: int, b_entries: int) -> int:

@@ -71,7 +71,8 @@ def _pass(plan: config.Pass, values: dict[str, object], spec: DeviceSpec, **macr
     )
     row_kernels, first = [], 0
     for launch in plan.launches:
-        numbered = [*enumerate(launch.bins, first)]
+        # The longest rows start first, so that short ones fill the gaps at the end.
+        numbered = [*enumerate(launch.bins, first)][::-1]
         first += len(numbered)
         module = _module(
             "product.cu",

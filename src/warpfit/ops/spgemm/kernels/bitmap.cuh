@@ -11,7 +11,8 @@ struct Bitmap {
   static_assert(SIZE >= WARP, "teams in one warp would differ in their rounds");
   static_assert(32LL * WINDOW * SIZE <= 1 << 30, "the places of a walk must fit in an int");
 
-  // Bits; in the numeric pass then each word's rank, and the sums and their columns.
+  // Bits; in the numeric pass then each word's rank, and the sums and, unless SELECTING, their
+  // columns.
   struct alignas(16) Memory {
     unsigned words[BYTES / 4];
     Line<SIZE> line;
@@ -60,11 +61,25 @@ struct Bitmap {
     return total;
   }
 
+  // The offset of the bit that has so many before it. For a few, that is quicker than listing all.
+  static __device__ int find_bit(const unsigned* bits, const int* ranks, int words, int before) {
+    // Unlike `search`, this loop plainly ends, so it is compiled away where only a sum is wanted.
+    int word = 0;
+#pragma unroll 1
+    for (int power = 31 - __clz(words); power >= 0; --power)
+      if (const int next = word + (1 << power); next < words && ranks[next] <= before) word = next;
+    unsigned left = bits[word];
+#pragma unroll 1
+    for (int i = ranks[word]; i < before; ++i) left &= left - 1;
+    return 32 * word + __ffs(left) - 1;
+  }
+
   static __device__ void compute(const Problem& p, const Job& job, Memory& memory) {
     Output<SIZE> output(p, job, memory.line);
     OutIndex written = job.c_start;
     each_window(job, memory, [&](Window window, int words) {
-      const int low = window.low, capacity = (BYTES - 8 * words) / int(sizeof(Value) + 4);
+      constexpr int OUTPUT_BYTES = sizeof(Value) + (SELECTING ? 0 : 4);
+      const int low = window.low, capacity = (BYTES - 8 * words) / OUTPUT_BYTES;
       unsigned* const bits = memory.words;
       int* const ranks = (int*)bits + words;
       Value* const sums = (Value*)(ranks + words);
@@ -96,11 +111,14 @@ struct Bitmap {
           if (!product.real) return;
           const unsigned offset = product.column - low, below = (1u << offset % 32) - 1;
           const int place = ranks[offset / 32] - done + __popc(bits[offset / 32] & below);
-          atomicExch(columns + place, product.column);
+          if (!SELECTING) atomicExch(columns + place, product.column);
           accumulate(sums + place, product);
         });
         team::sync();
-        output.add(count, [&](int i) { return Entry{columns[i], sums[i]}; });
+        output.add(count, [&](int i) {
+          const int column = SELECTING ? low + find_bit(bits, ranks, words, done + i) : columns[i];
+          return Entry{column, sums[i]};
+        });
         word = end, done += count, written += count;
       }
     });

@@ -47,24 +47,13 @@ struct Bin {
     }
     task -= tasks;
   }
-
-  template <int NUMBER>
-  static __device__ __forceinline__ void run_if(const Problem& p, unsigned& task) {
-    if constexpr (NUMBER == BIN) run(p, task);
-  }
 };
 
-// The `used` ones of COUNT bins from FIRST on, from the longest rows down, so that short ones fill
-// the gaps at the end. Halving skips the others with few jumps, which miss the instruction cache.
-template <int FIRST, int COUNT, class... Each>
-__device__ __forceinline__ void run_bins(const Problem& p, unsigned used, unsigned& task) {
-  if (!(used >> FIRST & ~0u >> (32 - COUNT))) return;
-  if constexpr (COUNT == 1) {
-    (Each::template run_if<FIRST>(p, task), ...);
-  } else {
-    run_bins<FIRST + COUNT / 2, COUNT / 2, Each...>(p, used, task);
-    run_bins<FIRST, COUNT / 2, Each...>(p, used, task);
-  }
+template <class... Each>
+__device__ __forceinline__ void run_bins(const Problem& p) {
+  unsigned task = blockIdx.x;
+  prepare_barriers();
+  (Each::run(p, task), ...);
 }
 
 // The kernel for short rows starts in the gaps that the one for long rows leaves at its end. It
@@ -72,10 +61,6 @@ __device__ __forceinline__ void run_bins(const Problem& p, unsigned used, unsign
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 product(const Problem p) {
   admit_next_kernel();
-  prepare_barriers();
-  const int bin = threadIdx.x % WARP;
-  const unsigned used = __ballot_sync(FULL_MASK, bin < MOST_BINS && p.bins().sizes[bin]);
-  unsigned task = blockIdx.x;
-  if (NUMERIC || !p.failed()) run_bins<0, MOST_BINS, BINS>(p, used, task);
+  if (NUMERIC || !p.failed()) run_bins<BINS>(p);
   if (blockIdx.x == gridDim.x - 1) await_previous_kernel();
 }

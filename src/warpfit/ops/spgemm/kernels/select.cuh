@@ -129,10 +129,10 @@ struct Output {
     OutIndex place = job.c_start + kept + team::scan(above + ties, all_kept);
 #pragma unroll 1
     for (int i = start, left = above + ties; left; ++i) {
-      const Entry entry = entry_at(i);
-      const Key key = key_of(entry.value);
+      const Value value = entry_at(i).value;
+      const Key key = key_of(value);
       if (key > cut.key || (key == cut.key && ties-- > 0))
-        p.write(place++, entry.column, entry.value), --left;
+        p.write(place++, entry_at(i).column, value), --left;
     }
     kept += all_kept, cut.ties = max(cut.ties - all_equal, 0);
     team::sync();

@@ -47,7 +47,7 @@ struct Bitonic {
     Keys* const list = (Keys*)memory;
     Keys keys = list[team::rank()];
     if constexpr (EACH > 1) sort_within<EACH / 2>(keys);
-    constexpr int UNROLLING = SIZE <= WARP ? SIZE : 1;
+    constexpr int UNROLLING = SIZE == WARP ? SIZE : 1;  // others gain nothing from longer code
 #pragma unroll UNROLLING
     for (int run = 1; run < SIZE; run *= 2) {
       exchange<true>(keys, list, run);
