@@ -4,13 +4,13 @@ import os
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 
 import torch
 
 import warpfit as wf
 from benchmarks.matrices import GENERATED, LARGEST, REAL
-from benchmarks.measure import Row, bytes_per_ms, call_ms, checked, distance, peak_bytes, timed
+from benchmarks.measure import Row, bytes_per_ms, call_ms, checked, distance, in_turn, peak_bytes
 from benchmarks.spgemm_ablations import EDITS, without
 from warpfit.ops import spgemm
 from warpfit.ops.csr import Csr
@@ -62,10 +62,9 @@ def cupy_figures(a, c):
 
 def square(a):
     peak, c = peak_bytes(lambda: wf.spgemm(a, a))
-    repeats = 7 if size_of(c) > 1e8 else 41
+    repeats, calls = 3 if size_of(c) > 1e9 else 15, {"ours": lambda: wf.spgemm(a, a)}
     case = {
         "entries": c.values().numel(),
-        "ours": call_ms(lambda: wf.spgemm(a, a), repeats),
         "floor": (size_of(a) + size_of(c)) / bytes_per_ms(),
         "result MB": size_of(c) / 1e6,
         "peak": peak / size_of(c),
@@ -74,12 +73,13 @@ def square(a):
     try:
         peak, theirs = peak_bytes(lambda: a @ a)
     except RuntimeError as error:
-        return case | {"cuSPARSE fails": str(error).partition(" when")[0][:60]}
+        failure = {"cuSPARSE fails": str(error).partition(" when")[0][:60]}
+        return case | in_turn(calls, repeats) | failure
     checked(error_against(arrays(c), arrays(theirs)), 1e-13)
-    case |= {"cuSPARSE": call_ms(lambda: a @ a, repeats), "cuSPARSE peak": peak / size_of(c)}
     plan, other = wf.SpGEMMPlan(a, a), (2 * a)
     checked(error_against(arrays(plan(other, other)), arrays(4 * theirs)), 1e-13)
-    case["plan"] = call_ms(lambda: plan(other, other), repeats)
+    calls |= {"cuSPARSE": lambda: a @ a, "plan": lambda: plan(other, other)}
+    case |= in_turn(calls, repeats) | {"cuSPARSE peak": peak / size_of(c)}
     return case | (cupy_figures(a, c) if find_spec("cupy") else {})
 
 
@@ -115,11 +115,11 @@ def refinements(makers):
         a = make()
         x = Csr(*arrays(a), tuple(a.shape))
         call = partial(spgemm.multiply, x, x)
-        expected, case = call(), {"error": 0, "ours": call_ms(call, 9)}
+        expected, case = call(), {"error": 0, "ours": call_ms(call, 41)}
         for off in EDITS:
             with without(off):
                 case["error"] = max(case["error"], checked(error_against(call(), expected), 1e-13))
-                case[f"no {off}"] = call_ms(call, 9)
+                case[f"no {off}"] = call_ms(call, 41)
         cases[name] = case
     return summary("A·A without each refinement", cases, [f"no {off}" for off in EDITS])
 
@@ -135,9 +135,7 @@ def on_cpu():
         a = real(name)
         calls = {"ours": partial(wf.spgemm, a, a), "SciPy": partial(by_scipy, a)}
         ours, theirs = (call() for call in calls.values())
-        # In turn, since a virtual machine is slow to hand out memory at first.
-        rounds = [{key: timed(call)[0] for key, call in calls.items()} for _ in range(7)]
-        cases[name] = {key: median(times[key] for times in rounds) for key in calls}
+        cases[name] = in_turn(calls, 1, 7)
         cases[name]["error"] = checked(abs(ours - theirs).max() / abs(theirs).max(), 1e-13)
     return summary("A·A, 16 real matrices, CPU", cases, ["SciPy"])
 

@@ -8,7 +8,7 @@ import torch
 
 import warpfit as wf
 from benchmarks.matrices import GENERATED, rmat, scattered, stencil
-from benchmarks.measure import call_ms, checked, peak_bytes
+from benchmarks.measure import call_ms, checked, in_turn, peak_bytes
 from benchmarks.sparse import HAS_DATA, arrays, error_against, real, real_on_gpu, size_of, summary
 
 TOP_K = 10
@@ -57,7 +57,6 @@ def relative(found, expected):
 def selected_on_gpu():
     cases = {}
     for name, a in graphs("cuda"):
-        full = call_ms(partial(wf.spgemm, a, a), 21)
         cuts = {"mask": (a, masked_by_torch), "top_k": (TOP_K, largest_by_torch)}
         for option, (value, by_torch) in cuts.items():
             peak, c = peak_bytes(call := partial(wf.spgemm, a, a, **{option: value}))
@@ -67,8 +66,7 @@ def selected_on_gpu():
             else:
                 error = relative(c.values().sort().values, by_torch(a).sort().values)
             cases[f"{name}, {option}"] = {
-                "ours": call_ms(call, 21),
-                "our full product": full,
+                **in_turn({"ours": call, "our full product": partial(wf.spgemm, a, a)}, 15),
                 "cuSPARSE, then PyTorch": call_ms(partial(by_torch, a), 3),
                 "peak": peak / size_of(a if option == "mask" else c),
                 "error": checked(error, 1e-13),
@@ -120,8 +118,7 @@ def few_rows():
     for name, make in makers.items():
         a, b = make()
         cases[name] = {
-            "ours": call_ms(partial(wf.spgemm, a, b), 9),
-            "cuSPARSE": call_ms(partial(torch.matmul, a, b), 5),
+            **in_turn({"ours": partial(wf.spgemm, a, b), "cuSPARSE": partial(a.__matmul__, b)}, 15),
             "error": checked(error_against(arrays(wf.spgemm(a, b)), arrays(a @ b)), 1e-12),
         }
     return summary("products of a few rows", cases, ["cuSPARSE"])
@@ -137,9 +134,9 @@ def blocks_on_gpu():
         x = torch.sparse_bsr_tensor(
             x.indptr, x.indices, x.data, x.shape, device="cuda", check_invariants=False
         )
+        calls = {"ours": partial(wf.spgemm, x, x), "ours from CSR": partial(wf.spgemm, a, a)}
         cases[f"{3**axes}-point, {unknowns} unknowns, {side} a side"] = {
-            "ours": call_ms(partial(wf.spgemm, x, x), 7),
-            "ours from CSR": call_ms(partial(wf.spgemm, a, a), 7),
+            **in_turn(calls, 5),
             "error": checked(
                 error_against(arrays(wf.spgemm(x, x)), arrays(wf.spgemm(a, a))), 1e-13
             ),
