@@ -19,19 +19,13 @@ def _lines(x: Csr, down: int) -> Tensor:
     return first[:, None] + lengths[:, None] * steps
 
 
-def write_columns_of_cells(x: Csr, down: int, across: int, columns: Tensor) -> None:
-    steps = torch.arange(across, dtype=columns.dtype, device=columns.device)
-    columns.view(-1, across)[_lines(x, down)] = (
-        x.columns.to(columns)[:, None, None] * across + steps
-    )
-
-
 def as_csr(x: Csr) -> Csr:
     """A checked matrix of blocks, in the order of its blocks."""
     _, down, across = x.values.shape
     shape = (x.shape[0] * down, x.shape[1] * across)
     index = csr.index_type(max(x.values.numel(), *shape), x.pointers.dtype)
     columns, values = (x.values.new_empty(x.values.numel(), dtype=t) for t in (index, None))
-    write_columns_of_cells(x, down, across, columns)
-    values.view(-1, across)[_lines(x, down)] = x.values
+    lines, steps = _lines(x, down), torch.arange(across, dtype=index, device=columns.device)
+    columns.view(-1, across)[lines] = x.columns.to(index)[:, None, None] * across + steps
+    values.view(-1, across)[lines] = x.values
     return Csr(pointers_of_cells(x.pointers.to(index), down, across), columns, values, shape)

@@ -35,9 +35,7 @@ def multiply(a: Csr, b: Csr, pattern: Csr | None = None) -> Csr:
     if (spec := spgemm.spec_for(a)) is not None:
         from warpfit.ops.spgemm.gpu import scatter
 
-        bsr.write_columns_of_cells(pattern, down, across, c.columns)
-        a, b = (x.indexed_by(pattern.pointers.dtype) for x in (a, b))
-        scatter.add_blocks(a, b, pattern._replace(values=c.values.zero_()), spec)
+        scatter.add_blocks(a, b, pattern, c, spec)
     else:
         from warpfit.ops.spgemm import cpu
 

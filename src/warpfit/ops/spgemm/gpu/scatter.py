@@ -19,21 +19,27 @@ def _arguments(x: Csr) -> tuple[int, ...]:
 
 
 def _scatter(
-    target: str, a: Csr, b: Csr, c: Csr, spec: DeviceSpec, places: int = 0, copies: int = 1
+    target: str,
+    a: Csr,
+    b: Csr,
+    c: Csr,
+    spec: DeviceSpec,
+    places: int = 0,
+    copies: int = 1,
+    cell_columns: int = 0,
 ) -> Flags:
     """With `places`, it checks the patterns, and flags the places of c that it reaches."""
     block = (*a.values.shape[1:], *b.values.shape[2:]) or (1, 1, 1)
-    check, scatter = scatter_for(target, a.values.dtype, a.pointers.dtype, block, spec)
+    first, scatter = scatter_for(target, a.values.dtype, a.pointers.dtype, block, spec)
     flags = Flags(places, a.values.device)
     groups, splits = config.scattering_blocks(a.columns.numel(), spec)
     launches = [(scatter, groups * splits)]
-    if places:
+    if places or cell_columns:
         size = max(max(x.shape[0], x.columns.numel()) for x in (a, b, c))
-        launches.insert(0, (check, config.scanning_blocks(size, spec)))
+        launches.insert(0, (first, config.scanning_blocks(size * block[2], spec)))
     matrices = [n for x in (a, b, c) for n in _arguments(x)]
-    rtc.launch_in_turn(
-        launches, a.values.get_device(), *matrices, flags.faults, flags.reached, splits, copies
-    )
+    others = (flags.faults, flags.reached, splits, copies, cell_columns)
+    rtc.launch_in_turn(launches, a.values.get_device(), *matrices, *others)
     return flags
 
 
@@ -59,9 +65,11 @@ def dense(a: Csr, b: Csr, budget: int | None, spec: DeviceSpec) -> Csr:
     return c
 
 
-def add_blocks(a: Csr, b: Csr, c: Csr, spec: DeviceSpec) -> None:
-    """`c` has the pattern of the product's blocks, and its values lie as in CSR."""
-    _scatter("BLOCKS", a, b, c, spec)
+def add_blocks(a: Csr, b: Csr, pattern: Csr, c: Csr, spec: DeviceSpec) -> None:
+    """Write the columns and values of `c`, whose blocks have the `pattern`."""
+    a, b, pattern = (x.indexed_by(c.columns.dtype) for x in (a, b, pattern))
+    sums = pattern._replace(values=c.values)
+    _scatter("BLOCKS", a, b, sums, spec, cell_columns=c.columns.data_ptr())
 
 
 def derivative(a: Csr, b: Csr, c: Csr, by: str, spec: DeviceSpec) -> Tensor:

@@ -127,13 +127,14 @@ def kernels_for(
 def scatter_for(
     target: str, dtype: torch.dtype, index: torch.dtype, block: tuple[int, ...], spec: DeviceSpec
 ) -> tuple[Entry, Entry]:
-    """The check of the patterns, and the product. `block` is (down, depth, across)."""
+    """What comes first, and the product. `block` is (down, depth, across)."""
     threads, sizes = config.SCATTERING_THREADS, zip(("DOWN", "DEPTH", "ACROSS"), block, strict=True)
     macros = _values(dtype) | dict(sizes)
     module = _module(
         "scatter.cu", spec, **macros, TARGET=target, INDEX=rtc.C_TYPES[index], THREADS=threads
     )
-    return Entry(module, "check", threads), Entry(module, "scatter", threads)
+    first = "lay_out_cells" if target == "BLOCKS" else "check"
+    return Entry(module, first, threads), Entry(module, "scatter", threads)
 
 
 @cache

@@ -30,6 +30,7 @@ struct Operands {
   bool* reached;     // for C and DENSE: whether a place has had a product
   long long splits;  // blocks that share the same entries of a
   long long copies;  // of a dense c, since atomics on one address take turns
+  InIndex* cell_columns;  // for BLOCKS: of c as CSR
 };
 
 // An entry of a, with its rows of b and c.
@@ -37,9 +38,12 @@ struct Meeting {
   InIndex entry, row, b_start, b_length, c_start, c_length;
 };
 
+__device__ InIndex row_of(const Pattern& x, InIndex entry) {
+  return search(1, int(x.rows), [&](int row) { return x.pointers[row] > entry; }) - 1;
+}
+
 __device__ Meeting meeting_at(const Operands& p, InIndex entry) {
-  const auto is_later = [&](int row) { return p.a.pointers[row] > entry; };
-  const InIndex row = search(1, int(p.a.rows), is_later) - 1, inner = p.a.columns[entry];
+  const InIndex row = row_of(p.a, entry), inner = p.a.columns[entry];
   Meeting m = {entry, row, p.b.pointers[inner], p.b.pointers[inner + 1] - p.b.pointers[inner]};
   if (TARGET != DENSE)
     m.c_start = p.c.pointers[row], m.c_length = p.c.pointers[row + 1] - m.c_start;
@@ -73,6 +77,11 @@ __device__ void add_masked(const Operands& p, const Meeting& m, InIndex turn) {
   if (TARGET == C) add_to_c(p, in_c, 0, p.a.values[m.entry] * p.b.values[in_b]);
 }
 
+// Where the first cell in a line of a block lies in CSR, given the block's row and its place there.
+__device__ long long first_cell(long long start, long long length, long long in_row, int down) {
+  return (start * DOWN + down * length + in_row) * ACROSS;
+}
+
 // One column of a product of two blocks.
 __device__ void add_block(const Operands& p, const Meeting& m, Count turn) {
   const long long in_b = m.b_start + turn / ACROSS, across = turn % ACROSS;
@@ -80,12 +89,11 @@ __device__ void add_block(const Operands& p, const Meeting& m, Count turn) {
   const Value* const left = p.a.values + 1LL * m.entry * DOWN * DEPTH;
   const Value* const right = p.b.values + in_b * DEPTH * ACROSS + across;
 #pragma unroll 4
-  for (long long down = 0; down < DOWN; ++down) {
+  for (int down = 0; down < DOWN; ++down) {
     Value sum = {};
 #pragma unroll 8
-    for (int k = 0; k < DEPTH; ++k) sum = sum + left[down * DEPTH + k] * right[k * ACROSS];
-    const long long place = 1LL * m.c_start * DOWN + down * m.c_length + in_row;
-    atomicAdd(p.c.values + place * ACROSS + across, sum);
+    for (int k = 0; k < DEPTH; ++k) sum = sum + left[1LL * down * DEPTH + k] * right[k * ACROSS];
+    atomicAdd(p.c.values + first_cell(m.c_start, m.c_length, in_row, down) + across, sum);
   }
 }
 
@@ -128,4 +136,19 @@ check(const Operands p) {
   int disorder = inspect(p.b, gridDim.x, malformed);
   if (MASKED) disorder += inspect(p.c, gridDim.x, malformed);
   p.faults->report(malformed, MASKED ? disorder : 0);
+}
+
+// Gives each cell of c's blocks its column, and a sum of zero.
+extern "C" __global__ void __launch_bounds__(THREADS)
+lay_out_cells(const Operands p) {
+  STRIDED(i, p.c.entries * ACROSS, gridDim.x) {
+    const InIndex block = i / ACROSS, across = i % ACROSS, row = row_of(p.c, block);
+    const InIndex start = p.c.pointers[row], length = p.c.pointers[row + 1] - start;
+    const InIndex column = p.c.columns[block] * ACROSS + across;
+#pragma unroll 4
+    for (int down = 0; down < DOWN; ++down) {
+      const long long cell = first_cell(start, length, block - start, down) + across;
+      p.cell_columns[cell] = column, p.c.values[cell] = {};
+    }
+  }
 }
