@@ -144,7 +144,9 @@ struct Output {
     const int earlier = p.counts ? 0 : kept, rank = team::rank();
     const auto any_at = [&](int i) {
       if (i >= earlier) return entry_at(i - earlier);
-      return Entry{int(p.c_columns[job.c_start + i]), p.c_values[job.c_start + i]};
+      // Volatile, or AMD's compiler joins this load with the shared one above, and can crash.
+      const volatile Value* const value = p.c_values + job.c_start + i;
+      return Entry{int(p.c_columns[job.c_start + i]), *value};
     };
     const auto at = [&](int i) { return Contender{any_at(i).value, i}; };
     if (p.counts) {
