@@ -45,10 +45,8 @@ def _layout(count: int, sizes: tuple[int, int, int, int], spec: DeviceSpec) -> _
     a_rows, a_entries, b_rows, b_entries = sizes
     per_block = config.rows_per_block(count, a_entries / a_rows, spec)
     per_stretch = config.rows_per_stretch(count, spec)
-    stretches, twin_words = (
-        ceil_div(count, per_stretch),
-        config.twin_words(count, b_rows, b_entries),
-    )
+    stretches = ceil_div(count, per_stretch)
+    twin_words = config.twin_words(count, b_rows, b_entries)
     twin_bits = _HEADER_BYTES + 8 * stretches
     return _Layout(
         (count, per_block, per_stretch),

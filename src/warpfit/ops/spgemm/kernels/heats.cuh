@@ -41,7 +41,7 @@ struct Board {
     return chosen;
   }
 
-  // Puts the winners of WARP heats on the  Neighbours go to different heats, since the best
+  // Puts the winners of WARP heats on the board. Neighbours go to different heats, since the best
   // are often neighbours, and the threads of a heat read different banks.
   template <class At>
   __device__ void run_heats(int count, At at) {

@@ -8,8 +8,8 @@
 #include "bins.cuh"
 
 constexpr int SHORT_ROW = 8;  // entries that one thread takes alone
-constexpr int CACHED_ENTRIES = 1 << 21;
 constexpr int BATCH = 4;      // entries that a thread has in flight
+constexpr int CACHED_ENTRIES = 1 << 21;  // of b, whose columns then stay in the cache
 
 struct Totals {
   InIndex starts[THREADS + 1];

@@ -64,9 +64,9 @@ __device__ void walk_columns(const Problem& p, const Job& job, Window window, Li
 struct Product {
   int column, place;
   Value scale, factor;
-  bool real;   // or this thread has no product in this step
+  bool real;    // or this thread has no product in this step
   bool joined;  // its factor is a sum of twins' products, and it has no scale
-  bool alone;  // no other thread has this column in this step
+  bool alone;   // no other thread has this column in this step
 
   __device__ Value value() const { return joined ? factor : scale * factor; }
 };
