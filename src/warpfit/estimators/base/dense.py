@@ -1,4 +1,4 @@
-"""Estimators that hold their training data dense on one device, and predict in blocks."""
+"""Estimators that hold their training data on one device, and predict in blocks."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -20,8 +20,8 @@ from warpfit.runtime.memory import working_on
 from warpfit.runtime.precision import check_precision
 
 # Puts a model on the device, and in the type, of a template tensor. Returns its function of a
-# block of rows.
-Prepare = Callable[[Tensor], Callable[[Tensor], Tensor]]
+# block of rows. Where the blocks are `SparseRows`, so is the template.
+Prepare = Callable[[Any], Callable[[Any], Tensor]]
 
 
 def auto_or(check: Callable[..., Any], value: Any, name: str, *limits: Any) -> Any:
@@ -56,6 +56,8 @@ class DenseEstimator(Estimator):
     """
 
     _allows_nan = False
+    _keeps_sparse = False  # whether its methods take `SparseRows` as well as tensors
+    _working_copies = 0  # of the training data, beside the one that is placed
     _integer_limit = IN_SQUARES  # beyond it, `dtype=None` is float64
 
     def __sklearn_tags__(self) -> Tags:
@@ -67,25 +69,28 @@ class DenseEstimator(Estimator):
     def _fitted_dtype(self) -> torch.dtype:
         raise NotImplementedError
 
-    def _check_size(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    def _check_size(self, nbytes: int) -> None:
         """A chance to refuse the data before it is copied."""
 
+    def _samples(self, given: Any) -> Samples:
+        return Samples(given, allow_nan=self._allows_nan, keep_sparse=self._keeps_sparse)
+
     @contextmanager
-    def _fitting(self, X: Any, *, fresh: bool) -> Iterator[Tensor]:
+    def _fitting(self, X: Any, *, fresh: bool) -> Iterator[Any]:
         """Yields the data on its device. If the fit fails, the model is as it was before."""
         before = dict(vars(self))
         try:
             check_precision(self.precision)
             check_seed(self.random_state)  # also where this fit draws nothing
-            samples = Samples(given := as_samples(X), allow_nan=self._allows_nan)
+            samples = self._samples(given := as_samples(X))
             self._check_features(X, given, reset=fresh)
             dtype = (
                 samples.dtype_for(self.dtype, self._integer_limit) if fresh else self._fitted_dtype
             )
-            self._check_size(samples.shape, dtype)
+            self._check_size(samples.nbytes(dtype))
             device = choose_device(self.device if fresh else self._device_after_fit, samples.home)
             with working_on(device):
-                yield samples.place(dtype, device)
+                yield samples.rows(dtype, device, self._working_copies)
         except BaseException:
             self.__dict__ = before
             raise
@@ -94,13 +99,14 @@ class DenseEstimator(Estimator):
         """Apply the model to `X` in blocks of rows. The result is on the device where `X` is."""
         check_is_fitted(self)
         self._check_features(X, given := as_samples(X), reset=False)
-        samples = Samples(given, allow_nan=self._allows_nan)
+        samples = self._samples(given)
         dtype = dtype or self._fitted_dtype
         device = choose_device(self._device_after_fit, samples.home)
         wide = prediction_dtype(dtype, device)
         with working_on(device):
-            function, parts = prepare(torch.empty(0, dtype=wide, device=device)), []
+            function, parts = None, []
             for x in samples.blocks(dtype, device):
+                function = function or prepare(x[:0].to(wide))
                 part = function(x.to(wide))
                 parts.append(
                     part.to(samples.home or "cpu", dtype if part.is_floating_point() else None)

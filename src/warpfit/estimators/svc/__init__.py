@@ -239,8 +239,8 @@ class SVC(ClassifierMixin, DenseEstimator):
             warn_of_doubtful_fit(f"{message}. Scale X, lower C, or raise tol or max_iter")
         return self
 
-    def _check_size(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        held = COPIES * math.prod(shape) * dtype.itemsize
+    def _check_size(self, nbytes: int) -> None:
+        held = COPIES * nbytes
         require(0, torch.device("cpu"), "", parse_budget(self.max_memory), held)
 
     def _solve(self, x: Tensor, labels: np.ndarray, bounds: np.ndarray) -> None:
