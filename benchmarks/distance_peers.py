@@ -66,6 +66,14 @@ def dual_objectives(model, gamma, device):
     return np.array(found)
 
 
+def tube_objective(model, y, gamma, device):
+    """The dual objective of our SVR or scikit-learn's, with a Gaussian kernel."""
+    vectors = torch.tensor(model.support_vectors_, device=device).double()
+    beta = torch.tensor(model.dual_coef_[0], device=device)
+    pull = beta.new_tensor(y[model.support_]) - gaussian_sums(vectors, vectors, beta, gamma) / 2
+    return float(beta @ pull - model.epsilon * beta.abs().sum())
+
+
 def optimality_gap(model, x, y, device):
     """Of two classes, from scratch. At most `tol` at a solution."""
     x, signs = torch.tensor(x, device=device).double(), torch.tensor(2.0 * y - 1, device=device)

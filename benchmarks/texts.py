@@ -6,7 +6,7 @@ from sklearn.feature_extraction.text import TfidfTransformer
 
 
 def tfidf(rows, columns, classes=4, words=150, seed=0):
-    """A TF-IDF matrix and its rows' classes. A tenth of the `words` are of the class's own topic."""
+    """A TF-IDF matrix and its rows' classes. A tenth of the `words` are on its class's topic."""
     rng = np.random.default_rng(seed)
     labels = rng.integers(classes, size=rows)
     document = np.repeat(

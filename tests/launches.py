@@ -32,7 +32,9 @@ from warpfit.ops import (
     spmm,
     subspace_steps,
 )
+from warpfit.ops.clusters import ClusterSums
 from warpfit.ops.column_step.rule import SMOOTH, SPARSE, UNIMODAL, Rule
+from warpfit.ops.distances.points import Points
 from warpfit.ops.divergence import Divergence
 from warpfit.ops.fold_update.layout import Blocks
 from warpfit.ops.gram import gram
@@ -44,7 +46,10 @@ from warpfit.ops.perturb.noise import Noise
 from warpfit.ops.ragged.runs import Runs
 from warpfit.ops.residual import residual, tucker_residual
 from warpfit.ops.row_grams.marks import marks_of
+from warpfit.ops.smo.duals import SetMatrices
+from warpfit.ops.sparse_dots import sparse_dots
 from warpfit.ops.sparse_mttkrp import model_sums, sparse_mttkrp
+from warpfit.ops.sparse_rows import SparseRows
 from warpfit.ops.spgemm.kernels import compaction_for, kernels_for, scatter_for
 from warpfit.ops.spmm.matrix import SparseMatrix
 from warpfit.ops.ttm import ttm
@@ -263,7 +268,8 @@ def launch_distances(dtype):
         x = distances.prepare(torch.ones(20_000, features, dtype=dtype), "highest")
         y, ones = x[:128], torch.ones(128, 32, dtype=dtype)
         function = test_distance_ops.function_for("rbf", y)
-        distances.nearest(x, y)
+        distances.nearest(x, x)  # which is large enough to be screened
+        distances.closer(x, torch.arange(8), x.norms)
         distances.pairwise(x, y, function)
         distances.combine(x, y, function, ones)
     duals, sets = test_distance_ops.duals_for(1, 32, "cpu"), torch.arange(32)[None]
@@ -272,8 +278,19 @@ def launch_distances(dtype):
 
 def launch_smo_and_online_map(dtype):
     duals, ones = test_distance_ops.duals_for(1, 32, "cpu"), torch.ones(128, 32, dtype=dtype)
-    smo.solve_sets(duals, torch.arange(32)[None], ones, 1.0, 1)
+    smo.solve_sets(duals, torch.arange(32)[None], SetMatrices(ones), 1.0, 1)
     online_map(ones, ones, ones, ones)
+
+
+def launch_clusters(dtype):
+    x = torch.ones(9, 16, dtype=dtype)
+    for values in (x[:, :4], x):
+        points = Points(values, x[:, 0], "highest")
+        distances.nearest(points, points)
+    sparse = SparseRows.from_dense(x.double())
+    for rows in (x, sparse):
+        ClusterSums(rows, None, 2).assign(torch.zeros(9, dtype=torch.int32))
+    sparse_dots(sparse, sparse.transposed)
 
 
 def sparse_entries(dtype, index, spec):
@@ -307,7 +324,7 @@ PORTABLE = [
     *_in(DTYPES, launch_als_update, launch_by_rows, launch_nmf_update, launch_sparse_mttkrp),
     *_in(DTYPES, launch_spmm, launch_gemv_and_ger, launch_kron_matmul, launch_smo_and_online_map),
     *_in([torch.float32, torch.complex128], launch_elimination),
-    *_in(DTYPES, launch_jacobi, launch_other_models),
+    *_in(DTYPES, launch_jacobi, launch_other_models, launch_clusters),
     *_in(
         [*DTYPES, torch.complex64, torch.complex128, torch.half, torch.bfloat16], launch_small_gemm
     ),

@@ -36,7 +36,8 @@ def test_the_trials_launch_every_source_of_kernels():
             failure = try_kernel(name, torch.device("cpu"), kernel.dtypes[0]).failure
             assert len(launched) > before, name
             assert "result" in failure, name  # nothing ran, so it is wrong, and not broken
-    in_triton = [path for path in ops.rglob("*/*.py") if "@triton.jit" in path.read_text("utf-8")]
+    # Not those with helpers alone, which have no grid.
+    in_triton = [p for p in ops.rglob("*/*.py") if "tl.program_id" in p.read_text("utf-8")]
     assert {*launched} == {*ops.rglob("*.cu"), *in_triton}
 
 

@@ -13,5 +13,6 @@ __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 for _former in (
     *("kernels", "kernels.blas", "kernels.gemm", "kernels.sparse", "kernels.tensor"),
     *("kernels.vector", "estimators.mbp_search", "estimators.semi_supervised"),
+    "estimators.svc",
 ):
     sys.modules[f"{__name__}.{_former}"] = sys.modules[__name__]

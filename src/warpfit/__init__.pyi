@@ -30,7 +30,8 @@ from .estimators.rbf import RBFRegressor as RBFRegressor
 from .estimators.rbm import DBN as DBN
 from .estimators.rbm import RBM as RBM
 from .estimators.som import SOM as SOM
-from .estimators.svc import SVC as SVC
+from .estimators.svm.classifier import SVC as SVC
+from .estimators.svm.regressor import SVR as SVR
 from .io.arrays import read as read
 from .io.models import load as load
 from .io.models import save as save

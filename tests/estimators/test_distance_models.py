@@ -19,6 +19,7 @@ MODELS = [
     wf.KMeans(3, n_init=2),
     wf.SOM((2, 3), topology="hexagonal", max_iter=9),
     wf.SVC(class_weight={1: 2}, tol=1e-6, decision_function_shape="ovo"),
+    wf.SVR(tol=1e-6),
     wf.RBFClassifier(6),
     wf.RBFRegressor(6),
 ]
@@ -42,7 +43,7 @@ def output(model, x=X):
 @pytest.mark.filterwarnings("ignore:only . of the . clusters")
 @pytest.mark.parametrize(
     "model",
-    [wf.KMeans(), wf.SOM(max_iter=5), wf.SVC(), wf.RBFClassifier(), wf.RBFRegressor()],
+    [wf.KMeans(), wf.SOM(max_iter=5), wf.SVC(), wf.SVR(), wf.RBFClassifier(), wf.RBFRegressor()],
     ids=name_of,
 )
 def test_check_estimator(model, device):
@@ -88,7 +89,7 @@ def test_tight_float32_blobs_far_from_the_origin(model):
     near = far - np.float32(1e4)
     found, expected = model.fit(far, y), clone(model).fit(near, y)
     assert distance(output(found, far), output(expected, near)) < 2e-3
-    if not isinstance(model, (wf.SOM, wf.RBFRegressor)):
+    if not (isinstance(model, wf.SOM) or is_regressor(model)):
         assert (found.predict(far) == expected.predict(near)).all()
 
 

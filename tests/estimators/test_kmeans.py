@@ -5,7 +5,7 @@ from scipy.spatial.distance import cdist
 from sklearn.exceptions import ConvergenceWarning
 
 import warpfit as wf
-from tests.helpers import blobs, distance
+from tests.helpers import blobs, distance, saved_model
 
 X, _ = blobs(700, 6, 5)
 WEIGHTS = np.random.default_rng(0).integers(0, 4, len(X)) * 0.7
@@ -89,12 +89,52 @@ def test_a_far_group_gets_its_share_of_the_start_in_float32(device):
     assert wf.KMeans(6, n_init=3, random_state=0, device=device).fit(x).inertia_ < 120
 
 
+def test_a_function_gives_the_starts(device, tmp_path):
+    def some_samples(x, count, random_state):
+        return x[random_state.choice(len(x), count, replace=False)]
+
+    found = wf.KMeans(7, init=some_samples, random_state=3, device=device).fit(X)
+    peer = sklearn.cluster.KMeans(7, init=some_samples, random_state=3).fit(X)
+    assert distance(found.cluster_centers_, peer.cluster_centers_) < 1e-12
+    wf.save(found, tmp_path / "model")
+    assert (wf.load(tmp_path / "model").predict(X) == peer.labels_).all()
+
+
+@pytest.mark.parametrize("weights", [np.ones(len(X)), WEIGHTS], ids=["plain", "weighted"])
+def test_partial_fit_keeps_the_mean_of_all_that_joined(weights, device):
+    model, joined = wf.KMeans(9, tol=0, random_state=0, device=device), []
+    for rows in np.split(np.arange(len(X)), [300, 306, 500]):  # one is smaller than n_clusters
+        joined += [model.predict(X[rows])] if joined else []
+        model.partial_fit(X[rows], sample_weight=weights[rows])
+        joined = joined or [model.labels_]
+    members = (np.concatenate(joined) == np.arange(9)[:, None]) * weights
+    assert distance(model.cluster_centers_, members @ X / members.sum(1, keepdims=True)) < 1e-12
+    assert model.inertia_ == pytest.approx(-model.score(X[rows], None, weights[rows]))
+    with pytest.raises(ValueError, match="n_clusters cannot change"):
+        model.set_params(n_clusters=3).partial_fit(X)
+
+
+def test_a_model_of_the_first_release_learns_more(tmp_path):
+    model = saved_model("KMeans", tmp_path)
+    before, size = model.cluster_centers_.copy(), np.count_nonzero(model.labels_ == 0)
+    model.partial_fit(before[:1] + 0.01)
+    assert model.cluster_centers_[0] == pytest.approx(before[0] + 0.01 / (size + 1))
+
+
+@pytest.mark.parametrize("outlier", [1e20, 1e37])
+def test_a_fill_value_does_not_blur_the_other_centres(outlier, device):
+    x = np.r_[X, np.full((1, 6), outlier)]
+    found = wf.KMeans(4, init=x[[0, 1, 2, -1]], tol=0, device=device).fit(x)
+    peer = sklearn.cluster.KMeans(3, init=X[:3], tol=0).fit(X)
+    assert distance(found.cluster_centers_[:3], peer.cluster_centers_) < 1e-12
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"n_clusters": 701}, "n_clusters=701 is more than n_samples=700"),
         ({"n_clusters": 0}, "n_clusters must be at least 1"),
-        ({"init": "kmeans++"}, "init must be 'k-means.*or an array"),
+        ({"init": "kmeans++"}, "init must be 'k-means.*an array or a function"),
         ({"init": X[:7]}, r"init must have shape \(8, 6\)"),
         ({"init": X[:8] * np.nan}, "init has NaN"),
         ({"n_init": "warn"}, "n_init must be 'auto' or a number"),

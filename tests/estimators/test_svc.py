@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import scipy.sparse as sp
 import sklearn.svm
 import torch
 from scipy.spatial.distance import cdist
@@ -74,7 +73,7 @@ def test_many_working_sets_reach_libsvms_objective(cache_size, dtype, device):
 def test_pairs_that_do_not_fit_together_go_in_groups(device, monkeypatch):
     x, y = blobs(260, classes=9)
     y = np.minimum(y, 6)
-    monkeypatch.setattr(plan, "_MOST_PAIRS", 4)
+    monkeypatch.setattr(plan, "_MOST_PROBLEMS", 4)
     found, peer = both(x, y, device)
     assert distance(found.decision_function(FRESH), peer.decision_function(FRESH)) < 1e-5
 
@@ -92,7 +91,7 @@ def test_too_small_a_budget_is_refused(device):
     with pytest.raises(MemoryError, match=r"max_memory is 1\.0 KB"):
         wf.SVC(max_memory=1000, device=device).fit(*blobs(100))
     with pytest.raises(MemoryError, match=r"max_memory is 1\.0 GB"):  # before any copy
-        wf.SVC(max_memory="1GB", device=device).fit(sp.coo_array((2, 10**12)), [0, 1])
+        wf.SVC(max_memory="1GB", device=device).fit(np.broadcast_to(1.0, (2, 10**12)), [0, 1])
 
 
 def test_a_huge_c_on_overlapping_classes(device):
@@ -137,7 +136,9 @@ def test_equal_samples_of_different_classes(device):
     ("options", "message"),
     [
         ({"C": 0}, "C must be above 0"),
-        ({"kernel": "precomputed"}, "kernel must be 'linear'"),
+        ({"kernel": "cosine"}, "kernel must be 'linear'"),
+        ({"kernel": "precomputed"}, "must be a square matrix"),
+        ({"probability": "yes"}, "probability must be False or True"),
         ({"gamma": "big"}, "gamma must be 'scale', 'auto' or a number"),
         ({"coef0": np.nan}, "coef0 must be a finite number"),
         ({"class_weight": {7: 1}}, r"class_weight has \[7\]"),

@@ -1,5 +1,7 @@
 """The kernels of k-means, SVM and SOM against float64 NumPy."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -9,17 +11,28 @@ from scipy.spatial.distance import cdist
 from tests.helpers import DTYPES, INTERPRETED, distance, normal, wide
 from warpfit.data.operands.frame import Frame
 from warpfit.ops import smo
-from warpfit.ops.clusters import cluster_sums, squared_errors
-from warpfit.ops.distances import among, combine, nearest, pairwise, prepare, reference
-from warpfit.ops.distances.points import SQUARED, Function
+from warpfit.ops.clusters import ClusterSums, squared_errors
+from warpfit.ops.distances import (
+    among,
+    closer,
+    combine,
+    config,
+    nearest,
+    pairwise,
+    prepare,
+    reference,
+)
+from warpfit.ops.distances.points import SQUARED, Function, Points
 from warpfit.ops.online_map import online_map
 from warpfit.ops.online_map import reference as map_reference
 from warpfit.ops.smo import reference as smo_reference
-from warpfit.ops.smo.duals import Duals
+from warpfit.ops.smo.duals import Duals, SetMatrices
+from warpfit.ops.sparse_dots import sparse_dots
+from warpfit.ops.sparse_rows import SparseRows
 
 LIMIT = {torch.float32: 1e-6, torch.float64: 1e-13}
 # Rows, columns and features, on both sides of each tile's edge and each plan's switch.
-SHAPES = [(1, 1, 1), (16, 3, 5), (17, 65, 17), (129, 33, 64), (70, 130, 65), (33, 40, 203)]
+SHAPES = [(1, 1, 20), (16, 300, 5), (17, 65, 17), (129, 33, 64), (70, 130, 65), (33, 40, 203)]
 FORMULAS = {
     "rbf": lambda squares, dots, gamma: np.exp(-gamma * squares),
     "ukf": lambda squares, dots, gamma: (1 + gamma * squares) ** -3,
@@ -89,6 +102,86 @@ def test_equal_points_are_at_zero_and_the_first_is_nearest(dtype, device):
     assert nearest(twice[70:], twice).tolist() == [*range(70)]
 
 
+@each_type
+@pytest.mark.parametrize(
+    ("rows", "columns", "features"), [(200, 1, 20), (150, 150, 40), (70, 9, 130)]
+)
+def test_a_screened_search_is_as_exact_as_a_whole_one(
+    rows, columns, features, dtype, device, monkeypatch
+):
+    x, y = (points(n, features, dtype, device, n).values for n in (rows, columns + 1))
+    y = y[:columns] * torch.logspace(-1, 0, columns).to(y)[:, None]
+    # Twins that float16 cannot tell apart, or that are equal; and rows far smaller and larger.
+    y[1::3] = y[: columns - 1 : 3] * (1 + 3e-4 * x[0])
+    y[-1], x[1], x[2], x[3] = y[0], x[1] * 1e-12, x[2] * 1e12, y[0]
+    x, y = prepare(x, "highest"), prepare(y, "highest")
+    whole = nearest(x, y)
+    monkeypatch.setattr(config, "_LEAST_TO_SCREEN", 0)
+    assert nearest(x, y).tolist() == whole.tolist()
+
+
+@pytest.mark.gpu
+@each_type
+@pytest.mark.parametrize("features", [20, 64, 784])
+def test_a_large_screened_search_among_near_ties(features, dtype, monkeypatch):
+    x, y = (points(n, features, dtype, "cuda", n).values for n in (300_001, 1000))
+    for offset in (0, 30):  # the second makes every row doubtful
+        samples, centres = prepare(x + offset, "highest"), prepare(y / 4 + offset, "highest")
+        found = nearest(samples, centres)
+        with monkeypatch.context() as patch:
+            patch.setattr(config, "_LEAST_TO_SCREEN", math.inf)
+            assert found.equal(nearest(samples, centres))
+
+
+@pytest.mark.also_emulated
+@each_type
+@pytest.mark.parametrize(("rows", "columns", "features"), [(1, 1, 2), (1100, 131, 2), (300, 7, 12)])
+@pytest.mark.skipif(INTERPRETED, reason="it has no Triton kernel")
+def test_the_search_among_short_rows(rows, columns, features, dtype, device):
+    width = features + -features % (16 // dtype.itemsize)
+    x, y = (normal(n, width, dtype=dtype, device=device, seed=n) for n in (rows, columns))
+    x, y = (Points(v, v.square().sum(1), "highest") for v in (x, y.repeat(2, 1)))
+    labels = nearest(x, y)
+    assert_nearest(labels, squares(x, y), LIMIT[dtype])
+    assert labels.max() < columns  # the first of two equal ones
+
+
+@each_type
+@pytest.mark.parametrize(("features", "count"), [(3, 2), (70, 9), (130, 19)])
+def test_closer_has_the_bits_of_the_whole_distances(features, count, dtype, device):
+    x, rows = points(300, features, dtype, device), torch.arange(count, device=device) * 7
+    table = pairwise(x, x, rows=rows)
+    closest = table.amin(0) * torch.linspace(0.99, 1.001, 300).to(table)
+    assert distance(closer(x, rows, closest), table.clamp(max=closest)) < LIMIT[dtype] / 10
+
+
+def sparse_points(count, device, seed=0):
+    cells = normal(count, 300, device=device, seed=seed).sub_(1.5).relu_()
+    cells[0], cells[-1] = 0, 0.1  # an empty row and a full one
+    return prepare(SparseRows.from_dense(cells), "highest"), prepare(cells, "highest")
+
+
+@pytest.mark.skipif(INTERPRETED, reason="it has no Triton kernel")
+def test_sparse_points_on_either_side(device):
+    (x, dense_x), (y, dense_y) = sparse_points(140, device), sparse_points(33, device, 1)
+    function, weights = function_for("rbf", y), normal(33, 2, device=device)
+    table, values = squares(dense_x, dense_y), expected(dense_x, dense_y, function)
+    for left, right in [(x, y), (x, dense_y), (dense_x, y)]:
+        assert distance(pairwise(left, right), table) < 1e-13
+        assert distance(combine(left, right, function, weights), values @ wide(weights)) < 1e-13
+        assert_nearest(labels := nearest(left, right), table, 1e-13)
+    assert distance(squared_errors(x.values, dense_y.values, labels), table.min(1)) < 1e-13
+
+
+@pytest.mark.also_emulated
+@pytest.mark.skipif(INTERPRETED, reason="it has no Triton kernel")
+def test_sparse_dots_over_several_windows(device):
+    x, y = (normal(n, 300, device=device, seed=n).sub_(1.5).relu_() for n in (3, 2100))
+    x[0], x[1], y[:, 7] = 0, 0.1, 2
+    found = sparse_dots(SparseRows.from_dense(x), SparseRows.from_dense(y.T))
+    assert distance(found, wide(x) @ wide(y).T) < 1e-15
+
+
 def test_rows_of_any_size_keep_their_precision(device):
     sizes = torch.logspace(-12, 12, 25, device=device)[:, None]
     values = normal(25, 40, dtype=torch.float32, device=device) * sizes
@@ -141,18 +234,43 @@ def test_a_matrix_of_over_2_to_the_31_cells():
     assert distance(pairwise(x, x, SQUARED)[-5:], squares(x[-5:], x)) < 1e-6
 
 
+def assert_cluster_sums(x, count, weighted, form):
+    """After any moves they are the sums of a fresh start, to the bit."""
+    rng = np.random.default_rng(0)
+    weights = x.new_tensor(rng.random(len(x))) if weighted else None
+    moved, fresh = (ClusterSums(form(x), weights, count) for _ in range(2))
+    labels = rng.integers(0, count, len(x))
+    for share in (1, 0.5, 0.01):
+        labels = np.where(rng.random(len(x)) < share, rng.integers(0, count, len(x)), labels)
+        moved.assign(placed := torch.tensor(labels, device=x.device).int())
+    fresh.assign(placed)
+    sums = np.zeros((count, x.shape[1] + 1))
+    np.add.at(
+        sums, labels, (wide(weights)[:, None] if weighted else 1) * np.c_[wide(x), np.ones(len(x))]
+    )
+    assert moved.sums().equal(fresh.sums())
+    assert moved.labels.equal(placed)
+    for found, wanted in zip(wide(moved.sums()).T, sums.T, strict=True):
+        assert abs(found - wanted).max() <= 1e-12 * abs(wanted).max()
+
+
+@pytest.mark.also_emulated
+@each_type
+@pytest.mark.parametrize(("features", "weighted"), [(2, False), (70, True)])
+@pytest.mark.parametrize("form", [torch.clone, SparseRows.from_dense], ids=["dense", "sparse"])
+@pytest.mark.skipif(INTERPRETED, reason="it has no Triton kernel")
+def test_cluster_sums_keep_columns_of_any_size(features, weighted, form, dtype, device):
+    x = normal(90, features, dtype=dtype, device=device).clamp_(0, 1)
+    assert_cluster_sums(x * torch.logspace(0, -25, features).to(x), 4, weighted, form)
+
+
 @each_type
 @pytest.mark.parametrize(("rows", "count"), [(1, 1), (70_000, 5), (300, 40_000)])
-@pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.skipif(INTERPRETED, reason="it has no Triton kernel")
-def test_cluster_sums(rows, count, weighted, dtype, device):
-    rng, x = np.random.default_rng(0), normal(rows, 20, dtype=dtype, device=device) + 1
-    labels, weights = rng.integers(0, count, rows), rng.random(rows) if weighted else np.ones(rows)
-    sums = np.zeros((count, 21))
-    np.add.at(sums, labels, weights[:, None] * np.c_[wide(x), np.ones(rows)])
-    shares = x.new_tensor(weights) if weighted else None
-    found = cluster_sums(x, torch.tensor(labels, device=device).int(), count, shares)
-    assert distance(torch.cat(found, 1), sums) < LIMIT[dtype]
+def test_cluster_sums_of_many_rows_or_clusters(rows, count, dtype, device):
+    assert_cluster_sums(
+        normal(rows, 20, dtype=dtype, device=device).sigmoid_(), count, False, torch.clone
+    )
 
 
 def duals_for(problems, length, device):
@@ -174,7 +292,7 @@ def test_a_working_set_shrinks_its_gap_tenfold_within_its_bounds(size, dtype, de
     duals.gradient.add_(1e9)  # only differences matter
     for gap in (0.2, 0.02, 0.002):
         before = duals.beta.clone()
-        changes = smo.solve_sets(duals, sets, kernel, 1e-9, 10**9)
+        changes = smo.solve_sets(duals, sets, SetMatrices(kernel.flatten(0, 1)), 1e-9, 10**9)
         assert torch.allclose(duals.beta, before.scatter_add(1, sets, changes), 0, 1e-15)
         duals.gradient.scatter_add_(1, sets, -(kernel.double() @ changes[..., None])[..., 0])
         beta, gradient, low, high = (wide(part[:, :size]) for part in duals[1:5])
@@ -189,9 +307,12 @@ def test_working_sets_reach_the_optimum_or_their_step_limit(device):
     duals, x = duals_for(1, 20, device), points(20, 3, torch.float64, device)
     sets, kernel = torch.arange(20, device=device)[None], np.exp(-squares(x, x))
     labels, matrix = wide(duals.gradient[0]).copy(), torch.tensor(kernel, device=device)[None]
-    for most in (3, 3, *[10**6] * 12):
-        duals.gradient.sub_(smo.solve_sets(duals, sets, matrix, 1e-10, most) @ matrix[0])
+    rows, columns = sets.roll(3), sets.flip(1)  # as they might lie in a cache
+    cells = matrix.new_zeros(20, 23).index_put_((rows.T, columns), matrix[0])
+    for most in (3, 3, *[10**6] * 5):
+        smo.solve_sets(duals, sets, SetMatrices(cells, rows, columns), 1e-10, most)
         assert most > 3 or duals.steps.item() == 3
+    assert distance(duals.gradient[0], labels - kernel @ wide(duals.beta[0])) < 1e-12
     best = minimize(
         lambda beta: beta @ kernel @ beta / 2 - labels @ beta,
         np.zeros(20),

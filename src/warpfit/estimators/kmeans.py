@@ -9,20 +9,22 @@ from torch import Tensor
 
 from warpfit.data.inputs import checks
 from warpfit.data.operands.frame import Frame
-from warpfit.estimators.base import legacy_generator
+from warpfit.estimators.base import as_samples, legacy_generator
 from warpfit.estimators.base.centres import VectorQuantiser, nearest_distances, nearest_labels
 from warpfit.estimators.base.dense import auto_or, on_host
 from warpfit.estimators.base.targets import as_sample_weight
-from warpfit.ops.clusters import squared_errors
+from warpfit.ops.clusters import ClusterSums, squared_errors
 from warpfit.ops.distances.points import Points
+from warpfit.ops.sparse_rows import Rows
 from warpfit.runtime.precision import Precision
 from warpfit.runtime.warning import warn
 from warpfit.solvers.driver import warn_of_doubtful_fit
 from warpfit.solvers.kmeans import start
 from warpfit.solvers.kmeans.lloyd import lloyd, tolerance_for
 
+_RANDOM_RUNS = 10
 # Each with its number of runs for n_init="auto".
-_STARTS = {"k-means++": (start.plus_plus, 1), "random": (start.at_random, 10)}
+_STARTS = {"k-means++": (start.plus_plus, 1), "random": (start.at_random, _RANDOM_RUNS)}
 _ROUNDINGS = 10  # a squared distance's error, in units of eps times the squared norm
 
 
@@ -32,28 +34,31 @@ def _labels_and_errors(x: Points, centres: Points, scale: float) -> Tensor:
     return torch.stack([labels.double(), errors], 1)
 
 
-def _inertia(errors: Tensor, weights: np.ndarray | None) -> float:
-    squares = errors.double().square()
-    return float(squares.sum() if weights is None else squares @ squares.new_tensor(weights))
+def _inertia(errors: np.ndarray, weights: np.ndarray | None) -> float:
+    squares = np.square(errors, dtype=float)
+    return float((squares if weights is None else squares * weights).sum())
 
 
-def _is_below_rounding(centres: Tensor, origin: Tensor, labels: Tensor, errors: Tensor) -> bool:
+def _shares(weights: np.ndarray | None, like: Tensor) -> Tensor | None:
+    return None if weights is None else like.new_tensor(weights / weights.max())
+
+
+def _is_below_rounding(
+    centres: np.ndarray, origin: np.ndarray, labels: np.ndarray, errors: np.ndarray
+) -> bool:
     """Whether rounding may have hidden a better clustering.
 
     A cluster must be as tight as the rounding error of its squared distances. Then either another
     centre is as near, or one could be spared for less than what such clusters hold.
     """
-    sizes = labels.bincount(minlength=len(centres))
-    inertias = errors.new_zeros(len(centres)).index_add_(0, labels, errors.square())
-    noise = (
-        _ROUNDINGS * torch.finfo(centres.dtype).eps * (centres - origin).double().square().sum(1)
-    )
+    sizes, inertias = (np.bincount(labels, terms, len(centres)) for terms in (None, errors**2))
+    offsets = centres.astype(float) - origin
+    noise = _ROUNDINGS * np.finfo(centres.dtype).eps * np.square(offsets).sum(1)
     if not (tight := (inertias > 0) & (inertias < sizes * noise)).any():
         return False
     from sklearn.neighbors import NearestNeighbors
 
-    search = NearestNeighbors(n_neighbors=1).fit(on_host(centres.double() - origin))
-    gaps = noise.new_tensor(search.kneighbors()[0][:, 0]).square()
+    gaps = NearestNeighbors(n_neighbors=1).fit(offsets).kneighbors()[0][:, 0] ** 2
     return bool((gaps < noise)[tight].any() or (sizes * gaps).min() < inertias[tight].sum())
 
 
@@ -70,13 +75,13 @@ class KMeans(ClusterMixin, VectorQuantiser):
     ----------
     n_clusters : int, default=8
         The number of clusters. It cannot exceed the number of samples.
-    init : {"k-means++", "random"} or array-like, default="k-means++"
+    init : {"k-means++", "random"}, array-like or callable, default="k-means++"
         The first centres. "k-means++" draws samples that lie far apart, and "random" draws any
         samples. An array of shape (n_clusters, n_features) gives the centres themselves. A function
-        is not accepted.
+        gives them when it is called as `init(X, n_clusters, random_state=generator)`.
     n_init : int or "auto", default="auto"
         The number of starts, of which the one with the lowest inertia is kept. "auto" is 10 for
-        `init="random"`, and 1 for "k-means++". Given centres make one start.
+        "random" or a function, and 1 for "k-means++". Given centres make one start.
     max_iter : int, default=300
         The most iterations from each start.
     tol : float, default=1e-4
@@ -106,10 +111,9 @@ class KMeans(ClusterMixin, VectorQuantiser):
     cluster_centers_ : ndarray of shape (n_clusters, n_features)
         The centres.
     labels_ : ndarray of shape (n_samples,)
-        The cluster of each training sample.
+        The cluster of each sample in the last call of `fit` or `partial_fit`.
     inertia_ : float
-        The sum of the training samples' squared distances to their centres, weighted by
-        `sample_weight`.
+        The sum of those samples' squared distances to their centres, weighted by `sample_weight`.
     n_iter_ : int
         The iterations that the best start took.
     n_features_in_ : int
@@ -134,9 +138,10 @@ class KMeans(ClusterMixin, VectorQuantiser):
     The data is centred and scaled inside, so its origin and unit do not matter. The features'
     relative scales do: standardise those that are in different units.
 
-    The training data is held dense in the device's memory, with up to three working copies. New
-    data goes through in blocks. NaN and infinity are refused, and so is data whose spread is beyond
-    about 10^±36 in float32 or 10^±144 in float64.
+    The training data is held in the device's memory, with two working copies. Sparse data stays
+    sparse unless an eighth of it is filled, but the centres are dense. New data goes through in
+    blocks. NaN and infinity are refused, and so is data whose spread is beyond about 10^±36 in
+    float32 or 10^±144 in float64.
 
     In float32, centres that are closer to each other than about 0.1 % of their distance from the
     data's median cannot be told apart.
@@ -160,7 +165,11 @@ class KMeans(ClusterMixin, VectorQuantiser):
     2.5
     """
 
-    _fitted_attributes = ("n_features_in_", "cluster_centers_", "labels_", "inertia_", "n_iter_")
+    _fitted_attributes = (
+        *("n_features_in_", "cluster_centers_", "labels_", "inertia_", "n_iter_"),
+        "_cluster_weights",
+    )
+    _cluster_weights = np.zeros(0)  # of all the samples so far. The first release kept none
 
     n_clusters: int = 8
     _: KW_ONLY
@@ -176,31 +185,48 @@ class KMeans(ClusterMixin, VectorQuantiser):
     precision: Precision = "highest"
     device: str | torch.device = "auto"
 
-    def _find_centres(self, x: Tensor, weights: np.ndarray | None) -> Frame:
+    def _first_centres(self, X: Any, x: Rows, count: int, rng: np.random.RandomState) -> Tensor:
+        """Those that `init` is, or gives."""
+        given = (
+            self.init(as_samples(X), count, random_state=rng) if callable(self.init) else self.init
+        )
+        return self._given_start(given, count, x)
+
+    def _find_centres(self, X: Any, x: Rows, weights: np.ndarray | None) -> Frame:
         count = checks.at_least(self.n_clusters, "n_clusters", 1)
         runs = auto_or(lambda count, _: checks.starts(count), self.n_init, "n_init")
         max_iter = checks.at_least(self.max_iter, "max_iter", 1)
         tol, rng = checks.non_negative(self.tol, "tol"), legacy_generator(self.random_state)
         if len(x) < count:
             raise ValueError(f"n_clusters={count} is more than n_samples={len(x)}. Use fewer")
-        frame = Frame.around(x)
+        frame = self._frame_for(x, count)
         points = frame.points(x, self.precision)
-        relative_weights = None if weights is None else x.new_tensor(weights / weights.max())
-        if isinstance(self.init, str) or callable(self.init):
-            draw, default_runs = _STARTS[checks.one_of(self.init, "init", [*_STARTS], "an array")]
-            begin, runs = partial(draw, points, relative_weights, count, rng), runs or default_runs
+        shares = _shares(weights, points.norms)
+        if isinstance(self.init, str):
+            choice = checks.one_of(self.init, "init", [*_STARTS], "an array or a function")
+            draw, default_runs = _STARTS[choice]
+            begin, runs = partial(draw, points, shares, count, rng), runs or default_runs
         else:
-            given = frame.points(self._given_start(self.init, count, x), self.precision)
-            begin, runs = partial(Tensor.clone, given.values), 1
+
+            def begin() -> Tensor:  # type: ignore[misc]
+                return frame.points(self._first_centres(X, x, count, rng), self.precision).values
+
+            runs = runs or _RANDOM_RUNS if callable(self.init) else 1
         centres, self.n_iter_ = lloyd(
-            *(points, relative_weights, count, begin),
+            *(points, shares, count, begin),
             runs=runs,
             max_iter=max_iter,
             tolerance=tolerance_for(points, x.shape[1], tol),
             progress=self._progress,
         )
-        self.cluster_centers_ = on_host(frame.leave(centres))
+        self.cluster_centers_ = frame.leave(centres, x.dtype).numpy()
         return frame
+
+    def _label(self, x: Rows, weights: np.ndarray | None) -> np.ndarray:
+        """Set `labels_` and `inertia_`. Returns each sample's distance to its centre."""
+        labels, errors = self._measure_training_data(x, _labels_and_errors).numpy(force=True).T
+        self.labels_, self.inertia_ = labels.astype(np.int32), _inertia(errors, weights)
+        return errors
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Find the clusters.
@@ -221,14 +247,15 @@ class KMeans(ClusterMixin, VectorQuantiser):
         """
         with self._fitting(X, fresh=True) as x:
             weights = as_sample_weight(sample_weight, len(x))
-            origin = self._find_centres(x, weights).origin
-            labels, errors = self._measure_training_data(x, _labels_and_errors).T
-            self.labels_, self.inertia_ = on_host(labels.int()), _inertia(errors, weights)
-            occupied = int(labels.int().bincount().count_nonzero())
-            too_tight = False
-            if x.dtype == torch.float32 and occupied > 1:
-                centres = x.new_tensor(self.cluster_centers_)
-                too_tight = _is_below_rounding(centres, origin, labels.long(), errors)
+            origin = self._find_centres(X, x, weights).origin
+            errors, count = self._label(x, weights), len(self.cluster_centers_)
+            self._cluster_weights = np.bincount(self.labels_, weights, count).astype(float)
+            occupied = np.count_nonzero(np.bincount(self.labels_))
+            too_tight = (
+                origin.dtype == torch.float32
+                and occupied > 1
+                and _is_below_rounding(self.cluster_centers_, on_host(origin), self.labels_, errors)
+            )
         if occupied < self.n_clusters:
             message = f"only {occupied} of the {self.n_clusters} clusters have samples"
             warn_of_doubtful_fit(f"{message}. X may have too few distinct rows")
@@ -236,6 +263,55 @@ class KMeans(ClusterMixin, VectorQuantiser):
             message = "some clusters are too tight, beside the spread of X, for float32"
             warn(f"{message}. Use dtype='float64'")
         return self
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Learn from one more batch of samples.
+
+        The first call is a `fit`. In later ones each sample joins its nearest cluster for good, and
+        each centre moves to the mean of all that have joined it, as in scikit-learn's
+        `MiniBatchKMeans`. No new cluster is found, so the first batch should be a fair sample.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The batch: NumPy, SciPy sparse, pandas, torch or CuPy.
+        y : None, default=None
+            Ignored. It is there for scikit-learn's pipelines.
+        sample_weight : array-like of shape (n_samples,), default=None
+            How much each sample counts. None gives each a weight of 1.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
+        if not hasattr(self, "cluster_centers_"):
+            return self.fit(X, sample_weight=sample_weight)
+        with self._fitting(X, fresh=False) as x:
+            weights, count = as_sample_weight(sample_weight, len(x)), len(self.cluster_centers_)
+            if self.n_clusters != count:
+                raise ValueError("n_clusters cannot change once the model is fitted. Fit afresh")
+            frame, labels = (
+                self._frame_for(x, count),
+                self._measure_training_data(x, nearest_labels),
+            )
+            members = ClusterSums(frame.enter(x), _shares(weights, frame.origin), count)
+            members.assign(labels)
+            sums = members.sums()
+            means = frame.leave((sums[:, :-1] / sums[:, -1:]).nan_to_num_(0), torch.float64).numpy()
+            earlier: np.ndarray = self._cluster_weights
+            earlier = earlier if len(earlier) else np.bincount(self.labels_, minlength=count)
+            added = np.bincount(on_host(labels), weights, count).astype(float)
+            self._cluster_weights, centres = earlier + added, self.cluster_centers_
+            pull = np.divide(added, self._cluster_weights, out=added, where=added > 0)[:, None]
+            self.cluster_centers_ = (centres + pull * (means - centres)).astype(centres.dtype)
+            self._label(x, weights)
+        return self
+
+    def _check_fitted_shapes(self) -> None:
+        super()._check_fitted_shapes()
+        if self._cluster_weights.shape not in [(0,), (len(self.cluster_centers_),)]:
+            raise ValueError("the clusters' weights do not match the centres")
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Score the clusters on `X`. Higher is better.
@@ -255,4 +331,4 @@ class KMeans(ClusterMixin, VectorQuantiser):
             Minus the inertia of `X`: its sum of squared distances to the nearest centres.
         """
         errors = self._map_blocks(X, self._prepare_measure(nearest_distances))
-        return -_inertia(errors, as_sample_weight(sample_weight, len(errors)))
+        return -_inertia(on_host(errors), as_sample_weight(sample_weight, len(errors)))

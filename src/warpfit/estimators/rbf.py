@@ -1,4 +1,5 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Self
 
@@ -9,10 +10,12 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from warpfit.data.inputs import checks
-from warpfit.data.inputs.arrays import like
+from warpfit.data.inputs.arrays import like, to_tensor
+from warpfit.data.operands.columns import Columns
 from warpfit.estimators.base import legacy_generator, targets
 from warpfit.estimators.base.dense import DenseEstimator, auto_or, on_host, require_shapes
 from warpfit.ops.distances import nearest
+from warpfit.ops.sparse_rows import Rows, stacked
 from warpfit.runtime.memory import require
 from warpfit.runtime.precision import Precision
 from warpfit.solvers import rbf
@@ -30,6 +33,8 @@ class BaseRBF(DenseEstimator):
         *("center_targets_", "center_counts_"),
     )
     _default_novel_error: ClassVar[float]  # novel_error="auto", as a share of the targets' range
+    _keeps_sparse = True
+    _working_copies = 2
 
     n_centers: int = 100
     _: KW_ONLY
@@ -49,16 +54,30 @@ class BaseRBF(DenseEstimator):
     def _fitted_dtype(self) -> torch.dtype:
         return checks.solver_dtype(self.centers_, None)
 
-    def _place_units(self, centres: Tensor, x: Tensor) -> KernelSpace:
-        if len(centres) > 1:
-            spacings = rbf.spacings(centres)
-        else:  # a lone unit covers the data
-            spacings = (x - centres).double().square().sum(1).mean(0, keepdim=True).sqrt()
+    @contextmanager
+    def _fitting_in_used_columns(self, X: Any, *, fresh: bool) -> Iterator[Rows]:
+        """Centres are dense. Meanwhile they and sparse data have only the features that occur."""
+        with self._fitting(X, fresh=fresh) as x:
+            if isinstance(x, Tensor):
+                yield x
+                return
+            known = x[:0].to_dense() if fresh else to_tensor(self.centers_, x.dtype, x.device)
+            columns = Columns.of(stacked([known, x]))
+            most = len(known) + min(checks.at_least(self.n_centers, "n_centers", 1), len(x))
+            remedy = "Centres are dense. Use fewer, or fewer features"
+            require(most * x.shape[1] * x.itemsize, torch.device("cpu"), remedy)
+            self.centers_: np.ndarray = on_host(columns.narrow(known))
+            yield columns.narrow(x)
+            self.centers_ = columns.widen(torch.from_numpy(self.centers_)).numpy()
+
+    def _place_units(self, centres: Tensor, x: Rows) -> KernelSpace:
+        # A lone unit covers the data.
+        spacings = rbf.spacings(centres) if len(centres) > 1 else rbf.spread_around(centres, x)
         scale = checks.positive(self.width_scale, "width_scale")
         self.centers_, self.widths_ = on_host(centres), scale * on_host(spacings + (spacings == 0))
-        return rbf.gaussian_units(centres, self.widths_, self.precision)
+        return rbf.gaussian_units(centres, self.widths_, x, self.precision)
 
-    def _fit_outputs(self, units: KernelSpace, x: Tensor, y: Tensor, counts: Tensor) -> None:
+    def _fit_outputs(self, units: KernelSpace, x: Rows, y: Tensor, counts: Tensor) -> None:
         """Solve for the output weights.
 
         Each centre then stores the outputs at its place, so that in `partial_fit` it can stand
@@ -71,18 +90,18 @@ class BaseRBF(DenseEstimator):
         labels = on_host(nearest(points, units.centres))
         self.center_counts_: np.ndarray = np.bincount(labels, on_host(counts), len(weights))
 
-    def _fit(self, x: Tensor, y: Tensor) -> None:
+    def _fit(self, x: Rows, y: Tensor) -> None:
         count = min(checks.at_least(self.n_centers, "n_centers", 1), len(x))
         max_iter = checks.at_least(self.max_iter, "max_iter", 1)
         checks.positive(self.alpha, "alpha"), checks.positive(self.width_scale, "width_scale")
-        rbf.require_memory(count, x.device)
+        rbf.require_memory(count, x)
         rng = legacy_generator(self.random_state)
         centres, self.n_iter_ = rbf.find_centres(
             x, count, rng, max_iter, self.precision, self._progress
         )
         self._fit_outputs(self._place_units(centres, x), x, y, y.new_ones(len(y)))
 
-    def _add_novel_centres(self, centres: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    def _add_novel_centres(self, centres: Tensor, x: Rows, y: Tensor) -> Tensor:
         """`centres`, then the samples that become centres."""
         count = checks.at_least(self.n_centers, "n_centers", 1)
         max_centers = auto_or(checks.at_least, self.max_centers, "max_centers", 1)
@@ -92,7 +111,7 @@ class BaseRBF(DenseEstimator):
             low, high = torch.cat([y, y.new_tensor(self.center_targets_)]).aminmax(dim=0)
             limit = self._default_novel_error * (high - low) if error is None else error
             wrong = ((self._outputs(x)(x) - y).abs() > limit).any(1)
-            x = x[wrong]
+            x = x[wrong.nonzero()[:, 0]]
         max_centers = max_centers or _GROWTH * count
         if distance is None:  # the first few, two at least, set the distance for the rest
             first = max(count, 2)
@@ -100,25 +119,29 @@ class BaseRBF(DenseEstimator):
             distance = float(rbf.spacings(centres[:first]).median()) if len(centres) > 1 else 0.0
         return rbf.add_distant_rows(centres, x, distance, max_centers)
 
-    def _partial_fit(self, x: Tensor, y: Tensor, *, fresh: bool) -> None:
+    def _partial_fit(self, x: Rows, y: Tensor, *, fresh: bool) -> None:
         """A step of the resource-allocating network."""
         if fresh:
-            self.centers_, self.center_targets_, self.n_iter_ = on_host(x[:0]), on_host(y[:0]), 0
+            self.centers_, self.center_targets_, self.n_iter_ = (
+                on_host(x[:0].to_dense()),
+                on_host(y[:0]),
+                0,
+            )
             self.center_counts_ = np.zeros(0)
         known = x.new_tensor(self.centers_)
         centres = self._add_novel_centres(known, x, y)
-        rbf.require_memory(len(centres), x.device)
+        rbf.require_memory(len(centres), x)
         counts = torch.cat([y.new_tensor(self.center_counts_), y.new_ones(len(y))])
-        x, y = torch.cat([known, x]), torch.cat([y.new_tensor(self.center_targets_), y])
+        x, y = stacked([known, x]), torch.cat([y.new_tensor(self.center_targets_), y])
         self._fit_outputs(self._place_units(centres, x), x, y, counts)
 
-    def _outputs(self, template: Tensor) -> Callable[[Tensor], Tensor]:
+    def _outputs(self, template: Rows) -> Callable[[Rows], Tensor]:
         weights, bias = (
             torch.tensor(p, device=template.device) for p in (self.coef_.T, self.intercept_)
         )
-        centres = template.new_tensor(self.centers_)
+        centres = to_tensor(self.centers_, template.dtype, template.device)
         size = abs(self.coef_).max() / (np.ptp(self.center_targets_, axis=0).max() or 1)
-        units = rbf.gaussian_units(centres, self.widths_, self.precision, size)
+        units = rbf.gaussian_units(centres, self.widths_, template, self.precision, size)
         return lambda x: units.combine(units.points(x), weights) + bias
 
     def _check_fitted_shapes(self) -> None:
@@ -211,10 +234,11 @@ class RBFClassifier(ClassifierMixin, BaseRBF):
     relative scales do: standardise those that are in different units. Float32 data is computed in
     float64 where rounding would show, unless `precision` is lowered.
 
-    The training data is held dense in the device's memory, with up to three working copies. New
-    data goes through in blocks. NaN and infinity are refused, and so is data whose spread is beyond
-    about 10^±36 in float32 or 10^±144 in float64. A fit also needs 32 bytes times the square of the
-    number of centres.
+    The training data is held in the device's memory, with two working copies. Sparse data stays
+    sparse unless an eighth of it is filled, but the centres are dense. New data goes through in
+    blocks. NaN and infinity are refused, and so is data whose spread is beyond about 10^±36 in
+    float32 or 10^±144 in float64. A fit also needs 32 bytes times the square of the number of
+    centres.
 
     References
     ----------
@@ -239,7 +263,7 @@ class RBFClassifier(ClassifierMixin, BaseRBF):
     _fitted_attributes = (*BaseRBF._fitted_attributes, "classes_")
     _default_novel_error = 0.25
 
-    def _targets(self, y: Any, x: Tensor, classes: Any = None, *, fresh: bool) -> Tensor:
+    def _targets(self, y: Any, x: Rows, classes: Any = None, *, fresh: bool) -> Tensor:
         """1 for a sample's class, and 0 for the others. Two classes share an output: −1 or 1."""
         y = targets.as_class_labels(y, len(x))
         if fresh:
@@ -264,7 +288,7 @@ class RBFClassifier(ClassifierMixin, BaseRBF):
         self
             The fitted estimator.
         """
-        with self._fitting(X, fresh=True) as x:
+        with self._fitting_in_used_columns(X, fresh=True) as x:
             self._fit(x, self._targets(y, x, fresh=True))
         return self
 
@@ -294,7 +318,7 @@ class RBFClassifier(ClassifierMixin, BaseRBF):
             The fitted estimator.
         """
         fresh = targets.is_first_partial_fit(self, classes)
-        with self._fitting(X, fresh=fresh) as x:
+        with self._fitting_in_used_columns(X, fresh=fresh) as x:
             self._partial_fit(x, self._targets(y, x, classes, fresh=fresh), fresh=fresh)
         return self
 
@@ -412,10 +436,11 @@ class RBFRegressor(MultiOutputMixin, RegressorMixin, BaseRBF):
     relative scales do: standardise those that are in different units. Float32 data is computed in
     float64 where rounding would show, unless `precision` is lowered.
 
-    The training data is held dense in the device's memory, with up to three working copies. New
-    data goes through in blocks. NaN and infinity are refused, and so is data whose spread is beyond
-    about 10^±36 in float32 or 10^±144 in float64. A fit also needs 32 bytes times the square of the
-    number of centres.
+    The training data is held in the device's memory, with two working copies. Sparse data stays
+    sparse unless an eighth of it is filled, but the centres are dense. New data goes through in
+    blocks. NaN and infinity are refused, and so is data whose spread is beyond about 10^±36 in
+    float32 or 10^±144 in float64. A fit also needs 32 bytes times the square of the number of
+    centres.
 
     References
     ----------
@@ -437,7 +462,7 @@ class RBFRegressor(MultiOutputMixin, RegressorMixin, BaseRBF):
 
     _default_novel_error = 0.02
 
-    def _targets(self, y: Any, x: Tensor) -> Tensor:
+    def _targets(self, y: Any, x: Rows) -> Tensor:
         values = targets.as_targets(y, len(x), numeric=True).reshape(len(x), -1)
         return torch.tensor(np.ascontiguousarray(values), device=x.device)
 
@@ -456,7 +481,7 @@ class RBFRegressor(MultiOutputMixin, RegressorMixin, BaseRBF):
         self
             The fitted estimator.
         """
-        with self._fitting(X, fresh=True) as x:
+        with self._fitting_in_used_columns(X, fresh=True) as x:
             self._fit(x, self._targets(y, x))
         return self
 
@@ -484,7 +509,7 @@ class RBFRegressor(MultiOutputMixin, RegressorMixin, BaseRBF):
             The fitted estimator.
         """
         fresh = not hasattr(self, "coef_")
-        with self._fitting(X, fresh=fresh) as x:
+        with self._fitting_in_used_columns(X, fresh=fresh) as x:
             values = self._targets(y, x)
             if not fresh and values.shape[1] != len(self.coef_):
                 raise ValueError(f"y has {values.shape[1]} columns, but had {len(self.coef_)}")

@@ -7,12 +7,15 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from warpfit.data.inputs import checks
+from warpfit.data.operands.columns import Columns
 from warpfit.data.operands.frame import Frame
 from warpfit.estimators.base import legacy_generator
 from warpfit.estimators.base.centres import VectorQuantiser, nearest_distances, nearest_labels
 from warpfit.estimators.base.dense import auto_or, on_host, require_shapes
 from warpfit.ops.distances import nearest
 from warpfit.ops.distances.points import Points
+from warpfit.ops.shift import extremes
+from warpfit.ops.sparse_rows import Rows, stacked
 from warpfit.runtime.memory import require
 from warpfit.runtime.precision import Precision
 from warpfit.solvers.som import TOUCHING, Grid, batch_map, online
@@ -102,9 +105,10 @@ class SOM(VectorQuantiser):
     The data is centred and scaled inside, so its origin and unit do not matter. The features'
     relative scales do: standardise those that are in different units.
 
-    The training data is held dense in the device's memory, with up to three working copies. New
-    data goes through in blocks. NaN and infinity are refused, and so is data whose spread is beyond
-    about 10^±36 in float32 or 10^±144 in float64.
+    The training data is held in the device's memory, with two working copies. Sparse data stays
+    sparse unless an eighth of it is filled, but the centres are dense. New data goes through in
+    blocks. NaN and infinity are refused, and so is data whose spread is beyond about 10^±36 in
+    float32 or 10^±144 in float64.
 
     In float32, centres that are closer to each other than about 0.1 % of their distance from the
     data's median cannot be told apart.
@@ -157,13 +161,14 @@ class SOM(VectorQuantiser):
         """`cluster_centers_` on the grid: `(rows, columns, features)`."""
         return self.cluster_centers_.reshape(*self.shape_, -1)
 
-    def _start(self, x: Tensor) -> Tensor:
+    def _start(self, x: Rows) -> Rows:
         """The initial weights. It also sets `shape_` and `topology_`."""
         if np.ndim(self.shape) != 1 or len(self.shape) != 2:
             raise ValueError(f"shape must be (rows, columns), such as (10, 10), not {self.shape!r}")
         rows, columns = (checks.at_least(side, "each side of shape", 1) for side in self.shape)
         self.topology_ = checks.one_of(self.topology, "topology", ["rectangular", "hexagonal"])
-        needed = 80 * rows * columns * (x.shape[1] + 4) + 96 * max(rows, columns) ** 2
+        width = x.shape[1] if isinstance(x, Tensor) else len(Columns.of(x).used)
+        needed = 80 * rows * columns * (width + 4) + 96 * max(rows, columns) ** 2
         require(needed, x.device, "Use a smaller shape")
         self.shape_, count = np.array([rows, columns]), rows * columns
         if isinstance(self.init, str):
@@ -182,8 +187,8 @@ class SOM(VectorQuantiser):
             raise ValueError(f"sigma={first} must be at least final_sigma={last}. Lower that too")
         return np.maximum(first * (last / first) ** progress, _SMALLEST_RADIUS)
 
-    def _store_units(self, units: Tensor, x: Tensor) -> None:
-        self.cluster_centers_ = on_host(units)
+    def _store_units(self, frame: Frame, units: Tensor, x: Rows) -> None:
+        self.cluster_centers_ = frame.leave(units, x.dtype).numpy()
         self.labels_ = on_host(self._measure_training_data(x, nearest_labels))
 
     def fit(self, X: Any, y: Any = None) -> Self:
@@ -206,11 +211,12 @@ class SOM(VectorQuantiser):
         """
         with self._fitting(X, fresh=True) as x:
             self.n_iter_ = checks.at_least(self.max_iter, "max_iter", 1)
-            frame = Frame.around(x)
-            units = frame.points(self._start(x), self.precision).values
+            start = self._start(x)
+            frame = self._frame_for(x, len(start), start)
+            units = frame.points(start, self.precision).values.to_dense()
             radii = self._radii(np.linspace(0, 1, self.n_iter_))
             batch_map(frame.points(x, self.precision), units, self._grid, radii, self._progress)
-            self._store_units(frame.leave(units), x)
+            self._store_units(frame, units, x)
             self.n_samples_seen_: int = len(x)
         return self
 
@@ -242,10 +248,11 @@ class SOM(VectorQuantiser):
             start = self._start(x) if fresh else x.new_tensor(self.cluster_centers_)
             seen = self.n_samples_seen_ + np.arange(len(x))
             progress = np.minimum(seen / (_SAMPLES_PER_UNIT * len(start)) + self.n_iter_, 1)
-            frame = Frame.around(torch.cat([start, x.amin(0)[None], x.amax(0)[None]]))
-            units, rates = frame.enter(start), rate * _RATE_DECAY**progress
+            extent = stacked([start, extremes(x)]) if isinstance(x, Tensor) else x
+            frame = self._frame_for(extent, len(start), start)
+            units, rates = frame.enter(start).to_dense(), rate * _RATE_DECAY**progress
             online(frame.enter(x), units, self._grid, rates, self._radii(progress))
-            self._store_units(frame.leave(units), x)
+            self._store_units(frame, units, x)
             self.n_samples_seen_ += len(x)
         return self
 

@@ -43,6 +43,11 @@ class SparseRows:
         return Csr(self.pointers, self.columns, self.values, self.shape)
 
     @property
+    def arrays(self) -> tuple[Any, Any, Any]:
+        """The pointers, columns and values, for a compiled loop."""
+        return self.pointers.numpy(), self.columns.numpy(), self.values.numpy()
+
+    @property
     def dtype(self) -> torch.dtype:
         return self.values.dtype
 
@@ -101,6 +106,17 @@ class SparseRows:
     def new_tensor(self, values: Any) -> Tensor:
         """A dense tensor of this type, on this device."""
         return self.values.new_tensor(values)
+
+    def plus(self, cells: Tensor, columns: Any) -> "SparseRows":
+        """With dense `cells` added to those `columns`."""
+        more, columns = self.from_dense(cells), torch.as_tensor(columns, device=self.device)
+        entries = (
+            (self.rows, more.rows),
+            (self.columns, columns[more.columns]),
+            (self.values, more.values),
+        )
+        rows, columns, values = map(torch.cat, entries)
+        return self.from_entries(rows, columns, values, self.shape)
 
     def row_sums(self, terms: Tensor) -> Tensor:
         """Of a term for each entry."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from warpfit.data.operands.frame import Frame
 from warpfit.ops.distances import combine
 from warpfit.ops.distances.points import OF_DISTANCE, Function, Points
+from warpfit.ops.sparse_rows import Rows
 from warpfit.runtime.precision import Precision
 
 # Float64 takes over from float32 where a term of a sum could be out by this many times eps.
@@ -25,17 +26,25 @@ class Kernel(NamedTuple):
 
 
 class KernelSpace:
-    """A kernel against fixed centres. `weight` is the most that its values are multiplied by."""
+    """A kernel against fixed centres. `weight` is the most that its values are multiplied by.
+
+    It takes sparse rows if the centres are sparse, or with `sparse`.
+    """
 
     def __init__(
-        self, centres: Tensor, kernel: Kernel, precision: Precision, weight: float
+        self,
+        centres: Rows,
+        kernel: Kernel,
+        precision: Precision,
+        weight: float,
+        sparse: bool = False,
     ) -> None:
-        self._precision = precision
-        self.frame = Frame.around(centres, shift=kernel.kind in (*OF_DISTANCE, "linear"))
+        self._precision, shift = precision, kernel.kind in (*OF_DISTANCE, "linear")
+        self.frame = Frame.around(centres, shift=shift, sparse=sparse)
         self.centres = self.points(centres)
         gamma = torch.as_tensor(kernel.gamma, dtype=torch.float64, device=centres.device)
         gamma = (gamma / self.frame.scale**2).expand(len(centres))
-        if centres.dtype == torch.float32 and precision == "highest":
+        if self.centres.norms.dtype == torch.float32 and precision == "highest":
             roundings = (gamma * self.centres.norms).max().clamp(min=1)
             if kernel.kind == "poly":
                 roundings = (roundings + abs(kernel.coef0)) ** kernel.degree
@@ -49,12 +58,13 @@ class KernelSpace:
             self.centres.norms.new_tensor([kernel.coef0, kernel.degree]),
         )
 
-    def points(self, x: Tensor) -> Points:
+    def points(self, x: Rows) -> Points:
         return self.frame.points(x, self._precision)
 
-    def combine(self, x: Points, weights: Tensor, part: slice = slice(None)) -> Tensor:
+    def combine(self, x: Points, weights: Tensor, part: slice | None = None) -> Tensor:
         """The kernel's values times `weights (centres, outputs)`, over a `part` of the centres."""
-        weights = weights[part].to(x.norms).contiguous()
-        if len(weights) == 0:
+        if len(weights := weights.to(x.norms).contiguous()) == 0:
             return weights.new_zeros(len(x), weights.shape[1])
+        if part is None:
+            return combine(x, self.centres, self.function, weights)
         return combine(x, self.centres[part], self.function[part], weights)

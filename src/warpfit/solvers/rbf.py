@@ -10,6 +10,7 @@ from warpfit.data.operands.frame import Frame
 from warpfit.ops.clusters import squared_errors
 from warpfit.ops.distances import nearest, pairwise, prepare
 from warpfit.ops.distances.points import NOISE, Points
+from warpfit.ops.sparse_rows import Rows, SparseRows, stacked
 from warpfit.runtime.memory import require
 from warpfit.runtime.precision import Precision
 from warpfit.runtime.slabs import slabs
@@ -21,17 +22,20 @@ _NEIGHBOURS = 3
 _TOL = 1e-4
 _TIGHT = 0.02  # a squared distance to a centre, over the sample's squared norm
 _CELLS_AT_ONCE = 1 << 26
+_CENTRE_COPIES = 8
 _PANEL = 512
 _TYPICAL_WEIGHT = 10
 _CANDIDATES_AT_ONCE = 256
 
 
-def require_memory(centres: int, device: torch.device) -> None:
-    require(4 * 8 * centres**2, device, "Use fewer centres")
+def require_memory(centres: int, x: Rows) -> None:
+    require(
+        8 * centres * (4 * centres + _CENTRE_COPIES * x.shape[1]), x.device, "Use fewer centres"
+    )
 
 
 def find_centres(
-    x: Tensor,
+    x: Rows,
     count: int,
     rng: np.random.RandomState,
     max_iter: int,
@@ -44,7 +48,11 @@ def find_centres(
     start, squares = in_batches(points, count, rng)
     # Rounding to a few digits moves only near ties, unless clusters are tight beside their offset.
     few = count + len(x) // 1000
-    if points.parts is not None and (squares < _TIGHT * points.norms).sum() < few:
+    if (
+        points.high is not None
+        and x.dtype == torch.float32
+        and (squares < _TIGHT * points.norms).sum() < few
+    ):
         points = prepare(points.values, precision := "fast")
     centres, n_iter = lloyd(
         *(points, None, count, lambda: start),
@@ -52,7 +60,8 @@ def find_centres(
         tolerance=tolerance_for(points, x.shape[1], _TOL),
         progress=progress,
     )
-    centres = frame.leave(centres[nearest(points, prepare(centres, precision)).unique()])
+    centres = centres[nearest(points, prepare(centres, precision)).unique()]
+    centres = frame.leave(centres, x.dtype).to(x.device)
     return centres[_separated_rows(centres, 0.0)], n_iter
 
 
@@ -82,29 +91,45 @@ def spacings(centres: Tensor) -> Tensor:
     neighbours = min(_NEIGHBOURS, len(centres) - 1)
     nearby = squares.fill_diagonal_(math.inf).topk(neighbours, largest=False)
     # From differences, since a centre's neighbours may be very close beside the others.
-    offsets = centres.double()[nearby.indices] - centres.double()[:, None]
-    return (offsets * scale).square_().sum(2).mean(1).sqrt_() / scale
+    scaled = centres.double() * scale
+    ranks = nearby.indices.T.int().contiguous()
+    return (
+        torch.stack([squared_errors(scaled, scaled, others) for others in ranks]).mean(0).sqrt_()
+        / scale
+    )
 
 
-def add_distant_rows(centres: Tensor, x: Tensor, distance: float, max_centres: int) -> Tensor:
+def spread_around(centre: Tensor, x: Rows) -> Tensor:
+    """The RMS distance from one centre to the samples, in float64."""
+    labels = centre.new_zeros(len(x), dtype=torch.int32)
+    return squared_errors(x.to(torch.float64), centre.double(), labels).mean(0, keepdim=True).sqrt()
+
+
+def add_distant_rows(centres: Tensor, x: Rows, distance: float, max_centres: int) -> Tensor:
     """Add each row of `x` in turn if it is over `distance` from every centre so far."""
     for block in x.split(_CANDIDATES_AT_ONCE):
         if len(centres) >= max_centres or len(block) == 0:
             break
         if len(centres):
-            frame = Frame.around(torch.cat([centres, block]).double())
+            frame = Frame.around(stacked([centres, block]).to(torch.float64))
             new, old = (frame.points(part, "highest") for part in (block, centres))
             errors = squared_errors(new.values, old.values, nearest(new, old))
-            block = block[errors > (distance * frame.scale) ** 2]
-        if len(block):
+            block = block[(errors > (distance * frame.scale) ** 2).nonzero()[:, 0]]
+        if len(block := block.to_dense()):
             centres = torch.cat([centres, block[_separated_rows(block, distance)]])[:max_centres]
     return centres
 
 
 def gaussian_units(
-    centres: Tensor, widths: np.ndarray, precision: Precision, weight: float = _TYPICAL_WEIGHT
+    centres: Tensor,
+    widths: np.ndarray,
+    x: Rows,
+    precision: Precision,
+    weight: float = _TYPICAL_WEIGHT,
 ) -> KernelSpace:
-    return KernelSpace(centres, Kernel("rbf", 0.5 / widths**2), precision, weight)
+    """For rows of the kind of `x`."""
+    kernel = Kernel("rbf", 0.5 / widths**2)
+    return KernelSpace(centres, kernel, precision, weight, isinstance(x, SparseRows))
 
 
 def ridge(

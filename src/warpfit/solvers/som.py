@@ -1,17 +1,18 @@
 """Self-organising maps: the grid, and the batch and online rules."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.ops.clusters import cluster_sums
-from warpfit.ops.dispatch import can_capture
-from warpfit.ops.distances import nearest, prepare
+from warpfit.data.operands.columns import Columns
+from warpfit.ops.clusters import ClusterSums
+from warpfit.ops.distances import can_replay, nearest, prepare
 from warpfit.ops.distances.points import Points
 from warpfit.ops.online_map import online_map
+from warpfit.ops.sparse_rows import Rows, SparseRows
 from warpfit.runtime.cuda.graph import Graphs
 from warpfit.solvers.driver import Driver, Method, Step
 from warpfit.solvers.kmeans.lloyd import ROUND_BYTES
@@ -19,6 +20,7 @@ from warpfit.solvers.kmeans.lloyd import ROUND_BYTES
 TOUCHING = 1.5  # units that are closer on either grid share a side or a corner
 _OUT_OF_REACH = 1e-200  # a unit whose neighbourhood weighs less stays where it is
 _WORK_A_CALL = 1 << 28  # so that Ctrl-C is soon heard
+_PASS_COST = 8  # of setting a column aside, beside that of a sample's step in it
 
 
 class Grid(NamedTuple):
@@ -61,6 +63,7 @@ class _BatchMap(Method[Tensor]):
 
     def __init__(self, x: Points, units: Tensor, grid: Grid, radii: np.ndarray) -> None:
         self._x, self._units, self._radii, self.max_iter = x, units, radii, len(radii)
+        self._sums = ClusterSums(x.values, None, len(units))
         self._blur, self._sharpness = (
             _Blur(grid, units.device),
             units.new_zeros((), dtype=torch.float64),
@@ -68,8 +71,8 @@ class _BatchMap(Method[Tensor]):
 
     def _epoch(self) -> None:
         x, units = self._x, self._units
-        sums = cluster_sums(x.values, nearest(x, prepare(units, x.precision)), len(units))
-        near = self._blur(torch.cat(sums, 1).double(), self._sharpness)
+        self._sums.assign(nearest(x, prepare(units, x.precision)))
+        near = self._blur(self._sums.sums(), self._sharpness)
         units.copy_(torch.where(near[:, -1:] > _OUT_OF_REACH, near[:, :-1] / near[:, -1:], units))
 
     def stepper(self, graphs: Graphs) -> Step:
@@ -81,7 +84,7 @@ class _BatchMap(Method[Tensor]):
 
         units, workspace = self._units, ROUND_BYTES * len(self._x) + 64 * self._units.numel()
         replay = graphs.replay(
-            self._epoch, units.device, capture=can_capture(units.device), workspace=workspace
+            self._epoch, units.device, capture=can_replay(self._x), workspace=workspace
         )
         return step
 
@@ -96,10 +99,22 @@ def batch_map(
     Driver(progress).fit(_BatchMap(x, units, grid, radii))
 
 
-def online(x: Tensor, units: Tensor, grid: Grid, rates: np.ndarray, radii: np.ndarray) -> None:
+def _online_sparse(units: Tensor, places: Tensor, x: SparseRows, schedule: Tensor) -> None:
+    """Where no sample has an entry, a unit only shrinks. So one column stands for all those."""
+    columns = Columns.of(x)
+    narrow = columns.narrow(units)
+    rest = narrow[:, -1:].clone()
+    online_map(narrow, places, columns.narrow(x).to_dense(), schedule)
+    units.mul_((narrow[:, -1:] / rest).nan_to_num_(0))[:, columns.used] = narrow[:, :-1]
+
+
+def online(x: Rows, units: Tensor, grid: Grid, rates: np.ndarray, radii: np.ndarray) -> None:
     """With a rate and a radius for each sample."""
     places, schedule = x.new_tensor(grid.places()), x.new_tensor(np.c_[rates, 0.5 / radii**2])
     step = min(max(_WORK_A_CALL // units.numel(), 1), 1 << 16)
+    if isinstance(x, SparseRows):  # more samples have more columns, and share a pass over the rest
+        step = math.isqrt(_PASS_COST * x.shape[1] * len(x) // (len(x.values) + len(x))) + 1
+    rule: Any = online_map if isinstance(x, Tensor) else _online_sparse
     for samples, settings in zip(x.split(step), schedule.split(step), strict=True):
-        online_map(units, places, samples, settings)
+        rule(units, places, samples, settings)
         units[0, 0].item()

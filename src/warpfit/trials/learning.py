@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from warpfit.ops import distances, mbp, online_map, perturb, smo
+from warpfit.ops.clusters import ClusterSums
 from warpfit.ops.distances.points import Function
 from warpfit.ops.layers import Program
 from warpfit.ops.layers.passes import OptimiserSettings
@@ -22,7 +23,9 @@ from warpfit.ops.mbp.shape import (
     Stopping,
 )
 from warpfit.ops.perturb.noise import Noise
-from warpfit.ops.smo.duals import Duals
+from warpfit.ops.smo.duals import Duals, SetMatrices
+from warpfit.ops.sparse_dots import sparse_dots
+from warpfit.ops.sparse_rows import SparseRows
 from warpfit.solvers.networks.epochs import EpochRunner
 from warpfit.solvers.networks.layer import Layer
 from warpfit.solvers.networks.steps import Optimiser, Targets, backpropagation
@@ -33,7 +36,30 @@ def try_distances(draw: Draw) -> list[Tensor]:
     x, y = (distances.prepare(draw.normal(count, 20), "highest") for count in (300, 70))
     rbf = Function("rbf", draw.positive(70) / 20, x.norms.new_tensor([0.5, 3]))
     combined = distances.combine(x, y, rbf, draw.normal(70, 3))
-    return [distances.nearest(x, y), distances.pairwise(x, y), combined]
+    closer = distances.closer(x, draw.integers(300, 5), 40 * draw.positive(300))
+    return [distances.nearest(x, y), distances.pairwise(x, y), combined, closer]
+
+
+def try_narrow_search(draw: Draw) -> list[Tensor]:
+    x, y = (distances.prepare(draw.normal(count, 4), "highest") for count in (1500, 140))
+    return [distances.nearest(x, y)]
+
+
+def _sparse_rows(draw: Draw, count: int) -> SparseRows:
+    return SparseRows.from_dense(draw.normal(count, 40).sub_(1).clamp_(0, 1))
+
+
+def try_sparse_dots(draw: Draw) -> list[Tensor]:
+    return [sparse_dots(_sparse_rows(draw, 5), _sparse_rows(draw, 2100).transposed)]
+
+
+def try_cluster_sums(draw: Draw) -> list[Tensor]:
+    x, weights, found = _sparse_rows(draw, 100), draw.positive(100).clamp_(max=1), []
+    for sums in (ClusterSums(x, None, 5), ClusterSums(x.to_dense(), weights, 5)):
+        for _ in range(2):
+            sums.assign(draw.integers(5, 100).int())
+        found.append(sums.sums())
+    return found
 
 
 def _duals(draw: Draw, size: int) -> Duals:
@@ -45,9 +71,8 @@ def _duals(draw: Draw, size: int) -> Duals:
 def try_smo_sets(draw: Draw) -> list[Tensor]:
     """Near ties send the steps different ways, so it compares the optimum."""
     duals, kernel = _duals(draw, 150), draw.normal_matrices(2, 150).to(draw.dtype)
-    for _ in range(8):
-        changes = smo.solve_sets(duals, duals.members, kernel, 1e-9, 10**6)
-        duals.gradient.sub_((kernel.double() @ changes[..., None])[..., 0])
+    for _ in range(2):
+        smo.solve_sets(duals, duals.members, SetMatrices(kernel.flatten(0, 1)), 1e-9, 10**6)
     return [duals.beta.float()]
 
 

@@ -83,7 +83,7 @@ class Samples:
             indices, entries = self._sparse.place(self._name, dtype, device)
             x = entries.new_zeros(self.shape).index_put_(tuple(indices), entries, accumulate=True)
         finite = x.nan_to_num(0, math.inf, -math.inf) if self._allow_nan else x
-        if not torch.stack(finite.aminmax()).isfinite().all():
+        if not all(map(math.isfinite, finite.aminmax())):
             row = int((finite.amax(1).isfinite() & finite.amin(1).isfinite()).byte().argmin())
             column = int(finite[row].isfinite().byte().argmin())
             raise self._not_finite(finite[row, column], row, column)

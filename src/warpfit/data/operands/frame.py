@@ -2,20 +2,32 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from warpfit.data.operands.columns import Columns
 from warpfit.ops.distances import prepare
 from warpfit.ops.distances.points import Points
+from warpfit.ops.shift import extremes, shifted
+from warpfit.ops.sparse_rows import Rows, SparseRows
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.device import is_gpu
-from warpfit.runtime.memory import empty, require
+from warpfit.runtime.memory import require
 from warpfit.runtime.precision import Precision
 
 _SURVEYED_ROWS = 256
+_MOST_SHIFTED = 64  # features of sparse rows, each of which then has an entry in every row
 _WIDEST_EXPONENT = {torch.float32: 120, torch.float64: 480}  # squares must fit a float64
+
+
+def _scale_for(reach: float, origin: Tensor) -> float:
+    peak = reach or float(origin.abs().max())
+    exponent = math.frexp(peak)[1]
+    if math.isinf(peak) or abs(exponent) > _WIDEST_EXPONENT[origin.dtype]:
+        raise ValueError(f"X spans {peak:.3g}, too extreme for its squares. Rescale it")
+    return 2.0**-exponent
 
 
 @dataclass(frozen=True)
@@ -25,31 +37,84 @@ class Frame:
     origin: Tensor
     scale: float  # a power of two
 
-    @classmethod
-    def around(cls, x: Tensor, *, shift: bool = True) -> Self:
-        """With `x` between −1 and 1. The origin is a median, which an outlier cannot drag away."""
-        origin = x[:: ceil_div(len(x), _SURVEYED_ROWS)].median(0).values * shift
-        reach = torch.maximum(x.amax(0) - origin, origin - x.amin(0)).max()
-        peak = float(reach) or float(origin.abs().max())
-        exponent = math.frexp(peak)[1]
-        if math.isinf(peak) or abs(exponent) > _WIDEST_EXPONENT[x.dtype]:
-            raise ValueError(f"X spans {peak:.3g}, too extreme for its squares. Rescale it")
-        return cls(origin, 2.0**-exponent)
+    @staticmethod
+    def around(x: Rows, *, shift: bool = True, sparse: bool = False) -> "Frame":
+        """With `x` between −1 and 1. The origin is a median, which an outlier cannot drag away.
 
-    def enter(self, x: Tensor) -> Tensor:
-        features, vector = len(self.origin), 16 // self.origin.itemsize
-        inside = empty((len(x), vector * ceil_div(features, vector)), self.origin)
-        torch.sub(x, self.origin, out=inside[:, :features])
-        inside[:, features:] = 0
-        return inside.mul_(self.scale)
+        Sparse rows can enter only if `x` is sparse, or with `sparse`.
+        """
+        if sparse or isinstance(x, SparseRows):
+            return _sparse_frame(x, shift)
+        survey = x[:: ceil_div(len(x), _SURVEYED_ROWS)]
+        origin = survey.median(0).values if shift else torch.zeros_like(x[0])
+        return Frame(origin, _scale_for(float((extremes(x) - origin).abs_().max()), origin))
 
-    def leave(self, inside: Tensor) -> Tensor:
-        return inside[:, : len(self.origin)] / self.scale + self.origin
+    @property
+    def width(self) -> int:
+        return len(self.origin) + -len(self.origin) % (16 // self.origin.itemsize)
 
-    def points(self, x: Tensor, precision: Precision) -> Points:
-        copies = 2 if is_gpu(x.device) and self.origin.itemsize == 4 else 1
-        require(copies * x.numel() * self.origin.itemsize, x.device, "Use fewer samples at once")
+    def enter(self, x: Any) -> Any:
+        return shifted(x, self.origin, self.scale, self.width)
+
+    def leave(self, inside: Tensor, dtype: torch.dtype) -> Tensor:
+        """Dense rows in the data's own coordinates, on the host."""
+        return (inside[:, : len(self.origin)] / self.scale + self.origin).to("cpu", dtype)
+
+    def _bytes_for(self, x: Rows) -> int:
+        return len(x) * self.width * (self.origin.itemsize + 4 * is_gpu(x.device))
+
+    def points(self, x: Rows, precision: Precision) -> Points:
+        require(self._bytes_for(x), x.device, "Use fewer samples at once")
         points = prepare(self.enter(x), precision)
-        if not (4 * points.norms.max()).isfinite():
+        if not 4 * float(points.norms.max()) <= torch.finfo(self.origin.dtype).max:
             raise ValueError("distances overflow. Scale X as the model's centres are scaled")
         return points
+
+
+@dataclass(frozen=True)
+class SparseFrame(Frame):
+    """It is in float64, has only some `columns`, and shifts few of them."""
+
+    columns: Columns
+
+    def enter(self, x: Any) -> Any:
+        x = self.columns.narrow(x).to(torch.float64)
+        if isinstance(x, Tensor):
+            return super().enter(x)
+        if len(moved := self.origin.nonzero()[:, 0]):
+            x = x.plus(-self.origin[moved].expand(len(x), -1), moved)
+        return SparseRows(x.pointers, x.columns, x.values * self.scale, (len(x), self.width))
+
+    def leave(self, inside: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.columns.widen(super().leave(inside, dtype))
+
+    def _bytes_for(self, x: Rows) -> int:
+        if isinstance(x, Tensor):
+            return 2 * super()._bytes_for(x)
+        return 2 * x.nbytes + 64 * len(x) * int(self.origin.count_nonzero())
+
+
+def _sparse_origin(x: Rows) -> Tensor:
+    """The median of those features that lie further from zero than rows do from each other."""
+    survey = x[torch.arange(0, len(x), ceil_div(len(x), _SURVEYED_ROWS), device=x.device)]
+    if isinstance(survey, SparseRows):
+        sizes = survey.columns.cpu().bincount(survey.values.abs().cpu(), x.shape[1]).to(x.device)
+    else:
+        sizes = survey.abs().sum(0)
+    largest = sizes.topk(min(_MOST_SHIFTED, len(sizes))).indices.sort().values
+    cells = Columns(largest, x.shape[1]).narrow(survey).to_dense()
+    median = cells.median(0).values
+    median[-1] = 0
+    median *= median.abs() > (cells - median).norm(dim=1).median()
+    return cells.new_zeros(x.shape[1]).index_copy_(0, largest, median[:-1])
+
+
+def _sparse_frame(x: Rows, shift: bool) -> SparseFrame:
+    x = (columns := Columns.of(x)).narrow(x).to(torch.float64)
+    origin = _sparse_origin(x) if shift else x.new_tensor(0.0).repeat(x.shape[1])
+    if isinstance(x, Tensor):
+        offsets = extremes(x) - origin
+    else:
+        has_zeros = x.columns.bincount(minlength=len(origin)) < len(x)
+        offsets = torch.cat([x.values - origin[x.columns], origin * has_zeros])
+    return SparseFrame(origin, _scale_for(float(offsets.abs_().max()), origin), columns)

@@ -72,6 +72,9 @@ class Estimator(BaseEstimator):
         """Raise ValueError if loaded attributes do not belong together."""
         raise NotImplementedError
 
+    def _check_savable(self) -> None:
+        """Raise TypeError if a file could not hold the model."""
+
     def _check_features(self, X: Any, samples: Any, *, reset: bool) -> None:
         """Record the number and names of the features, or compare them with those of the fit."""
         named, labels = X, labels_along(X, 1)

@@ -1,15 +1,15 @@
 """What `KMeans` and `SOM` share: each sample belongs to its nearest centre."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from warpfit.data.inputs import checks
-from warpfit.data.inputs.arrays import like
+from warpfit.data.inputs.arrays import like, to_tensor
 from warpfit.data.inputs.samples import Samples
 from warpfit.data.operands.frame import Frame
 from warpfit.estimators.base import as_samples
@@ -22,18 +22,15 @@ from warpfit.estimators.base.dense import (
 from warpfit.ops.clusters import squared_errors
 from warpfit.ops.distances import nearest, pairwise
 from warpfit.ops.distances.points import Points
+from warpfit.ops.sparse_rows import Rows, SparseRows, stacked
 from warpfit.runtime.memory import require
 
 # A function of samples, centres, and the factor by which their `Frame` has scaled distances.
 Measure = Callable[[Points, Points, float], Tensor]
-_TIE = 4e-15
-_CELLS_AT_ONCE = 1 << 26
+_CELLS_AT_ONCE, _CELLS_IN_CACHE = 1 << 26, 1 << 21
 
 
 def nearest_labels(x: Points, centres: Points, scale: float) -> Tensor:
-    if x.values.is_cpu:  # its rounding depends on the batch, so break ties by the index
-        tie_breaker = 1 + _TIE * torch.arange(len(centres), dtype=torch.float64)
-        centres = replace(centres, norms=centres.norms * tie_breaker)
     return nearest(x, centres)
 
 
@@ -43,8 +40,6 @@ def nearest_distances(x: Points, centres: Points, scale: float) -> Tensor:
 
 
 def _distances(x: Points, centres: Points, scale: float) -> Tensor:
-    remedy = "Transform fewer samples at once, or use predict"
-    require(len(x) * len(centres) * x.values.itemsize, x.values.device, remedy)
     return pairwise(x, centres).sqrt_().div_(scale)
 
 
@@ -53,6 +48,8 @@ class VectorQuantiser(DenseTransformer):
 
     cluster_centers_: np.ndarray
     labels_: np.ndarray
+    _keeps_sparse = True
+    _working_copies = 2  # in its frame, and in parts or by feature
 
     @property
     def _fitted_dtype(self) -> torch.dtype:
@@ -62,7 +59,7 @@ class VectorQuantiser(DenseTransformer):
     def _n_features_out(self) -> int:
         return len(self.cluster_centers_)
 
-    def _given_start(self, init: Any, count: int, x: Tensor) -> Tensor:
+    def _given_start(self, init: Any, count: int, x: Rows) -> Tensor:
         self._check_column_order(init, "init")
         start = Samples(as_samples(init, "init"), "init").place(x.dtype, x.device)
         if start.shape != (count, x.shape[1]):
@@ -71,20 +68,36 @@ class VectorQuantiser(DenseTransformer):
             )
         return start
 
+    def _frame_for(self, x: Rows, count: int, start: Rows | None = None) -> Frame:
+        """For a fit of so many centres. A sparse one has the features of their `start` too."""
+        if isinstance(x, Tensor):
+            return Frame.around(x)
+        require(
+            16 * count * x.shape[1], x.device, "Centres are dense. Use fewer, or fewer features"
+        )
+        return Frame.around(x if start is None else stacked([x, start]))
+
     def _prepare_measure(self, measure: Measure) -> Prepare:
-        def prepare(template: Tensor) -> Callable[[Tensor], Tensor]:
-            frame = Frame.around(values := template.new_tensor(self.cluster_centers_))
+        def prepare(template: Rows) -> Callable[[Rows], Tensor]:
+            values = to_tensor(self.cluster_centers_, template.dtype, template.device)
+            frame = Frame.around(values, sparse=isinstance(template, SparseRows))
             centres = frame.points(values, self.precision)
-            return lambda x: measure(frame.points(x, self.precision), centres, frame.scale)
+
+            def function(x: Rows) -> Tensor:
+                cells = _CELLS_IN_CACHE if x.is_cpu else _CELLS_AT_ONCE
+                blocks = x.split(cells // x.shape[1] + 1) if isinstance(x, Tensor) else [x]
+                found = [
+                    measure(frame.points(b, self.precision), centres, frame.scale) for b in blocks
+                ]
+                return torch.cat(found) if len(found) > 1 else found[0]
+
+            return function
 
         return prepare
 
-    def _measure_training_data(self, x: Tensor, measure: Measure) -> Tensor:
+    def _measure_training_data(self, x: Rows, measure: Measure) -> Tensor:
         """`measure` of the training data, bit for bit as it would be of new data."""
-        wide = prediction_dtype(x.dtype, x.device)
-        function = self._prepare_measure(measure)(x.new_empty(0, dtype=wide))
-        blocks = x.split(max(_CELLS_AT_ONCE // x.shape[1], 1))
-        return torch.cat([function(block.to(wide)) for block in blocks])
+        return self._prepare_measure(measure)(x[:0].to(prediction_dtype(x.dtype, x.device)))(x)
 
     def predict(self, X: Any) -> np.ndarray:
         """Find the nearest centre to each sample.
@@ -116,6 +129,11 @@ class VectorQuantiser(DenseTransformer):
             A column for each row of `cluster_centers_`. A torch or CuPy array for such input, and
             otherwise NumPy.
         """
+        check_is_fitted(self)
+        samples = Samples(as_samples(X))
+        needed = 2 * samples.shape[0] * len(self.cluster_centers_) * self.cluster_centers_.itemsize
+        remedy = "Transform fewer samples at once, or use predict"
+        require(needed, samples.home or torch.device("cpu"), remedy)
         return like(self._map_blocks(X, self._prepare_measure(_distances)), X)
 
     def _check_fitted_shapes(self) -> None:

@@ -69,7 +69,7 @@ class DenseEstimator(Estimator):
     def _fitted_dtype(self) -> torch.dtype:
         raise NotImplementedError
 
-    def _check_size(self, nbytes: int) -> None:
+    def _check_size(self, nbytes: int, device: torch.device) -> None:
         """A chance to refuse the data before it is copied."""
 
     def _samples(self, given: Any) -> Samples:
@@ -87,8 +87,8 @@ class DenseEstimator(Estimator):
             dtype = (
                 samples.dtype_for(self.dtype, self._integer_limit) if fresh else self._fitted_dtype
             )
-            self._check_size(samples.nbytes(dtype))
             device = choose_device(self.device if fresh else self._device_after_fit, samples.home)
+            self._check_size(samples.nbytes(dtype), device)
             with working_on(device):
                 yield samples.rows(dtype, device, self._working_copies)
         except BaseException:

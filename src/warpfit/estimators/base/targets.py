@@ -24,8 +24,8 @@ def _to_host(values: Any) -> Any:
 
 
 @keeping_filters()
-def as_targets(y: Any, count: int, *, numeric: bool) -> np.ndarray:
-    """`y`, checked. It has one axis unless it has several columns."""
+def as_targets(y: Any, count: int, *, numeric: bool, single: bool = False) -> np.ndarray:
+    """`y`, checked. It has one axis unless it has several columns, which a `single` may not."""
     if y is None:  # scikit-learn's checks look for these words
         raise ValueError("this estimator requires y to be passed, but the target y is None")
     y = check_array(
@@ -35,9 +35,14 @@ def as_targets(y: Any, count: int, *, numeric: bool) -> np.ndarray:
         raise ValueError(f"y has a missing label in row {absent.nonzero()[0][0]}. Drop that sample")
     if len(y) != count:
         raise ValueError(f"X and y have inconsistent numbers of samples: {count} and {len(y)}")
-    if y.shape[1:] == (1,) and not numeric:  # scikit-learn's checks look for these words too
+    if y.shape[1:] == (1,) and (
+        single or not numeric
+    ):  # scikit-learn's checks look for these words too
         message = "A column-vector y was passed when a 1d array was expected. Pass y.ravel()"
         warn(message, DataConversionWarning)
+    elif single and y.ndim > 1:
+        what = "value" if numeric else "class"
+        raise ValueError(f"y must have one {what} for each sample, but has shape {y.shape}")
     return y.ravel() if y.shape[1:] == (1,) else y
 
 
@@ -59,9 +64,7 @@ def classes_of(y: np.ndarray, given: Any = None) -> np.ndarray:
 
 
 def as_class_labels(y: Any, count: int) -> np.ndarray:
-    if (y := as_targets(y, count, numeric=False)).ndim > 1:
-        raise ValueError(f"y must have one class for each sample, but has shape {y.shape}")
-    return y
+    return as_targets(y, count, numeric=False, single=True)
 
 
 def two_or_more_classes(y: np.ndarray, given: Any = None) -> np.ndarray:

@@ -59,7 +59,8 @@ def save(model: Any, path: str | PathLike[str]) -> None:
     The file of gene programmes holds the raw counts too, unless they are very large.
 
     An estimator is saved without its `set_output` choice, and a `random_state` that is a
-    generator becomes None. Labels are kept as text unless they are numbers, or times without a
+    generator becomes None. An `init` that is a function becomes the default, and a model whose
+    `kernel` is one is refused. Labels are kept as text unless they are numbers, or times without a
     time zone. The layers of `warpfit.nn` are saved as other PyTorch modules are.
 
     Examples

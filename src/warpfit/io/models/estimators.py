@@ -5,6 +5,7 @@ from os import PathLike
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 import torch
 from sklearn.utils.validation import check_is_fitted
 
@@ -15,6 +16,7 @@ from warpfit.estimators.base import Estimator
 from warpfit.io.models import labels
 
 _LABELS = ("classes_", "feature_names_in_", "_feature_labels")
+_CSR_PARTS = ("data", "indices", "indptr")
 _INNER_KINDS = {"MBPSearch": "MBPClassifier"}  # of an attribute that is an estimator
 
 
@@ -49,8 +51,11 @@ def _to_json(name: str, value: Any) -> Any:
 
 
 def serialise(kind: str, model: Estimator) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    check_is_fitted(model, model._fitted_attributes)
+    check_is_fitted(model, [name for name in model._fitted_attributes if name not in vars(model)])
+    model._check_savable()
     parameters = {name: getattr(model, name) for name in getattr(warpfit, kind)._get_param_names()}
+    # A function is left to its default. Not a class, which names a type.
+    parameters = {n: v for n, v in parameters.items() if isinstance(v, type) or not callable(v)}
     arrays: dict[str, np.ndarray] = {}
     details: dict[str, Any] = {
         "parameters": {name: _to_json(name, value) for name, value in parameters.items()},
@@ -62,12 +67,18 @@ def serialise(kind: str, model: Estimator) -> tuple[dict[str, np.ndarray], dict[
         "attributes": {},
         "lists": {},
         "models": {},
+        "sparse": {},
     }
     for name in model._fitted_attributes:
         if name in _LABELS:
             continue
-        if isinstance(value := getattr(model, name), np.ndarray):
+        # As it is stored, where a property would make it dense.
+        value = vars(model)[name] if name in vars(model) else getattr(model, name)
+        if isinstance(value, np.ndarray):
             arrays[name] = value
+        elif scipy.sparse.issparse(value):
+            arrays |= {f"{name}.{part}": getattr(value, part) for part in _CSR_PARTS}
+            details["sparse"][name] = value.shape
         elif isinstance(value, list) and any(isinstance(item, np.ndarray) for item in value):
             arrays |= {f"{name}.{i}": array for i, array in enumerate(value)}
             details["lists"][name] = len(value)
@@ -90,8 +101,13 @@ def deserialise(kind: str, arrays: dict[str, Any], details: dict[str, Any]) -> E
         found[name] = [arrays[f"{name}.{i}"] for i in range(length)]
     for name, inner_details in details.get("models", {}).items():
         found[name] = deserialise(_INNER_KINDS[kind], arrays_of(name, arrays), inner_details)
+    for name, shape in details.get("sparse", {}).items():
+        parts = tuple(arrays[f"{name}.{part}"] for part in _CSR_PARTS)
+        found[name] = scipy.sparse.csr_array(parts, tuple(shape))
+        found[name].check_format()
     for name in model._fitted_attributes:
-        setattr(model, name, found[name])
+        if name in found or not hasattr(model, name):  # what a release adds has a default
+            setattr(model, name, found[name])
     if "feature_names_in_" in found:
         model.feature_names_in_ = found["feature_names_in_"].astype(object)
     model._feature_labels = found.get("_feature_labels")

@@ -1,39 +1,76 @@
-"""Sums over the members of each cluster. They are the same from run to run."""
+"""Sums over the members of each cluster, and the members' distances to their centres."""
 
 import torch
 from torch import Tensor
 
-from warpfit.ops.sparse_mttkrp import sparse_mttkrp
+from warpfit.ops.clusters import gpu, reference
+from warpfit.ops.clusters.config import roundings_for
+from warpfit.ops.dispatch import runs_loops, spec_for
+from warpfit.ops.distances.points import NOISE
+from warpfit.ops.sparse_rows import Rows, SparseRows
+from warpfit.runtime.memory import require
 
 _CELLS_AT_ONCE = 1 << 24
-_CELLS_IN_CACHE = 1 << 18
 
 
-def cluster_sums(
-    x: Tensor, labels: Tensor, count: int, weights: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """Each cluster's weighted sum of rows, and its weight as a column."""
-    if x.is_cpu:
+class ClusterSums:
+    """Each cluster's weighted sum of rows, and its weight. No cell or weight is beyond ±1.
+
+    Each term is cut into a few *digits*: multiples of fixed units, so short that any sum of them is
+    exact in float64. The order of adding then does not matter, and subtracting leaves no trace. So
+    only the samples whose label changes are read, and equal labels give equal sums to the bit.
+    """
+
+    def __init__(self, x: Rows, weights: Tensor | None, count: int) -> None:
+        self._x, self._weights, self._roundings = x, weights, roundings_for(x, weights)
+        self._spec = spec_for("cluster_sums", x.values if isinstance(x, SparseRows) else x)
+        shape = (count, len(self._roundings), x.shape[1] + 1)
+        copies = gpu.copies_for(len(x), shape) if self._spec else 1
+        require(8 * count * shape[2] * (copies * shape[1] + 6), x.device, "Use fewer centres")
+        self._digits = self._roundings.new_zeros(copies, *shape)
+        self.labels = torch.full((len(x),), -1, dtype=torch.int32, device=x.device)
+
+    def assign(self, labels: Tensor) -> None:
+        """Move the samples to these clusters."""
+        terms = self._x, self._weights, self._roundings
+        if self._spec is not None:
+            gpu.move(*terms, self.labels, labels, self._digits, self._spec)
+        elif runs_loops(labels.device):
+            from warpfit.ops.clusters import cpu
+
+            cpu.move(*terms, self.labels, labels, self._digits[0])
+        else:
+            reference.move(*terms, self.labels, labels, self._digits[0])
+
+    def sums(self) -> Tensor:
+        """A row for each cluster, in float64, whose last cell is its weight."""
+        return (self._digits.sum(0) if len(self._digits) > 1 else self._digits[0]).sum(1)
+
+    def average(self, before: Tensor, centres: Tensor, summary: Tensor) -> None:
+        """Set `centres` to the means. That of an empty cluster stays as it was `before`.
+
+        `summary` gets the sum of the squared moves, and the number of empty clusters.
+        """
+        if self._spec is None and runs_loops(centres.device):
+            from warpfit.ops.clusters import cpu
+
+            cpu.average(*(part.numpy() for part in (self._digits[0], before, centres, summary)))
+        else:
+            reference.average(self.sums(), before, centres, summary)
+
+
+def squared_errors(x: Rows, centres: Tensor, labels: Tensor) -> Tensor:
+    """From each row to its centre. Those of dense rows are right even when tiny."""
+    if isinstance(x, SparseRows):
+        met, norms = centres[labels[x.rows], x.columns], centres.square().sum(1)[labels]
+        unmet = norms - x.row_sums(met.square())
+        unmet *= unmet > NOISE * torch.finfo(x.dtype).eps * norms
+        return x.row_sums(met.sub_(x.values).square_()).add_(unmet)
+    if runs_loops(x.device):
         from warpfit.ops.clusters import cpu
 
-        return cpu.cluster_sums(
-            x, labels, count, x.new_ones(len(x)) if weights is None else weights
-        )
-    keys = labels.short() if count <= 1 << 15 else labels  # a radix sort passes over each byte
-    rows, order = keys.sort(stable=True)
-    rows = rows.long()
-    if weights is None:
-        shares = x.new_ones(len(x))
-        totals = torch.searchsorted(rows, torch.arange(count + 1, device=x.device)).diff()[:, None]
-    else:
-        shares = weights[order]
-        totals = sparse_mttkrp(rows, [rows], shares, [x.new_ones(count, 1)], count, rows_rise=True)
-    return sparse_mttkrp(rows, [order], shares, [x], count, rows_rise=True), totals.to(x.dtype)
-
-
-def squared_errors(x: Tensor, centres: Tensor, labels: Tensor) -> Tensor:
-    """From each row to its centre. Taken from differences, they are right even when tiny."""
-    step = max((_CELLS_IN_CACHE if x.is_cpu else _CELLS_AT_ONCE) // x.shape[1], 1)
+        return cpu.squared_errors(x, centres, labels)
+    step = max(_CELLS_AT_ONCE // x.shape[1], 1)
     blocks = zip(x.split(step), labels.split(step), strict=True)
     return torch.cat(
         [centres.index_select(0, own).sub_(rows).square_().sum(1) for rows, own in blocks]

@@ -4,31 +4,87 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.ops.tiling import ceil_div
+from warpfit.ops.sparse_rows import Rows, SparseRows
 from warpfit.runtime.cpu.jit import compiled
-from warpfit.runtime.cpu.threads import for_each
+from warpfit.runtime.cpu.threads import CELL_COST, in_pieces
 
-_CELLS_A_PIECE = 1 << 20
-_ROWS_A_CLUSTER = 32  # in a piece, at least: each piece has sums of its own
+_NO_INDICES = np.zeros(0, np.int64)
 
 
-@compiled("contract")
-def _add(x: Any, labels: Any, weights: Any, sums: Any) -> None:
-    for i in range(len(x)):
-        row, total, weight = x[i], sums[labels[i]], np.float64(weights[i])
+@compiled()
+def _move(x: Any, weights: Any, roundings: Any, old: Any, new: Any, digits: Any) -> None:
+    """`x` is CSR, or has no pointers and columns if it is dense. No `weights` means ones."""
+    (pointers, columns, values), width = x, digits.shape[2] - 1
+    rest, nowhere = np.empty(width), np.zeros(digits.shape[1:])
+    for row in range(len(old)):
+        if old[row] == new[row]:
+            continue
+        start, stop = row * width, row * width + width
+        if len(pointers):
+            start, stop = pointers[row], pointers[row + 1]
+        weight, cells = np.float64(weights[row] if len(weights) else 1), values[start:stop]
+        for k in range(len(cells)):
+            rest[k] = weight * cells[k]
+        for d, rounding in enumerate(roundings):
+            left, joined = digits[old[row], d] if old[row] >= 0 else nowhere[d], digits[new[row], d]
+            if len(pointers):
+                for k, column in enumerate(columns[start:stop]):
+                    digit = rest[k] + rounding - rounding
+                    left[column], joined[column] = left[column] - digit, joined[column] + digit
+                    rest[k] -= digit
+            else:
+                for k in range(width):
+                    digit = rest[k] + rounding - rounding
+                    left[k], joined[k], rest[k] = (
+                        left[k] - digit,
+                        joined[k] + digit,
+                        rest[k] - digit,
+                    )
+            digit = weight + rounding - rounding
+            left[width], joined[width] = left[width] - digit, joined[width] + digit
+            weight -= digit
+        old[row] = new[row]
+
+
+def move(
+    x: Rows, weights: Tensor | None, roundings: Tensor, old: Tensor, new: Tensor, digits: Tensor
+) -> None:
+    arrays = (
+        x.arrays if isinstance(x, SparseRows) else (_NO_INDICES, _NO_INDICES, x.numpy().ravel())
+    )
+    shares = arrays[2][:0] if weights is None else weights.numpy()
+    _move(arrays, shares, roundings.numpy(), old.numpy(), new.numpy(), digits.numpy())
+
+
+@compiled("reassoc")
+def average(digits: Any, before: Any, centres: Any, summary: Any) -> None:
+    shift, empty, sums = 0.0, 0, np.empty(digits.shape[2])
+    for cluster in range(len(centres)):
+        own, was, centre = digits[cluster], before[cluster], centres[cluster]
+        for k in range(len(sums)):
+            sums[k] = own[0, k]
+        for d in range(1, len(own)):
+            for k in range(len(sums)):
+                sums[k] += own[d, k]
+        weight = sums[-1]
+        empty += weight == 0
+        for k in range(len(centre)):
+            centre[k] = sums[k] / weight if weight else was[k]
+            shift += (centre[k] - was[k]) ** 2
+    summary[0], summary[1] = shift, empty
+
+
+@compiled("contract", "reassoc")
+def _errors(x: Any, centres: Any, labels: Any, out: Any, first: int, stop: int) -> None:
+    for i in range(first, stop):
+        row, centre, total = x[i], centres[labels[i]], x.dtype.type(0)
         for k in range(len(row)):
-            total[k] += weight * row[k]
-        total[-1] += weight
+            total += (row[k] - centre[k]) * (row[k] - centre[k])
+        out[i] = total
 
 
-def cluster_sums(x: Tensor, labels: Tensor, count: int, weights: Tensor) -> tuple[Tensor, Tensor]:
-    step = max(_CELLS_A_PIECE // x.shape[1], _ROWS_A_CLUSTER * count)
-    arrays = [part.numpy() for part in (x, labels, weights)]
-    sums = np.zeros((ceil_div(len(x), step), count, x.shape[1] + 1))
-
-    def work(piece: int) -> None:
-        _add(*(array[piece * step : (piece + 1) * step] for array in arrays), sums[piece])
-
-    for_each(work, range(len(sums)), torch.get_num_threads())
-    whole = torch.from_numpy(sums.sum(0)).to(x.dtype)
-    return whole[:, :-1], whole[:, -1:]
+def squared_errors(x: Tensor, centres: Tensor, labels: Tensor) -> Tensor:
+    out = np.empty(len(x), (cells := x.numpy()).dtype)
+    arrays = cells, centres.numpy(), labels.numpy(), out
+    in_pieces(lambda *span: _errors(*arrays, *span), len(x), CELL_COST * x.shape[1])
+    return torch.from_numpy(out)

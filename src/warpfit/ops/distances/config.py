@@ -5,7 +5,7 @@ from typing import Literal
 from warpfit.ops.tiling import ceil_div, smallest_tile
 from warpfit.runtime.device import DeviceSpec
 
-Job = Literal["nearest", "pairwise", "combine"]
+Job = Literal["nearest", "screen", "pairwise", "combine"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ TILES = {
     ("nearest", 4, False): Plan(64, 128, 64, 4, 2),
     ("nearest", 8, True): Plan(128, 32, 64, 4, 2),
     ("nearest", 8, False): Plan(64, 128, 16, 4, 3),
+    ("screen", 4, True): Plan(128, 64, 64, 4, 2),
+    ("screen", 4, False): Plan(128, 128, 64, 8, 3),
     ("pairwise", 4, True): Plan(64, 32, 64, 4, 1),
     ("pairwise", 4, False): Plan(128, 64, 32, 4, 3),
     ("pairwise", 8, True): Plan(64, 32, 16, 4, 2),
@@ -35,6 +37,21 @@ TILES = {
 _FEW_ROWS = Plan(16, 64, 32, 4, 3)
 _DEEP_SEARCH = Plan(128, 128, 64, 8, 3)
 _ONE_STEP, _DEEP = 64, 512
+_LEAST_TO_SCREEN = 1 << 31  # multiplications that repay the second launch
+_SHALLOW = 16
+CLOSER, CLOSER_STEPS = {"COLUMNS": 128}, (16, 32, 64, 128)
+_NARROW_BYTES, _NARROW_TERMS = 128, 1024
+
+
+def is_narrow(columns: int, width: int, itemsize: int, spec: DeviceSpec) -> bool:
+    """Whether a search is quicker without the tensor cores."""
+    fits = width <= _SHALLOW and width * itemsize <= _NARROW_BYTES
+    return fits and (width * itemsize == 16 or columns * width <= _NARROW_TERMS)
+
+
+def screens(rows: int, columns: int, depth: int, itemsize: int) -> bool:
+    """Whether a search starts from the high parts alone."""
+    return rows * columns * depth >= _LEAST_TO_SCREEN and (depth > _SHALLOW or itemsize == 8)
 
 
 @lru_cache(maxsize=1024)

@@ -1,7 +1,8 @@
 """The operands of the distance kernels."""
 
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -15,21 +16,30 @@ OF_DISTANCE = ("squared", "rbf", "ukf")
 class Points:
     """Rows prepared once for many products. Get them from `prepare`."""
 
-    values: Tensor  # contiguous, with rows of a multiple of 16 bytes
+    values: Any  # a contiguous tensor with rows of a multiple of 16 bytes, or float64 `SparseRows`
     norms: Tensor  # squared
     precision: Precision
-    # For float32 on a GPU: a row is its unit times the sum of its float16 parts.
-    parts: Tensor | None = None  # (rows, 1 or 2, depth)
+    # For dense rows on a GPU: a row is near its unit times its high part, in float16. In float32,
+    # the low part has the rest, unless the precision is "fast".
+    high: Tensor | None = None
+    low: Tensor | None = None
     units: Tensor | None = None
 
     def __len__(self) -> int:
-        return len(self.values)
+        return len(self.norms)
 
     def __getitem__(self, rows: slice | Tensor) -> "Points":
-        if self.parts is None or self.units is None:
-            return Points(self.values[rows], self.norms[rows], self.precision)
-        halves = self.parts[rows], self.units[rows]
-        return Points(self.values[rows], self.norms[rows], self.precision, *halves)
+        parts = (part if part is None else part[rows] for part in (self.high, self.low, self.units))
+        return Points(self.values[rows], self.norms[rows], self.precision, *parts)
+
+    @property
+    def is_sparse(self) -> bool:
+        return not isinstance(self.values, Tensor)
+
+    @cached_property
+    def by_feature(self) -> Any:
+        """The transpose, which sparse rows are multiplied by."""
+        return self.values.transposed if self.is_sparse else self.values.T.contiguous()
 
 
 @dataclass(frozen=True)

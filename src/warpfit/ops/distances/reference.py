@@ -1,4 +1,4 @@
-"""In blocks of rows that stay in a CPU's cache."""
+"""In blocks of rows that stay in a CPU's cache. Sparse points go this way on every device."""
 
 import math
 
@@ -6,20 +6,31 @@ import torch
 from torch import Tensor
 
 from warpfit.ops.distances.points import NOISE, OF_DISTANCE, Function, Points
+from warpfit.ops.sparse_dots import sparse_dots
 from warpfit.runtime.slabs import slabs
 
-_BLOCK_CELLS = 1 << 18
+_BLOCK_CELLS, _GPU_BLOCK_CELLS = 1 << 18, 1 << 25
 _LEAST_ROWS = 128  # fewer would slow the product down
 
 
-def blocks(rows: int, columns: int) -> list[slice]:
-    return [part for (part,) in slabs([rows], max(_BLOCK_CELLS // columns, _LEAST_ROWS))]
+def _blocks(rows: int, y: Points) -> list[slice]:
+    cells = _BLOCK_CELLS if y.norms.is_cpu else _GPU_BLOCK_CELLS
+    return [part for (part,) in slabs([rows], max(cells // len(y), _LEAST_ROWS))]
+
+
+def _products(x: Points, y: Points, out: Tensor | None = None) -> Tensor:
+    if x.is_sparse and y.is_sparse:
+        return sparse_dots(x.values, y.by_feature, out)
+    if not (x.is_sparse or y.is_sparse):
+        return torch.matmul(x.values, y.values.mT, out=out)
+    products = x.values @ y.by_feature if x.is_sparse else (y.values @ x.by_feature).T
+    return products if out is None else out.copy_(products)
 
 
 def _evaluate(x: Points, y: Points, function: Function, out: Tensor | None = None) -> Tensor:
     """It works in place, since a CPU's time goes on passes over memory. Sets may be stacked."""
     kind, gamma, limits = function.kind, function.gamma, torch.finfo(x.norms.dtype)
-    value, norms = torch.matmul(x.values, y.values.mT, out=out), x.norms[..., None]
+    value, norms = _products(x, y, out), x.norms[..., None]
     if kind in OF_DISTANCE:
         torch.add(y.norms[..., None, :], value, alpha=-2, out=value).add_(norms)
     if gamma is None or function.constants is None:
@@ -37,8 +48,8 @@ def _evaluate(x: Points, y: Points, function: Function, out: Tensor | None = Non
 
 def nearest(x: Points, y: Points, excluded: Tensor | None) -> Tensor:
     labels = x.norms.new_empty(len(x), dtype=torch.int32)
-    for rows in blocks(len(x), len(y)):
-        scores = torch.addmm(y.norms, x.values[rows], y.values.T, alpha=-2)
+    for rows in _blocks(len(x), y):
+        scores = torch.add(y.norms, _products(x[rows], y), alpha=-2)
         if excluded is not None:
             scores.scatter_(1, excluded[rows, None].long(), math.inf)
         labels[rows] = scores.argmin(1)
@@ -48,7 +59,7 @@ def nearest(x: Points, y: Points, excluded: Tensor | None) -> Tensor:
 def pairwise(
     x: Points, y: Points, function: Function, rows: Tensor | None, out: Tensor, slots: Tensor | None
 ) -> None:
-    for part in blocks(len(x if rows is None else rows), len(y)):
+    for part in _blocks(len(x if rows is None else rows), y):
         some = x[part if rows is None else rows[part]]
         if slots is None:
             _evaluate(some, y, function, out[part])
@@ -65,4 +76,4 @@ def among(x: Points, function: Function, sets: Tensor, out: Tensor) -> None:
 
 
 def combine(x: Points, y: Points, function: Function, weights: Tensor) -> Tensor:
-    return torch.cat([_evaluate(x[rows], y, function) @ weights for rows in blocks(len(x), len(y))])
+    return torch.cat([_evaluate(x[rows], y, function) @ weights for rows in _blocks(len(x), y)])

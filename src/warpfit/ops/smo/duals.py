@@ -17,6 +17,14 @@ class Duals(NamedTuple):
     steps: Tensor  # one count for each problem
 
 
+class SetMatrices(NamedTuple):
+    """Problem p has the matrix `cells[rows[p]][:, columns[p]]`. With none, they are stacked."""
+
+    cells: Tensor
+    rows: Tensor | None = None
+    columns: Tensor | None = None
+
+
 LARGEST_SET = 1024  # variables that one block of a GPU holds
 # A working set is left once its gap has shrunk by this much, or after so many steps a variable.
 SHRINKAGE = 0.1

@@ -41,34 +41,38 @@ struct ArgMax {
   __device__ Candidate candidate(int variable) const { return candidates[variable / EACH / WARP]; }
 };
 
+// A set's matrix is some `rows` and `columns` of `kernel`. With none, the matrices are stacked.
 extern "C" __global__ void __launch_bounds__(LARGEST_SET / EACH, 1)
-solve_sets(const REAL* __restrict__ kernel, const Index* sets, double* betas,
-           const double* gradients, const double* lows, const double* highs, Index* steps,
-           double* changes, Index size, Index length, Index most_steps,
-           Index steps_a_set, double tol) {
+solve_sets(const REAL* __restrict__ kernel, const Index* rows, const Index* columns,
+           const Index* sets, double* betas, double* gradients, const double* lows,
+           const double* highs, Index* steps, double* changes, Index pitch, Index size,
+           Index length, Index most_steps, Index steps_a_set, double tol) {
   __shared__ ArgMax rising, falling, lowest;
   __shared__ double origin;
+  __shared__ Index starts[LARGEST_SET];  // of the variables' rows
   const int first = threadIdx.x * EACH, warp = threadIdx.x / WARP, width = size;
   const bool leader = threadIdx.x % WARP == 0;
-  kernel += blockIdx.x * size * size;
-  sets += blockIdx.x * size;
+  const bool is_whole = size == length;
 
   double beta[EACH], gradient[EACH], low[EACH], high[EACH], diagonal[EACH];
   int column[EACH];
   UNROLLED(e, EACH) {
-    column[e] = min(first + e, width - 1);
-    const Index place = blockIdx.x * length + sets[column[e]];
+    const int variable = min(first + e, width - 1);
+    const Index entry = blockIdx.x * size + variable, place = blockIdx.x * length + sets[entry];
+    const Index start = (rows ? rows[entry] : entry) * pitch;
+    starts[first + e] = start, column[e] = columns ? columns[entry] : variable;
     const bool inside = first + e < width;
     beta[e] = inside ? betas[place] : 0;
     low[e] = inside ? lows[place] : 0;
     high[e] = inside ? highs[place] : 0;
     gradient[e] = gradients[place];
-    diagonal[e] = kernel[column[e] * (width + 1)];
+    diagonal[e] = kernel[start + column[e]];
   }
   const int most = min(steps_a_set, most_steps - steps[blockIdx.x]);
 
   // Only differences of gradients matter. Taken from the top one, they lose nothing in a key. Each
   // pass finds the top to 14 more bits.
+  double level = 0;
   for (int pass = 0; pass < 4; ++pass) {
     unsigned key = 0;
     UNROLLED(e, EACH) if (beta[e] < high[e]) key = max(key, key_of(gradient[e], first + e));
@@ -80,6 +84,7 @@ solve_sets(const REAL* __restrict__ kernel, const Index* sets, double* betas,
     UNROLLED(e, EACH) if (first + e == top && top < width) origin = gradient[e];
     __syncthreads();
     UNROLLED(e, EACH) gradient[e] -= origin;
+    level += origin;
   }
 
   int step = 0;
@@ -100,10 +105,10 @@ solve_sets(const REAL* __restrict__ kernel, const Index* sets, double* betas,
     if (key == 0 || bottom == 0) break;
     const int i = variable_of(key);
     double row[EACH];
-    UNROLLED(e, EACH) row[e] = kernel[i * width + column[e]];
+    UNROLLED(e, EACH) row[e] = kernel[starts[i] + column[e]];
     const Candidate up = rising.candidate(i);
     const double gap = up.gradient + value_of(bottom);
-    if (step == 0) tol = max(tol, SHRINKAGE * gap);
+    if (step == 0 && !is_whole) tol = max(tol, SHRINKAGE * gap);
     if (!(gap >= tol)) break;
 
     double curvature[EACH];
@@ -124,7 +129,7 @@ solve_sets(const REAL* __restrict__ kernel, const Index* sets, double* betas,
     key = falling.winner();
     if (key == 0) break;
     const int j = variable_of(key);
-    UNROLLED(e, EACH) row[e] -= kernel[j * width + column[e]];
+    UNROLLED(e, EACH) row[e] -= kernel[starts[j] + column[e]];
     const Candidate down = falling.candidate(j);
     const double move =
         min((up.gradient - down.gradient) / down.curvature, min(up.slack, down.slack));
@@ -138,9 +143,10 @@ solve_sets(const REAL* __restrict__ kernel, const Index* sets, double* betas,
   if (threadIdx.x == 0) steps[blockIdx.x] += step;
   UNROLLED(e, EACH) {
     if (first + e < width) {
-      double& stored = betas[blockIdx.x * length + sets[first + e]];
-      changes[blockIdx.x * size + first + e] = beta[e] - stored;
-      stored = beta[e];
+      const Index entry = blockIdx.x * size + first + e, place = blockIdx.x * length + sets[entry];
+      changes[entry] = beta[e] - betas[place];
+      betas[place] = beta[e];
+      if (is_whole && step > 0) gradients[place] = gradient[e] + level;
     }
   }
 }

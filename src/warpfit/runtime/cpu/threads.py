@@ -16,6 +16,9 @@ import torch
 Piece = TypeVar("Piece")
 Result = TypeVar("Result")
 _WORK_A_THREAD = 1 << 21  # multiplications that repay waking one
+_VECTOR_WORK_A_THREAD, _WORK_A_PIECE = 1 << 23, 1 << 28  # where they go in whole vectors
+CELL_COST = 32  # such multiplications take as long as a cell from memory
+_WHOLE_ITEMS = 32  # fill the widest vectors
 
 
 @cache
@@ -69,6 +72,21 @@ def in_ranges(loop: Callable[[int, int], Result], count: int, most_threads: int)
     loop(0, 0)  # compile here, where Ctrl-C is heard
     cuts = [count * part // threads for part in range(threads + 1)]
     return [*in_order(lambda part: loop(*cuts[part : part + 2]), range(threads))]
+
+
+def in_pieces(loop: Callable[[int, int], object], count: int, cost: int) -> None:
+    """Run a compiled `loop(first, stop)` over `count` items of `cost` multiplications each.
+
+    The pieces are short, so that a slow thread holds nothing up and Ctrl-C is soon heard.
+    """
+    if count * cost < _VECTOR_WORK_A_THREAD:
+        loop(0, count)
+        return
+    loop(0, 0)  # compile here, where Ctrl-C is heard
+    threads = min(torch.get_num_threads(), 2 * count * cost // _VECTOR_WORK_A_THREAD)
+    step = min(count // (2 * threads), _WORK_A_PIECE // cost) + 1
+    step += -step % _WHOLE_ITEMS if step > _WHOLE_ITEMS // 4 else 0
+    for_each(lambda first: loop(first, min(first + step, count)), range(0, count, step), threads)
 
 
 def in_order(work: Callable[[Piece], Result], pieces: Sequence[Piece]) -> Iterator[Result]:

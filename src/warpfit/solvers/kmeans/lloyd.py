@@ -6,14 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from warpfit.ops.clusters import cluster_sums, squared_errors
-from warpfit.ops.dispatch import can_capture
-from warpfit.ops.distances import nearest, prepare
+from warpfit.ops.clusters import ClusterSums, squared_errors
+from warpfit.ops.distances import can_replay, nearest, prepare
 from warpfit.ops.distances.points import NOISE, Points
 from warpfit.runtime.cuda.graph import Graphs
 from warpfit.solvers.driver import Driver, Method, Step
 
-ROUND_BYTES = 64  # for each sample: its label, and the sort by label
+ROUND_BYTES = 16  # for each sample: its new label, and its place in a list of near ties
 
 
 class _Run(NamedTuple):
@@ -36,44 +35,40 @@ class _Lloyd(Method[_Run]):
         graphs: Graphs,
     ) -> None:
         self._x, self._weights, self._start, self._tolerance = x, weights, start, tolerance
-        self._centres = x.values.new_zeros(count, x.values.shape[1])
+        self._sums = ClusterSums(x.values, weights, count)
+        self._centres = x.norms.new_zeros(count, x.values.shape[1])
         self._before = torch.zeros_like(self._centres)
-        self._labels = x.values.new_zeros(len(x), dtype=torch.int32)
-        self._empty = x.values.new_zeros(count, 1, dtype=torch.bool)
-        self._summary = x.values.new_zeros(2)  # the squared shift, and whether a cluster is empty
-        workspace, device = ROUND_BYTES * len(x) + 4 * self._centres.nbytes, x.values.device
+        self._summary = x.norms.new_zeros(2)  # the squared shift, and the empty clusters
+        workspace = ROUND_BYTES * len(x) + 64 * self._centres.numel()
         self._replay = graphs.replay(
-            self._round, device, capture=can_capture(device), workspace=workspace
+            self._round, x.norms.device, capture=can_replay(x), workspace=workspace
         )
 
     def start(self, numbers: range) -> None:
         super().start(numbers)
         self._centres.copy_(self._start())
 
-    def _assign(self, centres: Tensor) -> None:
-        self._labels.copy_(nearest(self._x, prepare(centres, self._x.precision)))
+    def _nearest(self, centres: Tensor) -> Tensor:
+        return nearest(self._x, prepare(centres, self._x.precision))
 
-    def _average(self) -> None:
-        sums, totals = cluster_sums(self._x.values, self._labels, len(self._centres), self._weights)
-        torch.eq(totals, 0, out=self._empty)
-        torch.where(self._empty, self._before, sums / totals, out=self._centres)
-        self._summary[0] = (self._centres - self._before).square_().sum()
-        self._summary[1] = self._empty.any()
+    def _average(self, labels: Tensor) -> None:
+        self._sums.assign(labels)
+        self._sums.average(self._before, self._centres, self._summary)
 
     def _round(self) -> None:
         self._before.copy_(self._centres)
-        self._assign(self._centres)
-        self._average()
+        self._average(self._nearest(self._centres))
 
     def _refill(self) -> None:
         """Empty clusters take the samples that are furthest from their centres."""
-        errors = squared_errors(self._x.values, self._before, self._labels)
+        labels = self._sums.labels.clone()
+        errors = squared_errors(self._x.values, self._before, labels)
         errors *= errors > (NOISE * torch.finfo(errors.dtype).eps) ** 2 * self._x.norms
         if self._weights is not None:
             errors *= self._weights > 0
-        empty = self._empty[:, 0].nonzero()[: int(errors.count_nonzero()), 0]
-        self._labels[errors.topk(len(empty)).indices] = empty.int()
-        self._average()
+        empty = (self._sums.sums()[:, -1] == 0).nonzero()[: int(errors.count_nonzero()), 0]
+        labels[errors.topk(len(empty)).indices] = empty.int()
+        self._average(labels)
 
     def _step(self, count: int) -> None:
         self._replay()
@@ -91,8 +86,9 @@ class _Lloyd(Method[_Run]):
 
     def loss(self, model: _Run) -> float:
         """The inertia."""
-        self._assign(model.centres)
-        errors = squared_errors(self._x.values, model.centres, self._labels).double()
+        errors = squared_errors(
+            self._x.values, model.centres, self._nearest(model.centres)
+        ).double()
         return float((errors if self._weights is None else errors * self._weights).sum())
 
 
@@ -116,4 +112,7 @@ def lloyd(
 
 def tolerance_for(x: Points, features: int, tol: float) -> float:
     """scikit-learn's `tol` is in units of the features' mean variance."""
-    return tol and tol * float(x.norms.mean() - x.values.mean(0).square().sum()) / features
+    if not tol:
+        return 0.0
+    sums = x.by_feature.row_sums(x.by_feature.values) if x.is_sparse else x.values.sum(0)
+    return tol * (float(x.norms.mean()) - float(sums.norm() / len(x)) ** 2) / features

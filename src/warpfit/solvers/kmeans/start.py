@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.ops.dispatch import can_capture
-from warpfit.ops.distances import pairwise
+from warpfit.ops.distances import can_replay, closer, pairwise
 from warpfit.ops.distances.points import Points
 from warpfit.runtime.cuda.graph import Graphs
 
@@ -23,9 +22,10 @@ def _drawn(odds: Tensor, draws: Tensor) -> Tensor:
     return places.clamp_(max=len(odds) - 1)
 
 
-def _squares_from(x: Points, rows: Tensor) -> Tensor:
+def _squares_from(x: Points, rows: Tensor, closest: Tensor | None = None) -> Tensor:
     """Rounding would leave an outlier further from itself than the rest are from each other."""
-    return pairwise(x, x, rows=rows).scatter_(1, rows[:, None], 0)
+    squares = pairwise(x, x, rows=rows) if closest is None else closer(x, rows, closest)
+    return squares.scatter_(1, rows[:, None], 0)
 
 
 def plus_plus(x: Points, weights: Tensor | None, count: int, rng: np.random.RandomState) -> Tensor:
@@ -42,19 +42,19 @@ def plus_plus(x: Points, weights: Tensor | None, count: int, rng: np.random.Rand
 
     def step() -> None:
         candidates = _drawn(weighted(closest), draws.index_select(0, turn)[0])
-        squares = _squares_from(x, candidates).clamp_(max=closest)
+        squares = _squares_from(x, candidates, closest)
         best = weighted(squares).sum(1).argmin(0, keepdim=True)
         torch.index_select(squares, 0, best, out=closest[None])
         chosen.index_copy_(0, turn.add_(1), candidates.index_select(0, best))
 
-    capture, workspace = can_capture(device) and count >= _LEAST_TO_CAPTURE, 16 * trials * len(x)
+    capture, workspace = can_replay(x) and count >= _LEAST_TO_CAPTURE, 16 * trials * len(x)
     with Graphs() as graphs:
         replay = graphs.replay(step, device, capture=capture, workspace=workspace)
         for done in range(1, count):
             replay()
             if done % _STEPS_A_WAIT == 0:
                 turn.item()
-    return x.values[chosen]
+    return x.values[chosen].to_dense()
 
 
 def in_batches(x: Points, count: int, rng: np.random.RandomState) -> tuple[Tensor, Tensor]:
@@ -70,10 +70,11 @@ def in_batches(x: Points, count: int, rng: np.random.RandomState) -> tuple[Tenso
         size = max(min(done // _GROWTH, _CELLS_AT_ONCE // len(x)), 1)
         batches.append(_drawn(closest, draws[done : done + size]))
         done += size
-    return x.values[torch.cat(batches)], closest
+    return x.values[torch.cat(batches)].to_dense(), closest
 
 
 def at_random(x: Points, weights: Tensor | None, count: int, rng: np.random.RandomState) -> Tensor:
     odds = np.ones(len(x)) if weights is None else weights.double().numpy(force=True)
     repeat = int(np.count_nonzero(odds)) < count
-    return x.values[torch.from_numpy(rng.choice(len(x), count, repeat, odds / odds.sum()))]
+    chosen = rng.choice(len(x), count, repeat, odds / odds.sum())
+    return x.values[torch.from_numpy(chosen)].to_dense()

@@ -1,1 +1,1 @@
-"""Support vector machines: the duals of all pairs of classes, side by side."""
+"""Support vector machines: the duals of all pairs of classes and their folds, side by side."""

@@ -4,52 +4,75 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warpfit.ops.distances.points import Points
 from warpfit.ops.smo.duals import LARGEST_SET
 from warpfit.ops.tiling import MOST_GRID_ROWS
-from warpfit.runtime.device import is_gpu
 from warpfit.runtime.memory import require, room
+from warpfit.solvers.svm.matrix import Computed, KernelMatrix
 
-COPIES = 3  # of the data: as placed, in its frame, and sorted or in parts
-_CPU_SET = 256
+COPIES = 4  # of the data: as placed, sorted, in its frame, and in parts or by feature
+_CPU_SET = 256  # unless one set can hold a whole problem
 _VARIABLE_BYTES = 96  # the duals, and the choice of a working set
 _GROUP_BYTES = 1 << 30
-_MOST_PAIRS = MOST_GRID_ROWS
+_MOST_PROBLEMS = MOST_GRID_ROWS
 # A kernel value of few features is as quick to compute as to read, so the cache grows with them.
 _CACHE_TO_DATA = 32
 _LEAST_CACHE = 1 << 30
-_LEAST_ROWS = 8
+_SPARSE_CPU_CACHE = 1 << 29
+_LEAST_ROWS = 16
+_TYPICAL_ROUNDS = 16
+
+
+class Settings(NamedTuple):
+    tol: float
+    most_steps: int
+    cache_bytes: int | None
+    budget: int | None
+    progress: bool | None
 
 
 class Plan(NamedTuple):
     set_size: int
-    groups: list[np.ndarray]  # of pairs that are solved side by side
+    groups: list[np.ndarray]  # of machines that are solved side by side
     cache_rows: int
+    fills_cache: bool  # whether the whole matrix is computed at the start
+    multiplies_sets: bool  # or else a working set's matrix is read from its rows in the cache
 
 
 def plan_for(
-    x: Points, lengths: np.ndarray, classes: int, cache: int | None, budget: int | None
+    matrix: KernelMatrix, lengths: np.ndarray, settings: Settings, results: int, each: int = 1
 ) -> Plan:
-    """`lengths` has each pair's samples. `cache` and `budget` are bytes."""
-    device, itemsize = x.values.device, x.values.itemsize
-    set_size, row = LARGEST_SET if is_gpu(x.values.device) else _CPU_SET, len(x) * itemsize
+    """`lengths` has each machine's variables. It has `each` problems. `results` are bytes."""
+    like, longest, budget = matrix.like, int(lengths.max()), settings.budget
+    set_size = _CPU_SET if like.is_cpu and longest > LARGEST_SET else LARGEST_SET
+    samples, row = len(like), len(like) * like.itemsize
+    if isinstance(matrix, Computed):
+        is_dense, held = not matrix.x.is_sparse, COPIES * matrix.x.values.nbytes
+        cache = max(_CACHE_TO_DATA * held // COPIES, _LEAST_CACHE)
+        cache = max(held, _SPARSE_CPU_CACHE) if like.is_cpu and not is_dense else cache
+    else:
+        is_dense, held, cache = False, matrix.cells.nbytes, _LEAST_CACHE
 
     def bytes_of(length: int) -> int:
-        return _VARIABLE_BYTES * length + min(length, set_size) ** 2 * itemsize
+        sets = is_dense * min(length, set_size) ** 2 * like.itemsize
+        return each * (_VARIABLE_BYTES * length + sets)
 
-    held = COPIES * x.values.nbytes + 8 * len(x) * (classes + 4)
-    least = bytes_of(lengths.max())
-    require(least + _LEAST_ROWS * row, device, "Use fewer samples", budget, held)
-    cache = cache or max(_CACHE_TO_DATA * x.values.nbytes, _LEAST_CACHE)
-    cache = min(cache, len(x) * row)
-    # Half of what is free stays so.
-    spare = room(device, 2 * (cache + max(least, _GROUP_BYTES))) // 2
+    held, least = held + results + 32 * samples, bytes_of(longest)
+    require(least + _LEAST_ROWS * each * row, like.device, "Use fewer samples", budget, held)
+    cache = min(settings.cache_bytes or cache, samples * row)
+    work = max(min(_GROUP_BYTES, least * len(lengths)), least)
+    spare = room(like.device, 2 * (cache + work)) // 2  # half of what is free stays so
     spare = spare if budget is None else min(spare, budget - held)
-    work = max(min(spare // 4, _GROUP_BYTES, bytes_of(lengths.max()) * len(lengths)), least)
+    work = max(min(work, max(spare // 4, spare - cache)), least)
+    rows = max(min(cache, spare - work) // row, min(_LEAST_ROWS * each, samples))
 
+    most = _MOST_PROBLEMS // each
+    if rows < samples and not is_dense:  # the cache must hold all the sets at once
+        set_size = min(set_size, rows // each // 4 * 4)
+        most = min(most, rows // (each * min(set_size, longest)))
     groups, left = [], np.argsort(-lengths, kind="stable")
     while len(left):
-        count = min(work // bytes_of(lengths[left[0]]), _MOST_PAIRS)
+        count = min(work // bytes_of(lengths[left[0]]), most)
         groups.append(left[:count])
         left = left[count:]
-    return Plan(set_size, groups, max(min(cache, spare - work) // row, min(_LEAST_ROWS, len(x))))
+    in_sets = _TYPICAL_ROUNDS * each * len(lengths) * min(set_size, longest) ** 2
+    return Plan(set_size, groups, rows, rows == samples and in_sets >= samples**2, is_dense)

@@ -2,19 +2,27 @@
 
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.ops.distances import among
 from warpfit.ops.smo import solve_sets
 from warpfit.ops.smo.duals import Duals
-from warpfit.solvers.kernel_space import KernelSpace
 from warpfit.solvers.svm.cache import RowCache
+from warpfit.solvers.svm.plan import Settings
 
 _AT_BOUND = -1e300  # above the −inf of a variable that is in the working set already
 _LEAST_STEPS = 100  # that a round counts as, so that a stalled problem ends too
+
+
+class Solution(NamedTuple):
+    coefficients: Tensor  # a column for each sample; with classes, a row for each other class
+    intercepts: Tensor  # this and the rest have one for each machine
+    gaps: Tensor
+    steps: Tensor
+    sigmoids: np.ndarray = np.zeros((2, 0))  # slopes and offsets, if there are probabilities
 
 
 def kkt_violations(duals: Duals) -> tuple[Tensor, Tensor]:
@@ -33,33 +41,58 @@ def _working_sets(duals: Duals, kept: Tensor, size: int) -> Tensor:
     return kept
 
 
+def intercepts_and_gaps(duals: Duals) -> tuple[Tensor, Tensor]:
+    """The intercept is the free variables' gradient, or else between those at their bounds."""
+    top, bottom = (violation.amax(1) for violation in kkt_violations(duals))
+    is_free = (duals.low < duals.beta) & (duals.beta < duals.high)
+    mean = duals.gradient.where(is_free, 0).sum(1) / is_free.sum(1)
+    # A fold may lack a class, and then all its variables stand on one side.
+    one_sided = top.where(top > _AT_BOUND, -bottom) - bottom.where(bottom > _AT_BOUND, -top)
+    return mean.where(is_free.any(1), one_sided / 2), top + bottom
+
+
+def _solve_whole(duals: Duals, cache: RowCache, settings: Settings) -> Iterator[int]:
+    """Problems that are one set each need no other rows of the matrix."""
+    problems, length = duals.beta.shape
+    sets = torch.arange(length, device=duals.beta.device).repeat(problems, 1)
+    matrices = cache.among(duals.members)
+    while solve_sets(duals, sets, matrices, settings.tol, settings.most_steps).any():
+        yield 0
+    yield problems
+
+
+def _solve_by_sets(duals: Duals, cache: RowCache, size: int, settings: Settings) -> Iterator[int]:
+    """Finished problems go back into `duals`, and the others go on in a copy."""
+    active, sets = duals, duals.members[:, :0]
+    numbers = torch.arange(len(sets), device=sets.device)
+    for turns_left in reversed(range(settings.most_steps // _LEAST_STEPS + _LEAST_STEPS)):
+        # The newer half stays, or the rounds would zigzag.
+        sets = _working_sets(active, sets[:, size // 2 :], size)
+        samples = active.members.gather(1, sets)
+        changes = solve_sets(active, sets, cache.among(samples), settings.tol, settings.most_steps)
+        going = np.flatnonzero(cache.apply(active, samples, changes) & (turns_left > 0))
+        if len(going) < len(sets):
+            if active is not duals:
+                for name in ("beta", "gradient", "steps"):
+                    getattr(duals, name)[numbers] = getattr(active, name)
+            rest = torch.from_numpy(going).to(sets.device)
+            numbers, sets, active = numbers[rest], sets[rest], Duals(*(p[rest] for p in active))
+        yield len(duals.beta) - len(going)
+        if not len(going):
+            return
+
+
 def rounds(
     duals: Duals,
-    space: KernelSpace,
     cache: RowCache,
     set_size: int,
-    tol: float,
-    most_steps: int,
-    tick: Callable[[], None],
-) -> Iterator[tuple[np.ndarray, Duals]]:
-    """Yields the numbers of some problems and their solutions, as they finish."""
-    problems, length = duals.beta.shape
-    active, device = np.arange(problems), duals.beta.device
-    sets = torch.arange(length if length <= set_size else 0, device=device).repeat(problems, 1)
-    for _ in range(most_steps // _LEAST_STEPS + _LEAST_STEPS):
-        if length > set_size:  # the newer half stays, or the rounds would zigzag
-            sets = _working_sets(duals, sets[:, set_size // 2 :], set_size)
-        samples = duals.members.gather(1, sets)
-        changes = solve_sets(
-            duals, sets, among(space.centres, space.function, samples), tol, most_steps
-        )
-        moved = torch.where(changes != 0, samples, -1).numpy(force=True)
-        cache.apply(duals, moved, changes)
-        tick()
-        if not (going := (moved >= 0).any(1)).all():
-            done, rest = (torch.from_numpy(np.flatnonzero(m)).to(device) for m in (~going, going))
-            yield active[~going], Duals(*(part[done] for part in duals))
-            if len(rest) == 0:
-                return
-            active, duals, sets = active[going], Duals(*(part[rest] for part in duals)), sets[rest]
-    yield active, duals
+    settings: Settings,
+    tick: Callable[[int, int], None],
+) -> None:
+    """Solve `duals` in place. After each round, `tick` gets the problems solved and the rounds."""
+    if duals.beta.shape[1] <= set_size:
+        solving = _solve_whole(duals, cache, settings)
+    else:
+        solving = _solve_by_sets(duals, cache, set_size, settings)
+    for turn, solved in enumerate(solving, 1):
+        tick(solved, turn)

@@ -12,12 +12,17 @@ def by_pair(parts: Tensor) -> Tensor:
     return parts[:, first, second - 1] + parts[:, second, first]
 
 
-def _by_class(for_first: Tensor, for_second: Tensor) -> Tensor:
+def as_table(for_first: Tensor, for_second: Tensor) -> Tensor:
+    """`(rows, classes, classes)`: what each class has against each other."""
     classes = math.isqrt(2 * for_first.shape[1]) + 1
     first, second = torch.triu_indices(classes, classes, 1, device=for_first.device)
     table = for_first.new_zeros(len(for_first), classes, classes)
     table[:, first, second], table[:, second, first] = for_first, for_second
-    return table.sum(2)
+    return table
+
+
+def _by_class(for_first: Tensor, for_second: Tensor) -> Tensor:
+    return as_table(for_first, for_second).sum(2)
 
 
 def votes(decisions: Tensor) -> Tensor:
