@@ -32,7 +32,7 @@ from warpfit.ops import (
     spmm,
     subspace_steps,
 )
-from warpfit.ops.clusters import ClusterSums
+from warpfit.ops.clusters import ClusterSums, squared_errors
 from warpfit.ops.column_step.rule import SMOOTH, SPARSE, UNIMODAL, Rule
 from warpfit.ops.distances.points import Points
 from warpfit.ops.divergence import Divergence
@@ -290,6 +290,7 @@ def launch_clusters(dtype):
     sparse = SparseRows.from_dense(x.double())
     for rows in (x, sparse):
         ClusterSums(rows, None, 2).assign(torch.zeros(9, dtype=torch.int32))
+    squared_errors(x, x, torch.zeros(9, dtype=torch.int32))
     sparse_dots(sparse, sparse.transposed)
 
 

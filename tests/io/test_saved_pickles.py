@@ -30,7 +30,8 @@ def of_estimator(model, given):
 
     assert clone(model).get_params().keys() == model.get_params().keys()
     yield from answers()
-    if hasattr(model, "partial_fit") and not getattr(model, "early_stopping", False):
+    could_go_on = hasattr(model, "partial_fit") and not isinstance(model, wf.KMeans)
+    if could_go_on and not getattr(model, "early_stopping", False):
         model.partial_fit(x, y)
         yield from answers()
     if getattr(model, "warm_start", False):

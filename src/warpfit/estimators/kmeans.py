@@ -34,9 +34,9 @@ def _labels_and_errors(x: Points, centres: Points, scale: float) -> Tensor:
     return torch.stack([labels.double(), errors], 1)
 
 
-def _inertia(errors: np.ndarray, weights: np.ndarray | None) -> float:
-    squares = np.square(errors, dtype=float)
-    return float((squares if weights is None else squares * weights).sum())
+def _inertia(errors: Tensor, weights: np.ndarray | None) -> float:
+    squares = errors.double().square()
+    return float(squares.sum() if weights is None else squares @ squares.new_tensor(weights))
 
 
 def _shares(weights: np.ndarray | None, like: Tensor) -> Tensor | None:
@@ -44,14 +44,13 @@ def _shares(weights: np.ndarray | None, like: Tensor) -> Tensor | None:
 
 
 def _is_below_rounding(
-    centres: np.ndarray, origin: np.ndarray, labels: np.ndarray, errors: np.ndarray
+    centres: np.ndarray, origin: np.ndarray, sizes: np.ndarray, inertias: np.ndarray
 ) -> bool:
     """Whether rounding may have hidden a better clustering.
 
     A cluster must be as tight as the rounding error of its squared distances. Then either another
     centre is as near, or one could be spared for less than what such clusters hold.
     """
-    sizes, inertias = (np.bincount(labels, terms, len(centres)) for terms in (None, errors**2))
     offsets = centres.astype(float) - origin
     noise = _ROUNDINGS * np.finfo(centres.dtype).eps * np.square(offsets).sum(1)
     if not (tight := (inertias > 0) & (inertias < sizes * noise)).any():
@@ -222,11 +221,11 @@ class KMeans(ClusterMixin, VectorQuantiser):
         self.cluster_centers_ = frame.leave(centres, x.dtype).numpy()
         return frame
 
-    def _label(self, x: Rows, weights: np.ndarray | None) -> np.ndarray:
-        """Set `labels_` and `inertia_`. Returns each sample's distance to its centre."""
-        labels, errors = self._measure_training_data(x, _labels_and_errors).numpy(force=True).T
-        self.labels_, self.inertia_ = labels.astype(np.int32), _inertia(errors, weights)
-        return errors
+    def _label(self, x: Rows, weights: np.ndarray | None) -> tuple[Tensor, Tensor]:
+        """Set `labels_` and `inertia_`. Returns the labels, and the distances to the centres."""
+        labels, errors = self._measure_training_data(x, _labels_and_errors).T
+        self.labels_, self.inertia_ = on_host(labels := labels.int()), _inertia(errors, weights)
+        return labels, errors
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Find the clusters.
@@ -248,14 +247,15 @@ class KMeans(ClusterMixin, VectorQuantiser):
         with self._fitting(X, fresh=True) as x:
             weights = as_sample_weight(sample_weight, len(x))
             origin = self._find_centres(X, x, weights).origin
-            errors, count = self._label(x, weights), len(self.cluster_centers_)
-            self._cluster_weights = np.bincount(self.labels_, weights, count).astype(float)
-            occupied = np.count_nonzero(np.bincount(self.labels_))
-            too_tight = (
-                origin.dtype == torch.float32
-                and occupied > 1
-                and _is_below_rounding(self.cluster_centers_, on_host(origin), self.labels_, errors)
-            )
+            (labels, errors), count = self._label(x, weights), len(self.cluster_centers_)
+            sizes = labels.bincount(minlength=count).numpy(force=True)
+            totals = sizes if weights is None else np.bincount(self.labels_, weights, count)
+            self._cluster_weights, occupied = totals.astype(float), np.count_nonzero(sizes)
+            too_tight = False
+            if origin.dtype == torch.float32 and occupied > 1:
+                inertias = errors.new_zeros(count).index_add_(0, labels, errors.square())
+                arrays = self.cluster_centers_, on_host(origin), sizes, on_host(inertias)
+                too_tight = _is_below_rounding(*arrays)
         if occupied < self.n_clusters:
             message = f"only {occupied} of the {self.n_clusters} clusters have samples"
             warn_of_doubtful_fit(f"{message}. X may have too few distinct rows")
@@ -331,4 +331,4 @@ class KMeans(ClusterMixin, VectorQuantiser):
             Minus the inertia of `X`: its sum of squared distances to the nearest centres.
         """
         errors = self._map_blocks(X, self._prepare_measure(nearest_distances))
-        return -_inertia(on_host(errors), as_sample_weight(sample_weight, len(errors)))
+        return -_inertia(errors, as_sample_weight(sample_weight, len(errors)))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warpfit.data.operands.columns import Columns
 from warpfit.ops.clusters import ClusterSums
-from warpfit.ops.distances import can_replay, nearest, prepare
+from warpfit.ops.distances import can_replay, nearest, prepare_for
 from warpfit.ops.distances.points import Points
 from warpfit.ops.online_map import online_map
 from warpfit.ops.sparse_rows import Rows, SparseRows
@@ -71,7 +71,7 @@ class _BatchMap(Method[Tensor]):
 
     def _epoch(self) -> None:
         x, units = self._x, self._units
-        self._sums.assign(nearest(x, prepare(units, x.precision)))
+        self._sums.assign(nearest(x, prepare_for(x, units)))
         near = self._blur(self._sums.sums(), self._sharpness)
         units.copy_(torch.where(near[:, -1:] > _OUT_OF_REACH, near[:, :-1] / near[:, -1:], units))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from warpfit.ops import distances, mbp, online_map, perturb, smo
-from warpfit.ops.clusters import ClusterSums
+from warpfit.ops.clusters import ClusterSums, squared_errors
 from warpfit.ops.distances.points import Function
 from warpfit.ops.layers import Program
 from warpfit.ops.layers.passes import OptimiserSettings
@@ -59,7 +59,7 @@ def try_cluster_sums(draw: Draw) -> list[Tensor]:
         for _ in range(2):
             sums.assign(draw.integers(5, 100).int())
         found.append(sums.sums())
-    return found
+    return [*found, squared_errors(x.to_dense(), draw.normal(5, 40), sums.labels)]
 
 
 def _duals(draw: Draw, size: int) -> Duals:

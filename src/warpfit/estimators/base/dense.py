@@ -16,12 +16,13 @@ from warpfit.data.inputs.integers import IN_SQUARES
 from warpfit.data.inputs.samples import Samples
 from warpfit.estimators.base import Estimator, as_samples, check_seed
 from warpfit.runtime.device import choose_device
-from warpfit.runtime.memory import working_on
+from warpfit.runtime.memory import empty, working_on
 from warpfit.runtime.precision import check_precision
 
 # Puts a model on the device, and in the type, of a template tensor. Returns its function of a
 # block of rows. Where the blocks are `SparseRows`, so is the template.
 Prepare = Callable[[Any], Callable[[Any], Tensor]]
+_ON_HOST = torch.empty(0, device="cpu")
 
 
 def auto_or(check: Callable[..., Any], value: Any, name: str, *limits: Any) -> Any:
@@ -33,7 +34,8 @@ def auto_or(check: Callable[..., Any], value: Any, name: str, *limits: Any) -> A
 
 
 def on_host(values: Tensor) -> np.ndarray:
-    return values.to("cpu", copy=True, memory_format=torch.contiguous_format).numpy()
+    """A contiguous copy."""
+    return empty(values.shape, _ON_HOST, values.dtype).copy_(values).numpy()
 
 
 def require_shapes(

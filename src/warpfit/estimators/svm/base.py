@@ -191,7 +191,7 @@ class BaseSVM(DenseEstimator):
         self.fit_status_ = int(gaps.max() > _GAP_SLACK * settings.tol)
         vectors = x[torch.from_numpy(order[used])] if self._takes_samples else x.to_dense()[:0, :0]
         self.support_vectors_ = (
-            vectors.numpy(force=True) if isinstance(vectors, Tensor) else vectors.to_scipy()
+            on_host(vectors) if isinstance(vectors, Tensor) else vectors.to_scipy()
         )
         if kernel.kind == "linear":  # which was of the centred data
             origin = space.frame.leave(

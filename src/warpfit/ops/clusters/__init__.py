@@ -60,12 +60,17 @@ class ClusterSums:
 
 
 def squared_errors(x: Rows, centres: Tensor, labels: Tensor) -> Tensor:
-    """From each row to its centre. Those of dense rows are right even when tiny."""
+    """From each row to its centre. Those of dense rows are right even when tiny.
+
+    Dense rows and the centres are contiguous and of one type, and the labels are int32.
+    """
     if isinstance(x, SparseRows):
         met, norms = centres[labels[x.rows], x.columns], centres.square().sum(1)[labels]
         unmet = norms - x.row_sums(met.square())
         unmet *= unmet > NOISE * torch.finfo(x.dtype).eps * norms
         return x.row_sums(met.sub_(x.values).square_()).add_(unmet)
+    if (spec := spec_for("cluster_sums", x)) is not None:
+        return gpu.squared_errors(x, centres, labels, spec)
     if runs_loops(x.device):
         from warpfit.ops.clusters import cpu
 

@@ -4,12 +4,12 @@ from pathlib import Path
 from torch import Tensor
 
 from warpfit.ops.sparse_rows import Rows, SparseRows
-from warpfit.ops.tiling import ceil_div
+from warpfit.ops.tiling import ceil_div, lanes_for
 from warpfit.runtime.cuda import rtc
 from warpfit.runtime.device import DeviceSpec
 
 _THREADS, _MOST_SAMPLES = 256, 2048  # of a block
-_BLOCKS_EACH = 8
+_BLOCKS_EACH, _CELLS_A_LANE = 8, 4
 _SPREAD_CELLS, _MOST_COPIES = 1 << 16, 64
 
 
@@ -41,3 +41,14 @@ def move(
         *(*arrays, 0 if weights is None else weights, roundings, old, new, digits),
         *(len(x), span, *digits.shape),
     )
+
+
+def squared_errors(x: Tensor, centres: Tensor, labels: Tensor, spec: DeviceSpec) -> Tensor:
+    out, lanes = x.new_empty(len(x)), lanes_for(x.shape[1] // _CELLS_A_LANE)
+    rtc.module(Path(__file__).with_name("errors.cu"), spec, REAL=rtc.C_TYPES[x.dtype]).launch(
+        "squared_errors",
+        (ceil_div(len(x) * lanes, _THREADS),),
+        (_THREADS,),
+        *(x, centres, labels, out, *x.shape, lanes),
+    )
+    return out

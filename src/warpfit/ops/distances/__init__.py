@@ -47,6 +47,13 @@ def prepare(values: Rows, precision: Precision) -> Points:
     return Points(values, torch.einsum("ij,ij->i", values, values), precision)
 
 
+def prepare_for(x: Points, centres: Tensor) -> Points:
+    """Dense rows that meet only `x`. If that is sparse, they need no parts."""
+    if x.is_sparse and not centres.is_cpu:
+        return Points(centres, centres.square().sum(1), x.precision)
+    return prepare(centres, x.precision)
+
+
 def nearest(x: Points, y: Points, excluded: Tensor | None = None) -> Tensor:
     """For each x, the int32 index of the first nearest y, other than its `excluded` one."""
     spec = None if x.is_sparse or excluded is not None else spec_for("narrow_search", x.norms)
@@ -87,7 +94,7 @@ def pairwise(
 
 def closer(x: Points, rows: Tensor, closest: Tensor) -> Tensor:
     """The squared distances from a few `rows` to each x, or that one's `closest` if it is less."""
-    if spec := _spec_for(x):
+    if (spec := _spec_for(x)) and len(rows) <= config.MOST_CANDIDATES:
         from warpfit.ops.distances import gpu
 
         return gpu.closer(x, rows, closest, spec)

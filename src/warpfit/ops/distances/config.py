@@ -5,7 +5,7 @@ from typing import Literal
 from warpfit.ops.tiling import ceil_div, smallest_tile
 from warpfit.runtime.device import DeviceSpec
 
-Job = Literal["nearest", "screen", "pairwise", "combine"]
+Job = Literal["nearest", "screen", "candidates", "pairwise", "combine"]
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,9 @@ TILES = {
     ("nearest", 8, True): Plan(128, 32, 64, 4, 2),
     ("nearest", 8, False): Plan(64, 128, 16, 4, 3),
     ("screen", 4, True): Plan(128, 64, 64, 4, 2),
-    ("screen", 4, False): Plan(128, 128, 64, 8, 3),
+    ("screen", 4, False): Plan(128, 128, 64, 8, 4),
+    ("candidates", 4, True): Plan(128, 32, 64, 4, 2),
+    ("candidates", 4, False): Plan(128, 32, 64, 4, 3),
     ("pairwise", 4, True): Plan(64, 32, 64, 4, 1),
     ("pairwise", 4, False): Plan(128, 64, 32, 4, 3),
     ("pairwise", 8, True): Plan(64, 32, 16, 4, 2),
@@ -38,8 +40,8 @@ _FEW_ROWS = Plan(16, 64, 32, 4, 3)
 _DEEP_SEARCH = Plan(128, 128, 64, 8, 3)
 _ONE_STEP, _DEEP = 64, 512
 _LEAST_TO_SCREEN = 1 << 31  # multiplications that repay the second launch
-_SHALLOW = 16
-CLOSER, CLOSER_STEPS = {"COLUMNS": 128}, (16, 32, 64, 128)
+_SHALLOW, _ONE_TILE = 16, 128
+MOST_CANDIDATES = 32
 _NARROW_BYTES, _NARROW_TERMS = 128, 1024
 
 
@@ -51,7 +53,9 @@ def is_narrow(columns: int, width: int, itemsize: int, spec: DeviceSpec) -> bool
 
 def screens(rows: int, columns: int, depth: int, itemsize: int) -> bool:
     """Whether a search starts from the high parts alone."""
-    return rows * columns * depth >= _LEAST_TO_SCREEN and (depth > _SHALLOW or itemsize == 8)
+    return rows * columns * depth >= _LEAST_TO_SCREEN and (
+        depth > _SHALLOW or columns > _ONE_TILE or itemsize == 8
+    )
 
 
 @lru_cache(maxsize=1024)

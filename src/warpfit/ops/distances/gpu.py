@@ -2,10 +2,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from triton.language import constexpr
 
-from warpfit.ops.distances import config, kernels, search
+from warpfit.ops.distances import config, kernels, screen, search
 from warpfit.ops.distances.points import NOISE, SQUARED, Function, Points
 from warpfit.ops.distances.tiles import Formula, Method, Operand
 from warpfit.ops.tiling import ceil_div, smallest_tile, vector_width
@@ -14,7 +13,7 @@ from warpfit.runtime.precision import Precision
 
 _SPLIT_CELLS = 2048
 _BLOCKS_EACH = 16
-_FAR = 1e38
+_AUGMENTED_ROWS = 16
 
 
 def prepare(values: Tensor, precision: Precision) -> Points:
@@ -44,22 +43,19 @@ def _function(function: Function, x: Points) -> Formula:
     return Formula(constexpr(function.kind), constexpr(noise), function.gamma, function.constants)
 
 
-def _method(x: Operand, step: int, careful: bool) -> Method:
-    parts = (x.units is not None) + (x.low is not None)
-    return Method(*map(constexpr, (parts, parts == 2 and careful, step, x.cells.shape[1] <= step)))
-
-
 def _settings(
     job: config.Job, x: Points, rows: int, columns: int, spec: DeviceSpec
 ) -> dict[str, Any]:
-    operand = _operand(x, job == "screen")
+    operand = _operand(x, job in ("screen", "candidates"))
     depth = operand.cells.shape[1]
     plan = config.plan(job, rows, columns, depth, max(operand.cells.itemsize, 4), spec)
+    parts = (operand.units is not None) + (operand.low is not None)
+    how = (parts, parts == 2 and x.precision == "highest", plan.depth, depth <= plan.depth)
     return {
         "rows": rows,
         "columns": columns,
         "depth": depth,
-        "how": _method(operand, plan.depth, x.precision == "highest"),
+        "how": Method(*map(constexpr, how)),
         "ROWS": plan.rows,
         "COLUMNS": plan.columns,
         "num_warps": plan.warps,
@@ -71,53 +67,58 @@ def _is_rough(x: Points) -> bool:
     return x.norms.itemsize == 4 and x.low is None
 
 
-def _in_whole_tiles(y: Points, tile: int) -> tuple[Operand, Tensor]:
-    """The high parts with far rows after them, so that no load needs a mask; and their lengths."""
-    high, _, norms, units = _operand(y, rough=True)
-    parts = high, None, norms.float(), units
-    if spare := -len(y) % tile:
-        parts = (
-            pad(high, (0, 0, 0, spare)),
-            None,
-            pad(parts[2], (0, spare), value=_FAR),
-            pad(units, (0, spare)),
-        )
-    return Operand(*parts), parts[2].sqrt()
+def _new_list(x: Points) -> tuple[Tensor, Tensor]:
+    """For some of the samples, and their count."""
+    return x.norms.new_empty(len(x), dtype=torch.int64), x.norms.new_zeros(1, dtype=torch.int64)
+
+
+def _screen(x: Points, y: Points, labels: Tensor, spec: DeviceSpec) -> tuple[Tensor, Tensor]:
+    settings, listed, largest = (
+        _settings("screen", x, len(x), len(y), spec),
+        _new_list(x),
+        y.norms.max(),
+    )
+    count, depth, rough = (
+        len(y) + -len(y) % settings["COLUMNS"],
+        settings["depth"],
+        _operand(y, True),
+    )
+    cells, extra = (rough.cells.new_empty(count, size) for size in (depth, screen.EXTRA.value))
+    screen.augment[(count // _AUGMENTED_ROWS,)](
+        rough, largest, cells, extra, len(y), depth, ROWS=_AUGMENTED_ROWS, DEPTH=128
+    )
+    screen.nearest[(ceil_div(len(x), settings["ROWS"]),)](
+        *(_operand(x, rough=True), Operand(cells, None, None, None), extra, largest),
+        *(labels, *listed),
+        **settings,
+    )
+    return listed
 
 
 def nearest(x: Points, y: Points, excluded: Tensor | None, spec: DeviceSpec) -> Tensor:
-    labels, doubtful, count = x.norms.new_empty(len(x), dtype=torch.int32), None, None
+    labels, listed = x.norms.new_empty(len(x), dtype=torch.int32), (None, None)
     worthwhile = config.screens(len(x), len(y), x.values.shape[1], x.norms.itemsize)
-    if worthwhile and excluded is None and not _is_rough(x):
-        doubtful = labels.new_empty(len(x), dtype=torch.int64)
-        count, settings = doubtful.new_zeros(1), _settings("screen", x, len(x), len(y), spec)
-        search.screen[(ceil_div(len(x), settings["ROWS"]),)](
-            _operand(x, rough=True),
-            *_in_whole_tiles(y, settings["COLUMNS"]),
-            labels,
-            doubtful,
-            count,
-            **settings,
-        )
+    if is_screened := worthwhile and excluded is None and not _is_rough(x):
+        listed = _screen(x, y, labels, spec)  # type: ignore[assignment]
     settings = _settings("nearest", x, len(x), len(y), spec)
-    tiles = ceil_div(len(x), settings["ROWS"])
-    # The host does not know how many are doubtful, and most blocks would find nothing to do.
-    blocks = tiles if count is None else min(tiles, _BLOCKS_EACH * spec.multiprocessors)
+    blocks, one_tile = ceil_div(len(x), settings["ROWS"]), len(y) <= settings["COLUMNS"]
+    if is_screened or one_tile:  # most blocks would have little to do, or nothing
+        blocks = min(blocks, _BLOCKS_EACH * spec.multiprocessors)
     search.nearest[(blocks,)](
-        _operand(x), _operand(y), excluded, doubtful, count, labels, **settings
+        _operand(x), _operand(y), excluded, *listed, labels, ONE_TILE=one_tile, **settings
     )
     return labels
 
 
 def closer(x: Points, rows: Tensor, closest: Tensor, spec: DeviceSpec) -> Tensor:
-    out, rough = closest.new_empty(len(rows), len(x)), _operand(x, rough=True)
-    settings, depth = _settings("pairwise", x, len(rows), len(x), spec), rough.cells.shape[1]
-    settings |= config.CLOSER
-    search.closer[ceil_div(len(x), settings["COLUMNS"]), ceil_div(len(rows), settings["ROWS"])](
-        *(_operand(x), rough, _function(SQUARED, x), rows, closest, out),
-        rough_depth=depth,
-        roughly=_method(rough, smallest_tile(depth, config.CLOSER_STEPS), careful=False),
-        **settings,
+    listed, settings = _new_list(x), _settings("candidates", x, len(x), len(rows), spec)
+    screen.closer[(ceil_div(len(x), settings["ROWS"]),)](
+        _operand(x, rough=True), rows, closest, *listed, **settings
+    )
+    out, settings = closest.repeat(len(rows), 1), _settings("pairwise", x, len(rows), len(x), spec)
+    blocks = min(ceil_div(len(x), settings["COLUMNS"]), _BLOCKS_EACH * spec.multiprocessors)
+    search.closer[blocks, ceil_div(len(rows), settings["ROWS"])](
+        _operand(x), _function(SQUARED, x), rows, *listed, out, **settings
     )
     return out
 

@@ -41,14 +41,11 @@ def load_tile(
     step: tl.tensor,
     depth: tl.tensor,
     how: Method,
-    wanted: tl.tensor = None,
 ) -> tl.tuple:
-    """The high and low parts of a tile. Rows that are not `wanted` are not read."""
+    """The high and low parts of a tile."""
     k = (tl.arange(0, how.depth) + step * how.depth)[None, :]
     depth = aligned(depth, 8 if how.parts else 2)
     place, inside = row[:, None] * depth + k, k < depth
-    if wanted is not None:
-        inside = inside & wanted[:, None]
     high = tl.load(operand.cells + place, inside, 0.0)
     return high, tl.load(operand.low + place, inside, 0.0) if how.parts == 2 else high
 
@@ -69,22 +66,21 @@ def tile_products(
     held: tl.tuple,
     depth: tl.tensor,
     how: Method,
-    wanted: tl.tensor = None,
 ) -> tl.tensor:
-    """`held` is the first step of x, and `wanted` picks columns. The result lacks x's units."""
+    """`held` is the first step of x. The result still lacks x's units."""
     zeros = tl.zeros((row.shape[0], column.shape[0]), tl.float32 if how.parts else tl.float64)
     if how.one_step:
-        total = _multiply(held, load_tile(y, column, 0, depth, how, wanted), zeros, how)
+        total = _multiply(held, load_tile(y, column, 0, depth, how), zeros, how)
     else:
         total = zeros
         for step in range(tile_count(depth, how.depth)):
             left = load_tile(x, row, step, depth, how)
-            right = load_tile(y, column, step, depth, how, wanted)
+            right = load_tile(y, column, step, depth, how)
             if how.careful:
                 total += _multiply(left, right, zeros, how)
             else:
                 total = _multiply(left, right, total, how)
-    if how.parts:
+    if y.units is not None:
         total = total * tl.load(y.units + column)[None, :]
     return total
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warpfit.ops.clusters import ClusterSums, squared_errors
-from warpfit.ops.distances import can_replay, nearest, prepare
+from warpfit.ops.distances import can_replay, nearest, prepare_for
 from warpfit.ops.distances.points import NOISE, Points
 from warpfit.runtime.cuda.graph import Graphs
 from warpfit.solvers.driver import Driver, Method, Step
@@ -49,7 +49,7 @@ class _Lloyd(Method[_Run]):
         self._centres.copy_(self._start())
 
     def _nearest(self, centres: Tensor) -> Tensor:
-        return nearest(self._x, prepare(centres, self._x.precision))
+        return nearest(self._x, prepare_for(self._x, centres))
 
     def _average(self, labels: Tensor) -> None:
         self._sums.assign(labels)
