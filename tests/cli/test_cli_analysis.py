@@ -202,7 +202,7 @@ def test_train_and_predict_classes(model, table, warpfit, device):
     assert np.mean(labels == table["kind"]) > 0.95
 
 
-@pytest.mark.parametrize("model", ["mlp", "mbp", "rbf"])
+@pytest.mark.parametrize("model", ["mlp", "mbp", "rbf", "svm"])
 def test_train_and_predict_numbers(model, table, warpfit):
     command = f"train t.csv --target size --drop id --drop kind --model {model} -o m --json"
     assert json.loads(warpfit(*command.split(), "--seed", 0)[1])["r2"] > 0.9
@@ -254,7 +254,12 @@ def test_numbered_classes_settings_and_new_texts(table, warpfit):
         ("train t.csv --target kind -o m", "--drop id"),
         ("train t.csv --target sort -o m", "no column 'sort'"),
         ("train t.csv --target id -o m", "too many to learn"),
-        ("train t.csv --target size --drop id --model svm -o m", "svm predicts classes"),
+        (
+            "train t.csv --target kind --drop id --cv 3 --test-size 0.1 -o m",
+            "leave out --test-size",
+        ),
+        ("train t.csv --target size --drop id --cv 61 -o m", "--cv 60 or less"),
+        ("train t.csv --target kind --drop id --cv 100 -o m", "too few rows for 100 folds"),
         ("train t.csv --target kind --drop id --model tree -o m", "--model must be"),
         ("train t.csv --target kind --drop id --set depth=3 -o m", "Invalid parameter 'depth'"),
         ("train t.csv --target kind --drop id -o t.csv", "is the input file"),

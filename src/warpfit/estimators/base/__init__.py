@@ -1,5 +1,6 @@
 """What every estimator does with its input and its device."""
 
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any, ClassVar
 
@@ -61,6 +62,8 @@ class Estimator(BaseEstimator):
     _fitted_attributes: ClassVar[tuple[str, ...]]
     # The features' labels, if scikit-learn ignores them, as it does numbers and dates.
     _feature_labels: np.ndarray | None = None
+    # Set by a model that prepares this one's input. It sees X, and X as samples, until a new fit.
+    _input_check: Callable[[Any, Any], None] | None = None
 
     @property
     def _progress(self) -> bool | None:
@@ -74,6 +77,10 @@ class Estimator(BaseEstimator):
 
     def _check_features(self, X: Any, samples: Any, *, reset: bool) -> None:
         """Record the number and names of the features, or compare them with those of the fit."""
+        if self._input_check and reset:
+            del self._input_check
+        elif self._input_check:
+            self._input_check(X, samples)
         named, labels = X, labels_along(X, 1)
         if not hasattr(X, "columns"):
             named = np.empty((0, samples.shape[1]))

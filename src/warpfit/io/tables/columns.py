@@ -6,13 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from warpfit.data.inputs.dates import is_date, is_day_first, parse_dates
 from warpfit.data.inputs.spelling import warn_of_twins
+from warpfit.estimators.table.categories import MOST_ONE_HOT
+from warpfit.estimators.table.words import is_free_text
 from warpfit.io.tables.numbers import is_missing
 from warpfit.io.tables.table import Table
 from warpfit.io.tables.totals import warn_of_totals
 from warpfit.runtime.warning import warn
 
-_MOST_CATEGORIES = 100
+_MOST_DISTINCT = 0.9  # of its rows, in a column of many categories
 _MOST_NUMBERED_CLASSES = 20
 _STARTS_AS_A_NUMBER = re.compile(r"\W{0,3}\d")
 _AMOUNT = re.compile(r"\D{1,8}\d[\d.,]*[.,]\d+|([A-Z]{3} |[A-Z]{1,2}\$ ?)-?\d+")  # EUR 3.5
@@ -33,6 +36,11 @@ def _is_text(values: list[str]) -> bool:
     return 2 * sum(bool(_STARTS_AS_A_NUMBER.match(cell)) for cell in values) <= len(values) > 0
 
 
+def _are_dates(values: list[str]) -> bool:
+    """By most of the first values, so that a slip is reported."""
+    return 2 * sum(map(is_date, first := values[:1000])) > len(first)
+
+
 def _codes_among(values: list[str]) -> list[str]:
     return [*filter(_CODE.fullmatch, values)] if all(map(str.isdigit, values)) else []
 
@@ -43,6 +51,37 @@ def _warn_of_amounts(values: list[str], name: str) -> None:
             f"column {name!r} is taken as text, though it has amounts such as {amounts[0]!r}. If "
             "they are quantities, leave only their numbers"
         )
+
+
+def _check_categories(table: Table, place: int, values: list[str], is_forced: bool) -> None:
+    name, labels = table.header[place], table.labels(place)[1]
+    filled = int(pd.Series(table.texts(place)).isin(values).sum())
+    if is_free_text(values, filled):
+        return
+    _warn_of_amounts([] if is_forced else values, name)
+    if len(values) == len(table) or len(values) > max(MOST_ONE_HOT, _MOST_DISTINCT * filled):
+        raise ValueError(
+            f"column {name!r} has {len(values)} different texts in {filled} rows, so seems to "
+            f"identify the rows. Pass --drop {name}"
+        )
+    if len(labels) == 1 and labels[0]:
+        warn(f"column {name!r} is {labels[0]!r} in every row. Pass --drop {name}")
+    warn_of_twins(values, name)
+
+
+def dates(
+    table: Table, name: str, day_first: bool | None, remedy: str = ""
+) -> tuple[pd.Series, bool | None]:
+    """A column's dates, and whether it has the day first, which is found out unless it is given."""
+    codes, labels = table.labels(*table.places([name]))
+    texts = ["" if is_missing(label) else label for label in labels]
+
+    def error_at(code: int, cause: str) -> ValueError:
+        cell = f"line {table.line(np.argmax(codes == code))} has {texts[code][:40]!r}"
+        return ValueError(f"{cell} in column {name!r}, which {cause}{remedy}")
+
+    day_first = is_day_first(texts, error_at) if day_first is None else day_first
+    return pd.Series(parse_dates(texts, day_first, error_at)[codes]), day_first
 
 
 def frame(
@@ -67,33 +106,37 @@ def _is_row_number(column: pd.Series, is_first: bool) -> bool:
 
 
 def features(
-    table: Table, left_out: Sequence[str], as_text: Sequence[str], kept: Sequence[str]
-) -> pd.DataFrame:
-    """The columns to learn from. An unnamed index, and row numbers not `kept`, are left out."""
+    table: Table,
+    left_out: Sequence[str],
+    as_text: Sequence[str],
+    kept: Sequence[str],
+    day_first: bool | None = None,
+) -> tuple[pd.DataFrame, dict[str, bool | None]]:
+    """The columns to learn from, and whether each column of dates has the day first.
+
+    An unnamed index, and row numbers not `kept`, are left out.
+    """
     skipped, forced, wanted = map(table.places, (left_out, as_text, kept))
     names = {i: name for i, name in enumerate(table.header) if name and i not in skipped}
     if not names:
         raise ValueError("it has no column left to learn from")
-    numeric, text = [], []
+    numeric, text, times, orders = [], [], {}, {}
     for place, name in names.items():
         values = [] if table.is_numeric(place) and place not in forced else _values(table, place)
+        if place not in forced and _are_dates(values):
+            remedy = ". If these are codes, pass the column to --text"
+            times[name], orders[name] = dates(table, name, day_first, remedy)
+            continue
         if place in forced or _is_text(values):
             text.append(name)
-            _warn_of_amounts([] if place in forced else values, name)
-            if len(values) > _MOST_CATEGORIES or len(values) == len(table):
-                raise ValueError(
-                    f"column {name!r} has {len(values)} different texts, so seems to identify the "
-                    f"rows. Pass --drop {name}"
-                )
-            if len(labels := table.labels(place)[1]) == 1 and labels[0]:
-                warn(f"column {name!r} is {labels[0]!r} in every row. Pass --drop {name}")
-            warn_of_twins(values, name)
+            _check_categories(table, place, values, place in forced)
             continue
         numeric.append(name)
         if place not in wanted and (codes := _codes_among(values)) and len(values) < len(table):
             message = f"column {name!r} has codes such as {codes[0]!r}, but is taken as quantities"
             warn(f"{message}. Pass it to --text, or to --keep if they are")
     found = frame(table, numeric, text, "Correct it, or pass the column to --text or --drop")
+    found = pd.concat([found, pd.DataFrame(times)], axis=1)
     warn_of_totals(found[numeric].to_numpy(), "row", range(1, len(found) + 1))
     whole = {*found[numeric].columns[(found[numeric] % 1 == 0).all()]}
     for place, name in names.items():
@@ -102,7 +145,7 @@ def features(
             message = f"column {name!r} only numbers the rows, so it is left out"
             warn(f"{message}. To learn from it, pass --keep {name}")
             del found[name]
-    return found
+    return found, orders
 
 
 def target(table: Table, name: str, classify: bool | None) -> pd.Series:
