@@ -232,6 +232,13 @@ def test_ambiguous_dates_need_an_option(train, predict, warpfit):
     assert (status, "--day-first or --month-first" in err) == (1, True)
 
 
+@pytest.mark.parametrize("numbers", [TIMES.dt.strftime("%Y%m%d"), 44562 + HOURS // 24])
+def test_dates_that_are_numbers_give_a_warning(numbers, train):
+    (warning,) = train({"order_date": numbers, "y": WEEKEND}, "--model rbf")["warnings"]
+    assert "gives only a trend" in warning
+    assert train(None, "--model rbf --keep order_date")["warnings"] == []
+
+
 def test_time_zones(train, predict):
     paris = TIMES.dt.tz_localize("UTC").dt.tz_convert("Europe/Paris")
     train({"when": paris, "y": HOURS % 24 + 0.5}, "--model rbf")

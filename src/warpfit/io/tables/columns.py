@@ -21,6 +21,8 @@ _STARTS_AS_A_NUMBER = re.compile(r"\W{0,3}\d")
 _AMOUNT = re.compile(r"\D{1,8}\d[\d.,]*[.,]\d+|([A-Z]{3} |[A-Z]{1,2}\$ ?)-?\d+")  # EUR 3.5
 _CODE = re.compile(r"0\d+")
 _WHOLE = re.compile(r"(-?\d+)\.0*")
+_DATE_NAME = re.compile(r"(?i:(.*[\W_])?(date|datetime|timestamp)([\W_].*)?)|.*[a-z]Date")
+_DATE_NUMBERS = (2e4, 6e4), (1.9e7, 2.1e7), (1e9, 3e9)  # Excel's days, 20241231, Unix time
 _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(id|idx|index|nr\.?|no\.|row(names?|[\W_]?num\w*)?)|unnamed.*|#)|.*[a-z]I[dD]|No"
 )
@@ -105,6 +107,14 @@ def _is_row_number(column: pd.Series, is_first: bool) -> bool:
     return is_named or (counts and (is_first or column.is_monotonic_increasing))
 
 
+def _warn_of_numbered_dates(column: pd.Series) -> None:
+    if any(low < column.min() and column.max() < high for low, high in _DATE_NUMBERS):
+        warn(
+            f"column {column.name!r} holds numbers, so gives only a trend. For seasons and "
+            "weekdays, write its dates like 2024-12-31; or else pass it to --keep"
+        )
+
+
 def features(
     table: Table,
     left_out: Sequence[str],
@@ -140,6 +150,8 @@ def features(
     warn_of_totals(found[numeric].to_numpy(), "row", range(1, len(found) + 1))
     whole = {*found[numeric].columns[(found[numeric] % 1 == 0).all()]}
     for place, name in names.items():
+        if _DATE_NAME.fullmatch(name) and name in numeric and place not in wanted:
+            _warn_of_numbered_dates(found[name])
         is_free = name in whole and place not in wanted and found.shape[1] > 1
         if is_free and _is_row_number(found[name], not place):
             message = f"column {name!r} only numbers the rows, so it is left out"
