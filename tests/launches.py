@@ -227,9 +227,13 @@ def launch_gemv_and_ger(dtype):
         ger.prepare(layout, dtype, start.device)(start, start, start, 1)
 
 
-def launch_layers(dtype, batch=5):
+def launch_layers(dtype, batch=5, form=None):
     case = test_layer_ops.network((4, 3, 2), ("tanh", "softmax"), batch)
-    test_layer_ops.trained(case, dtype, "cpu")
+    test_layer_ops.trained(case, dtype, "cpu", form=form)
+
+
+def launch_sparse_layers(dtype):
+    launch_layers(dtype, form=test_layer_ops.thinned)
 
 
 def launch_online_layers(dtype):
@@ -314,6 +318,7 @@ PORTABLE = [
 ]
 NVIDIA_ONLY = [
     *_in([torch.float32], launch_coarse_ttm, launch_bounded_ttm, launch_layers),
+    *_in([torch.float32], launch_sparse_layers),
     *_in(DTYPES, launch_ttm, launch_ttv, launch_gram, launch_residual, launch_masked),
     *_in(DTYPES, launch_row_grams, launch_beta_divergence, launch_mbp),
     *_in(DTYPES, launch_perturb, launch_distances),

@@ -165,7 +165,7 @@ def test_a_job_that_is_too_large_is_refused_at_once(model):
     )
     with pytest.raises(MemoryError, match="needs at least"):
         clone(model).set_params(**size).fit(X, Y)
-    with pytest.raises(MemoryError, match="held dense"):
+    with pytest.raises(MemoryError, match="fewer features"):
         model.fit(sp.coo_array((40, 10**12)), Y)
 
 

@@ -7,9 +7,12 @@ import pytest
 import torch
 
 from tests.helpers import DTYPES, distance, normal
+from warpfit.ops.dispatch import forcing
 from warpfit.ops.layers import Program, config, reference
 from warpfit.ops.layers.noise import with_noise
 from warpfit.ops.layers.passes import Noise, OptimiserSettings
+from warpfit.ops.layers.sparse import FilledRows
+from warpfit.ops.sparse_rows import SparseRows
 from warpfit.solvers.networks import steps
 from warpfit.solvers.networks.epochs import EpochRunner
 from warpfit.solvers.networks.layer import Layer
@@ -153,7 +156,9 @@ def test_noise_has_its_distribution_and_independent_streams():
 def network(widths, activations, batch, rule=ADAM, **options):
     def build(x, optimiser):
         layers = stack(widths, activations, x)
-        targets = targets_for(activations[-1], len(x), widths[-1], x)
+        layers[0] = layers[0].arranged(by_inputs=isinstance(x, SparseRows))
+        layers[0].input_bias.fill_(3)  # as pre-training may leave it, beside the weights
+        targets = targets_for(activations[-1], len(x), widths[-1], layers[0].matrix)
         return layers, steps.backpropagation(layers, x, targets, batch, optimiser, **options)
 
     return build, widths[0], batch, rule
@@ -177,13 +182,13 @@ def boltzmann(widths, batch, gaussian, persistent, gibbs_steps=1, rule=RULES[2])
     return build, widths[0], batch, rule
 
 
-def trained(case, dtype, device, *, precision="highest", at_once=None, rearranged=None):
+def trained(case, dtype, device, *, precision="highest", at_once=None, rearranged=None, form=None):
     """The losses and the change in each layer after two epochs whose last batch is short."""
     build, width, batch, rule = case
     count = 2 * batch + batch // 2 + 1
     x = normal(count, width).sigmoid().float().to(device, dtype)
     optimiser = Optimiser(rule, 0.01, alpha=0.1)
-    layers, phases = build(x, optimiser)
+    layers, phases = build(x if form is None else form(x), optimiser)
     phases = phases if rearranged is None else [rearranged(phase) for phase in phases]
     epochs = epochs_of(phases, optimiser, count, batch, precision, np.linspace(0.5, 2, count))
     epochs.program.steps_at_once = at_once or epochs.program.steps_at_once
@@ -192,7 +197,9 @@ def trained(case, dtype, device, *, precision="highest", at_once=None, rearrange
 
 
 def assert_as_the_reference(case, dtype, device, limit=None, **options):
-    expected = trained(case, torch.float64, "cpu")
+    form = options.get("form")
+    with forcing("reference"):
+        expected = trained(case, torch.float64, "cpu", form=form and (lambda x: form(x).to_dense()))
     for found, right in zip(trained(case, dtype, device, **options), expected, strict=True):
         assert distance(found, right) <= (limit or LIMIT[dtype])
 
@@ -215,7 +222,8 @@ STEPS = {
 
 @pytest.mark.parametrize("name", STEPS)
 def test_the_passes_of_a_phase_do_not_depend_on_one_another(name):
-    assert_as_the_reference(STEPS[name], torch.float64, "cpu", rearranged=lambda phase: phase[::-1])
+    with forcing("reference"):
+        assert_as_the_reference(STEPS[name], torch.float64, "cpu", rearranged=lambda p: p[::-1])
 
 
 @pytest.mark.parametrize("name", STEPS)
@@ -230,6 +238,51 @@ def test_steps_in_one_call_or_several(device, name, at_once):
 @pytest.mark.also_emulated
 def test_each_rule(device, rule, batch, dtype):
     assert_as_the_reference(network((20, 30, 4), ("tanh", "softmax"), batch, rule), dtype, device)
+
+
+def thinned(x):
+    """With a full column, an empty one, a long row, and a row that has only that column's entry."""
+    kept = x > 0.8
+    kept[0], kept[1], kept[:, 1], kept[:, -1] = True, False, True, False
+    return SparseRows.from_dense(x * kept)
+
+
+def centred(x):
+    return FilledRows(thinned(x), torch.linspace(0, 0.5, x.shape[1]).to(x))
+
+
+SPARSE = {
+    "deep": DEEP,
+    "one sample": network((300, 8, 3), ("tanh", "softmax"), 1),
+    "one output": network((90, 1), ("logistic",), 70, RULES[3]),
+    "softmax": network((150, 5), ("softmax",), 9, RULES[2]),
+    "wide softmax": network((40, 70), ("softmax",), 6, SUM),
+}
+
+
+@pytest.mark.parametrize("name", SPARSE)
+@pytest.mark.parametrize(("dtype", "at_once"), [(torch.float32, None), (torch.float64, 2)])
+def test_sparse_rows_train_as_dense_ones(device, name, dtype, at_once):
+    assert_as_the_reference(SPARSE[name], dtype, device, at_once=at_once, form=thinned)
+
+
+def test_the_reference_takes_sparse_rows(device):
+    with forcing("reference"):
+        assert_as_the_reference(DEEP, torch.float64, device, form=thinned)
+
+
+@pytest.mark.parametrize(
+    "case", [STEPS["free autoencoder"], tied((600, 5), 18), STEPS["CD-1"], STEPS["adaptive"]]
+)
+def test_batches_are_loaded_from_sparse_rows(device, case):
+    assert_as_the_reference(case, torch.float64, device, form=centred)
+
+
+@pytest.mark.parametrize("form", [None, thinned])
+def test_a_cpu_moves_the_weights_in_pieces(form, monkeypatch):
+    monkeypatch.setattr("warpfit.ops.layers.cpu.steps._CELLS_A_PIECE", 1000)
+    monkeypatch.setattr("warpfit.ops.layers.cpu.steps.threads_for", lambda work: 2)
+    assert_as_the_reference(DEEP, torch.float64, "cpu", form=form)
 
 
 @pytest.fixture
@@ -249,6 +302,20 @@ def test_each_tiling(tiling, dtype, monkeypatch):
     long = network((1100, 129, 17), ("tanh", "softmax"), 3)
     for case in (DEEP, long, tied((130, 64), 129), network((3, 2, 1), ("tanh", "exp"), 600)):
         assert_as_the_reference(case, dtype, "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("fresh_plans")
+@pytest.mark.parametrize("parts", [1, config.WARPS])
+@pytest.mark.parametrize("size", [-1, 1], ids=["largest", "smallest"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_each_sparse_tiling(parts, size, dtype, monkeypatch):
+    def cycles(job, tiling, itemsize):
+        return 1e9 if tiling.parts != parts else 1e4 * tiling.rows ** (2.0 * size)
+
+    monkeypatch.setattr(config, "_sparse_tile_cycles", cycles)
+    for case in (*SPARSE.values(), network((3000, 100, 4), ("tanh", "softmax"), 200)):
+        assert_as_the_reference(case, dtype, "cuda", form=thinned)
 
 
 @pytest.mark.gpu
@@ -288,11 +355,11 @@ def test_a_long_float32_sum_is_as_accurate_as_float32():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("batch", [1, 128])
-def test_kernels_repeat_to_the_last_bit(batch):
+@pytest.mark.parametrize(("batch", "form"), [(1, None), (128, None), (128, thinned)])
+def test_kernels_repeat_to_the_last_bit(batch, form):
     case = network((784, 512, 256, 10), ("relu", "relu", "softmax"), batch, dropout=0.2)
     for first, second in zip(
-        *(trained(case, torch.float32, "cuda") for _ in range(2)), strict=True
+        *(trained(case, torch.float32, "cuda", form=form) for _ in range(2)), strict=True
     ):
         assert (first == second).all()
 

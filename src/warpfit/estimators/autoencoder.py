@@ -11,9 +11,11 @@ from warpfit.estimators.base import legacy_generator
 from warpfit.estimators.base.network import HIDDEN_ACTIVATIONS, for_each_layer, hidden_widths
 from warpfit.estimators.base.unsupervised import UnsupervisedNetwork
 from warpfit.ops.layers.passes import Noise
+from warpfit.ops.layers.sparse import Inputs
 from warpfit.runtime.precision import Precision
 from warpfit.solvers.networks.autoencoder import train_layer, train_stack
-from warpfit.solvers.networks.layer import Layer, propagate, require_network_memory
+from warpfit.solvers.networks.layer import Layer, propagate
+from warpfit.solvers.networks.memory import require_network_memory
 
 
 @dataclass(eq=False, repr=False)
@@ -114,9 +116,9 @@ class DenoisingAutoencoder(UnsupervisedNetwork):
 
     Notes
     -----
-    The training data is held dense in the device's memory, sparse input too. NaN and infinity are
-    refused. On a GPU, the first fit with each solver and type compiles a kernel, for about ten
-    seconds.
+    The training data is held in the device's memory. Sparse input stays sparse there, and each
+    batch is made dense. NaN and infinity are refused. On a GPU, the first fit with each solver and
+    type compiles a kernel, for about ten seconds.
 
     References
     ----------
@@ -166,7 +168,7 @@ class DenoisingAutoencoder(UnsupervisedNetwork):
     def _n_features_out(self) -> int:
         return len(self.coefs_[len(self.coefs_) // 2])
 
-    def _encoders(self, template: Tensor) -> list[Layer]:
+    def _encoders(self, template: Inputs) -> list[Layer]:
         return self._layers(self.activations_[: len(self.coefs_) // 2], template)
 
     def _corruption(self) -> Noise:
@@ -196,7 +198,9 @@ class DenoisingAutoencoder(UnsupervisedNetwork):
         with self._fitting(X, fresh=True) as x:
             settings = self._settings(["adam", "sgd"])
             generator = legacy_generator(self.random_state)
-            require_network_memory([x.shape[1], *widths], 0, x)
+            stack = [x.shape[1], *widths]
+            decoded = [] if tied and len(widths) == 1 else stack[-2::-1]
+            require_network_memory(stack + decoded, settings.batch_for(len(x)), x)
             inputs = x = self._visible_units(x)
             noise, output = self._corruption(), "identity" if self._gaussian else "logistic"
             encoders, decoders, self.loss_curve_ = list[Layer](), list[Layer](), []
@@ -241,7 +245,7 @@ class DenoisingAutoencoder(UnsupervisedNetwork):
             layers = self._layers(self.activations_, template)
             return lambda x: self._unstandardised(propagate(layers, self._standardised(x)))
 
-        return like(self._map_blocks(X, prepare), X)
+        return like(self._map_dense_blocks(X, prepare), X)
 
     def _check_fitted_shapes(self) -> None:
         super()._check_fitted_shapes()

@@ -13,11 +13,13 @@ from warpfit.estimators.base import legacy_generator
 from warpfit.estimators.base.dense import on_host, require_shapes
 from warpfit.estimators.base.network import hidden_widths, restore_moments
 from warpfit.estimators.base.unsupervised import UnsupervisedNetwork
+from warpfit.ops.layers.sparse import Inputs
 from warpfit.runtime.device import choose_device
 from warpfit.runtime.memory import require, working_on
 from warpfit.runtime.precision import Precision
 from warpfit.solvers.networks.boltzmann import BoltzmannMachine
-from warpfit.solvers.networks.layer import Layer, propagate, require_network_memory
+from warpfit.solvers.networks.layer import Layer, propagate
+from warpfit.solvers.networks.memory import require_network_memory
 from warpfit.solvers.networks.steps import Optimiser
 
 _SOLVERS = ("sgd", "adam", "adaptive")
@@ -149,9 +151,9 @@ class RBM(BaseRBM):
 
     Notes
     -----
-    The training data is held dense in the device's memory, sparse input too. NaN and infinity are
-    refused. On a GPU, the first fit with each solver and type compiles a kernel, for about ten
-    seconds.
+    The training data is held in the device's memory. Sparse input stays sparse there, and each
+    batch is made dense. NaN and infinity are refused. On a GPU, the first fit with each solver and
+    type compiles a kernel, for about ten seconds.
 
     References
     ----------
@@ -192,11 +194,11 @@ class RBM(BaseRBM):
     def _n_features_out(self) -> int:
         return len(self.components_)
 
-    def _encoders(self, template: Tensor) -> list[Layer]:
+    def _encoders(self, template: Inputs) -> list[Layer]:
         biases = self.intercept_hidden_, self.intercept_visible_
         return [Layer.of(self.components_.T, biases[0], "logistic", template, biases[1])]
 
-    def _machine(self, template: Tensor) -> BoltzmannMachine:
+    def _machine(self, template: Inputs) -> BoltzmannMachine:
         return BoltzmannMachine(self._encoders(template)[0], self._gaussian)
 
     def _next_generator(self) -> np.random.RandomState:
@@ -243,7 +245,9 @@ class RBM(BaseRBM):
     def _fit(self, X: Any, *, fresh: bool, one_epoch: bool) -> Self:
         width, chain = checks.at_least(self.n_components, "n_components", 1), self._chain_options()
         with self._fitting(X, fresh=fresh) as x:
-            settings, x = self._settings(_SOLVERS), self._visible_units(x, fresh=fresh)
+            settings = self._settings(_SOLVERS)
+            require_network_memory([x.shape[1], width], settings.batch_for(len(x)), x)
+            x = self._visible_units(x, fresh=fresh)
             if fresh:
                 self._seed, self._calls = int(legacy_generator(self.random_state).randint(2**31)), 0
                 machine = BoltzmannMachine.start(x, width, self._gaussian, self._next_generator())
@@ -253,8 +257,8 @@ class RBM(BaseRBM):
             else:
                 machine = self._machine(x)
                 machine.optimiser = Optimiser(settings.rule, 0.0)
-                restore_moments(machine.optimiser, self._moments, self._steps, x)
-                machine.chains = x.new_tensor(self.h_samples_)
+                restore_moments(machine.optimiser, self._moments, self._steps, [machine.layer])
+                machine.chains = machine.chains.new_tensor(self.h_samples_)
             settings = replace(settings, epochs=1, progress=False) if one_epoch else settings
             curve = machine.train("RBM", x, settings, self._next_generator(), *chain)
             self.loss_curve_ = self.loss_curve_ + curve
@@ -296,7 +300,7 @@ class RBM(BaseRBM):
                 machine.gibbs(self._standardised(x), steps, generator)
             )
 
-        return like(self._map_blocks(v, prepare), v)
+        return like(self._map_dense_blocks(v, prepare), v)
 
     def score_samples(self, X: Any) -> Any:
         """Compute the log pseudo-likelihood of each sample.
@@ -324,7 +328,7 @@ class RBM(BaseRBM):
             return lambda x: machine.pseudo_likelihood(self._standardised(x)) - log_jacobian
 
         # In float64, since each term is a small difference of large sums.
-        return like(self._map_blocks(X, prepare, torch.float64), X)
+        return like(self._map_dense_blocks(X, prepare, torch.float64), X)
 
     def _check_fitted_shapes(self) -> None:
         super()._check_fitted_shapes()
@@ -431,9 +435,9 @@ class DBN(BaseRBM):
 
     Notes
     -----
-    The training data is held dense in the device's memory, sparse input too. NaN and infinity are
-    refused. On a GPU, the first fit with each solver and type compiles a kernel, for about ten
-    seconds.
+    The training data is held in the device's memory. Sparse input stays sparse there, and each
+    batch is made dense. NaN and infinity are refused. On a GPU, the first fit with each solver and
+    type compiles a kernel, for about ten seconds.
 
     References
     ----------
@@ -465,7 +469,7 @@ class DBN(BaseRBM):
     def _n_features_out(self) -> int:
         return len(self.intercepts_[-1])
 
-    def _encoders(self, template: Tensor) -> list[Layer]:
+    def _encoders(self, template: Inputs) -> list[Layer]:
         parts = zip(self.coefs_, self.intercepts_, self.intercepts_visible_, strict=True)
         return [Layer.of(weights, up, "logistic", template, down) for weights, up, down in parts]
 

@@ -1,6 +1,7 @@
 """Trials of the kernels behind distances, SVM, SOM and networks."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,7 @@ from warpfit.ops import distances, mbp, online_map, perturb, smo
 from warpfit.ops.distances.points import Function
 from warpfit.ops.layers import Program
 from warpfit.ops.layers.passes import OptimiserSettings
+from warpfit.ops.layers.sparse import FilledRows, Inputs
 from warpfit.ops.mbp.shape import (
     LAST_GRADIENT,
     PLANES,
@@ -23,6 +25,7 @@ from warpfit.ops.mbp.shape import (
 )
 from warpfit.ops.perturb.noise import Noise
 from warpfit.ops.smo.duals import Duals
+from warpfit.ops.sparse_rows import SparseRows
 from warpfit.solvers.networks.epochs import EpochRunner
 from warpfit.solvers.networks.layer import Layer
 from warpfit.solvers.networks.steps import Optimiser, Targets, backpropagation
@@ -63,22 +66,29 @@ def try_online_map(draw: Draw) -> list[Tensor]:
     return [units]
 
 
-def _network(batch: int, draw: Draw) -> list[Tensor]:
+def _network(batch: int, form: Callable[[Tensor], Inputs], draw: Draw) -> list[Tensor]:
     x, generator = draw.positive(3 * batch, 100), np.random.RandomState(0)
+    inputs = form(x * (x > 0.5))
     layers = [
-        Layer.random(100, 50, "tanh", generator, x),
+        Layer.random(100, 50, "tanh", generator, x, by_inputs=isinstance(inputs, SparseRows)),
         Layer.random(50, 5, "softmax", generator, x),
     ]
     optimiser = Optimiser(OptimiserSettings("adam", 0.9, 0.999, 1e-3), 0.01, alpha=0.1)
     targets = Targets(draw.integers(5, len(x), 1).to(x), labels=True)
-    program = Program(backpropagation(layers, x, targets, batch, optimiser), "highest")
+    program = Program(backpropagation(layers, inputs, targets, batch, optimiser), "highest")
     EpochRunner(program, optimiser, np.arange(len(x)), batch, generator.permutation, 0, None).run(
         last=True
     )
     return [layer.matrix for layer in layers]
 
 
-try_online_layers, try_batch_layers = partial(_network, 1), partial(_network, 20)
+try_online_layers = partial(_network, 1, Tensor.clone)
+
+
+def try_batch_layers(draw: Draw) -> list[Tensor]:
+    """From dense rows, by the entries of sparse ones, and from sparse ones that are made dense."""
+    forms = Tensor.clone, SparseRows.from_dense, lambda x: FilledRows.of(SparseRows.from_dense(x))
+    return [matrix for form in forms for matrix in _network(20, form, draw)]
 
 
 def try_mbp(draw: Draw) -> list[Tensor]:

@@ -11,8 +11,10 @@ from torch import Tensor
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.integers import EXACT
 from warpfit.estimators.base.dense import DenseEstimator, on_host, require_shapes
-from warpfit.ops.layers.passes import MOMENTS, padded
-from warpfit.solvers.networks.layer import Layer
+from warpfit.ops.layers.passes import MOMENTS
+from warpfit.ops.layers.sparse import Inputs
+from warpfit.ops.sparse_rows import SparseRows
+from warpfit.solvers.networks.layer import Layer, copy_to
 from warpfit.solvers.networks.steps import Optimiser
 
 HIDDEN_ACTIVATIONS = ("identity", "logistic", "tanh", "relu")
@@ -40,12 +42,19 @@ def for_each_layer(value: Any, name: str, choices: Sequence[Any], count: int) ->
     return [checks.one_of(choice, f"each of {name}", choices) for choice in values]
 
 
-def restore_moments(optimiser: Optimiser, moments: list[np.ndarray], steps: int, x: Tensor) -> None:
+def restore_moments(
+    optimiser: Optimiser, moments: list[np.ndarray], steps: int, layers: list[Layer]
+) -> None:
     """Resume the optimiser from saved moments, unless they are another solver's."""
     if moments and len(moments[0]) == MOMENTS[optimiser.rule.kind]:
         optimiser.steps = steps
-        for place, values in enumerate(moments):
-            optimiser.moments[place] = padded(*values.shape, like=x).copy_(torch.tensor(values))
+        for i, (layer, values) in enumerate(zip(layers, moments, strict=True)):
+            copy_to(optimiser.moments_for(i, layer, values.shape[1]), values)
+
+
+def moments_on_host(moments: Tensor) -> np.ndarray:
+    """In the order in which they lie, since transposing many is slow."""
+    return on_host(moments) if moments.stride(2) == 1 else on_host(moments.mT).swapaxes(1, 2)
 
 
 class BaseNetwork(DenseEstimator):
@@ -61,10 +70,13 @@ class BaseNetwork(DenseEstimator):
     def _fitted_dtype(self) -> torch.dtype:
         return checks.solver_dtype(self._weights_and_biases()[0][0], None)
 
-    def _layers(self, activations: Sequence[str], template: Tensor) -> list[Layer]:
+    def _layers(self, activations: Sequence[str], template: Inputs) -> list[Layer]:
         """The first layers on the device of `template`: as many as there are `activations`."""
         parts = zip(self.coefs_, self.intercepts_, activations, strict=False)
-        return [Layer.of(*part, template) for part in parts]
+        sparse = isinstance(template, SparseRows)
+        return [
+            Layer.of(*part, template, by_inputs=sparse and not i) for i, part in enumerate(parts)
+        ]
 
     def _store_layers(self, layers: list[Layer]) -> None:
         self.coefs_ = [on_host(layer.weights.T) for layer in layers]

@@ -1,7 +1,9 @@
 """What `RBM`, `DBN` and `DenoisingAutoencoder` share: their visible units and their options."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from copy import copy
+from functools import partial
+from typing import Any, ClassVar, overload
 
 import numpy as np
 import torch
@@ -9,12 +11,32 @@ from torch import Tensor
 
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.arrays import like
-from warpfit.estimators.base.dense import DenseTransformer, auto_or, on_host, require_shapes
+from warpfit.estimators.base.dense import (
+    DenseTransformer,
+    Prepare,
+    auto_or,
+    on_host,
+    require_shapes,
+)
 from warpfit.estimators.base.network import BaseNetwork
 from warpfit.ops.layers.passes import OptimiserSettings
+from warpfit.ops.layers.sparse import FilledRows, Inputs, Loadable
+from warpfit.ops.sparse_rows import Rows
 from warpfit.runtime.warning import warn
 from warpfit.solvers.networks.layer import Layer, propagate
-from warpfit.solvers.networks.unsupervised import ADAM, Scaling, TrainingSettings, in_unit_range
+from warpfit.solvers.networks.unsupervised import (
+    ADAM,
+    Scaling,
+    TrainingSettings,
+    in_unit_range,
+    loadable,
+    value_range,
+)
+
+
+def _range_of(x: Loadable) -> str:
+    least, most = value_range(x)
+    return f"X runs from {least:.6g} to {most:.6g}"
 
 
 class UnsupervisedNetwork(DenseTransformer, BaseNetwork):
@@ -23,6 +45,7 @@ class UnsupervisedNetwork(DenseTransformer, BaseNetwork):
     _fitted_attributes: ClassVar[tuple[str, ...]] = (
         *("n_features_in_", "visible_", "mean_", "scale_", "loss_curve_", "n_iter_"),
     )
+    _keeps_sparse = True
     loss_curve_: list[float]
 
     def _settings(self, solvers: Sequence[str]) -> TrainingSettings:
@@ -42,32 +65,37 @@ class UnsupervisedNetwork(DenseTransformer, BaseNetwork):
     def _gaussian(self) -> bool:
         return self.visible_ == "gaussian"
 
-    def _visible_units(self, x: Tensor, *, fresh: bool = True) -> Tensor:
+    def _visible_units(self, rows: Rows, *, fresh: bool = True) -> Loadable:
         """The training data as the first layer sees it."""
         kind = checks.one_of(self.visible, "visible", ["auto", "bernoulli", "gaussian"])
-        bounded = in_unit_range(x)
+        bounded = in_unit_range(x := loadable(rows))
         if fresh:
             self.visible_ = kind if kind != "auto" else "bernoulli" if bounded else "gaussian"
-            unit = Scaling(torch.zeros_like(x[0]), torch.ones_like(x[0]))
+            unit = Scaling(zeros := torch.zeros(x.shape[1], dtype=x.dtype), zeros + 1)
             self.mean_, self.scale_ = map(on_host, Scaling.of(x) if self._gaussian else unit)
         elif kind not in ("auto", self.visible_):
             raise ValueError("visible cannot change once the model is fitted. Fit afresh")
         if not (self._gaussian or bounded):
             raise ValueError(
-                f"Bernoulli visible units need values from 0 to 1, but X runs from {x.min():.6g} "
-                f"to {x.max():.6g}. Scale X to that range, or fit with visible='gaussian'"
+                f"Bernoulli visible units need values from 0 to 1, but {_range_of(x)}. "
+                "Scale X to that range, or fit with visible='gaussian'"
             )
         return self._standardised(x)
 
-    def _scaling(self, template: Tensor) -> Scaling:
-        return Scaling(template.new_tensor(self.mean_), template.new_tensor(self.scale_))
+    def _scaling(self, template: Loadable) -> Scaling:
+        place = partial(torch.tensor, dtype=template.dtype, device=template.device)
+        return Scaling(place(self.mean_), place(self.scale_))
 
-    def _standardised(self, x: Tensor) -> Tensor:
+    @overload
+    def _standardised(self, x: Tensor) -> Tensor: ...
+    @overload
+    def _standardised(self, x: FilledRows) -> FilledRows: ...
+    def _standardised(self, x: Loadable) -> Loadable:
         if self._gaussian:
             return self._scaling(x).transform(x)
         if not in_unit_range(x, slack=1):  # a scaler may leave new samples a little outside
             warn(
-                f"X runs from {x.min():.6g} to {x.max():.6g}, but the model learnt from 0 to 1. "
+                f"{_range_of(x)}, but the model learnt from 0 to 1. "
                 "Scale X as the training data was scaled"
             )
         return x
@@ -75,8 +103,16 @@ class UnsupervisedNetwork(DenseTransformer, BaseNetwork):
     def _unstandardised(self, visible: Tensor) -> Tensor:
         return self._scaling(visible).inverse_transform(visible) if self._gaussian else visible
 
-    def _encoders(self, template: Tensor) -> list[Layer]:
+    def _encoders(self, template: Inputs) -> list[Layer]:
         raise NotImplementedError
+
+    def _map_dense_blocks(
+        self, X: Any, prepare: Prepare, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """`_map_blocks`, for a function that needs every cell."""
+        twin = copy(self)
+        twin._keeps_sparse = False
+        return twin._map_blocks(X, prepare, dtype)
 
     def transform(self, X: Any) -> Any:
         """Compute the learnt features of each sample.
@@ -93,9 +129,9 @@ class UnsupervisedNetwork(DenseTransformer, BaseNetwork):
             the unit is on. A torch or CuPy array for such input, and otherwise NumPy.
         """
 
-        def prepare(template: Tensor) -> Callable[[Tensor], Tensor]:
+        def prepare(template: Rows) -> Callable[[Rows], Tensor]:
             layers = self._encoders(template)
-            return lambda x: propagate(layers, self._standardised(x))
+            return lambda x: propagate(layers, self._standardised(loadable(x)))
 
         return like(self._map_blocks(X, prepare), X)
 

@@ -1,5 +1,4 @@
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -22,7 +21,9 @@ from warpfit.estimators.base.targets import (
     is_indicator,
     require_same_classes,
 )
+from warpfit.estimators.mlp.arguments import is_classes, sizes_may_come_first, third_may_be
 from warpfit.estimators.mlp.base import BaseMLP
+from warpfit.ops.sparse_rows import Rows
 from warpfit.solvers.networks.steps import Targets
 
 _OUTPUTS = {"squared_error": "identity", "poisson": "exp"}
@@ -34,6 +35,7 @@ def _has_stochastic_solver(model: Any) -> bool:
     return True
 
 
+@dataclass(eq=False, repr=False)
 class MLPClassifier(ClassifierMixin, BaseMLP):
     """A multi-layer perceptron for classification, on a GPU or a CPU.
 
@@ -172,8 +174,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
     Notes
     -----
     With the same `random_state` and `dtype="float64"`, "adam" and "sgd" draw the same weights,
-    batches and validation split as in scikit-learn, and give its result up to rounding. Unlike
-    there, every option after `hidden_layer_sizes` must be given by name.
+    batches and validation split as in scikit-learn, and give its result up to rounding.
 
     Pre-training happens once, not again in `partial_fit` or a warm start, and ignores
     `sample_weight`. An "rbm" layer is trained by CD-1 with the defaults of `RBM`. Its hidden units
@@ -182,9 +183,9 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
     masked. Inputs that are far from binary are centred and scaled for the pre-training, and that is
     folded into the weights.
 
-    The training data is held dense in the device's memory, sparse input too. For more, call
-    `partial_fit` on parts. `partial_fit` and warm starts keep the layers and the type of the first
-    fit. NaN and infinity are refused. Float32 has seven digits, so centre a feature such as a
+    The training data is held in the device's memory, where sparse input stays sparse. For more,
+    call `partial_fit` on parts. `partial_fit` and warm starts keep the layers and the type of the
+    first fit. NaN and infinity are refused. Float32 has seven digits, so centre a feature such as a
     timestamp first.
 
     On a GPU, the first fit with each solver and type compiles a kernel, for about ten seconds. At
@@ -213,6 +214,9 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
 
     _fitted_attributes = (*BaseMLP._fitted_attributes, "classes_")
 
+    hidden_layer_sizes: Any = (100,)
+    activation: Any = "relu"
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
@@ -222,7 +226,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
     def _multilabel(self) -> bool:
         return self.out_activation_ == "logistic" and self.n_outputs_ > 1
 
-    def _targets(self, y: Any, x: Tensor, *, fresh: bool, classes: Any = None) -> Targets:
+    def _targets(self, y: Any, x: Rows, *, fresh: bool, classes: Any = None) -> Targets:
         y = as_targets(y, len(x), numeric=False)
         if fresh:
             self.classes_ = classes_of(y, classes)
@@ -248,7 +252,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         return ((outputs > threshold) & (len(self.classes_) > 1)).long()
 
     def _logits(self, X: Any) -> Tensor:
-        return self._map_blocks(X, partial(self._network, output="identity"))
+        return self._outputs(X, "identity")
 
     def _validation_score(
         self, outputs: Tensor, expected: Tensor, weights: np.ndarray | None
@@ -257,9 +261,8 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         return float(np.average(right.numpy(force=True), weights=weights))
 
     @available_if(_has_stochastic_solver)
-    def partial_fit(
-        self, X: Any, y: Any, classes: Any = None, *, sample_weight: Any = None
-    ) -> Self:
+    @third_may_be("classes", is_classes)
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> Self:
         """Train for one more epoch, on these samples.
 
         The optimiser carries on from the last call, also after `wf.save` and `wf.load`. Each call
@@ -272,10 +275,11 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
             The training data: NumPy, SciPy sparse, pandas, torch or CuPy.
         y : array-like of shape (n_samples,) or (n_samples, n_labels)
             The class of each sample, or a column of 0 and 1 for each of several labels.
-        classes : array-like of shape (n_classes,), default=None
-            Every class that any call will see. The first call needs it, unless `fit` came before.
         sample_weight : array-like of shape (n_samples,), default=None
             How much each sample counts in the loss. None gives each a weight of 1.
+        classes : array-like of shape (n_classes,), default=None
+            Every class that any call will see. The first call needs it, unless `fit` came before.
+            `partial_fit(X, y, classes)` works too.
 
         Returns
         -------
@@ -353,7 +357,8 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
             )
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
+@sizes_may_come_first
+@dataclass(eq=False, repr=False)
 class MLPRegressor(MultiOutputMixin, RegressorMixin, BaseMLP):
     """A multi-layer perceptron for regression, on a GPU or a CPU.
 
@@ -363,6 +368,9 @@ class MLPRegressor(MultiOutputMixin, RegressorMixin, BaseMLP):
 
     Parameters
     ----------
+    loss : {"squared_error", "poisson"}, default="squared_error"
+        What to minimise. "poisson" is for counts: the targets must not be negative, and the output
+        goes through an exponential. A first argument that is not text is `hidden_layer_sizes`.
     hidden_layer_sizes : int or sequence of int, default=(100,)
         The number of units in each hidden layer.
     activation : {"relu", "tanh", "logistic", "identity"} or list, default="relu"
@@ -437,9 +445,6 @@ class MLPRegressor(MultiOutputMixin, RegressorMixin, BaseMLP):
     device : str or torch.device, default="auto"
         "cpu", "cuda" or "cuda:N". "auto" is where a torch or CuPy input lives, and for other input
         the GPU if there is one. A model that was fitted on a GPU also predicts without one.
-    loss : {"squared_error", "poisson"}, default="squared_error"
-        What to minimise. "poisson" is for counts: the targets must not be negative, and the output
-        goes through an exponential.
 
     Attributes
     ----------
@@ -491,8 +496,7 @@ class MLPRegressor(MultiOutputMixin, RegressorMixin, BaseMLP):
     Notes
     -----
     With the same `random_state` and `dtype="float64"`, "adam" and "sgd" draw the same weights,
-    batches and validation split as in scikit-learn, and give its result up to rounding. Unlike
-    there, every option after `hidden_layer_sizes` must be given by name.
+    batches and validation split as in scikit-learn, and give its result up to rounding.
 
     Pre-training happens once, not again in `partial_fit` or a warm start, and ignores
     `sample_weight`. An "rbm" layer is trained by CD-1 with the defaults of `RBM`. Its hidden units
@@ -501,9 +505,9 @@ class MLPRegressor(MultiOutputMixin, RegressorMixin, BaseMLP):
     masked. Inputs that are far from binary are centred and scaled for the pre-training, and that is
     folded into the weights.
 
-    The training data is held dense in the device's memory, sparse input too. For more, call
-    `partial_fit` on parts. `partial_fit` and warm starts keep the layers and the type of the first
-    fit. NaN and infinity are refused. Float32 has seven digits, so centre a feature such as a
+    The training data is held in the device's memory, where sparse input stays sparse. For more,
+    call `partial_fit` on parts. `partial_fit` and warm starts keep the layers and the type of the
+    first fit. NaN and infinity are refused. Float32 has seven digits, so centre a feature such as a
     timestamp first.
 
     On a GPU, the first fit with each solver and type compiles a kernel, for about ten seconds. At
@@ -531,8 +535,10 @@ class MLPRegressor(MultiOutputMixin, RegressorMixin, BaseMLP):
     """
 
     loss: str = "squared_error"
+    hidden_layer_sizes: Any = (100,)
+    activation: Any = "relu"
 
-    def _targets(self, y: Any, x: Tensor, *, fresh: bool) -> Targets:
+    def _targets(self, y: Any, x: Rows, *, fresh: bool) -> Targets:
         y = as_targets(y, len(x), numeric=True).reshape(len(x), -1)
         output = _OUTPUTS[checks.one_of(self.loss, "loss", [*_OUTPUTS])]
         if fresh:
@@ -555,7 +561,7 @@ class MLPRegressor(MultiOutputMixin, RegressorMixin, BaseMLP):
         return float(r2_score(*arrays, sample_weight=weights))
 
     @available_if(_has_stochastic_solver)
-    def partial_fit(self, X: Any, y: Any, *, sample_weight: Any = None) -> Self:
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train for one more epoch, on these samples.
 
         The optimiser carries on from the last call, also after `wf.save` and `wf.load`. Each call
@@ -595,4 +601,4 @@ class MLPRegressor(MultiOutputMixin, RegressorMixin, BaseMLP):
         ndarray of shape (n_samples,) or (n_samples, n_outputs)
             The predictions, in float64. They have one axis if there is one output.
         """
-        return self._map_blocks(X, self._network, torch.float64).squeeze(1).numpy(force=True)
+        return self._outputs(X, dtype=torch.float64).squeeze(1).numpy(force=True)

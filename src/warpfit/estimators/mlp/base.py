@@ -1,35 +1,44 @@
 """How `MLPClassifier` and `MLPRegressor` are fitted. Random draws follow scikit-learn's."""
 
 import math
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import scipy.sparse
 import torch
 from sklearn.model_selection import train_test_split
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from warpfit.data.inputs.samples import Samples
+from warpfit.data.inputs.wrappers import is_instance
 from warpfit.estimators.base import as_samples, legacy_generator
-from warpfit.estimators.base.dense import on_host, require_shapes
-from warpfit.estimators.base.network import BaseNetwork, restore_moments
+from warpfit.estimators.base.dense import require_shapes
+from warpfit.estimators.base.network import BaseNetwork, moments_on_host, restore_moments
 from warpfit.estimators.base.targets import as_sample_weight
+from warpfit.estimators.mlp.arguments import is_matrix, third_may_be
 from warpfit.estimators.mlp.options import MLPOptions, checked_options
 from warpfit.estimators.mlp.training import TrainingLoop, reset_history
+from warpfit.ops.dispatch import runs_loops
 from warpfit.ops.layers import Program
+from warpfit.ops.layers.cpu.forward import forward
+from warpfit.ops.sparse_rows import ENTRY_BYTES, Rows, SparseRows, stacked
+from warpfit.runtime.device import choose_device
 from warpfit.runtime.memory import require
 from warpfit.runtime.precision import Precision
 from warpfit.runtime.progress import progress_bar
 from warpfit.solvers.driver import warn_of_no_convergence
 from warpfit.solvers.networks import loss_checks
 from warpfit.solvers.networks.epochs import EpochRunner
-from warpfit.solvers.networks.layer import Layer, propagate, require_network_memory
+from warpfit.solvers.networks.layer import Layer, propagate
+from warpfit.solvers.networks.memory import require_network_memory
 from warpfit.solvers.networks.pretraining import pretrain
 from warpfit.solvers.networks.steps import Optimiser, Targets, backpropagation
+from warpfit.solvers.networks.unsupervised import loadable
 
 _MODULES = {
     "identity": torch.nn.Identity,
@@ -41,21 +50,32 @@ _RISE = 100  # of the loss, which counts as divergence in a later fit
 _MERGED_ROWS = 200  # the default batch
 
 
+def _row_keys(x: Rows, targets: Tensor) -> np.ndarray:
+    """The bytes of each sample."""
+    if isinstance(x, Tensor):
+        table = torch.cat([x, targets], 1).numpy(force=True)
+        return table.view(f"V{table[0].nbytes}")[:, 0]
+    matrix = x.to_scipy()
+    matrix.eliminate_zeros()
+    entries = (np.split(part, matrix.indptr[1:-1]) for part in (matrix.indices, matrix.data))
+    rows = zip(*entries, targets.numpy(force=True), strict=True)
+    return np.array([b"".join(part.tobytes() for part in row) for row in rows], object)
+
+
 def _merge_duplicates(
-    x: Tensor, targets: Targets, weights: np.ndarray | None
+    x: Rows, targets: Targets, weights: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """One row for each distinct sample that counts, in a fixed order, and each row's weight.
 
     A weight of 2 then gives what a repeat gives, where rounding would soon set them apart.
     """
-    table = torch.cat([x, targets.values], 1).numpy(force=True)
-    whole_rows = table.view(f"V{table[0].nbytes}")[:, 0]
-    _, rows, kinds = np.unique(whole_rows, return_index=True, return_inverse=True)
+    keys = _row_keys(x, targets.values)
+    _, rows, kinds = np.unique(keys, return_index=True, return_inverse=True)
     totals = np.bincount(rows[kinds], weights, len(x))
     return rows[totals[rows] > 0], totals
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, kw_only=True)
 class BaseMLP(BaseNetwork):
     """The parameters and the fit that `MLPClassifier` and `MLPRegressor` share."""
 
@@ -65,9 +85,8 @@ class BaseMLP(BaseNetwork):
         *("n_iter_", "t_", "_activations", "_moments", "_steps", "_rate_factor", "_idle_epochs"),
     )
 
-    hidden_layer_sizes: Any = (100,)
-    _: KW_ONLY
-    activation: Any = "relu"
+    _keeps_sparse = True
+
     solver: str = "adam"
     alpha: float = 1e-4
     batch_size: int | str = "auto"
@@ -96,7 +115,7 @@ class BaseMLP(BaseNetwork):
     precision: Precision = "highest"
     device: str | torch.device = "auto"
 
-    def _targets(self, y: Any, x: Tensor, *, fresh: bool) -> Targets:
+    def _targets(self, y: Any, x: Rows, *, fresh: bool) -> Targets:
         """If `fresh`, it also sets `n_outputs_` and `out_activation_`."""
         raise NotImplementedError
 
@@ -108,7 +127,8 @@ class BaseMLP(BaseNetwork):
     def _strata(self, targets: Targets) -> np.ndarray | None:
         return None
 
-    def fit(self, X: Any, y: Any, X_unlabeled: Any = None, *, sample_weight: Any = None) -> Self:
+    @third_may_be("X_unlabeled", is_matrix)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, X_unlabeled: Any = None) -> Self:
         """Pre-train the hidden layers if `pretrain` is set, then train the whole network.
 
         Parameters
@@ -118,10 +138,11 @@ class BaseMLP(BaseNetwork):
         y : array-like of shape (n_samples,) or (n_samples, n_outputs)
             The class, or the value, of each sample. It may have a column for each of several
             values, or a column of 0 and 1 for each of several labels.
-        X_unlabeled : array-like or sparse matrix of shape (n_more, n_features), default=None
-            More samples, which join `X` in the pre-training only. It needs `pretrain`.
         sample_weight : array-like of shape (n_samples,), default=None
             How much each sample counts in the loss. None gives each a weight of 1.
+        X_unlabeled : array-like or sparse matrix of shape (n_more, n_features), default=None
+            More samples, which join `X` in the pre-training only. It needs `pretrain`. A matrix
+            that is given by position after `y` is taken as this.
 
         Returns
         -------
@@ -135,7 +156,7 @@ class BaseMLP(BaseNetwork):
 
     def _fit(
         self,
-        x: Tensor,
+        x: Rows,
         targets: Targets,
         sample_weight: Any,
         unlabelled: Any = None,
@@ -150,12 +171,14 @@ class BaseMLP(BaseNetwork):
         if unlabelled is not None and not (fresh and any(options.pretrain)):
             raise ValueError(
                 "X_unlabeled is for the pre-training of a new model. Set pretrain='rbm' or "
-                "'autoencoder'. If these are weights, pass them as sample_weight="
+                "'autoencoder'"
             )
         widths = [x.shape[1], *options.widths, self.n_outputs_]
-        require_network_memory(widths, options.batch_for(len(x)), x)
+        lbfgs = options.rule.kind == "sum"
+        require_network_memory(widths, options.batch_for(len(x)), x, lbfgs=lbfgs)
         if fresh:
             layers = self._start(self._with_unlabelled(x, unlabelled), widths, options, generator)
+            layers[0] = layers[0].arranged(by_inputs=isinstance(x, SparseRows))
         else:
             layers = self._resume(x, options)
 
@@ -169,7 +192,7 @@ class BaseMLP(BaseNetwork):
             rows, weights = _merge_duplicates(x, targets, weights)
         optimiser, batch = Optimiser(options.rule, 1.0, options.alpha), options.batch_for(len(rows))
         if one_epoch:
-            restore_moments(optimiser, self._moments, self._steps, x)
+            restore_moments(optimiser, self._moments, self._steps, layers)
         else:
             self._rate_factor, self._idle_epochs, self.best_loss_ = 1.0, 0, None
         phases = backpropagation(layers, x, targets, batch, optimiser, dropout=options.dropout)
@@ -181,19 +204,19 @@ class BaseMLP(BaseNetwork):
         name, limit = type(self).__name__, 1 if one_epoch else options.max_iter
         with progress_bar(name, limit, False if one_epoch else self._progress) as report:
             loop = TrainingLoop(self, options, layers, epochs, samples, score, report)
-            if options.rule.kind == "sum":
+            if lbfgs:
                 converged = loop.run_lbfgs()
                 self._moments: list[np.ndarray] = []
             else:
                 converged = loop.run_epochs(limit, untrained=fresh and not one_epoch)
-                self._moments = [on_host(optimiser.moments[i]) for i in range(len(layers))]
-        # No loss has seen the last step.
-        if not torch.stack([layer.matrix.isfinite().all() for layer in layers]).all():
-            loss_checks.require_finite(math.nan, self.n_iter_, options.remedy)
+                self._moments = [moments_on_host(optimiser.moments[i]) for i in range(len(layers))]
         self._store_layers(layers)
+        # No loss has seen the last step.
+        if not all(np.isfinite(part).all() for part in (*self.coefs_, *self.intercepts_)):
+            loss_checks.require_finite(math.nan, self.n_iter_, options.remedy)
         self._steps: int = optimiser.steps
         if options.tol and not (converged or one_epoch):
-            limits = "max_iter and max_fun" if options.rule.kind == "sum" else "max_iter"
+            limits = "max_iter and max_fun" if lbfgs else "max_iter"
             remedy = f"Raise {limits} or tol, or scale the data"
             warn_of_no_convergence(name, self.n_iter_, "iterations", remedy)
         if self.loss_curve_ and not fresh:
@@ -208,47 +231,57 @@ class BaseMLP(BaseNetwork):
     def _validator(
         self,
         layers: list[Layer],
-        x: Tensor,
+        x: Rows,
         targets: Targets,
         weights: np.ndarray | None,
         rows: np.ndarray,
     ) -> Callable[[], float]:
+        require(x.nbytes // len(x) * len(rows), x.device, "Use a smaller validation_fraction")
         inputs, expected = x[rows], targets.values[rows]
         chosen = None if weights is None else weights[rows]
         if chosen is not None and not chosen.any():
             raise ValueError("every sample held out for early stopping has a sample_weight of zero")
         return lambda: self._validation_score(propagate(layers, inputs), expected, chosen)
 
-    def _with_unlabelled(self, x: Tensor, unlabelled: Any) -> Tensor:
+    def _with_unlabelled(self, x: Rows, unlabelled: Any) -> Rows:
         if unlabelled is None:
             return x
-        more = Samples(given := as_samples(unlabelled, "X_unlabeled"), "X_unlabeled")
+        given = as_samples(unlabelled, "X_unlabeled")
+        more = Samples(given, "X_unlabeled", keep_sparse=True)
         if more.shape[1] != x.shape[1]:
             raise ValueError(f"X_unlabeled has {more.shape[1]} features, but X has {x.shape[1]}")
         if hasattr(unlabelled, "columns") or hasattr(unlabelled, "coords"):
             self._check_features(unlabelled, given, reset=False)
-        require(x.nbytes + 2 * math.prod(more.shape) * x.itemsize, x.device, "Use fewer rows")
-        return torch.cat([x, more.place(x.dtype, x.device)])
+        parts = [x, more.rows(x.dtype, x.device)]
+        size = sum(part.nbytes for part in parts)
+        if any(isinstance(part, SparseRows) for part in parts):
+            entries = sum(int(part.count_nonzero()) for part in parts if isinstance(part, Tensor))
+            size += 2 * ENTRY_BYTES * entries
+        require(size, x.device, "Use fewer rows")
+        return stacked(parts)
 
     def _start(
-        self, x: Tensor, widths: list[int], options: MLPOptions, generator: np.random.RandomState
+        self, x: Rows, widths: list[int], options: MLPOptions, generator: np.random.RandomState
     ) -> list[Layer]:
         self._activations = options.activations
         # A layer's scale suits its units, and the output layer's those below it.
         gains = [2 if activation == "logistic" else 6 for activation in options.activations]
         gains += gains[-1:] or [6]
         activations = [*options.activations, self.out_activation_]
+        # Pre-training makes each batch dense.
+        sparse = isinstance(x, SparseRows) and not any(options.pretrain[:1])
+        parts = enumerate(zip(pairwise(widths), activations, gains, strict=True))
         layers = [
-            Layer.random(*sizes, activation, generator, x, gain)
-            for sizes, activation, gain in zip(pairwise(widths), activations, gains, strict=True)
+            Layer.random(*sizes, activation, generator, x, gain, by_inputs=sparse and not i)
+            for i, (sizes, activation, gain) in parts
         ]
         setting = options.pretrain_iter, generator, self.precision, self._progress
-        pretrain(layers[:-1], options.pretrain, x, *setting)
+        pretrain(layers[:-1], options.pretrain, loadable(x), *setting)
         self.n_layers_ = len(layers) + 1
         reset_history(self)
         return layers
 
-    def _resume(self, x: Tensor, options: MLPOptions) -> list[Layer]:
+    def _resume(self, x: Rows, options: MLPOptions) -> list[Layer]:
         widths = [len(bias) for bias in self.intercepts_[:-1]]
         if (widths, self._activations) != (options.widths, options.activations):
             raise ValueError(
@@ -274,9 +307,38 @@ class BaseMLP(BaseNetwork):
             rows, test_size=share, random_state=generator, stratify=self._strata(targets)
         )
 
-    def _network(self, template: Tensor, output: str | None = None) -> Callable[[Tensor], Tensor]:
+    def _outputs(
+        self, X: Any, output: str | None = None, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """`output` replaces the last activation."""
+        check_is_fitted(self)
         activations = [*self._activations, output or self.out_activation_]
-        return partial(propagate, self._layers(activations, template))
+        if (found := self._outputs_on_host(X, activations)) is not None:
+            kind = str(dtype).removeprefix("torch.") if dtype else self.coefs_[0].dtype
+            return torch.from_numpy(found.astype(kind, copy=False))
+        return self._map_blocks(
+            X, lambda x: partial(propagate, self._layers(activations, x)), dtype
+        )
+
+    def _outputs_on_host(self, X: Any, activations: list[str]) -> np.ndarray | None:
+        """The quick way for NumPy and SciPy on a CPU, which copies neither weights nor data.
+
+        None for other input, and for values that need `_map_blocks` to say what is wrong.
+        """
+        sparse = scipy.sparse.issparse(X)
+        if not (sparse or type(X) is np.ndarray or is_instance(X, "pandas", "DataFrame")):
+            return None
+        if not runs_loops(device := choose_device(self._device_after_fit)):
+            return None
+        self._check_features(X, given := as_samples(X), reset=False)
+        narrow = given.dtype == self.coefs_[0].dtype == np.float32
+        blocks: Iterable[Any] = [given]
+        if sparse:
+            rows = self._samples(given).blocks(torch.float32 if narrow else torch.float64, device)
+            blocks = (x.numpy() if isinstance(x, Tensor) else x for x in rows)
+        network = self.coefs_, self.intercepts_, activations, np.dtype("f4" if narrow else "f8")
+        parts: list[Any] = [forward(x, *network) for x in blocks]
+        return None if any(part is None for part in parts) else np.concatenate(parts)
 
     def to_torch(self) -> torch.nn.Sequential:
         """Copy the fitted network into a PyTorch module.

@@ -5,23 +5,40 @@ from functools import partial
 
 from torch import Tensor
 
-from warpfit.ops.dispatch import spec_for
+from warpfit.ops.dispatch import runs_loops, spec_for
 from warpfit.ops.layers import gpu, reference
-from warpfit.ops.layers.passes import Phases, Product, Schedule, Update
+from warpfit.ops.layers.passes import CLEAN, Pass, Phases, Product, Schedule, Update, is_sparse
+from warpfit.ops.layers.sparse import SparseBatch
 from warpfit.runtime.precision import Precision
 
-_TERMS_AT_ONCE = 1e10  # of the reference, between two reports of progress
+_TERMS_AT_ONCE = 1e10  # with no kernel, between two reports of progress
 
 
 def _trainer(phases: Phases, precision: Precision) -> gpu.Trainer | None:
     passes = [work for phase in phases for work in phase]
     updates, like = [work for work in passes if isinstance(work, Update)], passes[0].out
-    if all(update.left.shape[1] == 1 for update in updates):
+    if all(update.left.shape[1] == 1 for update in updates) and not any(map(is_sparse, passes)):
         spec = spec_for("online_layers", like)
         if spec and (trainer := gpu.online(passes, updates, spec)):
             return trainer
     spec = spec_for("batch_layers", like)
     return gpu.in_batches(phases, updates[0], precision, spec) if spec else None
+
+
+def _terms(work: Product) -> float:
+    """The multiplications of a pass, with as many more as its other work is worth."""
+    left, (rows, columns) = work.left, work.out.shape
+    entries = left.entries if isinstance(left, SparseBatch) else rows * left.shape[1]
+    return max((entries + 32 * rows) * columns, 1e6)
+
+
+def _without_kernel(phases: Phases, passes: list[Pass]) -> Callable[[Schedule], Tensor]:
+    noises = {getattr(work, "noise", CLEAN).kind for work in passes}
+    if runs_loops(passes[0].out.device) and noises <= {"none", "drop"}:
+        from warpfit.ops.layers.cpu.steps import Trainer
+
+        return Trainer(passes)
+    return partial(reference.train, phases)
 
 
 class Program:
@@ -36,9 +53,9 @@ class Program:
     def __init__(self, phases: Phases, precision: Precision) -> None:
         self._phases = phases  # the kernels hold only addresses
         if (trainer := _trainer(phases, precision)) is None:
-            products = [work for phase in phases for work in phase if isinstance(work, Product)]
-            terms = sum(max(work.out.numel() * (work.left.shape[1] + 32), 1e6) for work in products)
-            self.run = partial(reference.train, phases)
+            passes = [work for phase in phases for work in phase]
+            terms = sum(_terms(work) for work in passes if isinstance(work, Product))
+            self.run = _without_kernel(phases, passes)
             self.steps_at_once = max(int(_TERMS_AT_ONCE / terms), 1)
         else:
             self.run, self.steps_at_once = trainer, trainer.steps_a_launch

@@ -4,16 +4,18 @@
 // The network is data, not code: one compilation serves every shape and activation.
 //
 // Macros: those of the includes; VARIANTS (the products, as `VARIANT(number, function)`);
-// LOAD_COLUMNS; and CACHED_PASSES (how many records fit in shared memory after SCRATCH_BYTES).
+// LOAD_COLUMNS; CACHED_PASSES (how many records fit in shared memory after SCRATCH_BYTES); and
+// SPARSE (whether any pass reads sparse rows, so that other programs spend no registers on that).
 
 #include "../include/common.cuh"
 #include "../include/barrier.cuh"
 #include "pass.cuh"
 #include "product.cuh"
 #include "finish.cuh"
+#include "sparse.cuh"
 
 // A warp copies LOAD_COLUMNS cells of one sample. No pass writes the source, so the loads come
-// before the barrier.
+// before the barrier. For a sparse one, `left` is the row of its absent cells, with no pitch.
 __device__ void load(const Pass& pass, int tile, Barrier& barrier, const Sample* batch,
                      double key) {
   const int row = tile % pass.row_tiles * WARPS + threadIdx.x / WARP;
@@ -24,6 +26,8 @@ __device__ void load(const Pass& pass, int tile, Barrier& barrier, const Sample*
   UNROLLED(i, LOAD_COLUMNS / WARP)
     values[i] = first + i * WARP < columns ? from[pass.function ? 0 : first + i * WARP] : 0;
   if (pass.function) UNROLLED(i, LOAD_COLUMNS / WARP) values[i] = values[i] == first + i * WARP;
+  if (SPARSE && pass.right.cells && columns)
+    overlay(values, *(const Entries*)pass.right.cells, Index(batch[row].row), first);
   Source(pass, key).add_to(values, unsigned(row) * pass.columns + first, WARP);
   REAL* const to = pass.out.at(row, first);
   barrier.wait();
@@ -44,13 +48,18 @@ __device__ REAL compare_rows(const Pass& pass, int tile, const Sample* batch) {
 
 // Returns what the tile adds to the loss.
 __device__ __forceinline__ REAL product(const Pass& pass, int number, REAL* scratch,
-                                        Barrier& barrier, const Step& step, const Sample* batch) {
+                                        Barrier& barrier, int step_number, const Step& step,
+                                        const Sample* batch) {
   Tile tile;
 #define VARIANT(variant, ...) \
   case variant: tile = __VA_ARGS__(pass, number, scratch, barrier); break;
-  switch (pass.variant) {
-    VARIANTS
-    default: __builtin_unreachable();
+  if (SPARSE && pass.sparse_rows) {
+    tile = by_entries(pass, number, step_number, scratch, barrier);
+  } else {
+    switch (pass.variant) {
+      VARIANTS
+      default: __builtin_unreachable();
+    }
   }
   switch (pass.kind) {
     case ACTIVATE: activate(pass, tile, scratch, step, batch); return 0;
@@ -97,7 +106,7 @@ train(const Pass* passes, Index pass_count, const Sample* samples, Index batch_s
             barrier.wait();
             loss += step.count * compare_rows(pass, tile, batch);
           } else {
-            loss += step.count * product(pass, tile, scratch, barrier, step, batch);
+            loss += step.count * product(pass, tile, scratch, barrier, s, step, batch);
           }
         }
         if (s >= 0 && ends_phase) barrier.arrive();

@@ -14,6 +14,7 @@ THREADS = 256
 WARPS = THREADS // WARP
 LOAD_COLUMNS = 256
 WIDEST_SOFTMAX = 32  # a wider one has a phase of its own, rather than a few large tiles
+SPARSE_COLUMNS = 4 * WARP  # the most of a tile whose left factor is sparse
 RECORD_BYTES = 8 << 10  # of shared memory, kept for the passes
 
 # The cost model, in cycles of a multiprocessor.
@@ -23,7 +24,10 @@ _STAGE = 100
 _BYTES_A_CYCLE = 40
 _TERMS_A_CYCLE = 340
 _CELLS_A_CYCLE = 40  # read from shared memory and split into parts
+_LONGEST_ROW = 3  # of a sparse tile, over the mean
 _LAUNCH = 1e8  # a longer one would hold up Ctrl-C and a display
+
+_SPARSE_ROWS_A_LAUNCH = 1 << 23  # each has a pointer
 
 _QUADS_A_BLOCK = 2 * THREADS  # online, fewer do not repay the mail
 
@@ -74,12 +78,24 @@ class Job(NamedTuple):
     depth: int = 0
     touches: int = 1  # reads and writes for each cell of the output
     whole_rows: bool = False  # whether a tile must span them
+    entries: int = 0  # of a sparse left factor
+
+
+class SparseTiling(NamedTuple):
+    rows: int
+    log_columns: int
+    parts: int  # 1 if warps share out its rows, or WARPS if they share out its entries
+
+
+def gathers(itemsize: int) -> int:
+    """A warp's rows of the right factor in flight, which take 64 registers."""
+    return 64 // itemsize
 
 
 class Share(NamedTuple):
     """A pass's tiles go to the blocks in turn."""
 
-    tiling: int
+    tiling: int | SparseTiling
     tiles: int
     row_tiles: int
     first_block: int
@@ -103,16 +119,47 @@ def _tile_cycles(job: Job, tiling: Tiling, itemsize: int) -> float:
     return _TRIP + _STAGE * stages + max(loading, multiplying + splitting) + finishing
 
 
+def _sparse_tilings(job: Job, itemsize: int, spec: DeviceSpec) -> list[SparseTiling]:
+    log_columns = (min(max(job.columns, 4), SPARSE_COLUMNS) - 1).bit_length()
+    columns = 1 << log_columns
+    return [
+        SparseTiling(rows, log_columns, parts)
+        for parts in (1, WARPS)
+        for rows in (1 << power for power in range(12))
+        # A softmax needs four cells for every lane of a warp.
+        if rows * columns >= 4 * WARP
+        and rows * parts >= WARPS
+        and parts * rows * (columns + 8) * itemsize <= scratch_bytes(spec)
+    ]
+
+
+def _sparse_tile_cycles(job: Job, tiling: SparseTiling, itemsize: int) -> float:
+    rows, columns = min(job.rows, tiling.rows), min(job.columns, 1 << tiling.log_columns)
+    entries = job.entries / job.rows * (rows / WARPS + (tiling.parts == 1) * _LONGEST_ROW)
+    quads = ceil_div(tiling.rows << tiling.log_columns, 4 * THREADS)  # for each thread
+    finishing = rows * columns * job.touches * itemsize / _BYTES_A_CYCLE
+    trips = 3 + entries / gathers(itemsize) + quads / 4
+    return _TRIP * trips + _STAGE * quads * tiling.parts + finishing
+
+
 def _options(job: Job, itemsize: int, spec: DeviceSpec) -> list[tuple[Share, float]]:
     """Each way to cut the job, with the cycles for a tile."""
 
-    def share(number: int, rows: int, columns: int) -> Share:
+    def share(tiling: int | SparseTiling, rows: int, columns: int) -> Share:
         row_tiles = ceil_div(job.rows, rows)
         tiles = row_tiles * (1 if job.whole_rows else ceil_div(job.columns, columns))
-        return Share(number, tiles, row_tiles, 0)
+        return Share(tiling, tiles, row_tiles, 0)
 
     if not job.depth:
         return [(share(0, WARPS, LOAD_COLUMNS), 2 * _TRIP)]
+    if job.entries:
+        return [
+            (
+                share(tiling, tiling.rows, 1 << tiling.log_columns),
+                _sparse_tile_cycles(job, tiling, itemsize),
+            )
+            for tiling in _sparse_tilings(job, itemsize, spec)
+        ]
     return [
         (share(number, tiling.rows, tiling.columns), _tile_cycles(job, tiling, itemsize))
         for number, tiling in enumerate(tilings(itemsize, spec))
@@ -141,6 +188,8 @@ def plan(phases: list[tuple[Job, ...]], itemsize: int, spec: DeviceSpec) -> Plan
     cycles, shares = zip(*(_phase(jobs, itemsize, spec) for jobs in phases), strict=True)
     most_tiles = max(sum(share.tiles for share in phase) for phase in shares)
     steps = int(_LAUNCH / spec.slowdown(itemsize) / (sum(cycles) + _WAIT * len(phases)))
+    if sparse_rows := sum(job.rows for jobs in phases for job in jobs if job.entries):
+        steps = min(steps, _SPARSE_ROWS_A_LAUNCH // sparse_rows)
     return Plan(tuple(map(tuple, shares)), min(most_tiles, spec.multiprocessors), max(steps, 1))
 
 

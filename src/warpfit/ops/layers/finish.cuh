@@ -103,6 +103,7 @@ __device__ REAL compare(const Pass& pass, const Tile& tile, const REAL* scratch,
 template <int AT_ONCE>
 __device__ REAL update(const Pass& pass, const Tile& tile, const REAL* scratch, const Step& step) {
   const Optimiser optimiser(pass, step);
+  const int biases = !(SPARSE && pass.sparse_rows);  // columns of them; transposed, they are a row
   REAL squares = 0;
   for (int first = threadIdx.x; first < tile.quads(); first += AT_ONCE * THREADS) {
     Place places[AT_ONCE];
@@ -114,7 +115,7 @@ __device__ REAL update(const Pass& pass, const Tile& tile, const REAL* scratch, 
     }
     UNROLLED(i, AT_ONCE) {
       const Place& place = places[i];
-      const int decaying = place.row < pass.option ? place.count - 1 : 0;
+      const int decaying = place.row < pass.option ? place.count - biases : 0;
       squares += optimiser.move(cells[i], place.sums(tile, scratch), decaying);
     }
     UNROLLED(i, AT_ONCE) {

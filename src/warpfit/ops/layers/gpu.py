@@ -1,6 +1,7 @@
 """Lay a program out for one of the two kernels, and launch it."""
 
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from struct import pack
 
@@ -17,11 +18,41 @@ from warpfit.ops.layers.passes import (
     Phases,
     Schedule,
     Update,
+    is_sparse,
 )
-from warpfit.ops.layers.records import LAYOUTS, CompareRows, record, table
+from warpfit.ops.layers.records import LAYOUTS, CompareRows, addresses, record, table
+from warpfit.ops.layers.sparse import FilledRows, SparseBatch
+from warpfit.ops.sparse_rows import SparseRows
 from warpfit.runtime.cuda import rtc
 from warpfit.runtime.device import DeviceSpec
 from warpfit.runtime.precision import Precision
+
+
+class SparseInputs:
+    """A table with the `Entries` of each pass that reads sparse rows."""
+
+    def __init__(self, passes: list[Pass]) -> None:
+        self._passes = [work for work in passes if is_sparse(work)]
+        self._table = passes[0].out.new_zeros(len(self._passes), 4, dtype=torch.int64)
+
+    def __len__(self) -> int:
+        return len(self._passes)
+
+    def address_for(self, work: Pass) -> int:
+        return self._table[self._passes.index(work)].data_ptr() if is_sparse(work) else 0
+
+    def prepare(self, samples: Tensor) -> list[SparseRows]:
+        """Point the table at the matrices for these steps, which must outlive the launch."""
+        batches = cache(lambda source: source[samples.long()])
+        matrices = []
+        for work in self._passes:
+            x = work.source if isinstance(work, Load) else work.left
+            if isinstance(x, FilledRows):
+                matrices.append(x.sparse)
+            elif isinstance(x, SparseBatch):
+                matrices.append(x.stacked(batches(x.source)))
+        self._table.copy_(torch.tensor([addresses(x) for x in matrices], device="cpu"))
+        return matrices
 
 
 @dataclass(frozen=True)
@@ -35,10 +66,12 @@ class Trainer:
     shared: int
     signals: Tensor  # through which blocks wait for one another
     steps_a_launch: int
+    sparse: SparseInputs | None = None
 
     def __call__(self, schedule: Schedule) -> Tensor:
         steps, batch = schedule.rows.shape
         cells = torch.from_numpy(table(schedule)).to(self.records.device)
+        _held = self.sparse.prepare(cells[4 * steps :: 2]) if self.sparse else None
         losses = cells.new_empty(self.blocks)
         arguments = self.records, self.count, cells[4 * steps :], batch, cells, steps
         self.module.launch(
@@ -93,7 +126,8 @@ def _job(work: Pass) -> config.Job:
     if isinstance(work, (Load, CompareRows)):
         return config.Job(rows, columns, whole_rows=_is_softmax(work))
     touches = 2 + 2 * len(work.moments) if isinstance(work, Update) else 2
-    return config.Job(rows, columns, work.left.shape[1], touches, _is_softmax(work))
+    entries = work.left.entries if isinstance(work.left, SparseBatch) else 0
+    return config.Job(rows, columns, work.left.shape[1], touches, _is_softmax(work), entries)
 
 
 def _variant(
@@ -110,8 +144,9 @@ def in_batches(phases: Phases, update: Update, precision: Precision, spec: Devic
     tilings = config.tilings(itemsize, spec)
     phases = _with_wide_softmax_apart(phases, min(tilings[-1].columns, config.WIDEST_SOFTMAX))
     plan = config.plan([tuple(map(_job, phase)) for phase in phases], itemsize, spec)
+    sparse = SparseInputs([work for phase in phases for work in phase])
     records = [
-        record(work, share, work is phase[-1])
+        record(work, share, work is phase[-1], sparse.address_for(work))
         for phase, shares in zip(phases, plan.shares, strict=True)
         for work, share in zip(phase, shares, strict=True)
     ]
@@ -127,10 +162,13 @@ def in_batches(phases: Phases, update: Update, precision: Precision, spec: Devic
         VARIANTS=" ".join(f"VARIANT({i}, {variant})" for i, variant in enumerate(variants)),
         LOAD_COLUMNS=config.LOAD_COLUMNS,
         CACHED_PASSES=config.RECORD_BYTES // len(records[0]),
+        SPARSE=int(bool(sparse)),
+        SPARSE_COLUMNS=config.SPARSE_COLUMNS,
+        GATHERS=config.gathers(itemsize),
     )
     placed = _on_gpu(b"".join(records), update.out)
     setting = plan.blocks, spec.shared_memory, placed.new_empty(1), plan.steps_a_launch
-    return Trainer(module, placed, len(records), *setting)
+    return Trainer(module, placed, len(records), *setting, sparse)
 
 
 def online(passes: list[Pass], updates: list[Update], spec: DeviceSpec) -> Trainer | None:

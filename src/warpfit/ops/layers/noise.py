@@ -1,4 +1,6 @@
-"""The random numbers of pass.cuh in PyTorch, so that every device draws the same ones."""
+"""The random numbers of pass.cuh on the host, so that every device draws the same ones."""
+
+import math
 
 import numpy as np
 import torch
@@ -18,17 +20,20 @@ def _mixed(bits: np.ndarray) -> np.ndarray:
     return bits
 
 
-def _uniform(like: Tensor, key: int, stream: int) -> Tensor:
-    bits = np.arange(like.numel(), dtype=np.uint32) * np.uint32(_GOLDEN)
+def uniform(shape: tuple[int, ...], key: int, stream: int) -> np.ndarray:
+    """From 0 to 1, in float32, which holds them exactly."""
+    bits = np.arange(math.prod(shape), dtype=np.uint32) * np.uint32(_GOLDEN)
     bits += _mixed(np.array([(key + stream) % 2**32], np.uint32))
-    draws = torch.from_numpy((_mixed(bits) >> 9).view(np.int32)).to(like)
-    return draws.add_(0.5).mul_(2.0**-23).view(like.shape)
+    draws = (_mixed(bits) >> 9).view(np.int32).astype(np.float32)
+    draws += 0.5
+    draws *= 2.0**-23
+    return draws.reshape(shape)
 
 
 def with_noise(values: Tensor, noise: Noise, key: int) -> Tensor:
     if noise.kind == "none":
         return values
-    draws = _uniform(values, key, noise.stream)
+    draws = torch.from_numpy(uniform(values.shape, key, noise.stream)).to(values)
     if noise.kind == "drop":
         return draws.ge_(noise.level).mul_(values).mul_(noise.gain)
     if noise.kind == "bernoulli":

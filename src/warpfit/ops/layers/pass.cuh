@@ -26,7 +26,8 @@ struct Pass {
   int option;    // the rows that decay, or for a load whether it is ahead
   int noise, stream;
   int rows, columns, depth;
-  int variant, tiles, row_tiles, first_block, ends_phase, unused;  // from the plan
+  int variant, tiles, row_tiles, first_block, ends_phase;  // from the plan
+  short sparse_rows, log_columns;  // of a tile, if the left factor is sparse; else zero
   Matrix left, right, out, other;
   Index moment_stride;
   REAL level, gain, factor;  // the last is a sign, or the scale of a loss

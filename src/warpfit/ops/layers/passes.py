@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from warpfit.ops.layers.sparse import Inputs, Loadable, SparseBatch
 from warpfit.ops.tiling import ceil_div
 
 # In the order of the enumerations in training.cuh and pass.cuh.
@@ -20,12 +21,16 @@ NOISES = ("none", "drop", "gaussian", "bernoulli")
 MOMENTS = {"sgd": 1, "nesterov": 1, "adam": 2, "adaptive": 3, "sum": 1}  # for each rule
 
 
-def padded(*shape: int, like: Tensor) -> Tensor:
-    """Zeros whose rows start at multiples of four cells, and long ones on a cache line."""
+def pitch_for(length: int) -> int:
+    """Rows are whole SIMD vectors, and long ones start on a cache line."""
+    multiple = 32 if length > 32 else 8
+    return ceil_div(length, multiple) * multiple
+
+
+def padded(*shape: int, like: Inputs) -> Tensor:
+    """Zeros, with more zeros after each row."""
     *leading, length = shape
-    multiple = 32 if length > 32 else 4
-    pitch = ceil_div(length, multiple) * multiple
-    storage = torch.zeros(*leading, pitch, dtype=like.dtype, device=like.device)
+    storage = torch.zeros(*leading, pitch_for(length), dtype=like.dtype, device=like.device)
     return storage[..., :length]
 
 
@@ -61,7 +66,7 @@ class Load:
     With `labels`, the one column of `source` says which cell of a row is 1.
     """
 
-    source: Tensor
+    source: Loadable
     out: Tensor
     noise: Noise = CLEAN
     ahead: bool = False
@@ -70,9 +75,12 @@ class Load:
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """`left @ right`, and what becomes of `out`. Either factor may be a transposed view."""
+    """`left @ right`, and what becomes of `out`. Either factor may be a transposed view.
 
-    left: Tensor
+    For a sparse `left`, the rows of `right` and of `out` are contiguous.
+    """
+
+    left: Tensor | SparseBatch
     right: Tensor
     out: Tensor
 
@@ -109,17 +117,26 @@ class Differentiate(Product):
 class Update(Product):
     """The product is the gradient of the weights `out`. `moments` has a leading axis.
 
-    The first `penalised` rows decay, but for the biases in their last column.
+    The first `penalised` rows decay, but for the biases in their last column. For a sparse `left`
+    the weights are transposed, so the biases are a row, and every column decays.
     """
 
     rule: OptimiserSettings
     moments: Tensor
     penalised: int
 
+    @property
+    def decaying(self) -> tuple[slice, slice]:
+        return slice(self.penalised), slice(-1 if isinstance(self.left, Tensor) else None)
+
 
 Pass = Load | Activate | Compare | Differentiate | Update
 # The passes of one phase run side by side, so none may write what another uses.
 Phases = list[list[Pass]]
+
+
+def is_sparse(work: Pass) -> bool:
+    return not isinstance(work.source if isinstance(work, Load) else work.left, Tensor)
 
 
 class Schedule(NamedTuple):

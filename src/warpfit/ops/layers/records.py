@@ -5,7 +5,7 @@ from struct import pack
 import numpy as np
 from torch import Tensor
 
-from warpfit.ops.layers.config import Share
+from warpfit.ops.layers.config import Share, SparseTiling
 from warpfit.ops.layers.passes import (
     ACTIVATIONS,
     CLEAN,
@@ -20,6 +20,7 @@ from warpfit.ops.layers.passes import (
     Schedule,
     Update,
 )
+from warpfit.ops.sparse_rows import SparseRows
 
 # Whether the depth is contiguous in the left factor, and in the right one.
 LAYOUTS = ((True, True), (True, False), (False, False))
@@ -37,16 +38,32 @@ def _matrix(x: Tensor | None) -> tuple[int, int]:
     return (0, 0) if x is None else (x.data_ptr(), max(x.stride()[-2:]))
 
 
-def record(work: Pass, share: Share = _UNSHARED, ends_phase: bool = False) -> bytes:
+def addresses(x: SparseRows) -> list[int]:
+    """The `Entries` of sparse.cuh."""
+    return [array.data_ptr() for array in (x.pointers, x.rows, x.columns, x.values)]
+
+
+def record(
+    work: Pass, share: Share = _UNSHARED, ends_phase: bool = False, entries: int = 0
+) -> bytes:
+    """`entries` is the address of the `Entries` of a pass that reads sparse rows."""
     noise, rule = getattr(work, "noise", CLEAN), getattr(work, "rule", OptimiserSettings("sum"))
     option, other, factor, moment_stride = 0, None, 0.0, 0
+    variant, tile = 0, (0, 0)
     if isinstance(work, Load):
-        left, right, layout = work.source, None, 0  # its one column may have any stride
-        left_pitch = left.stride(0)
-        function, option = int(work.labels), int(work.ahead)
+        source, function, option = work.source, int(work.labels), int(work.ahead)
+        depth, right = source.shape[1], (entries, 0)
+        if isinstance(source, Tensor):
+            left = source.data_ptr(), source.stride(0)  # its one column may have any stride
+        else:
+            left = source.fill.data_ptr(), 0
     else:
-        left, right, left_pitch = work.left, work.right, max(work.left.stride())
-        layout = LAYOUTS.index((left.stride(1) == 1, right.stride(0) == 1))
+        depth, left, right = work.left.shape[1], (entries, 0), _matrix(work.right)
+        if isinstance(share.tiling, SparseTiling):
+            variant, tile = share.tiling.parts, (share.tiling.rows, share.tiling.log_columns)
+        elif isinstance(work.left, Tensor):
+            layout = LAYOUTS.index((work.left.stride(1) == 1, work.right.stride(0) == 1))
+            variant, left = share.tiling * len(LAYOUTS) + layout, _matrix(work.left)
         if isinstance(work, Update):
             function, option = list(MOMENTS).index(rule.kind), work.penalised
             other, moment_stride = work.moments, work.moments.stride(0)
@@ -60,11 +77,11 @@ def record(work: Pass, share: Share = _UNSHARED, ends_phase: bool = False) -> by
         case Differentiate():
             other = work.units
     return pack(
-        f"14i9q8{'f' if work.out.itemsize == 4 else 'd'}",
+        f"13i2h9q8{'f' if work.out.itemsize == 4 else 'd'}",
         *(_KINDS.index(type(work)), function, option, NOISES.index(noise.kind), noise.stream),
-        *(*work.out.shape, left.shape[1]),
-        *(share.tiling * len(LAYOUTS) + layout, *share[1:], ends_phase, 0),
-        *(left.data_ptr(), left_pitch, *_matrix(right), *_matrix(work.out)),
+        *(*work.out.shape, depth),
+        *(variant, *share[1:], ends_phase, *tile),
+        *(*left, *right, *_matrix(work.out)),
         *(*_matrix(other), moment_stride),
         *(noise.level, noise.gain, factor),
         *(rule.momentum, 1 - rule.momentum, 1 - rule.beta_2, rule.epsilon, 0),

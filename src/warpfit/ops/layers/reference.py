@@ -53,7 +53,12 @@ class Step(NamedTuple):
 
 
 def _load(load: Load, step: Step) -> None:
-    rows = load.source.index_select(0, step.rows)
+    source = load.source
+    rows = (
+        source.index_select(0, step.rows)
+        if isinstance(source, Tensor)
+        else source[step.rows].to_dense()
+    )
     if load.labels:
         load.out.zero_().scatter_(1, rows.long(), 1)
     else:
@@ -97,9 +102,9 @@ def _move(
 def _update(update: Update, gradient: Tensor, step: Step) -> Tensor | float:
     penalty: Tensor | float = 0.0
     if step.decay:
-        decaying = update.out[: update.penalised, :-1]
+        decaying = update.out[update.decaying]
         penalty = torch.linalg.vector_norm(decaying, dim=1).square().sum() * (step.decay / 2)
-        gradient[: update.penalised, :-1].add_(decaying, alpha=step.decay)
+        gradient[update.decaying].add_(decaying, alpha=step.decay)
     _move(update.out, update.moments, gradient, update.rule, step.rate)
     return penalty
 
@@ -109,7 +114,8 @@ def _apply(work: Pass, step: Step, following: Step) -> Tensor | float:
     if isinstance(work, Load):
         _load(work, following if work.ahead else step)
         return 0.0
-    sums = work.left @ work.right
+    left = work.left
+    sums = (left if isinstance(left, Tensor) else left.stacked(left.source[step.rows])) @ work.right
     match work:
         case Activate():
             units = ACTIVATE[work.activation](sums)

@@ -1,12 +1,18 @@
 """Denoising autoencoders: a layer at a time, then the whole stack."""
 
 import numpy as np
-from torch import Tensor
 
 from warpfit.ops.layers.passes import Noise
-from warpfit.solvers.networks.layer import Layer, require_network_memory
+from warpfit.ops.layers.sparse import Loadable
+from warpfit.solvers.networks.layer import Layer
+from warpfit.solvers.networks.memory import require_network_memory
 from warpfit.solvers.networks.steps import Optimiser, Targets, backpropagation, tied_denoising
-from warpfit.solvers.networks.unsupervised import TrainingSettings, logit_of_mean, train
+from warpfit.solvers.networks.unsupervised import (
+    TrainingSettings,
+    column_means,
+    logit_of_mean,
+    train,
+)
 
 _START_SCORE = 0.2  # of the mean sample, so that no rectifier starts dead
 
@@ -18,7 +24,7 @@ def _optimiser(settings: TrainingSettings) -> Optimiser:
 def train_stack(
     title: str,
     layers: list[Layer],
-    x: Tensor,
+    x: Loadable,
     noise: Noise,
     settings: TrainingSettings,
     generator: np.random.RandomState,
@@ -33,7 +39,7 @@ def train_stack(
 def train_layer(
     title: str,
     encoder: Layer,
-    x: Tensor,
+    x: Loadable,
     output: str,
     noise: Noise,
     settings: TrainingSettings,
@@ -42,8 +48,9 @@ def train_layer(
     tied: bool,
 ) -> tuple[Layer, list[float]]:
     """The decoder, whose activation is `output`, and each epoch's loss."""
-    encoder.bias.copy_(_START_SCORE - encoder.weights @ x.mean(0))
-    encoder.input_bias.copy_(logit_of_mean(x) if output == "logistic" else x.mean(0))
+    mean = column_means(x).to(x.dtype)
+    encoder.bias.copy_(_START_SCORE - encoder.weights @ mean)
+    encoder.input_bias.copy_(logit_of_mean(x) if output == "logistic" else mean)
     if not tied:
         decoder = encoder.reversed(output)
         return decoder, train_stack(title, [encoder, decoder], x, noise, settings, generator)

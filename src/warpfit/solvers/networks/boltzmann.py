@@ -9,10 +9,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, softplus
 
+from warpfit.ops.layers.sparse import Loadable
 from warpfit.runtime.device import is_gpu
-from warpfit.solvers.networks.layer import Layer, require_network_memory
+from warpfit.solvers.networks.layer import Layer
+from warpfit.solvers.networks.memory import require_network_memory
 from warpfit.solvers.networks.steps import Optimiser, contrastive_divergence, new_chains
-from warpfit.solvers.networks.unsupervised import TrainingSettings, logit_of_mean, train
+from warpfit.solvers.networks.unsupervised import (
+    TrainingSettings,
+    column_means,
+    logit_of_mean,
+    train,
+)
 
 _MONITORED_ROWS = 512
 _CPU_TERMS, _GPU_TERMS = 1 << 19, 1 << 25  # at once
@@ -32,7 +39,7 @@ class BoltzmannMachine:
 
     @classmethod
     def start(
-        cls, x: Tensor, width: int, gaussian: bool, generator: np.random.RandomState
+        cls, x: Loadable, width: int, gaussian: bool, generator: np.random.RandomState
     ) -> "BoltzmannMachine":
         require_network_memory([x.shape[1], width], 0, x)
         weights = generator.normal(0, 0.01, (x.shape[1], width))
@@ -53,7 +60,7 @@ class BoltzmannMachine:
     def train(
         self,
         title: str,
-        x: Tensor,
+        x: Loadable,
         settings: TrainingSettings,
         generator: np.random.RandomState,
         gibbs_steps: int = 1,
@@ -69,10 +76,11 @@ class BoltzmannMachine:
         phases = contrastive_divergence(
             self.layer, x, self.gaussian, batch, optimiser, gibbs_steps, chains
         )
-        error = partial(self._reconstruction_error, x[:: -(-len(x) // _MONITORED_ROWS)])
+        monitored = torch.arange(0, len(x), -(-len(x) // _MONITORED_ROWS), device=x.device)
+        error = partial(self._reconstruction_error, x[monitored])
         return train(title, phases, optimiser, len(x), settings, generator, error)
 
-    def _resume_chains(self, x: Tensor, count: int) -> Tensor:
+    def _resume_chains(self, x: Loadable, count: int) -> Tensor:
         """The first `count` persistent chains, padded for the kernels. New ones start at `x`."""
         chains = new_chains(max(count, len(self.chains)), self.layer)
         chains[:count, :-1] = self.layer(x[:count]) > 0.5
@@ -80,8 +88,9 @@ class BoltzmannMachine:
         self.chains = chains[:, :-1]
         return chains[:count]
 
-    def _reconstruction_error(self, x: Tensor) -> float:
-        return float((self.visible_means(self.layer(x)) - x).square().mean())
+    def _reconstruction_error(self, x: Loadable) -> float:
+        errors = column_means(x, lambda v: (self.visible_means(self.layer(v)) - v).square_())
+        return float(errors.mean())
 
     def visible_means(self, hidden: Tensor) -> Tensor:
         scores = torch.addmm(self.layer.input_bias, hidden, self.layer.weights)

@@ -3,15 +3,21 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from warpfit.ops.layers.passes import Noise, OptimiserSettings
+from warpfit.ops.layers.sparse import Loadable
 from warpfit.runtime.precision import Precision
 from warpfit.solvers.networks.autoencoder import train_layer
 from warpfit.solvers.networks.boltzmann import BoltzmannMachine
 from warpfit.solvers.networks.layer import Layer, propagate
-from warpfit.solvers.networks.unsupervised import ADAM, Scaling, TrainingSettings, in_unit_range
+from warpfit.solvers.networks.unsupervised import (
+    ADAM,
+    Scaling,
+    TrainingSettings,
+    column_means,
+    column_ranges,
+    in_unit_range,
+)
 
 STRATEGIES = (None, "rbm", "autoencoder")
 
@@ -21,17 +27,20 @@ _MASKED = 0.3
 _RBM_GAINS = {"logistic": 1.0, "tanh": 0.5, "relu": 0.25, "identity": 0.25}
 
 
-def _looks_binary(x: Tensor) -> bool:
+def _looks_binary(x: Loadable) -> bool:
     """Bernoulli units learn little from values that vary much less than bits of that mean."""
-    variance, mean = torch.var_mean(x, 0, correction=0)
-    return in_unit_range(x) and bool(variance.sum() > (mean * (1 - mean)).sum() / 4)
+    if not in_unit_range(x):
+        return False
+    mean = column_means(x)
+    variance = column_means(x, lambda block: (block - mean).square_())
+    return bool(variance.sum() > (mean * (1 - mean)).sum() / 4)
 
 
 def _train(
     title: str,
     layer: Layer,
     strategy: str,
-    x: Tensor,
+    x: Loadable,
     settings: TrainingSettings,
     generator: np.random.RandomState,
 ) -> None:
@@ -39,7 +48,8 @@ def _train(
     if not _looks_binary(x):
         # One scale for all inputs: a rarely active unit's own would blow up its weights.
         scaling = Scaling.of(x)
-        varying = scaling.scale.where(x.amax(0) > x.amin(0), 0)
+        least, most = column_ranges(x)
+        varying = scaling.scale.where(most > least, 0)
         scaling = scaling._replace(scale=varying.mean() if varying.any() else scaling.scale)
         x = scaling.transform(x)
     if strategy == "rbm":
@@ -58,7 +68,7 @@ def _train(
 def pretrain(
     layers: Sequence[Layer],
     strategies: Sequence[str | None],
-    x: Tensor,
+    x: Loadable,
     epochs: int | None,
     generator: np.random.RandomState,
     precision: Precision,

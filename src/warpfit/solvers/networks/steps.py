@@ -1,7 +1,7 @@
 """The three kinds of training step, as phases of passes."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -18,6 +18,8 @@ from warpfit.ops.layers.passes import (
     Update,
     padded,
 )
+from warpfit.ops.layers.sparse import Inputs, Loadable, SparseBatch
+from warpfit.ops.sparse_rows import SparseRows
 from warpfit.solvers.networks.layer import Layer
 
 
@@ -31,30 +33,60 @@ class Optimiser:
     steps: int = 0
     moments: dict[int, Tensor] = field(default_factory=dict)  # by the layer's index in its stack
 
-    def update(self, index: int, layer: Layer, deltas: Tensor, inputs: Tensor) -> Update:
+    def moments_for(self, index: int, layer: Layer, rows: int) -> Tensor:
+        """Those of the layer's first `rows`. They lie as its weights do, and start at zero."""
+        if index not in self.moments:
+            count, columns = MOMENTS[self.rule.kind], layer.matrix.shape[1]
+            shape = (columns, rows) if layer.by_inputs else (rows, columns)
+            zeros = padded(count, *shape, like=layer.matrix)
+            self.moments[index] = zeros.mT if layer.by_inputs else zeros
+        return self.moments[index]
+
+    def update(
+        self, index: int, layer: Layer, deltas: Tensor, inputs: Tensor | SparseBatch
+    ) -> Update:
         """The layer's last row is trained only if `deltas` has a column for it."""
         weights = layer.matrix[: deltas.shape[1]]
-        if index not in self.moments:
-            self.moments[index] = padded(MOMENTS[self.rule.kind], *weights.shape, like=weights)
-        return Update(deltas.T, inputs, weights, self.rule, self.moments[index], len(layer.weights))
+        moments, (outputs, width) = (
+            self.moments_for(index, layer, len(weights)),
+            layer.weights.shape,
+        )
+        if isinstance(inputs, SparseBatch):
+            return Update(inputs.T, deltas, weights.T, self.rule, moments.mT, width)
+        return Update(deltas.T, inputs, weights, self.rule, moments, outputs)
 
 
 class Targets(NamedTuple):
-    values: Tensor  # a row for each sample
+    values: Any  # a row for each sample: a tensor, or for an autoencoder any `Loadable`
     labels: bool = False  # whether a row is the number of the one output that should be 1
     scale: float = 1.0  # of the loss that is reported
 
 
-def _with_ones(rows: int, width: int, like: Tensor) -> Tensor:
+def _with_ones(rows: int, width: int, like: Inputs) -> Tensor:
     """A buffer for units, with a last column of ones for the biases."""
     units = padded(rows, width + 1, like=like)
     units[:, -1] = 1
     return units
 
 
+def _first_inputs(
+    x: Inputs, batch: int, corruption: Noise
+) -> tuple[Tensor | SparseBatch, Tensor | SparseBatch, list[Load]]:
+    """The batch for the first layer's product, the same for its update, and the load of each.
+
+    The first is loaded a step ahead, and the update comes last, so they cannot share a buffer.
+    """
+    if isinstance(x, SparseRows):
+        entries = SparseBatch.of(x, batch)
+        return entries, entries, []
+    first, second = (_with_ones(batch, x.shape[1], x) for _ in range(2))
+    loads = [Load(x, first[:, :-1], corruption, ahead=True), Load(x, second[:, :-1], corruption)]
+    return first, second, loads
+
+
 def backpropagation(
     layers: list[Layer],
-    x: Tensor,
+    x: Inputs,
     targets: Targets,
     batch: int,
     optimiser: Optimiser,
@@ -62,40 +94,40 @@ def backpropagation(
     dropout: float = 0.0,
     corruption: Noise = CLEAN,
 ) -> Phases:
+    """For `SparseRows`, which take no `corruption`, the first layer must lie by inputs."""
     *hidden, top = layers
-    # The batch is loaded a step ahead, and again for the first layer's update, which comes last.
-    inputs = _with_ones(batch, x.shape[1], x)
-    units = [_with_ones(batch, layer.weights.shape[1], x) for layer in layers]
+    inputs, again, loads = _first_inputs(x, batch, corruption)
+    units = [_with_ones(batch, len(layer.weights), x) for layer in hidden]
     deltas = [padded(batch, len(layer.weights), like=x) for layer in layers]
     expected = padded(*deltas[-1].shape, like=x)
-    below = [inputs, *units[1:]]
+    below = [inputs, *units]
     noises = [
         Noise("drop", 1 + i, dropout, 1 / (1 - dropout)) if dropout else CLEAN
         for i in range(len(hidden))
     ]
 
     phases: Phases = [
-        [Activate(below[i], layer.up, units[i + 1][:, :-1], layer.activation, noises[i])]
+        [Activate(below[i], layer.up, units[i][:, :-1], layer.activation, noises[i])]
         for i, layer in enumerate(hidden)
     ]
     compare = Compare(below[-1], top.up, deltas[-1], top.activation, expected, targets.scale)
-    phases.append([compare, Load(x, units[0][:, :-1], corruption)])
+    phases.append([compare, *loads[1:]])
     for i in reversed(range(len(hidden))):
-        backward = hidden[i].activation, noises[i], units[i + 1][:, :-1]
+        backward = hidden[i].activation, noises[i], units[i][:, :-1]
         phases.append([Differentiate(deltas[i + 1], layers[i + 1].weights, deltas[i], *backward)])
     phases.append([])
     # A layer changes in the phase after the gradient has gone back through it.
     for i, layer in reversed(list(enumerate(layers))):
-        phases[-max(i, 1)].append(optimiser.update(i, layer, deltas[i], units[i]))
+        phases[-max(i, 1)].append(optimiser.update(i, layer, deltas[i], below[i] if i else again))
     phases[len(layers)] += [
-        Load(x, inputs[:, :-1], corruption, ahead=True),
+        *loads[:1],
         Load(targets.values, expected, ahead=True, labels=targets.labels),
     ]
     return phases
 
 
 def tied_denoising(
-    layer: Layer, x: Tensor, output: str, batch: int, optimiser: Optimiser, corruption: Noise
+    layer: Layer, x: Loadable, output: str, batch: int, optimiser: Optimiser, corruption: Noise
 ) -> Phases:
     """The gradient has a term for each direction. Stacked, they are one product."""
     outputs, width = layer.weights.shape
@@ -126,7 +158,7 @@ def new_chains(count: int, layer: Layer) -> Tensor:
 
 def contrastive_divergence(
     layer: Layer,
-    x: Tensor,
+    x: Loadable,
     gaussian: bool,
     batch: int,
     optimiser: Optimiser,

@@ -1,8 +1,9 @@
 """What RBMs and autoencoders share: their visible units, and a fixed number of epochs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import reduce
+from typing import NamedTuple, overload
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from warpfit.ops.layers import Program
 from warpfit.ops.layers.passes import OptimiserSettings, Phases
+from warpfit.ops.layers.sparse import FilledRows, Inputs, Loadable
+from warpfit.ops.sparse_rows import SparseRows
 from warpfit.runtime.memory import require
 from warpfit.runtime.precision import Precision
 from warpfit.runtime.progress import progress_bar
@@ -19,7 +22,7 @@ from warpfit.solvers.networks.steps import Optimiser
 
 ADAM = OptimiserSettings("adam", 0.9, 0.999, 1e-8)
 _STEPS = 3000  # that n_iter="auto" aims at
-_ROWS_AT_ONCE = 1 << 14
+_CELLS_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,25 @@ class TrainingSettings:
         return self.epochs or min(max(_STEPS * self.batch_for(count) // count, 10), 300)
 
 
+def loadable(x: Inputs) -> Loadable:
+    return FilledRows.of(x) if isinstance(x, SparseRows) else x
+
+
+def dense_blocks(x: Loadable) -> Iterator[Tensor]:
+    """Some rows at a time."""
+    return (block.to_dense() for block in x.split(max(_CELLS_AT_ONCE // x.shape[1], 1)))
+
+
+def column_means(x: Loadable, term: Callable[[Tensor], Tensor] = Tensor.double) -> Tensor:
+    """Of a `term` for each cell, in its type."""
+    return reduce(torch.add, (term(block).sum(0) for block in dense_blocks(x))) / len(x)
+
+
+def column_ranges(x: Loadable) -> tuple[Tensor, Tensor]:
+    least = reduce(torch.minimum, (block.amin(0) for block in dense_blocks(x)))
+    return least, reduce(torch.maximum, (block.amax(0) for block in dense_blocks(x)))
+
+
 class Scaling(NamedTuple):
     """A shift and a scale for each feature, from the data's units to a network's."""
 
@@ -48,17 +70,23 @@ class Scaling(NamedTuple):
     scale: Tensor
 
     @classmethod
-    def of(cls, x: Tensor) -> "Scaling":
-        blocks = x.split(_ROWS_AT_ONCE)
-        peak = torch.maximum(x.amax(0), -x.amin(0)).double()
+    def of(cls, x: Loadable) -> "Scaling":
+        least, most = column_ranges(x)
+        peak = torch.maximum(most, -least).double()
         peak = peak.where(peak > 0, 1)  # keeps the squares in range
-        mean = torch.stack([(block / peak).sum(0) for block in blocks]).sum(0) / len(x)
-        squares = torch.stack([(block / peak - mean).square().sum(0) for block in blocks]).sum(0)
-        spread = (squares / len(x)).sqrt()
+        mean = column_means(x, lambda block: block / peak)
+        spread = column_means(x, lambda block: (block / peak - mean).square_()).sqrt()
         scale = (spread * peak).where(spread > torch.finfo(x.dtype).eps, 1)
         return cls((mean * peak).to(x.dtype), scale.to(x.dtype))
 
-    def transform(self, x: Tensor) -> Tensor:
+    @overload
+    def transform(self, x: Tensor) -> Tensor: ...
+    @overload
+    def transform(self, x: FilledRows) -> FilledRows: ...
+    def transform(self, x: Loadable) -> Loadable:
+        if isinstance(x, FilledRows):
+            require(x.sparse.nbytes, x.device, "Use less data")
+            return x.standardised(*self)
         require(x.nbytes, x.device, "Use less data")
         return (x - self.mean).div_(self.scale)
 
@@ -66,14 +94,18 @@ class Scaling(NamedTuple):
         return torch.addcmul(self.mean, x, self.scale)
 
 
-def in_unit_range(x: Tensor, slack: float = 1e-5) -> bool:
+def value_range(x: Loadable) -> tuple[Tensor, Tensor]:
+    return (x if isinstance(x, Tensor) else torch.cat([x.sparse.values, x.fill])).aminmax()
+
+
+def in_unit_range(x: Loadable, slack: float = 1e-5) -> bool:
     """Whether `x` is from 0 to 1. The default `slack` allows for a scaler's rounding."""
-    least, most = x.aminmax()
+    least, most = value_range(x)
     return bool((least > -slack) & (most < 1 + slack))
 
 
-def logit_of_mean(x: Tensor) -> Tensor:
-    return x.mean(0).logit(1e-3)
+def logit_of_mean(x: Loadable) -> Tensor:
+    return column_means(x).logit(1e-3)
 
 
 def train(
