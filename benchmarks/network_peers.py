@@ -35,6 +35,28 @@ def mlp_step(widths, batch, device, *, fused):
     return _stepper(model.parameters(), loss, torch.optim.SGD, lr=1e-3, momentum=0.9, **kind)
 
 
+def sparse_mlp_fit(x, y, hidden, batch, epochs, device):
+    """A whole fit by fused Adam from SciPy's CSR. Its batches are cut once, and not shuffled."""
+    top = sequential((hidden, int(y.max()) + 1), device)
+    weights = nn.Parameter(0.01 * torch.randn(x.shape[1], hidden, device=device))
+    bias = nn.Parameter(torch.zeros(hidden, device=device))
+    optimiser = torch.optim.Adam([weights, bias, *top.parameters()], fused=True)
+
+    def placed(part):
+        arrays = part.indptr, part.indices, part.data.astype("float32")
+        return torch.sparse_csr_tensor(*arrays, part.shape, device=device, check_invariants=False)
+
+    inputs = [placed(x[first : first + batch]) for first in range(0, len(y), batch)]
+    labels = torch.tensor(y, device=device).split(batch)
+    for _ in range(epochs):
+        for rows, expected in zip(inputs, labels, strict=True):
+            optimiser.zero_grad()
+            units = (torch.sparse.mm(rows, weights) + bias).relu_()
+            functional.cross_entropy(top(units), expected).backward()
+            optimiser.step()
+    return weights.numpy(force=True)
+
+
 def rbm_step(visible, hidden, batch, device):
     """CD-1 without momentum, whose update is two in-place products."""
     w = 0.01 * torch.randn(hidden, visible, device=device)

@@ -3,18 +3,22 @@
 import os
 import warnings
 from functools import cache, partial
+from itertools import product
 from math import inf
 from pathlib import Path
 from statistics import mean, median
 
 import numpy as np
+import pandas as pd
 import torch
+from sklearn import datasets, neural_network
 from sklearn.base import clone
-from sklearn.neural_network import MLPClassifier as ScikitMLP
+from sklearn.preprocessing import scale
 
 import warpfit as wf
 from benchmarks import network_peers as peers
-from benchmarks.measure import Row, call_ms, checked, graphed, sweep_ms, timed
+from benchmarks.measure import Row, call_ms, checked, graphed, in_turn, sweep_ms, timed
+from benchmarks.texts import tfidf
 
 SMALL, LARGE = (784, 512, 256, 10), (4096, 4096, 4096, 10)
 SGD = {"solver": "sgd", "momentum": 0.9, "random_state": 0, "verbose": -1}
@@ -107,13 +111,74 @@ def cpu_epoch():
         with warnings.catch_warnings(action="ignore"):
             return kind(SMALL[1:-1], max_iter=epochs, random_state=0, **options).fit(*train)
 
-    ours, theirs = partial(fit, wf.MLPClassifier, device="cpu"), partial(fit, ScikitMLP)
+    ours, theirs = (
+        partial(fit, wf.MLPClassifier, device="cpu"),
+        partial(fit, neural_network.MLPClassifier),
+    )
     (first_ms, first), (peer_first_ms, peer_first) = (timed(partial(f, 1)) for f in (ours, theirs))
     error = checked(abs(first.loss_ / peer_first.loss_ - 1), 0.01)
     # Over several epochs, since the weights of blank pixels soon underflow and slow a CPU down.
     ms, peer_ms = (timed(partial(f, 6))[0] / 6 for f in (ours, theirs))
     cases = {"a fit of one epoch": {"ms": first_ms, "scikit-learn": peer_first_ms}}
     return Row("MNIST epoch, CPU", ms, {"scikit-learn": peer_ms}, None, error, cases=cases)
+
+
+def beside_scikit_learn(kind, epochs, device):
+    options = {"max_iter": epochs, "tol": 0, "n_iter_no_change": inf, "random_state": 0}
+    return {
+        "ms": getattr(wf, kind)(device=device, **options),
+        "scikit-learn": getattr(neural_network, kind)(**options),
+    }
+
+
+def loss_error(models):
+    return checked(abs(models["ms"].loss_ / models["scikit-learn"].loss_ - 1), 0.05)
+
+
+def cpu_fits(title, load, epochs, rounds=5):
+    """Both estimators from both types, with default options. The row has the worst ratio."""
+    (x, y), cases, errors = load(), {}, []
+    for kind, dtype in product(["MLPClassifier", "MLPRegressor"], ["float64", "float32"]):
+        models, inputs = beside_scikit_learn(kind, epochs, "cpu"), x.astype(dtype)
+        targets = y if kind == "MLPClassifier" else scale(y.astype(float)).astype(dtype)
+        fits = {name: partial(model.fit, inputs, targets) for name, model in models.items()}
+        with warnings.catch_warnings(action="ignore"):
+            cases[f"{kind}.fit, {dtype}"] = in_turn(fits, 1, rounds)
+        errors.append(loss_error(models))
+        predictions = {name: partial(model.predict, inputs) for name, model in models.items()}
+        cases[f"{kind}.predict, {dtype}"] = in_turn(predictions, 3, rounds)
+    name, worst = max(cases.items(), key=lambda case: case[1]["ms"] / case[1]["scikit-learn"])
+    peer = {"scikit-learn": worst["scikit-learn"]}
+    return Row(f"MLP on {title}, CPU", worst["ms"], peer, None, max(errors), name, cases=cases)
+
+
+def sparse_fit(rows, columns, epochs):
+    """Whole fits from SciPy on the host, and an epoch without the set-up."""
+    x, y = tfidf(rows, columns)
+    models = beside_scikit_learn("MLPClassifier", 1, "cuda")
+    with warnings.catch_warnings(action="ignore"):
+        scikit_ms, _ = timed(partial(models["scikit-learn"].fit, x, y))
+        fits = {
+            "ms": lambda count: clone(models["ms"]).set_params(max_iter=count).fit(x, y),
+            "PyTorch, CSR": lambda count: peers.sparse_mlp_fit(x, y, 100, 200, count, "cuda"),
+        }
+        epoch = {name: sweep_ms(fit, 1, 1 + epochs, repeats=3) for name, fit in fits.items()}
+        whole = {name: call_ms(partial(fit, epochs), 3) for name, fit in fits.items()}
+    models["ms"].fit(x, y)
+    ms, title = epoch.pop("ms"), f"MLP epoch on TF-IDF {rows:,} x {columns:,}"
+    peers_ms = epoch | {"scikit-learn, a fit of one epoch": scikit_ms}
+    cases = {f"a fit of {epochs} epochs": whole}
+    return Row(title, ms, peers_ms, None, loss_error(models), cases=cases)
+
+
+def bundled(load):
+    x, y = load(return_X_y=True)
+    return scale(x), y
+
+
+def satellite():
+    table = pd.read_csv(Path(os.environ["WARPFIT_DATA"]) / "tables/satellite.csv")
+    return np.ascontiguousarray(scale(table.iloc[:, :-1])), pd.factorize(table.iloc[:, -1])[0]
 
 
 LONG = {"dropout": 0.3, "max_iter": 40}
@@ -128,8 +193,19 @@ GPU_WORKLOADS = {
     "rbm": rbm,
     "autoencoder": partial(autoencoder, True),
     "autoencoder-free": partial(autoencoder, False),
+    "mlp-sparse": partial(sparse_fit, 10_000, 50_000, 20),
+    "mlp-hashed": partial(sparse_fit, 1500, 2**20, 20),
 }
-CPU_WORKLOADS = {}
+CPU_WORKLOADS = {
+    "mlp-cpu-iris": partial(cpu_fits, "iris", partial(bundled, datasets.load_iris), 200),
+    "mlp-cpu-digits": partial(cpu_fits, "digits", partial(bundled, datasets.load_digits), 30),
+    "mlp-cpu-sparse-small": partial(
+        cpu_fits, "TF-IDF 2,000 x 2,000", partial(tfidf, 2000, 2000, words=30), 10
+    ),
+    "mlp-cpu-sparse": partial(
+        cpu_fits, "TF-IDF 10,000 x 50,000", partial(tfidf, 10_000, 50_000), 1, rounds=2
+    ),
+}
 if "WARPFIT_DATA" in os.environ:
     GPU_WORKLOADS |= {
         "mnist": partial(mnist_fit, "15 epochs", 0.98, dropout=0.3, max_iter=15),
@@ -139,4 +215,8 @@ if "WARPFIT_DATA" in os.environ:
             mnist_fit, "pre-trained as autoencoders", 0.982, pretrain="autoencoder", **LONG
         ),
     }
-    CPU_WORKLOADS["mlp-cpu"] = cpu_epoch
+    CPU_WORKLOADS |= {
+        "mlp-cpu": cpu_epoch,
+        "mlp-cpu-satellite": partial(cpu_fits, "satellite", satellite, 20),
+        "mlp-cpu-mnist": partial(cpu_fits, "MNIST", lambda: mnist()[0], 2, rounds=2),
+    }

@@ -1,11 +1,14 @@
+import pickle
 import warnings
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 import sklearn
 import torch
 from packaging.version import Version
 from sklearn import neural_network as scikit
+from sklearn.base import clone
 from sklearn.datasets import load_digits, load_iris, load_wine
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
@@ -99,6 +102,12 @@ def test_early_stopping_keeps_the_weights_that_scikit_learn_keeps(name, device):
     assert ours.n_iter_ < 60
 
 
+def test_a_constant_target_scores_as_in_scikit_learn():
+    y = np.column_stack([NUMBERS, np.ones(len(X))])
+    ours, theirs = (m.fit(X, y) for m in twins("MLPRegressor", "cpu", early_stopping=True))
+    assert ours.validation_scores_ == pytest.approx(theirs.validation_scores_)
+
+
 def test_poisson_regression_predicts_the_mean(device):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(4000, 2))
@@ -122,6 +131,136 @@ def test_lbfgs_reaches_scikit_learns_optimum(device):
     ours, theirs = (model.fit(X, Y) for model in twins("MLPClassifier", device, **options))
     assert ours.loss_ == pytest.approx(theirs.loss_, rel=1e-4) == ours.loss_curve_[-1]
     assert not hasattr(ours, "partial_fit")
+
+
+WORDS = sp.csr_array(np.hstack([X * (X > 0.9), np.zeros((len(X), 20))]))
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_sparse_fit_is_scikit_learns(name, device):
+    kind, y = TARGETS[name]
+    weights, models = np.linspace(0, 3, len(X)), twins(kind, device, batch_size=32, alpha=0.1)
+    ours, theirs = (model.fit(WORDS, y, sample_weight=weights) for model in models)
+    assert ours._samples(WORDS).stays_sparse
+    assert_same(ours, theirs)
+    method = "predict" if kind == "MLPRegressor" else "predict_proba"
+    expected = getattr(theirs, method)(WORDS)
+    for x in (WORDS, WORDS.tocoo(), torch.tensor(WORDS.toarray(), device=device).to_sparse()):
+        assert distance(getattr(ours, method)(x), expected) < 1e-8
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dropout": 0.2},
+        {"early_stopping": True},
+        {"solver": "lbfgs"},
+        {"hidden_layer_sizes": ()},
+        SGD | {"batch_size": 1, "max_iter": 1},
+        {"pretrain": [None, "rbm"], "pretrain_iter": 1},
+    ],
+    ids=str,
+)
+def test_sparse_and_dense_input_give_the_same_model(options, device):
+    model = twins("MLPClassifier", device)[0].set_params(**options)
+    assert_same(clone(model).fit(WORDS, Y), model.fit(WORDS.toarray(), Y))
+
+
+def test_training_carries_on_from_sparse_to_dense_input_and_back(device, tmp_path):
+    ours, theirs = twins("MLPRegressor", device)
+    for x in (WORDS, WORDS, WORDS.toarray(), WORDS):
+        wf.save(ours.partial_fit(x, Y), tmp_path / "model.safetensors")
+        assert_same(ours := wf.load(tmp_path / "model.safetensors"), theirs.partial_fit(x, Y))
+    assert_same(*(m.set_params(warm_start=True).fit(WORDS, Y) for m in (ours, theirs)))
+
+
+def test_a_weight_is_a_repeat_of_a_sparse_row_to_the_last_bit(device):
+    model = wf.MLPClassifier(5, max_iter=5, random_state=0, device=device)
+    counts = np.arange(40) % 3
+    rows = np.repeat(np.arange(40), counts)[::-1]
+    weighted = clone(model).fit(WORDS[:40], Y[:40] % 2, counts)
+    assert (weighted.coefs_[0] == model.fit(WORDS[rows], Y[rows] % 2).coefs_[0]).all()
+
+
+@pytest.mark.parametrize("pretrain", ["rbm", "autoencoder"])
+def test_pretraining_takes_any_mixture_of_sparse_and_dense_rows(pretrain, device):
+    model, _ = twins("MLPClassifier", device, max_iter=1)
+    model.set_params(pretrain=pretrain, pretrain_iter=1)
+    x, more = WORDS[:60], WORDS[60:100]
+    model.fit(x.toarray(), Y[:60], more.toarray())
+    for first, second in [(x, more), (x, more.toarray()), (x.toarray(), more)]:
+        assert_same(clone(model).fit(first, Y[:60], second), model)
+
+
+def test_sparse_data_that_would_not_fit_dense(device):
+    count = 200_000
+    x = sp.eye_array(count, format="csr")
+    model = wf.MLPRegressor((), solver="sgd", batch_size=count, max_iter=1, device=device)
+    found = model.fit(x, np.ones(count)).predict(x)
+    assert distance(found, model.coefs_[0][:, 0] + model.intercepts_[0]) < 1e-6
+
+
+def test_the_memory_check_counts_the_vectors_of_lbfgs(monkeypatch):
+    monkeypatch.setattr("warpfit.runtime.memory.free_memory", lambda: 10**8)
+    x, model = sp.eye_array(9, 20_000), wf.MLPRegressor(30, max_iter=1, device="cpu")
+    assert model.fit(x, Y[:9]).n_iter_ == 1
+    with pytest.raises(MemoryError, match=r"at least 1\d\d.* MB.*solver='adam'"):
+        model.set_params(solver="lbfgs").fit(x, Y[:9])
+
+
+@pytest.mark.parametrize("kind", ["MLPClassifier", "MLPRegressor"])
+def test_prediction_names_what_is_wrong_with_sparse_input(kind):
+    model = getattr(wf, kind)(3, max_iter=1, device="cpu").fit(WORDS, Y)
+    for part, value, message in [
+        ("data", np.nan, "has NaN"),
+        ("indices", 84, "malformed"),
+        ("indices", -1, "malformed"),
+        ("indptr", 10**6, "malformed"),
+    ]:
+        getattr(x := WORDS.copy(), part)[5] = value
+        with pytest.raises(ValueError, match=message):
+            model.predict(x)
+
+
+def test_float32_input_is_predicted_in_blocks_as_float64_is(monkeypatch):
+    model = wf.MLPClassifier(7, activation="tanh", max_iter=1, device="cpu").fit(WORDS, Y)
+    expected = model.predict_proba(torch.tensor(WORDS.toarray()))
+    monkeypatch.setattr("warpfit.ops.layers.cpu.forward._CELLS_AT_ONCE", 1000)
+    for x in (WORDS, WORDS.toarray()):
+        assert distance(model.predict_proba(x.astype(np.float32)), expected) < 1e-6
+
+
+def test_constructors_take_scikit_learns_order_and_sizes_first():
+    assert wf.MLPClassifier((5,), "tanh").activation == "tanh"
+    expected = wf.MLPRegressor(loss="poisson", hidden_layer_sizes=(5,), activation="tanh")
+    for model in (
+        wf.MLPRegressor("poisson", (5,), "tanh"),
+        wf.MLPRegressor("poisson", hidden_layer_sizes=(5,), activation="tanh"),
+        wf.MLPRegressor((5,), "tanh", loss="poisson"),
+    ):
+        for copy in (model, clone(model), pickle.loads(pickle.dumps(model))):
+            assert copy.get_params() == expected.get_params()
+    assert wf.MLPRegressor(5).loss == "squared_error"
+
+
+def test_methods_take_weights_or_classes_third():
+    weights, classes = np.linspace(0, 3, len(X)), np.arange(10)
+    ours, theirs = twins("MLPClassifier", "cpu")
+    for _ in range(2):
+        theirs.partial_fit(X, Y, sample_weight=weights, classes=classes)
+    for arguments, names in [
+        ((weights, classes), {}),
+        ((weights,), {"classes": classes}),
+        ((classes,), {"sample_weight": weights}),
+    ]:
+        ours = clone(ours).partial_fit(X, Y, *arguments, **names)
+        assert_same(ours.partial_fit(X, Y, weights), theirs)
+    for third in (classes, Y):
+        assert_same(ours.partial_fit(X, Y, third), theirs.partial_fit(X, Y))
+    with pytest.warns(UserWarning, match="pass them as sample_weight="):
+        ours.partial_fit(X, Y, Y[::-1])
+    ours, theirs = twins("MLPRegressor", "cpu")
+    assert_same(ours.partial_fit(X, Y, weights), theirs.partial_fit(X, Y, sample_weight=weights))
 
 
 def test_string_labels_that_first_appear_out_of_order(device):

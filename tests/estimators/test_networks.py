@@ -89,6 +89,24 @@ def test_every_form_of_the_data_gives_the_same_bits(model):
         assert (output(clone(model).fit(form(X), Y), form(X)) == expected).all()
 
 
+@pytest.mark.parametrize("scale", [1, 5], ids=["bernoulli", "gaussian"])
+@pytest.mark.parametrize(
+    "unsupervised",
+    [*MODELS[2:4], wf.DenoisingAutoencoder((5, 4), n_iter=2)],
+    ids=["RBM", "DBN", "autoencoder"],
+)
+def test_thin_sparse_input_gives_the_dense_model(unsupervised, scale, device, monkeypatch):
+    monkeypatch.setattr("warpfit.solvers.networks.unsupervised._CELLS_AT_ONCE", 500)
+    x = sp.csr_array(np.hstack([scale * X, np.zeros((len(X), 30))]))
+    dense = clone(unsupervised).set_params(random_state=0, dtype="float64", device=device)
+    sparse = clone(dense).fit(x)
+    assert sparse._samples(x).stays_sparse
+    assert sparse.loss_curve_ == pytest.approx(dense.fit(x.toarray()).loss_curve_, rel=1e-9)
+    for name in ("transform", "reconstruct", "score_samples", "gibbs"):
+        if hasattr(dense, name):
+            assert distance(getattr(sparse, name)(x), getattr(dense, name)(x.toarray())) < 1e-9
+
+
 def test_tensors_stay_where_they_are_and_unchanged(model, device):
     x = torch.tensor(X, dtype=torch.float32, device=device, requires_grad=True)
     found = output(model.set_params(device="auto").fit(x, torch.tensor(Y, device=device)), x)

@@ -180,6 +180,21 @@ def test_every_tile_of_a_training_step_has_a_block(spec, itemsize):
 
 
 @SPECS
+@pytest.mark.parametrize("itemsize", [4, 8])
+def test_sparse_tiles_cover_their_product_and_fit(spec, itemsize):
+    rng = np.random.default_rng(0)
+    for _ in range(40):
+        (rows, entries), (columns,) = sizes(rng, 2, 10**7), sizes(rng, 1, 2000)
+        plan = layers.plan([(layers.Job(rows, columns, 200, 6, False, entries),)], itemsize, spec)
+        ((share,),) = plan.shares
+        height, width, parts = share.tiling.rows, 1 << share.tiling.log_columns, share.tiling.parts
+        assert share.tiles == ceil_div(rows, height) * ceil_div(columns, width)
+        assert 4 <= width <= 128 <= height * width
+        assert parts * height * (width + 8) * itemsize <= layers.scratch_bytes(spec)
+        assert 1 <= plan.steps_a_launch <= max(2**23 // rows, 1)
+
+
+@SPECS
 def test_online_blocks_all_own_a_unit_and_fit(spec):
     rng = np.random.default_rng(0)
     for _ in range(200):

@@ -1,17 +1,16 @@
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
-from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
 from warpfit.data.inputs import checks
-from warpfit.data.inputs.arrays import like
+from warpfit.data.inputs.arrays import like, to_numpy
 from warpfit.data.inputs.samples import Samples
 from warpfit.estimators.base.targets import (
     as_targets,
@@ -33,6 +32,11 @@ def _has_stochastic_solver(model: Any) -> bool:
     if model.solver == "lbfgs":
         raise AttributeError("partial_fit needs solver='adam' or 'sgd', not 'lbfgs'")
     return True
+
+
+def _with_library(values: Tensor) -> tuple[Any, Any]:
+    """NumPy on the host, where PyTorch's threads would spin on the cores that its BLAS needs."""
+    return (values.numpy(), np) if values.is_cpu else (values, torch)
 
 
 @dataclass(eq=False, repr=False)
@@ -245,11 +249,12 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
     def _strata(self, targets: Targets) -> np.ndarray | None:
         return targets.values.numpy(force=True)[:, 0] if self.n_outputs_ == 1 else None
 
-    def _predictions(self, outputs: Tensor, threshold: float) -> Tensor:
+    def _predictions(self, outputs: Tensor, threshold: float) -> np.ndarray:
         """The predictions, coded as the targets are."""
+        values, _ = _with_library(outputs)
         if self.out_activation_ == "softmax":
-            return outputs.argmax(1, keepdim=True)
-        return ((outputs > threshold) & (len(self.classes_) > 1)).long()
+            return to_numpy(values.argmax(1))[:, None]
+        return (to_numpy(values > threshold) & (len(self.classes_) > 1)).astype(np.int64)
 
     def _logits(self, X: Any) -> Tensor:
         return self._outputs(X, "identity")
@@ -257,8 +262,8 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
     def _validation_score(
         self, outputs: Tensor, expected: Tensor, weights: np.ndarray | None
     ) -> float:
-        right = (self._predictions(outputs, 0.5) == expected).all(1)
-        return float(np.average(right.numpy(force=True), weights=weights))
+        right = (self._predictions(outputs, 0.5) == expected.numpy(force=True)).all(1)
+        return float(np.average(right, weights=weights))
 
     @available_if(_has_stochastic_solver)
     @third_may_be("classes", is_classes)
@@ -306,16 +311,22 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
             One of `classes_` for each sample, or a row of 0 and 1 after a fit to several labels a
             sample.
         """
-        chosen = self._predictions(self._logits(X), 0).numpy(force=True)
+        chosen = self._predictions(self._logits(X), 0)
         return chosen if self._multilabel else self.classes_[chosen[:, 0]]
 
-    def _log_probabilities(self, X: Any) -> Tensor:
-        scores = self._logits(X)
+    @np.errstate(under="ignore")
+    def _probabilities(self, X: Any, *, log: bool) -> Any:
+        scores, xp = _with_library(self._logits(X))
         if self.out_activation_ == "softmax":
-            return scores.log_softmax(1)
-        if len(self.classes_) == 1:
-            return torch.zeros_like(scores)
-        return logsigmoid(scores if self._multilabel else torch.cat([-scores, scores], 1))
+            logs = scores - xp.amax(scores, axis=1, keepdims=True)
+            logs -= xp.log(xp.exp(logs).sum(axis=1, keepdims=True))
+        elif len(self.classes_) == 1:
+            logs = xp.zeros_like(scores)
+        else:
+            scores = scores if self._multilabel else xp.hstack([-scores, scores])
+            logs = scores.clip(max=0) - xp.log1p(xp.exp(-abs(scores)))
+        result = logs if log else xp.exp(logs)
+        return like(torch.from_numpy(result) if xp is np else result, X)
 
     def predict_proba(self, X: Any) -> Any:
         """Estimate the probability of each class.
@@ -331,7 +342,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
             A column for each of `classes_`. A torch or CuPy array for such input, and otherwise
             NumPy.
         """
-        return like(self._log_probabilities(X).exp_(), X)
+        return self._probabilities(X, log=False)
 
     def predict_log_proba(self, X: Any) -> Any:
         """Estimate the logarithm of the probability of each class.
@@ -347,7 +358,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
             A column for each of `classes_`, finite even where the probability rounds to zero. A
             torch or CuPy array for such input, and otherwise NumPy.
         """
-        return like(self._log_probabilities(X), X)
+        return self._probabilities(X, log=True)
 
     def _check_fitted_shapes(self) -> None:
         super()._check_fitted_shapes()
@@ -555,10 +566,14 @@ class MLPRegressor(MultiOutputMixin, RegressorMixin, BaseMLP):
     def _validation_score(
         self, outputs: Tensor, expected: Tensor, weights: np.ndarray | None
     ) -> float:
-        if not outputs.isfinite().all():
+        """As `r2_score`, whose checks take longer than a small epoch."""
+        y, found = (values.numpy(force=True).astype(float) for values in (expected, outputs))
+        if not np.isfinite(found).all():
             return -np.inf
-        arrays = (values.double().numpy(force=True) for values in (expected, outputs))
-        return float(r2_score(*arrays, sample_weight=weights))
+        mean = partial(np.average, axis=0, weights=weights)
+        errors, variances = mean((y - found) ** 2), mean((y - mean(y)) ** 2)
+        unexplained = np.divide(errors, variances, out=np.sign(errors), where=variances > 0)
+        return float(1 - unexplained.mean())
 
     @available_if(_has_stochastic_solver)
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:

@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from warpfit.data.inputs.samples import Samples
-from warpfit.data.inputs.wrappers import is_instance
+from warpfit.data.inputs.sparse import as_sparse, to_csr
 from warpfit.estimators.base import as_samples, legacy_generator
 from warpfit.estimators.base.dense import require_shapes
 from warpfit.estimators.base.network import BaseNetwork, moments_on_host, restore_moments
@@ -167,7 +167,7 @@ class BaseMLP(BaseNetwork):
         options, generator = checked_options(self), legacy_generator(self.random_state)
         weights = as_sample_weight(sample_weight, len(x))
         if one_epoch and options.early_stopping:
-            raise ValueError("partial_fit cannot stop early. Set early_stopping=False")
+            raise ValueError("partial_fit does not support early_stopping=True. Set it to False")
         if unlabelled is not None and not (fresh and any(options.pretrain)):
             raise ValueError(
                 "X_unlabeled is for the pre-training of a new model. Set pretrain='rbm' or "
@@ -300,8 +300,9 @@ class BaseMLP(BaseNetwork):
         share = options.validation_fraction
         if not 2 <= math.ceil(share * len(rows)) < len(rows):
             raise ValueError(
-                f"early stopping needs 2 samples to validate on and 1 to train on, but "
-                f"validation_fraction is {share} and n_samples={len(rows)}"
+                "The validation set is too small or too large: early stopping needs 2 samples to "
+                f"validate on and 1 to train on, but validation_fraction is {share} and "
+                f"n_samples={len(rows)}"
             )
         return train_test_split(
             rows, test_size=share, random_state=generator, stratify=self._strata(targets)
@@ -314,28 +315,33 @@ class BaseMLP(BaseNetwork):
         check_is_fitted(self)
         activations = [*self._activations, output or self.out_activation_]
         if (found := self._outputs_on_host(X, activations)) is not None:
-            kind = str(dtype).removeprefix("torch.") if dtype else self.coefs_[0].dtype
+            kind = str(dtype or self._fitted_dtype).removeprefix("torch.")
             return torch.from_numpy(found.astype(kind, copy=False))
         return self._map_blocks(
             X, lambda x: partial(propagate, self._layers(activations, x)), dtype
         )
 
     def _outputs_on_host(self, X: Any, activations: list[str]) -> np.ndarray | None:
-        """The quick way for NumPy and SciPy on a CPU, which copies neither weights nor data.
+        """The quick way for host arrays on a CPU, which copies neither weights nor data.
 
-        None for other input, and for values that need `_map_blocks` to say what is wrong.
+        None for torch and CuPy, and for values that need `_map_blocks` to say what is wrong.
         """
-        sparse = scipy.sparse.issparse(X)
-        if not (sparse or type(X) is np.ndarray or is_instance(X, "pandas", "DataFrame")):
+        if isinstance(X, Tensor) or not runs_loops(device := choose_device(self._device_after_fit)):
             return None
-        if not runs_loops(device := choose_device(self._device_after_fit)):
+        plain = type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind == "f"
+        given = X if plain else as_samples(X)
+        if not ((sparse := scipy.sparse.issparse(given)) or isinstance(given, np.ndarray)):
             return None
-        self._check_features(X, given := as_samples(X), reset=False)
+        self._check_features(X, given, reset=False)
         narrow = given.dtype == self.coefs_[0].dtype == np.float32
-        blocks: Iterable[Any] = [given]
-        if sparse:
-            rows = self._samples(given).blocks(torch.float32 if narrow else torch.float64, device)
-            blocks = (x.numpy() if isinstance(x, Tensor) else x for x in rows)
+        dtype = torch.float32 if narrow else torch.float64
+        if not sparse:
+            blocks: Iterable[Any] = [given]
+        elif (samples := self._samples(given)).stays_sparse:
+            stored = as_sparse(given, "X")  # a product does not need its entries in order
+            blocks = [to_csr(stored, "X", dtype, stored.index_type, device)]
+        else:
+            blocks = (x.to_dense().numpy() for x in samples.blocks(dtype, device))
         network = self.coefs_, self.intercepts_, activations, np.dtype("f4" if narrow else "f8")
         parts: list[Any] = [forward(x, *network) for x in blocks]
         return None if any(part is None for part in parts) else np.concatenate(parts)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from warpfit.ops.dispatch import runs_loops, spec_for
 from warpfit.ops.layers import gpu, reference
-from warpfit.ops.layers.passes import CLEAN, Pass, Phases, Product, Schedule, Update, is_sparse
+from warpfit.ops.layers.passes import CLEAN, Phases, Product, Schedule, Update, is_sparse
 from warpfit.ops.layers.sparse import SparseBatch
 from warpfit.runtime.precision import Precision
 
@@ -32,15 +32,6 @@ def _terms(work: Product) -> float:
     return max((entries + 32 * rows) * columns, 1e6)
 
 
-def _without_kernel(phases: Phases, passes: list[Pass]) -> Callable[[Schedule], Tensor]:
-    noises = {getattr(work, "noise", CLEAN).kind for work in passes}
-    if runs_loops(passes[0].out.device) and noises <= {"none", "drop"}:
-        from warpfit.ops.layers.cpu.steps import Trainer
-
-        return Trainer(passes)
-    return partial(reference.train, phases)
-
-
 class Program:
     """`run` takes the steps of a schedule, and returns the parts of their summed loss.
 
@@ -52,10 +43,16 @@ class Program:
 
     def __init__(self, phases: Phases, precision: Precision) -> None:
         self._phases = phases  # the kernels hold only addresses
-        if (trainer := _trainer(phases, precision)) is None:
-            passes = [work for phase in phases for work in phase]
-            terms = sum(_terms(work) for work in passes if isinstance(work, Product))
-            self.run = _without_kernel(phases, passes)
-            self.steps_at_once = max(int(_TERMS_AT_ONCE / terms), 1)
-        else:
+        passes = [work for phase in phases for work in phase]
+        self.noises = {getattr(work, "noise", CLEAN).kind for work in passes} - {"none"}
+        if trainer := _trainer(phases, precision):
             self.run, self.steps_at_once = trainer, trainer.steps_a_launch
+            return
+        terms = sum(_terms(work) for work in passes if isinstance(work, Product))
+        self.steps_at_once = max(int(_TERMS_AT_ONCE / terms), 1)
+        if runs_loops(passes[0].out.device) and self.noises <= {"drop"}:
+            from warpfit.ops.layers.cpu.steps import Trainer
+
+            self.run = Trainer(passes)
+        else:
+            self.run = partial(reference.train, phases)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -42,7 +43,13 @@ class EpochRunner:
         return Schedule(filled, shares, zeros, self.optimiser.alpha / totals, counts, zeros)
 
     def _shuffled_batches(self) -> Schedule:
-        self.rows = self.rows if self.shuffle is None else self.shuffle(self.rows)
+        if self.shuffle is None:
+            return self._batches_in_order
+        self.rows = self.shuffle(self.rows)
+        return self._batches(self.rows)
+
+    @cached_property
+    def _batches_in_order(self) -> Schedule:
         return self._batches(self.rows)
 
     def _rates(self, steps: int) -> np.ndarray:
@@ -54,8 +61,9 @@ class EpochRunner:
 
     def _mean_loss(self, schedule: Schedule, prepare: bool = False) -> float:
         steps, most, total = len(schedule.rows), self.program.steps_at_once, 0.0
-        keys = np.random.default_rng([self.seed, self.optimiser.steps]).integers(2**32, size=steps)
-        schedule = schedule._replace(keys=keys)
+        if self.program.noises:
+            generator = np.random.default_rng([self.seed, self.optimiser.steps])
+            schedule = schedule._replace(keys=generator.integers(2**32, size=steps))
         for first in range(0, steps, most):
             parts = self.program.run(schedule.part(slice(first, first + most)))
             if prepare and self._next_schedule is None:  # while the device works

@@ -25,7 +25,8 @@ def _zeros(inputs: int, outputs: int, like: Inputs, by_inputs: bool) -> Tensor:
 def copy_to(place: Tensor, values: np.ndarray) -> None:
     """From an array that may be read-only, or of another type."""
     if place.is_cpu:
-        place.numpy()[...] = values
+        with np.errstate(over="ignore"):  # the loss shows it
+            place.numpy()[...] = values
     else:
         place.copy_(torch.tensor(values, dtype=place.dtype).to(place.device))
 

@@ -1,6 +1,7 @@
 """Full-batch training by SciPy's L-BFGS, on the kernels' gradients."""
 
 from collections.abc import Callable
+from itertools import accumulate, pairwise
 
 import numpy as np
 import scipy.optimize
@@ -8,13 +9,13 @@ import torch
 from torch import Tensor
 
 from warpfit.solvers.networks.epochs import EpochRunner
-from warpfit.solvers.networks.layer import Layer
+from warpfit.solvers.networks.layer import Layer, copy_to
 
 _STALLED = 2  # SciPy's status for a line search that found no lower point
 
 
 def _flat(matrices: list[Tensor]) -> np.ndarray:
-    return torch.cat([matrix.flatten() for matrix in matrices]).double().numpy(force=True)
+    return np.concatenate([matrix.numpy(force=True) for matrix in matrices], None, dtype=float)
 
 
 def minimise(
@@ -26,13 +27,13 @@ def minimise(
     """
     matrices = [layer.matrix[:-1] for layer in layers]
     gradients = [epochs.optimiser.moments[i][0] for i in range(len(layers))]
+    cuts = [0, *accumulate(matrix.numel() for matrix in matrices)]
     curve: list[float] = []  # of the iterations
     tried: list[float] = []  # of every evaluation
 
     def assign(point: np.ndarray) -> None:
-        parts = torch.tensor(point).to(matrices[0]).split([matrix.numel() for matrix in matrices])
-        for matrix, part in zip(matrices, parts, strict=True):
-            matrix.copy_(part.view(matrix.shape))
+        for matrix, (first, stop) in zip(matrices, pairwise(cuts), strict=True):
+            copy_to(matrix, point[first:stop].reshape(matrix.shape))
 
     def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
         assign(point)

@@ -1,4 +1,1 @@
-"""Layered networks on a CPU: NumPy's products, and compiled loops for the rest.
-
-PyTorch takes no part in a step. Its threads and those of NumPy's BLAS would wait for one another.
-"""
+"""Layered networks on a CPU: BLAS for dense products, and NumPy or Numba for the rest."""

@@ -1,7 +1,8 @@
 """Back-propagation's passes, each bound once to NumPy's views of its matrices."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.cpu.lanes import WIDTH
 from warpfit.runtime.cpu.threads import share, threads_for
 
+_TERMS_ON_ONE_THREAD = 1 << 18  # the most of a product that OpenBLAS does not share out
 _CELLS_A_PIECE = 1 << 16  # of a gradient, which stays in the cache until it is used
 
 
@@ -78,19 +80,31 @@ def _load(work: Load) -> Bound:
     return run
 
 
-def _product(work: Product, order: str = "C") -> Callable[[Step], np.ndarray]:
+def _multiplier(left: Tensor, right: Tensor, out: np.ndarray) -> Callable[[], object]:
+    """NumPy is quicker to call, but its threads would contend with PyTorch's."""
+    if out.size * len(right) <= _TERMS_ON_ONE_THREAD:
+        return partial(np.matmul, left.numpy(), right.numpy(), out=out)
+    return partial(torch.mm, left, right, out=torch.from_numpy(out))
+
+
+def _product(work: Product, order: Literal["C", "F"] = "C") -> Callable[[Step], np.ndarray]:
     """A step's sums, in a buffer of the pass's own."""
-    left, sums = work.left, np.empty_like(work.out.numpy(), order=order)
+    left, like = work.left, work.out.numpy()
     if isinstance(left, Tensor):
-        factors = left.numpy(), work.right.numpy()
-        return lambda step: np.matmul(*factors, out=sums)
-    right, rows = _with_padding(work.right), np.ascontiguousarray(sums)
+        multiply = _multiplier(left, work.right, sums := np.empty_like(like, order=order))
 
-    def multiply(step: Step) -> np.ndarray:
-        loops.multiply(*_entries(left.source, step.rows), right, rows)
-        return rows
+        def dense(step: Step) -> np.ndarray:
+            multiply()
+            return sums
 
-    return multiply
+        return dense
+    right, sums = _with_padding(work.right), np.empty_like(like, order="C")
+
+    def sparse(step: Step) -> np.ndarray:
+        loops.multiply(*_entries(left.source, step.rows), right, sums)
+        return sums
+
+    return sparse
 
 
 def _activate(work: Activate) -> Bound:
@@ -106,14 +120,15 @@ def _activate(work: Activate) -> Bound:
 
 def _compare(work: Compare) -> Bound:
     # NumPy reduces short rows quickly only if they lie side by side.
-    order = "F" if work.out.shape[1] < len(work.out) else "C"
+    order: Literal["C", "F"] = "F" if work.out.shape[1] < len(work.out) else "C"
     product, out, targets = _product(work, order), work.out.numpy(), work.targets.numpy()
 
     def run(step: Step) -> float:
-        sums = product(step)
+        sums, shares = product(step), step.shares[:, None]
         losses = units.compare(work.activation, sums, np.asarray(targets, order=order))
-        np.multiply(sums, step.shares[:, None], out=out)
-        return float((step.shares @ losses).sum()) * work.scale
+        np.multiply(sums, shares, out=out)
+        losses *= shares
+        return float(losses.sum()) * work.scale
 
     return run
 
@@ -134,10 +149,10 @@ def _gradient(work: Update, width: int) -> Callable[[Step], Callable[..., np.nda
     left, (height, columns) = work.left, work.out.shape
     if isinstance(left, Tensor):
         whole = np.zeros((height, width), work.out.numpy().dtype)
-        factors, out = (left.numpy(), work.right.numpy()), whole[:, :columns]
+        multiply = _multiplier(left, work.right, whole[:, :columns])
 
         def dense(step: Step) -> Callable[..., np.ndarray]:
-            np.matmul(*factors, out=out)
+            multiply()
             return lambda rows, spare: whole[rows]
 
         return dense
@@ -167,13 +182,13 @@ def _update(work: Update) -> Bound:
     decaying[:columns][work.decaying[1]] = 1
     settings = rule.momentum, 1 - rule.momentum, 1 - rule.beta_2, rule.epsilon
     kind, scalars = list(MOMENTS).index(rule.kind), np.array([0, 0, *settings], dtype)
-    squares = [0.0] * ceil_div(height, tall)
+    squares, threads = [0.0] * ceil_div(height, tall), threads_for(4 * height * width)
 
     def run(step: Step) -> float:
         scalars[:2] = step.rate, step.decay
         rows_of = gradient(step)
 
-        def move(pieces: Iterator[int]) -> None:
+        def move(pieces: Iterable[int]) -> None:
             spare = np.empty((tall, width), dtype)
             for piece in pieces:
                 rows = slice(piece * tall, (piece + 1) * tall)
@@ -181,7 +196,10 @@ def _update(work: Update) -> Bound:
                 decay = decaying, work.penalised - rows.start
                 squares[piece] = loops.move(kind, scalars, own, rows_of(rows, spare), *decay)
 
-        share(move, range(len(squares)), threads_for(4 * height * width))
+        if threads > 1:
+            share(move, range(len(squares)), threads)
+        else:
+            move(range(len(squares)))
         return sum(squares) * step.decay / 2 if step.decay else 0.0
 
     return run
