@@ -48,7 +48,7 @@ def train_layer(
     tied: bool,
 ) -> tuple[Layer, list[float]]:
     """The decoder, whose activation is `output`, and each epoch's loss."""
-    mean = column_means(x).to(x.dtype)
+    mean = column_means(x)
     encoder.bias.copy_(_START_SCORE - encoder.weights @ mean)
     encoder.input_bias.copy_(logit_of_mean(x) if output == "logistic" else mean)
     if not tied:

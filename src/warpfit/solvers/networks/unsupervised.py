@@ -53,8 +53,8 @@ def dense_blocks(x: Loadable) -> Iterator[Tensor]:
     return (block.to_dense() for block in x.split(max(_CELLS_AT_ONCE // x.shape[1], 1)))
 
 
-def column_means(x: Loadable, term: Callable[[Tensor], Tensor] = Tensor.double) -> Tensor:
-    """Of a `term` for each cell, in its type."""
+def column_means(x: Loadable, term: Callable[[Tensor], Tensor] = lambda cells: cells) -> Tensor:
+    """Of the cells, or of a `term` for each."""
     return reduce(torch.add, (term(block).sum(0) for block in dense_blocks(x))) / len(x)
 
 

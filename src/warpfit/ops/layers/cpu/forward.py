@@ -10,7 +10,8 @@ import numpy as np
 from warpfit.ops.csr import Csr
 from warpfit.ops.layers.cpu.units import ACTIVATE
 
-_CELLS_AT_ONCE = 1 << 20  # of a layer's inputs or outputs
+_ROWS_AT_ONCE = 1024  # enough for BLAS, and few enough that their units stay in the cache
+_CELLS_AT_ONCE = 1 << 23  # of a wide layer's inputs or outputs
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -53,7 +54,8 @@ def forward(
         return None
     # A sparse product reads only some rows of its weights, so those are not converted.
     weights = [np.asarray(w, dtype) if dense or i else w for i, w in enumerate(weights)]
-    step = max(_CELLS_AT_ONCE // max(*map(len, biases), x.shape[1] * dense), 1)
+    widest = max(*map(len, biases), x.shape[1] * dense)
+    step = min(_CELLS_AT_ONCE // widest + 1, _ROWS_AT_ONCE)
     result = np.empty((x.shape[0], len(biases[-1])), dtype)
     for first in range(0, len(result), step):
         rows = slice(first, first + step)
