@@ -8,12 +8,12 @@ from sklearn.base import ClusterMixin
 from torch import Tensor
 
 from warpfit.data.inputs import checks
-from warpfit.data.operands.frame import Frame
 from warpfit.estimators.base import as_samples, legacy_generator
 from warpfit.estimators.base.centres import VectorQuantiser, nearest_distances, nearest_labels
 from warpfit.estimators.base.dense import auto_or, on_host
 from warpfit.estimators.base.targets import as_sample_weight
 from warpfit.ops.clusters import ClusterSums, squared_errors
+from warpfit.ops.distances import prepare_for
 from warpfit.ops.distances.points import Points
 from warpfit.ops.sparse_rows import Rows
 from warpfit.runtime.precision import Precision
@@ -191,7 +191,10 @@ class KMeans(ClusterMixin, VectorQuantiser):
         )
         return self._given_start(given, count, x)
 
-    def _find_centres(self, X: Any, x: Rows, weights: np.ndarray | None) -> Frame:
+    def _find_centres(
+        self, X: Any, x: Rows, weights: np.ndarray | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the frame's origin, and for sparse data `_labels_and_errors`."""
         count = checks.at_least(self.n_clusters, "n_clusters", 1)
         runs = auto_or(lambda count, _: checks.starts(count), self.n_init, "n_init")
         max_iter = checks.at_least(self.max_iter, "max_iter", 1)
@@ -219,11 +222,15 @@ class KMeans(ClusterMixin, VectorQuantiser):
             progress=self._progress,
         )
         self.cluster_centers_ = frame.leave(centres, x.dtype).numpy()
-        return frame
+        if not points.is_sparse:
+            return frame.origin, None
+        # New sparse data would be in float64 too, and in the same columns.
+        stored = (centres / frame.scale).to(x.dtype).to(centres) * frame.scale
+        return frame.origin, _labels_and_errors(points, prepare_for(points, stored), frame.scale)
 
-    def _label(self, x: Rows, weights: np.ndarray | None) -> tuple[Tensor, Tensor]:
+    def _label(self, measured: Tensor, weights: np.ndarray | None) -> tuple[Tensor, Tensor]:
         """Set `labels_` and `inertia_`. Returns the labels, and the distances to the centres."""
-        labels, errors = self._measure_training_data(x, _labels_and_errors).T
+        labels, errors = measured.T
         self.labels_, self.inertia_ = on_host(labels := labels.int()), _inertia(errors, weights)
         return labels, errors
 
@@ -246,8 +253,10 @@ class KMeans(ClusterMixin, VectorQuantiser):
         """
         with self._fitting(X, fresh=True) as x:
             weights = as_sample_weight(sample_weight, len(x))
-            origin = self._find_centres(X, x, weights).origin
-            (labels, errors), count = self._label(x, weights), len(self.cluster_centers_)
+            origin, measured = self._find_centres(X, x, weights)
+            if measured is None:
+                measured = self._measure_training_data(x, _labels_and_errors)
+            (labels, errors), count = self._label(measured, weights), len(self.cluster_centers_)
             sizes = labels.bincount(minlength=count).numpy(force=True)
             totals = sizes if weights is None else np.bincount(self.labels_, weights, count)
             self._cluster_weights, occupied = totals.astype(float), np.count_nonzero(sizes)
@@ -305,7 +314,7 @@ class KMeans(ClusterMixin, VectorQuantiser):
             self._cluster_weights, centres = earlier + added, self.cluster_centers_
             pull = np.divide(added, self._cluster_weights, out=added, where=added > 0)[:, None]
             self.cluster_centers_ = (centres + pull * (means - centres)).astype(centres.dtype)
-            self._label(x, weights)
+            self._label(self._measure_training_data(x, _labels_and_errors), weights)
         return self
 
     def _check_fitted_shapes(self) -> None:

@@ -42,8 +42,11 @@ class KernelSpace:
         self._precision, shift = precision, kernel.kind in (*OF_DISTANCE, "linear")
         self.frame = Frame.around(centres, shift=shift, sparse=sparse)
         self.centres = self.points(centres)
-        gamma = torch.as_tensor(kernel.gamma, dtype=torch.float64, device=centres.device)
-        gamma = (gamma / self.frame.scale**2).expand(len(centres))
+        with np.errstate(over="ignore"):
+            gamma = torch.from_numpy(
+                np.full(len(centres), kernel.gamma, float) / self.frame.scale**2
+            )
+        gamma = gamma.to(centres.device)
         if self.centres.norms.dtype == torch.float32 and precision == "highest":
             roundings = (gamma * self.centres.norms).max().clamp(min=1)
             if kernel.kind == "poly":
@@ -54,7 +57,7 @@ class KernelSpace:
                 self.centres = self.points(centres)
         self.function = Function(
             "poly" if kernel.kind == "linear" else kernel.kind,  # type: ignore[arg-type]
-            gamma.to(self.centres.norms).contiguous(),
+            gamma.to(self.centres.norms),
             self.centres.norms.new_tensor([kernel.coef0, kernel.degree]),
         )
 

@@ -1,6 +1,7 @@
 """Turn users' arrays into tensors, and results back into the kind that came in."""
 
 import sys
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -76,8 +77,13 @@ def float_type(array: Any) -> torch.dtype | None:
     """The floating or complex type of `array`, or None for integers and booleans."""
     if isinstance(array, Tensor):
         return array.dtype if array.is_floating_point() or array.is_complex() else None
+    return _numpy_float_type(array.dtype)
+
+
+@cache
+def _numpy_float_type(dtype: np.dtype) -> torch.dtype | None:
     widest = {"f": torch.float64, "c": torch.complex128}  # for long doubles
-    return _FLOATS.get(array.dtype.name, widest.get(array.dtype.kind))
+    return _FLOATS.get(dtype.name, widest.get(dtype.kind))
 
 
 def home_of(array: Any) -> torch.device | None:

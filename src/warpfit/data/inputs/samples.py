@@ -11,6 +11,8 @@ from warpfit.data.inputs import checks
 from warpfit.data.inputs.arrays import as_array, home_of, needs_copy, to_tensor
 from warpfit.data.inputs.coordinates import as_coordinates
 from warpfit.data.inputs.integers import has_integers_beyond
+from warpfit.data.inputs.sparse import Stored, to_csr
+from warpfit.ops import csr
 from warpfit.ops.sparse_rows import ENTRY_BYTES, Rows, SparseRows
 from warpfit.runtime.memory import require
 
@@ -64,10 +66,14 @@ class Samples:
         if not (self.stays_sparse and self._sparse):
             return self.place(dtype, device, copies)
         require((1 + copies) * self.nbytes(dtype), device, "Use fewer samples at once")
-        (rows, columns), values = self._sparse.place(self._name, dtype, device)
-        x = SparseRows.from_entries(rows, columns, values, self.shape)
-        if len(wrong := x.values.isfinite().logical_not_().nonzero()):
-            first = int(wrong[0])
+        if isinstance(stored := self._sparse.indices, Stored):
+            csr.check(matrix := to_csr(stored, self._name, dtype, torch.int64, device), self._name)
+            x = SparseRows(*csr.ordered(matrix).indexed_by(torch.int64))
+        else:
+            (rows, columns), values = self._sparse.place(self._name, dtype, device)
+            x = SparseRows.from_entries(rows, columns, values, self.shape)
+        if len(x.values) and not all(map(math.isfinite, x.values.aminmax())):
+            first = int(x.values.isfinite().byte().argmin())
             raise self._not_finite(x.values[first], int(x.rows[first]), int(x.columns[first]))
         return x
 

@@ -9,9 +9,15 @@ import torch
 from torch import Tensor
 
 from warpfit.ops import csr
+from warpfit.ops.shift import extremes
 from warpfit.ops.sparse_rows import Rows, SparseRows
+from warpfit.runtime.cpu.views import library_and_views
 
 _LONGEST_TABLE = 1 << 24  # with a cell for each feature, which is many times quicker than a search
+
+
+def _is_used(x: Tensor) -> Tensor:
+    return extremes(x).any(0) if len(x) else x.new_zeros(x.shape[1], dtype=torch.bool)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,10 +33,12 @@ class Columns:
     @classmethod
     def of(cls, x: Rows) -> Self:
         if isinstance(x, Tensor):
-            return cls(x.any(0).nonzero()[:, 0], x.shape[1])
+            return cls(_is_used(x).nonzero()[:, 0], x.shape[1])
         if x.shape[1] > _LONGEST_TABLE:
             return cls(x.columns.unique(), x.shape[1])
-        occurs = x.columns.new_zeros(x.shape[1], dtype=torch.bool).index_fill_(0, x.columns, True)
+        occurs = x.columns.new_zeros(x.shape[1], dtype=torch.bool)
+        _, (flags, columns) = library_and_views(occurs, x.columns)
+        flags[columns] = True
         return cls(occurs.nonzero()[:, 0], x.shape[1])
 
     @cached_property
@@ -50,11 +58,14 @@ class Columns:
         """Dense or sparse rows, as they are given."""
         last = len(self.used)
         if isinstance(x, Tensor):
-            rest = x[:, x.any(0).index_fill_(0, self.used, False)].double()
-            return torch.cat([x[:, self.used], rest.norm(dim=1, keepdim=True).to(x.dtype)], 1)
+            rest = x[:, _is_used(x).index_fill_(0, self.used, False)].double()
+            return torch.cat(
+                [x.index_select(1, self.used), rest.norm(dim=1, keepdim=True).to(x.dtype)], 1
+            )
         narrow = SparseRows(x.pointers, self._places(x.columns), x.values, (len(x), last + 1))
-        if not (is_rest := narrow.columns == last).any():
+        if not len(x.values) or int(narrow.columns.max()) < last:
             return narrow
+        is_rest = narrow.columns == last
         lengths = x.row_sums(x.values.square() * is_rest).sqrt_()
         return SparseRows(*csr.where(narrow.as_csr, ~is_rest)).plus(lengths[:, None], [last])
 

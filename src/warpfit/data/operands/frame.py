@@ -4,20 +4,24 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from warpfit.data.operands.columns import Columns
 from warpfit.ops.distances import prepare
 from warpfit.ops.distances.points import Points
-from warpfit.ops.shift import extremes, shifted
+from warpfit.ops.shift import extremes, medians, shifted
 from warpfit.ops.sparse_rows import Rows, SparseRows
 from warpfit.ops.tiling import ceil_div
+from warpfit.runtime.cpu.views import library_and_views
 from warpfit.runtime.device import is_gpu
 from warpfit.runtime.memory import require
 from warpfit.runtime.precision import Precision
 
-_SURVEYED_ROWS = 256
+_SURVEYED_ROWS, _SPARSE_SURVEY = 256, 9
+_HARMLESS_OFFSET = 100  # times the spread, in float64
 _MOST_SHIFTED = 64  # features of sparse rows, each of which then has an entry in every row
 _WIDEST_EXPONENT = {torch.float32: 120, torch.float64: 480}  # squares must fit a float64
 
@@ -46,8 +50,10 @@ class Frame:
         if sparse or isinstance(x, SparseRows):
             return _sparse_frame(x, shift)
         survey = x[:: ceil_div(len(x), _SURVEYED_ROWS)]
-        origin = survey.median(0).values if shift else torch.zeros_like(x[0])
-        return Frame(origin, _scale_for(float((extremes(x) - origin).abs_().max()), origin))
+        origin = medians(survey) if shift else torch.zeros_like(x[0])
+        _, (ends, middle) = library_and_views(extremes(x), origin)
+        with np.errstate(over="ignore"):
+            return Frame(origin, _scale_for(float(abs(ends - middle).max()), origin))
 
     @property
     def width(self) -> int:
@@ -59,6 +65,11 @@ class Frame:
     def leave(self, inside: Tensor, dtype: torch.dtype) -> Tensor:
         """Dense rows in the data's own coordinates, on the host."""
         return (inside[:, : len(self.origin)] / self.scale + self.origin).to("cpu", dtype)
+
+    def dots_with_origin(self, inside: Rows) -> Tensor:
+        """(x − origin) · origin of each row, in float64."""
+        origin = pad(self.origin.double(), (0, self.width - len(self.origin)))
+        return (inside.to(torch.float64) @ origin[:, None])[:, 0] / self.scale
 
     def _bytes_for(self, x: Rows) -> int:
         return len(x) * self.width * (self.origin.itemsize + 4 * is_gpu(x.device))
@@ -95,18 +106,16 @@ class SparseFrame(Frame):
 
 
 def _sparse_origin(x: Rows) -> Tensor:
-    """The median of those features that lie further from zero than rows do from each other."""
-    survey = x[torch.arange(0, len(x), ceil_div(len(x), _SURVEYED_ROWS), device=x.device)]
-    if isinstance(survey, SparseRows):
-        sizes = survey.columns.cpu().bincount(survey.values.abs().cpu(), x.shape[1]).to(x.device)
-    else:
-        sizes = survey.abs().sum(0)
-    largest = sizes.topk(min(_MOST_SHIFTED, len(sizes))).indices.sort().values
-    cells = Columns(largest, x.shape[1]).narrow(survey).to_dense()
-    median = cells.median(0).values
-    median[-1] = 0
-    median *= median.abs() > (cells - median).norm(dim=1).median()
-    return cells.new_zeros(x.shape[1]).index_copy_(0, largest, median[:-1])
+    """Zeros, or the median's largest cells if rows are much longer than they are far apart."""
+    survey = x[
+        torch.arange(0, len(x), ceil_div(len(x), _SPARSE_SURVEY), device=x.device)
+    ].to_dense()
+    origin, gaps = torch.zeros_like(survey[0]), (survey - survey.roll(1, 0)).norm(dim=1)
+    if survey.norm(dim=1).median() > _HARMLESS_OFFSET * gaps.median():
+        median = medians(survey)
+        largest = median.abs().topk(min(_MOST_SHIFTED, len(median))).indices
+        origin[largest] = median[largest] * (median[largest].abs() > gaps.median())
+    return origin
 
 
 def _sparse_frame(x: Rows, shift: bool) -> SparseFrame:
@@ -114,7 +123,9 @@ def _sparse_frame(x: Rows, shift: bool) -> SparseFrame:
     origin = _sparse_origin(x) if shift else x.new_tensor(0.0).repeat(x.shape[1])
     if isinstance(x, Tensor):
         offsets = extremes(x) - origin
-    else:
+    elif origin.any() or not len(x.values):
         has_zeros = x.columns.bincount(minlength=len(origin)) < len(x)
         offsets = torch.cat([x.values - origin[x.columns], origin * has_zeros])
+    else:
+        offsets = torch.stack(x.values.aminmax())
     return SparseFrame(origin, _scale_for(float(offsets.abs_().max()), origin), columns)

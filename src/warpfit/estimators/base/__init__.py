@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
 import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_array, check_random_state
@@ -21,8 +22,15 @@ from warpfit.runtime.device import is_present
 from warpfit.runtime.warning import keeping_filters
 
 
+def is_plain(x: Any) -> bool:
+    """Whether `check_array`, which is slow on small arrays, would leave it as it is."""
+    return type(x) is np.ndarray and x.dtype.kind in "biuf" and x.size > 0
+
+
 def as_samples(x: Any, name: str = "X") -> Any:
     """A matrix of samples × features, uncopied where it can be. Masked cells become NaN."""
+    if is_plain(x) and x.ndim == 2:
+        return x
     if np.ma.isMaskedArray(x := unwrapped(x, name)) and np.ma.is_masked(x):
         x = np.ma.filled(x.astype(np.result_type(x, np.float32)), np.nan)
     if is_instance(x, "pandas", "DataFrame") and not all(t.kind == "O" for t in x.dtypes):
@@ -39,7 +47,8 @@ def as_samples(x: Any, name: str = "X") -> Any:
 
 def check_seed(random_state: Any) -> None:
     """Refuse what `wf.cp` refuses, in its words, and draw nothing."""
-    if not isinstance(random_state, np.random.RandomState):
+    is_usual = random_state is None or (type(random_state) is int and random_state >= 0)
+    if not (is_usual or isinstance(random_state, np.random.RandomState)):
         checks.generator(random_state)
 
 
@@ -84,6 +93,13 @@ class Estimator(BaseEstimator):
             del self._input_check
         elif self._input_check:
             self._input_check(X, samples)
+        has_no_names = is_plain(X) or scipy.sparse.issparse(X)
+        if has_no_names and not reset and self._is_unnamed(X.shape[1]):
+            return None
+        if has_no_names and reset:
+            self.__dict__.pop("feature_names_in_", None)
+            self.n_features_in_, self._feature_labels = X.shape[1], None
+            return None
         named, labels = X, labels_along(X, 1)
         if not hasattr(X, "columns"):
             named = np.empty((0, samples.shape[1]))
@@ -97,6 +113,10 @@ class Estimator(BaseEstimator):
             self._feature_labels = None if hasattr(self, "feature_names_in_") else labels
         elif self._feature_labels is not None:
             self._check_column_order(X, "X")
+
+    def _is_unnamed(self, features: int) -> bool:
+        """Whether the fit had so many features, with no names."""
+        return features == self.n_features_in_ and not hasattr(self, "feature_names_in_")
 
     def _note_repeated_names(self, names: np.ndarray, *, reset: bool) -> None:
         """Gene symbols often repeat, which scikit-learn refuses."""

@@ -48,7 +48,7 @@ class VectorQuantiser(DenseTransformer):
 
     cluster_centers_: np.ndarray
     labels_: np.ndarray
-    _keeps_sparse = True
+    _keeps_sparse, _widens_blocks = True, False
     _working_copies = 2  # in its frame, and in parts or by feature
 
     @property

@@ -1,5 +1,6 @@
 """Estimators that hold their training data on one device, and predict in blocks."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -59,6 +60,7 @@ class DenseEstimator(Estimator):
 
     _allows_nan = False
     _keeps_sparse = False  # whether its methods take `SparseRows` as well as tensors
+    _widens_blocks = True  # for `prediction_dtype`, unless its frame does that on the way in
     _working_copies = 0  # of the training data, beside the one that is placed
     _integer_limit = IN_SQUARES  # beyond it, `dtype=None` is float64
 
@@ -109,12 +111,12 @@ class DenseEstimator(Estimator):
             function, parts = None, []
             for x in samples.blocks(dtype, device):
                 function = function or prepare(x[:0].to(wide))
-                part = function(x.to(wide))
+                part = function(x.to(wide) if self._widens_blocks else x)
                 parts.append(
                     part.to(samples.home or "cpu", dtype if part.is_floating_point() else None)
                 )
         result = torch.cat(parts) if len(parts) > 1 else parts[0]
-        if not torch.stack(result.aminmax()).isfinite().all():
+        if result.is_floating_point() and not all(map(math.isfinite, result.aminmax())):
             raise ValueError("the model overflows on X. Scale X as the training data was scaled")
         return result
 

@@ -12,6 +12,7 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from warpfit.data.inputs.arrays import to_numpy
 from warpfit.data.inputs.wrappers import is_instance
+from warpfit.estimators.base import is_plain
 from warpfit.runtime.warning import keeping_filters, warn
 
 
@@ -28,9 +29,11 @@ def as_targets(y: Any, count: int, *, numeric: bool, single: bool = False) -> np
     """`y`, checked. It has one axis unless it has several columns, which a `single` may not."""
     if y is None:  # scikit-learn's checks look for these words
         raise ValueError("this estimator requires y to be passed, but the target y is None")
-    y = check_array(
-        _to_host(y), ensure_2d=False, dtype=np.float64 if numeric else None, input_name="y"
-    )
+    dtype = np.float64 if numeric else None
+    if is_plain(y) and y.ndim == 1 and np.isfinite(y).all():
+        y = np.asarray(y, dtype)
+    else:
+        y = check_array(_to_host(y), ensure_2d=False, dtype=dtype, input_name="y")
     if y.dtype.kind in "OmM" and (absent := pd.isna(y)).any():
         raise ValueError(f"y has a missing label in row {absent.nonzero()[0][0]}. Drop that sample")
     if len(y) != count:
@@ -59,6 +62,8 @@ def classes_of(y: np.ndarray, given: Any = None) -> np.ndarray:
         return np.arange(y.shape[1])
     if given is not None:
         return np.unique(np.array([*_to_host(given)]))  # so that objects get their own type
+    if y.dtype.kind in "biu" and 2 * len(classes := np.unique(y)) <= len(y):
+        return classes
     check_classification_targets(y)
     return np.unique(y)
 
@@ -97,7 +102,7 @@ def encode_labels(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
 def encode_classes(y: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The classes of `count` samples, and each sample's index among them."""
     classes = two_or_more_classes(y := as_class_labels(y, count))
-    return classes, encode_labels(y, classes)
+    return classes, classes.searchsorted(y)
 
 
 def predicted_classes(scores: torch.Tensor) -> torch.Tensor:

@@ -176,7 +176,7 @@ class BaseSVM(DenseEstimator):
             space = KernelSpace(x[placed], kernel, self.precision, bounds.max())
             matrix = Computed(space.centres, space.function)
         solution = solver(matrix, torch.from_numpy(bounds[order]).to(x.device), settings)
-        coefficients, intercepts, gaps = (part.numpy(force=True) for part in solution[:3])
+        coefficients, intercepts, gaps = solution.coefficients.numpy(force=True), *solution[1:3]
         if not math.isfinite(intercepts.sum() + gaps.sum()):
             raise ValueError("the kernel overflows on X. Scale X, or lower gamma, degree or C")
         used = coefficients.any(0)
@@ -194,10 +194,10 @@ class BaseSVM(DenseEstimator):
             on_host(vectors) if isinstance(vectors, Tensor) else vectors.to_scipy()
         )
         if kernel.kind == "linear":  # which was of the centred data
-            origin = space.frame.leave(
-                space.centres.norms.new_zeros(1, space.frame.width), torch.float64
-            )
-            self.intercept_ -= on_host(self._margins(origin)(origin)[0])
+            dots = space.frame.dots_with_origin(space.centres.values).numpy(force=True)[used]
+            members = classes[self.support_] == np.arange(len(self.n_support_))[:, None]
+            parts = torch.from_numpy((members * dots) @ self.dual_coef_.T)
+            self.intercept_ -= self._by_machine(parts[None])[0].numpy()
         return solution
 
     def _margins(self, template: Rows) -> Callable[[Any], Tensor]:

@@ -229,7 +229,7 @@ class SVC(ClassifierMixin, BaseSVM):
             require(8 * count * len(x) + 32 * count**2, x.device, "Use fewer classes")
             solver = partial(fit_pairs, sizes=sizes, seed=self._seed_of_folds())
             solution = self._solve(x, order, bounds, solver, labels)
-            self.n_iter_, (self.probA_, self.probB_) = solution.steps.numpy(), solution.sigmoids
+            self.n_iter_, (self.probA_, self.probB_) = solution.steps, solution.sigmoids
             if count == 2:  # scikit-learn's one decision value is positive for the second
                 self.dual_coef_, self.intercept_ = -self.dual_coef_, -self.intercept_
         return self

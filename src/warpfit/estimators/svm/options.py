@@ -6,10 +6,10 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-import torch
 
 from warpfit.data.inputs import checks
 from warpfit.ops.sparse_rows import Rows, SparseRows
+from warpfit.runtime.cpu.views import library_and_views
 from warpfit.runtime.memory import parse_budget
 from warpfit.solvers.kernel_space import Kernel
 from warpfit.solvers.svm.plan import Settings
@@ -21,9 +21,14 @@ _CELLS_AT_ONCE = 1 << 22
 def _variance(x: Rows) -> float:
     """Of all the cells, in float64."""
     stored, cells = x.values if isinstance(x, SparseRows) else x.flatten(), math.prod(x.shape)
-    blocks = stored.split(_CELLS_AT_ONCE)
-    mean = sum(float(block.sum(dtype=torch.float64)) for block in blocks) / cells
-    squares = sum(float((block.double() - mean).square_().sum()) for block in blocks)
+    xp, (stored,) = library_and_views(stored)
+    blocks = [stored[i : i + _CELLS_AT_ONCE] for i in range(0, len(stored), _CELLS_AT_ONCE)]
+    with np.errstate(over="ignore", invalid="ignore"):  # the frame refuses such data
+        mean = sum(float(block.sum(dtype=xp.float64)) for block in blocks) / cells
+        squares = sum(
+            float(((xp.asarray(b, dtype=xp.float64, device=b.device) - mean) ** 2).sum())
+            for b in blocks
+        )
     return (squares + (cells - len(stored)) * mean * mean) / cells
 
 

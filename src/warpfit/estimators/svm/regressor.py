@@ -172,10 +172,10 @@ class SVR(RegressorMixin, BaseSVM):
             )
             bounds = bounds_for(self.C, np.ones(len(x)) if weights is None else weights)
             order = np.flatnonzero(bounds)
-            solver = partial(
-                fit_tube, targets=torch.from_numpy(y[order]).to(x.device), epsilon=epsilon
+            solver = partial(fit_tube, targets=y[order], epsilon=epsilon)
+            self.n_iter_ = int(
+                self._solve(x, order, bounds, solver, np.zeros(len(x), int)).steps[0]
             )
-            self.n_iter_ = int(self._solve(x, order, bounds, solver, np.zeros(len(x), int)).steps)
         return self
 
     def predict(self, X: Any) -> np.ndarray:

@@ -1,5 +1,8 @@
 """Sums over the members of each cluster, and the members' distances to their centres."""
 
+from functools import cached_property
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -30,6 +33,13 @@ class ClusterSums:
         self._digits = self._roundings.new_zeros(copies, *shape)
         self.labels = torch.full((len(x),), -1, dtype=torch.int32, device=x.device)
 
+    @cached_property
+    def arrays(self) -> tuple[Any, ...]:
+        """All that a compiled loop needs to move samples."""
+        from warpfit.ops.clusters import cpu
+
+        return cpu.as_arrays(self._x, self._weights, self._roundings, self.labels, self._digits)
+
     def assign(self, labels: Tensor) -> None:
         """Move the samples to these clusters."""
         terms = self._x, self._weights, self._roundings
@@ -38,7 +48,7 @@ class ClusterSums:
         elif runs_loops(labels.device):
             from warpfit.ops.clusters import cpu
 
-            cpu.move(*terms, self.labels, labels, self._digits[0])
+            cpu.move_rows(*self.arrays[:-1], labels.numpy(), self.arrays[-1])
         else:
             reference.move(*terms, self.labels, labels, self._digits[0])
 
@@ -54,7 +64,7 @@ class ClusterSums:
         if self._spec is None and runs_loops(centres.device):
             from warpfit.ops.clusters import cpu
 
-            cpu.average(*(part.numpy() for part in (self._digits[0], before, centres, summary)))
+            cpu.average(self.arrays[-1], before.numpy(), centres.numpy(), summary.numpy())
         else:
             reference.average(self.sums(), before, centres, summary)
 
@@ -64,17 +74,19 @@ def squared_errors(x: Rows, centres: Tensor, labels: Tensor) -> Tensor:
 
     Dense rows and the centres are contiguous and of one type, and the labels are int32.
     """
-    if isinstance(x, SparseRows):
-        met, norms = centres[labels[x.rows], x.columns], centres.square().sum(1)[labels]
-        unmet = norms - x.row_sums(met.square())
-        unmet *= unmet > NOISE * torch.finfo(x.dtype).eps * norms
-        return x.row_sums(met.sub_(x.values).square_()).add_(unmet)
-    if (spec := spec_for("cluster_sums", x)) is not None:
-        return gpu.squared_errors(x, centres, labels, spec)
+    noise = NOISE * torch.finfo(x.dtype).eps  # of a centre's squares where a sparse row has none
     if runs_loops(x.device):
         from warpfit.ops.clusters import cpu
 
-        return cpu.squared_errors(x, centres, labels)
+        return cpu.squared_errors(x, centres, labels, noise)
+    if isinstance(x, SparseRows):
+        places = labels.long().mul_(x.shape[1]).repeat_interleave(x.pointers.diff()).add_(x.columns)
+        met, norms = centres.take(places), centres.square().sum(1)[labels]
+        unmet = norms - x.row_sums(met.square())
+        unmet *= unmet > noise * norms
+        return x.row_sums(met.sub_(x.values).square_()).add_(unmet)
+    if (spec := spec_for("cluster_sums", x)) is not None:
+        return gpu.squared_errors(x, centres, labels, spec)
     step = max(_CELLS_AT_ONCE // x.shape[1], 1)
     blocks = zip(x.split(step), labels.split(step), strict=True)
     return torch.cat(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from warpfit.ops.sparse_rows import Rows, SparseRows
 from warpfit.ops.tiling import ceil_div
+from warpfit.runtime.cpu.views import library_and_views
 
 _SURVEYED_ROWS, _SURVEYED_ENTRIES = 256, 1 << 14
 _FRACTION_BITS = 52
@@ -15,7 +16,8 @@ _MOST_DIGITS = 16
 
 def _smallest(values: Tensor) -> float:
     """The least magnitude but zero."""
-    return float(values.abs().masked_fill_(values == 0, 1).min()) if values.numel() else 1.0
+    xp, (cells,) = library_and_views(values)
+    return float(xp.where(cells == 0, 1, abs(cells)).min()) if len(cells) else 1.0
 
 
 def roundings_for(x: Rows, weights: Tensor | None) -> Tensor:

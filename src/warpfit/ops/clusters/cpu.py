@@ -12,7 +12,7 @@ _NO_INDICES = np.zeros(0, np.int64)
 
 
 @compiled()
-def _move(x: Any, weights: Any, roundings: Any, old: Any, new: Any, digits: Any) -> None:
+def move_rows(x: Any, weights: Any, roundings: Any, old: Any, new: Any, digits: Any) -> None:
     """`x` is CSR, or has no pointers and columns if it is dense. No `weights` means ones."""
     (pointers, columns, values), width = x, digits.shape[2] - 1
     rest, nowhere = np.empty(width), np.zeros(digits.shape[1:])
@@ -46,14 +46,13 @@ def _move(x: Any, weights: Any, roundings: Any, old: Any, new: Any, digits: Any)
         old[row] = new[row]
 
 
-def move(
-    x: Rows, weights: Tensor | None, roundings: Tensor, old: Tensor, new: Tensor, digits: Tensor
-) -> None:
-    arrays = (
-        x.arrays if isinstance(x, SparseRows) else (_NO_INDICES, _NO_INDICES, x.numpy().ravel())
-    )
-    shares = arrays[2][:0] if weights is None else weights.numpy()
-    _move(arrays, shares, roundings.numpy(), old.numpy(), new.numpy(), digits.numpy())
+def as_arrays(
+    x: Rows, weights: Tensor | None, roundings: Tensor, labels: Tensor, digits: Tensor
+) -> tuple[Any, ...]:
+    """The arguments of `move_rows`, but for the new labels."""
+    cells = x.arrays if isinstance(x, SparseRows) else (_NO_INDICES, _NO_INDICES, x.numpy().ravel())
+    shares = cells[2][:0] if weights is None else weights.numpy()
+    return cells, shares, roundings.numpy(), labels.numpy(), digits.numpy()[0]
 
 
 @compiled("reassoc")
@@ -83,8 +82,27 @@ def _errors(x: Any, centres: Any, labels: Any, out: Any, first: int, stop: int) 
         out[i] = total
 
 
-def squared_errors(x: Tensor, centres: Tensor, labels: Tensor) -> Tensor:
-    out = np.empty(len(x), (cells := x.numpy()).dtype)
-    arrays = cells, centres.numpy(), labels.numpy(), out
-    in_pieces(lambda *span: _errors(*arrays, *span), len(x), CELL_COST * x.shape[1])
+@compiled("contract", "reassoc")
+def _sparse_errors(x: Any, centres: Any, labels: Any, out: Any, noise: float) -> None:
+    (pointers, columns, values), norms = x, np.zeros(len(centres))
+    for cluster, centre in enumerate(centres):
+        norm = 0.0
+        for k in range(len(centre)):
+            norm += centre[k] * centre[k]
+        norms[cluster] = norm
+    for i, label in enumerate(labels):
+        total, unmet = 0.0, norms[label]
+        for entry in range(pointers[i], pointers[i + 1]):
+            met = centres[label, columns[entry]]
+            total, unmet = total + (met - values[entry]) ** 2, unmet - met * met
+        out[i] = total + (unmet if unmet > noise * norms[label] else 0)
+
+
+def squared_errors(x: Rows, centres: Tensor, labels: Tensor, noise: float) -> Tensor:
+    out = np.empty(len(x), (cells := centres.numpy()).dtype)
+    if isinstance(x, SparseRows):
+        _sparse_errors(x.arrays, cells, labels.numpy(), out, noise)
+    else:
+        arrays = x.numpy(), cells, labels.numpy(), out
+        in_pieces(lambda *span: _errors(*arrays, *span), len(x), CELL_COST * x.shape[1])
     return torch.from_numpy(out)

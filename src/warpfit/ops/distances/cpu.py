@@ -20,7 +20,7 @@ _OVERHEAD = 16  # of packing a cell or finishing a result, in multiplications
 
 
 @compiled("contract", "reassoc")
-def _norms(x: Any, out: Any, first: int, stop: int) -> None:
+def fill_norms(x: Any, out: Any, first: int, stop: int) -> None:
     for i in range(first, stop):
         row, total = x[i], x.dtype.type(0)
         for k in range(len(row)):
@@ -30,7 +30,7 @@ def _norms(x: Any, out: Any, first: int, stop: int) -> None:
 
 def norms(x: Tensor) -> Tensor:
     out = np.empty(len(cells := x.numpy()), cells.dtype)
-    in_pieces(lambda *span: _norms(cells, out, *span), len(out), CELL_COST * cells.shape[1])
+    in_pieces(lambda *span: fill_norms(cells, out, *span), len(out), CELL_COST * cells.shape[1])
     return torch.from_numpy(out)
 
 
@@ -74,7 +74,7 @@ def _better(best: Any, score: Any, label: int) -> Any:
 
 
 @compiled()
-def _search(x: Any, y: Any, norms: Any, labels: Any, first: int, stop: int) -> None:
+def search(x: Any, y: Any, norms: Any, labels: Any, first: int, stop: int) -> None:
     """Labels are counted in floats, so that they share the scores' lanes."""
     panel, last = _panel(x.shape[1], x), len(y) - 1
     half, nothing = panel.shape[1] // 2, zeros(load_register(panel, (0, 0)))
@@ -97,7 +97,7 @@ def _search(x: Any, y: Any, norms: Any, labels: Any, first: int, stop: int) -> N
 def nearest(x: Points, y: Points) -> Tensor:
     labels = np.empty(len(x), np.int32)
     arrays = x.values.numpy(), y.values.numpy(), y.norms.numpy(), labels
-    in_pieces(lambda *span: _search(*arrays, *span), len(x), _cost(x, len(y)))
+    in_pieces(lambda *span: search(*arrays, *span), len(x), _cost(x, len(y)))
     return torch.from_numpy(labels)
 
 

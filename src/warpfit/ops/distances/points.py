@@ -1,7 +1,6 @@
 """The operands of the distance kernels."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal
 
 from torch import Tensor
@@ -26,20 +25,17 @@ class Points:
     units: Tensor | None = None
 
     def __len__(self) -> int:
-        return len(self.norms)
+        return self.norms.shape[0]
 
     def __getitem__(self, rows: slice | Tensor) -> "Points":
+        if isinstance(rows, slice) and rows.indices(len(self)) == (0, len(self), 1):
+            return self
         parts = (part if part is None else part[rows] for part in (self.high, self.low, self.units))
         return Points(self.values[rows], self.norms[rows], self.precision, *parts)
 
     @property
     def is_sparse(self) -> bool:
         return not isinstance(self.values, Tensor)
-
-    @cached_property
-    def by_feature(self) -> Any:
-        """The transpose, which sparse rows are multiplied by."""
-        return self.values.transposed if self.is_sparse else self.values.T.contiguous()
 
 
 @dataclass(frozen=True)

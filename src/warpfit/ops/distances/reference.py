@@ -13,17 +13,21 @@ _BLOCK_CELLS, _GPU_BLOCK_CELLS = 1 << 18, 1 << 25
 _LEAST_ROWS = 128  # fewer would slow the product down
 
 
-def _blocks(rows: int, y: Points) -> list[slice]:
+def _blocks(rows: int, x: Points, y: Points) -> list[slice]:
     cells = _BLOCK_CELLS if y.norms.is_cpu else _GPU_BLOCK_CELLS
+    if x.is_sparse and not y.is_sparse:  # each block has y laid out by feature
+        cells = max(cells, min(y.values.numel(), _GPU_BLOCK_CELLS))
+    elif y.is_sparse and not x.is_sparse:  # and here x
+        cells = cells * len(y) // max(len(y), x.values.shape[1])
     return [part for (part,) in slabs([rows], max(cells // len(y), _LEAST_ROWS))]
 
 
 def _products(x: Points, y: Points, out: Tensor | None = None) -> Tensor:
     if x.is_sparse and y.is_sparse:
-        return sparse_dots(x.values, y.by_feature, out)
+        return sparse_dots(x.values, y.values.transposed, out)
     if not (x.is_sparse or y.is_sparse):
         return torch.matmul(x.values, y.values.mT, out=out)
-    products = x.values @ y.by_feature if x.is_sparse else (y.values @ x.by_feature).T
+    products = x.values @ y.values.T if x.is_sparse else (y.values @ x.values.T).T
     return products if out is None else out.copy_(products)
 
 
@@ -48,7 +52,7 @@ def _evaluate(x: Points, y: Points, function: Function, out: Tensor | None = Non
 
 def nearest(x: Points, y: Points, excluded: Tensor | None) -> Tensor:
     labels = x.norms.new_empty(len(x), dtype=torch.int32)
-    for rows in _blocks(len(x), y):
+    for rows in _blocks(len(x), x, y):
         scores = torch.add(y.norms, _products(x[rows], y), alpha=-2)
         if excluded is not None:
             scores.scatter_(1, excluded[rows, None].long(), math.inf)
@@ -59,7 +63,7 @@ def nearest(x: Points, y: Points, excluded: Tensor | None) -> Tensor:
 def pairwise(
     x: Points, y: Points, function: Function, rows: Tensor | None, out: Tensor, slots: Tensor | None
 ) -> None:
-    for part in _blocks(len(x if rows is None else rows), y):
+    for part in _blocks(len(x if rows is None else rows), x, y):
         some = x[part if rows is None else rows[part]]
         if slots is None:
             _evaluate(some, y, function, out[part])
@@ -76,4 +80,4 @@ def among(x: Points, function: Function, sets: Tensor, out: Tensor) -> None:
 
 
 def combine(x: Points, y: Points, function: Function, weights: Tensor) -> Tensor:
-    return torch.cat([_evaluate(x[rows], y, function) @ weights for rows in _blocks(len(x), y)])
+    return torch.cat([_evaluate(x[rows], y, function) @ weights for rows in _blocks(len(x), x, y)])

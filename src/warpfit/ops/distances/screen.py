@@ -102,7 +102,7 @@ def nearest(
     row, reach = tl.minimum(down, rows - 1), _reach(largest)
     held, units = load_tile(x, row, 0, depth, how), 2 * tl.load(x.units + row)
     own = (tl.load(x.norms + row) / units / units).to(tl.float32)
-    ratio = tl.minimum(reach / _WEIGHT, units * _MOST) / units
+    ratio = tl.minimum(reach / _WEIGHT, units * 2.0**16) / units
     offset, doubt = own * (units / reach / _WEIGHT), _doubt(depth) * tl.sqrt(own)
     terms = _extra_terms(ratio, ratio, offset, -doubt)
     best, second = tl.full((ROWS,), _LAST_KEY, tl.int32), tl.full((ROWS,), _LAST_KEY, tl.int32)
@@ -125,7 +125,7 @@ def nearest(
     length = tl.load(extra + label.to(tl.int64) * EXTRA + 3).to(tl.float32)
     norms = (offset + ratio * (length * length + 2.0**-16)) * _WEIGHT
     margin = 2 * doubt * length + norms * _ROUNDING + tl.abs(rival) * (COLUMNS * 2.0**-21)
-    in_range = (ratio < _MOST / 1.5) & (offset < _MOST) & (reach < 1e17)
+    in_range = tl.maximum(tl.maximum(ratio, offset), reach * 1e-12) < _MOST
     is_clear = (rival - least > margin) & in_range & (label < columns)
     _list(down, ~is_clear & (down < rows), doubtful, count)
 

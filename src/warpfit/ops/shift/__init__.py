@@ -1,5 +1,6 @@
-"""Moving dense rows into a frame. PyTorch is slow at both steps on a CPU if the rows are short."""
+"""Moving dense rows into a frame. PyTorch is slow at these steps on a CPU if the rows are short."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,14 @@ def extremes(x: Tensor) -> Tensor:
 
         return cpu.extremes(x.contiguous())
     return torch.stack([x.amin(0), x.amax(0)])
+
+
+def medians(x: Tensor) -> Tensor:
+    """Of each column: the lower one."""
+    if not x.is_cpu:
+        return x.median(0).values
+    middle = (len(x) - 1) // 2
+    return torch.from_numpy(np.partition(x.numpy(), middle, 0)[middle].copy())
 
 
 def shifted(x: Tensor, origin: Tensor, scale: float, width: int) -> Tensor:

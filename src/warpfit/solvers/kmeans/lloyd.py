@@ -7,12 +7,16 @@ import torch
 from torch import Tensor
 
 from warpfit.ops.clusters import ClusterSums, squared_errors
+from warpfit.ops.dispatch import runs_loops
 from warpfit.ops.distances import can_replay, nearest, prepare_for
 from warpfit.ops.distances.points import NOISE, Points
+from warpfit.runtime.cpu.threads import CELL_COST
 from warpfit.runtime.cuda.graph import Graphs
 from warpfit.solvers.driver import Driver, Method, Step
 
 ROUND_BYTES = 16  # for each sample: its new label, and its place in a list of near ties
+_SMALL_ROUND = 1 << 24  # multiplications. On a CPU, such rounds go in one compiled call
+_SMALL_ROUNDS_AT_ONCE = 100
 
 
 class _Run(NamedTuple):
@@ -39,6 +43,9 @@ class _Lloyd(Method[_Run]):
         self._centres = x.norms.new_zeros(count, x.values.shape[1])
         self._before = torch.zeros_like(self._centres)
         self._summary = x.norms.new_zeros(2)  # the squared shift, and the empty clusters
+        work = len(x) * (x.values.shape[1] + CELL_COST) * (count + CELL_COST)
+        if runs_loops(x.norms.device) and not x.is_sparse and work < _SMALL_ROUND:
+            self.check_interval = _SMALL_ROUNDS_AT_ONCE
         workspace = ROUND_BYTES * len(x) + 64 * self._centres.numel()
         self._replay = graphs.replay(
             self._round, x.norms.device, capture=can_replay(x), workspace=workspace
@@ -71,7 +78,14 @@ class _Lloyd(Method[_Run]):
         self._average(labels)
 
     def _step(self, count: int) -> None:
-        self._replay()
+        if self.check_interval > 1:
+            from warpfit.ops.small_fits.kmeans import rounds
+
+            state = tuple(part.numpy() for part in (self._before, self._centres, self._summary))
+            made = rounds(self._x.values.numpy(), self._sums.arrays, state, count, self._tolerance)
+            self.n_iter -= count - made
+        else:
+            self._replay()
         shift, any_empty = self._summary.tolist()
         if any_empty:
             self._refill()
@@ -114,5 +128,7 @@ def tolerance_for(x: Points, features: int, tol: float) -> float:
     """scikit-learn's `tol` is in units of the features' mean variance."""
     if not tol:
         return 0.0
-    sums = x.by_feature.row_sums(x.by_feature.values) if x.is_sparse else x.values.sum(0)
+    sums = (
+        x.values.transposed.row_sums(x.values.transposed.values) if x.is_sparse else x.values.sum(0)
+    )
     return tol * (float(x.norms.mean()) - float(sums.norm() / len(x)) ** 2) / features

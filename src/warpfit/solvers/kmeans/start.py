@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from warpfit.ops.dispatch import runs_loops
 from warpfit.ops.distances import can_replay, closer, pairwise
 from warpfit.ops.distances.points import Points
 from warpfit.runtime.cuda.graph import Graphs
@@ -28,11 +29,26 @@ def _squares_from(x: Points, rows: Tensor, closest: Tensor | None = None) -> Ten
     return squares.scatter_(1, rows[:, None], 0)
 
 
+def _plus_plus_in_loops(x: Points, weights: Tensor | None, draws: list[np.ndarray]) -> np.ndarray:
+    from warpfit.ops.small_fits.kmeans import draw, keep_best
+
+    shares = (torch.ones_like(x.norms) if weights is None else weights).numpy()
+    closest, odds, chosen = np.full_like(shares, np.inf), np.ones_like(shares), []
+    for some in draws:
+        rows, odds = draw(odds, shares, some), closest
+        squares = pairwise(x, x, rows=torch.from_numpy(rows)).numpy()
+        chosen.append(keep_best(squares, rows, closest, shares))
+    return np.array(chosen)
+
+
 def plus_plus(x: Points, weights: Tensor | None, count: int, rng: np.random.RandomState) -> Tensor:
     """Greedy k-means++: of a few samples drawn by squared distance, keep the most useful."""
     device, trials = x.values.device, 2 + int(math.log(count))
-    first = torch.from_numpy(rng.uniform(size=1)).to(device)
-    draws = torch.from_numpy(rng.uniform(size=(count - 1, trials))).to(device)
+    uniforms = rng.uniform(size=1), rng.uniform(size=(count - 1, trials))
+    if runs_loops(device):
+        rows = _plus_plus_in_loops(x, weights, [uniforms[0], *uniforms[1]])
+        return x.values[torch.from_numpy(rows)].to_dense()
+    first, draws = (torch.from_numpy(part).to(device) for part in uniforms)
     first = _drawn(torch.ones_like(x.norms) if weights is None else weights, first)
     chosen, turn = first.repeat(count), torch.zeros_like(first)
     closest = _squares_from(x, first)[0]

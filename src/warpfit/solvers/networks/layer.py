@@ -134,7 +134,8 @@ def propagate(layers: Sequence[Layer], x: Inputs) -> Tensor:
     require(len(x) * width * top.itemsize, x.device, "Use fewer samples at once")
     result = top.new_empty(len(x), width)
     rows = max(_CELLS_AT_ONCE // max(len(layer.weights) for layer in layers), 1)
-    for block, place in zip(x.split(rows), result.split(rows), strict=True):
+    blocks: Sequence[Inputs] = x.split(rows)
+    for block, place in zip(blocks, result.split(rows), strict=True):
         units = layers[0](block)
         for layer in layers[1:]:
             units = layer(units)

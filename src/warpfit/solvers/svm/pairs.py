@@ -5,39 +5,35 @@ import torch
 from torch import Tensor
 
 from warpfit.ops.smo.duals import Duals
+from warpfit.runtime.cpu.views import library_and_views
 from warpfit.runtime.progress import progress_bar
 from warpfit.solvers.svm import probability
 from warpfit.solvers.svm.cache import RowCache
 from warpfit.solvers.svm.matrix import KernelMatrix
 from warpfit.solvers.svm.plan import Settings, plan_for
-from warpfit.solvers.svm.rounds import Solution, intercepts_and_gaps, rounds
+from warpfit.solvers.svm.rounds import Solution, outcomes, rounds
 
 
 def _duals(pairs: np.ndarray, sizes: np.ndarray, bounds: Tensor) -> Duals:
     starts, size, length = (sizes.cumsum() - sizes)[pairs], sizes[pairs[:, 0]], sizes[pairs].sum(1)
     layout = np.stack([starts[:, 0], starts[:, 1] - size, size, length])[..., None]
-    first, second, size, stop = torch.from_numpy(layout).to(bounds.device)
-    place = torch.arange(length.max(), device=bounds.device)
-    is_positive, is_padding = place < size, place >= stop
-    members = first.where(is_positive, second).add_(place).clamp_(max=len(bounds) - 1)
-    limits = bounds[members].masked_fill_(is_padding, 0)
-    return Duals(
-        members,
-        beta=torch.zeros_like(limits),
-        gradient=is_positive.double().mul_(2).sub_(1),
-        low=limits.neg().masked_fill_(is_positive, 0),
-        high=limits.where(is_positive, 0),
-        steps=members.new_zeros(len(pairs)),
-    )
+    xp, (limits,) = library_and_views(bounds)
+    first, second, size, stop = xp.asarray(layout, device=limits.device)
+    place = xp.arange(int(length.max()), device=limits.device)
+    is_positive = place < size
+    members = xp.where(place < stop, xp.where(is_positive, first, second) + place, len(limits) - 1)
+    limits = xp.where(place < stop, limits[members], 0)
+    zeros = xp.zeros_like(limits)
+    low, high = xp.where(is_positive, zeros, -limits), xp.where(is_positive, limits, zeros)
+    parts = members, zeros, zeros + 2 * is_positive - 1, low, high, 0 * size[:, 0]
+    return Duals(*(torch.as_tensor(part, device=bounds.device) for part in parts))
 
 
 def _store_coefficients(coefficients: Tensor, pairs: np.ndarray, duals: Duals) -> None:
-    """A variable of one class goes in the row for the other. Padding adds nothing."""
-    first, second = torch.from_numpy(pairs.T[..., None]).to(coefficients.device)
-    places = (
-        first.where(duals.beta <= 0, second - 1).mul_(coefficients.shape[1]).add_(duals.members)
-    )
-    coefficients.view(-1).index_add_(0, places.view(-1), duals.beta.flatten())
+    """A variable of one class goes in the row for the other."""
+    xp, (table, beta, members) = library_and_views(coefficients, duals.beta, duals.members)
+    (first, second), is_used = xp.asarray(pairs.T[..., None], device=beta.device), beta != 0
+    table[xp.where(beta > 0, second - 1, first)[is_used], members[is_used]] = beta[is_used]
 
 
 def fit_pairs(
@@ -70,18 +66,18 @@ def fit_pairs(
                 folds = probability.folds_for(lengths[group], seed, bounds.device)
                 problems = probability.with_folds(duals, folds)
             rounds(problems, cache, plan.set_size, settings, tick)
-            found = torch.stack([*intercepts_and_gaps(problems), problems.steps])
-            table[:3, numbers] = found[:, ::each].numpy(force=True)
+            found = outcomes(problems)
+            table[:3, numbers] = found.numpy(force=True)[:, ::each]
             if seed is not None:
                 decisions = probability.held_out_decisions(
                     problems, found[0], duals.gradient, folds
                 )
                 sigmoids = probability.fit_sigmoids(decisions, duals.gradient * (folds >= 0))
-                table[3:, numbers] = sigmoids.T.numpy(force=True)
+                table[3:, numbers] = sigmoids.numpy(force=True)
                 duals = Duals(*(part[::each].contiguous() for part in problems))
             _store_coefficients(coefficients, pairs[numbers], duals)
             done += len(group)
-    intercepts, gaps, steps = torch.from_numpy(table[:3])
+    intercepts, gaps, steps = table[:3]
     return Solution(
-        coefficients, intercepts, gaps, steps.long(), table[3:, : len(pairs) * (each > 1)]
+        coefficients, intercepts, gaps, steps.astype(np.int64), table[3:, : len(pairs) * (each > 1)]
     )

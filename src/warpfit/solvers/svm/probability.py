@@ -1,11 +1,13 @@
 """Platt's sigmoid on each pair's held-out decision values, and then pairwise coupling."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
 from warpfit.ops.smo.duals import Duals
+from warpfit.runtime.cpu.views import library_and_views
 from warpfit.solvers.svm.votes import as_table
 
 FOLDS = 5
@@ -38,42 +40,47 @@ def held_out_decisions(solved: Duals, intercepts: Tensor, labels: Tensor, folds:
     return labels + offsets.gather(1, folds[:, None].long() + 1)[:, 0]
 
 
-def fit_sigmoids(decisions: Tensor, labels: Tensor) -> Tensor:
-    """A row (A, B) for each pair: its first class has the chance 1 / (1 + exp(A·decision + B)).
+def fit_sigmoids(all_decisions: Tensor, all_labels: Tensor) -> Tensor:
+    """Two rows, A and B: a pair's first class has the chance 1 / (1 + exp(A·decision + B)).
 
-    `labels` are ±1, or 0 for padding. It is Newton's method with a line search, on Platt's targets,
+    Labels are ±1, or 0 for padding. It is Newton's method with a line search, on Platt's targets,
     which stop short of 0 and 1.
     """
-    counts, inputs = labels.abs(), torch.stack([decisions, torch.ones_like(decisions)], 1)
-    positives, negatives = ((labels == sign).sum(1, keepdim=True).double() for sign in (1, -1))
-    targets = torch.where(labels > 0, (positives + 1) / (positives + 2), 1 / (negatives + 2))
+    xp, (decisions, labels) = library_and_views(all_decisions, all_labels)
+    counts, zeros = abs(labels), xp.zeros_like(labels)
+    positives, negatives = ((counts * (labels == sign)).sum(1)[:, None] for sign in (1, -1))
+    targets = xp.where(labels > 0, (positives + 1) / (positives + 2), 1 / (negatives + 2))
 
-    def evaluate(sigmoids: Tensor) -> tuple[Tensor, Tensor]:
-        scores = torch.addcmul(sigmoids[:, 1:], sigmoids[:, :1], decisions)
-        return scores, (softplus(scores, threshold=40) - (1 - targets) * scores).mul_(counts).sum(1)
+    def evaluate(sigmoids: Any) -> tuple[Any, Any]:
+        """The chances, and each pair's loss."""
+        scores = sigmoids[0, :, None] * decisions + sigmoids[1, :, None]
+        surprises = xp.logaddexp(zeros, scores)
+        return xp.exp(-surprises), (counts * (surprises - (1 - targets) * scores)).sum(1)
 
-    sigmoids = torch.cat([0 * positives, ((negatives + 1) / (positives + 1)).log()], 1)
-    (scores, losses), is_going = evaluate(sigmoids), torch.ones_like(counts[:, 0], dtype=torch.bool)
+    def moments(terms: Any, count: int) -> Any:
+        """The sums of the terms times the decisions to the powers `count` − 1, down to 0."""
+        return xp.stack([(terms * decisions**power).sum(1) for power in reversed(range(count))])
+
+    sigmoids = xp.stack([0 * positives, xp.log((negatives + 1) / (positives + 1))])[..., 0]
+    (chances, losses), is_going = evaluate(sigmoids), positives[:, 0] > 0
     for _ in range(_NEWTON_STEPS):
-        chances = (-scores).sigmoid()
-        gradient = (inputs * (counts * (targets - chances))[:, None]).sum(2)
-        curvatures = inputs * (counts * chances * (1 - chances))[:, None]
-        hessian = (curvatures[:, None] * inputs[:, :, None]).sum(3)
-        is_going &= gradient.abs().amax(1) >= _FLAT_GRADIENT
+        gradient = moments(counts * (targets - chances), 2)
+        is_going &= xp.amax(abs(gradient), 0) >= _FLAT_GRADIENT
         if not is_going.any():
             break
-        diagonal, cross = hessian.diagonal(0, 1, 2) + _RIDGE, hessian[:, 0, 1:]
-        step = cross * gradient.flip(1) - diagonal.flip(1) * gradient
-        step = (step / (diagonal.prod(1, keepdim=True) - cross**2)).where(is_going[:, None], 0)
+        aa, ab, bb = moments(counts * chances * (1 - chances), 3)
+        aa, bb = aa + _RIDGE, bb + _RIDGE
+        step = xp.stack([ab * gradient[1] - bb * gradient[0], ab * gradient[0] - aa * gradient[1]])
+        step = step * is_going / (aa * bb - ab * ab).clip(_RIDGE**2)
         for _ in range(_HALVINGS):
-            scores, tried = evaluate(sigmoids + step)
-            is_short = is_going & ~(tried < losses + _SUFFICIENT_FALL * (gradient * step).sum(1))
+            chances, tried = evaluate(sigmoids + step)
+            is_short = is_going & ~(tried < losses + _SUFFICIENT_FALL * (gradient * step).sum(0))
             if not is_short.any():
                 break
-            step = step.where(~is_short[:, None], step / 2)
+            step = xp.where(is_short, step / 2, step)
         is_going &= ~is_short  # rounding has ended those
-        sigmoids, losses = sigmoids + step.where(is_going[:, None], 0), tried
-    return sigmoids
+        sigmoids, losses = sigmoids + step * is_going, tried
+    return torch.as_tensor(sigmoids, device=all_labels.device)
 
 
 def couple(chances: Tensor) -> Tensor:

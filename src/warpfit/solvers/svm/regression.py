@@ -9,30 +9,32 @@ from warpfit.runtime.progress import progress_bar
 from warpfit.solvers.svm.cache import RowCache
 from warpfit.solvers.svm.matrix import KernelMatrix
 from warpfit.solvers.svm.plan import Settings, plan_for
-from warpfit.solvers.svm.rounds import Solution, intercepts_and_gaps, rounds
+from warpfit.solvers.svm.rounds import Solution, outcomes, rounds
 
 
 def fit_tube(
-    matrix: KernelMatrix, bounds: Tensor, settings: Settings, targets: Tensor, epsilon: float
+    matrix: KernelMatrix, bounds: Tensor, settings: Settings, targets: np.ndarray, epsilon: float
 ) -> Solution:
     """`bounds` has each sample's C."""
-    count, zeros, level = len(targets), torch.zeros_like(bounds), targets.median()
+    count, level = len(targets), np.sort(targets)[len(targets) // 2]
     plan = plan_for(matrix, np.array([2 * count]), settings, bounds.nbytes)
-    members, targets = torch.arange(count, device=bounds.device), targets - level
+    limits, zeros, targets = bounds.numpy(force=True), np.zeros(count), targets - level
+    halves: dict[str, list[np.ndarray]] = {
+        "members": [np.arange(count)] * 2,
+        "beta": [zeros, zeros],
+        "gradient": [targets - epsilon, targets + epsilon],
+        "low": [zeros, -limits],
+        "high": [limits, zeros],
+    }
+    parts = {name: np.concatenate(pair)[None] for name, pair in halves.items()}
+    parts["steps"] = np.zeros(1, np.int64)
     duals = Duals(
-        members.repeat(1, 2),
-        beta=zeros.repeat(1, 2),
-        gradient=torch.cat([targets - epsilon, targets + epsilon])[None],
-        low=torch.cat([zeros, -bounds])[None],
-        high=torch.cat([bounds, zeros])[None],
-        steps=members.new_zeros(1),
+        **{name: torch.from_numpy(part).to(bounds.device) for name, part in parts.items()}
     )
     with progress_bar("SVR", 1, settings.progress) as update:
         cache = RowCache(matrix, plan)
         rounds(
             duals, cache, plan.set_size, settings, lambda done, turn: update(done, f"round {turn}")
         )
-    intercepts, gaps = intercepts_and_gaps(duals)
-    return Solution(
-        duals.beta.view(2, count).sum(0, keepdim=True), intercepts + level, gaps, duals.steps
-    )
+    intercepts, gaps, steps = outcomes(duals).numpy(force=True)
+    return Solution(duals.beta.view(2, 1, count).sum(0), intercepts + level, gaps, steps)

@@ -1,15 +1,17 @@
 """Decomposition: solve a working set of each problem, update all the gradients, and repeat."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from warpfit.ops.smo import solve_sets
-from warpfit.ops.smo.duals import Duals
+from warpfit.ops.smo.duals import STEPS_EACH, Duals
+from warpfit.runtime.cpu.views import library_and_views
 from warpfit.solvers.svm.cache import RowCache
 from warpfit.solvers.svm.plan import Settings
 
@@ -19,16 +21,16 @@ _LEAST_STEPS = 100  # that a round counts as, so that a stalled problem ends too
 
 class Solution(NamedTuple):
     coefficients: Tensor  # a column for each sample; with classes, a row for each other class
-    intercepts: Tensor  # this and the rest have one for each machine
-    gaps: Tensor
-    steps: Tensor
+    intercepts: np.ndarray  # this and the rest have one for each machine
+    gaps: np.ndarray
+    steps: np.ndarray
     sigmoids: np.ndarray = np.zeros((2, 0))  # slopes and offsets, if there are probabilities
 
 
-def kkt_violations(duals: Duals) -> tuple[Tensor, Tensor]:
+def kkt_violations(duals: Duals) -> tuple[Any, Any]:
     """Upwards and downwards, for each variable. A problem's gap is the sum of the two greatest."""
-    rising = torch.where(duals.beta < duals.high, duals.gradient, _AT_BOUND)
-    return rising, torch.where(duals.beta > duals.low, -duals.gradient, _AT_BOUND)
+    xp, (beta, gradient, low, high) = library_and_views(*duals[1:5])
+    return xp.where(beta < high, gradient, _AT_BOUND), xp.where(beta > low, -gradient, _AT_BOUND)
 
 
 def _working_sets(duals: Duals, kept: Tensor, size: int) -> Tensor:
@@ -36,29 +38,37 @@ def _working_sets(duals: Duals, kept: Tensor, size: int) -> Tensor:
     for violation, length in zip(
         kkt_violations(duals), [(kept.shape[1] + size) // 2, size], strict=True
     ):
-        fresh = violation.scatter_(1, kept, -math.inf).topk(length - kept.shape[1], sorted=False)
+        others = torch.as_tensor(violation, device=kept.device).scatter_(1, kept, -math.inf)
+        fresh = others.topk(length - kept.shape[1], sorted=False)
         kept = torch.cat([kept, fresh.indices], 1)
     return kept
 
 
-def intercepts_and_gaps(duals: Duals) -> tuple[Tensor, Tensor]:
-    """The intercept is the free variables' gradient, or else between those at their bounds."""
-    top, bottom = (violation.amax(1) for violation in kkt_violations(duals))
-    is_free = (duals.low < duals.beta) & (duals.beta < duals.high)
-    mean = duals.gradient.where(is_free, 0).sum(1) / is_free.sum(1)
+def outcomes(duals: Duals) -> Tensor:
+    """Three rows: each problem's intercept, gap and steps.
+
+    The intercept is the free variables' gradient, or else between those at their bounds.
+    """
+    xp, (beta, gradient, low, high, steps) = library_and_views(*duals[1:])
+    top, bottom = (xp.amax(violation, 1) for violation in kkt_violations(duals))
+    count = (is_free := (low < beta) & (beta < high)).sum(1)
+    mean = xp.where(is_free, gradient, 0).sum(1) / (count + (count == 0))
     # A fold may lack a class, and then all its variables stand on one side.
-    one_sided = top.where(top > _AT_BOUND, -bottom) - bottom.where(bottom > _AT_BOUND, -top)
-    return mean.where(is_free.any(1), one_sided / 2), top + bottom
+    between = xp.where(top > _AT_BOUND, top, -bottom) - xp.where(bottom > _AT_BOUND, bottom, -top)
+    found = xp.stack([xp.where(count > 0, mean, between / 2), top + bottom, steps])
+    return torch.as_tensor(found, device=duals.beta.device)
 
 
 def _solve_whole(duals: Duals, cache: RowCache, settings: Settings) -> Iterator[int]:
     """Problems that are one set each need no other rows of the matrix."""
     problems, length = duals.beta.shape
-    sets = torch.arange(length, device=duals.beta.device).repeat(problems, 1)
+    sets = torch.arange(length, device=duals.beta.device).expand(problems, -1).contiguous()
     matrices = cache.among(duals.members)
-    while solve_sets(duals, sets, matrices, settings.tol, settings.most_steps).any():
-        yield 0
-    yield problems
+    for most in itertools.count(STEPS_EACH * length, STEPS_EACH * length):
+        solve_sets(duals, sets, matrices, settings.tol, settings.most_steps)
+        yield (solved := int(np.count_nonzero(duals.steps.numpy(force=True) < most)))
+        if solved == problems:
+            return
 
 
 def _solve_by_sets(duals: Duals, cache: RowCache, size: int, settings: Settings) -> Iterator[int]:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import scipy
@@ -11,9 +13,14 @@ from torch import Tensor
 
 from warpfit.ops import csr
 from warpfit.ops.csr import Csr
+from warpfit.ops.dispatch import runs_loops
 from warpfit.ops.sparse_mttkrp import sparse_mttkrp
 
 ENTRY_BYTES = 24  # at most: a value, its column and its row
+
+
+def _loops_on(device: torch.device) -> ModuleType | None:
+    return import_module(f"{__name__}.cpu") if runs_loops(device) else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,11 +45,16 @@ class SparseRows:
         pointers = torch.searchsorted(rows, torch.arange(len(x) + 1, device=x.device))
         return cls(pointers, columns, x[rows, columns], (len(x), x.shape[1]))
 
+    @classmethod
+    def _of_arrays(cls, arrays: Sequence[Any], shape: tuple[int, int]) -> "SparseRows":
+        pointers, columns, values = map(torch.from_numpy, arrays)
+        return cls(pointers, columns, values, shape)
+
     @property
     def as_csr(self) -> Csr:
         return Csr(self.pointers, self.columns, self.values, self.shape)
 
-    @property
+    @cached_property
     def arrays(self) -> tuple[Any, Any, Any]:
         """The pointers, columns and values, for a compiled loop."""
         return self.pointers.numpy(), self.columns.numpy(), self.values.numpy()
@@ -74,25 +86,31 @@ class SparseRows:
 
     @cached_property
     def transposed(self) -> "SparseRows":
+        if loops := _loops_on(self.device):
+            return self._of_arrays(loops.transpose(self.arrays, self.shape[1]), self.shape[::-1])
         return self.from_entries(self.columns, self.rows, self.values, self.shape[::-1])
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, rows: Any) -> "SparseRows":
-        """A slice with no step, or the numbers of some rows."""
+        """A slice with no step, or the numbers of some rows, counted from 0."""
         if isinstance(rows, slice):
             span = range(len(self))[rows]
             return (
                 self if len(span) == len(self) else SparseRows(*csr.slice_rows(self.as_csr, span))
             )
-        rows = torch.as_tensor(rows, device=self.device)
-        entries, pointers = csr.entries_in_rows(self.pointers, rows)
+        rows = torch.as_tensor(rows, dtype=torch.int64, device=self.device).contiguous()
         shape = (len(rows), self.shape[1])
+        if loops := _loops_on(self.device):
+            return self._of_arrays(loops.take(self.arrays, rows.numpy()), shape)
+        entries, pointers = csr.entries_in_rows(self.pointers, rows)
         return SparseRows(pointers, self.columns[entries], self.values[entries], shape)
 
     def __matmul__(self, matrix: Tensor) -> Tensor:
         """The same bits in every run."""
+        if loops := _loops_on(self.device):
+            return loops.multiply(self.arrays, matrix)
         return sparse_mttkrp(
             self.rows, [self.columns], self.values, [matrix], len(self), rows_rise=True
         )
@@ -120,11 +138,14 @@ class SparseRows:
 
     def row_sums(self, terms: Tensor) -> Tensor:
         """Of a term for each entry."""
+        if loops := _loops_on(self.device):
+            return torch.from_numpy(loops.row_sums(self.pointers.numpy(), terms.numpy()))
         ones, first = terms.new_ones(1, 1), torch.zeros_like(self.columns)
         return sparse_mttkrp(self.rows, [first], terms, [ones], len(self), rows_rise=True)[:, 0]
 
     def to_dense(self) -> Tensor:
-        return self.values.new_zeros(self.shape).index_put_((self.rows, self.columns), self.values)
+        cells = self.values.new_zeros(self.shape)
+        return cells.put_(torch.add(self.columns, self.rows, alpha=self.shape[1]), self.values)
 
     def to_scipy(self) -> Any:
         """A copy on the host, with 32-bit indices where they suffice."""
