@@ -32,6 +32,7 @@ from benchmarks import (
     real,
     sparse,
     sparse_graphs,
+    switching,
     tucker,
 )
 
@@ -49,6 +50,7 @@ SUITES = (
     layers,
     nes,
     distances,
+    switching,
     dense,
     linalg,
     sparse,

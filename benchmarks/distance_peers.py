@@ -21,6 +21,12 @@ def lloyd_round(x, centres, rows):
     return torch.where(counts > 0, sums / counts, centres)
 
 
+def flash_rounds(x, centres, rounds):
+    from flashlib.primitives.kmeans import flash_kmeans
+
+    return flash_kmeans(x, len(centres), max_iters=rounds, init_centroids=centres[None].clone())
+
+
 def som_epoch(x, units, grid_squares, radius):
     sums, counts = members(x, units, len(x))
     near = (grid_squares / (-2 * radius**2)).exp()

@@ -2,6 +2,7 @@
 
 import os
 from functools import partial
+from importlib.util import find_spec
 
 import numpy as np
 import sklearn.cluster
@@ -33,11 +34,27 @@ def kmeans_round(dtype, shape=(2_000_000, 64), count=1024):
 
     exact = peers.lloyd_round(x.double(), x[:count].double(), 1 << 16)
     error = checked(distance(exact.new_tensor(fit(1).cluster_centers_), exact), 1e-3)
-    peer = min(call_ms(partial(peers.lloyd_round, x, x[:count], 1 << p), 3) for p in (13, 17, 21))
-    start = call_ms(lambda: wf.KMeans(count, max_iter=1, verbose=-1).fit(x), 1)
-    note = f"k-means++ and one round take {start:.0f} ms"
+    blocks = (partial(peers.lloyd_round, x, x[:count], 1 << p) for p in (13, 17, 19))
+    others, whole = {"PyTorch": min(call_ms(block, 1) for block in blocks)}, {}
+    ms, whole["ms"] = sweep_ms(fit, 5, 45), call_ms(partial(fit, 45), 3)
+    if find_spec("flashlib") and dtype == torch.float32 and shape[1] >= 16:
+        for name, values in {"flashlib": x, "flashlib, float16": x.half()}.items():
+            rounds = partial(peers.flash_rounds, values, values[:count])
+            others[name], whole[name] = sweep_ms(rounds, 5, 45, 3), call_ms(partial(rounds, 45), 1)
     title = f"k-means round, {shape[0]:,} × {shape[1]}, k = {count}, {type_name(dtype)}"
-    return Row(title, sweep_ms(fit, 5, 45, 3), {"PyTorch": peer}, read_ms(x), error, note)
+    return Row(title, ms, others, read_ms(x), error, cases={"a call of 45 rounds": whole})
+
+
+def kmeans_start(shape=(1_000_000, 128), count=1024):
+    """The difference between fits of one round, from k-means++ and from given centres."""
+    torch.manual_seed(0)
+    x = torch.randn(shape, device=DEVICE)
+    drawn, given = (
+        call_ms(partial(wf.KMeans(count, init=init, max_iter=1, random_state=0, verbose=-1).fit, x))
+        for init in ("k-means++", x[:count])
+    )
+    title = f"k-means++, {shape[0]:,} × {shape[1]}, k = {count}"
+    return Row(title, drawn - given, note=f"with one round and the labels, {drawn:.0f} ms")
 
 
 def kmeans_on_satellite(count, device):
@@ -163,6 +180,10 @@ def rbf_on_satellite():
 GPU_WORKLOADS = {
     "kmeans": partial(kmeans_round, torch.float32),
     "kmeans-f64": partial(kmeans_round, torch.float64),
+    "kmeans-deep": partial(kmeans_round, torch.float32, (1_000_000, 768), 4096),
+    "kmeans-16": partial(kmeans_round, torch.float32, (10_000_000, 16), 64),
+    "kmeans-3": partial(kmeans_round, torch.float32, (10_000_000, 3), 64),
+    "kmeans++": kmeans_start,
     "svc-overlap": partial(svc_on_overlap, "float64"),
     "svc-overlap-f32": partial(svc_on_overlap, "float32"),
 }
@@ -179,9 +200,6 @@ if "WARPFIT_DATA" in os.environ:
         "rbf-converged": partial(rbf_on_mnist, max_iter=300),
     }
     CPU_WORKLOADS |= {
-        "kmeans-cpu": partial(kmeans_on_satellite, 6, "cpu"),
-        "kmeans-150-cpu": partial(kmeans_on_satellite, 150, "cpu"),
-        "svc-cpu": partial(svc_beside_libsvm, "satellite, cpu", satellite, "cpu", 5),
         "som-quality": som_on_satellite,
         "rbf-accuracy": rbf_on_satellite,
     }
