@@ -140,9 +140,9 @@ def blobs(count, features=5, classes=3, spread=1.0, seed=0):
     return centres[y] + spread * rng.standard_normal((count, features)), y
 
 
-def saved_model(kind, folder):
+def saved_model(kind, folder, name=None):
     """The estimator of format 1, once it is seen that damaged copies of it are refused."""
-    path = Path(__file__).with_name("saved") / f"{kind.lower()}-format-1.safetensors"
+    path = Path(__file__).with_name("saved") / f"{name or kind.lower()}-format-1.safetensors"
     _, arrays, details = container.read(path)
     for damaged in ({}, {name: array[1:] for name, array in arrays.items()}):
         container.write(folder / "damaged", kind, damaged, details)

@@ -293,7 +293,9 @@ def launch_clusters(dtype):
         distances.nearest(points, points)
     sparse = SparseRows.from_dense(x.double())
     for rows in (x, sparse):
-        ClusterSums(rows, None, 2).assign(torch.zeros(9, dtype=torch.int32))
+        ClusterSums(Points(rows, x[:, 0], "highest"), None, 2).assign(
+            torch.zeros(9, dtype=torch.int32)
+        )
     squared_errors(x, x, torch.zeros(9, dtype=torch.int32))
     sparse_dots(sparse, sparse.transposed)
 

@@ -148,6 +148,7 @@ FORMAT_1 = {
     "KMeans": 3.170834,
     "SOM": 2.425162,
     "SVC": 0.008225,
+    "SVR": 0.714606,
     "RBFClassifier": 0.406159,
     "RBFRegressor": 0.823026,
 }

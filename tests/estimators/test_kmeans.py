@@ -129,6 +129,14 @@ def test_a_fill_value_does_not_blur_the_other_centres(outlier, device):
     assert distance(found.cluster_centers_[:3], peer.cluster_centers_) < 1e-12
 
 
+@pytest.mark.parametrize(("dtype", "outlier"), [("float32", 1e12), ("float64", 1e30)])
+def test_a_few_rows_between_zeros_and_an_outlier_keep_their_digits(dtype, outlier, device):
+    x = np.zeros((25_600, 2), dtype)
+    x[1:50], x[101:150], x[7] = 1.1, 5.1, outlier
+    found = wf.KMeans(4, random_state=0, device=device).fit(x).cluster_centers_[:, 0]
+    assert np.sort(found) == pytest.approx([0, 1.1, 5.1, outlier])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -4,17 +4,20 @@ import os
 import pickle
 import subprocess
 import sys
+import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
 import torch
 from sklearn.base import clone, is_classifier
+from sklearn.exceptions import InconsistentVersionWarning
 
 import warpfit as wf
 from benchmarks.texts import tfidf
 from tests.estimators.test_distance_models import name_of, output
-from tests.helpers import distance
+from tests.helpers import distance, saved_model
 from warpfit.data.inputs import samples
 from warpfit.runtime import memory
 
@@ -81,15 +84,31 @@ def test_float32_stays_float32(model):
     assert distance(found, expected) < 1e-4
 
 
+@pytest.mark.parametrize("count", [1, 70])
 @pytest.mark.parametrize(
-    "kind", [wf.KMeans(3), wf.SVR(tol=1e-8, gamma=0.5), wf.RBFRegressor(5)], ids=name_of
+    "kind",
+    [
+        wf.KMeans(3),
+        wf.SVR(tol=1e-8, gamma=0.05),
+        wf.SVR(tol=1e-8, kernel="linear"),
+        wf.RBFRegressor(5),
+    ],
+    ids=name_of,
 )
-def test_a_timestamp_among_the_words_does_not_cancel(kind, device):
-    times = np.random.default_rng(0).random((160, 1)).round(3)
+def test_timestamps_among_the_words_do_not_cancel(kind, count, device):
+    times = np.random.default_rng(0).integers(1, 1024, (160, count)) / 1024
     near, far = (sp.hstack([ALL, times + offset]).tocsr() for offset in (0, 1.7e9))
     kind = clone(kind).set_params(random_state=0, device=device)
     found, expected = (output(kind.fit(x[:120], Y), x[120:]) for x in (far, near))
     assert distance(found, expected) < 1e-5
+
+
+def test_labels_are_those_of_the_centres_as_they_are_stored(device):
+    times = 1e7 + 3 * np.random.default_rng(0).random((120, 1))
+    x = sp.hstack([X, times]).astype(np.float32)
+    model = wf.KMeans(5, init=lambda x, k, random_state: x[:k], n_init=1, device=device).fit(x)
+    assert (model.labels_ == model.predict(x)).all()
+    assert model.inertia_ == pytest.approx(-model.score(x))
 
 
 @pytest.mark.parametrize("cache_size", [None, 0.5])
@@ -126,6 +145,7 @@ def test_support_vectors_are_stored_sparse(kind, device, tmp_path):
     assert max(len(pickle.dumps(model)), (tmp_path / "model").stat().st_size) < 20 * X.nnz
     expected = output(kind(gamma=1, device=device).fit(X, Y), X)
     assert distance(output(wf.load(tmp_path / "model"), wide), expected) < 1e-12
+    assert kind.__name__ in model._repr_html_()  # as a notebook shows it
     with pytest.raises(MemoryError, match="Take the rows support_"):
         print(model.support_vectors_)
     for dense in (wf.KMeans(), wf.SOM(), wf.RBFRegressor()):
@@ -139,6 +159,15 @@ def test_the_memory_check_counts_the_working_copies(kind, monkeypatch):
     monkeypatch.setattr(memory, "free_memory", lambda: 2.5 * x.nbytes)
     with pytest.raises(MemoryError, match="needs at least"):
         kind(device="cpu").fit(x, np.arange(2000) % 2)
+
+
+def test_a_model_of_format_1_opens_with_its_probabilities(tmp_path):
+    pickled = (Path(__file__).parents[1] / "saved/svc-sparse-format-1.pickle").read_bytes()
+    with warnings.catch_warnings(action="ignore", category=InconsistentVersionWarning):
+        models = saved_model("SVC", tmp_path, "svc-sparse"), pickle.loads(pickled)
+    for model in models:
+        found = model.predict_proba(sp.eye_array(1, 200))[0]
+        assert found == pytest.approx([0.28583997, 0.33852147, 0.37563856])
 
 
 _HASHED = """

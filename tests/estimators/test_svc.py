@@ -149,4 +149,4 @@ def test_equal_samples_of_different_classes(device):
 )
 def test_bad_options(options, message, device):
     with pytest.raises(ValueError, match=message):
-        wf.SVC(**options, device=device).fit(*blobs(30))
+        wf.SVC(**options, device=device).fit(*blobs(30)).predict(FRESH)

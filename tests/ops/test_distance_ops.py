@@ -238,7 +238,8 @@ def assert_cluster_sums(x, count, weighted, form):
     """After any moves they are the sums of a fresh start, to the bit."""
     rng = np.random.default_rng(0)
     weights = x.new_tensor(rng.random(len(x))) if weighted else None
-    moved, fresh = (ClusterSums(form(x), weights, count) for _ in range(2))
+    rows = Points(form(x), x.square().sum(1), "highest")
+    moved, fresh = (ClusterSums(rows, weights, count) for _ in range(2))
     labels = rng.integers(0, count, len(x))
     for share in (1, 0.5, 0.01):
         labels = np.where(rng.random(len(x)) < share, rng.integers(0, count, len(x)), labels)

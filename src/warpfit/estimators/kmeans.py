@@ -3,6 +3,7 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
+import scipy.sparse
 import torch
 from sklearn.base import ClusterMixin
 from torch import Tensor
@@ -186,9 +187,10 @@ class KMeans(ClusterMixin, VectorQuantiser):
 
     def _first_centres(self, X: Any, x: Rows, count: int, rng: np.random.RandomState) -> Tensor:
         """Those that `init` is, or gives."""
-        given = (
-            self.init(as_samples(X), count, random_state=rng) if callable(self.init) else self.init
-        )
+        given = self.init
+        if callable(given):
+            samples = X.tocsr() if scipy.sparse.issparse(X) else as_samples(X)
+            given = given(samples, count, random_state=rng)
         return self._given_start(given, count, x)
 
     def _find_centres(
@@ -225,8 +227,16 @@ class KMeans(ClusterMixin, VectorQuantiser):
         if not points.is_sparse:
             return frame.origin, None
         # New sparse data would be in float64 too, and in the same columns.
-        stored = (centres / frame.scale).to(x.dtype).to(centres) * frame.scale
+        stored = frame.rounded(centres, x.dtype)
         return frame.origin, _labels_and_errors(points, prepare_for(points, stored), frame.scale)
+
+    def _means(self, x: Rows, labels: Tensor, weights: np.ndarray | None) -> np.ndarray:
+        """Of each cluster's members in `x`, in float64. That of no members is finite."""
+        frame = self._frame_for(x, count := len(self.cluster_centers_))
+        members = ClusterSums(frame.points(x, "fast"), _shares(weights, frame.origin), count)
+        members.assign(labels)
+        sums = members.sums()
+        return frame.leave((sums[:, :-1] / sums[:, -1:]).nan_to_num_(0), torch.float64).numpy()
 
     def _label(self, measured: Tensor, weights: np.ndarray | None) -> tuple[Tensor, Tensor]:
         """Set `labels_` and `inertia_`. Returns the labels, and the distances to the centres."""
@@ -300,20 +310,16 @@ class KMeans(ClusterMixin, VectorQuantiser):
             weights, count = as_sample_weight(sample_weight, len(x)), len(self.cluster_centers_)
             if self.n_clusters != count:
                 raise ValueError("n_clusters cannot change once the model is fitted. Fit afresh")
-            frame, labels = (
-                self._frame_for(x, count),
-                self._measure_training_data(x, nearest_labels),
-            )
-            members = ClusterSums(frame.enter(x), _shares(weights, frame.origin), count)
-            members.assign(labels)
-            sums = members.sums()
-            means = frame.leave((sums[:, :-1] / sums[:, -1:]).nan_to_num_(0), torch.float64).numpy()
+            labels = self._measure_training_data(x, nearest_labels)
+            added = np.bincount(on_host(labels), weights, count).astype(float)
             earlier: np.ndarray = self._cluster_weights
             earlier = earlier if len(earlier) else np.bincount(self.labels_, minlength=count)
-            added = np.bincount(on_host(labels), weights, count).astype(float)
-            self._cluster_weights, centres = earlier + added, self.cluster_centers_
-            pull = np.divide(added, self._cluster_weights, out=added, where=added > 0)[:, None]
-            self.cluster_centers_ = (centres + pull * (means - centres)).astype(centres.dtype)
+            self._cluster_weights = totals = earlier + added
+            centres = self._means(x, labels, weights)
+            centres -= self.cluster_centers_
+            centres *= np.divide(added, totals, out=added, where=added > 0)[:, None]
+            centres += self.cluster_centers_
+            self.cluster_centers_ = centres.astype(self.cluster_centers_.dtype, copy=False)
             self._label(self._measure_training_data(x, _labels_and_errors), weights)
         return self
 

@@ -28,7 +28,7 @@ class Kernel(NamedTuple):
 class KernelSpace:
     """A kernel against fixed centres. `weight` is the most that its values are multiplied by.
 
-    It takes sparse rows if the centres are sparse, or with `sparse`.
+    It takes sparse rows if the centres are sparse, or the samples that they are `like`.
     """
 
     def __init__(
@@ -37,10 +37,10 @@ class KernelSpace:
         kernel: Kernel,
         precision: Precision,
         weight: float,
-        sparse: bool = False,
+        like: Rows | None = None,
     ) -> None:
         self._precision, shift = precision, kernel.kind in (*OF_DISTANCE, "linear")
-        self.frame = Frame.around(centres, shift=shift, sparse=sparse)
+        self.frame = Frame.around(centres, shift=shift, like=like)
         self.centres = self.points(centres)
         with np.errstate(over="ignore"):
             gamma = torch.from_numpy(

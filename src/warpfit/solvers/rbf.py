@@ -10,7 +10,7 @@ from warpfit.data.operands.frame import Frame
 from warpfit.ops.clusters import squared_errors
 from warpfit.ops.distances import nearest, pairwise, prepare
 from warpfit.ops.distances.points import NOISE, Points
-from warpfit.ops.sparse_rows import Rows, SparseRows, stacked
+from warpfit.ops.sparse_rows import Rows, stacked
 from warpfit.runtime.memory import require
 from warpfit.runtime.precision import Precision
 from warpfit.runtime.slabs import slabs
@@ -129,7 +129,7 @@ def gaussian_units(
 ) -> KernelSpace:
     """For rows of the kind of `x`."""
     kernel = Kernel("rbf", 0.5 / widths**2)
-    return KernelSpace(centres, kernel, precision, weight, isinstance(x, SparseRows))
+    return KernelSpace(centres, kernel, precision, weight, x)
 
 
 def ridge(

@@ -63,7 +63,7 @@ class _BatchMap(Method[Tensor]):
 
     def __init__(self, x: Points, units: Tensor, grid: Grid, radii: np.ndarray) -> None:
         self._x, self._units, self._radii, self.max_iter = x, units, radii, len(radii)
-        self._sums = ClusterSums(x.values, None, len(units))
+        self._sums = ClusterSums(x, None, len(units))
         self._blur, self._sharpness = (
             _Blur(grid, units.device),
             units.new_zeros((), dtype=torch.float64),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from warpfit.ops import distances, mbp, online_map, perturb, smo
 from warpfit.ops.clusters import ClusterSums, squared_errors
-from warpfit.ops.distances.points import Function
+from warpfit.ops.distances.points import Function, Points
 from warpfit.ops.layers import Program
 from warpfit.ops.layers.passes import OptimiserSettings
 from warpfit.ops.layers.sparse import FilledRows, Inputs
@@ -57,7 +57,8 @@ def try_sparse_dots(draw: Draw) -> list[Tensor]:
 
 def try_cluster_sums(draw: Draw) -> list[Tensor]:
     x, weights, found = _sparse_rows(draw, 100), draw.positive(100).clamp_(max=1), []
-    for sums in (ClusterSums(x, None, 5), ClusterSums(x.to_dense(), weights, 5)):
+    for rows, shares in [(x, None), (x.to_dense(), weights)]:
+        sums = ClusterSums(Points(rows, x.to_dense().square().sum(1), "highest"), shares, 5)
         for _ in range(2):
             sums.assign(draw.integers(5, 100).int())
         found.append(sums.sums())

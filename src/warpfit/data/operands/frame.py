@@ -22,7 +22,7 @@ from warpfit.runtime.precision import Precision
 
 _SURVEYED_ROWS, _SPARSE_SURVEY = 256, 9
 _HARMLESS_OFFSET = 100  # times the spread, in float64
-_MOST_SHIFTED = 64  # features of sparse rows, each of which then has an entry in every row
+_MOST_FILLED = 64  # entries that a shift may add to a sparse row, beyond as many as it has
 _WIDEST_EXPONENT = {torch.float32: 120, torch.float64: 480}  # squares must fit a float64
 
 
@@ -42,13 +42,15 @@ class Frame:
     scale: float  # a power of two
 
     @staticmethod
-    def around(x: Rows, *, shift: bool = True, sparse: bool = False) -> "Frame":
+    def around(x: Rows, *, shift: bool = True, like: Rows | None = None) -> "Frame":
         """With `x` between −1 and 1. The origin is a median, which an outlier cannot drag away.
 
-        Sparse rows can enter only if `x` is sparse, or with `sparse`.
+        Sparse rows can enter only if `x` is sparse, or the samples that it is to be `like`.
         """
-        if sparse or isinstance(x, SparseRows):
-            return _sparse_frame(x, shift)
+        if isinstance(x, SparseRows):
+            return sparse_frame(x, shift)
+        if isinstance(like, SparseRows):
+            return sparse_frame(x, shift, _MOST_FILLED + len(like.values) // len(like))
         survey = x[:: ceil_div(len(x), _SURVEYED_ROWS)]
         origin = medians(survey) if shift else torch.zeros_like(x[0])
         _, (ends, middle) = library_and_views(extremes(x), origin)
@@ -66,10 +68,18 @@ class Frame:
         """Dense rows in the data's own coordinates, on the host."""
         return (inside[:, : len(self.origin)] / self.scale + self.origin).to("cpu", dtype)
 
+    @property
+    def _padded_origin(self) -> Tensor:
+        return pad(self.origin, (0, self.width - len(self.origin)))
+
+    def rounded(self, inside: Tensor, dtype: torch.dtype) -> Tensor:
+        """Dense rows as they would be if they left in `dtype`, and entered again."""
+        origin = self._padded_origin
+        return ((inside / self.scale + origin).to(dtype) - origin) * self.scale
+
     def dots_with_origin(self, inside: Rows) -> Tensor:
         """(x − origin) · origin of each row, in float64."""
-        origin = pad(self.origin.double(), (0, self.width - len(self.origin)))
-        return (inside.to(torch.float64) @ origin[:, None])[:, 0] / self.scale
+        return (inside.to(torch.float64) @ self._padded_origin.double()[:, None])[:, 0] / self.scale
 
     def _bytes_for(self, x: Rows) -> int:
         return len(x) * self.width * (self.origin.itemsize + 4 * is_gpu(x.device))
@@ -105,7 +115,7 @@ class SparseFrame(Frame):
         return 2 * x.nbytes + 64 * len(x) * int(self.origin.count_nonzero())
 
 
-def _sparse_origin(x: Rows) -> Tensor:
+def _sparse_origin(x: Rows, most: float) -> Tensor:
     """Zeros, or the median's largest cells if rows are much longer than they are far apart."""
     survey = x[
         torch.arange(0, len(x), ceil_div(len(x), _SPARSE_SURVEY), device=x.device)
@@ -113,14 +123,15 @@ def _sparse_origin(x: Rows) -> Tensor:
     origin, gaps = torch.zeros_like(survey[0]), (survey - survey.roll(1, 0)).norm(dim=1)
     if survey.norm(dim=1).median() > _HARMLESS_OFFSET * gaps.median():
         median = medians(survey)
-        largest = median.abs().topk(min(_MOST_SHIFTED, len(median))).indices
+        largest = median.abs().topk(int(min(most, len(median)))).indices
         origin[largest] = median[largest] * (median[largest].abs() > gaps.median())
     return origin
 
 
-def _sparse_frame(x: Rows, shift: bool) -> SparseFrame:
+def sparse_frame(x: Rows, shift: bool = True, most: float = math.inf) -> SparseFrame:
+    """It shifts at `most` so many columns. Those of sparse `x` are mostly filled already."""
     x = (columns := Columns.of(x)).narrow(x).to(torch.float64)
-    origin = _sparse_origin(x) if shift else x.new_tensor(0.0).repeat(x.shape[1])
+    origin = _sparse_origin(x, most) if shift else x.new_tensor(0.0).repeat(x.shape[1])
     if isinstance(x, Tensor):
         offsets = extremes(x) - origin
     elif origin.any() or not len(x.values):

@@ -22,7 +22,7 @@ from warpfit.estimators.base.dense import (
 from warpfit.ops.clusters import squared_errors
 from warpfit.ops.distances import nearest, pairwise
 from warpfit.ops.distances.points import Points
-from warpfit.ops.sparse_rows import Rows, SparseRows, stacked
+from warpfit.ops.sparse_rows import Rows, stacked
 from warpfit.runtime.memory import require
 
 # A function of samples, centres, and the factor by which their `Frame` has scaled distances.
@@ -40,7 +40,10 @@ def nearest_distances(x: Points, centres: Points, scale: float) -> Tensor:
 
 
 def _distances(x: Points, centres: Points, scale: float) -> Tensor:
-    return pairwise(x, centres).sqrt_().div_(scale)
+    """The least of a row is taken again from differences, since it is the one that may cancel."""
+    labels = (squares := pairwise(x, centres)).argmin(1, keepdim=True)
+    least = squared_errors(x.values, centres.values, labels[:, 0].int())
+    return squares.scatter_(1, labels, least[:, None]).sqrt_().div_(scale)
 
 
 class VectorQuantiser(DenseTransformer):
@@ -80,7 +83,7 @@ class VectorQuantiser(DenseTransformer):
     def _prepare_measure(self, measure: Measure) -> Prepare:
         def prepare(template: Rows) -> Callable[[Rows], Tensor]:
             values = to_tensor(self.cluster_centers_, template.dtype, template.device)
-            frame = Frame.around(values, sparse=isinstance(template, SparseRows))
+            frame = Frame.around(values, like=template)
             centres = frame.points(values, self.precision)
 
             def function(x: Rows) -> Tensor:
@@ -97,7 +100,7 @@ class VectorQuantiser(DenseTransformer):
 
     def _measure_training_data(self, x: Rows, measure: Measure) -> Tensor:
         """`measure` of the training data, bit for bit as it would be of new data."""
-        return self._prepare_measure(measure)(x[:0].to(prediction_dtype(x.dtype, x.device)))(x)
+        return self._prepare_measure(measure)(x[:1].to(prediction_dtype(x.dtype, x.device)))(x)
 
     def predict(self, X: Any) -> np.ndarray:
         """Find the nearest centre to each sample.

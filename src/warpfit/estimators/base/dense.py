@@ -21,7 +21,7 @@ from warpfit.runtime.memory import empty, working_on
 from warpfit.runtime.precision import check_precision
 
 # Puts a model on the device, and in the type, of a template tensor. Returns its function of a
-# block of rows. Where the blocks are `SparseRows`, so is the template.
+# block of rows. The template is the first row, so it is `SparseRows` where they are.
 Prepare = Callable[[Any], Callable[[Any], Tensor]]
 _ON_HOST = torch.empty(0, device="cpu")
 
@@ -110,7 +110,7 @@ class DenseEstimator(Estimator):
         with working_on(device):
             function, parts = None, []
             for x in samples.blocks(dtype, device):
-                function = function or prepare(x[:0].to(wide))
+                function = function or prepare(x[:1].to(wide))
                 part = function(x.to(wide) if self._widens_blocks else x)
                 parts.append(
                     part.to(samples.home or "cpu", dtype if part.is_floating_point() else None)

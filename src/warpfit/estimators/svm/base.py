@@ -18,6 +18,7 @@ from warpfit.data.inputs import checks
 from warpfit.data.inputs.samples import Samples
 from warpfit.data.inputs.sparse import is_sparse
 from warpfit.data.operands.columns import Columns
+from warpfit.data.operands.frame import sparse_frame
 from warpfit.estimators.base import as_samples
 from warpfit.estimators.base.dense import DenseEstimator, on_host, require_shapes
 from warpfit.estimators.svm.options import KERNELS, kernel_for, settings_for
@@ -66,6 +67,11 @@ class BaseSVM(DenseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.pairwise = isinstance(self.kernel, str) and self.kernel == "precomputed"
         return tags
+
+    def __dir__(self) -> list[str]:
+        """Notebooks and debuggers read all that is listed, so what would be made dense is not."""
+        hidden = ("support_vectors_", "coef_") * is_sparse(vars(self).get("support_vectors_"))
+        return [name for name in object.__dir__(self) if name not in hidden and hasattr(self, name)]
 
     @property
     def _takes_samples(self) -> bool:
@@ -118,16 +124,15 @@ class BaseSVM(DenseEstimator):
     def _normals(self) -> tuple[Tensor, Columns | None]:
         """Of a linear kernel: `(features, machines)`, for sparse vectors only in their columns."""
         if not len(self.support_):
-            return torch.zeros(
-                self.n_features_in_, len(self.intercept_), device=_CPU
-            ).double(), None
+            return torch.from_numpy(np.zeros((self.n_features_in_, len(self.intercept_)))), None
+        # A machine's coefficients sum to zero, so a shift changes nothing but the rounding.
         vectors = Samples(self._stored_vectors, keep_sparse=True).rows(torch.float64, _CPU)
         if isinstance(vectors, Tensor):
-            # A machine's coefficients sum to zero, so a shift changes nothing but the rounding.
             shifted = vectors - vectors[0]
             return self._weighted_sums(_CPU, lambda weights, span: shifted[span].T @ weights), None
-        narrow = (columns := Columns.of(vectors)).narrow(vectors)
-        return self._weighted_sums(_CPU, lambda weights, s: narrow[s].transposed @ weights), columns
+        inside = (frame := sparse_frame(vectors)).enter(vectors)
+        normals = self._weighted_sums(_CPU, lambda weights, span: inside[span].transposed @ weights)
+        return normals[: len(frame.origin)] / frame.scale, frame.columns
 
     @property
     def coef_(self) -> np.ndarray:
@@ -216,8 +221,7 @@ class BaseSVM(DenseEstimator):
                 device, lambda weights, span: x[:, support[span]].double() @ weights
             )
         vectors = Samples(self._stored_vectors, keep_sparse=True).rows(template.dtype, device)
-        weight, sparse = abs(self.dual_coef_).max(), isinstance(template, SparseRows)
-        space = KernelSpace(vectors, kernel, self.precision, weight, sparse)
+        space = KernelSpace(vectors, kernel, self.precision, abs(self.dual_coef_).max(), template)
         return lambda x: self._weighted_sums(device, partial(space.combine, space.points(x)))
 
     def _map_decisions(

@@ -133,7 +133,8 @@ class SVC(ClassifierMixin, BaseSVM):
     shape_fit_ : tuple
         The shape of the training data.
     n_features_in_ : int
-        The number of features in the training data.
+        The number of features in the training data; or of its samples, if the kernel is precomputed
+        or a function.
     feature_names_in_ : ndarray of shape (n_features,)
         The features' names. It exists only if the training data's columns were named by text.
 
@@ -216,7 +217,7 @@ class SVC(ClassifierMixin, BaseSVM):
             The fitted estimator.
         """
         with self._training(X) as x:
-            self._decision_options()
+            _ = self._ranks_classes, checks.flag(self.break_ties, "break_ties")  # before the work
             self.classes_, labels = encode_classes(y, len(x))
             weights, count = as_sample_weight(sample_weight, len(x)), len(self.classes_)
             self.class_weight_ = class_weights(self.class_weight, self.classes_, labels)
@@ -240,14 +241,10 @@ class SVC(ClassifierMixin, BaseSVM):
         checks.flag(self.probability, "probability")
         return int(legacy_generator(self.random_state).randint(2**31 - 1))
 
-    def _decision_options(self) -> tuple[bool, bool]:
-        """Whether to rank the classes, and whether to break ties."""
-        shape = checks.one_of(
-            self.decision_function_shape, "decision_function_shape", ["ovr", "ovo"]
-        )
-        if checks.flag(self.break_ties, "break_ties") and shape == "ovo":
-            raise ValueError("break_ties must be False when decision_function_shape is 'ovo'")
-        return shape == "ovr", self.break_ties
+    @property
+    def _ranks_classes(self) -> bool:
+        shape = self.decision_function_shape
+        return checks.one_of(shape, "decision_function_shape", ["ovr", "ovo"]) == "ovr"
 
     def decision_function(self, X: Any) -> Any:
         """Compute the decision values of each sample.
@@ -265,7 +262,7 @@ class SVC(ClassifierMixin, BaseSVM):
             `decision_function_shape="ovo"` they give a column for each pair, which is positive for
             its first class. A torch or CuPy array for such input, and otherwise NumPy.
         """
-        ranked, _ = self._decision_options()
+        ranked = self._ranks_classes
         result = self._map_decisions(X, lambda d: ranking(d) if ranked and d.shape[1] > 1 else d)
         return like(result.squeeze(1), X)
 
@@ -282,7 +279,8 @@ class SVC(ClassifierMixin, BaseSVM):
         ndarray of shape (n_samples,)
             One of `classes_` for each sample.
         """
-        _, break_ties = self._decision_options()
+        if (break_ties := checks.flag(self.break_ties, "break_ties")) and not self._ranks_classes:
+            raise ValueError("break_ties must be False when decision_function_shape is 'ovo'")
 
         def choose(decisions: Tensor) -> Tensor:
             if decisions.shape[1] == 1:

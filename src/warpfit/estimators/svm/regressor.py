@@ -97,7 +97,8 @@ class SVR(RegressorMixin, BaseSVM):
     shape_fit_ : tuple
         The shape of the training data.
     n_features_in_ : int
-        The number of features in the training data.
+        The number of features in the training data; or of its samples, if the kernel is precomputed
+        or a function.
     feature_names_in_ : ndarray of shape (n_features,)
         The features' names. It exists only if the training data's columns were named by text.
 

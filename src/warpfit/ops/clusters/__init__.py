@@ -9,7 +9,7 @@ from torch import Tensor
 from warpfit.ops.clusters import gpu, reference
 from warpfit.ops.clusters.config import roundings_for
 from warpfit.ops.dispatch import runs_loops, spec_for
-from warpfit.ops.distances.points import NOISE
+from warpfit.ops.distances.points import NOISE, Points
 from warpfit.ops.sparse_rows import Rows, SparseRows
 from warpfit.runtime.memory import require
 
@@ -24,9 +24,10 @@ class ClusterSums:
     only the samples whose label changes are read, and equal labels give equal sums to the bit.
     """
 
-    def __init__(self, x: Rows, weights: Tensor | None, count: int) -> None:
-        self._x, self._weights, self._roundings = x, weights, roundings_for(x, weights)
-        self._spec = spec_for("cluster_sums", x.values if isinstance(x, SparseRows) else x)
+    def __init__(self, points: Points, weights: Tensor | None, count: int) -> None:
+        self._x = x = points.values
+        self._weights, self._roundings = weights, roundings_for(points, weights)
+        self._spec = spec_for("cluster_sums", points.norms)
         shape = (count, len(self._roundings), x.shape[1] + 1)
         copies = gpu.copies_for(len(x), shape) if self._spec else 1
         require(8 * count * shape[2] * (copies * shape[1] + 6), x.device, "Use fewer centres")

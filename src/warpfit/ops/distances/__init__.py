@@ -93,7 +93,10 @@ def pairwise(
 
 
 def closer(x: Points, rows: Tensor, closest: Tensor) -> Tensor:
-    """The squared distances from a few `rows` to each x, or that one's `closest` if it is less."""
+    """The squared distances from a few `rows` to each x, or that one's `closest` if it is less.
+
+    The squared norms must fit a float32, as they do in the frame around `x`.
+    """
     if (spec := _spec_for(x)) and len(rows) <= config.MOST_CANDIDATES:
         from warpfit.ops.distances import gpu
 

@@ -39,7 +39,7 @@ class _Lloyd(Method[_Run]):
         graphs: Graphs,
     ) -> None:
         self._x, self._weights, self._start, self._tolerance = x, weights, start, tolerance
-        self._sums = ClusterSums(x.values, weights, count)
+        self._sums = ClusterSums(x, weights, count)
         self._centres = x.norms.new_zeros(count, x.values.shape[1])
         self._before = torch.zeros_like(self._centres)
         self._summary = x.norms.new_zeros(2)  # the squared shift, and the empty clusters
