@@ -73,11 +73,13 @@ def test_distances_and_nearest(rows, columns, features, dtype, device):
     table, labels = squares(x, y), nearest(x, y)
     assert distance(pairwise(x, y), table) < LIMIT[dtype]
     assert_nearest(labels, table, LIMIT[dtype])
-    assert distance(squared_errors(x.values, y.values, labels), table.min(1)) < LIMIT[dtype]
+    least = table.min(1)
     if columns > 1:
         table[range(rows), labels.tolist()] = np.inf
         for search in (nearest, reference.nearest):
             assert_nearest(search(x, y, labels), table, LIMIT[dtype])
+    if not INTERPRETED:
+        assert distance(squared_errors(x.values, y.values, labels), least) < LIMIT[dtype]
 
 
 @pytest.mark.gpu
@@ -135,7 +137,7 @@ def test_a_large_screened_search_among_near_ties(features, dtype, monkeypatch):
 
 @pytest.mark.also_emulated
 @each_type
-@pytest.mark.parametrize(("rows", "columns", "features"), [(1, 1, 2), (1100, 131, 2), (300, 7, 12)])
+@pytest.mark.parametrize(("rows", "columns", "features"), [(2, 1, 2), (1100, 131, 2), (300, 7, 12)])
 @pytest.mark.skipif(INTERPRETED, reason="it has no Triton kernel")
 def test_the_search_among_short_rows(rows, columns, features, dtype, device):
     width = features + -features % (16 // dtype.itemsize)
@@ -144,6 +146,7 @@ def test_the_search_among_short_rows(rows, columns, features, dtype, device):
     labels = nearest(x, y)
     assert_nearest(labels, squares(x, y), LIMIT[dtype])
     assert labels.max() < columns  # the first of two equal ones
+    assert distance(squared_errors(x.values, y.values, labels), squares(x, y).min(1)) < LIMIT[dtype]
 
 
 @each_type

@@ -75,6 +75,8 @@ def squared_errors(x: Rows, centres: Tensor, labels: Tensor) -> Tensor:
 
     Dense rows and the centres are contiguous and of one type, and the labels are int32.
     """
+    if isinstance(x, Tensor) and (spec := spec_for("cluster_sums", x)):
+        return gpu.squared_errors(x, centres, labels, spec)
     noise = NOISE * torch.finfo(x.dtype).eps  # of a centre's squares where a sparse row has none
     if runs_loops(x.device):
         from warpfit.ops.clusters import cpu
@@ -86,8 +88,6 @@ def squared_errors(x: Rows, centres: Tensor, labels: Tensor) -> Tensor:
         unmet = norms - x.row_sums(met.square())
         unmet *= unmet > noise * norms
         return x.row_sums(met.sub_(x.values).square_()).add_(unmet)
-    if (spec := spec_for("cluster_sums", x)) is not None:
-        return gpu.squared_errors(x, centres, labels, spec)
     step = max(_CELLS_AT_ONCE // x.shape[1], 1)
     blocks = zip(x.split(step), labels.split(step), strict=True)
     return torch.cat(
