@@ -52,6 +52,13 @@ def check_seed(random_state: Any) -> None:
         checks.generator(random_state)
 
 
+class _Unseeded(np.random.bit_generator.ISeedSequence):
+    """`RandomState(seed)` first draws a state from entropy, which is two thirds of its time."""
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
+        return np.zeros(n_words, dtype)
+
+
 def legacy_generator(random_state: Any) -> np.random.RandomState:
     """The generator that scikit-learn would use, so that a seed means the same here."""
     check_seed(random_state)
@@ -59,7 +66,11 @@ def legacy_generator(random_state: Any) -> np.random.RandomState:
         return np.random.RandomState(random_state.bit_generator)
     if isinstance(random_state, Integral) and int(random_state) >= 2**32:  # too wide for it
         return np.random.RandomState(np.random.MT19937(int(random_state)))
-    return check_random_state(random_state)
+    if not isinstance(random_state, Integral):
+        return check_random_state(random_state)
+    generator = np.random.RandomState(np.random.MT19937(_Unseeded()))  # type: ignore[arg-type]
+    generator.seed(int(random_state))
+    return generator
 
 
 class Estimator(BaseEstimator):

@@ -107,12 +107,16 @@ def closer(x: Points, rows: Tensor, closest: Tensor) -> Tensor:
 def among(x: Points, function: Function, sets: Tensor) -> Tensor:
     """`(sets, size, size)`, within each of up to 65,535 sets of dense rows."""
     out = empty((*sets.shape, sets.shape[1]), x.values)
-    if (spec := _spec_for(x)) is None:
-        reference.among(x, function, sets, out)
-    else:
+    if spec := _spec_for(x):
         from warpfit.ops.distances import gpu
 
         gpu.pairwise(x, x, function, (sets, sets, None), out, spec)
+    elif _runs_loops(x, x) and function.kind in _IN_LOOPS:
+        from warpfit.ops.distances import cpu
+
+        cpu.among(x, function, sets, out)
+    else:
+        reference.among(x, function, sets, out)
     return out
 
 

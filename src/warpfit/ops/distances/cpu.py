@@ -145,16 +145,34 @@ def _fill(chosen: Any, others: Any, formula: Any, out: Any, first: int, stop: in
                     out[slots[j + i], top + lane] = spare[2, lane]
 
 
+def _formula(function: Function, dtype: torch.dtype) -> tuple[int, float, float, int]:
+    offset, degree = (0.0, 0) if function.constants is None else function.constants.tolist()
+    noise = NOISE * torch.finfo(dtype).eps if function.kind == "rbf" else 0.0
+    return _KINDS.index(function.kind), noise, offset, int(degree)
+
+
+def _arrays(y: Points, function: Function) -> tuple[Any, Any, Any]:
+    norms = y.norms.numpy()
+    return y.values.numpy(), norms, norms if function.gamma is None else function.gamma.numpy()
+
+
 def pairwise(
     x: Points, y: Points, function: Function, rows: Tensor | None, out: Tensor, slots: Tensor | None
 ) -> None:
-    every, norms = np.arange(len(x if rows is None else rows)), y.norms.numpy()
+    every = np.arange((x.norms if rows is None else rows).shape[0])
     places = (every if part is None else part.numpy() for part in (rows, slots))
     chosen = (x.values.numpy(), x.norms.numpy(), *places)
-    others = y.values.numpy(), norms, norms if function.gamma is None else function.gamma.numpy()
-    offset, degree = (0.0, 0) if function.constants is None else function.constants.tolist()
-    noise = NOISE * torch.finfo(out.dtype).eps if function.kind == "rbf" else 0.0
-    formula, cells = (_KINDS.index(function.kind), noise, offset, int(degree)), out.numpy()
-    in_pieces(
-        lambda *span: _fill(chosen, others, formula, cells, *span), len(y), _cost(y, len(every))
-    )
+    arguments = chosen, _arrays(y, function), _formula(function, out.dtype), out.numpy()
+    in_pieces(lambda *span: _fill(*arguments, *span), len(y), _cost(y, len(every)))
+
+
+def among(x: Points, function: Function, sets: Tensor, out: Tensor) -> None:
+    arrays, formula, size = _arrays(x, function), _formula(function, out.dtype), sets.shape[1]
+    every, members, matrices = np.arange(size), sets.numpy(), out.numpy()
+
+    def fill(first: int, stop: int) -> None:
+        for rows, matrix in zip(members[first:stop], matrices[first:stop], strict=True):
+            own = tuple(array[rows] for array in arrays)
+            _fill((*own[:2], every, every), own, formula, matrix, 0, size)
+
+    in_pieces(fill, len(members), size * _cost(x, size))

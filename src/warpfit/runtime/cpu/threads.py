@@ -84,7 +84,7 @@ def in_pieces(loop: Callable[[int, int], object], count: int, cost: int) -> None
         return
     loop(0, 0)  # compile here, where Ctrl-C is heard
     threads = min(torch.get_num_threads(), 2 * count * cost // _VECTOR_WORK_A_THREAD)
-    step = min(count // (2 * threads), _WORK_A_PIECE // cost) + 1
+    step = min((count - 1) // (2 * threads), _WORK_A_PIECE // cost) + 1
     step += -step % _WHOLE_ITEMS if step > _WHOLE_ITEMS // 4 else 0
     for_each(lambda first: loop(first, min(first + step, count)), range(0, count, step), threads)
 

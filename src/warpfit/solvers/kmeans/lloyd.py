@@ -11,6 +11,7 @@ from warpfit.ops.dispatch import runs_loops
 from warpfit.ops.distances import can_replay, nearest, prepare_for
 from warpfit.ops.distances.points import NOISE, Points
 from warpfit.runtime.cpu.threads import CELL_COST
+from warpfit.runtime.cpu.views import library_and_views
 from warpfit.runtime.cuda.graph import Graphs
 from warpfit.solvers.driver import Driver, Method, Step
 
@@ -128,7 +129,9 @@ def tolerance_for(x: Points, features: int, tol: float) -> float:
     """scikit-learn's `tol` is in units of the features' mean variance."""
     if not tol:
         return 0.0
-    sums = (
-        x.values.transposed.row_sums(x.values.transposed.values) if x.is_sparse else x.values.sum(0)
-    )
-    return tol * (float(x.norms.mean()) - float(sums.norm() / len(x)) ** 2) / features
+    if x.is_sparse:
+        sums = x.values.transposed.row_sums(x.values.transposed.values)
+    else:
+        sums = x.values.sum(0)
+    _, (norms, totals) = library_and_views(x.norms, sums)
+    return tol * float(norms.sum() - (totals * totals).sum() / len(x)) / (len(x) * features)

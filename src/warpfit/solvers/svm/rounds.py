@@ -33,14 +33,20 @@ def kkt_violations(duals: Duals) -> tuple[Any, Any]:
     return xp.where(beta < high, gradient, _AT_BOUND), xp.where(beta > low, -gradient, _AT_BOUND)
 
 
+def _greatest(values: Any, count: int) -> Tensor:
+    """The places of so many in each row, in any order."""
+    if isinstance(values, Tensor):
+        return values.topk(count, sorted=False).indices
+    return torch.from_numpy(values.argpartition(-count)[:, -count:])
+
+
 def _working_sets(duals: Duals, kept: Tensor, size: int) -> Tensor:
     """`kept`, then the variables that are furthest from their optimum."""
     for violation, length in zip(
         kkt_violations(duals), [(kept.shape[1] + size) // 2, size], strict=True
     ):
-        others = torch.as_tensor(violation, device=kept.device).scatter_(1, kept, -math.inf)
-        fresh = others.topk(length - kept.shape[1], sorted=False)
-        kept = torch.cat([kept, fresh.indices], 1)
+        torch.as_tensor(violation, device=kept.device).scatter_(1, kept, -math.inf)
+        kept = torch.cat([kept, _greatest(violation, length - kept.shape[1])], 1)
     return kept
 
 
