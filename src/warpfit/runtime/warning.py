@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 # Besides warpfit itself, those whose wrappers and pipelines stand between it and its caller.
-_NOT_CALLERS = {"warpfit", "sklearn", "joblib", "torch", "contextlib", "functools"}
+_NOT_CALLERS = {"warpfit", "numpy", "sklearn", "joblib", "torch", "contextlib", "functools"}
 _TURNS: dict[int, threading.RLock] = {}  # by process: a forked one must not wait for its parent
 
 

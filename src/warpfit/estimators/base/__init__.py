@@ -127,7 +127,8 @@ class Estimator(BaseEstimator):
 
     def _is_unnamed(self, features: int) -> bool:
         """Whether the fit had so many features, with no names."""
-        return features == self.n_features_in_ and not hasattr(self, "feature_names_in_")
+        known = getattr(self, "n_features_in_", None)
+        return features == known and not hasattr(self, "feature_names_in_")
 
     def _note_repeated_names(self, names: np.ndarray, *, reset: bool) -> None:
         """Gene symbols often repeat, which scikit-learn refuses."""
