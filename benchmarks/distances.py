@@ -73,11 +73,11 @@ def kmeans_on_satellite(count, device):
 def svc_beside_libsvm(title, data, device, repeats):
     x, y, fresh = data()
     ours, peer = wf.SVC(C=10, device=device, verbose=-1), sklearn.svm.SVC(C=10)
-    ms = call_ms(partial(ours.fit, x, y))
     peer_ms = np.median([timed(partial(peer.fit, x, y))[0] for _ in range(repeats)])
+    peer_predict_ms, labels = timed(partial(peer.predict, fresh))
+    ms = call_ms(partial(ours.fit, x, y))
     found, wanted = (peers.dual_objectives(m, ours.kernel_["gamma"], device) for m in (ours, peer))
     error = checked(abs(found / wanted - 1).max(), 1e-3)
-    peer_predict_ms, labels = timed(partial(peer.predict, fresh))
     unlike = checked(np.mean(ours.predict(fresh) != labels), 0.005)
     note = (
         f"{1 - unlike:.2%} of {len(fresh):,} predictions agree, and take "

@@ -73,7 +73,7 @@ def svc_probabilities():
 
 def svr_beside_libsvm(count=50_000):
     (x, y), (ours, peer) = waves(count, 50), _models("SVR", "cuda", {}).values()
-    ms, (peer_ms, _) = call_ms(partial(ours.fit, x, y), 3), timed(partial(peer.fit, x, y))
+    (peer_ms, _), ms = timed(partial(peer.fit, x, y)), call_ms(partial(ours.fit, x, y), 3)
     found, wanted = (tube_objective(m, y, ours.kernel_["gamma"], "cuda") for m in (ours, peer))
     error, note = checked(abs(found / wanted - 1), 1e-4), f"{len(ours.support_):,} support vectors"
     return Row(f"SVR fit, {count:,} × 50", ms, {"scikit-learn": peer_ms}, None, error, note)

@@ -276,6 +276,8 @@ def launch_distances(dtype):
         distances.closer(x, torch.arange(8), x.norms)
         distances.pairwise(x, y, function)
         distances.combine(x, y, function, ones)
+    short = distances.prepare(torch.ones(9, 16, dtype=dtype), "highest")
+    distances.nearest(short, short)
     duals, sets = test_distance_ops.duals_for(1, 32, "cpu"), torch.arange(32)[None]
     smo.update_gradients(duals, ones, sets, duals.beta)
 

@@ -65,6 +65,15 @@ def test_layers_compile_in_float64_and_overlap_their_products_on_hopper(tmp_path
     assert 0 < 8 * code.count("WARPGROUP.DEPBAR") <= code.count("HGMMA")
 
 
+def test_the_assembler_keeps_the_products_of_the_distance_kernels(tmp_path):
+    """Where it drops them, it leaves one that writes to the zero register."""
+    with compile_only(H100) as compiled:
+        launches.launch_distances(torch.float32)
+    code = "".join(text for cubin, _ in compiled for text in machine_code(cubin, tmp_path).values())
+    assert "HGMMA" in code
+    assert not re.search(r"HGMMA\S* RZ", code)
+
+
 @pytest.mark.parametrize(
     "launch", [launches.launch_ttm, launches.launch_beta_divergence, launches.launch_nmf_update]
 )

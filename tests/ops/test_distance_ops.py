@@ -12,6 +12,7 @@ from tests.helpers import DTYPES, INTERPRETED, distance, normal, wide
 from warpfit.data.operands.frame import Frame
 from warpfit.ops import smo
 from warpfit.ops.clusters import ClusterSums, squared_errors
+from warpfit.ops.dispatch import spec_for
 from warpfit.ops.distances import (
     among,
     closer,
@@ -133,6 +134,30 @@ def test_a_large_screened_search_among_near_ties(features, dtype, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(config, "_LEAST_TO_SCREEN", math.inf)
             assert found.equal(nearest(samples, centres))
+
+
+@pytest.mark.parametrize("features", [20, 200])
+def test_a_screen_leaves_few_rows_in_doubt(features, device):
+    x, y = (
+        points(n, features, torch.float32, device, n)
+        for n in (20_000 // (1 + 99 * INTERPRETED), 99)
+    )
+    if (spec := spec_for("distances", x.norms)) is None:
+        pytest.skip("only the kernels have a screen")
+    from warpfit.ops.distances.gpu import _screen
+
+    assert _screen(x, y, x.norms.new_empty(len(x), dtype=torch.int32), spec)[1].item() < len(x) / 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "columns", "features"), [(1, 1, 5), (1001, 9, 8), (70_001, 67, 13), (999, 512, 16)]
+)
+def test_the_search_among_shallow_parts(rows, columns, features):
+    x, y = (points(n, features, torch.float32, "cuda", n + 1) for n in (rows + 1, columns))
+    y = prepare(y.values[torch.arange(columns) % (columns // 2 + 1)], "highest")  # with twins
+    assert_nearest(labels := nearest(x, y), squares(x, y), 1e-6)
+    assert labels.max() <= columns // 2
 
 
 @pytest.mark.also_emulated
@@ -304,6 +329,18 @@ def test_a_working_set_shrinks_its_gap_tenfold_within_its_bounds(size, dtype, de
         assert abs(beta.sum(1)).max() < 1e-11
         top = np.where(beta < high, gradient, -np.inf).max(1)
         assert (top - np.where(beta > low, gradient, np.inf).min(1) < 1.01 * gap).all()
+
+
+@pytest.mark.also_emulated
+def test_a_whole_problem_reaches_its_tolerance_in_one_call(device):
+    duals, x = duals_for(2, 40, device), points(40, 9, torch.float64, device)
+    kernel = torch.tensor(np.exp(-squares(x, x) / 2), device=device).repeat(2, 1)
+    smo.solve_sets(
+        duals, torch.arange(40, device=device).repeat(2, 1), SetMatrices(kernel), 1e-9, 10**6
+    )
+    beta, gradient, low, high = map(wide, duals[1:5])
+    top = np.where(beta < high, gradient, -np.inf).max(1)
+    assert (top - np.where(beta > low, gradient, np.inf).min(1) < 1.01e-9).all()
 
 
 @pytest.mark.also_emulated

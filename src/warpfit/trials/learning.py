@@ -39,7 +39,14 @@ def try_distances(draw: Draw) -> list[Tensor]:
     rbf = Function("rbf", draw.positive(70) / 20, x.norms.new_tensor([0.5, 3]))
     combined = distances.combine(x, y, rbf, draw.normal(70, 3))
     closer = distances.closer(x, draw.integers(300, 5), 40 * draw.positive(300))
-    return [distances.nearest(x, y), distances.pairwise(x, y), combined, closer]
+    a, b = (distances.prepare(draw.normal(count, 12), "highest") for count in (300, 70))
+    return [
+        distances.nearest(x, y),
+        distances.nearest(a, b),
+        distances.pairwise(x, y),
+        combined,
+        closer,
+    ]
 
 
 def try_narrow_search(draw: Draw) -> list[Tensor]:

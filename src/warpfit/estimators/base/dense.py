@@ -16,7 +16,8 @@ from warpfit.data.inputs import checks
 from warpfit.data.inputs.integers import IN_SQUARES
 from warpfit.data.inputs.samples import Samples
 from warpfit.estimators.base import Estimator, as_samples, check_seed
-from warpfit.runtime.device import choose_device
+from warpfit.runtime.cuda.upload import download
+from warpfit.runtime.device import choose_device, is_gpu
 from warpfit.runtime.memory import empty, working_on
 from warpfit.runtime.precision import check_precision
 
@@ -24,6 +25,7 @@ from warpfit.runtime.precision import check_precision
 # block of rows. The template is the first row, so it is `SparseRows` where they are.
 Prepare = Callable[[Any], Callable[[Any], Tensor]]
 _ON_HOST = torch.empty(0, device="cpu")
+_SMALL_BYTES = 1 << 22
 
 
 def auto_or(check: Callable[..., Any], value: Any, name: str, *limits: Any) -> Any:
@@ -36,7 +38,12 @@ def auto_or(check: Callable[..., Any], value: Any, name: str, *limits: Any) -> A
 
 def on_host(values: Tensor) -> np.ndarray:
     """A contiguous copy."""
-    return empty(values.shape, _ON_HOST, values.dtype).copy_(values).numpy()
+    copy = empty(values.shape, _ON_HOST, values.dtype)
+    if is_gpu(values.device) and values.nbytes > _SMALL_BYTES:
+        download(copy, values)
+    else:
+        copy.copy_(values)
+    return copy.numpy()
 
 
 def require_shapes(

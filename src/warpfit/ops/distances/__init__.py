@@ -57,8 +57,10 @@ def prepare_for(x: Points, centres: Tensor) -> Points:
 def nearest(x: Points, y: Points, excluded: Tensor | None = None) -> Tensor:
     """For each x, the int32 index of the first nearest y, other than its `excluded` one."""
     spec = None if x.is_sparse or excluded is not None else spec_for("narrow_search", x.norms)
-    if spec and config.is_narrow(len(y), x.values.shape[1], x.norms.itemsize, spec):
-        return narrow.nearest(x, y, spec)
+    if spec and x.low is not None and config.is_shallow(len(y), x.values.shape[1]):
+        return narrow.by_tensor_cores(x, y, spec)
+    if spec and config.is_narrow(len(y), x.values.shape[1], x.norms.itemsize):
+        return narrow.by_threads(x, y, spec)
     if spec := _spec_for(x, y):
         from warpfit.ops.distances import gpu
 

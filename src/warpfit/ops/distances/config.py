@@ -26,7 +26,7 @@ TILES = {
     ("screen", 4, True): Plan(128, 64, 64, 4, 2),
     ("screen", 4, False): Plan(128, 128, 64, 8, 4),
     ("candidates", 4, True): Plan(128, 32, 64, 4, 2),
-    ("candidates", 4, False): Plan(128, 32, 64, 4, 3),
+    ("candidates", 4, False): Plan(128, 32, 64, 4, 2),
     ("pairwise", 4, True): Plan(64, 32, 64, 4, 1),
     ("pairwise", 4, False): Plan(128, 64, 32, 4, 3),
     ("pairwise", 8, True): Plan(64, 32, 16, 4, 2),
@@ -40,22 +40,25 @@ _FEW_ROWS = Plan(16, 64, 32, 4, 3)
 _DEEP_SEARCH = Plan(128, 128, 64, 8, 3)
 _ONE_STEP, _DEEP = 64, 512
 _LEAST_TO_SCREEN = 1 << 31  # multiplications that repay the second launch
-_SHALLOW, _ONE_TILE = 16, 128
+_SHALLOW, _FEW_CENTRES = 16, 512
 MOST_CANDIDATES = 32
 _NARROW_BYTES, _NARROW_TERMS = 128, 1024
 
 
-def is_narrow(columns: int, width: int, itemsize: int, spec: DeviceSpec) -> bool:
+def is_shallow(columns: int, width: int) -> bool:
+    """Whether a search of float32 parts takes less time than Triton's tiles take to set up."""
+    return 4 < width <= _SHALLOW and columns <= _FEW_CENTRES
+
+
+def is_narrow(columns: int, width: int, itemsize: int) -> bool:
     """Whether a search is quicker without the tensor cores."""
     fits = width <= _SHALLOW and width * itemsize <= _NARROW_BYTES
     return fits and (width * itemsize == 16 or columns * width <= _NARROW_TERMS)
 
 
-def screens(rows: int, columns: int, depth: int, itemsize: int) -> bool:
+def screens(rows: int, columns: int, depth: int) -> bool:
     """Whether a search starts from the high parts alone."""
-    return rows * columns * depth >= _LEAST_TO_SCREEN and (
-        depth > _SHALLOW or columns > _ONE_TILE or itemsize == 8
-    )
+    return rows * columns * depth >= _LEAST_TO_SCREEN
 
 
 @lru_cache(maxsize=1024)

@@ -97,25 +97,24 @@ def _screen(x: Points, y: Points, labels: Tensor, spec: DeviceSpec) -> tuple[Ten
 
 def nearest(x: Points, y: Points, excluded: Tensor | None, spec: DeviceSpec) -> Tensor:
     labels, listed = x.norms.new_empty(len(x), dtype=torch.int32), (None, None)
-    worthwhile = config.screens(len(x), len(y), x.values.shape[1], x.norms.itemsize)
+    worthwhile = config.screens(len(x), len(y), x.values.shape[1])
     if is_screened := worthwhile and excluded is None and not _is_rough(x):
         listed = _screen(x, y, labels, spec)  # type: ignore[assignment]
     settings = _settings("nearest", x, len(x), len(y), spec)
-    blocks, one_tile = ceil_div(len(x), settings["ROWS"]), len(y) <= settings["COLUMNS"]
-    if is_screened or one_tile:  # most blocks would have little to do, or nothing
+    blocks = ceil_div(len(x), settings["ROWS"])
+    if is_screened:  # the host does not know how many are left, and most blocks would find none
         blocks = min(blocks, _BLOCKS_EACH * spec.multiprocessors)
-    search.nearest[(blocks,)](
-        _operand(x), _operand(y), excluded, *listed, labels, ONE_TILE=one_tile, **settings
-    )
+    search.nearest[(blocks,)](_operand(x), _operand(y), excluded, *listed, labels, **settings)
     return labels
 
 
 def closer(x: Points, rows: Tensor, closest: Tensor, spec: DeviceSpec) -> Tensor:
     listed, settings = _new_list(x), _settings("candidates", x, len(x), len(rows), spec)
+    out = closest.new_empty(len(rows), len(x))
     screen.closer[(ceil_div(len(x), settings["ROWS"]),)](
-        _operand(x, rough=True), rows, closest, *listed, **settings
+        _operand(x, rough=True), rows, closest, out, *listed, **settings
     )
-    out, settings = closest.repeat(len(rows), 1), _settings("pairwise", x, len(rows), len(x), spec)
+    settings = _settings("pairwise", x, len(rows), len(x), spec)
     blocks = min(ceil_div(len(x), settings["COLUMNS"]), _BLOCKS_EACH * spec.multiprocessors)
     search.closer[blocks, ceil_div(len(rows), settings["ROWS"])](
         _operand(x), _function(SQUARED, x), rows, *listed, out, **settings

@@ -111,6 +111,8 @@ def nearest(
         column = tile_indices(tile, COLUMNS)
         theirs = tl.load(extra + column[:, None] * EXTRA + tl.arange(0, EXTRA)[None, :])
         bounds = tl.dot(terms, theirs.T, tile_products(x, y, row, column, held, depth, how))
+        if not how.one_step:  # or ptxas 12.9 takes the sums' bits for the zeros that they began as
+            bounds = tl.maximum(bounds, 0.0)
         keys = bounds.to(tl.int32, bitcast=True) & -COLUMNS | tl.arange(0, COLUMNS)[None, :]
         lowest = tl.min(keys, 1)
         # Counted from just above the lowest, that one wraps round to be the highest.
@@ -135,6 +137,7 @@ def closer(
     x: Operand,
     candidates: tl.tensor,
     closest: tl.tensor,
+    out: tl.tensor,
     doubtful: tl.tensor,
     count: tl.tensor,
     rows: tl.tensor,
@@ -144,10 +147,15 @@ def closer(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """List the rows that one of the `candidates` may be nearer to than their `closest`."""
+    """List the rows that one of the `candidates` may be nearer to than their `closest`.
+
+    Each candidate's row of `out` becomes a copy of that.
+    """
     down = tile_indices(tl.program_id(0), ROWS)
     row = tl.minimum(down, rows - 1)
     held, limit = load_tile(x, row, 0, depth, how), tl.load(closest + row)
+    for candidate in range(columns):
+        tl.store(out + tl.cast(candidate, tl.int64) * rows + down, limit, down < rows)
     own, factor = tl.load(x.norms + row).to(tl.float32), -2 * tl.load(x.units + row)
     column = tl.load(candidates + tl.minimum(tl.arange(0, COLUMNS), columns - 1))
     theirs = tl.load(x.norms + column).to(tl.float32)

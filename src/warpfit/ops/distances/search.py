@@ -28,12 +28,8 @@ def nearest(
     how: Method,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    ONE_TILE: tl.constexpr,
 ) -> None:
-    """Label all the rows, or the first `count` that are `chosen`.
-
-    With ONE_TILE of columns, the loop over bands of rows is the one whose loads run ahead.
-    """
+    """Label all the rows, or the first `count` that are `chosen`."""
     if count is not None:
         rows = tl.load(count)
     for band in range(
@@ -47,7 +43,7 @@ def nearest(
         factor = -2 * tl.load(x.units + row)[:, None] if how.parts else -2
         least = tl.full((ROWS,), float("inf"), x.norms.dtype.element_ty)
         label = tl.zeros((ROWS,), tl.int32)
-        for tile in range(1 if ONE_TILE else tile_count(columns, COLUMNS)):
+        for tile in range(tile_count(columns, COLUMNS)):
             column = tile_indices(tile, COLUMNS)
             products = tile_products(x, y, row, tl.minimum(column, columns - 1), held, depth, how)
             norms = tl.load(y.norms + column, column < columns, float("inf"))

@@ -70,75 +70,80 @@ solve_sets(const REAL* __restrict__ kernel, const Index* rows, const Index* colu
   }
   const int most = min(steps_a_set, most_steps - steps[blockIdx.x]);
 
-  // Only differences of gradients matter. Taken from the top one, they lose nothing in a key. Each
-  // pass finds the top to 14 more bits.
+  // As the gradients drift, their keys blur and the steps end early. A whole problem starts again.
   double level = 0;
-  for (int pass = 0; pass < 4; ++pass) {
-    unsigned key = 0;
-    UNROLLED(e, EACH) if (beta[e] < high[e]) key = max(key, key_of(gradient[e], first + e));
-    key = warp_max(key);
-    if (leader) rising.keys[warp] = key;
-    __syncthreads();
-    const int top = variable_of(rising.winner());
-    if (threadIdx.x == 0 && top >= width) origin = 0;
-    UNROLLED(e, EACH) if (first + e == top && top < width) origin = gradient[e];
-    __syncthreads();
-    UNROLLED(e, EACH) gradient[e] -= origin;
-    level += origin;
-  }
+  int step = 0, earlier;
+  do {
+    earlier = step;
+    // Only differences of gradients matter. Taken from the top one, they lose nothing in a key.
+    // Each pass finds the top to 14 more bits.
+    for (int pass = 0; pass < 4; ++pass) {
+      unsigned key = 0;
+      UNROLLED(e, EACH) if (beta[e] < high[e]) key = max(key, key_of(gradient[e], first + e));
+      key = warp_max(key);
+      if (leader) rising.keys[warp] = key;
+      __syncthreads();
+      const int top = variable_of(rising.winner());
+      if (threadIdx.x == 0 && top >= width) origin = 0;
+      UNROLLED(e, EACH) if (first + e == top && top < width) origin = gradient[e];
+      __syncthreads();
+      UNROLLED(e, EACH) gradient[e] -= origin;
+      level += origin;
+    }
 
-  int step = 0;
-  for (; step < most; ++step) {
-    unsigned key = 0, bottom = 0;
-    UNROLLED(e, EACH) {
-      if (beta[e] < high[e]) key = max(key, key_of(gradient[e], first + e));
-      if (beta[e] > low[e]) bottom = max(bottom, key_of(-float(gradient[e]), first + e));
-    }
-    key = warp_max(key), bottom = warp_max(bottom);
-    if (leader) rising.keys[warp] = key, lowest.keys[warp] = bottom;
-    UNROLLED(e, EACH) {
-      if (first + e == variable_of(key))
-        rising.candidates[warp] = {gradient[e], high[e] - beta[e], diagonal[e]};
-    }
-    __syncthreads();
-    key = rising.winner(), bottom = lowest.winner();
-    if (key == 0 || bottom == 0) break;
-    const int i = variable_of(key);
-    double row[EACH];
-    UNROLLED(e, EACH) row[e] = kernel[starts[i] + column[e]];
-    const Candidate up = rising.candidate(i);
-    const double gap = up.gradient + value_of(bottom);
-    if (step == 0 && !is_whole) tol = max(tol, SHRINKAGE * gap);
-    if (!(gap >= tol)) break;
+    for (; step < most; ++step) {
+      unsigned key = 0, bottom = 0;
+      UNROLLED(e, EACH) {
+        if (beta[e] < high[e]) key = max(key, key_of(gradient[e], first + e));
+        if (beta[e] > low[e]) bottom = max(bottom, key_of(-float(gradient[e]), first + e));
+      }
+      key = warp_max(key), bottom = warp_max(bottom);
+      if (leader) rising.keys[warp] = key, lowest.keys[warp] = bottom;
+      UNROLLED(e, EACH) {
+        if (first + e == variable_of(key))
+          rising.candidates[warp] = {gradient[e], high[e] - beta[e], diagonal[e]};
+      }
+      __syncthreads();
+      key = rising.winner(), bottom = lowest.winner();
+      if (key == 0 || bottom == 0) break;
+      const int i = variable_of(key);
+      double row[EACH];
+      UNROLLED(e, EACH) row[e] = kernel[starts[i] + column[e]];
+      const Candidate up = rising.candidate(i);
+      const double gap = up.gradient + value_of(bottom);
+      if (step == 0 && !is_whole) tol = max(tol, SHRINKAGE * gap);
+      if (!(gap >= tol)) break;
 
-    double curvature[EACH];
-    key = 0;
-    UNROLLED(e, EACH) {
-      curvature[e] = up.curvature + diagonal[e] - 2 * row[e];
-      if (!(curvature[e] > 0)) curvature[e] = FLAT;
-      const float gain = float(up.gradient - gradient[e]) * rsqrtf(curvature[e]);
-      if (beta[e] > low[e] && gradient[e] < up.gradient) key = max(key, key_of(gain, first + e));
-    }
-    key = warp_max(key);
-    if (leader) falling.keys[warp] = key;
-    UNROLLED(e, EACH) {
-      if (first + e == variable_of(key))
-        falling.candidates[warp] = {gradient[e], beta[e] - low[e], curvature[e]};
+      double curvature[EACH];
+      key = 0;
+      UNROLLED(e, EACH) {
+        curvature[e] = up.curvature + diagonal[e] - 2 * row[e];
+        if (!(curvature[e] > 0)) curvature[e] = FLAT;
+        const float gain = float(up.gradient - gradient[e]) * rsqrtf(curvature[e]);
+        if (beta[e] > low[e] && gradient[e] < up.gradient) key = max(key, key_of(gain, first + e));
+      }
+      key = warp_max(key);
+      if (leader) falling.keys[warp] = key;
+      UNROLLED(e, EACH) {
+        if (first + e == variable_of(key))
+          falling.candidates[warp] = {gradient[e], beta[e] - low[e], curvature[e]};
+      }
+      __syncthreads();
+      key = falling.winner();
+      if (key == 0) break;
+      const int j = variable_of(key);
+      UNROLLED(e, EACH) row[e] -= kernel[starts[j] + column[e]];
+      const Candidate down = falling.candidate(j);
+      const double move =
+          min((up.gradient - down.gradient) / down.curvature, min(up.slack, down.slack));
+      UNROLLED(e, EACH) {
+        gradient[e] -= move * row[e];
+        if (first + e == i) beta[e] = move == up.slack ? high[e] : beta[e] + move;
+        if (first + e == j) beta[e] = move == down.slack ? low[e] : beta[e] - move;
+      }
     }
     __syncthreads();
-    key = falling.winner();
-    if (key == 0) break;
-    const int j = variable_of(key);
-    UNROLLED(e, EACH) row[e] -= kernel[starts[j] + column[e]];
-    const Candidate down = falling.candidate(j);
-    const double move =
-        min((up.gradient - down.gradient) / down.curvature, min(up.slack, down.slack));
-    UNROLLED(e, EACH) {
-      gradient[e] -= move * row[e];
-      if (first + e == i) beta[e] = move == up.slack ? high[e] : beta[e] + move;
-      if (first + e == j) beta[e] = move == down.slack ? low[e] : beta[e] - move;
-    }
-  }
+  } while (is_whole && step > earlier);
 
   if (threadIdx.x == 0) steps[blockIdx.x] += step;
   UNROLLED(e, EACH) {

@@ -52,18 +52,24 @@ def plan_for(
     else:
         is_dense, held, cache = False, matrix.cells.nbytes, _LEAST_CACHE
 
+    held, cache = held + results + 32 * samples, min(settings.cache_bytes or cache, samples * row)
+    fewest = min(_LEAST_ROWS * each, samples)
+    in_sets = _TYPICAL_ROUNDS * each * len(lengths) * min(set_size, longest) ** 2
+
     def bytes_of(length: int) -> int:
-        sets = is_dense * min(length, set_size) ** 2 * like.itemsize
+        sets = (is_dense and not fills) * min(length, set_size) ** 2 * like.itemsize
         return each * (_VARIABLE_BYTES * length + sets)
 
-    held, least = held + results + 32 * samples, bytes_of(longest)
-    require(least + _LEAST_ROWS * each * row, like.device, "Use fewer samples", budget, held)
-    cache = min(settings.cache_bytes or cache, samples * row)
-    work = max(min(_GROUP_BYTES, least * len(lengths)), least)
-    spare = room(like.device, 2 * (cache + work)) // 2  # half of what is free stays so
-    spare = spare if budget is None else min(spare, budget - held)
-    work = max(min(work, max(spare // 4, spare - cache)), least)
-    rows = max(min(cache, spare - work) // row, min(_LEAST_ROWS * each, samples))
+    for fills in (in_sets >= samples**2, False):  # if there turns out to be room
+        least = bytes_of(longest)
+        require(least + fewest * row, like.device, "Use fewer samples", budget, held)
+        work = max(min(_GROUP_BYTES, least * len(lengths)), least)
+        spare = room(like.device, 2 * (cache + work)) // 2  # half of what is free stays so
+        spare = spare if budget is None else min(spare, budget - held)
+        work = max(min(work, max(spare // 4, spare - cache)), least)
+        rows = max(min(cache, spare - work) // row, fewest)
+        if rows == samples or not fills:
+            break
 
     most = _MOST_PROBLEMS // each
     if rows < samples and not is_dense:  # the cache must hold all the sets at once
@@ -74,5 +80,4 @@ def plan_for(
         count = min(work // bytes_of(lengths[left[0]]), most)
         groups.append(left[:count])
         left = left[count:]
-    in_sets = _TYPICAL_ROUNDS * each * len(lengths) * min(set_size, longest) ** 2
-    return Plan(set_size, groups, rows, rows == samples and in_sets >= samples**2, is_dense)
+    return Plan(set_size, groups, rows, fills, is_dense)
