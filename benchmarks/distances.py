@@ -46,24 +46,18 @@ def kmeans_round(dtype, shape=(2_000_000, 64), count=1024):
 
 
 def kmeans_start(shape=(1_000_000, 128), count=1024):
-    """The difference between fits of one round, from k-means++ and from given centres."""
+    """With the set-up, one round and the labels, since there is no fit without them."""
     torch.manual_seed(0)
     x = torch.randn(shape, device=DEVICE)
-    drawn, given = (
-        call_ms(partial(wf.KMeans(count, init=init, max_iter=1, random_state=0, verbose=-1).fit, x))
-        for init in ("k-means++", x[:count])
-    )
-    title = f"k-means++, {shape[0]:,} × {shape[1]}, k = {count}"
-    return Row(title, drawn - given, note=f"with one round and the labels, {drawn:.0f} ms")
+    ms = call_ms(partial(wf.KMeans(count, max_iter=1, random_state=0, verbose=-1).fit, x))
+    return Row(f"k-means++ and one round, {shape[0]:,} × {shape[1]}, k = {count}", ms)
 
 
 def kmeans_on_satellite(count, device):
     """From a start that has no ties, since rounding would break them differently."""
     x = table("satellite")[0] + np.random.default_rng(0).uniform(0, 1e-3, (6435, 36))
-    ours, peer = (
-        wf.KMeans(count, random_state=0, device=device),
-        sklearn.cluster.KMeans(count, random_state=0),
-    )
+    ours = wf.KMeans(count, random_state=0, device=device)
+    peer = sklearn.cluster.KMeans(count, random_state=0)
     ms, peer_ms = (call_ms(partial(model.fit, x), 15) for model in (ours, peer))
     error = checked(abs(ours.inertia_ / peer.inertia_ - 1), 1e-9)
     title = f"k-means fit, satellite, k = {count}, {device}"
@@ -159,10 +153,8 @@ def rbf_on_mnist(count=2000, **options):
     model = wf.RBFClassifier(count, random_state=0, verbose=-1, **options)
     ms = call_ms(partial(model.fit, x, y))
     peer = partial(peers.rbf_fit, x, y.long(), count, model.n_iter_)
-    right, peer_right = (
-        model.score(fresh, answers.cpu()),
-        (peer()(fresh) == answers).double().mean(),
-    )
+    right = model.score(fresh, answers.cpu())
+    peer_right = (peer()(fresh) == answers).double().mean()
     checked(float(peer_right) - right, 0.005)
     note = f"{model.n_iter_} rounds each; test accuracy {right:.2%} against {peer_right:.2%}"
     return Row(f"RBF fit, {count:,} centres, MNIST", ms, {"PyTorch": call_ms(peer, 3)}, note=note)

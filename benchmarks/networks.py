@@ -111,10 +111,8 @@ def cpu_epoch():
         with warnings.catch_warnings(action="ignore"):
             return kind(SMALL[1:-1], max_iter=epochs, random_state=0, **options).fit(*train)
 
-    ours, theirs = (
-        partial(fit, wf.MLPClassifier, device="cpu"),
-        partial(fit, neural_network.MLPClassifier),
-    )
+    ours = partial(fit, wf.MLPClassifier, device="cpu")
+    theirs = partial(fit, neural_network.MLPClassifier)
     (first_ms, first), (peer_first_ms, peer_first) = (timed(partial(f, 1)) for f in (ours, theirs))
     error = checked(abs(first.loss_ / peer_first.loss_ - 1), 0.01)
     # Over several epochs, since the weights of blank pixels soon underflow and slow a CPU down.

@@ -64,10 +64,8 @@ def svc_probabilities():
     }
     ms = in_turn({flag: partial(model.fit, x, y) for flag, model in models.items()}, 1, 5)
     loss = checked(log_loss(answers, models[True].predict_proba(fresh.astype(float))), 0.1)
-    title, note = (
-        "SVC with probabilities, 20,000 MNIST images",
-        f"log loss {loss:.5f} on the test set",
-    )
+    title = "SVC with probabilities, 20,000 MNIST images"
+    note = f"log loss {loss:.5f} on the test set"
     return Row(title, ms[True], {"our plain fit": ms[False]}, note=note)
 
 
@@ -110,6 +108,14 @@ _KMEANS = _SPARSE | {
 _SVM = _SPARSE | {
     "iris": (_IRIS, {}),
     "iris, linear": (_IRIS, {"kernel": "linear"}),
+    "far blobs, 5,000 × 20": (
+        partial(datasets.make_blobs, 5000, 20, centers=2, random_state=0),
+        {},
+    ),
+    "far blobs, 1,000 × 10,000, linear": (
+        partial(datasets.make_blobs, 1000, 10_000, centers=2, random_state=0),
+        {"kernel": "linear"},
+    ),
     "10,000 × 2": (partial(waves, 10_000, 2), {}),
     "5,000 × 2, C = 100": (partial(waves, 5000, 2), {"C": 100}),
     "5,000 × 10, linear": (partial(waves, 5000, 10), {"kernel": "linear"}),

@@ -51,6 +51,7 @@ def pytest_configure(config):
         *package.glob("ops/*/c*.py"),
         *package.glob("ops/*/cpu/*.py"),
         *package.glob("ops/small_fits/*.py"),
+        *package.glob("ops/smo/*.py"),
     ]
     changed = max(path.stat().st_mtime for path in called)
     for index in package.glob("ops/**/__pycache__/*.nbi"):

@@ -47,6 +47,15 @@ def test_attributes_and_decisions_are_scikit_learns(options, classes, device):
         assert (found.predict(FRESH) == peer.predict(FRESH)).all()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("kernel", ["rbf", "linear", "poly"])
+def test_few_support_vectors_among_many_samples(kernel, dtype, device):
+    x, y = blobs(3000, spread=0.1)
+    found, peer = both(x.astype(dtype), y, device, kernel=kernel, C=10, tol=1e-5)
+    assert len(found.support_) < 50
+    assert distance(found.decision_function(x), peer.decision_function(x)) < 1e-3
+
+
 def test_ukf_is_its_formula(device):
     x, y = blobs(150)
 

@@ -9,9 +9,10 @@ from sklearn.base import ClusterMixin
 from torch import Tensor
 
 from warpfit.data.inputs import checks
+from warpfit.data.operands.frame import Frame
 from warpfit.estimators.base import as_samples, legacy_generator
 from warpfit.estimators.base.centres import VectorQuantiser, nearest_distances, nearest_labels
-from warpfit.estimators.base.dense import auto_or, on_host
+from warpfit.estimators.base.on_device import auto_or, on_host
 from warpfit.estimators.base.targets import as_sample_weight
 from warpfit.ops.clusters import ClusterSums, squared_errors
 from warpfit.ops.distances import prepare_for
@@ -185,13 +186,13 @@ class KMeans(ClusterMixin, VectorQuantiser):
     precision: Precision = "highest"
     device: str | torch.device = "auto"
 
-    def _first_centres(self, X: Any, x: Rows, count: int, rng: np.random.RandomState) -> Tensor:
-        """Those that `init` is, or gives."""
-        given = self.init
+    def _start_from_init(self, X: Any, x: Rows, frame: Frame, rng: np.random.RandomState) -> Tensor:
+        """The centres that `init` is, or gives."""
+        given, count = self.init, int(self.n_clusters)
         if callable(given):
             samples = X.tocsr() if scipy.sparse.issparse(X) else as_samples(X)
             given = given(samples, count, random_state=rng)
-        return self._given_start(given, count, x)
+        return frame.points(self._given_start(given, count, x), self.precision).values
 
     def _find_centres(
         self, X: Any, x: Rows, weights: np.ndarray | None
@@ -211,11 +212,8 @@ class KMeans(ClusterMixin, VectorQuantiser):
             draw, default_runs = _STARTS[choice]
             begin, runs = partial(draw, points, shares, count, rng), runs or default_runs
         else:
-
-            def begin() -> Tensor:  # type: ignore[misc]
-                return frame.points(self._first_centres(X, x, count, rng), self.precision).values
-
-            runs = runs or _RANDOM_RUNS if callable(self.init) else 1
+            begin = partial(self._start_from_init, X, x, frame, rng)
+            runs = (runs or _RANDOM_RUNS) if callable(self.init) else 1
         centres, self.n_iter_ = lloyd(
             *(points, shares, count, begin),
             runs=runs,

@@ -13,7 +13,7 @@ from warpfit.data.inputs import checks
 from warpfit.data.inputs.arrays import like, to_tensor
 from warpfit.data.operands.columns import Columns
 from warpfit.estimators.base import legacy_generator, targets
-from warpfit.estimators.base.dense import DenseEstimator, auto_or, on_host, require_shapes
+from warpfit.estimators.base.on_device import DeviceEstimator, auto_or, on_host, require_shapes
 from warpfit.ops.distances import nearest
 from warpfit.ops.sparse_rows import Rows, stacked
 from warpfit.runtime.memory import require
@@ -25,7 +25,7 @@ _GROWTH = 10  # max_centers="auto" over n_centers
 
 
 @dataclass(eq=False, repr=False)
-class BaseRBF(DenseEstimator):
+class BaseRBF(DeviceEstimator):
     """The parameters and the fit that `RBFClassifier` and `RBFRegressor` share."""
 
     _fitted_attributes: ClassVar[tuple[str, ...]] = (
@@ -122,11 +122,9 @@ class BaseRBF(DenseEstimator):
     def _partial_fit(self, x: Rows, y: Tensor, *, fresh: bool) -> None:
         """A step of the resource-allocating network."""
         if fresh:
-            self.centers_, self.center_targets_, self.n_iter_ = (
-                on_host(x[:0].to_dense()),
-                on_host(y[:0]),
-                0,
-            )
+            self.centers_ = on_host(x[:0].to_dense())
+            self.center_targets_ = on_host(y[:0])
+            self.n_iter_ = 0
             self.center_counts_ = np.zeros(0)
         known = x.new_tensor(self.centers_)
         centres = self._add_novel_centres(known, x, y)

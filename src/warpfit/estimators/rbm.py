@@ -10,8 +10,8 @@ from torch import Tensor
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.arrays import like
 from warpfit.estimators.base import legacy_generator
-from warpfit.estimators.base.dense import on_host, require_shapes
 from warpfit.estimators.base.network import hidden_widths, restore_moments
+from warpfit.estimators.base.on_device import on_host, require_shapes
 from warpfit.estimators.base.unsupervised import UnsupervisedNetwork
 from warpfit.ops.layers.sparse import Inputs
 from warpfit.runtime.device import choose_device

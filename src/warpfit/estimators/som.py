@@ -11,7 +11,7 @@ from warpfit.data.operands.columns import Columns
 from warpfit.data.operands.frame import Frame
 from warpfit.estimators.base import legacy_generator
 from warpfit.estimators.base.centres import VectorQuantiser, nearest_distances, nearest_labels
-from warpfit.estimators.base.dense import auto_or, on_host, require_shapes
+from warpfit.estimators.base.on_device import auto_or, on_host, require_shapes
 from warpfit.ops.distances import nearest
 from warpfit.ops.distances.points import Points
 from warpfit.ops.shift import extremes

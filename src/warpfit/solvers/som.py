@@ -64,10 +64,8 @@ class _BatchMap(Method[Tensor]):
     def __init__(self, x: Points, units: Tensor, grid: Grid, radii: np.ndarray) -> None:
         self._x, self._units, self._radii, self.max_iter = x, units, radii, len(radii)
         self._sums = ClusterSums(x, None, len(units))
-        self._blur, self._sharpness = (
-            _Blur(grid, units.device),
-            units.new_zeros((), dtype=torch.float64),
-        )
+        self._blur = _Blur(grid, units.device)
+        self._sharpness = units.new_zeros((), dtype=torch.float64)
 
     def _epoch(self) -> None:
         x, units = self._x, self._units

@@ -13,8 +13,8 @@ from warpfit.data.inputs.arrays import like, to_tensor
 from warpfit.data.inputs.samples import Samples
 from warpfit.data.operands.frame import Frame
 from warpfit.estimators.base import as_samples
-from warpfit.estimators.base.dense import (
-    DenseTransformer,
+from warpfit.estimators.base.on_device import (
+    DeviceTransformer,
     Prepare,
     prediction_dtype,
     require_shapes,
@@ -46,7 +46,7 @@ def _distances(x: Points, centres: Points, scale: float) -> Tensor:
     return squares.scatter_(1, labels, least[:, None]).sqrt_().div_(scale)
 
 
-class VectorQuantiser(DenseTransformer):
+class VectorQuantiser(DeviceTransformer):
     """Represents each sample by the nearest row of `cluster_centers_`."""
 
     cluster_centers_: np.ndarray

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.integers import EXACT
-from warpfit.estimators.base.dense import DenseEstimator, on_host, require_shapes
+from warpfit.estimators.base.on_device import DeviceEstimator, on_host, require_shapes
 from warpfit.ops.layers.passes import MOMENTS
 from warpfit.ops.layers.sparse import Inputs
 from warpfit.ops.sparse_rows import SparseRows
@@ -57,7 +57,7 @@ def moments_on_host(moments: Tensor) -> np.ndarray:
     return on_host(moments) if moments.stride(2) == 1 else on_host(moments.mT).swapaxes(1, 2)
 
 
-class BaseNetwork(DenseEstimator):
+class BaseNetwork(DeviceEstimator):
     coefs_: list[np.ndarray]
     intercepts_: list[np.ndarray]
     _integer_limit = EXACT

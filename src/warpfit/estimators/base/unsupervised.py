@@ -11,14 +11,14 @@ from torch import Tensor
 
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.arrays import like
-from warpfit.estimators.base.dense import (
-    DenseTransformer,
+from warpfit.estimators.base.network import BaseNetwork
+from warpfit.estimators.base.on_device import (
+    DeviceTransformer,
     Prepare,
     auto_or,
     on_host,
     require_shapes,
 )
-from warpfit.estimators.base.network import BaseNetwork
 from warpfit.ops.layers.passes import OptimiserSettings
 from warpfit.ops.layers.sparse import FilledRows, Inputs, Loadable
 from warpfit.ops.sparse_rows import Rows
@@ -39,7 +39,7 @@ def _range_of(x: Loadable) -> str:
     return f"X runs from {least:.6g} to {most:.6g}"
 
 
-class UnsupervisedNetwork(DenseTransformer, BaseNetwork):
+class UnsupervisedNetwork(DeviceTransformer, BaseNetwork):
     """A network that learns features from Bernoulli or Gaussian visible units."""
 
     _fitted_attributes: ClassVar[tuple[str, ...]] = (

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid, one_hot
 
 from warpfit.data.inputs.arrays import like
-from warpfit.estimators.base.dense import on_host, require_shapes
+from warpfit.estimators.base.on_device import on_host, require_shapes
 from warpfit.estimators.base.targets import as_targets, encode_classes, predicted_classes
 from warpfit.estimators.mbp.base import BaseMBP, to_unit_range
 from warpfit.runtime.memory import require

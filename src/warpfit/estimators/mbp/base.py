@@ -12,8 +12,8 @@ from torch import Tensor
 
 from warpfit.data.inputs import checks
 from warpfit.estimators.base import legacy_generator
-from warpfit.estimators.base.dense import on_host, require_shapes
 from warpfit.estimators.base.network import BaseNetwork, for_each_layer, hidden_widths
+from warpfit.estimators.base.on_device import on_host, require_shapes
 from warpfit.estimators.base.targets import stratified_holdout
 from warpfit.ops.mbp.shape import Patterns, Shape, Stopping
 from warpfit.runtime.memory import require

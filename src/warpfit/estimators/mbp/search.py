@@ -12,8 +12,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from warpfit.data.inputs import checks
 from warpfit.estimators.base import legacy_generator
-from warpfit.estimators.base.dense import require_shapes
 from warpfit.estimators.base.network import BaseNetwork, hidden_widths
+from warpfit.estimators.base.on_device import require_shapes
 from warpfit.estimators.base.targets import predicted_classes
 from warpfit.estimators.mbp import MBPClassifier
 from warpfit.ops.mbp.shape import Patterns, Shape

@@ -17,8 +17,8 @@ from torch import Tensor
 from warpfit.data.inputs.samples import Samples
 from warpfit.data.inputs.sparse import as_sparse, to_csr
 from warpfit.estimators.base import as_samples, legacy_generator
-from warpfit.estimators.base.dense import require_shapes
 from warpfit.estimators.base.network import BaseNetwork, moments_on_host, restore_moments
+from warpfit.estimators.base.on_device import require_shapes
 from warpfit.estimators.base.targets import as_sample_weight
 from warpfit.estimators.mlp.arguments import is_matrix, third_may_be
 from warpfit.estimators.mlp.options import MLPOptions, checked_options

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from warpfit.data.inputs import checks
-from warpfit.estimators.base.dense import auto_or
 from warpfit.estimators.base.network import HIDDEN_ACTIVATIONS, for_each_layer, hidden_widths
+from warpfit.estimators.base.on_device import auto_or
 from warpfit.ops.layers.passes import OptimiserSettings
 from warpfit.solvers.networks.pretraining import STRATEGIES
 

@@ -20,9 +20,9 @@ from warpfit.data.inputs.sparse import is_sparse
 from warpfit.data.operands.columns import Columns
 from warpfit.data.operands.frame import sparse_frame
 from warpfit.estimators.base import as_samples
-from warpfit.estimators.base.dense import DenseEstimator, on_host, require_shapes
+from warpfit.estimators.base.on_device import DeviceEstimator, on_host, require_shapes
 from warpfit.estimators.svm.options import KERNELS, kernel_for, settings_for
-from warpfit.ops.sparse_rows import Rows, SparseRows
+from warpfit.ops.sparse_rows import Rows, SparseRows, taken
 from warpfit.runtime.memory import parse_budget, require
 from warpfit.runtime.precision import Precision
 from warpfit.solvers.driver import warn_of_doubtful_fit
@@ -37,7 +37,7 @@ _CPU = torch.device("cpu")
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class BaseSVM(DenseEstimator):
+class BaseSVM(DeviceEstimator):
     """Its *machines* are one for each pair of classes, or the one of a regression."""
 
     _fitted_attributes: ClassVar[tuple[str, ...]] = (
@@ -149,8 +149,8 @@ class BaseSVM(DenseEstimator):
         with self._fitting(given, fresh=True) as x:
             if not self._takes_samples and len(x) != x.shape[1]:
                 raise ValueError(
-                    f"Precomputed matrix must be a square matrix. Input is a {len(x)}x{x.shape[1]} "
-                    "matrix. Give the kernel's value for each pair of training samples"
+                    f"the kernel must be a square matrix, with a row and a column for each "
+                    f"training sample, but has shape {tuple(x.shape)}"
                 )
             self.shape_fit_ = tuple(x.shape)
             yield x
@@ -178,29 +178,25 @@ class BaseSVM(DenseEstimator):
         if kernel.kind == "precomputed":
             matrix: KernelMatrix = Precomputed(x.to_dense(), placed)
         else:
-            space = KernelSpace(x[placed], kernel, self.precision, bounds.max())
+            space = KernelSpace(taken(x, placed), kernel, self.precision, bounds.max())
             matrix = Computed(space.centres, space.function)
         solution = solver(matrix, torch.from_numpy(bounds[order]).to(x.device), settings)
         coefficients, intercepts, gaps = solution.coefficients.numpy(force=True), *solution[1:3]
         if not math.isfinite(intercepts.sum() + gaps.sum()):
             raise ValueError("the kernel overflows on X. Scale X, or lower gamma, degree or C")
-        used = coefficients.any(0)
-        self.support_, self.kernel_ = order[used].astype(np.int32), kernel._asdict()
-        self.n_support_ = np.bincount(classes[order[used]], minlength=classes.max() + 1).astype(
-            np.int32
-        )
-        self.dual_coef_, self.intercept_ = (
-            np.ascontiguousarray(coefficients[:, used]),
-            intercepts.copy(),
-        )
+        support = order[used := coefficients.any(0)]
+        sizes = np.bincount(classes[support], minlength=classes.max() + 1)
+        self.support_, self.n_support_ = support.astype(np.int32), sizes.astype(np.int32)
+        self.dual_coef_, self.intercept_ = coefficients.compress(used, 1), intercepts.copy()
+        self.kernel_ = kernel._asdict()
         self.fit_status_ = int(gaps.max() > _GAP_SLACK * settings.tol)
-        vectors = x[torch.from_numpy(order[used])] if self._takes_samples else x.to_dense()[:0, :0]
-        self.support_vectors_ = (
-            on_host(vectors) if isinstance(vectors, Tensor) else vectors.to_scipy()
-        )
+        vectors = x[torch.from_numpy(support)] if self._takes_samples else x.to_dense()[:0, :0]
+        stored = on_host(vectors) if isinstance(vectors, Tensor) else vectors.to_scipy()
+        self.support_vectors_ = stored
         if kernel.kind == "linear":  # which was of the centred data
-            dots = space.frame.dots_with_origin(space.centres.values).numpy(force=True)[used]
-            members = classes[self.support_] == np.arange(len(self.n_support_))[:, None]
+            inside = space.centres.values[torch.from_numpy(np.flatnonzero(used))]
+            dots = space.frame.dots_with_origin(inside).numpy(force=True)
+            members = classes[support] == np.arange(len(sizes))[:, None]
             parts = torch.from_numpy((members * dots) @ self.dual_coef_.T)
             self.intercept_ -= self._by_machine(parts[None])[0].numpy()
         return solution

@@ -14,7 +14,7 @@ from torch import Tensor
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.arrays import like
 from warpfit.estimators.base import legacy_generator
-from warpfit.estimators.base.dense import require_shapes
+from warpfit.estimators.base.on_device import require_shapes
 from warpfit.estimators.base.targets import as_sample_weight, encode_classes
 from warpfit.estimators.svm.base import BaseSVM
 from warpfit.estimators.svm.options import bounds_for, class_weights
@@ -28,7 +28,7 @@ _NO_PROBABILITIES = (False, "deprecated")  # the second is scikit-learn's defaul
 
 def _has_probabilities(model: "SVC") -> bool:
     if model.probability in _NO_PROBABILITIES:
-        raise AttributeError("predict_proba is not available when probability=False")
+        raise AttributeError("predict_proba needs probability=True")
     return True
 
 
@@ -293,9 +293,7 @@ class SVC(ClassifierMixin, BaseSVM):
     def _probabilities(self, X: Any) -> Tensor:
         check_is_fitted(self)
         if not len(self.probA_):
-            raise NotFittedError(
-                "predict_proba is not available when fitted with probability=False"
-            )
+            raise NotFittedError("the model was fitted with probability=False. Fit it again")
         slopes = -self.probA_ if len(self.classes_) == 2 else self.probA_
         # A class of no weight has no support vector, and no chance.
         is_possible = (self.n_support_ > 0) | (len(self.support_) == 0)

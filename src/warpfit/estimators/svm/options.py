@@ -43,7 +43,7 @@ def kernel_for(x: Rows, kind: Any, gamma: Any, coef0: Any, degree: Any) -> Kerne
         return Kernel("precomputed")
     if isinstance(gamma, str):
         scaled = checks.one_of(gamma, "gamma", ["scale", "auto"], "a number") == "scale"
-        gamma = 1 / (x.shape[1] * ((scaled and _variance(x)) or 1))
+        gamma = 1 / (x.shape[1] * ((scaled and kind != "linear" and _variance(x)) or 1))
     else:
         gamma = checks.non_negative(gamma, "gamma")
     if not (isinstance(coef0, Real) and math.isfinite(coef0)):

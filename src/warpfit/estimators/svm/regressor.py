@@ -167,10 +167,8 @@ class SVR(RegressorMixin, BaseSVM):
         """
         with self._training(X) as x:
             epsilon = checks.non_negative(self.epsilon, "epsilon")
-            y, weights = (
-                as_targets(y, len(x), numeric=True, single=True),
-                as_sample_weight(sample_weight, len(x)),
-            )
+            y = as_targets(y, len(x), numeric=True, single=True)
+            weights = as_sample_weight(sample_weight, len(x))
             bounds = bounds_for(self.C, np.ones(len(x)) if weights is None else weights)
             order = np.flatnonzero(bounds)
             solver = partial(fit_tube, targets=y[order], epsilon=epsilon)

@@ -35,11 +35,9 @@ def move_rows(x: Any, weights: Any, roundings: Any, old: Any, new: Any, digits: 
             else:
                 for k in range(width):
                     digit = rest[k] + rounding - rounding
-                    left[k], joined[k], rest[k] = (
-                        left[k] - digit,
-                        joined[k] + digit,
-                        rest[k] - digit,
-                    )
+                    left[k] = left[k] - digit
+                    joined[k] = joined[k] + digit
+                    rest[k] = rest[k] - digit
             digit = weight + rounding - rounding
             left[width], joined[width] = left[width] - digit, joined[width] + digit
             weight -= digit

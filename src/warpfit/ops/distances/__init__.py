@@ -27,6 +27,11 @@ def _runs_loops(x: Points, y: Points) -> bool:
     return runs_loops(x.norms.device) and not (x.is_sparse or y.is_sparse)
 
 
+def has_loops(x: Points, function: Function) -> bool:
+    """Whether a CPU's compiled loops compute the function among these points."""
+    return _runs_loops(x, x) and function.kind in _IN_LOOPS
+
+
 def can_replay(x: Points) -> bool:
     """Whether steps on `x` may be graphs. The host takes part in those on sparse rows."""
     return not x.is_sparse and can_capture(x.norms.device)
@@ -85,7 +90,7 @@ def pairwise(
         from warpfit.ops.distances import gpu
 
         gpu.pairwise(x, y, function, (rows, None, slots), out, spec)
-    elif _runs_loops(x, y) and function.kind in _IN_LOOPS:
+    elif has_loops(x, function) and not y.is_sparse:
         from warpfit.ops.distances import cpu
 
         cpu.pairwise(x, y, function, rows, out, slots)
@@ -113,7 +118,7 @@ def among(x: Points, function: Function, sets: Tensor) -> Tensor:
         from warpfit.ops.distances import gpu
 
         gpu.pairwise(x, x, function, (sets, sets, None), out, spec)
-    elif _runs_loops(x, x) and function.kind in _IN_LOOPS:
+    elif has_loops(x, function):
         from warpfit.ops.distances import cpu
 
         cpu.among(x, function, sets, out)

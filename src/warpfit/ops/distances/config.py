@@ -42,7 +42,7 @@ _ONE_STEP, _DEEP = 64, 512
 _LEAST_TO_SCREEN = 1 << 31  # multiplications that repay the second launch
 _SHALLOW, _FEW_CENTRES = 16, 512
 MOST_CANDIDATES = 32
-_NARROW_BYTES, _NARROW_TERMS = 128, 1024
+_NARROW_TERMS = 1024
 
 
 def is_shallow(columns: int, width: int) -> bool:
@@ -52,8 +52,7 @@ def is_shallow(columns: int, width: int) -> bool:
 
 def is_narrow(columns: int, width: int, itemsize: int) -> bool:
     """Whether a search is quicker without the tensor cores."""
-    fits = width <= _SHALLOW and width * itemsize <= _NARROW_BYTES
-    return fits and (width * itemsize == 16 or columns * width <= _NARROW_TERMS)
+    return width * itemsize == 16 or (width <= _SHALLOW and columns * width <= _NARROW_TERMS)
 
 
 def screens(rows: int, columns: int, depth: int) -> bool:

@@ -106,7 +106,7 @@ def _cost(packed: Points, others: int) -> int:
 
 
 @inner()
-def _apply(products: Any, own: float, norms: Any, gamma: Any, formula: Any) -> Any:
+def apply_formula(products: Any, own: float, norms: Any, gamma: Any, formula: Any) -> Any:
     kind, noise, offset, degree = formula
     if kind == _POLY:
         base, value = gamma * products + offset, zeros(products) + 1
@@ -136,7 +136,7 @@ def _fill(chosen: Any, others: Any, formula: Any, out: Any, first: int, stop: in
                 for side in range(2):
                     lane = side * half
                     theirs = load_register(spare, (0, lane)), load_register(spare, (1, lane))
-                    values = _apply(products[i][side], x_norms[four[i]], *theirs, formula)
+                    values = apply_formula(products[i][side], x_norms[four[i]], *theirs, formula)
                     if count == 2 * half:
                         store(out, (slots[j + i], top + lane), values)
                     else:
@@ -145,13 +145,13 @@ def _fill(chosen: Any, others: Any, formula: Any, out: Any, first: int, stop: in
                     out[slots[j + i], top + lane] = spare[2, lane]
 
 
-def _formula(function: Function, dtype: torch.dtype) -> tuple[int, float, float, int]:
+def formula_of(function: Function, dtype: torch.dtype) -> tuple[int, float, float, int]:
     offset, degree = (0.0, 0) if function.constants is None else function.constants.tolist()
     noise = NOISE * torch.finfo(dtype).eps if function.kind == "rbf" else 0.0
     return _KINDS.index(function.kind), noise, offset, int(degree)
 
 
-def _arrays(y: Points, function: Function) -> tuple[Any, Any, Any]:
+def arrays_of(y: Points, function: Function) -> tuple[Any, Any, Any]:
     norms = y.norms.numpy()
     return y.values.numpy(), norms, norms if function.gamma is None else function.gamma.numpy()
 
@@ -162,12 +162,12 @@ def pairwise(
     every = np.arange((x.norms if rows is None else rows).shape[0])
     places = (every if part is None else part.numpy() for part in (rows, slots))
     chosen = (x.values.numpy(), x.norms.numpy(), *places)
-    arguments = chosen, _arrays(y, function), _formula(function, out.dtype), out.numpy()
+    arguments = chosen, arrays_of(y, function), formula_of(function, out.dtype), out.numpy()
     in_pieces(lambda *span: _fill(*arguments, *span), len(y), _cost(y, len(every)))
 
 
 def among(x: Points, function: Function, sets: Tensor, out: Tensor) -> None:
-    arrays, formula, size = _arrays(x, function), _formula(function, out.dtype), sets.shape[1]
+    arrays, formula, size = arrays_of(x, function), formula_of(function, out.dtype), sets.shape[1]
     every, members, matrices = np.arange(size), sets.numpy(), out.numpy()
 
     def fill(first: int, stop: int) -> None:

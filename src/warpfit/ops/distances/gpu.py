@@ -73,16 +73,12 @@ def _new_list(x: Points) -> tuple[Tensor, Tensor]:
 
 
 def _screen(x: Points, y: Points, labels: Tensor, spec: DeviceSpec) -> tuple[Tensor, Tensor]:
-    settings, listed, largest = (
-        _settings("screen", x, len(x), len(y), spec),
-        _new_list(x),
-        y.norms.max(),
-    )
-    count, depth, rough = (
-        len(y) + -len(y) % settings["COLUMNS"],
-        settings["depth"],
-        _operand(y, True),
-    )
+    settings = _settings("screen", x, len(x), len(y), spec)
+    listed = _new_list(x)
+    largest = y.norms.max()
+    count = len(y) + -len(y) % settings["COLUMNS"]
+    depth = settings["depth"]
+    rough = _operand(y, True)
     cells, extra = (rough.cells.new_empty(count, size) for size in (depth, screen.EXTRA.value))
     screen.augment[(count // _AUGMENTED_ROWS,)](
         rough, largest, cells, extra, len(y), depth, ROWS=_AUGMENTED_ROWS, DEPTH=128

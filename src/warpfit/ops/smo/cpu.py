@@ -5,61 +5,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.ops.smo.duals import FLAT, SHRINKAGE, STEPS_EACH, Duals, SetMatrices
+from warpfit.ops.smo.duals import SHRINKAGE, STEPS_EACH, Duals, SetMatrices
+from warpfit.ops.smo.steps import BETA, GRADIENT, new_state, partner, step, take_up, update
 from warpfit.runtime.cpu.jit import compiled, inner
-from warpfit.runtime.cpu.lanes import WIDTH, if_greater, larger, load, store, zeros
 from warpfit.runtime.cpu.threads import for_each, in_pieces
 from warpfit.runtime.slabs import slabs
 
 _COLUMNS_A_PIECE = 1 << 12
 _CELL_COST = 32  # of a set's matrix, as it is used on average, in multiplications
-# The rows of a set's state. The last is for a choice among lanes.
-_BETA, _GRADIENT, _LOW, _HIGH, _DIAGONAL, _NUMBER, _SPARE = range(7)
 _STACKED = np.zeros((0, 0), np.int64)
-
-
-@inner()
-def _best(state: Any, values: Any, numbers: Any) -> tuple[float, int]:
-    store(state, (_SPARE, 0), values)
-    store(state, (_SPARE, WIDTH), numbers)
-    lane = 0
-    for other in range(1, WIDTH):
-        lane = other if state[_SPARE, other] > state[_SPARE, lane] else lane
-    return state[_SPARE, lane], int(state[_SPARE, WIDTH + lane])
-
-
-@inner()
-def _update(state: Any, matrix: Any, i: int, j: int, move: float) -> tuple[float, int, float]:
-    """The gradients after a step. Returns the highest that may rise, which it is, and the gap."""
-    chosen = zeros(state)
-    top = bottom = chosen - np.inf
-    for k in range(0, state.shape[1], WIDTH):
-        gradient, beta = load(state, (_GRADIENT, k)), load(state, (_BETA, k))
-        if move:
-            gradient -= move * (load(matrix, (i, k)) - load(matrix, (j, k)))
-            store(state, (_GRADIENT, k), gradient)
-        rising = if_greater(load(state, (_HIGH, k)), beta, gradient, -np.inf)
-        chosen, top = (
-            if_greater(rising, top, load(state, (_NUMBER, k)), chosen),
-            larger(rising, top),
-        )
-        bottom = larger(if_greater(beta, load(state, (_LOW, k)), 0 - gradient, -np.inf), bottom)
-    highest, i = _best(state, top, chosen)
-    return highest, i, highest + _best(state, bottom, chosen)[0]
-
-
-@inner()
-def _partner(state: Any, matrix: Any, i: int, top: float) -> int:
-    """The variable that gains most by falling as i rises."""
-    chosen = zeros(state)
-    best = chosen - 1
-    for k in range(0, state.shape[1], WIDTH):
-        curvature = state[_DIAGONAL, i] + load(state, (_DIAGONAL, k)) - 2 * load(matrix, (i, k))
-        slope = top - load(state, (_GRADIENT, k))
-        gain = if_greater(slope, 0, slope * slope / if_greater(curvature, 0, curvature, FLAT), -1)
-        gain = if_greater(load(state, (_BETA, k)), load(state, (_LOW, k)), gain, -1)
-        chosen, best = if_greater(gain, best, load(state, (_NUMBER, k)), chosen), larger(gain, best)
-    return _best(state, best, chosen)[1]
 
 
 @inner()
@@ -76,26 +30,16 @@ def _gather(source: Any, matrix: Any, is_there: Any, i: int) -> None:
 
 @inner()
 def _solve(source: Any, state: Any, matrix: Any, tol: float, shrinkage: float, most: int) -> int:
-    beta, low, high, is_there = (
-        state[_BETA],
-        state[_LOW],
-        state[_HIGH],
-        np.zeros(len(matrix), np.bool_),
-    )
-    top, i, gap = _update(state, matrix, np.int64(0), np.int64(0), 0.0)
-    tol, step = max(tol, shrinkage * gap), 0
-    while step < most and gap >= tol:
+    is_there, made = np.zeros(len(matrix), np.bool_), 0
+    top, i, gap = update(state, matrix[0], matrix[0], 0.0)
+    tol = max(tol, shrinkage * gap)
+    while made < most and gap >= tol:
         _gather(source, matrix, is_there, i)
-        j = _partner(state, matrix, i, top)
+        j = partner(state, matrix[i], i, top)
         _gather(source, matrix, is_there, j)
-        curvature = state[_DIAGONAL, i] + state[_DIAGONAL, j] - 2 * matrix[i, j]
-        rise, fall = high[i] - beta[i], beta[j] - low[j]
-        move = min((top - state[_GRADIENT, j]) / (curvature if curvature > 0 else FLAT), rise, fall)
-        beta[i] = high[i] if move == rise else beta[i] + move
-        beta[j] = low[j] if move == fall else beta[j] - move
-        top, i, gap = _update(state, matrix, i, j, move)
-        step += 1
-    return step
+        top, i, gap = step(state, i, j, matrix[i], matrix[j])
+        made += 1
+    return made
 
 
 @compiled()
@@ -104,29 +48,25 @@ def _solve_each(
 ) -> None:
     (_, beta, gradient, low, high, steps), (cells, all_rows, all_columns) = duals, matrices
     (tol, most_steps), size = limits, sets.shape[1]
-    width, is_whole = max(size + -size % WIDTH, 2 * WIDTH), size == beta.shape[1]
-    state, matrix = np.zeros((_SPARE + 1, width)), np.empty((size, width))
+    state, is_whole = new_state(size), size == beta.shape[1]
+    matrix = np.empty((size, state.shape[1]))
     rows, columns = np.empty(size, np.int64), np.empty(size, np.int64)
     for p in range(first, stop):
         for k, place in enumerate(sets[p]):
             rows[k] = all_rows[p, k] if len(all_rows) else p * size + k
             columns[k] = all_columns[p, k] if len(all_rows) else k
-            state[_BETA, k], state[_GRADIENT, k] = beta[p, place], gradient[p, place]
-            state[_LOW, k], state[_HIGH, k] = low[p, place], high[p, place]
-            state[_DIAGONAL, k], state[_NUMBER, k] = cells[rows[k], columns[k]], k
-        most, shrinkage = (
-            min(STEPS_EACH * size, most_steps - steps[p]),
-            0.0 if is_whole else SHRINKAGE,
-        )
+            take_up(state, k, (beta, gradient, low, high), p, place, cells[rows[k], columns[k]])
+        most = min(STEPS_EACH * size, most_steps - steps[p])
+        shrinkage = 0.0 if is_whole else SHRINKAGE
         steps[p] += _solve((cells, rows, columns), state, matrix, tol, shrinkage, most)
         for k, place in enumerate(sets[p]):
-            out[p, k], beta[p, place] = state[_BETA, k] - beta[p, place], state[_BETA, k]
+            out[p, k], beta[p, place] = state[BETA, k] - beta[p, place], state[BETA, k]
             if is_whole:
-                gradient[p, place] = state[_GRADIENT, k]
+                gradient[p, place] = state[GRADIENT, k]
 
 
-def _spans(count: int, step: int) -> list[slice]:
-    return [span for (span,) in slabs([count], max(step, 1))]
+def _spans(count: int, length: int) -> list[slice]:
+    return [span for (span,) in slabs([count], max(length, 1))]
 
 
 def solve_sets(

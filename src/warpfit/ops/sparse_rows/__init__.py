@@ -15,6 +15,7 @@ from warpfit.ops import csr
 from warpfit.ops.csr import Csr
 from warpfit.ops.dispatch import runs_loops
 from warpfit.ops.sparse_mttkrp import sparse_mttkrp
+from warpfit.runtime.memory import empty
 
 ENTRY_BYTES = 24  # at most: a value, its column and its row
 
@@ -163,3 +164,10 @@ def stacked(parts: Sequence[Rows]) -> Rows:
         return torch.cat(tensors)
     sparse = [SparseRows.from_dense(x) if isinstance(x, Tensor) else x for x in parts]
     return SparseRows(*csr.stack([x.as_csr for x in sparse]))
+
+
+def taken(x: Rows, rows: Tensor) -> Rows:
+    """`x[rows]`, which PyTorch copies cell by cell on a CPU."""
+    if isinstance(x, SparseRows):
+        return x[rows]
+    return torch.index_select(x, 0, rows, out=empty((len(rows), x.shape[1]), x))

@@ -58,11 +58,9 @@ def row_sums(pointers: Any, terms: Any) -> Any:
 def transpose(x: Any, width: int) -> Any:
     """By counting, which leaves the new rows in order."""
     pointers, columns, values = x
-    starts, rows, moved = (
-        np.zeros(width + 2, np.int64),
-        np.empty_like(columns),
-        np.empty_like(values),
-    )
+    starts = np.zeros(width + 2, np.int64)
+    rows = np.empty_like(columns)
+    moved = np.empty_like(values)
     for column in columns:
         starts[column + 2] += 1
     for column in range(width):

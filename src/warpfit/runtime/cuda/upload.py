@@ -1,4 +1,4 @@
-"""Copy host arrays to a GPU, and back, at the speed of the bus."""
+"""Copy host arrays to a GPU at the speed of the bus."""
 
 from collections import deque
 
@@ -69,11 +69,3 @@ def upload(host: Tensor | np.ndarray, dtype: torch.dtype, device: torch.device) 
     result = torch.empty(host.shape, dtype=dtype, device=device)
     Uploader(result.nbytes).fill(result, host)
     return result
-
-
-def download(target: Tensor, source: Tensor) -> None:
-    """Through a pinned buffer, so that all the host's threads fill the new pages of `target`."""
-    buffer = torch.empty(_BUFFER_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
-    for piece in slabs(source.shape, _BUFFER_BYTES // source.itemsize):
-        part = source[piece]
-        target[piece] = buffer[: part.nbytes].view(part.dtype).view(part.shape).copy_(part)

@@ -47,10 +47,8 @@ class Optimiser:
     ) -> Update:
         """The layer's last row is trained only if `deltas` has a column for it."""
         weights = layer.matrix[: deltas.shape[1]]
-        moments, (outputs, width) = (
-            self.moments_for(index, layer, len(weights)),
-            layer.weights.shape,
-        )
+        moments = self.moments_for(index, layer, len(weights))
+        (outputs, width) = layer.weights.shape
         if isinstance(inputs, SparseBatch):
             return Update(inputs.T, deltas, weights.T, self.rule, moments.mT, width)
         return Update(deltas.T, inputs, weights, self.rule, moments, outputs)

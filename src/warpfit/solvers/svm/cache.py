@@ -9,14 +9,23 @@ from warpfit.ops.smo import update_gradients
 from warpfit.ops.smo.duals import Duals, SetMatrices
 from warpfit.runtime.memory import empty
 from warpfit.solvers.svm.matrix import Computed, KernelMatrix
-from warpfit.solvers.svm.plan import Plan
+from warpfit.solvers.svm.plan import Plan, Settings
 
 
 class RowCache:
     """Evicts the least recently used rows. The host decides which, and tells the device."""
 
     def __init__(self, matrix: KernelMatrix, plan: Plan) -> None:
-        self._matrix, self._plan, samples = matrix, plan, len(matrix.like)
+        self._matrix, self._plan = matrix, plan
+        self._is_set_up = False
+
+    def _set_up(self) -> None:
+        matrix, plan, samples, self._is_set_up = (
+            self._matrix,
+            self._plan,
+            len(self._matrix.like),
+            True,
+        )
         self._rows = empty((plan.cache_rows, samples), matrix.like)
         if plan.fills_cache:
             self._slots = torch.arange(samples, device=self._rows.device)
@@ -26,6 +35,14 @@ class RowCache:
         self._slot_of, self._owner = np.full(samples + 1, -1), np.full(plan.cache_rows, -1)
         self._slots = torch.tensor(self._slot_of, device=self._rows.device)
         self._last_use, self._clock = np.arange(-plan.cache_rows, 0), 0
+
+    def try_without(self, duals: Duals, settings: Settings) -> bool:
+        """Whether first steps that need no cache have solved all the problems."""
+        if not (rows := self._plan.opening_rows) or not isinstance(self._matrix, Computed):
+            return False
+        from warpfit.ops.smo.opening import first_steps
+
+        return first_steps(duals, *self._matrix, settings.tol, settings.most_steps, rows)
 
     def _distinct(self, samples: Tensor) -> np.ndarray:
         occurs = torch.zeros_like(self._slots, dtype=torch.bool)
@@ -48,6 +65,8 @@ class RowCache:
 
     def among(self, sets: Tensor) -> SetMatrices:
         """Within each set of samples."""
+        if not self._is_set_up:
+            self._set_up()
         if self._plan.fills_cache:
             return SetMatrices(self._rows, sets, sets)
         if self._plan.multiplies_sets and isinstance(self._matrix, Computed):

@@ -44,10 +44,8 @@ def fit_pairs(
     With a `seed` for the folds, each pair gets a sigmoid too.
     """
     pairs = np.argwhere(np.less.outer(order := np.arange(len(sizes)), order))
-    contested, each = (
-        np.flatnonzero(sizes[pairs].all(1)),
-        1 if seed is None else 1 + probability.FOLDS,
-    )
+    contested = np.flatnonzero(sizes[pairs].all(1))
+    each = 1 if seed is None else 1 + probability.FOLDS  # problems of a pair
     lengths = sizes[pairs[contested]].sum(1)
     plan = plan_for(matrix, lengths, settings, len(sizes) * bounds.nbytes, each)
     coefficients, cache = bounds.new_zeros(len(sizes) - 1, len(bounds)), RowCache(matrix, plan)
@@ -77,7 +75,5 @@ def fit_pairs(
                 duals = Duals(*(part[::each].contiguous() for part in problems))
             _store_coefficients(coefficients, pairs[numbers], duals)
             done += len(group)
-    intercepts, gaps, steps = table[:3]
-    return Solution(
-        coefficients, intercepts, gaps, steps.astype(np.int64), table[3:, : len(pairs) * (each > 1)]
-    )
+    solution = Solution(coefficients, table[0], table[1], table[2].astype(np.int64))
+    return solution if seed is None else solution._replace(sigmoids=table[3:])

@@ -1,6 +1,5 @@
 """Decomposition: solve a working set of each problem, update all the gradients, and repeat."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -70,11 +69,11 @@ def _solve_whole(duals: Duals, cache: RowCache, settings: Settings) -> Iterator[
     problems, length = duals.beta.shape
     sets = torch.arange(length, device=duals.beta.device).expand(problems, -1).contiguous()
     matrices = cache.among(duals.members)
-    for most in itertools.count(STEPS_EACH * length, STEPS_EACH * length):
+    solved = 0
+    while solved < problems:
+        most = duals.steps.numpy(force=True) + STEPS_EACH * length  # which one call may reach
         solve_sets(duals, sets, matrices, settings.tol, settings.most_steps)
         yield (solved := int(np.count_nonzero(duals.steps.numpy(force=True) < most)))
-        if solved == problems:
-            return
 
 
 def _solve_by_sets(duals: Duals, cache: RowCache, size: int, settings: Settings) -> Iterator[int]:
@@ -106,7 +105,9 @@ def rounds(
     tick: Callable[[int, int], None],
 ) -> None:
     """Solve `duals` in place. After each round, `tick` gets the problems solved and the rounds."""
-    if duals.beta.shape[1] <= set_size:
+    if cache.try_without(duals, settings):
+        solving = iter([len(duals.steps)])
+    elif duals.beta.shape[1] <= set_size:
         solving = _solve_whole(duals, cache, settings)
     else:
         solving = _solve_by_sets(duals, cache, set_size, settings)

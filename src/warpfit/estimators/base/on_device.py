@@ -16,8 +16,7 @@ from warpfit.data.inputs import checks
 from warpfit.data.inputs.integers import IN_SQUARES
 from warpfit.data.inputs.samples import Samples
 from warpfit.estimators.base import Estimator, as_samples, check_seed
-from warpfit.runtime.cuda.upload import download
-from warpfit.runtime.device import choose_device, is_gpu
+from warpfit.runtime.device import choose_device
 from warpfit.runtime.memory import empty, working_on
 from warpfit.runtime.precision import check_precision
 
@@ -25,7 +24,6 @@ from warpfit.runtime.precision import check_precision
 # block of rows. The template is the first row, so it is `SparseRows` where they are.
 Prepare = Callable[[Any], Callable[[Any], Tensor]]
 _ON_HOST = torch.empty(0, device="cpu")
-_SMALL_BYTES = 1 << 22
 
 
 def auto_or(check: Callable[..., Any], value: Any, name: str, *limits: Any) -> Any:
@@ -38,12 +36,7 @@ def auto_or(check: Callable[..., Any], value: Any, name: str, *limits: Any) -> A
 
 def on_host(values: Tensor) -> np.ndarray:
     """A contiguous copy."""
-    copy = empty(values.shape, _ON_HOST, values.dtype)
-    if is_gpu(values.device) and values.nbytes > _SMALL_BYTES:
-        download(copy, values)
-    else:
-        copy.copy_(values)
-    return copy.numpy()
+    return empty(values.shape, _ON_HOST, values.dtype).copy_(values).numpy()
 
 
 def require_shapes(
@@ -58,7 +51,7 @@ def prediction_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return torch.float64 if device.type == "cpu" else dtype
 
 
-class DenseEstimator(Estimator):
+class DeviceEstimator(Estimator):
     """Fits within `_fitting`, and predicts through `_map_blocks`.
 
     A subclass is a dataclass whose fields are its parameters. That gives it the constructor that
@@ -128,7 +121,7 @@ class DenseEstimator(Estimator):
         return result
 
 
-class DenseTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DenseEstimator):
+class DeviceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, DeviceEstimator):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = [
