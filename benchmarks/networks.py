@@ -130,7 +130,7 @@ def beside_scikit_learn(kind, epochs, device):
 
 
 def loss_error(models):
-    return checked(abs(models["ms"].loss_ / models["scikit-learn"].loss_ - 1), 0.05)
+    return checked(abs(float(models["ms"].loss_ / models["scikit-learn"].loss_) - 1), 0.05)
 
 
 def cpu_fits(title, load, epochs, rounds=5):

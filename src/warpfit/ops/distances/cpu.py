@@ -3,6 +3,7 @@
 So a result does not depend on its row's place, and the search needs no sum across lanes.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -173,6 +174,8 @@ def among(x: Points, function: Function, sets: Tensor, out: Tensor) -> None:
     def fill(first: int, stop: int) -> None:
         for rows, matrix in zip(members[first:stop], matrices[first:stop], strict=True):
             own = tuple(array[rows] for array in arrays)
-            _fill((*own[:2], every, every), own, formula, matrix, 0, size)
+            columns = partial(_fill, (*own[:2], every, every), own, formula, matrix)
+            # Threads take a set each, or share a lone one.
+            in_pieces(columns, size, _cost(x, size) if len(members) == 1 else 0)
 
     in_pieces(fill, len(members), size * _cost(x, size))
