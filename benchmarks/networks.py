@@ -171,7 +171,7 @@ def sparse_fit(rows, columns, epochs):
 
 def bundled(load):
     x, y = load(return_X_y=True)
-    return scale(x), y
+    return scale(x), scale(y) if y.dtype.kind == "f" else y
 
 
 def satellite():

@@ -8,13 +8,12 @@ import sklearn.cluster
 import sklearn.svm
 from sklearn import datasets
 from sklearn.metrics import log_loss
-from sklearn.preprocessing import scale
 
 import warpfit as wf
 from benchmarks.distance_peers import tube_objective
 from benchmarks.distances import satellite, some_of_mnist
 from benchmarks.measure import Row, call_ms, checked, in_turn, timed
-from benchmarks.networks import mnist
+from benchmarks.networks import bundled, mnist
 from benchmarks.texts import tfidf
 
 _QUICK_MS = 500  # a peer's fit that is worth repeating
@@ -77,18 +76,13 @@ def svr_beside_libsvm(count=50_000):
     return Row(f"SVR fit, {count:,} × 50", ms, {"scikit-learn": peer_ms}, None, error, note)
 
 
-def _bundled(load):
-    x, y = load(return_X_y=True)
-    return scale(x), scale(y) if y.dtype.kind == "f" else y
-
-
 def _mnist(count, dtype):
     x, y = mnist()[0]
     return x[:count].astype(dtype), y[:count]
 
 
 _IRIS, _DIGITS, _CANCER, _DIABETES = (
-    partial(_bundled, getattr(datasets, f"load_{name}"))
+    partial(bundled, getattr(datasets, f"load_{name}"))
     for name in ("iris", "digits", "breast_cancer", "diabetes")
 )
 _SHORT_TEXTS, _TEXTS = partial(tfidf, 300, 5000, words=20), partial(tfidf, 2000, 30_000)

@@ -23,6 +23,7 @@ from warpfit.estimators.base.targets import (
 from warpfit.estimators.mlp.arguments import is_classes, sizes_may_come_first, third_may_be
 from warpfit.estimators.mlp.base import BaseMLP
 from warpfit.ops.sparse_rows import Rows
+from warpfit.runtime.cpu.views import library_and_views
 from warpfit.solvers.networks.steps import Targets
 
 _OUTPUTS = {"squared_error": "identity", "poisson": "exp"}
@@ -32,11 +33,6 @@ def _has_stochastic_solver(model: Any) -> bool:
     if model.solver == "lbfgs":
         raise AttributeError("partial_fit needs solver='adam' or 'sgd', not 'lbfgs'")
     return True
-
-
-def _with_library(values: Tensor) -> tuple[Any, Any]:
-    """NumPy on the host, where PyTorch's threads would spin on the cores that its BLAS needs."""
-    return (values.numpy(), np) if values.is_cpu else (values, torch)
 
 
 @dataclass(eq=False, repr=False)
@@ -251,7 +247,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
 
     def _predictions(self, outputs: Tensor, threshold: float) -> np.ndarray:
         """The predictions, coded as the targets are."""
-        values, _ = _with_library(outputs)
+        _, (values,) = library_and_views(outputs)
         if self.out_activation_ == "softmax":
             return to_numpy(values.argmax(1))[:, None]
         return (to_numpy(values > threshold) & (len(self.classes_) > 1)).astype(np.int64)
@@ -316,7 +312,8 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
 
     @np.errstate(under="ignore")
     def _probabilities(self, X: Any, *, log: bool) -> Any:
-        scores, xp = _with_library(self._logits(X))
+        # NumPy on the host, where PyTorch's threads would spin on the cores that its BLAS needs.
+        xp, (scores,) = library_and_views(self._logits(X))
         if self.out_activation_ == "softmax":
             logs = scores - xp.amax(scores, axis=1, keepdims=True)
             logs -= xp.log(xp.exp(logs).sum(axis=1, keepdims=True))

@@ -328,8 +328,7 @@ class BaseMLP(BaseNetwork):
         """
         if isinstance(X, Tensor) or not runs_loops(device := choose_device(self._device_after_fit)):
             return None
-        plain = type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind == "f"
-        given = X if plain else as_samples(X)
+        given = as_samples(X)
         if not ((sparse := scipy.sparse.issparse(given)) or isinstance(given, np.ndarray)):
             return None
         self._check_features(X, given, reset=False)

@@ -17,9 +17,9 @@ from torch import Tensor
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.samples import Samples
 from warpfit.data.inputs.sparse import is_sparse
+from warpfit.data.inputs.wrappers import unwrapped
 from warpfit.data.operands.columns import Columns
 from warpfit.data.operands.frame import sparse_frame
-from warpfit.estimators.base import as_samples
 from warpfit.estimators.base.on_device import DeviceEstimator, on_host, require_shapes
 from warpfit.estimators.svm.options import KERNELS, kernel_for, settings_for
 from warpfit.ops.sparse_rows import Rows, SparseRows, taken
@@ -157,7 +157,7 @@ class BaseSVM(DeviceEstimator):
             self.__dict__.pop("_training_data", None)
             if callable(self.kernel):
                 self._training_data, self.shape_fit_ = X, tuple(getattr(X, "shape", [len(x)]))
-            elif self._takes_samples and is_sparse(as_samples(X)) and isinstance(x, Tensor):
+            elif self._takes_samples and is_sparse(unwrapped(X, "X")) and isinstance(x, Tensor):
                 self.support_vectors_ = SparseRows.from_dense(x[self.support_]).to_scipy()
         if self.fit_status_:
             name, steps = type(self).__name__, np.max(self.n_iter_)

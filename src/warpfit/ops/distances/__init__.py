@@ -8,13 +8,12 @@ from torch import Tensor
 
 from warpfit.ops.dispatch import can_capture, runs_loops, spec_for
 from warpfit.ops.distances import config, narrow, reference
-from warpfit.ops.distances.points import SQUARED, Function, Points
+from warpfit.ops.distances.points import LOOP_KINDS, SQUARED, Function, Points
 from warpfit.ops.sparse_rows import Rows, SparseRows
 from warpfit.runtime.device import DeviceSpec
 from warpfit.runtime.memory import empty
 from warpfit.runtime.precision import Precision
 
-_IN_LOOPS = ("squared", "rbf", "poly")
 _MOST_LABELS = 1 << 24  # that a CPU's loop can count
 
 
@@ -29,7 +28,7 @@ def _runs_loops(x: Points, y: Points) -> bool:
 
 def has_loops(x: Points, function: Function) -> bool:
     """Whether a CPU's compiled loops compute the function among these points."""
-    return _runs_loops(x, x) and function.kind in _IN_LOOPS
+    return _runs_loops(x, x) and function.kind in LOOP_KINDS
 
 
 def can_replay(x: Points) -> bool:

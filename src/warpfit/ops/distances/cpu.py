@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.ops.distances.points import NOISE, Function, Points
+from warpfit.ops.distances.points import LOOP_KINDS, NOISE, Function, Points
 from warpfit.runtime.cpu.jit import compiled, inner
 from warpfit.runtime.cpu.lanes import REGISTER_BYTES, decay, if_greater, load_register, store, zeros
 from warpfit.runtime.cpu.threads import CELL_COST, in_pieces
 
-_KINDS = ("squared", "rbf", "poly")
-_SQUARED, _RBF, _POLY = range(3)
+_SQUARED, _RBF, _POLY = range(len(LOOP_KINDS))
 _OVERHEAD = 16  # of packing a cell or finishing a result, in multiplications
 
 
@@ -149,7 +148,7 @@ def _fill(chosen: Any, others: Any, formula: Any, out: Any, first: int, stop: in
 def formula_of(function: Function, dtype: torch.dtype) -> tuple[int, float, float, int]:
     offset, degree = (0.0, 0) if function.constants is None else function.constants.tolist()
     noise = NOISE * torch.finfo(dtype).eps if function.kind == "rbf" else 0.0
-    return _KINDS.index(function.kind), noise, offset, int(degree)
+    return LOOP_KINDS.index(function.kind), noise, offset, int(degree)
 
 
 def arrays_of(y: Points, function: Function) -> tuple[Any, Any, Any]:

@@ -57,5 +57,6 @@ class Function:
 
 
 SQUARED = Function("squared")
+LOOP_KINDS = ("squared", "rbf", "poly")  # that a CPU's compiled loops compute
 # To a kernel, a squared distance under this many roundings of ‖x‖² is zero, as from x to itself.
 NOISE = 16

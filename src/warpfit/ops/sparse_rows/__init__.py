@@ -88,7 +88,9 @@ class SparseRows:
     @cached_property
     def transposed(self) -> "SparseRows":
         if loops := _loops_on(self.device):
-            return self._of_arrays(loops.transpose(self.arrays, self.shape[1]), self.shape[::-1])
+            pointers, *entries = self.arrays
+            arrays = loops.transpose(pointers[:-1], pointers[1:], *entries, self.shape[1])
+            return self._of_arrays(arrays, self.shape[::-1])
         return self.from_entries(self.columns, self.rows, self.values, self.shape[::-1])
 
     def __len__(self) -> int:

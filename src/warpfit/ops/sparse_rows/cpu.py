@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.cpu.jit import compiled
 from warpfit.runtime.cpu.lanes import WIDTH, load, store, zeros
 from warpfit.runtime.cpu.threads import CELL_COST, in_pieces
@@ -35,7 +36,7 @@ def _multiply(x: Any, panels: Any, out: Any, first: int, stop: int) -> None:
 def multiply(x: Any, matrix: Tensor) -> Tensor:
     """`x` is pointers, columns and values."""
     (depth, width), rows, cells = matrix.shape, len(x[0]) - 1, matrix.numpy()
-    panels = np.empty((-(-width // WIDTH), depth, WIDTH), cells.dtype)
+    panels = np.empty((ceil_div(width, WIDTH), depth, WIDTH), cells.dtype)
     out = np.empty((rows, len(panels) * WIDTH), cells.dtype)
     in_pieces(lambda *span: _pack(cells, panels, *span), depth, CELL_COST * width)
     cost = CELL_COST * len(panels) * (len(x[1]) // max(rows, 1) + 1)
@@ -55,21 +56,20 @@ def row_sums(pointers: Any, terms: Any) -> Any:
 
 
 @compiled()
-def transpose(x: Any, width: int) -> Any:
-    """By counting, which leaves the new rows in order."""
-    pointers, columns, values = x
-    starts = np.zeros(width + 2, np.int64)
-    rows = np.empty_like(columns)
-    moved = np.empty_like(values)
-    for column in columns:
-        starts[column + 2] += 1
+def transpose(starts: Any, stops: Any, columns: Any, values: Any, width: int) -> Any:
+    """The CSR transpose of rows that are each a range of the entries. Its rows are in order."""
+    pointers = np.zeros(width + 2, np.int64)
+    for row in range(len(starts)):
+        for entry in range(starts[row], stops[row]):
+            pointers[columns[entry] + 2] += 1
     for column in range(width):
-        starts[column + 2] += starts[column + 1]
-    for row in range(len(pointers) - 1):
-        for entry in range(pointers[row], pointers[row + 1]):
-            place = starts[columns[entry] + 1]
-            rows[place], moved[place], starts[columns[entry] + 1] = row, values[entry], place + 1
-    return starts[:-1], rows, moved
+        pointers[column + 2] += pointers[column + 1]
+    rows, moved = np.empty(pointers[-1], columns.dtype), np.empty(pointers[-1], values.dtype)
+    for row in range(len(starts)):
+        for entry in range(starts[row], stops[row]):
+            place = pointers[columns[entry] + 1]
+            rows[place], moved[place], pointers[columns[entry] + 1] = row, values[entry], place + 1
+    return pointers[:-1], rows, moved
 
 
 @compiled()

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid, softplus
 
 from warpfit.ops.layers.sparse import Loadable
+from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.device import is_gpu
 from warpfit.solvers.networks.layer import Layer
 from warpfit.solvers.networks.memory import require_network_memory
@@ -76,7 +77,7 @@ class BoltzmannMachine:
         phases = contrastive_divergence(
             self.layer, x, self.gaussian, batch, optimiser, gibbs_steps, chains
         )
-        monitored = torch.arange(0, len(x), -(-len(x) // _MONITORED_ROWS), device=x.device)
+        monitored = torch.arange(0, len(x), ceil_div(len(x), _MONITORED_ROWS), device=x.device)
         error = partial(self._reconstruction_error, x[monitored])
         return train(title, phases, optimiser, len(x), settings, generator, error)
 

@@ -20,12 +20,8 @@ class RowCache:
         self._is_set_up = False
 
     def _set_up(self) -> None:
-        matrix, plan, samples, self._is_set_up = (
-            self._matrix,
-            self._plan,
-            len(self._matrix.like),
-            True,
-        )
+        matrix, plan, samples = self._matrix, self._plan, len(self._matrix.like)
+        self._is_set_up = True
         self._rows = empty((plan.cache_rows, samples), matrix.like)
         if plan.fills_cache:
             self._slots = torch.arange(samples, device=self._rows.device)

@@ -23,22 +23,6 @@ def multiply(starts: Any, stops: Any, columns: Any, values: Any, right: Any, out
                 out[row, j] += value * right[source, j]
 
 
-@compiled()
-def transpose(starts: Any, stops: Any, columns: Any, values: Any, out: Any) -> None:
-    """Such rows' transpose, by counting. `out` is its CSR, with one more pointer, and all zero."""
-    pointers, rows, ordered = out
-    for row in range(len(starts)):
-        for entry in range(starts[row], stops[row]):
-            pointers[columns[entry] + 2] += 1
-    for column in range(2, len(pointers)):
-        pointers[column] += pointers[column - 1]
-    for row in range(len(starts)):
-        for entry in range(starts[row], stops[row]):
-            place = pointers[columns[entry] + 1]
-            rows[place], ordered[place] = row, values[entry]
-            pointers[columns[entry] + 1] = place + 1
-
-
 @compiled("contract")
 def move(
     kind: int, scalars: Any, cells: Any, gradients: Any, decaying: Any, decaying_rows: int

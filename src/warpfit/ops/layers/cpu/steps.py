@@ -24,6 +24,7 @@ from warpfit.ops.layers.passes import (
 )
 from warpfit.ops.layers.sparse import FilledRows
 from warpfit.ops.sparse_rows import SparseRows
+from warpfit.ops.sparse_rows.cpu import transpose
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.cpu.lanes import WIDTH
 from warpfit.runtime.cpu.threads import share, threads_for
@@ -159,13 +160,10 @@ def _gradient(work: Update, width: int) -> Callable[[Step], Callable[..., np.nda
     right = _with_padding(work.right)
 
     def sparse(step: Step) -> Callable[..., np.ndarray]:
-        starts, stops, *entries = _entries(left.source, step.rows)
-        count, pointers = (stops - starts).sum(), np.zeros(height + 2, np.int64)
-        ordered = np.empty(count, np.int64), np.empty(count, right.dtype)
-        loops.transpose(starts, stops, *entries, (pointers, *ordered))
+        pointers, *entries = transpose(*_entries(left.source, step.rows), height)
 
         def piece(rows: slice, spare: np.ndarray) -> np.ndarray:
-            loops.multiply(pointers[:-2][rows], pointers[1:-1][rows], *ordered, right, spare)
+            loops.multiply(pointers[:-1][rows], pointers[1:][rows], *entries, right, spare)
             return spare
 
         return piece
