@@ -76,6 +76,7 @@ nav:
           - pretraining.md
           - mbp.md
           - layers.md
+          - compression.md
           - nes.md
           - distances.md
       - Products:

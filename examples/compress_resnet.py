@@ -1,4 +1,4 @@
-"""Halve a pretrained ResNet-18, and teach the small copy to answer as the original does.
+"""Halve a pretrained ResNet-18, and then fine-tune the small copy to answer as the original does.
 
 python examples/compress_resnet.py [STEPS [PICTURE…]]
 
@@ -18,16 +18,13 @@ from torch.nn.functional import kl_div
 import warpfit as wf
 
 steps = int(sys.argv[1]) if len(sys.argv) > 1 else 100
+batches = min(steps, 16)  # for the compression
 paths = sys.argv[2:] or load_sample_images().filenames
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(0)
 
 original = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-original.to(device, memory_format=torch.channels_last)  # quicker to decompose on a CPU
-smaller, table = wf.nn.compress(original, ratio=2)
-sizes = [sum(p.numel() for p in network.parameters()) for network in (original, smaller)]
-print(table.to_string(index=False), f"{sizes[0]:,} parameters became {sizes[1]:,}", sep="\n")
-
+original.to(device, memory_format=torch.channels_last)
 crop = timm.data.create_transform(160, is_training=True)
 
 
@@ -43,9 +40,13 @@ def divergence(x, expected):
     return kl_div(smaller(x).log_softmax(1), expected, reduction="batchmean", log_target=True)
 
 
+smaller, table = wf.nn.compress(original, ratio=2, data=(batch(16)[0] for _ in range(batches)))
+sizes = [sum(p.numel() for p in network.parameters()) for network in (original, smaller)]
+print(table.to_string(index=False), f"{sizes[0]:,} parameters became {sizes[1]:,}", sep="\n")
+
 unseen = batch(32)
 before = divergence(*unseen).item()
-optimiser = torch.optim.Adam(smaller.parameters(), 1e-4)
+optimiser = torch.optim.Adam(smaller.parameters(), 1e-5)
 for _ in range(steps):
     optimiser.zero_grad()
     divergence(*batch(8)).backward()

@@ -255,7 +255,7 @@ def launch_kron_matmul(dtype):
     x = torch.ones(1, dtype=dtype)
     given = (50, 50) if dtype == torch.float32 else (50, 30)  # to fit the least shared memory
     for count, transposed in [(1, True), (1000, False)]:
-        kron_matmul.prepare(count, given, (38, 38), transposed, dtype, x.device)(x, x, x, x)
+        kron_matmul.prepare(count, given, (38, 38), transposed, dtype, x.device)(x, x, x, x, x)
 
 
 def launch_perturb(dtype):

@@ -31,6 +31,11 @@ def accurate(names):
 # What must hold after each page, from its variables.
 CLAIMS = {
     "README": lambda n: n["model"].rel_error < 1e-10 and Path("factors.png").exists(),
+    "compression": lambda n: (
+        distance(n["smaller"](n["x"]), n["network"](n["x"])) < 0.05
+        and n["restored"](n["x"]).equal(n["smaller"](n["x"]))
+        and n["again"](n["x"]).equal(n["smaller"](n["x"]))
+    ),
     "constraints": lambda n: n["chosen"].sum().tolist() == [8, 8],
     "counts": lambda n: wf.match(n["model"], n["planted"]).score > 0.98,
     "cp": lambda n: n["model"].rel_error < 1e-10,
@@ -46,7 +51,7 @@ CLAIMS = {
     ),
     "genes": lambda n: modules_of(n) == [[*range(10)], [*range(10, 20)]],
     "large": lambda n: n["model"].rel_error < 1e-6 and Path("fit.checkpoint").exists(),
-    "layers": lambda n: 3 <= n["table"]["size"].sum() / n["table"]["new_size"].sum() < 3.1,
+    "layers": lambda n: distance(n["converted"](n["x"]), n["trained"](n["x"])) < 1e-4,
     "linalg": lambda names: (
         abs(names["normals"][:, 2]).min() > 0.99 and names["failed"].nonzero()[0].tolist() == [7]
     ),

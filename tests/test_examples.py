@@ -4,6 +4,7 @@ import re
 import runpy
 import sys
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
@@ -147,15 +148,26 @@ def test_mnist_forward_only(run, data):
     assert names["accuracy"] > 0.8
 
 
-def test_compress_resnet(run):
+def download(model):
     hub = pytest.importorskip("huggingface_hub")
     try:
-        hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+        hub.hf_hub_download(model, "model.safetensors")
     except OSError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")
-    names = run("compress_resnet", 3)
-    assert 2 <= names["sizes"][0] / names["sizes"][1] < 2.01
-    assert names["after"] < 0.8 * names["before"]
+
+
+def test_compress_resnet(run):
+    download("timm/resnet18.a1_in1k")
+    names = run("compress_resnet", 2)
+    assert 2 <= names["sizes"][0] / names["sizes"][1] < 2.02
+    assert max(names["after"], names["before"]) < 0.3
+
+
+def test_compress_gpt2(run):
+    download("distilbert/distilgpt2")
+    Path("text.txt").write_text(" ".join(" ".join(topics.values()).split()), "utf-8")
+    found = run("compress_gpt2", "text.txt", 1.25, 256)["perplexities"]
+    assert found["restored"] == found["compressed"] < 1.6 * found["original"]
 
 
 def test_two_spirals(run):

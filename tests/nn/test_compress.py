@@ -9,6 +9,8 @@ from torch.nn.utils import parametrizations, prune
 from tests.helpers import distance
 from warpfit.nn import TuckerConv2d, TuckerLinear, compress
 
+pytestmark = pytest.mark.filterwarnings("ignore:without data")
+
 
 @pytest.fixture(autouse=True)
 def _seeded():
@@ -122,7 +124,6 @@ def test_layers_that_cannot_change_are_left_alone_and_listed():
         "initialises": Initialises(),
         "doubles": Doubles(32, 32),
         "tucker": TuckerLinear(32, 32, 4),
-        "encoder": nn.TransformerEncoderLayer(32, 2, 32, batch_first=True),
     }
     old = nn.ModuleDict(parts).eval()
     new, table = compress(old, ratio=1.12, exclude="kept")
@@ -133,7 +134,7 @@ def test_layers_that_cannot_change_are_left_alone_and_listed():
     for name, word in [
         *[(name, "shared") for name in ("tied", "twin")],
         *[(name, "hooks") for name in ("hooked", "pruned", "normed")],
-        *[(name, "reads") for name in ("reads.read", "loops.layers.0", "encoder.linear1")],
+        *[(name, "reads") for name in ("reads.read", "loops.layers.0")],
         ("indexes.0", "reads"),
         ("kept.0", "excluded"),
         ("doubles", "Doubles"),
@@ -169,8 +170,10 @@ def patched():
         (nn.Linear(8, 8), 0.5, ValueError, "at least 1"),
         (nn.Linear(8, 8), "3", TypeError, "ratio must be a number"),
         (nn.Linear(8, 8), 50, ValueError, "8 of the 72 parameters cannot .* the most is 3.6"),
-        (nn.Conv1d(8, 8, 3), 2, ValueError, "a Conv1d has no Tucker form"),
-        (nn.Embedding(8, 8), 2, ValueError, "Embedding has no Tucker form"),
+        (nn.ConvTranspose1d(8, 8, 3), 2, ValueError, "a ConvTranspose1d has no Tucker form"),
+        (nn.LSTM(8, 8), 2, ValueError, "LSTM has no Tucker form"),
+        (nn.Embedding(8, 8, max_norm=1), 2, ValueError, "it has max_norm"),
+        (nn.MultiheadAttention(8, 2, add_bias_kv=True), 2, ValueError, "adds a key"),
         (patched(), 2, ValueError, "replaced by a function"),
         (nn.Linear(8, 8, device="meta"), 2, ValueError, "no weights yet"),
         ({}, 2, TypeError, "must be a torch.nn.Module"),
@@ -185,3 +188,51 @@ def test_a_weight_with_nan_is_named():
     nn.init.constant_((old := nn.Sequential(nn.Linear(8, 8)))[0].weight, torch.nan)
     with pytest.raises(ValueError, match="layer '0' has NaN"):
         compress(old, ratio=2)
+
+
+def test_without_data_it_warns_at_the_callers_line():
+    with pytest.warns(UserWarning, match="without data.* fine-tuned") as caught:
+        _, table = compress(nn.Linear(30, 30), ratio=2)
+    assert caught[0].filename == __file__
+    assert "output_error" not in table
+
+
+@pytest.mark.parametrize(
+    ("exclude", "expected"),
+    [
+        ("*.linear1", ["layers.0.linear1", "layers.1.linear1"]),
+        (["layers.1.*.[qk]_proj"], ["layers.1.self_attn.q_proj", "layers.1.self_attn.k_proj"]),
+        ("*0.self_attn", [f"layers.0.self_attn.{n}_proj" for n in ("q", "k", "v", "out")]),
+    ],
+)
+def test_exclude_takes_patterns(exclude, expected):
+    old = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2)
+    new, table = compress(old, ratio=2, exclude=exclude, data=torch.randn(9, 5, 32))
+    assert table.layer[table.note == "it is excluded"].tolist() == expected
+    assert not any(
+        isinstance(part, TuckerLinear) for n, part in new.named_modules() if n in expected
+    )
+
+
+def test_without_data_other_kinds_are_cut_only_if_the_ratio_needs_them():
+    kinds = nn.Embedding(40, 32), nn.Conv1d(32, 32, 1), nn.TransformerEncoderLayer(32, 2, 32)
+    old = nn.ModuleList([nn.Linear(100, 100), *kinds])
+    new, table = compress(old, ratio=1.5)
+    assert repr(new[1:]) == repr(old[1:])
+    assert all(old.get_submodule(name) for name in table.layer)
+    assert not compress(old, ratio=4)[1].note.any()
+
+
+class ReadsAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention, self.free = nn.MultiheadAttention(32, 2), nn.Linear(32, 320)
+
+    def forward(self, x):
+        return self.free(linear(x, self.attention.in_proj_weight[:32]))
+
+
+def test_an_attention_whose_weight_is_read_stays_as_it_is():
+    new, table = compress(ReadsAttention(), ratio=2)
+    assert table.note.tolist() == ["a parent reads its weight", ""]
+    assert new(torch.ones(32)).shape == (320,)

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from torch.nn.functional import linear
 
 import warpfit as wf
 from tests.helpers import DTYPES, distance, normal
-from warpfit.nn import TuckerConv2d, TuckerLinear
+from warpfit.nn import TuckerConv2d, TuckerEmbedding, TuckerLinear
 
 FOLDINGS = [
     ((4, 6), (5, 3), (2, 3, 4, 2)),
@@ -82,6 +83,45 @@ def test_at_full_rank_a_convolution_is_unchanged(options, rank, device):
     assert (new.stride, new.padding, new.groups) == (old.stride, old.padding, old.groups)
 
 
+@pytest.mark.parametrize("order", [1, 3])
+def test_convolutions_of_other_orders_are_the_same(order, device):
+    options = {"stride": 2, "padding": 1, "groups": 2, "device": device, "dtype": torch.float64}
+    old, x = (
+        getattr(nn, f"Conv{order}d")(8, 12, 3, **options),
+        normal(2, 8, *[5] * order, device=device),
+    )
+    new = getattr(wf.nn, f"TuckerConv{order}d").from_conv(old, (12, 8))
+    assert distance(new(x), old(x)) < 1e-13
+    assert distance(new.to_dense(), old.weight) < 1e-13
+
+
+def test_an_embedding_looks_up_its_weight_and_never_trains_its_padding(device):
+    layer = TuckerEmbedding(500, 40, 16, padding_idx=-1, device=device)
+    rows = layer(indices := torch.tensor([[3, 499], [0, 3]], device=device))
+    torch.testing.assert_close(rows, layer.to_dense()[indices])
+    assert layer.to_dense().std().item() == pytest.approx(1, abs=0.1)
+    rows.sum().backward()
+    assert not rows[0, 1].any()
+    assert layer.core.grad.any(1).nonzero().flatten().tolist() == [0, 3]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("folding", [FOLDINGS[0], ((4, 6), (2, 2), (4, 5, 2, 1))], ids=str)
+def test_a_call_sees_parameters_that_changed_since_the_last(folding, device):
+    layer, x = (
+        TuckerLinear(*folding, device=device),
+        normal(1, 24, dtype=torch.float32, device=device),
+    )
+    first = layer(x)
+    before = first.clone()
+    layer.core = nn.Parameter(2 * layer.core)
+    layer.factor_1.data = layer.factor_1.T.contiguous().T
+    torch.testing.assert_close(layer(x), linear(x, layer.to_dense(), layer.bias))
+    nn.utils.parametrize.register_parametrization(layer, "factor_2", nn.Tanh())
+    torch.testing.assert_close(layer(x), linear(x, layer.to_dense(), layer.bias))
+    assert first.equal(before)
+
+
 def test_a_planted_rank_is_recovered(device):
     planted, old = TuckerLinear(*FOLDINGS[0]), nn.Linear(24, 15, device=device)
     old.weight.data.copy_(planted.to_dense())
@@ -118,14 +158,15 @@ class Negated(nn.Linear):
         return -super().forward(x)
 
 
-def both_kinds(device="cpu", dtype=torch.float32):
+def each_kind(device="cpu", dtype=torch.float32):
     yield TuckerLinear(*FOLDINGS[0]).to(device, dtype), normal(3, 24, dtype=dtype, device=device)
     convolution = TuckerConv2d(4, 6, 3, (4, 2), groups=2, padding=1)
     yield convolution.to(device, dtype), normal(3, 4, 4, 4, dtype=dtype, device=device)
+    yield TuckerLinear(24, 15, 5).to(device, dtype), normal(3, 24, dtype=dtype, device=device)
 
 
 def test_gradcheck(device):
-    for layer, x in both_kinds(device, torch.float64):
+    for layer, x in each_kind(device, torch.float64):
         names, parameters = zip(*layer.named_parameters(), strict=True)
 
         def call(x, *values, layer=layer, names=names):
@@ -146,7 +187,7 @@ def test_a_new_layer_has_the_scale_of_pytorchs():
 @torch.no_grad()
 def test_pytorchs_tools_see_the_whole_layer(device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    for layer, x in both_kinds(device):
+    for layer, x in each_kind(device):
         expected, other = layer(x), x.flip(0)
         compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
         traced, exported = torch.jit.trace(layer, other), torch.export.export(layer, (other,))
@@ -168,7 +209,7 @@ def test_a_released_state_dict_gives_the_same_outputs():
     stored = load_file(
         Path(__file__).parent.with_name("saved") / "tucker-layers-format-1.safetensors"
     )
-    for i, (layer, x) in enumerate(both_kinds()):
+    for i, (layer, x) in enumerate(islice(each_kind(), 2)):
         own = {name[2:]: value for name, value in stored.items() if name.startswith(f"{i}.")}
         layer.load_state_dict(own)
         assert distance(layer(x), stored[f"output {i}"]) < 1e-6
@@ -194,6 +235,9 @@ def with_nan():
         (lambda: TuckerLinear.from_linear(with_nan(), 4, 4, 1), ValueError, "NaN"),
         (lambda: TuckerConv2d(4, 8, 3, (2, 8)), ValueError, r"\(out_channels, in_channels\)"),
         (lambda: TuckerConv2d(4, 8, 3, 3, groups=2), ValueError, "groups=2 must divide"),
+        (lambda: TuckerEmbedding(9, 4, 5), ValueError, "at most embedding_dim"),
+        (lambda: TuckerEmbedding(9, 4, 2, padding_idx=9), ValueError, "one of the 9 rows"),
+        (lambda: TuckerConv2d.from_conv(nn.Conv1d(4, 4, 3), 2), TypeError, "torch.nn.Conv2d"),
         (lambda: TuckerConv2d.from_conv(nn.LazyConv2d(4, 3), 2), ValueError, "no weights yet"),
     ],
 )
@@ -203,4 +247,5 @@ def test_bad_input_is_named(call, error, message):
 
 
 def test_the_public_names():
-    assert wf.nn.__all__ == ["NES", "TuckerConv2d", "TuckerLinear", "compress"]
+    layers = [f"Tucker{kind}" for kind in ("Conv1d", "Conv2d", "Conv3d", "Embedding", "Linear")]
+    assert wf.nn.__all__ == ["NES", *layers, "compress", "restore"]

@@ -18,7 +18,8 @@ def test_kron_matmul(given, made, transposed, count, dtype, device):
     parts = x, *((left.T, right.T) if transposed else (left, right)), bias
     # One cell in, so that none is aligned.
     parts = [torch.cat([bias[:1], p.flatten()]).to(device, dtype)[1:].view(p.shape) for p in parts]
-    found = kron_matmul.prepare(count, given, made, transposed, dtype, parts[0].device)(*parts)
+    found = parts[0].new_full(expected.shape, torch.nan)
+    kron_matmul.prepare(count, given, made, transposed, dtype, found.device)(*parts, found)
     assert distance(found, expected) < 20 * torch.finfo(dtype).eps
 
 

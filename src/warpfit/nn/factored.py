@@ -30,7 +30,7 @@ def core_shape(ranks: Ranks, shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(rank or size for rank, size in zip(ranks, shape, strict=True))
 
 
-def weight_of(layer: Any, kind: type[nn.Linear] | type[nn.Conv2d]) -> Tensor:
+def weight_of(layer: Any, kind: Any) -> Tensor:
     if not isinstance(layer, kind):
         raise TypeError(f"layer must be a torch.nn.{kind.__name__}, not {type(layer).__name__}")
     if type(layer).forward is not kind.forward:
@@ -44,6 +44,15 @@ def weight_of(layer: Any, kind: type[nn.Linear] | type[nn.Conv2d]) -> Tensor:
     return layer.weight.detach()
 
 
+def linear_on(weight: Tensor, bias: Tensor | None) -> nn.Linear:
+    """A layer that shares their memory."""
+    layer = nn.Linear(weight.shape[1], len(weight), bias is not None, device="meta")
+    layer.weight = nn.Parameter(weight.detach(), weight.requires_grad)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias.detach(), bias.requires_grad)
+    return layer
+
+
 def decompose(weight: Tensor, ranks: Ranks) -> tuple[Tensor, list[Tensor]]:
     """The core, and a `(size, rank)` factor for each mode that has a rank."""
     if not any(ranks):
@@ -52,14 +61,15 @@ def decompose(weight: Tensor, ranks: Ranks) -> tuple[Tensor, list[Tensor]]:
     return core, [factor for factor, rank in zip(factors, ranks, strict=True) if rank]
 
 
-def materialise(layer: nn.Linear | nn.Conv2d, new: Replacement) -> Replacement:
+def materialise(layer: Any, new: Replacement) -> Replacement:
     """Allocate `new`, which is on the meta device, with the bias, device and flags of `layer`."""
     new.to_empty(device=layer.weight.device).train(layer.training)
     # A parametrized weight is computed, so its own flag depends on the mode.
-    new.requires_grad_(any(p.requires_grad for p in layer.parameters() if p is not layer.bias))
-    if layer.bias is not None and isinstance(new.bias, Tensor):
-        new.bias.detach().copy_(layer.bias.detach())
-        new.bias.requires_grad_(layer.bias.requires_grad)
+    bias = getattr(layer, "bias", None)
+    new.requires_grad_(any(p.requires_grad for p in layer.parameters() if p is not bias))
+    if bias is not None and isinstance(new.bias, Tensor):
+        new.bias.detach().copy_(bias.detach())
+        new.bias.requires_grad_(bias.requires_grad)
     return new
 
 

@@ -1,6 +1,6 @@
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from warpfit.data.inputs import checks
 from warpfit.nn import factored
 
+Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
 _OPTIONS = "stride", "padding", "dilation", "groups", "padding_mode"
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def _core_property(name: str) -> property:
@@ -17,7 +19,161 @@ def _core_property(name: str) -> property:
     )
 
 
-class TuckerConv2d(nn.Module):
+class TuckerConv(nn.Module):
+    """What the convolutions of one, two and three dimensions share."""
+
+    _plain: ClassVar[type[Convolution]]
+    kernel_size, stride, padding, dilation, padding_mode = map(
+        _core_property, ["kernel_size", "stride", "padding", "dilation", "padding_mode"]
+    )
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Any,
+        rank: int | Sequence[int | None],
+        *,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: Any = "zeros",
+        device: str | torch.device | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_channels = checks.at_least(in_channels, "in_channels", 1)
+        self.out_channels = checks.at_least(out_channels, "out_channels", 1)
+        self.groups = checks.at_least(groups, "groups", 1)
+        shape = self.out_channels, self.in_channels
+        self.rank = factored.checked_ranks(rank, shape, "(out_channels, in_channels)")
+        outer, inner = factored.core_shape(self.rank, shape)
+        if math.gcd(*shape, outer, inner) % groups:
+            raise ValueError(f"groups={groups} must divide the channels {shape} and rank {rank}")
+        common: dict[str, Any] = {"groups": groups, "device": device, "dtype": dtype}
+        plain = self._plain
+        self.reduce = plain(shape[1], inner, 1, bias=False, **common) if self.rank[1] else None
+        self.core = plain(
+            *(inner, outer, kernel_size, stride, padding, dilation),
+            bias=bias and not self.rank[0],
+            padding_mode=padding_mode,
+            **common,
+        )
+        self.expand = plain(outer, shape[0], 1, bias=bias, **common) if self.rank[0] else None
+        self.reset_parameters()
+
+    @property
+    def bias(self) -> Tensor | None:
+        """The bias, of shape `(out_channels,)`, or None."""
+        return (self.expand or self.core).bias
+
+    def _factors(self) -> list[Tensor]:
+        """Views `(groups, channels, rank)` of the output and input factors, where they exist."""
+        views = []
+        if self.expand is not None:
+            views.append(self.expand.weight.flatten(1).unflatten(0, (self.groups, -1)))
+        if self.reduce is not None:
+            views.append(self.reduce.weight.flatten(1).unflatten(0, (self.groups, -1)).mT)
+        return views
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draw new random parameters from PyTorch's generator.
+
+        The factors are orthonormal, and the core is uniform, with a scale that gives the whole
+        weight about the norm of a new `torch.nn.Conv2d`'s.
+        """
+        inputs = self.in_channels // self.groups * math.prod(self.core.kernel_size)
+        factors = [group for factor in self._factors() for group in factor]
+        factored.initialise(self.core.weight, factors, self.bias, inputs, self.out_channels)
+
+    @classmethod
+    def _like(cls, layer: Any, rank: Any) -> Self:
+        """With the options, bias and memory format of `layer`, and its weights still to be set."""
+        options = {name: getattr(layer, name) for name in _OPTIONS}
+        options |= {"bias": layer.bias is not None, "device": "meta", "dtype": layer.weight.dtype}
+        new = cls(layer.in_channels, layer.out_channels, layer.kernel_size, rank, **options)
+        if not layer.weight.is_contiguous() and (last := _CHANNELS_LAST.get(layer.weight.ndim)):
+            new.to(memory_format=last)  # type: ignore[call-overload]
+        return factored.materialise(layer, new)
+
+    @torch.no_grad()
+    def _assign(self, core: Tensor, factors: list[Tensor]) -> None:
+        """Each has an axis of groups first. The factors are as `_factors` gives them."""
+        self.core.weight.copy_(core.reshape(self.core.weight.shape))
+        for view, values in zip(self._factors(), factors, strict=True):
+            view.copy_(values)
+
+    @classmethod
+    def from_conv(cls, layer: Convolution, rank: int | Sequence[int | None]) -> Self:
+        """Approximate a trained convolution, by `warpfit.tucker` on the weight of each group.
+
+        At full rank the new layer gives the same output, up to rounding.
+
+        Parameters
+        ----------
+        layer : torch.nn.Conv1d, torch.nn.Conv2d or torch.nn.Conv3d
+            The layer to approximate, of as many dimensions as this class. It is not changed.
+        rank : int or pair of (int or None)
+            The output and input ranks, as for the class.
+
+        Returns
+        -------
+        TuckerConv1d, TuckerConv2d or TuckerConv3d
+            A new layer with the bias, options, type, device, training mode and `requires_grad` of
+            `layer`.
+
+        Raises
+        ------
+        TypeError
+            If `layer` is not such a convolution, has a `forward` of its own, or is not real.
+        ValueError
+            If its weight is not loaded or not finite, or if the other arguments do not fit it.
+        """
+        weight = factored.weight_of(layer, cls._plain)
+        new, groups = cls._like(layer, rank), layer.groups
+        ranks = *(r and r // groups for r in new.rank), *[None] * (weight.ndim - 2)
+        models = (factored.decompose(whole, ranks) for whole in weight.chunk(groups))
+        cores, factors = zip(*models, strict=True)
+        new._assign(torch.stack(cores), [*map(torch.stack, zip(*factors, strict=True))])
+        return new
+
+    def to_dense(self) -> Tensor:
+        """Build the weight that PyTorch's convolution would need for the same output.
+
+        Returns
+        -------
+        torch.Tensor
+            Of shape `(out_channels, in_channels // groups, *kernel_size)`.
+            Gradients flow through it.
+        """
+        whole, factors = self.core.weight.unflatten(0, (self.groups, -1)), self._factors()
+        if self.expand is not None:
+            whole = torch.einsum("gpq...,gop->goq...", whole, factors[0])
+        if self.reduce is not None:
+            whole = torch.einsum("goq...,giq->goi...", whole, factors[-1])
+        return whole.flatten(0, 1)
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Apply the layer.
+
+        Parameters
+        ----------
+        input : torch.Tensor
+            Of shape `(batch, in_channels, *sizes)`, or the same with no batch axis.
+
+        Returns
+        -------
+        torch.Tensor
+            With `out_channels` channels, and the sizes that PyTorch's convolution gives.
+        """
+        x = self.core(input if self.reduce is None else self.reduce(input))
+        return x if self.expand is None else self.expand(x)
+
+
+class TuckerConv2d(TuckerConv):
     """A two-dimensional convolution whose weight is a Tucker model over its channels.
 
     It is three convolutions: 1 × 1 to fewer channels, the kernel on those, and 1 × 1 to the output
@@ -77,6 +233,7 @@ class TuckerConv2d(nn.Module):
 
     See Also
     --------
+    TuckerConv1d, TuckerConv3d : The same in one and in three dimensions.
     TuckerLinear : The same for a linear layer.
     compress : Choose the ranks for a whole network.
 
@@ -100,139 +257,53 @@ class TuckerConv2d(nn.Module):
     True
     """
 
-    kernel_size, stride, padding, dilation, padding_mode = map(
-        _core_property, ["kernel_size", "stride", "padding", "dilation", "padding_mode"]
-    )
+    _plain = nn.Conv2d
 
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: int | tuple[int, int],
-        rank: int | Sequence[int | None],
-        *,
-        stride: int | tuple[int, int] = 1,
-        padding: str | int | tuple[int, int] = 0,
-        dilation: int | tuple[int, int] = 1,
-        groups: int = 1,
-        bias: bool = True,
-        padding_mode: Any = "zeros",
-        device: str | torch.device | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        super().__init__()
-        self.in_channels = checks.at_least(in_channels, "in_channels", 1)
-        self.out_channels = checks.at_least(out_channels, "out_channels", 1)
-        self.groups = checks.at_least(groups, "groups", 1)
-        shape = self.out_channels, self.in_channels
-        self.rank = factored.checked_ranks(rank, shape, "(out_channels, in_channels)")
-        outer, inner = factored.core_shape(self.rank, shape)
-        if math.gcd(*shape, outer, inner) % groups:
-            raise ValueError(f"groups={groups} must divide the channels {shape} and rank {rank}")
-        common: dict[str, Any] = {"groups": groups, "device": device, "dtype": dtype}
-        self.reduce = nn.Conv2d(shape[1], inner, 1, bias=False, **common) if self.rank[1] else None
-        self.core = nn.Conv2d(
-            *(inner, outer, kernel_size, stride, padding, dilation),
-            bias=bias and not self.rank[0],
-            padding_mode=padding_mode,
-            **common,
-        )
-        self.expand = nn.Conv2d(outer, shape[0], 1, bias=bias, **common) if self.rank[0] else None
-        self.reset_parameters()
 
-    @property
-    def bias(self) -> Tensor | None:
-        """The bias, of shape `(out_channels,)`, or None."""
-        return (self.expand or self.core).bias
+class TuckerConv1d(TuckerConv):
+    """`TuckerConv2d` in one dimension, in place of `torch.nn.Conv1d`.
 
-    def _factors(self) -> list[Tensor]:
-        """Views `(groups, channels, rank)` of the output and input factors, where they exist."""
-        views = []
-        if self.expand is not None:
-            views.append(self.expand.weight[:, :, 0, 0].unflatten(0, (self.groups, -1)))
-        if self.reduce is not None:
-            views.append(self.reduce.weight[:, :, 0, 0].unflatten(0, (self.groups, -1)).mT)
-        return views
+    Parameters
+    ----------
+    in_channels, out_channels, kernel_size
+        As in `torch.nn.Conv1d`.
+    rank : int or pair of (int or None)
+        The `(out, in)` channels of the middle convolution, as in `TuckerConv2d`.
+    stride, padding, dilation, groups, bias, padding_mode, device, dtype
+        As in `torch.nn.Conv1d`.
 
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        """Draw new random parameters from PyTorch's generator.
+    Examples
+    --------
+    >>> import torch
+    >>> import warpfit as wf
+    >>> wf.nn.TuckerConv1d(32, 64, 3, rank=(16, 8))(torch.rand(2, 32, 10)).shape
+    torch.Size([2, 64, 8])
+    """
 
-        The factors are orthonormal, and the core is uniform, with a scale that gives the whole
-        weight about the norm of a new `torch.nn.Conv2d`'s.
-        """
-        inputs = self.in_channels // self.groups * math.prod(self.core.kernel_size)
-        factors = [group for factor in self._factors() for group in factor]
-        factored.initialise(self.core.weight, factors, self.bias, inputs, self.out_channels)
+    _plain = nn.Conv1d
 
-    @classmethod
-    def from_conv(cls, layer: nn.Conv2d, rank: int | Sequence[int | None]) -> Self:
-        """Approximate a trained convolution, by `warpfit.tucker` on the weight of each group.
 
-        At full rank the new layer gives the same output, up to rounding.
+class TuckerConv3d(TuckerConv):
+    """`TuckerConv2d` in three dimensions, in place of `torch.nn.Conv3d`.
 
-        Parameters
-        ----------
-        layer : torch.nn.Conv2d
-            The layer to approximate. It is not changed.
-        rank : int or pair of (int or None)
-            The output and input ranks, as for the class.
+    Parameters
+    ----------
+    in_channels, out_channels, kernel_size
+        As in `torch.nn.Conv3d`.
+    rank : int or pair of (int or None)
+        The `(out, in)` channels of the middle convolution, as in `TuckerConv2d`.
+    stride, padding, dilation, groups, bias, padding_mode, device, dtype
+        As in `torch.nn.Conv3d`.
 
-        Returns
-        -------
-        TuckerConv2d
-            A new layer with the bias, options, type, device, training mode and `requires_grad` of
-            `layer`.
+    Examples
+    --------
+    >>> import torch
+    >>> import warpfit as wf
+    >>> wf.nn.TuckerConv3d(32, 64, 3, rank=(16, 8))(torch.rand(2, 32, 5, 5, 5)).shape
+    torch.Size([2, 64, 3, 3, 3])
+    """
 
-        Raises
-        ------
-        TypeError
-            If `layer` is not a `torch.nn.Conv2d`, has a `forward` of its own, or is not real.
-        ValueError
-            If its weight is not loaded or not finite, or if the other arguments do not fit it.
-        """
-        weight, groups = factored.weight_of(layer, nn.Conv2d), layer.groups
-        sizes = weight.shape[1] * groups, len(weight), (weight.shape[2], weight.shape[3])
-        options = {name: getattr(layer, name) for name in _OPTIONS}
-        options |= {"bias": layer.bias is not None, "device": "meta", "dtype": weight.dtype}
-        new = factored.materialise(layer, cls(*sizes, rank, **options))
-        ranks = *(r and r // groups for r in new.rank), None, None
-        with torch.no_grad():
-            parts = new.core.weight.unflatten(0, (groups, -1)), *new._factors()
-            for group, whole in enumerate(weight.chunk(groups)):
-                core, factors = factored.decompose(whole, ranks)
-                for part, values in zip(parts, (core, *factors), strict=True):
-                    part[group] = values
-        return new
+    _plain = nn.Conv3d
 
-    def to_dense(self) -> Tensor:
-        """Build the weight that `torch.nn.Conv2d` would need for the same output.
 
-        Returns
-        -------
-        torch.Tensor
-            Of shape `(out_channels, in_channels // groups, *kernel_size)`.
-            Gradients flow through it.
-        """
-        whole, factors = self.core.weight.unflatten(0, (self.groups, -1)), self._factors()
-        if self.expand is not None:
-            whole = torch.einsum("gpqhw,gop->goqhw", whole, factors[0])
-        if self.reduce is not None:
-            whole = torch.einsum("goqhw,giq->goihw", whole, factors[-1])
-        return whole.flatten(0, 1)
-
-    def forward(self, input: Tensor) -> Tensor:
-        """Apply the layer.
-
-        Parameters
-        ----------
-        input : torch.Tensor
-            Of shape `(batch, in_channels, height, width)`, or the same with no batch axis.
-
-        Returns
-        -------
-        torch.Tensor
-            With `out_channels` channels, and the height and width that `torch.nn.Conv2d` gives.
-        """
-        x = self.core(input if self.reduce is None else self.reduce(input))
-        return x if self.expand is None else self.expand(x)
+TUCKER_CONVOLUTIONS = {kind._plain: kind for kind in (TuckerConv1d, TuckerConv2d, TuckerConv3d)}

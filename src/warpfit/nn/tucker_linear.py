@@ -1,10 +1,12 @@
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from warpfit.data.inputs import checks
 from warpfit.nn import factored
@@ -14,6 +16,8 @@ from warpfit.ops.layout import contiguous
 from warpfit.ops.multilinear import mode_products
 from warpfit.products.dispatch import can_bypass_dispatcher
 from warpfit.runtime.device import KERNEL_DTYPES, is_gpu
+
+_PARTS = itemgetter("core", "factor_0", "factor_1", "factor_2", "factor_3", "bias")
 
 
 def _checked_shape(shape: Any, name: str) -> tuple[int, ...]:
@@ -136,6 +140,25 @@ class TuckerLinear(nn.Module):
         factored.initialise(self.core, factors, self.bias, self.in_features, self.out_features)
 
     @classmethod
+    def _like(cls, layer: Any, in_shape: Any, out_shape: Any, rank: Any) -> Self:
+        """With the bias of `layer`, and its weights still to be set."""
+        weight, has_bias = layer.weight, layer.bias is not None
+        new = cls(in_shape, out_shape, rank, bias=has_bias, device="meta", dtype=weight.dtype)
+        if weight.shape != (new.out_features, new.in_features):
+            raise ValueError(
+                f"in_shape {new.in_shape} and out_shape {new.out_shape} must multiply to the "
+                f"layer's {weight.shape[1]} inputs and {len(weight)} outputs"
+            )
+        return factored.materialise(layer, new)
+
+    @torch.no_grad()
+    def _assign(self, core: Tensor, factors: list[Tensor]) -> None:
+        self.core.copy_(core.reshape(self.core.shape))
+        own = [factor for factor in self._factors() if factor is not None]
+        for parameter, factor in zip(own, factors, strict=True):
+            parameter.copy_(factor.reshape(parameter.shape))
+
+    @classmethod
     def from_linear(
         cls,
         layer: nn.Linear,
@@ -171,21 +194,9 @@ class TuckerLinear(nn.Module):
             If its weight is not loaded or not finite, or if the other arguments do not fit it.
         """
         weight = factored.weight_of(layer, nn.Linear)
-        has_bias = layer.bias is not None
-        new = cls(in_shape, out_shape, rank, bias=has_bias, device="meta", dtype=weight.dtype)
-        if weight.shape != (new.out_features, new.in_features):
-            raise ValueError(
-                f"in_shape {new.in_shape} and out_shape {new.out_shape} must multiply to the "
-                f"layer's {weight.shape[1]} inputs and {len(weight)} outputs"
-            )
-        folded = weight.T.reshape(new.in_shape + new.out_shape)
-        core, factors = factored.decompose(folded, new.rank)
-        factored.materialise(layer, new)
-        with torch.no_grad():
-            new._core_matrix().copy_(core.reshape(new._core_matrix().T.shape).T)
-            own = [factor for factor in new._factors() if factor is not None]
-            for parameter, factor in zip(own, factors, strict=True):
-                parameter.copy_(factor)
+        new = cls._like(layer, in_shape, out_shape, rank)
+        core, factors = factored.decompose(weight.T.reshape(new.in_shape + new.out_shape), new.rank)
+        new._assign(core.reshape(new._core_matrix().T.shape).T, factors)
         return new
 
     def to_dense(self) -> Tensor:
@@ -219,26 +230,28 @@ class TuckerLinear(nn.Module):
                 f"the input's last axis must have {self.in_features} features, but its shape is "
                 f"{tuple(x.shape)}. Flatten the axes of in_shape"
             )
-        bias = self.bias
-        if self._two_by_two and is_gpu(x.device):
-            parts = [x, self.core, *self._factors(), *([] if bias is None else [bias])]
+        if self._two_by_two and is_gpu(x.device) and not torch.compiler.is_compiling():
+            try:
+                *parts, bias = _PARTS(self._parameters)  # ten times quicker than as attributes
+            except KeyError:  # one is pruned or parametrized
+                parts, bias = [self.core, *self._factors()], self.bias
+            parts = [x, *parts] if bias is None else [x, *parts, bias]
             if can_bypass_dispatcher(parts) and x.dtype in KERNEL_DTYPES:
-                return self._by_kernels(*[part.contiguous() for part in parts])
+                shape = self.in_shape + self.out_shape
+                run = _kernels(x.shape, shape, self._kept, x.dtype, x.device)
+                return run(*map(Tensor.contiguous, parts))
+        if len(self.rank) == 2:
+            (first, last), bias = self._factors(), self.bias
+            x = x if first is None else x @ first
+            return (
+                linear(x, self.core, bias)
+                if last is None
+                else linear(linear(x, self.core), last, bias)
+            )
         for product in self._mode_products():
             x = product(x)
-        y = x.reshape(*input.shape[:-1], self.out_features)
+        y, bias = x.reshape(*input.shape[:-1], self.out_features), self.bias
         return y if bias is None else y + bias.to(y.dtype)  # autocast's type stays
-
-    def _by_kernels(self, x: Tensor, core: Tensor, *others: Tensor) -> Tensor:
-        count, shape = x.numel() // self.in_features, self.in_shape + self.out_shape
-        reduce, mix, expand = _kernels(count, shape, self._kept, x.dtype, x.device)
-        reduced = reduce(x, others[0], others[1], None)
-        if mix is None:
-            mixed = nn.functional.linear(reduced, core.view(-1, reduced.shape[1]))
-        else:
-            mix(core, reduced, None, mixed := x.new_empty(self._kept[2] * self._kept[3]))
-        y = expand(mixed, others[2], others[3], others[4] if len(others) > 4 else None)
-        return y if x.ndim == 2 else y.view(*x.shape[:-1], self.out_features)
 
     def _factors(self) -> list[Any]:
         return [getattr(self, name) for name in self._names]
@@ -274,11 +287,33 @@ class TuckerLinear(nn.Module):
 
 @lru_cache(maxsize=1024)
 def _kernels(
-    count: int, shape: Any, kept: Any, dtype: torch.dtype, device: torch.device
-) -> tuple[kron_matmul.Product, gemv.Product | None, kron_matmul.Product]:
-    core = contiguous((kept[2] * kept[3], kept[0] * kept[1]))
-    return (
-        kron_matmul.prepare(count, shape[:2], kept[:2], True, dtype, device),
-        gemv.prepare(core, "identity", dtype, device) if count == 1 else None,
-        kron_matmul.prepare(count, kept[2:], shape[2:], False, dtype, device),
-    )
+    given: torch.Size, shape: Any, kept: Any, dtype: torch.dtype, device: torch.device
+) -> Callable[..., Tensor]:
+    """A function of contiguous tensors: an input of the `given` shape, and the parameters."""
+    count, inner, outer = math.prod(given[:-1]), kept[0] * kept[1], kept[2] * kept[3]
+    result = *given[:-1], shape[2] * shape[3]
+    reduce = kron_matmul.prepare(count, shape[:2], kept[:2], True, dtype, device)
+    expand = kron_matmul.prepare(count, kept[2:], shape[2:], False, dtype, device)
+    mix = gemv.prepare(contiguous((outer, inner)), "identity", dtype, device)
+
+    def run(
+        x: Tensor,
+        core: Tensor,
+        a: Tensor,
+        b: Tensor,
+        c: Tensor,
+        d: Tensor,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        y = x.new_empty(*result)
+        # For one sample the time is the host's, so the result's memory serves twice.
+        reduced = y if count == 1 and inner <= result[-1] else x.new_empty(count, inner)
+        reduce(x, a, b, None, reduced)
+        if count == 1:
+            mix(core, reduced, None, mixed := x.new_empty(outer))
+        else:
+            mixed = linear(reduced, core.view(outer, inner))
+        expand(mixed, c, d, bias, y)
+        return y
+
+    return run

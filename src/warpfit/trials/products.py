@@ -84,7 +84,9 @@ def try_ger(draw: Draw) -> list[Tensor]:
 
 def try_kron_matmul(draw: Draw) -> list[Tensor]:
     run = kron_matmul.prepare(20, (9, 12), (7, 10), False, draw.dtype, draw.device)
-    return [run(draw.normal(20, 9 * 12), draw.normal(7, 9), draw.normal(10, 12), draw.normal(70))]
+    parts = draw.normal(20, 9 * 12), draw.normal(7, 9), draw.normal(10, 12), draw.normal(70)
+    run(*parts, out := draw.normal(20, 70))
+    return [out]
 
 
 def try_ttm_float32(draw: Draw) -> list[Tensor]:

@@ -75,6 +75,8 @@ def save(model: Any, path: str | PathLike[str]) -> None:
     ours = (cls.__name__ for cls in type(model).__mro__ if cls.__module__.startswith("warpfit."))
     if (kind := next(filter(_serialiser, ours), None)) is None:
         hint = ". Save one of its models" if type(model).__name__ == "RankChoice" else ""
+        if hasattr(model, "state_dict"):
+            hint = ". Save a network with safetensors.torch.save_model"
         raise TypeError(f"model must be a warpfit model, not {type(model)}{hint}")
     refuse_read_only(Path(path))
     container.write(Path(path), kind, *_serialiser(kind).serialise(kind, model))

@@ -1,128 +1,109 @@
 """`compress`: replace a module's layers by Tucker layers."""
 
-import math
-from collections import Counter
-from collections.abc import Iterable
-from copy import deepcopy
-from inspect import isfunction
+from collections.abc import Iterable, Mapping
+from itertools import count
+from operator import length_hint
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
 from warpfit.data.inputs import checks
 from warpfit.nn.compression.eligible import reasons_to_skip
-from warpfit.nn.compression.rank_selection import Candidate, allocate_budget, candidates_for
-from warpfit.nn.tucker_conv import TuckerConv2d
-from warpfit.nn.tucker_linear import TuckerLinear
+from warpfit.nn.compression.layers import Layers
+from warpfit.nn.compression.planning import Plan
+from warpfit.nn.compression.refitting import STAGES
+from warpfit.nn.compression.table import table_of
 from warpfit.runtime.memory import working_on
-
-_COLUMNS = "layer", "in_shape", "out_shape", "rank", "size", "new_size", "rel_error", "note"
-
-
-def _size(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
+from warpfit.runtime.progress import progress_bar
+from warpfit.runtime.warning import warn
 
 
-def _candidates(name: str, layer: Any) -> list[Candidate]:
-    if not layer.weight.isfinite().all():
-        raise ValueError(f"the weight of layer {name!r} has NaN or infinity")
-    if not layer.weight.numel():
-        return [Candidate(0, 0, None, ())]
-    with working_on(layer.weight.device):
-        return candidates_for(layer.weight.detach(), getattr(layer, "groups", 1))
-
-
-def _tucker_layer(layer: Any, candidate: Candidate) -> tuple[nn.Module, float]:
-    """The new layer, and its relative error."""
-    new: TuckerLinear | TuckerConv2d
-    if candidate.shapes:
-        new = TuckerLinear.from_linear(layer, *candidate.shapes, candidate.ranks)
-    else:
-        new = TuckerConv2d.from_conv(layer, candidate.ranks)
-    with torch.no_grad(), working_on(layer.weight.device):
-        weight, found = (w.detach().cpu().double() for w in (layer.weight, new.to_dense()))
-    return new, float((found - weight).norm() / (weight.norm() or 1))
-
-
-def _check(module: nn.Module, ratio: float) -> None:
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
+def _check(module: nn.Module, ratio: float, data: Any) -> None:
     if checks.non_negative(ratio, "ratio") < 1:
         raise ValueError(f"ratio is the old size over the new, so at least 1, not {ratio}")
-    if any(nn.parameter.is_lazy(p) or p.is_meta for p in module.parameters()):
-        raise ValueError("the module has no weights yet. Load them, or call it once")
-    for name, part in module.named_modules():
-        # torch.compile's own wrapper is the one that knows how to copy its function.
-        if isfunction(vars(part).get("forward")) and "_orig_mod" not in part._modules:
-            raise ValueError(
-                f"the forward of {name or 'the module'} was replaced by a function, which a copy "
-                "would share. Compress first, and then compile or patch the copy"
-            )
-
-
-def _main_reasons(module: nn.Module, notes: dict[str, str]) -> str:
-    sizes: Counter[str] = Counter()
-    for name, part in module.named_modules():
-        if note := notes.get(name, f"{type(part).__name__} has no Tucker form"):
-            sizes[note] += sum(p.numel() for p in part.parameters(recurse=False))
-    return "".join(f". Left alone: {note}" for note, _ in (+sizes).most_common(3))
+    if any(parameter.is_meta for parameter in module.parameters()):
+        raise ValueError("the module has no weights yet. Load them")
+    is_iterable = isinstance(data, Iterable) or hasattr(data, "__getitem__")
+    if data is not None and (not is_iterable or isinstance(data, (str, bytes))):
+        raise TypeError(f"data must be an iterable of batches, not {type(data).__name__}")
 
 
 def compress(
-    module: nn.Module, *, ratio: float, exclude: str | Iterable[str] = ()
+    module: nn.Module,
+    *,
+    ratio: float,
+    data: Iterable[Any] | None = None,
+    exclude: str | Iterable[str] = (),
+    progress: bool | None = None,
 ) -> tuple[nn.Module, pd.DataFrame]:
-    """Copy a network, with Tucker layers in place of its linear layers and 2-D convolutions.
+    """Copy a network, with Tucker layers for its linear layers, convolutions and embeddings.
 
-    Each side of a linear layer stays whole or is folded to its squarest matrix. The ranks are
-    chosen so that the parameters go where they keep the largest share of a weight's norm, so large
-    layers are cut most. No data is used: **fine-tune the copy**. A dense MNIST network loses almost
-    nothing at a ratio of 3, but ResNet-18 gives other answers at 2 until it is trained again.
+    With `data`, each layer is fitted to its outputs, and the parameters go where the network's
+    output needs them. That takes only forward passes, and the copy often works as it is. Without
+    `data` only the norm of each weight is kept, which ruins a pretrained network until it is
+    fine-tuned, so it warns. Either way, score the copy on your own task before you use it.
 
     Parameters
     ----------
     module : torch.nn.Module
-        The trained network, or a single layer. It is not changed.
+        The trained network, or a single layer. It is not changed. The work is done on its device.
     ratio : float
         The old number of parameters over the new, at least 1. With 3, the copy has at most a third
         as many. All parameters count, those of layers that are left alone too.
+    data : iterable of batches, default=None
+        Inputs like those that the network will get, in random order: some 16,000 tokens, or a few
+        hundred sentences or pictures. A batch is a tensor, a tuple of arguments, or a dict of them
+        by name, as a tokenizer gives. Labels that `forward` has no place for are dropped from a
+        tuple. It is read once, so a generator will do. A lone tensor or dict is one batch.
     exclude : str or iterable of str, default=()
-        Layers to leave alone, or modules that hold them, named as in `module.named_modules()`.
+        Layers to leave alone, or modules that hold them. Each is a name from
+        `module.named_modules()`, or a pattern such as `"*.attn"`, as in `fnmatch`.
+    progress : bool, default=None
+        Whether to show a progress bar. None shows one for a long job at a terminal.
 
     Returns
     -------
     smaller : torch.nn.Module
         The copy. It shares no parameter with `module`.
     table : pandas.DataFrame
-        A row for each linear or convolution layer, with these columns:
+        A row for each linear, convolution or embedding layer, with these columns:
 
-        - `layer`: its name in the module.
-        - `in_shape`, `out_shape`, `rank`: the new layer's arguments. A convolution has only a rank.
-        - `size`, `new_size`: its parameters before and after.
+        - `layer`: its name in the module, or for an attention's projection in the copy.
+        - `in_shape`, `out_shape`, `rank`: the new layer's arguments. Only linear ones have shapes.
+        - `size`, `new_size`: its parameters before and after. A tied weight counts once.
         - `rel_error`: the relative error of its weight, in the Frobenius norm.
         - `note`: why it was left alone, or empty.
+        - `output_error`, with `data` only: the relative error of its outputs, on the inputs that
+          the original layer gets from the first samples.
 
     Raises
     ------
     ValueError
         If `ratio` is out of reach; the message gives the highest that can be had. Also if a weight
-        is not loaded or not finite, a name in `exclude` is unknown, or a `forward` has been
-        replaced by a function.
+        is not loaded or not finite, the module cannot take a batch, nothing matches an entry of
+        `exclude`, or a `forward` has been replaced by a function.
+    MemoryError
+        If there is no room for the covariance of each layer's inputs.
 
     Notes
     -----
-    A layer is left alone if it would not gain, shares its weight or bias, has hooks,
-    parametrizations or state of its own, or is a subclass or another kind of convolution. So is one
-    whose `weight` a parent reads, as PyTorch's attention and `TransformerEncoderLayer` do. That is
-    seen from the code of the parent's `forward` and of the functions that it names. Any other read
-    raises `AttributeError` in the copy: pass that layer's name in `exclude`.
+    Hugging Face's `Conv1D` counts as a linear layer. A head that is tied to an embedding stays
+    tied. `torch.nn.MultiheadAttention` becomes a module that takes the same arguments, and has the
+    layers `q_proj`, `k_proj`, `v_proj` and `out_proj`. Without `data`, only plain `Linear` and
+    `Conv2d` layers are cut, unless the ratio needs the others.
 
-    The ranks depend on the weights. To open a compressed network later, save it whole with
-    `torch.save`, or build its layers from `table` and load its `state_dict`.
+    A layer is left alone if it would not gain, the data never reaches it, it shares its weight or
+    bias in another way, has hooks, parametrizations or state of its own, or is a subclass or a
+    transposed convolution. So is one whose `weight` a parent reads. That is seen from the code of
+    the parent's `forward` and of the functions that it names. Any other read raises
+    `AttributeError` in the copy: pass that layer's name in `exclude`.
 
     See Also
     --------
+    restore : Open a compressed network that was saved.
     TuckerLinear.from_linear, TuckerConv2d.from_conv : Convert one layer, at ranks that you choose.
 
     References
@@ -133,48 +114,36 @@ def compress(
 
     Examples
     --------
-    The weight of this convolution has a low rank, so a quarter of the parameters lose nothing.
+    These inputs vary in only five directions, so a quarter of the parameters lose nothing of the
+    outputs, though most of the weight is gone.
 
     >>> import torch
     >>> import warpfit as wf
     >>> _ = torch.manual_seed(0)
-    >>> network = torch.nn.Sequential(torch.nn.Conv2d(16, 32, 3), torch.nn.ReLU())
-    >>> network[0].weight.data = wf.nn.TuckerConv2d(16, 32, 3, rank=6).to_dense().detach()
-    >>> smaller, table = wf.nn.compress(network, ratio=4)
-    >>> type(smaller[0]).__name__, int(table["size"].sum()), bool(table["new_size"].sum() <= 1160)
-    ('TuckerConv2d', 4640, True)
-    >>> round(float(table["rel_error"].max()), 3)
-    0.0
+    >>> network = torch.nn.Sequential(torch.nn.Linear(64, 100), torch.nn.ReLU())
+    >>> x = torch.randn(1000, 5) @ torch.randn(5, 64)
+    >>> smaller, table = wf.nn.compress(network, ratio=4, data=x.split(100))
+    >>> type(smaller[0]).__name__, int(table["size"].sum()), bool(table["new_size"].sum() <= 1625)
+    ('TuckerLinear', 6500, True)
+    >>> round(float(table["output_error"][0]), 3), bool(table["rel_error"][0] > 0.8)
+    (0.0, True)
     """
-    _check(module, ratio)
-    excluded = [exclude] if isinstance(exclude, str) else list(exclude)
-    notes, total = reasons_to_skip(module, excluded), _size(module)
-    layers = {name: module.get_submodule(name) for name in notes}
-    free = {name: _candidates(name, layers[name]) for name, note in notes.items() if not note}
-    fixed = total - sum(candidates[-1].size for candidates in free.values())
-    least = fixed + sum(candidates[0].size for candidates in free.values())
-    if least > (allowed := math.floor(total / ratio)):
-        reasons = _main_reasons(module, notes)
-        raise ValueError(
-            f"ratio={ratio} is out of reach: {fixed:,} of the {total:,} parameters cannot be "
-            f"compressed, and the most is {math.floor(100 * total / least) / 100}{reasons}"
+    layers = Layers(module)
+    _check(module, ratio, data)
+    notes = reasons_to_skip(module, layers, [exclude] if isinstance(exclude, str) else [*exclude])
+    if isinstance(data, (Tensor, np.ndarray, Mapping)):
+        data = [data]
+    device = next((p.device for p in module.parameters()), torch.device("cpu"))
+    free = sum(not note for note in notes.values())
+    steps, done = 2 * free + (0 if data is None else length_hint(data) + free + STAGES), count(1)
+    with progress_bar("compress", steps, progress) as update, working_on(device), torch.no_grad():
+        plan = Plan(layers, notes, ratio, lambda step: update(min(next(done), steps), step))
+        new, errors = (plan.without_data(), None) if data is None else plan.with_data(data)
+        table = table_of(layers, new, notes, errors)
+        update(steps, "")
+    if data is None and new:
+        warn(
+            "without data, compress keeps only the norm of each weight. A pretrained network then "
+            "gives other answers until it is fine-tuned. Pass some of its inputs as data="
         )
-    chosen = dict(zip(free, allocate_budget(allowed - fixed, [*free.values()]), strict=True))
-
-    # deepcopy takes these in place of copies. It refuses computed tensors, such as pruned weights.
-    copies: dict[int, Any] = {
-        id(value): value.detach().clone()
-        for part in module.modules()
-        for value in (*vars(part).values(), *part.buffers(recurse=False))
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    rows: list[tuple[Any, ...]] = []
-    for name, layer in layers.items():
-        if name in chosen and chosen[name].ranks:
-            new, error = _tucker_layer(layer, candidate := chosen[name])
-            copies[id(layer)], shapes = new, candidate.shapes or (None, None)
-            rows.append((name, *shapes, candidate.ranks, _size(layer), _size(new), error, ""))
-        else:
-            note = notes[name] or "it would not gain enough"
-            rows.append((name, None, None, None, _size(layer), _size(layer), 0.0, note))
-    return deepcopy(module, copies), pd.DataFrame(rows, columns=[*_COLUMNS])
+    return layers.replaced(new), table

@@ -12,13 +12,17 @@ from torch import Tensor
 from warpfit.nn.factored import Ranks
 
 _MAX_RANK_COMBINATIONS = 1 << 18  # for one folding
+# A product more is slower, as is a rank that misaligns the rows. Each must gain 2 % to be chosen.
+_SLOWER, _ALIGNMENT = 1.02, 8
 Shape = tuple[int, ...]
 Folding = tuple[Shape, Shape] | None  # a linear layer's in_shape and out_shape
 
 
 class Candidate(NamedTuple):
     size: int  # of the weights
-    cost: float  # -log of the share of their squared norm that is kept
+    cost: (
+        float  # -log of the share of the squared norm that is kept, or what that does to a network
+    )
     shapes: Folding
     ranks: Ranks  # () is the layer as it is
 
@@ -44,26 +48,29 @@ def _pareto_front(sizes: np.ndarray, costs: np.ndarray) -> np.ndarray:
     return order[np.diff(np.minimum.accumulate(costs[order]), prepend=np.inf) < 0]
 
 
-def _truncations(x: Tensor, shapes: Folding) -> list[Candidate]:
-    """The Pareto-optimal ranks for `x (groups, *modes, kernel cells)`.
+def truncations(
+    energy: Tensor, shape: Shape, shapes: Folding = None, whole: int | None = None
+) -> list[Candidate]:
+    """The Pareto-optimal ranks for a weight of `shape`, `(groups, *modes, kernel cells)`.
 
-    The higher-order SVD gives the error at every rank at once. HOOI can only lower it.
+    `energy` has its squared coefficients in an ordered basis for each mode, so the sum over a
+    leading corner is what those ranks keep. The mode `whole` is never cut.
     """
-    groups, *modes, cells = x.shape
-    for axis in range(1, x.ndim - 1):
-        x = _in_singular_basis(x, axis)
-    kept, ranks = x.square().sum((0, -1)).to("cpu", torch.float64).numpy(), []
+    groups, *modes, cells = shape
+    kept, ranks = energy.to("cpu", torch.float64).numpy(), []
+    most = round(_MAX_RANK_COMBINATIONS ** (1 / (len(modes) - (whole is not None))))
     for axis, size in enumerate(modes):
         useful = kept.shape[axis]
-        tried = np.linspace(
-            1, useful, min(useful, round(_MAX_RANK_COMBINATIONS ** (1 / len(modes))))
-        )
+        tried = np.linspace(1, useful, 0 if axis == whole else min(useful, most))
         ranks.append(np.unique([*tried.round().astype(int), size]))
         kept = kept.cumsum(axis).take(ranks[-1].clip(max=useful) - 1, axis)
     grid = np.stack(np.meshgrid(*ranks, indexing="ij"), -1).reshape(-1, len(modes))
-    sizes = groups * (cells * grid.prod(1) + (grid * modes * (grid < modes)).sum(1))
+    cut = grid < modes
+    sizes = groups * (cells * grid.prod(1) + (grid * modes * cut).sum(1))
     tiny = np.finfo(np.float32).tiny
     costs = -np.log((kept.ravel() + tiny) / (kept.max() + tiny))
+    misaligned = cut & (grid % _ALIGNMENT > 0) & (grid > 4 * _ALIGNMENT)
+    costs *= _SLOWER ** (cut.sum(1) - 1 + misaligned.sum(1))
 
     def candidate(i: int) -> Candidate:
         pairs = zip(grid[i].tolist(), modes, strict=True)
@@ -73,19 +80,32 @@ def _truncations(x: Tensor, shapes: Folding) -> list[Candidate]:
     return [candidate(i) for i in _pareto_front(sizes, costs)]
 
 
-def candidates_for(weight: Tensor, groups: int) -> list[Candidate]:
-    """By rising size, up to the layer as it is."""
-    x = (weight / (weight.abs().max() or 1)).float()
-    if x.ndim == 2:
-        foldings = product(_foldings(x.shape[1]), _foldings(len(x)))
-        found = [c for s in foldings for c in _truncations(x.T.reshape(1, *s[0], *s[1], 1), s)]
-    else:
-        found = _truncations(x.flatten(2).unflatten(0, (groups, -1)), None)
-    found = [candidate for candidate in found if candidate.size < x.numel()]
-    return [
-        *(found[i] for i in _pareto_front(*_sizes_and_costs(found))),
-        Candidate(x.numel(), 0, None, ()),
-    ]
+def _by_hosvd(x: Tensor, shapes: Folding) -> list[Candidate]:
+    """The higher-order SVD gives the error at every rank at once. HOOI can only lower it."""
+    shape, x = x.shape, (x / (x.abs().max() or 1)).float()
+    for axis in range(1, x.ndim - 1):
+        x = _in_singular_basis(x, axis)
+    return truncations(x.square().sum((0, -1)), shape, shapes)
+
+
+def linear_candidates(weight: Tensor, *, least_modes: int = 2) -> list[Candidate]:
+    """Those that keep the weight's norm, in the foldings that have so many modes."""
+    found = []
+    for shapes in product(_foldings(weight.shape[1]), _foldings(len(weight))):
+        if len(modes := shapes[0] + shapes[1]) >= least_modes:
+            found += _by_hosvd(weight.T.reshape(1, *modes, 1), shapes)
+    return found
+
+
+def convolution_candidates(weight: Tensor, groups: int) -> list[Candidate]:
+    return _by_hosvd(weight.flatten(2).unflatten(0, (groups, -1)), None)
+
+
+def worthwhile(found: list[Candidate], size: int) -> list[Candidate]:
+    """By rising size and falling cost, up to the layer as it is, whose weight has `size`."""
+    found = [candidate for candidate in found if candidate.size < size]
+    best = [found[i] for i in _pareto_front(*_sizes_and_costs(found))]
+    return [*best, Candidate(size, 0, None, ())]
 
 
 def _sizes_and_costs(candidates: list[Candidate]) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,7 @@ from warpfit.ops.dispatch import spec_on
 from warpfit.ops.kron_matmul import config, reference
 from warpfit.runtime.device import KERNEL_DTYPES
 
-Product = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+Product = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor], None]
 
 
 def prepare(
@@ -21,7 +21,7 @@ def prepare(
     dtype: torch.dtype,
     device: torch.device,
 ) -> Product:
-    """A function `(x, left, right, bias)` of contiguous tensors, whose result has a row a sample.
+    """A function `(x, left, right, bias, out)` of contiguous tensors, with the samples end to end.
 
     With `transposed` it takes the factors' transposes.
     """
@@ -31,11 +31,9 @@ def prepare(
     from warpfit.ops.kron_matmul import gpu
 
     launch = gpu.launcher(plan, given + made, transposed, dtype, device, spec)
-    width = made[0] * made[1]
 
-    def by_kernel(x: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-        out, offsets = x.new_empty(count, width), 0 if bias is None else bias.data_ptr()
+    def by_kernel(x: Tensor, left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        offsets = 0 if bias is None else bias.data_ptr()
         launch(x.data_ptr(), left.data_ptr(), right.data_ptr(), offsets, out.data_ptr(), count)
-        return out
 
     return by_kernel

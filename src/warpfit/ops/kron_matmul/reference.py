@@ -8,7 +8,8 @@ def kron_matmul(
     left: Tensor,
     right: Tensor,
     bias: Tensor | None,
-) -> Tensor:
+    out: Tensor,
+) -> None:
     left, right = (left.T, right.T) if transposed else (left, right)
-    out = (left @ x.view(-1, *given) @ right.T).flatten(1)
-    return out if bias is None else out + bias
+    rows = (left @ x.view(-1, *given) @ right.T).flatten(1)
+    out.view(-1)[: rows.numel()] = (rows if bias is None else rows + bias).flatten()
