@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from warpfit.data.inputs import checks
 from warpfit.decomposition.tucker import tucker
+from warpfit.runtime.device import is_gpu
 
 Ranks = tuple[int | None, ...]  # None leaves a mode whole, with no factor
 Replacement = TypeVar("Replacement", bound=nn.Module)
@@ -51,6 +52,18 @@ def linear_on(weight: Tensor, bias: Tensor | None) -> nn.Linear:
     if bias is not None:
         layer.bias = nn.Parameter(bias.detach(), bias.requires_grad)
     return layer
+
+
+def widened(x: Tensor) -> Tensor:
+    """In float32 at least, and on a device that has float64."""
+    device = x.device if is_gpu(x.device) else "cpu"
+    return x.to(device, torch.promote_types(x.dtype, torch.float32))
+
+
+def norm(x: Tensor) -> float:
+    """It does not overflow."""
+    peak = float(torch.linalg.vector_norm(x, torch.inf)) if x.numel() else 0
+    return peak and peak * float(widened(x).div(peak).square_().sum()) ** 0.5
 
 
 def decompose(weight: Tensor, ranks: Ranks) -> tuple[Tensor, list[Tensor]]:

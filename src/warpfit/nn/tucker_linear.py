@@ -1,5 +1,5 @@
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from operator import itemgetter
 from typing import Any, Self
@@ -11,8 +11,7 @@ from torch.nn.functional import linear
 from warpfit.data.inputs import checks
 from warpfit.nn import factored
 from warpfit.nn.factored import ModeProduct
-from warpfit.ops import gemv, kron_matmul
-from warpfit.ops.layout import contiguous
+from warpfit.ops.kron_matmul import layer as kron_layer
 from warpfit.ops.multilinear import mode_products
 from warpfit.products.dispatch import can_bypass_dispatcher
 from warpfit.runtime.device import KERNEL_DTYPES, is_gpu
@@ -73,8 +72,8 @@ class TuckerLinear(nn.Module):
 
     It runs warpfit's kernel on a GPU under `torch.no_grad()`, in float32 or float64, if each side
     has two modes with ranks and at most 16,384 features. Other calls use PyTorch's products.
-    Fewer parameters are not always quicker: a small layer's time is that of its kernel launches,
-    and this one has at least three.
+    Fewer parameters are not always quicker: a small layer's time is that of its kernel launches.
+    The kernel makes one for a lone sample, and three for a batch.
 
     See Also
     --------
@@ -225,29 +224,27 @@ class TuckerLinear(nn.Module):
             Of shape `(..., out_features)`.
         """
         x = input  # named as in nn.Linear, for callers who use the keyword
+        if self._two_by_two and not torch.compiler.is_compiling():
+            try:
+                parts = x, *_PARTS(self._parameters)  # ten times quicker than as attributes
+            except KeyError:  # one is pruned or parametrized
+                parts = x, self.core, *self._factors(), self.bias
+            parts = parts[:-1] if parts[-1] is None else parts
+            if can_bypass_dispatcher(parts):
+                run = _kernels(
+                    x.shape, self.in_shape, self.out_shape, self._kept, x.dtype, x.device
+                )
+                if run:
+                    return run(*map(Tensor.contiguous, parts))
         if x.shape[-1:] != (self.in_features,):
             raise ValueError(
                 f"the input's last axis must have {self.in_features} features, but its shape is "
                 f"{tuple(x.shape)}. Flatten the axes of in_shape"
             )
-        if self._two_by_two and is_gpu(x.device) and not torch.compiler.is_compiling():
-            try:
-                *parts, bias = _PARTS(self._parameters)  # ten times quicker than as attributes
-            except KeyError:  # one is pruned or parametrized
-                parts, bias = [self.core, *self._factors()], self.bias
-            parts = [x, *parts] if bias is None else [x, *parts, bias]
-            if can_bypass_dispatcher(parts) and x.dtype in KERNEL_DTYPES:
-                shape = self.in_shape + self.out_shape
-                run = _kernels(x.shape, shape, self._kept, x.dtype, x.device)
-                return run(*map(Tensor.contiguous, parts))
         if len(self.rank) == 2:
             (first, last), bias = self._factors(), self.bias
-            x = x if first is None else x @ first
-            return (
-                linear(x, self.core, bias)
-                if last is None
-                else linear(linear(x, self.core), last, bias)
-            )
+            x = linear(x if first is None else x @ first, self.core, bias if last is None else None)
+            return x if last is None else linear(x, last, bias)
         for product in self._mode_products():
             x = product(x)
         y, bias = x.reshape(*input.shape[:-1], self.out_features), self.bias
@@ -287,33 +284,14 @@ class TuckerLinear(nn.Module):
 
 @lru_cache(maxsize=1024)
 def _kernels(
-    given: torch.Size, shape: Any, kept: Any, dtype: torch.dtype, device: torch.device
-) -> Callable[..., Tensor]:
-    """A function of contiguous tensors: an input of the `given` shape, and the parameters."""
-    count, inner, outer = math.prod(given[:-1]), kept[0] * kept[1], kept[2] * kept[3]
-    result = *given[:-1], shape[2] * shape[3]
-    reduce = kron_matmul.prepare(count, shape[:2], kept[:2], True, dtype, device)
-    expand = kron_matmul.prepare(count, kept[2:], shape[2:], False, dtype, device)
-    mix = gemv.prepare(contiguous((outer, inner)), "identity", dtype, device)
-
-    def run(
-        x: Tensor,
-        core: Tensor,
-        a: Tensor,
-        b: Tensor,
-        c: Tensor,
-        d: Tensor,
-        bias: Tensor | None = None,
-    ) -> Tensor:
-        y = x.new_empty(*result)
-        # For one sample the time is the host's, so the result's memory serves twice.
-        reduced = y if count == 1 and inner <= result[-1] else x.new_empty(count, inner)
-        reduce(x, a, b, None, reduced)
-        if count == 1:
-            mix(core, reduced, None, mixed := x.new_empty(outer))
-        else:
-            mixed = linear(reduced, core.view(outer, inner))
-        expand(mixed, c, d, bias, y)
-        return y
-
-    return run
+    given: torch.Size,
+    in_shape: Any,
+    out_shape: Any,
+    kept: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> kron_layer.Layer | None:
+    """For an input of the `given` shape. A lone sample's time is the host's, so this is cached."""
+    if is_gpu(device) and dtype in KERNEL_DTYPES and given[-1:] == (math.prod(in_shape),):
+        return kron_layer.prepare(given[:-1], in_shape + out_shape, kept, dtype, device)
+    return None

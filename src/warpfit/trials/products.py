@@ -24,6 +24,7 @@ from warpfit.ops import (
 )
 from warpfit.ops.csr import Csr
 from warpfit.ops.divergence import Divergence
+from warpfit.ops.kron_matmul import layer as kron_layer
 from warpfit.ops.layout import Layout
 from warpfit.ops.observed import Observed
 from warpfit.ops.row_grams.marks import marks_of
@@ -86,7 +87,9 @@ def try_kron_matmul(draw: Draw) -> list[Tensor]:
     run = kron_matmul.prepare(20, (9, 12), (7, 10), False, draw.dtype, draw.device)
     parts = draw.normal(20, 9 * 12), draw.normal(7, 9), draw.normal(10, 12), draw.normal(70)
     run(*parts, out := draw.normal(20, 70))
-    return [out]
+    layer = kron_layer.prepare((), (9, 12, 7, 10), (5, 6, 7, 8), draw.dtype, draw.device)
+    sizes = (9 * 12,), (7, 8, 5, 6), (9, 5), (12, 6), (7, 7), (10, 8), (70,)
+    return [out, layer(*(draw.normal(*size) for size in sizes))]
 
 
 def try_ttm_float32(draw: Draw) -> list[Tensor]:

@@ -11,7 +11,8 @@ from warpfit.nn.compression.batches import Batch, batches_of
 from warpfit.nn.compression.fitting import Fit, KeepingOutputs, LowRankTable
 from warpfit.nn.compression.layers import Layers
 from warpfit.nn.compression.moments import Moments, Usage
-from warpfit.nn.compression.running import Output, Reference, hooked, norm, outputs_for
+from warpfit.nn.compression.running import Output, Reference, hooked, outputs_for
+from warpfit.nn.factored import norm
 from warpfit.runtime.memory import require
 
 # Trials run on the first samples: those that give so many rows of output, or else take so many

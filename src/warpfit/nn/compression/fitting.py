@@ -13,7 +13,7 @@ from warpfit.nn.compression import rank_selection
 from warpfit.nn.compression.layers import Factored, blank
 from warpfit.nn.compression.moments import UNSEEN_ROWS, Moments, by_groups
 from warpfit.nn.compression.rank_selection import Candidate, truncations
-from warpfit.nn.compression.running import norm, widened
+from warpfit.nn.factored import norm, widened
 from warpfit.nn.tucker_conv import TUCKER_CONVOLUTIONS
 from warpfit.nn.tucker_linear import TuckerLinear
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from warpfit.nn.compression.running import widened
+from warpfit.nn.factored import widened
 
 _WIDEST = 5000  # inputs; a wider layer's moments are those of its outputs, if they are fewer
 _PATCHES = 256  # of a sample; neighbouring ones say much the same

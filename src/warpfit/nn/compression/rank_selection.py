@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.nn.factored import Ranks
+from warpfit.nn.factored import Ranks, widened
 
 _MAX_RANK_COMBINATIONS = 1 << 18  # for one folding
 # A product more is slower, as is a rank that misaligns the rows. Each must gain 2 % to be chosen.
@@ -42,42 +43,54 @@ def _in_singular_basis(x: Tensor, axis: int) -> Tensor:
     return rows.unflatten(2, moved.shape[2:]).movedim(1, axis)
 
 
-def _pareto_front(sizes: np.ndarray, costs: np.ndarray) -> np.ndarray:
-    """By rising size, the indices of those that cost less than all smaller ones."""
-    order = np.lexsort((costs, sizes))
-    return order[np.diff(np.minimum.accumulate(costs[order]), prepend=np.inf) < 0]
+def _falling(costs: np.ndarray) -> np.ndarray:
+    """The indices of those that are less than all before them."""
+    return np.flatnonzero(np.diff(np.minimum.accumulate(costs), prepend=np.inf) < 0)
+
+
+@lru_cache(maxsize=12)  # a network's layers have few shapes
+def _rank_grid(shape: Shape, useful: Shape, whole: int | None) -> tuple[np.ndarray, ...]:
+    """By rising size: the ranks to try, their sizes, their penalties and their corners' cells."""
+    groups, *modes, cells = shape
+    most, ranks = round(_MAX_RANK_COMBINATIONS ** (1 / (len(modes) - (whole is not None)))), []
+    for axis, size in enumerate(modes):
+        tried = np.linspace(1, useful[axis], 0 if axis == whole else min(useful[axis], most))
+        ranks.append(np.unique([*tried.round().astype(int), size]))
+    grid = np.stack(np.meshgrid(*ranks, indexing="ij"), -1).reshape(-1, len(modes))
+    cut = grid < modes
+    sizes = groups * (cells * grid.prod(1) + (grid * modes * cut).sum(1))
+    misaligned = cut & (grid % _ALIGNMENT > 0) & (grid > 4 * _ALIGNMENT)
+    penalties = _SLOWER ** (cut.sum(1) - 1 + misaligned.sum(1))
+    corners, order = (
+        np.ravel_multi_index(tuple(grid.T - 1), useful, mode="clip"),
+        sizes.argsort(kind="stable"),
+    )
+    return grid[order].astype(np.int32), sizes[order], penalties[order], corners[order]
 
 
 def truncations(
     energy: Tensor, shape: Shape, shapes: Folding = None, whole: int | None = None
 ) -> list[Candidate]:
-    """The Pareto-optimal ranks for a weight of `shape`, `(groups, *modes, kernel cells)`.
+    """The best ranks of each size for a weight of `shape`, `(groups, *modes, kernel cells)`.
 
     `energy` has its squared coefficients in an ordered basis for each mode, so the sum over a
     leading corner is what those ranks keep. The mode `whole` is never cut.
     """
-    groups, *modes, cells = shape
-    kept, ranks = energy.to("cpu", torch.float64).numpy(), []
-    most = round(_MAX_RANK_COMBINATIONS ** (1 / (len(modes) - (whole is not None))))
-    for axis, size in enumerate(modes):
-        useful = kept.shape[axis]
-        tried = np.linspace(1, useful, 0 if axis == whole else min(useful, most))
-        ranks.append(np.unique([*tried.round().astype(int), size]))
-        kept = kept.cumsum(axis).take(ranks[-1].clip(max=useful) - 1, axis)
-    grid = np.stack(np.meshgrid(*ranks, indexing="ij"), -1).reshape(-1, len(modes))
-    cut = grid < modes
-    sizes = groups * (cells * grid.prod(1) + (grid * modes * cut).sum(1))
-    tiny = np.finfo(np.float32).tiny
-    costs = -np.log((kept.ravel() + tiny) / (kept.max() + tiny))
-    misaligned = cut & (grid % _ALIGNMENT > 0) & (grid > 4 * _ALIGNMENT)
-    costs *= _SLOWER ** (cut.sum(1) - 1 + misaligned.sum(1))
+    groups, *modes, _ = shape
+    grid, sizes, penalties, corners = _rank_grid(tuple(shape), tuple(energy.shape), whole)
+    energy = widened(energy).double()
+    for axis in range(energy.ndim):
+        energy = energy.cumsum(axis)
+    kept = energy.take(torch.from_numpy(corners).to(energy.device)).cpu().numpy()
+    kept += np.finfo(np.float32).tiny
+    costs = -np.log(kept / kept.max()) * penalties
 
     def candidate(i: int) -> Candidate:
         pairs = zip(grid[i].tolist(), modes, strict=True)
         ranks = tuple(groups * rank if rank < size else None for rank, size in pairs)
         return Candidate(int(sizes[i]), float(costs[i]), shapes, ranks)
 
-    return [candidate(i) for i in _pareto_front(sizes, costs)]
+    return [candidate(i) for i in _falling(costs)]
 
 
 def _by_hosvd(x: Tensor, shapes: Folding) -> list[Candidate]:
@@ -103,8 +116,8 @@ def convolution_candidates(weight: Tensor, groups: int) -> list[Candidate]:
 
 def worthwhile(found: list[Candidate], size: int) -> list[Candidate]:
     """By rising size and falling cost, up to the layer as it is, whose weight has `size`."""
-    found = [candidate for candidate in found if candidate.size < size]
-    best = [found[i] for i in _pareto_front(*_sizes_and_costs(found))]
+    found = sorted((each for each in found if each.size < size), key=lambda each: each[:2])
+    best = [found[i] for i in _falling(_sizes_and_costs(found)[1])]
     return [*best, Candidate(size, 0, None, ())]
 
 

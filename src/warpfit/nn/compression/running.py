@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from warpfit.nn.compression.batches import Batch, tensors_in
+from warpfit.nn.factored import norm, widened
 from warpfit.runtime.device import is_gpu
 
 _BLOCK = 32  # rows of scores, which then stay in the cache
@@ -22,18 +23,6 @@ Hook = Callable[[str, Tensor, Tensor], Tensor | None]  # of a layer's name, inpu
 class Output(NamedTuple):
     rows: Tensor  # with no padding
     is_logits: bool  # by its name
-
-
-def widened(x: Tensor) -> Tensor:
-    """In float32 at least, and on a device that has float64."""
-    device = x.device if is_gpu(x.device) else "cpu"
-    return x.to(device, torch.promote_types(x.dtype, torch.float32))
-
-
-def norm(x: Tensor) -> float:
-    """It does not overflow."""
-    peak = float(torch.linalg.vector_norm(x, torch.inf)) if x.numel() else 0
-    return peak and peak * float(widened(x).div(peak).square_().sum()) ** 0.5
 
 
 @contextmanager

@@ -16,8 +16,7 @@ from torch import Tensor, nn
 
 from warpfit.nn.compression.layers import Layers
 from warpfit.nn.compression.rank_selection import Folding
-from warpfit.nn.compression.running import norm, widened
-from warpfit.nn.factored import Ranks
+from warpfit.nn.factored import Ranks, norm, widened
 from warpfit.nn.tucker_embedding import TiedHead
 
 _COLUMNS = "layer", "in_shape", "out_shape", "rank", "size", "new_size", "rel_error", "note"

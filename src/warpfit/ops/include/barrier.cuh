@@ -4,6 +4,9 @@
 #ifdef __HIP__
 __device__ unsigned acquire(unsigned* count) { return __atomic_load_n(count, __ATOMIC_ACQUIRE); }
 __device__ void release_one(unsigned* count) { __atomic_fetch_add(count, 1, __ATOMIC_RELEASE); }
+__device__ unsigned take_turn(unsigned* count) {
+  return __atomic_fetch_add(count, 1, __ATOMIC_ACQ_REL);
+}
 #else
 __device__ unsigned acquire(unsigned* count) {
   unsigned seen;
@@ -13,6 +16,13 @@ __device__ unsigned acquire(unsigned* count) {
 
 __device__ void release_one(unsigned* count) {
   asm volatile("red.release.gpu.add.u32 [%0], 1;" :: "l"(count) : "memory");
+}
+
+// Both at once. It gives the count of those before.
+__device__ unsigned take_turn(unsigned* count) {
+  unsigned before;
+  asm volatile("atom.acq_rel.gpu.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(count) : "memory");
+  return before;
 }
 #endif
 
