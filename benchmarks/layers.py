@@ -9,7 +9,7 @@ from torch import nn
 
 import warpfit as wf
 from benchmarks.digits import accuracy, by_gradients, dense_network, digits, epochs_of
-from benchmarks.measure import Row, call_ms, checked, distance, kernel_ms, timed
+from benchmarks.measure import Row, checked, distance, in_turn, kernel_ms, timed
 from benchmarks.nes_peer import first_layer, parameters_of
 
 
@@ -43,7 +43,7 @@ def forward(batch, in_shape=(64, 64), out_shape=(64, 64), rank=38):
         {name: kernel_ms(call) for name, call in peers.items()},
         error=error,
         note=f"{ratio:.2f} times smaller",
-        cases={"from Python": {name: call_ms(call, calls=50) for name, call in calls.items()}},
+        cases={"from Python": in_turn(calls, 3, calls_in_a_row=50)},
     )
 
 

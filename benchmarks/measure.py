@@ -48,9 +48,12 @@ def call_ms(call, repeats=5, calls=1):
     return median(timed(partial(_repeat, call, calls))[0] for _ in range(repeats)) / calls
 
 
-def in_turn(calls, repeats, rounds=9):
+def in_turn(calls, repeats, rounds=9, calls_in_a_row=1):
     """The median of each call's `call_ms` over rounds, since a virtual host has slow spells."""
-    times = [{name: call_ms(call, repeats) for name, call in calls.items()} for _ in range(rounds)]
+    times = [
+        {name: call_ms(call, repeats, calls_in_a_row) for name, call in calls.items()}
+        for _ in range(rounds)
+    ]
     return {name: median(each[name] for each in times) for name in calls}
 
 

@@ -167,6 +167,26 @@ def test_a_tied_head_stays_tied_and_frequent_words_are_kept_best():
         compress(old, ratio=3, data=[words(0)], exclude="head")
 
 
+class Placed(nn.Module):
+    """Its later positions point in directions that the first do not."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = nn.Embedding(200, 41), nn.Embedding(64, 41)
+        self.words.weight.data = correlated(200, 41, rank=3)
+        self.places.weight.data = 3 * torch.eye(41)[torch.arange(64) // 16]
+        self.mix = nn.Linear(41, 410)
+
+    def forward(self, x):
+        return self.mix(self.words(x) + self.places(torch.arange(x.shape[1])))
+
+
+def test_layers_are_fitted_to_positions_beyond_the_data():
+    old, long = Placed(), words(0, (4, 64))
+    new = compress(old, ratio=1.6, data=map(words, range(1, 9)), exclude=["words", "places"])[0]
+    assert distance(new(long), old(long)) < 1e-3
+
+
 def test_a_language_model_generates_and_takes_longer_texts_than_it_saw():
     old, inputs = network_of("gpt2")
     old.transformer.wpe.weight.data = 0.02 * correlated(24, 32, rank=3)

@@ -1,11 +1,12 @@
 import io
 import json
 import pickle
+from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
-from safetensors.torch import load_file, save_file, save_model
+from safetensors.torch import load_file, load_model, save_file, save_model
 from torch import nn
 
 from tests.compression import NETWORKS, correlated, network_of, output
@@ -144,3 +145,20 @@ def test_bad_input_is_named(tmp_path):
     ]:
         with pytest.raises(error, match=message):
             restore(module, source)
+
+
+SAVED = Path(__file__).parents[1] / "saved" / "compressed-format-1"
+
+
+@pytest.mark.parametrize("name", ["tied", "conv1d", "conv3d", "encoder"])
+def test_what_a_release_saved_gives_the_same_outputs(name):
+    stored, old = load_file(SAVED / "calls.safetensors"), network_of(name)[0]
+    call = {key.split()[1]: x for key, x in stored.items() if key.split()[0] == name}
+    expected = call.pop("output")
+    networks = [restore(old, SAVED / f"{name}.safetensors")]
+    networks += [torch.load(SAVED / f"{name}.pt", weights_only=False)]
+    for suffix in ("csv", "json"):
+        networks.append(restore(old, SAVED / f"{name}.{suffix}"))
+        load_model(networks[-1], SAVED / f"{name}.safetensors")
+    for network in networks:
+        torch.testing.assert_close(output(network, call), expected, rtol=1e-4, atol=1e-4)

@@ -45,6 +45,7 @@ class Batch:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     batch_first: bool  # as PyTorch's attention has it
+    spread: bool = False  # whether it is to be run with its positions moved apart
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         return replace(self, args=_mapped(change, self.args), kwargs=_mapped(change, self.kwargs))

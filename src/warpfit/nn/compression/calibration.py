@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from warpfit.nn.compression.batches import Batch, batches_of
 from warpfit.nn.compression.fitting import Fit, KeepingOutputs, LowRankTable
 from warpfit.nn.compression.layers import Layers
 from warpfit.nn.compression.moments import Moments, Usage
+from warpfit.nn.compression.positions import watching_positions
 from warpfit.nn.compression.running import Output, Reference, hooked, outputs_for
 from warpfit.nn.factored import norm
 from warpfit.runtime.memory import require
@@ -20,6 +21,7 @@ from warpfit.runtime.memory import require
 _TRIAL_ROWS, _TRIAL_WORK, _LEAST_ROWS, _MOST_TRIAL_BATCHES = 2048, 8e10, 16, 256
 # Refits run on the next: so many rows for each input of the widest linear layer, within limits.
 _ROWS_AN_INPUT, _LEAST_REFIT_ROWS, _MOST_BYTES, _MOST_BATCHES = 8, 16_384, 256 << 20, 1024
+_SPREAD_EVERY = 8  # batches, one is run again with its positions moved apart
 _INPUT_ERRORS = TypeError, ValueError, RuntimeError, LookupError, AttributeError, AssertionError
 Report = Callable[[str], None]  # of a step that is done
 
@@ -83,13 +85,17 @@ class Calibration:
         for number, batch in enumerate(batches_of(data, self.network), 1):
             widest = max(linear, key=lambda each: each.width * bool(each.rows), default=None)
             short = widest and widest.rows < max(_LEAST_REFIT_ROWS, _ROWS_AN_INPUT * widest.width)
-            rows, work = self._observe(number, batch)
+            with watching_positions(self.network) as unreached:
+                rows, work = self._observe(number, batch)
             parts = [batch]
             if wanted > 0:
                 share = max(rows / _TRIAL_ROWS, min(work / _TRIAL_WORK, rows / _LEAST_ROWS))
                 first, *parts = self._split(batch, wanted / max(share, 1 / _MOST_TRIAL_BATCHES))
                 trials.append(first.mapped(Tensor.clone))
                 wanted -= max(share, 1 / _MOST_TRIAL_BATCHES)
+            if unreached and number % _SPREAD_EVERY == 1:
+                self._observe(number, spread := replace(batch, spread=True))
+                parts.append(spread)
             for part in parts if short and len(self.spare) < _MOST_BATCHES else ():
                 if (room := room - part.nbytes) >= 0:
                     self.spare.append(part.mapped(Tensor.clone))

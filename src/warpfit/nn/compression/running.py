@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from warpfit.nn.compression.batches import Batch, tensors_in
+from warpfit.nn.compression.positions import spreading_positions
 from warpfit.nn.factored import norm, widened
 from warpfit.runtime.device import is_gpu
 
@@ -47,6 +48,8 @@ def outputs_for(network: nn.Module, batch: Batch) -> list[Output]:
         stack.enter_context(torch.random.fork_rng([device] if is_gpu(device) else []))
         if "torch._dynamo" in sys.modules:  # compiled code would not see new hooks
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if batch.spread:
+            stack.enter_context(spreading_positions(network))
         output = network(*call.args, **call.kwargs)
     named = (
         {str(key): x for key, x in output.items()} if isinstance(output, Mapping) else {"": output}

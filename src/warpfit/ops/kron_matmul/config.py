@@ -49,7 +49,8 @@ def plan_one_sample(
 ) -> tuple[int, int] | None:
     """The blocks and their shared bytes for a whole layer, or None if it is too large."""
     (m, n, p, q), (a, b, c, d) = shape, ranks
-    cells = max(_stage_cells((m, n), (a, b)) + 4 * ceil_div(a * b, 4), _stage_cells((c, d), (p, q)))
+    cells = _stage_cells((m, n), (a, b)) + _stage_cells((c, d), (p, q))
+    cells += 4 * ceil_div(a * b + p * q, 4)
     if cells * itemsize > spec.shared_memory or a * b * c * d * itemsize > _MOST_CORE_BYTES:
         return None
     blocks = ceil_div(c * d, ONE_SAMPLE_THREADS // spec.warp)  # a warp for each row of the core

@@ -35,13 +35,15 @@ def launcher(
 
 def one_sample(
     plan: tuple[int, int],
+    lead: Sequence[int],
     shape: Sequence[int],
     ranks: Sequence[int],
     dtype: torch.dtype,
     device: torch.device,
     spec: DeviceSpec,
-) -> Callable[..., None]:
-    """It takes the addresses of x, the core, the factors, the bias and the result."""
+    for_graphs: Callable[..., Tensor],
+) -> Callable[..., Tensor]:
+    """Graphs may be replayed side by side, so they cannot share a stream's workspace."""
     module = rtc.module(
         _SOURCE.with_name("one_sample.cu"),
         spec,
@@ -53,14 +55,19 @@ def one_sample(
     )
     (blocks, shared), index = plan, device.index
     launch = rtc.launcher(module, "one_sample", (blocks,), (ONE_SAMPLE_THREADS,), shared, index)
-    workspaces: dict[int, Tensor] = {}  # by stream, whose launches never overlap
+    workspaces: dict[int, tuple[Tensor, int, int]] = {}  # by stream, whose launches never overlap
+    result, stream_on = (*lead, shape[2] * shape[3]), torch._C._cuda_getCurrentRawStream
 
-    def run(*addresses: int) -> None:
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        if (workspace := workspaces.get(stream)) is None:
-            workspace = torch.zeros(1 + ranks[2] * ranks[3], dtype=dtype, device=device)
-            workspaces[stream] = workspace
-        arrivals = workspace.data_ptr()
-        launch(*addresses, arrivals + dtype.itemsize, arrivals)
+    def run(*parts: Tensor) -> Tensor:
+        # The default stream, 0, is never captured.
+        if (stream := stream_on(index)) and torch.cuda.is_current_stream_capturing():
+            return for_graphs(*parts)
+        if stream not in workspaces:
+            memory = torch.zeros(1 + ranks[2] * ranks[3], dtype=dtype, device=device)
+            workspaces[stream] = memory, memory.data_ptr(), memory[1:].data_ptr()
+        (_, arrivals, mixed), y = workspaces[stream], parts[0].new_empty(*result)
+        bias = parts[6].data_ptr() if len(parts) > 6 else 0
+        launch(*map(Tensor.data_ptr, parts[:6]), bias, y.data_ptr(), mixed, arrivals)
+        return y
 
     return run

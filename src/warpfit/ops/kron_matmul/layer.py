@@ -11,7 +11,6 @@ from warpfit.ops import gemv, kron_matmul
 from warpfit.ops.dispatch import spec_on
 from warpfit.ops.kron_matmul import config
 from warpfit.ops.layout import contiguous
-from warpfit.runtime.device import is_gpu
 
 Layer = Callable[..., Tensor]  # of contiguous tensors: x, the core, four factors and any bias
 
@@ -46,19 +45,5 @@ def prepare(
         return _in_three_steps(lead, shape, ranks, dtype, device)
     from warpfit.ops.kron_matmul import gpu
 
-    launch, result = (
-        gpu.one_sample(plan, shape, ranks, dtype, device, spec),
-        (*lead, shape[2] * shape[3]),
-    )
     for_graphs = _in_three_steps(lead, shape, ranks, dtype, device)
-    on_gpu = is_gpu(device)
-
-    def run(*parts: Tensor) -> Tensor:
-        # Graphs may be replayed side by side, so they cannot share a stream's workspace.
-        if on_gpu and torch.cuda.is_current_stream_capturing():
-            return for_graphs(*parts)
-        y, no_bias = parts[0].new_empty(*result), (0,) * (7 - len(parts))
-        launch(*map(Tensor.data_ptr, parts), *no_bias, y.data_ptr())
-        return y
-
-    return run
+    return gpu.one_sample(plan, lead, shape, ranks, dtype, device, spec, for_graphs)

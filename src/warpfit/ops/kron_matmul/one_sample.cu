@@ -10,46 +10,53 @@
 #include "../include/barrier.cuh"
 #include "panels.cuh"
 
-union Shared {
-  struct {
-    Stage<M, N, A, B> stage;
-    REAL reduced[A * B];
-  } first;
+struct Shared {
+  Stage<M, N, A, B> first;
   Stage<C, D, P, Q> last;
+  REAL reduced[A * B], offsets[P * Q];
 };
 
+constexpr int WARPS = BLOCK / WARP;
+constexpr int LOADS = 192 / sizeof(REAL);  // that a lane has in flight
+
 // `arrivals` is zero, and is left so.
-extern "C" __global__ void __launch_bounds__(BLOCK)
+extern "C" __global__ void __launch_bounds__(BLOCK, 1)
 one_sample(const REAL* x, const REAL* core, const REAL* factor_0, const REAL* factor_1,
            const REAL* factor_2, const REAL* factor_3, const REAL* bias, REAL* out, REAL* mixed,
            unsigned* arrivals) {
   extern __shared__ Shared shared[];
-  auto& stage = shared[0].first.stage;
-  REAL* const reduced = shared[0].first.reduced;
-  stage.left.fetch<true>(factor_0, A);
-  stage.right.fetch<true>(factor_1, B);
-  stage.x.fetch<true>(x, N);
-  stage.multiply_left();
-  stage.multiply_right(A, nullptr, reduced);
+  auto& [first, last, reduced, offsets] = shared[0];
+  first.left.fetch<true>(factor_0, A);
+  first.right.fetch<true>(factor_1, B);
+  first.x.fetch<true>(x, N);
+  first.multiply_left();
+  // Any block may be the last, and these arrive during its other work.
+  last.left.fetch<false>(factor_2, C);
+  last.right.fetch<false>(factor_3, D);
+  commit_copies();
+  first.multiply_right(A, nullptr, reduced);
   __syncthreads();
 
-  constexpr int WARPS = BLOCK / WARP;
   const int lane = threadIdx.x % WARP;
   for (int row = blockIdx.x * WARPS + threadIdx.x / WARP; row < C * D; row += gridDim.x * WARPS) {
     REAL sum = 0;
-#pragma unroll 24
-    for (int i = lane; i < A * B; i += WARP) sum += core[row * (A * B) + i] * reduced[i];
+    for (int start = 0; start < A * B; start += LOADS * WARP) {
+      REAL values[LOADS];
+      const int mine = start + lane;
+      UNROLLED(i, LOADS) values[i] = mine + i * WARP < A * B ? core[row * A * B + mine + i * WARP] : 0;
+      UNROLLED(i, LOADS) if (mine + i * WARP < A * B) sum += values[i] * reduced[mine + i * WARP];
+    }
     sum = warp_sum(sum);
     if (lane == 0) mixed[row] = sum;
   }
+  await_copies<0>();
   __syncthreads();
   if (__syncthreads_and(threadIdx.x > 0 || take_turn(arrivals) < gridDim.x - 1)) return;
 
   if (threadIdx.x == 0) *arrivals = 0;
-  auto& last = shared[0].last;
-  last.left.fetch<false>(factor_2, C);
-  last.right.fetch<false>(factor_3, D);
-  for (int i = threadIdx.x; i < C * D; i += BLOCK) last.x.at(i / D, i % D) = mixed[i];
+  last.x.fetch<true>(mixed, D);
+  for (int i = threadIdx.x; bias && i < P * Q; i += BLOCK)
+    copy_async<sizeof(REAL)>(offsets + i, bias + i, true);
   last.multiply_left();
-  last.multiply_right(P, bias, out);
+  last.multiply_right(P, bias ? offsets : nullptr, out);
 }
