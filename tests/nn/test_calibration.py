@@ -337,6 +337,18 @@ def test_other_types_are_kept(dtype, device):
     assert table.output_error.tolist() == pytest.approx(expected.output_error.tolist(), abs=0.02)
 
 
+class Mixed(nn.Sequential):
+    def forward(self, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return super().forward(x)
+
+
+def test_a_network_with_its_own_autocast_and_a_first_sample_far_from_the_rest(device):
+    old, x = Mixed(*dense()).to(device), correlated(5000, 48, rank=4).to(device)
+    new, _ = compress(old, ratio=2, data=[x[:1] + 300, x])
+    assert distance(new(x).float(), old(x).float()) < 0.3
+
+
 def test_a_compiled_network_is_calibrated_and_a_bar_is_shown(capsys):
     old, x = dense(), correlated(300, 48)
     (compiled := torch.compile(old, backend="eager"))(x)

@@ -150,7 +150,8 @@ class Calibration:
             return [batch]
         parts = [batch.part(slice(count)), batch.part(slice(count, None))]
         try:
-            outputs_for(self.network, parts[0])
+            for part in parts:
+                outputs_for(self.network, part)
         except _INPUT_ERRORS:  # the first axis is not one of samples, as for a graph's nodes
             return [batch]
         return parts

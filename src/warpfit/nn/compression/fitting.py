@@ -199,7 +199,7 @@ class KeepingOutputs(Fit):
         self._layer, self._mean = layer, moments.mean()
         has_kernel = layer.weight[0, 0].numel() > 1 and not moments.of_outputs
         self._fit = ChannelTucker(layer, moments) if has_kernel else LowRank(layer, moments, shares)
-        self._spread = moments.spread
+        self._ridge_root = moments.ridge_root
 
     @property
     def candidates(self) -> list[Candidate]:
@@ -218,4 +218,4 @@ class KeepingOutputs(Fit):
 
     def unseen_error(self, new: Factored) -> float:
         lost = self._lost(new)
-        return norm(lost * self._spread.to(lost.dtype)) / len(self._layer.weight) ** 0.5
+        return norm(lost * self._ridge_root.to(lost.dtype)) / len(self._layer.weight) ** 0.5

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -39,10 +40,8 @@ def _patches(layer: Any, x: Tensor, generator: torch.Generator) -> Tensor:
 
 def _unexplained(moment: Tensor, count: int) -> float:
     """The share of a feature's variance that up to `count` others do not predict."""
-    order = torch.randperm(
-        moment.shape[1], generator=torch.Generator().manual_seed(0), device="cpu"
-    )
-    some = order[: max(count, 1)].to(moment.device)
+    order = np.random.default_rng(0).permutation(moment.shape[1])
+    some = torch.from_numpy(order[: max(count, 1)]).to(moment.device)
     part = moment[:, some][:, :, some]
     pivots = torch.linalg.cholesky(part).diagonal(dim1=1, dim2=2).square()
     last = slice(3 * len(some) // 4, None)
@@ -60,7 +59,7 @@ class Moments:
         self.width = outputs if self.of_outputs else self._inputs
         self.nbytes = self.groups * self.width**2 * max(layer.weight.itemsize, 4)
         self._generator = torch.Generator().manual_seed(0)
-        self.spread: Tensor
+        self.ridge_root: Tensor
         self._miss_sums: Any = 0
         self._miss_products: Any = 0
 
@@ -107,8 +106,8 @@ class Moments:
 
         A ridge keeps the directions that the data happened not to show. It grows with what the
         features leave unexplained of each other, and falls with the rows. A value is in as many
-        patches as a kernel has cells, so that many patches count as one row. `spread` becomes the
-        ridge's root, in the units of the inputs.
+        patches as a kernel has cells, so that many patches count as one row. It also sets
+        `ridge_root`, in the units of the inputs.
         """
         upper, shift = self._products.double() / self.rows, self._sums.double() / self.rows
         moment = upper.triu().add_(upper.triu(1).mT).baddbmm_(shift.mT, shift, alpha=-1)
@@ -117,14 +116,14 @@ class Moments:
         floor = 1e-4 * float(variances.mean()) + 1e-9 * float(mean.square().mean()) or 1.0
         scales = variances + variances.median() + floor
         rounding = self.width**0.5 * _ROUNDING[self._products.dtype]
-        variances += rounding * scales
+        variances += rounding * (scales + shift[:, 0].square())
         rows = self.rows / self.layer.weight[0, 0].numel()
         share = _unexplained(moment, int(min(rows / 4, 512)))
         ridge = share * (_LEAST_RIDGE + _RIDGE * self.width / rows) * scales
         variances += ridge
-        self.spread = ridge.sqrt()[:, None] * self._unit
+        self.ridge_root = ridge.sqrt()[:, None] * self._unit
         if self.of_outputs:  # that of white inputs which would give the same
-            self.spread = self.spread.norm() / (by_groups(self.layer).double().norm() or 1)
+            self.ridge_root = self.ridge_root.norm() / (by_groups(self.layer).double().norm() or 1)
         return moment if centred else moment.baddbmm_(mean.mT, mean)
 
     def regression(self) -> tuple[Tensor, Tensor]:
@@ -147,9 +146,8 @@ class Usage:
         self._predicted = torch.zeros_like(self._counts)
 
     def add(self, indices: Tensor) -> None:
-        self._counts += (
-            indices.flatten().to(self._counts.device).bincount(minlength=len(self._counts))
-        )
+        indices = indices.flatten().to(self._counts.device)
+        self._counts += indices.bincount(minlength=len(self._counts))
 
     def add_scores(self, logits: Tensor) -> None:
         for block in logits.split(256):

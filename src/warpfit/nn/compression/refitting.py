@@ -50,7 +50,7 @@ def _stage(
             # An expert of a mixture may get other rows than it did.
             if name in wanted and x.shape[:-1] == wanted[name].shape[:-1]:
                 x, y = (calibration.real(name, batch, side) for side in (x, wanted[name]))
-                moments[name].add(x, y - layers[name](x))
+                moments[name].add(x, y - layers[name](x.to(layers[name].weight.dtype)))
     new: dict[str, nn.Module] = {}
     for name, seen in moments.items():
         if seen.rows and seen.is_finite():
