@@ -1,7 +1,6 @@
 """A launch of each path through each kernel, for tests that only compile them."""
 
 from dataclasses import replace
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -258,8 +257,7 @@ def launch_kron_matmul(dtype):
     given = (50, 50) if dtype == torch.float32 else (50, 30)  # to fit the least shared memory
     for count, transposed in [(1, True), (1000, False)]:
         kron_matmul.prepare(count, given, (38, 38), transposed, dtype, x.device)(x, x, x, x, x)
-    with patch("torch._C._cuda_getCurrentRawStream", lambda _: 0, create=True):
-        kron_layer.prepare((), (*given, *given), (21, 20, 20, 21), dtype, x.device)(*[x] * 7)
+    kron_layer.prepare((), (*given, *given), (21, 20, 20, 21), dtype, x.device)(*[x] * 7)
 
 
 def launch_perturb(dtype):

@@ -61,6 +61,7 @@ def compile_only(spec):
                 rtc, launcher=launcher, launch_in_turn=launch_in_turn, clear=lambda *_: None
             ),
             patch("torch._C._cuda_getDevice", lambda: 0, create=True),
+            patch("torch._C._cuda_getCurrentRawStream", lambda _: 0, create=True),
             patch("warpfit.ops.small_gemm.config._vendor_is_faster", lambda *_: False),
         ):
             stack.enter_context(patched)

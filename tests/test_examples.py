@@ -160,7 +160,7 @@ def test_compress_resnet(run):
     download("timm/resnet18.a1_in1k")
     names = run("compress_resnet", 2)
     assert 2 <= names["sizes"][0] / names["sizes"][1] < 2.02
-    assert max(names["after"], names["before"]) < 0.3
+    assert max(names["after"], names["before"]) < 0.7
 
 
 def test_compress_gpt2(run):

@@ -30,6 +30,7 @@ def test_the_trials_launch_every_source_of_kernels():
         ),
         patch.object(triton.JITFunction, "run", lambda f, *_, **__: launched.append(source_of(f))),
         patch("torch._C._cuda_getDevice", lambda: 0, create=True),
+        patch("torch._C._cuda_getCurrentRawStream", lambda _: 0, create=True),
     ):
         for name, kernel in KERNELS.items():
             before = len(launched)
