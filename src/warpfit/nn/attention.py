@@ -6,8 +6,6 @@ from torch.nn.functional import dropout, scaled_dot_product_attention
 
 from warpfit.nn.factored import linear_on
 
-PROJECTIONS = "q_proj", "k_proj", "v_proj", "out_proj"
-
 
 def _additive(mask: Tensor, like: Tensor) -> Tensor:
     if mask.is_floating_point():
@@ -27,7 +25,7 @@ class SplitAttention(nn.Module):
         self.kdim, self.vdim, self.head_dim = attention.kdim, attention.vdim, attention.head_dim
         self.dropout, self.batch_first = attention.dropout, attention.batch_first
         if attention.in_proj_weight is None:
-            weights = [getattr(attention, f"{name}_weight") for name in PROJECTIONS[:3]]
+            weights = [attention.q_proj_weight, attention.k_proj_weight, attention.v_proj_weight]
         else:
             weights = [*attention.in_proj_weight.chunk(3)]
         biases = [None] * 3 if attention.in_proj_bias is None else attention.in_proj_bias.chunk(3)

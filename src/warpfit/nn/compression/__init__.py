@@ -130,7 +130,7 @@ def compress(
     """
     layers = Layers(module)
     _check(module, ratio, data)
-    notes = reasons_to_skip(module, layers, [exclude] if isinstance(exclude, str) else [*exclude])
+    notes = reasons_to_skip(layers, [exclude] if isinstance(exclude, str) else [*exclude])
     if isinstance(data, (Tensor, np.ndarray, Mapping)):
         data = [data]
     device = next((p.device for p in module.parameters()), torch.device("cpu"))

@@ -141,9 +141,10 @@ class Calibration:
         for name in self._names:
             weight, is_first = self.layers[name].weight, self.layers.tied_with(name)[0] == name
             if is_first and weight.ndim == 2 and len(weight) == self._vocabulary:
-                usage = self.usage.setdefault(name, Usage(weight))
+                if name not in self.usage:
+                    self.usage[name] = Usage(weight)
                 for logits in (rows for rows, _ in outputs if rows.shape[1] == self._vocabulary):
-                    usage.add_scores(logits)
+                    self.usage[name].add_scores(logits)
 
     def _split(self, batch: Batch, share: float) -> list[Batch]:
         if (count := math.ceil(share * batch.samples)) >= batch.samples:

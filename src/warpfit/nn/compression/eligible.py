@@ -82,8 +82,8 @@ def _read_by_parents(module: nn.Module) -> set[nn.Module]:
     return read
 
 
-def _excluded(module: nn.Module, layers: Layers, patterns: list[str]) -> set[nn.Module]:
-    parts = dict(module.named_modules(remove_duplicate=False)) | layers.projections
+def _excluded(layers: Layers, patterns: list[str]) -> set[nn.Module]:
+    parts = dict(layers.module.named_modules(remove_duplicate=False)) | layers.projections
     excluded: set[nn.Module] = set()
     for pattern in patterns:
         if not isinstance(pattern, str):
@@ -124,12 +124,12 @@ def _own_reason(layer: Any) -> str:
     return "" if all(p.is_floating_point() for p in layer.parameters()) else "it is not real"
 
 
-def reasons_to_skip(module: nn.Module, layers: Layers, exclude: list[str]) -> dict[str, str]:
+def reasons_to_skip(layers: Layers, exclude: list[str]) -> dict[str, str]:
     """For each of the layers, why it must stay, or ""."""
-    excluded, read = _excluded(module, layers, exclude), _read_by_parents(module)
+    excluded, read = _excluded(layers, exclude), _read_by_parents(layers.module)
     uses = Counter(
         tensor.data_ptr()
-        for m in module.modules()
+        for m in layers.module.modules()
         for tensor in chain(m._parameters.values(), m._buffers.values())
         if tensor is not None and tensor.layout == torch.strided
     )

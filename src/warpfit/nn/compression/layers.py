@@ -26,6 +26,10 @@ def is_transposed_linear(layer: nn.Module) -> bool:
     return type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers.")
 
 
+def size_of(module: nn.Module, *, recurse: bool = True) -> int:
+    return sum(parameter.numel() for parameter in module.parameters(recurse))
+
+
 def blank(layer: Any, shapes: Folding, ranks: Ranks) -> Factored:
     """A layer to take the place of `layer`, with its weights still to be set."""
     if isinstance(layer, nn.Embedding):

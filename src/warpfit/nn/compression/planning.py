@@ -4,12 +4,11 @@ import math
 from collections import Counter
 from typing import Any
 
-import torch
 from torch import nn
 
 from warpfit.nn.compression.calibration import Calibration, Report
 from warpfit.nn.compression.fitting import Fit, KeepingNorm, LowRankTable
-from warpfit.nn.compression.layers import Layers
+from warpfit.nn.compression.layers import Layers, size_of
 from warpfit.nn.compression.rank_selection import Candidate, allocate_budget, worthwhile
 from warpfit.nn.compression.refitting import refit
 from warpfit.nn.compression.sensitivity import priced_by_trials
@@ -20,7 +19,7 @@ class Plan:
 
     def __init__(self, layers: Layers, notes: dict[str, str], ratio: float, report: Report) -> None:
         self._layers, self._notes, self._ratio, self._report = layers, notes, ratio, report
-        self._total = sum(map(torch.numel, layers.module.parameters()))
+        self._total = size_of(layers.module)
         self._free = [name for name, note in notes.items() if not note]
         self._weights = [name for name in self._free if layers.tied_with(name)[0] == name]
         self._fits: dict[str, Fit] = {}
@@ -91,10 +90,9 @@ class Plan:
         layers, sizes = self._layers, Counter[str]()
         listed = {part for name in layers for part in layers.owner(name).modules()}
         for part in (part for part in layers.module.modules() if part not in listed):
-            own = part.parameters(recurse=False)
-            sizes[f"{type(part).__name__} has no Tucker form"] += sum(map(torch.numel, own))
+            sizes[f"{type(part).__name__} has no Tucker form"] += size_of(part, recurse=False)
         for name, note in self._notes.items():
-            sizes[note] += sum(map(torch.numel, layers[name].parameters())) if note else 0
+            sizes[note] += size_of(layers[name]) if note else 0
         return [note for note, _ in (+sizes).most_common(3)]
 
     def _chosen(self, options: list[list[Candidate]], budget: int) -> dict[str, Candidate]:

@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from warpfit.nn.compression.layers import Layers
+from warpfit.nn.compression.layers import Layers, size_of
 from warpfit.nn.compression.rank_selection import Folding
 from warpfit.nn.factored import Ranks, norm, widened
 from warpfit.nn.tucker_embedding import TiedHead
@@ -29,10 +28,6 @@ class Form(NamedTuple):
     layer: str
     shapes: Folding
     ranks: Ranks
-
-
-def _size(layer: nn.Module) -> int:
-    return sum(map(torch.numel, layer.parameters()))
 
 
 def _rel_error(weight: Tensor, found: Tensor) -> float:
@@ -53,18 +48,20 @@ def table_of(
         or name.endswith("out_proj")
         or layers.owner(name) in changed
     }
+    weights = (name for name in new if layers.tied_with(name)[0] == name)
+    rel_errors = {name: _rel_error(layers[name].weight, new[name].to_dense()) for name in weights}
     rows: list[tuple[Any, ...]] = []
     for name, layer in listed.items():
         repeated = 0 if layers.tied_with(name)[0] == name else layer.weight.numel()
-        size = _size(layer) - repeated
+        size = size_of(layer) - repeated
         if (now := new.get(name)) is None:
             note = notes[name] or "it would not gain enough"
             rows.append((name, None, None, None, size, size, 0.0, note))
             continue
         shapes = getattr(now, "in_shape", None), getattr(now, "out_shape", None)
         rank = now.embedding.rank if isinstance(now, TiedHead) else now.rank
-        error = _rel_error(layer.weight, now.to_dense())
-        rows.append((name, *shapes, rank, size, size if repeated else _size(now), error, ""))
+        error = rel_errors[layers.tied_with(name)[0]]
+        rows.append((name, *shapes, rank, size, size if repeated else size_of(now), error, ""))
     table = pd.DataFrame(rows, columns=[*_COLUMNS])
     if errors is not None:
         table["output_error"] = [errors.get(name, 0.0) for name in listed]

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from warpfit.ops.kron_matmul.config import ONE_SAMPLE_THREADS, THREADS, Plan
 from warpfit.runtime.cuda import rtc
+from warpfit.runtime.cuda.graph import is_capturing
 from warpfit.runtime.device import DeviceSpec
 
 _SOURCE = Path(__file__).with_name("kron_matmul.cu")
@@ -60,7 +61,7 @@ def one_sample(
 
     def run(*parts: Tensor) -> Tensor:
         # The default stream, 0, is never captured.
-        if (stream := stream_on(index)) and torch.cuda.is_current_stream_capturing():
+        if (stream := stream_on(index)) and is_capturing(device):
             return for_graphs(*parts)
         if stream not in workspaces:
             memory = torch.zeros(1 + ranks[2] * ranks[3], dtype=dtype, device=device)

@@ -12,4 +12,4 @@ def kron_matmul(
 ) -> None:
     left, right = (left.T, right.T) if transposed else (left, right)
     rows = (left @ x.view(-1, *given) @ right.T).flatten(1)
-    out.view(-1)[: rows.numel()] = (rows if bias is None else rows + bias).flatten()
+    out.copy_((rows if bias is None else rows + bias).view_as(out))
