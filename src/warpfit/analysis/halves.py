@@ -15,6 +15,7 @@ from warpfit.data.inputs.checked import CheckedInput, Placement
 from warpfit.data.inputs.labels import mode_of, mode_title
 from warpfit.data.inputs.slices import as_slices
 from warpfit.data.inputs.work import likely_sweeps
+from warpfit.data.operands.centred import CentredOperand
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.make import make_operand
 from warpfit.data.operands.protocols import FullOperand
@@ -85,7 +86,7 @@ def _operands(
     whole: FullOperand, mode: int, halves: Sequence[np.ndarray], *, padded: bool
 ) -> list[FullOperand]:
     """If `padded`, they have one shape: the smaller gets a slice of zeros, which changes no fit."""
-    assert isinstance(whole, (DenseOperand, SparseOperand))
+    assert isinstance(whole, (DenseOperand, SparseOperand, CentredOperand))
     budget = whole.budget.after(whole.copy_bytes, "It holds the data twice. Use less of it")
     found: list[FullOperand] = []
     for slices in halves:

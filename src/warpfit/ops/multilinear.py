@@ -38,6 +38,13 @@ def mode_products(x: Tensor, matrices: Matrices) -> Tensor:
     return x
 
 
+def diagonal_core(weights: Tensor, order: int) -> Tensor:
+    """That of a CP model, seen as a Tucker model."""
+    core = weights.new_zeros([len(weights)] * order)
+    core[(torch.arange(len(weights)),) * order] = weights
+    return core
+
+
 def without(matrices: Matrices, mode: int) -> list[Tensor | None]:
     return [None if m == mode else matrix for m, matrix in enumerate(matrices)]
 

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Real
 
@@ -85,6 +86,12 @@ class Budget:
     def require(self, needed: int, remedy: str) -> None:
         """Raise MemoryError unless so many more bytes can be had."""
         require(needed, self.device, remedy, self.limit, self.held)
+
+    @contextmanager
+    def setting_aside(self, needed: int, remedy: str) -> Iterator[None]:
+        """`require`, for bytes that are free again after the block."""
+        self.require(needed, remedy)
+        yield
 
     def make_room(self, needed: int) -> bool:
         """Whether so many more bytes can be had. What is kept only for speed gives way to them."""

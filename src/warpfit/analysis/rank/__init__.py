@@ -21,9 +21,9 @@ from warpfit.constraints import Constraint
 from warpfit.data.inputs import checks
 from warpfit.data.inputs.checked import CheckedInput
 from warpfit.data.inputs.slices import as_slices
-from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.make import make_operand
-from warpfit.data.operands.make.sparse import densified
+from warpfit.data.operands.protocols import Held
+from warpfit.data.storage.checkpoint import require_same
 from warpfit.decomposition.cp_init import update_order
 from warpfit.decomposition.cp_model import CPModel
 from warpfit.decomposition.cp_result import as_model, warn_if_degenerate
@@ -31,6 +31,7 @@ from warpfit.decomposition.objective import Objective, is_poisson, refuse_other_
 from warpfit.decomposition.parafac2_fit import Problem
 from warpfit.runtime.memory import working_on
 from warpfit.runtime.precision import Precision
+from warpfit.solvers.als import trials
 from warpfit.solvers.als.folds import Folds
 from warpfit.solvers.als.search import completed, least_workspace
 from warpfit.solvers.als.settings import Settings
@@ -54,8 +55,8 @@ def _held_out(hold_out: Any, shape: Sequence[int]) -> str:
 
 
 def _on_the_quicker_type(
-    compare: Callable[[DenseOperand, Settings, np.random.Generator], Comparison],
-    whole: DenseOperand,
+    compare: Callable[[Held, Settings, np.random.Generator], Comparison],
+    whole: Held,
     rank: int,
     settings: Settings,
     rng: np.random.Generator,
@@ -276,8 +277,6 @@ def select_rank(
         counts = checks.starts(n_init, 2), _fold_count(n_folds)
         return of_parafac2(problem, ranks, *counts, max_memory, random_state, progress, **given)
     source = CheckedInput(x, mask, signed=not (is_nmf or is_poisson(loss)))
-    if source.shards.mode is not None:
-        raise ValueError("ranks cannot be compared on sharded data. Give one rank, or use a sample")
     if model == "tucker":
         if ridge or hold_out != "auto":
             raise ValueError(
@@ -303,9 +302,13 @@ def select_rank(
     sweeps = count * objective.likely_sweeps(settings.max_iter, settings.tol)
     chosen = source.device_for(device, sum(numbers) // len(numbers), sweeps)
     placement = source.placement(dtype, chosen, precision, max_memory)
-    rng = checks.generator(random_state)
+    group = source.shards.group
+    alike = {"ranks": numbers, "n_init": n_init, "n_folds": n_folds, "hold_out": hold_out}
+    alike |= {"max_iter": max_iter, "tol": tol, "dtype": placement.dtype, "precision": precision}
+    require_same(group, **alike, **vars(objective))
+    rng, progress = group.broadcast(checks.generator(random_state)), not group.rank and progress
 
-    def compare(swept: DenseOperand, stage: Settings, rng: np.random.Generator) -> Comparison:
+    def compare(swept: Held, stage: Settings, rng: np.random.Generator) -> Comparison:
         folds = Folds(swept, n_folds, rng, fibres=hold_out == "fibers")
         if not objective.poisson:
             return compared(folds, numbers, n_init, rng, stage, progress, by_sample=is_nmf)
@@ -313,8 +316,11 @@ def select_rank(
         return Comparison(*found, dict.fromkeys(numbers, 0))
 
     with working_on(chosen):
-        whole = make_operand(densified(source, placement), placement, objective.standard)
-        assert isinstance(whole, DenseOperand)
+        workspace = partial(
+            trials.least_workspace, rank=numbers[-1], folds=n_folds, settings=settings
+        )
+        whole = make_operand(source, placement, objective.standard, workspace)
+        whole = whole if objective.poisson else whole.replicated
         settings, models = objective.for_data(whole, source, settings), {}
         evidence, fits, ridges = (
             compare(whole, settings, rng)
@@ -338,7 +344,7 @@ def select_rank(
     if tol and not models[rank].converged:
         warn_of_no_convergence(model.upper(), max_iter)
     if is_nmf:
-        models = {r: _as_nmf(x, models[r], given) for r in numbers}
+        models = {r: _as_nmf(x, models[r], given | {"max_memory": max_memory}) for r in numbers}
     return RankChoice(rank, with_doubts(reason, doubts), table, models, tuple(doubts), hold_out)
 
 

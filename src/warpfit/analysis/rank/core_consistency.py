@@ -5,7 +5,7 @@ import math
 import torch
 
 from warpfit.data.operands.protocols import TtmOperand
-from warpfit.ops.multilinear import mode_products
+from warpfit.ops.multilinear import diagonal_core, mode_products
 from warpfit.solvers.als.state import State
 
 _MOST_CELLS = 1 << 24
@@ -25,16 +25,17 @@ def core_consistency(operand: TtmOperand, fit: State) -> float:
         or not weights.any()
     ):
         return math.nan
-    factors, ideal = (
-        [factor[0].double() for factor in fit.factors],
-        weights.new_zeros([rank] * order),
-    )
-    ideal[(torch.arange(rank),) * order] = weights
-    data = operand.missing.filled(ideal, factors) if operand.missing else operand
-    projected = data.ttm_chain([factor[0] for factor in fit.factors]).double().cpu()
+    factors = [factor[0] for factor in fit.factors]
     # Only the residual counts, so a mode that is shorter than the rank does no harm.
-    grams, shares = [(f @ f.T).cpu() for f in factors], weights.cpu() ** (-1 / order)
-    misfit = projected - mode_products(ideal.cpu(), grams)
+    grams, shares = (
+        [(f.double() @ f.double().T).cpu() for f in factors],
+        weights.cpu() ** (-1 / order),
+    )
+    if operand.missing:
+        misfit = operand.missing.residual_chain(weights, factors).cpu()
+    else:
+        ideal = mode_products(diagonal_core(weights.cpu(), order), grams)
+        misfit = operand.ttm_chain(factors).cpu() - ideal
     solvers = [
         shares.nan_to_num(posinf=0)[:, None] * torch.linalg.pinv(gram, hermitian=True)
         for gram in grams

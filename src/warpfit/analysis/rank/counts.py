@@ -8,8 +8,7 @@ import torch
 
 from warpfit.analysis.rank.in_turn import Family
 from warpfit.analysis.rank.table import for_folds
-from warpfit.data.operands.dense import DenseOperand
-from warpfit.data.operands.masked import MaskedOperand
+from warpfit.data.operands.protocols import Held
 from warpfit.solvers.als.folds import Folds
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.state import State
@@ -31,7 +30,7 @@ class PoissonFamily(Family):
         self._counts = Counts(folds.whole)
         self._null = self._counts.null_deviance() or 1
 
-    def operand(self, rank: int) -> DenseOperand:
+    def operand(self, rank: int) -> Held:
         return self._folds.whole
 
     def fits(self, rank: int, count: int) -> list[State]:
@@ -40,10 +39,9 @@ class PoissonFamily(Family):
     def loss(self, fit: State) -> float:
         return 2 * self._counts.total * max(fit.loss, 0) / self._null
 
-    def _held_out(self, training: MaskedOperand, rank: int, count: int) -> float:
+    def _held_out(self, training: Held, rank: int, count: int) -> float:
         own = copy(training)  # so that what it caches, which is as large as the data, goes with it
-        own.budget, whole = self._folds.budget, self._counts
-        seen, stage = Counts(own), for_folds(self._settings)
+        whole, seen, stage = self._counts, Counts(own), for_folds(self._settings)
         best = search(seen, rank, count, "random", stage, self._rng, Driver())[0]
         level = _BACKGROUND * whole.total / whole.cells * math.sqrt(math.prod(own.shape))
         weights = torch.cat(

@@ -9,6 +9,7 @@ import torch
 
 from warpfit.analysis.rank.in_turn import Family
 from warpfit.analysis.rank.table import for_folds
+from warpfit.data.operands.centred import CentredOperand
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.protocols import FullOperand
 from warpfit.data.operands.sparse import SparseOperand
@@ -31,7 +32,7 @@ class Parafac2Family(Family):
         settings: Settings,
         rng: np.random.Generator,
     ) -> None:
-        assert isinstance(matrix, (DenseOperand, SparseOperand))
+        assert isinstance(matrix, (DenseOperand, SparseOperand, CentredOperand))
         self._matrix, self._runs, self._settings, self._rng = matrix, runs, settings, rng
         self._budget = matrix.budget.after(
             matrix.copy_bytes, "It holds the data twice. Use less of it"

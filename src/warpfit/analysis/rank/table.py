@@ -13,22 +13,24 @@ from scipy.optimize import linear_sum_assignment
 
 from warpfit.analysis.rank.core_consistency import core_consistency
 from warpfit.analysis.rank.rule import MARGIN, Evidence, in_doubt
-from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.protocols import Operand
 from warpfit.decomposition.congruence import ALIKE, congruences
 from warpfit.decomposition.cp_result import is_degenerate
 from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.progress import progress_bar
 from warpfit.solvers.als.folds import Folds
+from warpfit.solvers.als.polish import on_sketch
 from warpfit.solvers.als.runaway import any_run_away, noise_ridge, relative_weights
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.state import State
-from warpfit.solvers.als.trials import Trial, Trials
+from warpfit.solvers.als.trials import PolishedTrials, Trial, Trials
 from warpfit.solvers.driver import Driver
 
 _FOLD_SPEED_UP = 5  # an error settles long before the components do, so folds stop this much sooner
 MORE_STARTS = 3  # times as many again, for a rank whose recurrence is in doubt
 FAR = 0.1  # above the best loss. Nearer starts differ in what they make of the noise
+
+Fits = dict[Trial, State]
 
 
 class Comparison(NamedTuple):
@@ -59,7 +61,7 @@ def weakest_recurrence(losses: Sequence[float], found: np.ndarray, stuck_from: f
     return float((found[: max(unstuck, len(losses) // 2, 2)] >= ALIKE).mean(0).min())
 
 
-def _stuck_from(whole: DenseOperand, best: State) -> float:
+def _stuck_from(whole: Operand, best: State) -> float:
     """Half of the least that a whole component gains."""
     unique = 1 / torch.linalg.pinv(best.cosines(), hermitian=True).diagonal().clamp(min=1)
     least_gain = float((relative_weights(whole, best).square() * unique).min())
@@ -71,20 +73,34 @@ def for_folds(settings: Settings) -> Settings:
     return replace(settings, max_iter=max_iter, tol=settings.tol * _FOLD_SPEED_UP)
 
 
-def _held_out_sums(folds: Folds, fits: Iterator[tuple[Trial, State]]) -> dict[int, np.ndarray]:
+def _best_of(fits: Iterable[tuple[Trial, State]]) -> Fits:
+    """Of each fold and rank, by the fold's own cells."""
+    best: dict[tuple[int, int], tuple[Trial, State]] = {}
+    for fit in fits:
+        best[fit[0][:2]] = min(best.get(fit[0][:2], fit), fit, key=lambda each: each[1].loss)
+    return dict(best.values())
+
+
+def _held_out_sums(folds: Folds, best: Fits, by_sample: bool) -> dict[int, np.ndarray]:
     """For each rank, `(folds, 2, samples)`: the squared error and the data's squares.
 
-    A fold's best start is chosen by its own cells.
+    Unless `by_sample`, there is one sum for all, and a fold's models share their passes.
     """
-    best: dict[tuple[int, int], State] = {}
-    for trial, state in fits:
-        best[trial[:2]] = min(best.get(trial[:2], state), state, key=lambda fit: fit.loss)
-    sums = {rank: np.zeros((len(folds.training), 2, folds.whole.shape[0])) for _, rank in best}
-    for (fold, rank), state in best.items():
-        model = state.weights[0], [factor[0] for factor in state.factors]
-        everywhere, seen = (d.slice_sums(*model, 0) for d in (folds.whole, folds.training[fold]))
-        sums[rank][fold] = (everywhere - seen)[:2].clamp(min=0).numpy(force=True)
-    return sums
+    sums: dict[int, list[np.ndarray]] = {trial.rank: [] for trial in best}
+    for fold, training in enumerate(folds.training):
+        own = {trial.rank: state for trial, state in best.items() if trial.fold == fold}
+        models = [(fit.weights[0], [factor[0] for factor in fit.factors]) for fit in own.values()]
+        everywhere, seen = (
+            np.array(
+                [data.slice_sums(*model, 0)[:2].numpy(force=True) for model in models]
+                if by_sample
+                else [[[error], [data.squared_norm]] for error in data.squared_residuals(models)]
+            )
+            for data in (folds.whole, training)
+        )
+        for rank, held_out in zip(own, (everywhere - seen).clip(min=0), strict=True):
+            sums[rank].append(held_out)
+    return {rank: np.array(by_fold) for rank, by_fold in sums.items()}
 
 
 def _typical_error(sums: np.ndarray) -> float:
@@ -138,21 +154,32 @@ def compared(
     ended: list[Trial] = []
     by_rank: dict[int, list[State]] = {rank: [] for rank in ranks}
     ridges = dict.fromkeys(ranks, settings.ridge)
+    sketches = folds.sketches(ranks[-1], sum(ranks) * n_init, settings)
     with progress_bar("fits", total := len(ranks) * n_init * (count + 1), progress) as update:
         # The callback keeps the bar's clock going between results.
         driver = Driver(callback=lambda *_: update(min(len(ended), total), ""))
 
         def fits(
-            trials: Iterable[tuple[int, int, int]], stage: Settings
+            own: Iterable[int], ranks: list[int], seeds: np.ndarray, stage: Settings
         ) -> Iterator[tuple[Trial, State]]:
-            for trial, state in Trials(folds, [*map(Trial._make, trials)], stage).results(driver):
+            trials = [*map(Trial._make, product(own, ranks, seeds.tolist()))]
+            stage = on_sketch(stage) if trials[0].fold in sketches else stage
+            for trial, state in Trials(folds, trials, stage, sketches).results(driver):
                 ended.append(trial)
                 yield trial, state
 
+        def polished(best: Fits, stage: Settings) -> Fits:
+            rough = {trial: state for trial, state in best.items() if trial.fold in sketches}
+            return best | dict(PolishedTrials(folds, rough, stage).results(driver))
+
         def fit_whole(ranks: list[int], seeds: np.ndarray) -> None:
             for ridge in sorted({ridges[rank] for rank in ranks}):
-                trials = product([-1], [r for r in ranks if ridges[r] == ridge], seeds.tolist())
-                for trial, state in fits(trials, replace(settings, ridge=ridge)):
+                own, stage = (
+                    [r for r in ranks if ridges[r] == ridge],
+                    replace(settings, ridge=ridge),
+                )
+                found = dict(fits([-1], own, seeds, stage))
+                for trial, state in (found | polished(_best_of(found.items()), stage)).items():
                     by_rank[trial.rank].append(state)
             for states in by_rank.values():
                 states.sort(key=lambda state: state.loss)
@@ -168,7 +195,8 @@ def compared(
             ridges.update(dict.fromkeys(loose, gentle))
             fit_whole(loose, seeds)
         looser = replace(for_folds(settings), ridge=max(settings.ridge * (1 - 1 / count), gentle))
-        sums = _held_out_sums(folds, fits(product(range(count), ranks, seeds.tolist()), looser))
+        best = polished(_best_of(fits(range(count), ranks, seeds, looser)), looser)
+        sums = _held_out_sums(folds, best, by_sample)
         evidence = _evidence(folds, by_rank, sums, by_sample)
         if doubtful := in_doubt(evidence):
             fit_whole(doubtful, more)

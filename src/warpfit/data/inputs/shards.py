@@ -76,6 +76,11 @@ class Shards:
         self.first = 0 if self.idle else sum(sizes[: group.rank])
         self.size = max(sizes[group.rank], 1)
 
+    @classmethod
+    def whole_in(cls, group: Group) -> "Shards":
+        """No mode is cut, but the processes still keep in step."""
+        return cls(group, None, [1] * group.size)
+
     def all_reduce(self, values: Tensor, mode: int | None = None) -> Tensor:
         """Complete a sum over this process's cells, or over its slices of `mode`."""
         if mode not in (None, self.mode):

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from warpfit.data.operands.protocols import FullOperand
+from warpfit.data.operands.protocols import Held
 from warpfit.ops import mttkrp
 from warpfit.ops.beta_divergence import folded
 from warpfit.ops.dispatch import can_capture
@@ -28,7 +28,7 @@ def _worth_contracting(ratios: dict[int, float]) -> list[int]:
     return [axis for axis, ratio in ratios.items() if ratio <= limit]
 
 
-class DenseOperand(FullOperand):
+class DenseOperand(Held):
     """The axes of the contiguous `x` are the given `modes`, so a transposed array needs no copy.
 
     `peak` bounds the values, if that is known.
@@ -126,7 +126,6 @@ class DenseOperand(FullOperand):
         return self._gram(self._around(self._x, mode), basis)
 
     def cross(self, mode: int, other: Tensor) -> Tensor:
-        """The unfolding of `other` times the transpose of the data's, in float64."""
         view, theirs = (self._around(t, mode) for t in (self._x, other.permute(self.modes)))
         if self._observed is None:
             return gram(view, theirs, self.precision).T.double()

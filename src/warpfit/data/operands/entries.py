@@ -34,6 +34,12 @@ def _sums(rows: Tensor, values: Tensor, size: int) -> Tensor:
     return sparse_mttkrp(rows, [places], values, [one], size, rows_rise=True)[:, 0].contiguous()
 
 
+def sums_by(places: Tensor, values: Tensor, size: int) -> Tensor:
+    """The same for `places` in any order."""
+    rows, order = places.sort(stable=True)
+    return _sums(rows, values[order], size)
+
+
 def _in_order(indices: Tensor) -> bool:
     """Whether the columns rise strictly, as those of most CSR matrices do."""
     rises = indices[-1, 1:] > indices[-1, :-1]
@@ -103,6 +109,11 @@ class Entries:
         return sparse_mttkrp(
             indices[mode], places, values, matrices, self.shape[mode], rows_rise=True
         )
+
+    def mttkrp_of_models(self, factors: Sequence[Tensor], mode: int) -> Tensor:
+        """The same for `factors (models, rank, size)`, in the shape of the mode's."""
+        product = self.mttkrp([factor.flatten(0, 1) for factor in factors], mode)
+        return product.T.contiguous().view(factors[mode].shape)
 
     def model_sums(self, factors: Sequence[Tensor], mode: int, term: Term, scale: float) -> Tensor:
         """As the op of that name, in the type of the factors."""

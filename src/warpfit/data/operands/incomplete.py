@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from warpfit.data.operands.protocols import Missing, MttkrpOperand
+from warpfit.ops.multilinear import diagonal_core, grams, mode_products
 
 
 class Incomplete(MttkrpOperand, Missing):
@@ -29,6 +30,10 @@ class Incomplete(MttkrpOperand, Missing):
     @cached_property
     def seen(self) -> list[Tensor]:
         return [count > 0 for count in self._counts]
+
+    def residual_chain(self, weights: Tensor, factors: Sequence[Tensor]) -> Tensor:
+        core, wide = diagonal_core(weights, len(factors)), [factor.double() for factor in factors]
+        return self.filled(core, wide).ttm_chain(factors) - mode_products(core, grams(wide))
 
     def row_grams(
         self, factors: Sequence[Tensor], schedule: Sequence[int], grams: Tensor | None = None

@@ -43,11 +43,10 @@ class MaskedOperand(Incomplete, DenseOperand):
         self._whole: Tensor | None = None
 
     @classmethod
-    def within(cls, data: DenseOperand, kept: Tensor) -> "MaskedOperand":
-        """The same data, with the cells missing too where `kept`, which broadcasts, is False."""
-        mask = kept.permute(data.modes).expand_as(data._x).contiguous()
+    def within(cls, data: DenseOperand, mask: Tensor) -> "MaskedOperand":
+        """The same data, with more cells missing. The axes of `mask` are the data's `modes`."""
         if data._observed is not None:
-            mask = mask & data._observed.where(data._x, (slice(None),))
+            mask &= data._observed.where(data._x, (slice(None),))
         return cls(data._x, data.modes, data.precision, data._peak, mask)
 
     def in_float32(self) -> "MaskedOperand":

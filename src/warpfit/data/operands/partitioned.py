@@ -9,8 +9,7 @@ from torch import Tensor
 
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.incomplete import Incomplete
-from warpfit.data.operands.protocols import FullOperand, TtmOperand
-from warpfit.data.operands.sparse import SparseOperand
+from warpfit.data.operands.protocols import FullOperand, Held, TtmOperand
 from warpfit.ops.divergence import Divergence
 from warpfit.ops.multilinear import Matrices
 from warpfit.runtime.precision import Precision
@@ -19,7 +18,7 @@ from warpfit.runtime.precision import Precision
 class Part:
     """An operand, and how to take its share of what runs along the cut."""
 
-    def __init__(self, operand: "Held", cut: int, take: Callable[[Tensor, int], Tensor]) -> None:
+    def __init__(self, operand: Held, cut: int, take: Callable[[Tensor, int], Tensor]) -> None:
         self.operand, self._cut, self._take = operand, cut, take
 
     def factors(self, factors: Sequence[Tensor]) -> list[Tensor]:
@@ -43,7 +42,7 @@ class Part:
         return self.operand
 
 
-class PartitionedOperand(Incomplete, FullOperand):
+class PartitionedOperand(Incomplete, Held):
     """`modes` are those of the parts' axes in memory."""
 
     capturable = False
@@ -115,8 +114,6 @@ class PartitionedOperand(Incomplete, FullOperand):
         )
 
     def cross(self, mode: int, other: Tensor) -> Tensor:
-        """As `DenseOperand.cross`."""
-
         def work(part: Part) -> Tensor:
             return part.operand.cross(mode, other if mode == self.cut else part.cells(other))
 
@@ -160,6 +157,9 @@ class PartitionedOperand(Incomplete, FullOperand):
     def slice_squares(self, mode: int) -> Tensor:
         return self._for_mode(lambda part: part.missing.slice_squares(mode), mode)
 
+    def residual_chain(self, weights: Tensor, factors: Sequence[Tensor]) -> Tensor:
+        return self._over_parts(lambda p: p.missing.residual_chain(weights, p.factors(factors)))
+
 
 class SlabbedOperand(PartitionedOperand):
     """Its parts are on the device in turn. `_samples` stand for the largest, in estimates."""
@@ -172,7 +172,7 @@ class SlabbedOperand(PartitionedOperand):
         """Each with its first slice."""
         raise NotImplementedError
 
-    def _part_at(self, operand: "Held", first: int) -> Part:
+    def _part_at(self, operand: Held, first: int) -> Part:
         size = operand.shape[self.cut]
         return Part(
             operand, self.cut, lambda values, axis: values.narrow(axis, first, size).contiguous()
@@ -226,6 +226,3 @@ class SlabbedOperand(PartitionedOperand):
         if mode == self.cut:
             return self._bytes_along(mode, 1)
         return max(part.gram_workspace(mode, rows) for part in self._samples)
-
-
-Held = DenseOperand | SparseOperand | PartitionedOperand  # what one process can have

@@ -16,6 +16,7 @@ from warpfit.data.inputs.shards import UNSHARDED, Shards
 from warpfit.ops.divergence import Divergence
 from warpfit.ops.multilinear import Matrices
 from warpfit.runtime.memory import Budget
+from warpfit.runtime.precision import Precision
 
 
 class Operand(Protocol):
@@ -30,6 +31,7 @@ class Operand(Protocol):
     extremes: tuple[float, float] = (-math.inf, math.inf)
     noise: float  # the relative rounding error of its products
     capturable: bool  # whether a CUDA graph can record them
+    slowdown: float = 1  # of reading a cell, against the device's own memory
     shards: Shards = UNSHARDED
     budget: Budget  # the memory that the data leaves for a solver
 
@@ -43,6 +45,11 @@ class Operand(Protocol):
     @property
     def local(self) -> Self:
         """The same, but a result for the sharded mode has only this process's slices."""
+        return self
+
+    @property
+    def replicated(self) -> Self:
+        """The same for a solver that knows of no shards, and keeps whole factors everywhere."""
         return self
 
 
@@ -139,6 +146,15 @@ class FullOperand(CountOperand, TtmOperand, Protocol):
         """
 
 
+class Held(FullOperand, Protocol):
+    """It can be one part of a larger operand."""
+
+    precision: Precision
+
+    def cross(self, mode: int, other: Tensor) -> Tensor:
+        """The unfolding of the dense `other` times the transpose of the data's, in float64."""
+
+
 class Missing(Protocol):
     """What solvers need to know of an operand's missing cells."""
 
@@ -168,3 +184,6 @@ class Missing(Protocol):
 
     def filled(self, core: Tensor, factors: Matrices) -> TtmOperand:
         """The data with a Tucker model in its missing cells, good until the next call."""
+
+    def residual_chain(self, weights: Tensor, factors: Sequence[Tensor]) -> Tensor:
+        """The observed cells less a CP model, multiplied along each mode by the model's factor."""

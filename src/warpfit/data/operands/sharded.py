@@ -1,14 +1,15 @@
 """An operand of which each process holds some slices, on its device or streamed."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from copy import copy
-from typing import Self
+from typing import Self, cast
 
 from torch import Tensor
 
 from warpfit.data.inputs.shards import Shards
-from warpfit.data.operands.partitioned import Held, Part, PartitionedOperand
-from warpfit.data.operands.protocols import TtmOperand
+from warpfit.data.operands.partitioned import Part, PartitionedOperand
+from warpfit.data.operands.protocols import Held, TtmOperand
 from warpfit.ops.multilinear import Matrices
 from warpfit.runtime.group import Group
 from warpfit.runtime.memory import Budget
@@ -27,8 +28,19 @@ class _SharedBudget(Budget):
         with self._group.sharing_errors():
             self._own.require(needed, remedy)
 
+    @contextmanager
+    def setting_aside(self, needed: int, remedy: str) -> Iterator[None]:
+        with ExitStack() as stack:
+            with self._group.sharing_errors():
+                stack.enter_context(self._own.setting_aside(needed, remedy))
+            yield
+
     def make_room(self, needed: int) -> bool:
         return not self._group.any(not self._own.make_room(needed))
+
+    def after(self, taken: int, remedy: str) -> Budget:
+        with self._group.sharing_errors():
+            return _SharedBudget(self._own.after(taken, remedy), self._group)
 
 
 class ShardedOperand(PartitionedOperand):
@@ -42,23 +54,30 @@ class ShardedOperand(PartitionedOperand):
         cut = shards.mode
         # Sums cross in this order, since the processes' own layouts may differ.
         super().__init__(cut, [*range(len(own.shape))], own.precision, own.missing is not None)
-        self.shards, self._joins = shards, True
+        self.shards = self._shards = shards
+        self.own, self.own_run, self._joins = own, (shards.first, shards.size), True
         self._part = Part(own, cut, lambda values, axis: shards.own(values, cut, axis))
         self.shape = (*own.shape[:cut], sum(shards.sizes), *own.shape[cut + 1 :])
         self.dtype, self.device, self.noise = own.dtype, own.device, own.noise
-        self.nnz = own.nnz  # only this process's
+        self.nnz, self.slowdown = own.nnz, own.slowdown  # only this process's
         self.budget = _SharedBudget(own.budget, shards.group)
 
     @property
     def local(self) -> Self:
         local = copy(self)
-        local._joins = False
+        local._joins = self.shards.mode is None
         return local
+
+    @property
+    def replicated(self) -> Self:
+        whole = copy(self)
+        whole.shards = Shards.whole_in(self.shards.group)
+        return whole
 
     def _combined(self, result: Tensor, axis: int | None) -> Tensor:
         if axis is None:
-            return self.shards.all_reduce(result)
-        return self.shards.whole(result, self.cut, axis)
+            return self._shards.all_reduce(result)
+        return self._shards.whole(result, self.cut, axis)
 
     def _over_parts(self, work: Callable[[Part], Tensor], axis: int | None = None) -> Tensor:
         return self._combined(work(self._part), axis)
@@ -78,21 +97,21 @@ class ShardedOperand(PartitionedOperand):
         for mode, product in zip(schedule, serve(own, schedule), strict=True):
             yield self._of_mode(product, mode)
             if mode == cut and own[cut] is not factors[cut]:
-                own[cut].copy_(self.shards.own(factors[cut], cut))
+                own[cut].copy_(self._shards.own(factors[cut], cut))
 
     def mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
-        return self._served(self._part.operand.mttkrps, factors, schedule)
+        return self._served(self.own.mttkrps, factors, schedule)
 
     def mask_mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         return self._served(self._part.missing.mask_mttkrps, factors, schedule)
 
     def mttkrp_workspace(self, columns: int, schedule: Sequence[int]) -> int:
         sums = 3 * columns * max(self.shape) * self.dtype.itemsize
-        return self._part.operand.mttkrp_workspace(columns, schedule) + sums
+        return self.own.mttkrp_workspace(columns, schedule) + sums
 
     def ttm_chains(self, matrices: Matrices, schedule: Sequence[int]) -> Iterator[Tensor]:
         own, cut = self._part.matrices(matrices), self.cut
-        for mode, chain in zip(schedule, self._part.operand.ttm_chains(own, schedule), strict=True):
+        for mode, chain in zip(schedule, self.own.ttm_chains(own, schedule), strict=True):
             yield (
                 self._combined(chain, cut) if own[cut] is None else self._of_mode(chain, mode, cut)
             )
@@ -100,26 +119,27 @@ class ShardedOperand(PartitionedOperand):
 
     def divergence_workspace(self, columns: int) -> int:
         sums = 6 * columns * max(self.shape) * self.dtype.itemsize
-        return self._part.operand.divergence_workspace(columns) + sums
+        return self.own.divergence_workspace(columns) + sums
 
     def chain_workspace(self, ranks: Sequence[int | None]) -> int:
-        return self._part.operand.chain_workspace(ranks)
+        return self.own.chain_workspace(ranks)
 
     def gram_workspace(self, mode: int, rows: int) -> int:
         if mode == self.cut:
             return self._bytes_along(mode, 1)
-        return self._part.operand.gram_workspace(mode, rows)
+        return self.own.gram_workspace(mode, rows)
 
     def truncated(self, mode: int, basis: Tensor) -> TtmOperand:
         if mode == self.cut:
             return super().truncated(mode, basis)
-        own = self._part.operand
-        smaller = own.truncated(mode, basis)
-        return self if self.shards.group.any(smaller is own) else self._around(smaller)
+        smaller = self.own.truncated(mode, basis)
+        return self if self.shards.group.any(smaller is self.own) else self.around(smaller)
 
     def filled(self, core: Tensor, factors: Matrices) -> TtmOperand:
-        return self._around(self._part.missing.filled(*self._part.model(core, factors)))
+        return self.around(self._part.missing.filled(*self._part.model(core, factors)))
 
-    def _around(self, own: TtmOperand) -> "ShardedOperand":
-        assert isinstance(own, Held)
-        return ShardedOperand(own, self.shards)
+    def around(self, own: TtmOperand) -> "ShardedOperand":
+        """With other data in each process's slices."""
+        other = ShardedOperand(cast(Held, own), self._shards)
+        other.shards = self.shards
+        return other

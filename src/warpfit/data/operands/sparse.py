@@ -11,7 +11,7 @@ from torch import Tensor
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.entries import CHAIN_COLUMNS, GRAM_COLUMNS, Entries, coalesced
 from warpfit.data.operands.incomplete import Incomplete
-from warpfit.data.operands.protocols import FullOperand, TtmOperand
+from warpfit.data.operands.protocols import Held, TtmOperand
 from warpfit.ops import beta_divergence
 from warpfit.ops.dispatch import can_capture
 from warpfit.ops.divergence import Divergence
@@ -32,9 +32,7 @@ NO_TUCKER = "Tucker cannot take mask='stored', since it would fill every absent 
 def _mttkrps(
     entries: Entries, factors: Sequence[Tensor], schedule: Sequence[int]
 ) -> Iterator[Tensor]:
-    for mode in schedule:
-        product = entries.mttkrp([factor.flatten(0, 1) for factor in factors], mode)
-        yield product.T.contiguous().view(factors[mode].shape)
+    return (entries.mttkrp_of_models(factors, mode) for mode in schedule)
 
 
 def _squares(pieces: Iterable[Tensor], values: Tensor | None = None) -> float:
@@ -73,10 +71,11 @@ def _divergence(
     return (sizes + squared_norm * loss.scale**2) / 2 - overlaps, sizes
 
 
-class SparseOperand(FullOperand):
+class SparseOperand(Held):
     """Absent cells are zeros. `extra` entries add only to its chains and Gram matrices."""
 
     precision: Precision = "highest"
+    holes: Entries | None = None  # ones, in the missing cells that are listed
 
     def __init__(self, entries: Entries, extra: Entries | None = None) -> None:
         self.entries, self._extra = entries, extra
@@ -124,7 +123,6 @@ class SparseOperand(FullOperand):
         return self._all_entries.gram(mode, basis).double()
 
     def cross(self, mode: int, other: Tensor) -> Tensor:
-        """As `DenseOperand.cross`."""
         return self._all_entries.cross(mode, other).double()
 
     def slice_squares(self, mode: int) -> Tensor:
@@ -144,9 +142,11 @@ class SparseOperand(FullOperand):
     # The absent cells are too many to visit. Their share comes from the model's norm, so in
     # float64 a relative error under about 1e-7 is lost in rounding.
 
+    def _overlap(self, weights: Tensor, wide: Sequence[Tensor]) -> float:
+        return float((self.entries.mttkrp(wide, 0) * wide[0].T).sum(0) @ weights)
+
     def squared_residual(self, weights: Tensor, factors: Sequence[Tensor]) -> float:
-        wide = [factor.double() for factor in factors]
-        overlap = float((self.entries.mttkrp(wide, 0) * wide[0].T).sum(0) @ weights)
+        overlap = self._overlap(weights, wide := [factor.double() for factor in factors])
         return max(self.squared_norm - 2 * overlap + _cp_squared_norm(weights, wide), 0)
 
     def tucker_residual(self, core: Tensor, factors: Matrices) -> float:
@@ -238,9 +238,9 @@ class SparseOperand(FullOperand):
 class StoredOperand(Incomplete, SparseOperand):
     """Only the stored entries are observed."""
 
-    def __init__(self, entries: Entries) -> None:
-        super().__init__(entries)
-        self.observed_share = entries.count / math.prod(self.shape)
+    @cached_property
+    def observed_share(self) -> float:
+        return len(self.entries.values) / math.prod(self.shape)
 
     @cached_property
     def _ones(self) -> Entries:
@@ -256,6 +256,11 @@ class StoredOperand(Incomplete, SparseOperand):
     def filled(self, core: Tensor, factors: Matrices) -> TtmOperand:
         raise ValueError(NO_TUCKER)
 
+    def residual_chain(self, weights: Tensor, factors: Sequence[Tensor]) -> Tensor:
+        model = torch.cat([weights.new_empty(0), *self.entries.cp_at(weights, factors)])
+        residuals = Entries(self.entries.indices, self.entries.values - model, self.shape)
+        return residuals.ttm_chain([factor.double() for factor in factors])
+
     def _mark_missing(self, first: int, rows: Tensor) -> None:
         rows.fill_(math.nan)
 
@@ -269,46 +274,48 @@ class StoredOperand(Incomplete, SparseOperand):
 class SparseMaskedOperand(Incomplete, SparseOperand):
     """Absent cells are zeros, except for the missing ones at the indices `holes`."""
 
+    holes: Entries
+
     def __init__(self, entries: Entries, holes: Tensor) -> None:
         super().__init__(entries)
-        self._holes = Entries(holes, holes.new_ones(holes.shape[1], dtype=self.dtype), self.shape)
+        self.holes = Entries(holes, holes.new_ones(holes.shape[1], dtype=self.dtype), self.shape)
         self.observed_share = 1 - holes.shape[1] / math.prod(self.shape)
 
     @cached_property
     def seen(self) -> list[Tensor]:
         cells = math.prod(self.shape)
-        return [count < float(cells // len(count)) for count in _slice_counts(self._holes)]
+        return [count < float(cells // len(count)) for count in _slice_counts(self.holes)]
 
     def mask_mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         for mode in schedule:  # in float64, since it is a difference
             wide = [factor.double() for factor in factors]
             sums = [factor.sum(2, keepdim=True) for m, factor in enumerate(wide) if m != mode]
-            yield reduce(Tensor.mul, sums) - next(_mttkrps(self._holes, wide, [mode]))
+            yield reduce(Tensor.mul, sums) - self.holes.mttkrp_of_models(wide, mode)
 
     def filled(self, core: Tensor, factors: Matrices) -> TtmOperand:
-        values = torch.cat([*self._holes.tucker_at(core, factors)]).to(self.dtype)
-        return SparseOperand(self.entries, Entries(self._holes.indices, values, self.shape))
+        values = torch.cat([*self.holes.tucker_at(core, factors)]).to(self.dtype)
+        return SparseOperand(self.entries, Entries(self.holes.indices, values, self.shape))
 
     def _mark_missing(self, first: int, rows: Tensor) -> None:
-        self._holes.matrix(0).write_rows(first, rows)
+        self.holes.matrix(0).write_rows(first, rows)
         rows.masked_fill_(rows > 0, math.nan)
 
     def squared_residual(self, weights: Tensor, factors: Sequence[Tensor]) -> float:
-        hidden = _squares(self._holes.cp_at(weights, factors))
+        hidden = _squares(self.holes.cp_at(weights, factors))
         return max(super().squared_residual(weights, factors) - hidden, 0)
 
     def tucker_residual(self, core: Tensor, factors: Matrices) -> float:
-        hidden = _squares(self._holes.tucker_at(core, factors))
+        hidden = _squares(self.holes.tucker_at(core, factors))
         return max(super().tucker_residual(core, factors) - hidden, 0)
 
     def slice_sums(self, scales: Tensor, factors: Matrices, mode: int) -> Tensor:
         sums = super().slice_sums(scales, factors, mode)
-        hidden = self._holes.slice_sums(scales, factors, mode)
+        hidden = self.holes.slice_sums(scales, factors, mode)
         sums[0], sums[2] = (sums[0] - hidden[3]).clamp_(min=0), sums[2] - hidden[2]
         return sums
 
     def taken(self, mode: int, slices: Tensor, size: int) -> "SparseMaskedOperand":
-        entries, holes = (part.taken(mode, slices, size) for part in (self.entries, self._holes))
+        entries, holes = (part.taken(mode, slices, size) for part in (self.entries, self.holes))
         return SparseMaskedOperand(entries, holes.indices)
 
 

@@ -102,6 +102,13 @@ class Stream:
         self._reserved, self._lent = max(self._reserved, needed), 0
         self._give_way()
 
+    @contextmanager
+    def reserving(self) -> Iterator[None]:
+        """What is reserved within the block is free again after it."""
+        before = self._reserved
+        yield
+        self._reserved = before
+
     def lend(self, needed: int) -> bool:
         """Leave that many more free, if there are so many."""
         if self._lent < needed <= self.lendable:

@@ -1,7 +1,8 @@
 """An operand that does not fit on its device. A pass costs its copies, so passes are kept few."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import copy
 from itertools import takewhile
 
@@ -33,11 +34,22 @@ class _StreamBudget(Budget):
         self._stream = stream
 
     def require(self, needed: int, remedy: str) -> None:
-        self._stream.reserve(needed)
+        self._stream.reserve(self.held - self._stream.allocated + needed)
         super().require(needed, remedy)
+
+    @contextmanager
+    def setting_aside(self, needed: int, remedy: str) -> Iterator[None]:
+        with self._stream.reserving(), super().setting_aside(needed, remedy):
+            yield
 
     def make_room(self, needed: int) -> bool:
         return self._stream.lend(needed)
+
+    def after(self, taken: int, remedy: str) -> Budget:
+        self.require(taken, remedy)
+        rest = copy(self)
+        rest.held += taken
+        return rest
 
 
 class StreamedOperand(SlabbedOperand):
@@ -51,8 +63,11 @@ class StreamedOperand(SlabbedOperand):
         self._stream, self.dtype, self.device = stream, stream.dtype, stream.device
         self._peak: float | None = peak
         self._filling: tuple[Tensor, Matrices] | None = None  # a model for the missing cells
+        self._hiding: Callable[[Slab], Slab] | None = None  # of more cells
         self.shape = tuple(stream.shape[modes.index(mode)] for mode in range(len(modes)))
         self.budget = _StreamBudget(stream)
+        self._cutting = config.Slabs(stream.axis, stream.step, is_gpu(self.device))
+        self.slowdown = self._cutting.slowdown
         blank = torch.empty((), dtype=self.dtype, device=self.device)
         self._samples = [self._operand(blank.expand(shape), None) for shape in stream.slab_shapes]
         self.noise, size = self._samples[0].noise, self.shape[self.cut]
@@ -75,7 +90,7 @@ class StreamedOperand(SlabbedOperand):
         return map(self._part, self._slabs())
 
     def _slabs(self) -> Iterator[Slab]:
-        for slab in self._stream:
+        for slab in map(self._hiding, self._stream) if self._hiding else self._stream:
             if self._filling is not None:
                 core, factors = self._part(slab)[1].model(*self._filling)
                 stored = core.permute(self.modes), [factors[mode] for mode in self.modes]
@@ -112,8 +127,7 @@ class StreamedOperand(SlabbedOperand):
         stream, columns = self._stream, [factors[mode].flatten(0, 1) for mode in self.modes]
         # With missing cells, solvers draw on two of these generators at once.
         element = self.dtype.itemsize * (2 if self._incomplete else 1)
-        slabs = config.Slabs(stream.axis, stream.step, is_gpu(self.device))
-        setting = (stream.shape, len(columns[0]), slabs)
+        setting = (stream.shape, len(columns[0]), self._cutting)
         for one_pass in config.plan_in_slabs(
             *setting, self._stored(schedule), stream.lendable // element
         ):
@@ -149,6 +163,20 @@ class StreamedOperand(SlabbedOperand):
                     break
             else:
                 yield self.ttm_chain(without(matrices, due.pop(0)))
+
+    def masked_by(self, mask_of: Callable[[int, int], Tensor]) -> "StreamedOperand":
+        """With more cells missing. From a slab's first slice and its size comes a new mask."""
+
+        def hiding(slab: Slab) -> Slab:
+            mask = mask_of(slab.window[axis].start, slab.x.shape[axis])
+            if self._incomplete:
+                mask &= Observed(slab.mask).where(slab.x, (slice(None),))
+            return slab._replace(mask=mask)
+
+        assert self._peak is not None
+        fewer = StreamedOperand(self._stream, self.modes, self.precision, self._peak, True)
+        axis, fewer._hiding = self._stream.axis, hiding
+        return fewer
 
     def filled(self, core: Tensor, factors: Matrices) -> TtmOperand:
         whole = copy(self)

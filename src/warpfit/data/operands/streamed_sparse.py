@@ -10,7 +10,7 @@ from torch import Tensor
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.entries import Entries
 from warpfit.data.operands.partitioned import Part, SlabbedOperand
-from warpfit.data.operands.protocols import TtmOperand
+from warpfit.data.operands.protocols import Held, TtmOperand
 from warpfit.data.operands.shelf import Shelf, Shelved
 from warpfit.data.operands.sparse import SparseOperand
 from warpfit.ops.csr import expand_pointers
@@ -78,7 +78,7 @@ class StreamedSparseOperand(SlabbedOperand):
         slabs: list[SparseSlab],
         shape: tuple[int, ...],
         cut: int,
-        operand_of: Callable[[SparseSlab], SparseOperand | DenseOperand],
+        operand_of: Callable[[SparseSlab], Held],
     ) -> None:
         first = operand_of(slabs[0])
         super().__init__(cut, [*range(len(shape))], first.precision, first.missing is not None)
@@ -115,6 +115,14 @@ class StreamedSparseOperand(SlabbedOperand):
 
     def ttm_chains(self, matrices: Matrices, schedule: Sequence[int]) -> Iterator[Tensor]:
         return (self.ttm_chain(without(matrices, mode)) for mode in schedule)
+
+    def with_slabs(self, change: Callable[[Held, int, int], Held]) -> "StreamedSparseOperand":
+        """`change` gets each slab's operand, with its first slice and its size."""
+
+        def operand_of(slab: SparseSlab) -> Held:
+            return change(self._operand_of(slab), slab.first, slab.shape[self.cut])
+
+        return StreamedSparseOperand(self.slabs, self.shape, self.cut, operand_of)
 
     def filled(self, core: Tensor, factors: Matrices) -> TtmOperand:
         whole = copy(self)

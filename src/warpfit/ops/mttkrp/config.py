@@ -42,6 +42,10 @@ class Slabs(NamedTuple):
     slices: int
     cross_bus: bool
 
+    @property
+    def slowdown(self) -> int:
+        return _BUS if self.cross_bus else _HOST_COPY
+
 
 def _cost(shape: tuple[int, ...], columns: int, candidate: Pass) -> float:
     before, depth, after = around(shape, candidate.first, candidate.stop)
@@ -110,7 +114,7 @@ def plan_in_slabs(
     def cost(one_pass: Pass) -> float:
         """In reads of the tensor. Each slab's product is written, read and added."""
         trips = 4 * columns / _depth_in_slab(shape, slabs, one_pass) if one_pass.serves[1:] else 0
-        return (_BUS if slabs.cross_bus else _HOST_COPY) + trips
+        return slabs.slowdown + trips
 
     return _cheapest(schedule, candidates, cost)
 

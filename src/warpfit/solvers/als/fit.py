@@ -51,18 +51,18 @@ class Als(Method[State]):
 
     def start(self, numbers: range) -> None:
         starts = [*islice(self._starts, len(numbers))]
-        self._set_wave(State.begin(self._operand, starts, self._settings))
+        self._begin_wave(State.begin(self._operand, starts, self._settings))
 
     def take_up(self, rough: State) -> None:
         """Go on with one model of a rough copy of the operand."""
         trace = replace(rough.traces[0].copy(), converged=False, ended=False)
         wave = State(rough.weights.contiguous(), rough.in_float64().factors, [trace])
         wave.measure_in_float64(self._operand)
-        self._set_wave(wave)
+        self._begin_wave(wave)
 
-    def _set_wave(self, wave: State) -> None:
+    def _begin_wave(self, wave: State) -> None:
         self._wave = wave.with_factors(self._operand.shards.owned(wave.factors))
-        self.n_iter, self.statuses = wave.sweeps, wave.traces
+        self.statuses, self.n_iter = wave.traces, max(len(trace.gains) for trace in wave.traces)
 
     def _assignment(self) -> tuple[list[CPOperand], Settings]:
         """Each model's operand, and the settings that they are swept with."""
@@ -132,7 +132,7 @@ class Als(Method[State]):
 
     def finish(self, models: list[int]) -> Iterator[State]:
         wave = self._wave
-        stale = [model for model in models if wave.traces[model].measured_after < self.n_iter]
+        stale = [model for model in models if wave.traces[model].is_stale]
         for model, loss in wave.measure(self._operands, stale, self._settings).items():
             wave.traces[model].anchor(loss)
         return (self._joined(wave.select([model])) for model in models)
@@ -147,7 +147,8 @@ class Als(Method[State]):
         return model.on("cpu") if self.wave_size < self.n_init else model
 
     def keep(self, models: list[int]) -> None:
-        self._set_wave(self._wave.select(models))
+        self._wave = self._wave.select(models)
+        self.statuses = self._wave.traces
 
     def rel_error(self, results: Sequence[State]) -> float:
         running = [trace for trace in self._wave.traces if not trace.ended]
@@ -159,7 +160,7 @@ class Als(Method[State]):
 
     def resume(self, saved: dict[str, Any]) -> list[State]:
         self._operand.budget.require(self._needed(len(saved["wave"]["traces"])), REMEDY)
-        self._set_wave(State.of(saved["wave"]))
+        self._begin_wave(State.of(saved["wave"]))
         self._starts = islice(self._starts, saved["begun"], None)
         results = [*map(State.of, saved["ended"])]
         return [*results[:1], *map(self.runner_up, results[1:])]

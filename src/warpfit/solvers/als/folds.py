@@ -1,41 +1,76 @@
 """Which cells each fold holds out. See `Blocks`."""
 
-from functools import reduce
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.operands.dense import DenseOperand
-from warpfit.data.operands.masked import MaskedOperand
+from warpfit.data.operands.held_out import training_bytes, training_set
+from warpfit.data.operands.pattern import Pattern
+from warpfit.data.operands.protocols import CPOperand, Held
+from warpfit.data.operands.sketch import SketchOperand
 from warpfit.ops.fold_update.layout import Blocks
 from warpfit.ops.tiling import ceil_div
+from warpfit.solvers.als import sketching
+from warpfit.solvers.als.settings import Settings
+from warpfit.solvers.tucker import sweeps as tucker
 
 _LEAST_CLASSES = 6  # with fewer, the held-out blocks are so large that components hide in them
+_LOWER = "Lower the ranks"
 
 
 class Folds:
     """Single cells are held out, or whole `fibres` along the shortest mode."""
 
-    def __init__(
-        self, whole: DenseOperand, count: int, rng: np.random.Generator, *, fibres: bool
-    ) -> None:
-        shape, device = whole.shape, whole.device
-        classes = count * ceil_div(_LEAST_CLASSES, count)
-        self._fold_of = np.arange(classes) * count // classes
-        self._classes = [rng.permutation(size) * classes // size for size in shape]
+    def __init__(self, whole: Held, count: int, rng: np.random.Generator, *, fibres: bool) -> None:
+        shape, width = whole.shape, ceil_div(_LEAST_CLASSES, count)
+        self.whole, self.classes = whole, count * width
+        self._fold_of = np.arange(self.classes) // width
+        self._classes = [rng.permutation(size) * self.classes // size for size in shape]
         if fibres:
             self._classes[shape.index(min(shape))][:] = 0
-        self.budget = whole.budget.after((count + 2) * int(np.prod(shape)), "Use fewer folds")
-        places = (torch.from_numpy(c).to(device, torch.uint8) for c in np.ix_(*self._classes))
-        diagonal = reduce(lambda total, part: (total + part).remainder_(classes), places)
-        fold = diagonal.floor_divide_(classes // count)
-        self.whole = whole
-        self.training = [MaskedOperand.within(whole, fold != number) for number in range(count)]
+        self.budget = whole.budget.after(training_bytes(whole, count), "Use fewer folds")
+        placed = [torch.from_numpy(own).to(whole.device, torch.uint8) for own in self._classes]
+        self._patterns = [Pattern(placed, self.classes, width, fold) for fold in range(count)]
+        self.training = [training_set(whole, pattern) for pattern in self._patterns]
+        for each in self.training:
+            each.budget = self.budget
 
-    @property
-    def classes(self) -> int:
-        return len(self._fold_of)
+    def data(self, fold: int) -> Held:
+        """A fold of −1 has all the cells."""
+        return self.whole if fold < 0 else self.training[fold]
+
+    def sketches(self, rank: int, columns: int, settings: Settings) -> dict[int, CPOperand]:
+        """By fold, for models of up to `rank` with so many components in all, where they pay.
+
+        A fold's is made from its own cells alone. Each class of slices then needs directions of its
+        own, and with those it keeps what the whole's does. All folds have one, or none has.
+        """
+        if not sketching.applies(self.whole, settings):
+            return {}
+        whole = self._sketched([-1], rank, columns, None)
+        repeats = [len(np.unique(own)) for own in self._classes]
+        return whole and whole | self._sketched(range(len(self.training)), rank, columns, repeats)
+
+    def _sketched(
+        self, folds: Sequence[int], rank: int, columns: int, repeats: list[int] | None
+    ) -> dict[int, CPOperand]:
+        widths = sketching.widths_for(self.whole.shape, rank, repeats)
+        if not sketching.pays(self.whole, widths, rank, columns):
+            return {}
+        kept = len(folds) * SketchOperand.bytes_for(self.whole, widths)
+        if not self.budget.make_room(needed := kept + tucker.bytes_needed(self.whole, widths)):
+            return {}
+        found: dict[int, CPOperand] = {}
+        with self.budget.setting_aside(needed, _LOWER):
+            for fold in folds:
+                how = (rank, None) if fold < 0 else (None, self._patterns[fold])
+                if (sketch := sketching.sketch_of(self.data(fold), widths, *how)) is None:
+                    return {}
+                found[fold] = sketch
+        self.budget = self.budget.after(kept, _LOWER)
+        return found
 
     def blocks(self, folds: list[int], ranks: list[int], factors: list[Tensor]) -> Blocks:
         def placed(values: np.ndarray) -> Tensor:

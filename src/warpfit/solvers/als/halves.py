@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from warpfit.data.operands.protocols import CPOperand
+from warpfit.data.operands.protocols import CPOperand, FullOperand
 from warpfit.solvers.als.fit import Als
 from warpfit.solvers.als.runaway import has_run_away
 from warpfit.solvers.als.search import completed, least_workspace, search
@@ -27,7 +27,7 @@ class _SideBySide(Als):
 
     def start(self, numbers: range) -> None:
         own = slice(numbers.start, numbers.stop)
-        self._set_wave(random_wave(self._owners[own], self._trials[own], self._settings))
+        self._begin_wave(random_wave(self._owners[own], self._trials[own], self._settings))
         for trace, number in zip(self._wave.traces, numbers, strict=True):
             trace.number = number
 
@@ -40,7 +40,7 @@ class _SideBySide(Als):
 
 
 def fits_to_each(
-    operands: Sequence[CPOperand],
+    operands: Sequence[FullOperand],
     rank: int,
     n_init: int,
     settings: Settings,

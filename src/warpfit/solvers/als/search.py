@@ -9,9 +9,10 @@ from itertools import chain, islice
 import numpy as np
 import torch
 
-from warpfit.data.operands.protocols import CPOperand
+from warpfit.data.operands.protocols import CPOperand, FullOperand
 from warpfit.solvers import subspace
 from warpfit.solvers.als.fit import Als
+from warpfit.solvers.als.polish import by_sketch
 from warpfit.solvers.als.runaway import ridge_start
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start, admissible, given_start, random_start, svd_start
@@ -70,7 +71,7 @@ def _is_in_doubt(rough_error: float, fit: State) -> bool:
 
 
 def search(
-    operand: CPOperand,
+    operand: FullOperand,
     rank: int,
     n_init: int,
     init: Start | str,
@@ -91,9 +92,12 @@ def search(
         return driver.fit(method, saved)
 
     def guarded(
-        swept: CPOperand, stage: Settings, rng: np.random.Generator
+        swept: FullOperand, stage: Settings, rng: np.random.Generator
     ) -> tuple[list[State], float]:
         """The fits, or those under a ridge if the best runs away."""
+        on_any = partial(_starts, rank=rank, init=init, settings=settings, rng=rng)
+        if not is_given and (fits := by_sketch(swept, rank, n_init, on_any, stage, driver, saved)):
+            return fits, stage.ridge
         starts = partial(_starts, swept, rank, init, settings)
         ridge = saved.get("ridge", stage.ridge)
         fits = fitted(swept, replace(stage, ridge=ridge), starts(rng))

@@ -31,12 +31,18 @@ def run_length(modes: Sequence[int]) -> int:
     return 3 if len(modes) == 4 else 2
 
 
-def bytes_needed(operand: CPOperand, rank: int, models: int, settings: Settings) -> int:
-    """An upper estimate of what a state and its sweeps allocate."""
-    schedule, masked = list(settings.modes) * run_length(settings.modes), bool(operand.missing)
+def bytes_needed(
+    operand: CPOperand, rank: int, models: int, settings: Settings, *, by_rows: bool = True
+) -> int:
+    """An upper estimate of what a state and its sweeps allocate.
+
+    Unless `by_rows`, missing cells give no slice a normal matrix of its own.
+    """
+    schedule = list(settings.modes) * run_length(settings.modes)
+    masked = by_rows and bool(operand.missing)
     state = 8 * models * rank * (2 * sum(operand.shape) + 2 * len(operand.shape) * rank)
     products = operand.mttkrp_workspace(models * rank, schedule)
-    if operand.missing:
+    if operand.missing and masked:
         products += operand.missing.row_grams_workspace(models, rank, schedule)
     sizes = zip(settings.updates, operand.shape, strict=True)
     updates = (update.workspace(models, rank, n, masked, operand.device) for update, n in sizes)
@@ -77,7 +83,7 @@ class OperandSweeper(Sweeper):
 
     def _workspace(self, settings: Settings) -> int:
         count, rank = self._models.weights.shape
-        return bytes_needed(self._operands[0], rank, count, settings)
+        return bytes_needed(self._operands[0], rank, count, settings, by_rows=self._by_rows)
 
     def _gram(self, mode: int) -> Tensor:
         rows = self._factors[mode].double()

@@ -26,10 +26,24 @@ class Trace(Status):
     number: int = 0  # for a caller that must know which model has ended
     gains: list[float] = field(default_factory=list)  # one entry a sweep
     penalties: list[float] = field(default_factory=list)
+    settled: bool = False  # it has converged on a sketch, and is yet to be tested on the data
 
     @property
     def rel_error(self) -> float:
         return math.sqrt(max(self.loss - self.penalties[-1], 0))
+
+    @property
+    def is_stale(self) -> bool:
+        return self.measured_after < len(self.gains)
+
+    def off_sketch(self) -> "Trace":
+        """To go on with on the true data.
+
+        What lies outside the sketch hardly couples the modes. So a converged model gains nearly all
+        of it in one plain sweep, where a relaxed one would overshoot. The next sweep is its test.
+        """
+        trace = replace(self.copy(), converged=False, ended=False, measured_after=0)
+        return replace(trace, settled=True, relaxation=1) if self.converged else trace
 
     def copy(self) -> "Trace":
         return replace(self, gains=self.gains.copy(), penalties=self.penalties.copy())
@@ -46,6 +60,7 @@ class Trace(Status):
 
     def check(self, sweeps: int, tol: float, noise: float, measured: float | None) -> None:
         """Test the last `sweeps` for convergence, with the loss from the cells if there is one."""
+        sweeps, self.settled = 1 if self.settled else sweeps, False
         gain = sum(self.gains[-sweeps:])
         at_floor = False
         if measured is not None:

@@ -1,6 +1,6 @@
 """Ranks, restarts and folds side by side. A lower rank is padded with components at zero."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -8,13 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
+from warpfit.data.operands.held_out import training_bytes
 from warpfit.data.operands.protocols import CPOperand
 from warpfit.ops import fold_update
 from warpfit.ops.als_update.models import Models
 from warpfit.ops.fold_update.layout import Blocks
-from warpfit.solvers.als import compiled
+from warpfit.solvers.als import compiled, polish
 from warpfit.solvers.als.fit import Als
 from warpfit.solvers.als.folds import Folds
 from warpfit.solvers.als.settings import Settings
@@ -31,10 +32,6 @@ class Trial(NamedTuple):
     fold: int  # or −1, to fit all the data
     rank: int
     seed: int
-
-
-def _data(folds: Folds, trial: Trial) -> CPOperand:
-    return folds.whole if trial.fold < 0 else folds.training[trial.fold]
 
 
 def _in_blocks(folds: Folds, rank: int, settings: Settings) -> bool:
@@ -82,29 +79,43 @@ def random_wave(
 
 
 class Trials(Als):
-    """All trials have a fold, or none has. A wave is as wide as its highest rank."""
+    """All trials have a fold, or none has. A wave is as wide as its highest rank.
 
-    def __init__(self, folds: Folds, trials: list[Trial], settings: Settings) -> None:
-        super().__init__(folds.whole, settings, iter(()), len(trials))
+    A fold that has one of the `sketches` is fitted to that.
+    """
+
+    def __init__(
+        self,
+        folds: Folds,
+        trials: Iterable[Trial],
+        settings: Settings,
+        sketches: Mapping[int, CPOperand] | None = None,
+    ) -> None:
         self._folds, self._trials = folds, sorted(trials, key=lambda trial: -trial.rank)
-        self.wave_size = _LARGEST_WAVE
+        super().__init__(folds.whole, settings, iter(()), len(self._trials))
+        self._sketches, self.wave_size = sketches or {}, _LARGEST_WAVE
+
+    def _data(self, trial: Trial) -> CPOperand:
+        return self._sketches.get(trial.fold) or self._folds.data(trial.fold)
 
     def start(self, numbers: range) -> None:
         vars(self).pop("_wave", None)  # its memory is needed for the next
         folds, first = self._folds, self._trials[numbers.start]
-        sample = (
-            folds.whole if _in_blocks(folds, first.rank, self._settings) else _data(folds, first)
+        in_blocks = _in_blocks(folds, first.rank, self._settings)
+        needed = partial(
+            _bytes_needed, self._data(first), first.rank, folds.classes, self._settings, in_blocks
         )
-        needed = partial(_bytes_needed, sample, first.rank, folds.classes, self._settings)
         count = folds.budget.reserve_wave(len(numbers), needed, "Lower the ranks")
         self._wave_trials = sorted(self._trials[numbers.start :][:count])
-        operands = [_data(folds, trial) for trial in self._wave_trials]
-        self._set_wave(random_wave(operands, self._wave_trials, self._settings))
+        self._begin(self._wave_trials)
+
+    def _begin(self, trials: list[Trial]) -> None:
+        self._begin_wave(random_wave([*map(self._data, trials)], trials, self._settings))
 
     def _assignment(self) -> tuple[list[CPOperand], Settings]:
         folds, settings, rank = self._folds, self._settings, self._wave.weights.shape[1]
         trials = [self._wave_trials[trace.number] for trace in self._wave.traces]
-        operands = [_data(folds, trial) for trial in trials]
+        operands = [*map(self._data, trials)]
         if compiled.applies(operands, rank, settings) or not _in_blocks(folds, rank, settings):
             return operands, settings
         chosen, ranks, _ = map(list, zip(*trials, strict=True))
@@ -120,12 +131,34 @@ class Trials(Als):
             yield trial, replace(state, weights=state.weights[:, : trial.rank], factors=factors)
 
 
+class PolishedTrials(Trials):
+    """They go on with the true data, from their `fits` to sketches."""
+
+    def __init__(self, folds: Folds, fits: Mapping[Trial, State], settings: Settings) -> None:
+        super().__init__(folds, fits, settings)
+        self._fits = fits
+
+    def _begin(self, trials: list[Trial]) -> None:
+        fits, width = [self._fits[trial] for trial in trials], max(trial.rank for trial in trials)
+
+        def padded(parts: Iterable[Tensor]) -> Tensor:
+            return torch.cat([pad(p.movedim(1, -1), (0, width - p.shape[1])) for p in parts])
+
+        by_mode = zip(*(fit.factors for fit in fits), strict=True)
+        factors = [padded(own).mT.contiguous() for own in by_mode]
+        traces = [replace(fit.traces[0].off_sketch(), number=n) for n, fit in enumerate(fits)]
+        self._begin_wave(State(padded(fit.weights for fit in fits), factors, traces))
+        self.early_check = self.n_iter + polish.SWEEPS
+
+
 def _bytes_needed(
-    sample: CPOperand, rank: int, classes: int, settings: Settings, count: int
+    sample: CPOperand, rank: int, classes: int, settings: Settings, in_blocks: bool, count: int
 ) -> int:
     grams = 16 * count * classes * len(sample.shape) * rank**2
-    return (
-        2 * bytes_needed(sample, rank, count, settings)
-        + grams
-        + 32 * count * rank * max(sample.shape)
-    )
+    sweeps = bytes_needed(sample, rank, count, settings, by_rows=not in_blocks)
+    return 2 * sweeps + grams + 32 * count * rank * max(sample.shape)
+
+
+def least_workspace(whole: CPOperand, rank: int, folds: int, settings: Settings) -> int:
+    """For the training sets, and one trial."""
+    return training_bytes(whole, folds) + _bytes_needed(whole, rank, folds, settings, True, 1)

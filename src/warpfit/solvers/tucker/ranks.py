@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from warpfit.data.operands.dense import DenseOperand
+from warpfit.data.operands.partitioned import PartitionedOperand
 from warpfit.data.operands.protocols import TtmOperand
 from warpfit.ops.multilinear import unfold
 from warpfit.solvers.subspace import eigenpairs
@@ -45,7 +46,10 @@ def _leading(operand: TtmOperand, mode: int, spare: float, reserve: Reserve) -> 
 def _fine(operand: TtmOperand, mode: int, share: float, reserve: Reserve) -> Spectrum:
     """From an unfolding in float64, without squaring it if that would lose `share` of the whole."""
     cells = math.prod(operand.shape)
-    if cells > _SLAB_ELEMENTS and not isinstance(operand, DenseOperand):
+    can_unfold = isinstance(operand, DenseOperand) or (
+        not isinstance(operand, PartitionedOperand) and operand.budget.make_room(32 * cells)
+    )
+    if cells > _SLAB_ELEMENTS and not can_unfold:
         raise ValueError(
             "rel_error is too small for a large sparse, streamed or sharded tensor of this dtype. "
             "It must be above about 1e-2 in float32 and 1e-6 in float64"

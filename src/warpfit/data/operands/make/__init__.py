@@ -5,10 +5,10 @@ import torch
 from warpfit.data.inputs.arrays import float_type
 from warpfit.data.inputs.checked import CheckedInput, Placement
 from warpfit.data.operands.make.dense import DenseBuilder, Workspace
-from warpfit.data.operands.make.sparse import SparseBuilder, densified
+from warpfit.data.operands.make.sparse import SparseBuilder
 from warpfit.data.operands.make.standardisation import Standardisation
 from warpfit.data.operands.make.values import ValueChecks
-from warpfit.data.operands.protocols import FullOperand
+from warpfit.data.operands.protocols import Held
 
 _IN_FLOAT64 = Placement(torch.float64, torch.device("cpu"))
 
@@ -19,7 +19,7 @@ def make_operand(
     standard: Standardisation | None = None,
     workspace: Workspace | None = None,
     columns: int = 0,
-) -> FullOperand:
+) -> Held:
     """`standard` centres and scales the data, and learns whatever it does not know yet.
 
     The data is streamed if it does not fit beside a solver's `workspace`. If MTTKRPs of many
@@ -29,17 +29,15 @@ def make_operand(
     def had_values() -> bool:
         return make_operand(source, _IN_FLOAT64, None, lambda _: 0).squared_norm > 0
 
-    if source.sparse is not None and standard:
-        source, workspace = densified(source, placement), None
     narrowed = (float_type(source.values), placement.dtype) == (torch.float64, torch.float32)
     checks = ValueChecks(
         source.name, source.signed, placement.dtype, had_values if narrowed else None
     )
-    operand: FullOperand
+    operand: Held
     if source.sparse is None:
         operand = DenseBuilder(source, placement, checks).operand(standard, workspace)
     else:
-        operand = SparseBuilder(source, placement, checks, columns).operand(workspace)
+        operand = SparseBuilder(source, placement, checks, columns).operand(standard, workspace)
     if operand.missing and not operand.squared_norm and not operand.missing.seen[0].any():
         raise ValueError(f"{source.name} has no observed cell: all are missing")
     return operand

@@ -12,18 +12,18 @@ from warpfit.data.inputs.checked import CheckedInput, Placement
 from warpfit.data.inputs.disk import DiskArray, is_on_disk
 from warpfit.data.operands.cells import Cells, ResidentCells, bytes_to_place, first_cell, stats_of
 from warpfit.data.operands.dense import DenseOperand
-from warpfit.data.operands.make.standardisation import Standardisation
-from warpfit.data.operands.make.values import USE_LESS, ValueChecks, exponent_for
+from warpfit.data.operands.make.standardisation import StandardCells, Standardisation
+from warpfit.data.operands.make.values import USE_LESS, ValueChecks
 from warpfit.data.operands.masked import MaskedOperand
-from warpfit.data.operands.partitioned import Held
-from warpfit.data.operands.protocols import FullOperand
+from warpfit.data.operands.partitioned import PartitionedOperand
+from warpfit.data.operands.protocols import Held
 from warpfit.data.operands.sharded import ShardedOperand
 from warpfit.data.operands.stream import Stream, spare_memory
 from warpfit.data.operands.streamed import StreamedOperand
 from warpfit.ops.tensor_stats import TensorStats
 from warpfit.runtime.memory import Budget, require, room
 
-Workspace = Callable[[FullOperand], int]  # the least bytes that a solver needs beside the operand
+Workspace = Callable[[Held], int]  # the least bytes that a solver needs beside the operand
 
 
 class DenseBuilder:
@@ -40,7 +40,7 @@ class DenseBuilder:
         held += bytes_to_place(self.mask, torch.bool, self.device)
         self._budget = Budget(self.device, self.max_memory, held)  # if the cells are resident
 
-    def operand(self, standard: Standardisation | None, workspace: Workspace | None) -> FullOperand:
+    def operand(self, standard: Standardisation | None, workspace: Workspace | None) -> Held:
         """Without `workspace` it is never streamed."""
         dtype, group, count = self.dtype, self.shards.group, math.prod(self.values.shape)
         with group.sharing_errors():
@@ -48,7 +48,9 @@ class DenseBuilder:
                 self._resident() if workspace is None or self._fits_on_device() else self._stream()
             )
         if standard and standard.is_known and isinstance(cells, Stream) and group.size == 1:
-            standard.apply(cells, self._modes, 1.0, self.shards)  # now, which spares a pass
+            standard.apply(
+                StandardCells(cells, self._modes), 1.0, self.shards
+            )  # now, which spares a pass
             standard = None
         found, hides = stats_of(cells, self.shards)
         self._refuse_bad_values(cells, found)
@@ -72,11 +74,9 @@ class DenseBuilder:
         elif found.has_nan:
             cells.hide_nan()
         if standard:
-            standard.apply(cells, self._modes, found.peak, self.shards)
+            standard.apply(StandardCells(cells, self._modes), found.peak, self.shards)
             found, _ = stats_of(cells, self.shards)
-            if found.peak == math.inf:
-                raise ValueError(f"{self.checks.name} overflows once it is centred and scaled")
-            exponent = exponent_for(found.peak, dtype)
+            exponent = self.checks.exponent_once_standard(found.peak)
         if exponent:
             cells.edit(lambda slab: times_power_of_two(slab.x, -exponent))
         least, peak = (math.ldexp(value, -exponent) for value in (found.least, found.peak))
@@ -119,8 +119,10 @@ class DenseBuilder:
                     raise self.checks.infinite_at(place)
                 raise self.checks.negative_at(place, cell[1])
 
-    def _operand(self, cells: Cells, peak: float, incomplete: bool) -> Held:
-        own: Held
+    def _operand(
+        self, cells: Cells, peak: float, incomplete: bool
+    ) -> DenseOperand | PartitionedOperand:
+        own: DenseOperand | PartitionedOperand
         if isinstance(cells, Stream):
             own = StreamedOperand(cells, self._modes, self.precision, peak, incomplete)
         else:

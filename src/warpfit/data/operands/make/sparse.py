@@ -11,12 +11,15 @@ from torch import Tensor
 from warpfit.data.inputs.arrays import home_of, times_power_of_two, to_tensor
 from warpfit.data.inputs.checked import CheckedInput, Placement
 from warpfit.data.inputs.disk import DiskArray, Stored, in_memory
+from warpfit.data.operands.centred import CentredOperand
 from warpfit.data.operands.entries import Entries, coalesced
 from warpfit.data.operands.make import tiles
 from warpfit.data.operands.make.dense import Workspace
 from warpfit.data.operands.make.slabs import dealt_into_slabs, mode_to_cut
+from warpfit.data.operands.make.standard_entries import Piece, StandardEntries
+from warpfit.data.operands.make.standardisation import Standardisation
 from warpfit.data.operands.make.values import USE_LESS, ValueChecks
-from warpfit.data.operands.protocols import FullOperand
+from warpfit.data.operands.protocols import Held
 from warpfit.data.operands.sharded import ShardedOperand
 from warpfit.data.operands.shelf import Shelf
 from warpfit.data.operands.sparse import SparseMaskedOperand, SparseOperand, StoredOperand
@@ -24,7 +27,7 @@ from warpfit.data.operands.stream import spare_memory
 from warpfit.data.operands.streamed_sparse import SlabEntries, SparseSlab, StreamedSparseOperand
 from warpfit.ops.csr import index_type
 from warpfit.runtime.device import is_gpu
-from warpfit.runtime.memory import Budget, require
+from warpfit.runtime.memory import Budget
 from warpfit.runtime.slabs import slabs as windows
 
 _HOST = torch.device("cpu")
@@ -32,20 +35,6 @@ _SLABS_IN_ROOM, _TILES_IN_ROOM, _CELLS_AT_ONCE = 6, 2, 1 << 22
 _AMPLE_ROWS = 1 << 14  # of dense cells, in a budget
 _SORTING = 24  # bytes for each entry
 _LEAST_SLAB, _LARGEST_SLAB = 64, 1 << 26  # entries
-
-
-def densified(source: CheckedInput, placement: Placement) -> CheckedInput:
-    if source.sparse is None:
-        return source
-    if source.shards.mode is not None:
-        raise ValueError("sharded sparse data cannot be centred or scaled. Use one process")
-    dtype, device, _, max_memory = placement
-    remedy = "Centring, scaling and holding out cells need the data dense. Use less of it"
-    require(2 * math.prod(source.shape) * dtype.itemsize, device, remedy, max_memory)
-    places, values = source.sparse.place(source.name, dtype, device)
-    entries = Entries(*coalesced(torch.stack(places), values), source.shape)
-    cells = entries.write_to(values.new_full(source.shape, math.nan if source.stored_only else 0))
-    return CheckedInput(cells, source.mask, source.name, signed=source.signed)
 
 
 class _Range(NamedTuple):
@@ -81,9 +70,9 @@ class SparseBuilder:
             columns = 0
         self._wants_tiles = tiles.are_quicker(self._x.shape, self._count, columns, self.device)
 
-    def operand(self, workspace: Workspace | None) -> FullOperand:
+    def operand(self, standard: Standardisation | None, workspace: Workspace | None) -> Held:
         """Without `workspace` it is never streamed."""
-        group, slabs, own = self.shards.group, list[SparseSlab](), None
+        group, slabs, own, cut = self.shards.group, list[SparseSlab](), None, 0
         with group.sharing_errors():
             if workspace is None or self._fits_on_device():
                 own = self._held(workspace)
@@ -96,20 +85,40 @@ class SparseBuilder:
         exponent = self.checks.exponent(peak := max(-least, most))
         has_holes = any(r.has_holes for r in found)
 
+        def pieces() -> Iterator[Piece]:
+            if own is not None:
+                yield Piece(*own[0].by(0), own[1])
+            for slab in slabs:
+                (indices, values), (holes,) = slab.load(0), slab.holes()
+                yield Piece(
+                    _moved(indices, cut, slab.first), values, _moved(holes, cut, slab.first)
+                )
+
+        cells = StandardEntries(pieces, self._x.shape, self.dtype, self.device, self._stored_only)
+        if standard:
+            standard.apply(cells, peak, self.shards)
+            lows, highs = zip(*group.all_gather(cells.extremes()), strict=True)
+            least, peak = min(lows), max(-min(lows), *highs)
+            exponent = self.checks.exponent_once_standard(peak)
+
         sparse: SparseOperand | StreamedSparseOperand
         if own is None:
-            for slab in slabs if exponent else ():
+            for slab in slabs if exponent or standard else ():
                 indices, values = slab.load(0)
+                values = cells.changed(_moved(indices, cut, slab.first), values)
                 slab.store(0, indices, _scaled(values, exponent))
             of_slab = partial(_of_slab, self._stored_only, has_holes)
             sparse = StreamedSparseOperand(slabs, self._x.shape, cut, of_slab)
         else:
-            entries = Entries(own[0].indices, _scaled(own[0].values, exponent), self._x.shape)
+            values = _scaled(cells.changed(*own[0].by(0)), exponent)
+            entries = Entries(own[0].indices, values, self._x.shape)
             sparse = _operand(entries, self._stored_only, own[1] if has_holes else None)
         sparse.budget, peak = self._budget, math.ldexp(peak, -exponent)
         in_tiles = self._wants_tiles and not sparse.missing
         with group.sharing_errors():
-            held = tiles.as_tiles(sparse, self._precision, peak) if in_tiles else sparse
+            held: Held = tiles.as_tiles(sparse, self._precision, peak) if in_tiles else sparse
+        if cells.offset:
+            held = CentredOperand(held, [_scaled(cells.offset[0], exponent), *cells.offset[1:]])
         operand = held if self.shards.mode is None else ShardedOperand(held, self.shards)
         operand.exponent, operand.extremes = exponent, (math.ldexp(least, -exponent), peak)
         return operand
@@ -224,6 +233,10 @@ def _holes_of(mask: Stored) -> Tensor:
 def _joined(pieces: Sequence[Sequence[Tensor]]) -> tuple[Tensor, Tensor]:
     indices, values = zip(*pieces, strict=True)
     return (torch.cat(indices, 1), torch.cat(values)) if pieces[1:] else (indices[0], values[0])
+
+
+def _moved(indices: Tensor, mode: int, first: int) -> Tensor:
+    return indices + indices.new_tensor([[first * (m == mode)] for m in range(len(indices))])
 
 
 def _scaled(values: Tensor, exponent: int) -> Tensor:

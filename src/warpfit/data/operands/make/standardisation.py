@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 import torch
@@ -25,19 +25,57 @@ def _part(values: Tensor, slab: tuple[slice, ...]) -> Tensor:
     ]
 
 
-def _sums(cells: Cells, axis: int, power: int, exponent: int) -> Tensor:
-    """Over each slice's observed cells: of (x / 2**exponent)**power, and of 1."""
-    shape = [size if a == axis else 1 for a, size in enumerate(cells.shape)]
-    both = torch.zeros(2, *shape, dtype=torch.float64, device=cells.device)
-    others = [a for a in range(len(shape)) if a != axis]
-    for window, x, mask in cells:
-        sums, counts = (_part(total, window) for total in both)
-        for piece in slabs(x.shape, slab_cells(x) // 4):
-            known = Observed(mask).where(x, piece)
-            terms = times_power_of_two(x[piece].where(known, 0).double(), -exponent)
-            _part(sums, piece).add_(terms.pow_(power).sum(others, keepdim=True))
-            _part(counts, piece).add_(known.sum(others, keepdim=True))
-    return both
+class Standardisable(Protocol):
+    """One process's data. Centres and scales are float64, and broadcast against it."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    def sums(self, mode: int, power: int, exponent: int) -> Tensor:
+        """`(2, size)`. Over each slice's observed cells: of (x / 2**exponent)**power, and of 1."""
+
+    def subtract(self, centres: Tensor) -> None: ...
+
+    def divide(self, scales: Tensor) -> None: ...
+
+
+class StandardCells(Standardisable):
+    """`modes` are those of the axes of `cells`."""
+
+    def __init__(self, cells: Cells, modes: list[int]) -> None:
+        self._cells, self._modes, self.dtype, self.device = cells, modes, cells.dtype, cells.device
+        self.shape = tuple(cells.shape[axis] for axis in np.argsort(modes))
+
+    def sums(self, mode: int, power: int, exponent: int) -> Tensor:
+        axis = self._modes.index(mode)
+        shape = [size if a == axis else 1 for a, size in enumerate(self._cells.shape)]
+        both = torch.zeros(2, *shape, dtype=torch.float64, device=self.device)
+        others = [a for a in range(len(shape)) if a != axis]
+        for window, x, mask in self._cells:
+            sums, counts = (_part(total, window) for total in both)
+            for piece in slabs(x.shape, slab_cells(x) // 4):
+                known = Observed(mask).where(x, piece)
+                terms = times_power_of_two(x[piece].where(known, 0).double(), -exponent)
+                _part(sums, piece).add_(terms.pow_(power).sum(others, keepdim=True))
+                _part(counts, piece).add_(known.sum(others, keepdim=True))
+        return both.view(2, -1)
+
+    def _edit(self, operation: Callable[[Tensor, Tensor], object], values: Tensor) -> None:
+        stored = values.permute(self._modes)
+
+        def change(slab: Slab) -> None:
+            own = _part(stored, slab.window)
+            for piece in slabs(slab.x.shape, slab_cells(slab.x) // 4):
+                operation(slab.x[piece], _part(own, piece))
+
+        self._cells.edit(change)
+
+    def subtract(self, centres: Tensor) -> None:
+        self._edit(Tensor.sub_, centres)
+
+    def divide(self, scales: Tensor) -> None:
+        self._edit(Tensor.div_, scales)
 
 
 @dataclass
@@ -67,42 +105,35 @@ class Standardisation:
             standard.scale_mode, standard.scale = mode, None
         return standard
 
-    def apply(self, cells: Cells, modes: list[int], peak: float, shards: Shards) -> None:
-        """`modes` are those of the axes of `cells`, and `peak` is their largest magnitude."""
-        exponent, axes = math.frexp(peak)[1], np.argsort(modes)
+    def apply(self, data: Standardisable, peak: float, shards: Shards) -> None:
+        """`peak` is the data's largest magnitude."""
+        exponent = math.frexp(peak)[1]
         noise: Tensor | float = 0
 
         def means(mode: int, power: int) -> Tensor:
             """They are 0 where a slice has no observed cell."""
-            both = _sums(cells, axis := modes.index(mode), power, exponent)
-            joined = mode == shards.mode
-            sums, counts = shards.whole(both, mode, 1 + axis) if joined else shards.all_reduce(both)
-            return sums / counts.clamp(min=1)
+            both, joined = data.sums(mode, power, exponent), mode == shards.mode
+            sums, counts = shards.whole(both, mode) if joined else shards.all_reduce(both)
+            shape = [-1 if m == mode else 1 for m in range(len(data.shape))]
+            return (sums / counts.clamp(min=1)).view(shape)
 
         def learnt(values: Tensor) -> np.ndarray:
-            return np.ldexp(values.numpy(force=True), exponent).transpose(axes).copy()
+            return np.ldexp(values.numpy(force=True), exponent)
 
-        def edit(operation: Callable[[Tensor, Tensor], object], values: np.ndarray) -> None:
-            placed = torch.tensor(values, device=cells.device)
-            if shards.mode is not None and values.shape[shards.mode] > 1:
-                placed = shards.own(placed, shards.mode, shards.mode)
-
-            def change(slab: Slab) -> None:
-                own = _part(placed.permute(modes), slab.window)
-                for piece in slabs(slab.x.shape, slab_cells(slab.x) // 4):
-                    operation(slab.x[piece], _part(own, piece))
-
-            cells.edit(change)
+        def own(values: np.ndarray) -> Tensor:
+            placed = torch.tensor(values, device=data.device)
+            is_cut = shards.mode is not None and values.shape[shards.mode] > 1
+            return shards.own(placed, shards.mode or 0, shards.mode or 0) if is_cut else placed
 
         if self.center is None and self.center_mode is not None:
             self.center = learnt(centres := means(self.center_mode, 1))
             if self.center_mode == self.scale_mode:
-                noise = _ROUNDINGS * torch.finfo(cells.dtype).eps * centres.abs()
+                noise = _ROUNDINGS * torch.finfo(data.dtype).eps * centres.abs()
         if self.center is not None:
-            edit(Tensor.sub_, self.center)
+            data.subtract(own(self.center))
         if self.scale is None and self.scale_mode is not None:
-            spreads = means(self.scale_mode, 2).sqrt_()
+            spreads = means(self.scale_mode, 2).clamp_(min=0).sqrt_()
             # A constant slice takes the data's size as its scale, so its rounding stays small.
             self.scale = learnt(spreads.where(spreads > noise, 1))
         if self.scale is not None:
-            edit(Tensor.div_, self.scale)
+            data.divide(own(self.scale))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from warpfit.data.operands.dense import DenseOperand
-from warpfit.data.operands.partitioned import Held
+from warpfit.data.operands.protocols import Held
 from warpfit.data.operands.sparse import SparseOperand
 from warpfit.data.operands.streamed_sparse import SlabEntries, SparseSlab, StreamedSparseOperand
 from warpfit.runtime.device import is_gpu

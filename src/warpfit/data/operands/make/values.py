@@ -30,6 +30,11 @@ class ValueChecks:
             )
         return exponent_for(peak, self.dtype)
 
+    def exponent_once_standard(self, peak: float) -> int:
+        if peak > torch.finfo(self.dtype).max:
+            raise ValueError(f"{self.name} overflows once it is centred and scaled")
+        return exponent_for(peak, self.dtype)
+
     def infinite_at(self, place: list[int]) -> ValueError:
         kind = str(self.dtype).removeprefix("torch.")
         return ValueError(

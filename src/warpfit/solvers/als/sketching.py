@@ -1,0 +1,113 @@
+"""Whether a fit gains by a sketch of its data, and the passes that make one."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from warpfit.data.operands.pattern import Pattern
+from warpfit.data.operands.protocols import Operand, TtmOperand
+from warpfit.data.operands.sketch import SketchOperand
+from warpfit.ops.multilinear import unfold
+from warpfit.runtime.device import is_gpu
+from warpfit.solvers.als.settings import Settings
+from warpfit.solvers.subspace import scramble
+from warpfit.solvers.tucker.hooi import STEPS, Hooi
+
+Widths = list[int | None]  # of each mode's basis, or None for a mode that is left alone
+
+_SWEEPS = 2  # of HOOI. They take three passes over a tensor of three modes
+_SPARE = 8  # the least directions beyond the rank
+_LEAST_MAX_ITER = 24
+_USUAL_SWEEPS, _FEW_SWEEPS = 48, 18  # of a fit to the data itself
+_MOST_WASTE = 0.15  # of a short fit's time, on a sketch that turns out to be of no use
+_MOST_MISSED = 0.05  # of the noise, and of the signal
+
+
+class _Costs(NamedTuple):
+    """In the time of one multiplication of a pass."""
+
+    read: float  # a cell, from the device's memory
+    row: float  # one multiplication in float64, on a factor or a chain
+    sweep: float  # the launches or calls of one
+    sketch: float  # the same for making a sketch
+
+
+_ON_GPU, _ON_CPU = _Costs(32, 6, 6e9, 3e11), _Costs(4, 2, 3e7, 1e8)
+
+
+def widths_for(shape: Sequence[int], rank: int, repeats: Sequence[int] | None = None) -> Widths:
+    """A mode has so many `repeats` of each direction, if blocks of cells are held out."""
+    wanted = [rank * count + max(_SPARE, rank // 2) for count in repeats or [1] * len(shape)]
+    return [own if 4 * own <= 3 * size else None for own, size in zip(wanted, shape, strict=True)]
+
+
+def applies(operand: Operand, settings: Settings) -> bool:
+    """Only a fit that runs until it converges may choose where its sweeps are made."""
+    return (
+        operand.nnz is None
+        and operand.missing is None
+        and operand.squared_norm > 0
+        and sum(size > 1 for size in operand.shape) > 2
+        and settings.tol > 0
+        and settings.max_iter >= _LEAST_MAX_ITER
+        and not settings.is_constrained
+    )
+
+
+def pays(operand: Operand, widths: Widths, rank: int, columns: int) -> bool:
+    """For models of up to that rank, with so many components in all."""
+    pairs = [(width, size) for width, size in zip(widths, operand.shape, strict=True) if width]
+    if not pairs:
+        return False
+    costs, group = _ON_GPU if is_gpu(operand.device) else _ON_CPU, operand.shards.group
+    cells, read = math.prod(operand.shape) / group.size, costs.read * operand.slowdown
+    core = math.prod(width or size for width, size in zip(widths, operand.shape, strict=True))
+    updates = costs.sweep + 3 * costs.row * sum(operand.shape) * rank * columns
+    direct = 1.5 * cells * (columns + read) + updates
+    projections = costs.sweep + 2 * columns * sum(width * size for width, size in pairs)
+    sketched = 1.5 * core * (columns + costs.read) + updates + projections
+    chains = (2 * STEPS + 1) * costs.row * core * sum(size for _, size in pairs)
+    first_look = 2 * cells * (max(width for width, _ in pairs) + read) + chains + costs.sketch / 2
+    whole = _SWEEPS * first_look + _USUAL_SWEEPS * sketched + 4 * direct
+    start = 8 * cells * (rank + _SPARE + read)
+    is_safe = first_look <= _MOST_WASTE * (start + _FEW_SWEEPS * direct)
+    return not group.any(not (is_safe and 2 * whole <= start + _USUAL_SWEEPS * direct))
+
+
+def _keeps_signal(core: Tensor, widths: Widths, rank: int, operand: Operand) -> bool:
+    """A factor could gain from at most `rank` directions that were left out, and from each no more
+    than the weakest that was kept. That must be little beside both the noise and the signal.
+    """
+    rows = (unfold(core, mode) for mode, width in enumerate(widths) if width)
+    spectra = [torch.linalg.eigvalsh((each @ each.T).cpu()) for each in rows]
+    inside, missed = float(spectra[0].sum()), rank * sum(float(values[0]) for values in spectra)
+    rounding = max(100 * rank * operand.noise**2, 1e-12) * operand.squared_norm
+    outside = max(operand.squared_norm - inside, 0)
+    is_kept = missed <= _MOST_MISSED * min(inside, outside) + rounding
+    return not operand.shards.group.any(not is_kept)
+
+
+def sketch_of(
+    operand: TtmOperand, widths: Widths, rank: int | None = None, pattern: Pattern | None = None
+) -> SketchOperand | None:
+    """By HOOI from fixed random bases. With a `rank`, None if the sketch would lose signal.
+
+    It allocates what Tucker's sweeps do.
+    """
+    drawn = [
+        scramble(width, size, mode).to(operand.device) if width else None
+        for mode, (width, size) in enumerate(zip(widths, operand.shape, strict=True))
+    ]
+    hooi = Hooi(drawn, operand.squared_norm)
+    for _ in hooi.sweeps(operand, _SWEEPS):
+        if rank and not _keeps_signal(hooi.core, widths, rank, operand):
+            return None
+    core, bases = hooi.core, operand.shards.joined(hooi.factors)
+    outside = operand.squared_norm - float(core.square().sum())
+    is_blurred = outside < max(100 * operand.noise, 1e-9) * operand.squared_norm
+    if operand.shards.group.any(is_blurred) and pattern is None:
+        outside = operand.tucker_residual(core, bases)
+    return SketchOperand(operand, core, bases, outside, pattern)
