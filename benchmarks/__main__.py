@@ -14,6 +14,7 @@ import torch
 import warpfit
 from benchmarks import (
     analysis,
+    cliffs,
     cp,
     dense,
     distances,
@@ -31,6 +32,7 @@ from benchmarks import (
     pretrained,
     programs,
     real,
+    sketch,
     sparse,
     sparse_graphs,
     switching,
@@ -40,6 +42,8 @@ from benchmarks import (
 SUITES = (
     real,
     cp,
+    sketch,
+    cliffs,
     tucker,
     incomplete,
     models,

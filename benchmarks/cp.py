@@ -35,8 +35,8 @@ def true_error(x, model):
         torch.as_tensor(p).to(x.device).double() for p in (model[0], *model[1])
     )
     rest = peers.khatri_rao(others)
-    squares = x.new_zeros(2, dtype=torch.float64)
-    for slab, rows in zip(x.flatten(1).split(32), (first * weights).split(32), strict=True):
+    squares, step = x.new_zeros(2, dtype=torch.float64), max(2**25 // len(rest), 1)
+    for slab, rows in zip(x.flatten(1).split(step), (first * weights).split(step), strict=True):
         squares += torch.stack(
             [(slab - rows @ rest.T).square().sum(), slab.double().square().sum()]
         )
@@ -51,11 +51,12 @@ def describe(x, rank):
 def sweep(shape, rank, n_init=1, dtype=torch.float32, device="cuda"):
     x = planted(shape, rank, dtype, device)
     small = x.numel() < 10**7
+    is_quick = x.is_cuda and (x.nbytes < 1e9 or max(shape) > 10**5)  # beside its start
 
     def fit(sweeps):
         return wf.cp(x, rank, init="random", n_init=n_init, max_iter=sweeps, tol=0, random_state=1)
 
-    short, long = (60, 660) if small else (12, 312 if x.is_cuda and x.nbytes < 1e9 else 72)
+    short, long = (60, 660) if small else (12, 312 if is_quick else 72)
     model = fit(long)
     error = checked(abs(model.rel_error - true_error(x, model)), 1e-6)
     if n_init == 1:  # the history comes from the sweeps' own products, so it is wrong if they are
@@ -145,6 +146,11 @@ GPU_WORKLOADS = {
     "cp-float64": partial(sweep, (800,) * 3, 32, dtype=torch.float64),
     "cp-odd": partial(sweep, (701, 999, 1103), 21),
     "cp-flat": partial(sweep, (20_000, 49, 503), 12),
+    "cp-600-r128": partial(sweep, (600,) * 3, 128),
+    "cp-600-r129": partial(sweep, (600,) * 3, 129),
+    "cp-600-r500": partial(sweep, (600,) * 3, 500),
+    "cp-long-first": partial(sweep, (10**6, 30, 30), 32),
+    "cp-long-middle": partial(sweep, (30, 10**6, 30), 32),
     "cp-call": partial(whole_call, (500,) * 3, 32),
     "cp-first-fit": first_fit,
     "mttkrp": partial(mttkrp, (1000,) * 3, 32),

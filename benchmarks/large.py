@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -32,14 +33,22 @@ def pinned_bytes_per_ms():
     return pinned.nbytes / call_ms(lambda: pinned.to("cuda", non_blocking=True))
 
 
-def streamed_sweep(fit, array, budget):
-    """The figures of a sweep, and the error of the longer fit."""
+@contextmanager
+def counting_loads():
+    """Yield a list that gets the bytes of each slab that is streamed."""
     sent, load = [], stream.Stream._load
 
     def counted(*arguments):
         slab = load(*arguments)
         sent.append(slab.x.nbytes)
         return slab
+
+    with patch.object(stream.Stream, "_load", counted):
+        yield sent
+
+
+def streamed_sweep(fit, array, budget):
+    """The figures of a sweep, and the error of the longer fit."""
 
     def run(sweeps):
         sent.clear()
@@ -50,7 +59,7 @@ def streamed_sweep(fit, array, budget):
         ms, (peak, error) = timed(partial(peak_bytes, call))
         return ms, sum(sent), peak, torch.cuda.max_memory_reserved() - before, error
 
-    with patch.object(stream.Stream, "_load", counted):
+    with counting_loads() as sent:
         run(SHORT)
         pairs = [(run(SHORT), run(LONG)) for _ in range(2)]
     ms, size = (median(b[n] - a[n] for a, b in pairs) / (LONG - SHORT) for n in (0, 1))

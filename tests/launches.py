@@ -53,13 +53,14 @@ from warpfit.ops.sparse_mttkrp import model_sums, sparse_mttkrp
 from warpfit.ops.sparse_rows import SparseRows
 from warpfit.ops.spgemm.kernels import compaction_for, kernels_for, scatter_for
 from warpfit.ops.spmm.matrix import SparseMatrix
-from warpfit.ops.ttm import ttm
+from warpfit.ops.ttm import ttm, ttm_around
 from warpfit.ops.ttv import ttv
 
 
 def launch_ttm(dtype):
     for view in ((4, 8, 1), (4, 8, 4)):
         ttm(torch.ones(view, dtype=dtype), torch.ones(32, 8, dtype=dtype), "highest")
+    ttm_around(torch.ones(4, 8, 6, dtype=dtype), torch.ones(32, 24, dtype=dtype), "highest")
 
 
 def launch_coarse_ttm(dtype):
@@ -111,7 +112,7 @@ def launch_masked(dtype):
 
 
 def launch_small_solves(dtype):
-    for rank in (20, 64):
+    for rank in (20, 64, 65):
         orthonormalise.orthonormalise(torch.ones(rank, 100, dtype=dtype))
     subspace_steps.subspace_steps(torch.ones(9, 9), torch.ones(3, 9, dtype=dtype), 2, 1.0)
     for rank in (20, 512):
@@ -141,6 +142,12 @@ def launch_als_update(dtype):
     for rank in (16, 128):
         models = make_models(1, rank, 4, dtype, "cpu")
         als_update.als_update(models, 0, models.factors[0], models.weights.new_empty(1))
+
+
+def launch_long_rows(dtype):
+    for rank in (16, 32, 64):
+        models = make_models(40, rank, 2000, dtype, "cpu")
+        als_update.als_update(models, 0, models.factors[0], models.weights.new_empty(40))
 
 
 def launch_by_rows(dtype):
@@ -344,6 +351,6 @@ NVIDIA_ONLY = [
     *_in([torch.float32], launch_coarse_ttm, launch_bounded_ttm, launch_layers),
     *_in([torch.float32], launch_sparse_layers),
     *_in(DTYPES, launch_ttm, launch_ttv, launch_gram, launch_residual, launch_masked),
-    *_in(DTYPES, launch_row_grams, launch_beta_divergence, launch_mbp),
+    *_in(DTYPES, launch_row_grams, launch_beta_divergence, launch_mbp, launch_long_rows),
     *_in(DTYPES, launch_perturb, launch_distances),
 ]

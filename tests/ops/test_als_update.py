@@ -24,9 +24,11 @@ def make_models(count, rank, size, dtype, device, ridge=0.0, damping=1e-12):
 @pytest.mark.parametrize(
     ("count", "rank", "size"),
     [
-        *[(2, rank, 37) for rank in (1, 16, 17, 32, 33, 64, 65, 128, 129)],
+        *[(2, rank, 37) for rank in (1, 16, 17, 32, 33, 64, 65, 128, 129, 300)],
         (1, 3, 1),
         (1, 3, 20_000),  # blocks take several tiles, and a component has several chunks
+        *[(40, rank, 2001) for rank in (5, 32, 33, 65)],  # long beside their share of a GPU
+        (1, 17, 100_000),
         (600, 2, 40),  # more models than blocks fit the GPU
     ],
 )
@@ -51,7 +53,7 @@ def test_update_is_the_relaxed_least_squares_step(count, rank, size, dtype, devi
     assert distance(gain, loss(old) - loss(new)) < 1e-10
 
 
-@pytest.mark.parametrize("rank", [2, 40, 128])
+@pytest.mark.parametrize("rank", [2, 40, 128, 200])
 def test_singular_normal_matrix_gives_the_least_change(rank, device):
     models = make_models(1, rank, 20, torch.float64, device, damping=1e-12 * rank)
     models.grams.fill_(1)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import scipy
 import scipy.sparse as sp
 import torch
 
@@ -183,7 +184,6 @@ def multiplied(w, above, below, rule):
         (1, 20, 301),
         (1, 49, 90),
         (1, 128, 30),
-        (1, 129, 9),
         (3, 10, 3001),
         (1, 32, 9000),
         (1, 49, 8500),
@@ -218,6 +218,25 @@ def test_least_squares(shape, rule, dtype, device):
     np.testing.assert_allclose(
         wide(own.units * own.lengths[..., None]), new, rtol=9 * TOLERANCE[dtype]
     )
+
+
+@pytest.mark.parametrize("passes", [0, 3])
+@pytest.mark.parametrize(("models", "rank"), [(2, 129), (1, 300)])
+def test_updates_of_high_rank_descend_to_the_least_squares_solution(models, rank, passes, device):
+    values, other = factors_for((9, 3 * rank), rank, models, torch.float64, device)
+    x, other = positive(3 * rank, 9, dtype=values.dtype, device=device), (other * rank**0.5) ** 16
+    own, other, rule = Factor.of(values), Factor.of(other), FactorUpdate(0, 0, 1.5, passes)
+    losses, violations = [], []
+    for _ in range(100):
+        nmf_update.least_squares(own, other, other.units @ x, 1.0, rule)
+        losses.append(wide((other.values.mT @ values - x).square().sum((1, 2))))
+        violations.append(wide(own.gradient_norms[:, 0] / own.gradient_norms[:, 1]))
+    assert (np.diff(losses, axis=0) <= 1e-12 * losses[0]).all()
+    assert distance(own.gram, values @ values.mT) < 1e-12
+    if passes:
+        best = [[scipy.optimize.nnls(h.T, y)[0] for y in wide(x).T] for h in wide(other.values)]
+        assert distance(values.mT, np.array(best)) < 2e-3
+        assert violations[-1].max() < 1e-3 < violations[0].min()
 
 
 @pytest.mark.parametrize("shape", [(3, 5, 70), (2, 15, 1001), (1, 49, 90)])

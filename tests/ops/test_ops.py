@@ -22,7 +22,7 @@ from warpfit.ops.observed import Observed
 from warpfit.ops.residual import residual, tucker_residual
 from warpfit.ops.tensor_stats import tensor_stats
 from warpfit.ops.ttm import config as ttm_config
-from warpfit.ops.ttm import ttm
+from warpfit.ops.ttm import ttm, ttm_around
 from warpfit.ops.ttv import ttv
 from warpfit.runtime.device import spec_of
 
@@ -106,6 +106,21 @@ def test_ttm_long_positive_sums_at_any_scale_and_address(scale, offset, instruct
     for peak in (None, float(x.max())):
         found = ttm(x, matrix, "highest", peak=peak)
         assert distance(found[..., 0], wide(x[..., 0]) @ wide(matrix).T) < 5e-7
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("missing", [None, "mask", "NaN"])
+@pytest.mark.parametrize(
+    "view", [(1, 9, 2), (40, 9, 1), (30, 300, 30), (5, 129, 64), (3, 70, 37), (400, 5, 12)]
+)
+def test_ttm_around(view, missing, dtype, device):
+    x = normal(*view, dtype=dtype, device=device)
+    matrix = normal(5, view[0] * view[2], dtype=dtype, device=device, seed=1).tanh()
+    seen = normal(*view, device=device, seed=2) > (-1 if missing else -np.inf)
+    expected = np.einsum("bra,cba->cr", wide(x * seen), wide(matrix).reshape(5, *view[::2]))
+    observed = missing and Observed(seen if missing == "mask" else None)
+    found = ttm_around(x.where(seen, np.nan), matrix, "highest", peak=6.0, observed=observed)
+    assert distance(found, expected) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

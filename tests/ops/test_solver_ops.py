@@ -6,7 +6,7 @@ import scipy.optimize
 import torch
 
 from tests.helpers import DTYPES, TOLERANCE, distance, normal, wide
-from warpfit.ops import nnls, sparse_mttkrp
+from warpfit.ops import gauss_jordan, nnls, sparse_mttkrp
 from warpfit.ops.multilinear import mode_products, transposes
 from warpfit.ops.observed import Observed
 from warpfit.ops.orthonormalise import orthonormalise
@@ -18,15 +18,26 @@ from warpfit.ops.ttm import ttm
 
 def assert_orthonormal_span(rows, device):
     q = wide(orthonormalise(rows.to(device)))
-    np.testing.assert_allclose(q @ q.T, np.eye(len(q)), atol=1e-14)
+    np.testing.assert_allclose(q @ q.T, np.eye(len(q)), atol=(limit := 1e-14 * max(len(q) / 10, 1)))
     # Each row lies in the span of the first so many, to its own precision.
     rebuilt = np.tril(wide(rows) @ q.T) @ q
-    assert (np.abs(rebuilt - wide(rows)).max(1) <= 1e-13 * wide(rows.abs()).max(1)).all()
+    assert (np.abs(rebuilt - wide(rows)).max(1) <= 10 * limit * wide(rows.abs()).max(1)).all()
 
 
 @pytest.mark.parametrize(
     "shape",
-    [(1, 1), (5, 5), (10, 100), (32, 256), (33, 257), (64, 64), (64, 1500), (65, 99), (3, 70_001)],
+    [
+        (1, 1),
+        (5, 5),
+        (10, 100),
+        (32, 256),
+        (33, 257),
+        (64, 64),
+        (64, 1500),
+        (65, 99),
+        (130, 130),
+        (3, 70_001),
+    ],
 )
 @pytest.mark.also_emulated
 def test_orthonormalise(shape, device):
@@ -38,6 +49,31 @@ def test_orthonormalise(shape, device):
 @pytest.mark.parametrize("value", [0, 1])
 def test_orthonormalise_completes_dependent_rows(size, value, device):
     assert_orthonormal_span(torch.full((4, size), value, dtype=torch.float64), device)
+
+
+@pytest.mark.parametrize("size", [70, 300])
+@pytest.mark.parametrize("kind", ["zero", "equal", "few columns", "graded spectrum"])
+@pytest.mark.also_emulated
+def test_many_dependent_rows_are_completed_too(kind, size, device):
+    spectrum = torch.logspace(0, -30, 70, dtype=torch.float64)
+    rows = {
+        "zero": torch.zeros(70, size).double(),
+        "equal": torch.ones(70, size).double(),
+        "few columns": normal(70, size) * (torch.arange(size) < 5),
+        "graded spectrum": normal(70, 70, seed=1) * spectrum @ normal(70, size),
+    }
+    assert_orthonormal_span(rows[kind], device)
+
+
+@pytest.mark.parametrize("n", [1, 31, 32, 33, 100])
+@pytest.mark.also_emulated
+def test_inverses_by_panels(n, device):
+    rows = normal(2, n, 2 * n, device=device) * torch.logspace(-3, 3, n, device=device)[:, None]
+    shifts = rows.new_tensor([[9, 0], [9, 1e-4]])[:, 1]
+    shifted = wide(grams := rows @ rows.mT) + wide(shifts)[:, None, None] * np.eye(n)
+    root = np.linalg.inv(np.linalg.cholesky(shifted))
+    assert distance(gauss_jordan.inverse_root(grams, shifts), root) < 1e-12
+    assert distance(gauss_jordan.inverse(grams, shifts), root.mT @ root) < 1e-12
 
 
 def least_squares(rank, shared, device):

@@ -39,6 +39,8 @@ KERNELS = {
     "tensor_stats": Kernel("the data's norm and range", "triton"),
     "sparse_mttkrp": Kernel("MTTKRP of sparse tensors", "portable", loop=True),
     "als_update": Kernel("CP's least squares", "portable"),
+    "long_rows": Kernel("the same for long modes", "triton"),
+    "gauss_jordan": Kernel("inverses at high ranks", "portable", dtypes=_WIDE),
     "row_grams": Kernel("normal matrices with missing cells", "ptx", loop=True),
     "row_step": Kernel("solves with missing cells or bounds", "portable"),
     "column_step": Kernel("unimodal, sparse and smooth factors", "portable", loop=True),

@@ -12,6 +12,7 @@ from warpfit.ops import (
     core_step,
     count_step,
     fold_update,
+    gauss_jordan,
     nmf_update,
     nnls,
     orthonormalise,
@@ -30,19 +31,28 @@ from warpfit.trials.draw import Draw
 _MODELS, _RANK, _SHAPE = 2, 7, (37, 24, 30)
 
 
-def _least_squares(draw: Draw) -> tuple[Models, Tensor, Tensor]:
+def _least_squares(draw: Draw, shape: tuple[int, ...] = _SHAPE) -> tuple[Models, Tensor, Tensor]:
     """CP models, an MTTKRP of their first mode, and room for the gains."""
-    factors = [draw.units(_MODELS, _RANK, size) for size in _SHAPE]
+    factors = [draw.units(_MODELS, _RANK, size) for size in shape]
     grams = torch.stack([factor.double() @ factor.double().mT for factor in factors])
     weights = draw.positive(_MODELS, _RANK).double()
     models = Models(factors, weights, grams, weights.new_tensor([(1.5, 1e-9)] * _MODELS), 0.25)
     return models, draw.normal(*factors[0].shape), weights.new_empty(_MODELS)
 
 
-def try_als_update(draw: Draw) -> list[Tensor]:
-    models, product, gain = _least_squares(draw)
+def try_als_update(draw: Draw, shape: tuple[int, ...] = _SHAPE) -> list[Tensor]:
+    models, product, gain = _least_squares(draw, shape)
     als_update.als_update(models, 0, product, gain)
     return [models.factors[0], models.weights, models.grams[0], gain]
+
+
+def try_long_rows(draw: Draw) -> list[Tensor]:
+    return try_als_update(draw, (50_000, *_SHAPE[1:]))
+
+
+def try_gauss_jordan(draw: Draw) -> list[Tensor]:
+    system = draw.normal_matrices(2, 70), draw.positive(2).double()
+    return [gauss_jordan.inverse(*system), gauss_jordan.inverse_root(*system)]
 
 
 def try_row_step(draw: Draw) -> list[Tensor]:

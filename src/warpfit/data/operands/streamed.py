@@ -20,7 +20,6 @@ from warpfit.ops.mttkrp import config
 from warpfit.ops.multilinear import Matrices, without
 from warpfit.ops.observed import Observed
 from warpfit.ops.residual import tucker_residual
-from warpfit.ops.tiling import around
 from warpfit.runtime.device import is_gpu
 from warpfit.runtime.memory import Budget
 from warpfit.runtime.precision import Precision
@@ -111,7 +110,7 @@ class StreamedOperand(SlabbedOperand):
             own = [factor[:, part] for factor, part in zip(factors, window, strict=True)]
             target = out[:, *(window[a] for a in kept)]
             # With no more columns than this, a product is no larger than the slab.
-            step = around(x.shape, one_pass.first, one_pass.stop)[1]
+            step = one_pass.depth(x.shape)
             for column in range(0, len(out), step):
                 some = slice(column, column + step)
                 rows = [factor[some].contiguous() for factor in own]

@@ -16,34 +16,32 @@ from warpfit.ops.als_update import config, reference
 from warpfit.ops.als_update.models import Models
 from warpfit.ops.dispatch import spec_on
 from warpfit.ops.row_step import config as rows
-from warpfit.runtime.device import DeviceSpec
 
 
-def _spec_for(rank: int, device: torch.device) -> DeviceSpec | None:
-    return spec_on("als_update", device) if rank <= config.LARGEST_RANK else None
-
-
-def is_fused(rank: int, device: torch.device) -> bool:
+def has_kernels(device: torch.device) -> bool:
     """Whether the update runs on our kernels, which a CUDA graph can capture."""
-    return _spec_for(rank, device) is not None
+    return all(spec_on(kernel, device) for kernel in ("als_update", "gauss_jordan"))
 
 
 def workspace(count: int, rank: int, size: int, device: torch.device) -> int:
     """An upper estimate of the bytes that one update allocates."""
-    if (spec := _spec_for(rank, device)) is None:
+    if (spec := spec_on("als_update", device)) is None:
         return 8 * count * rank * (6 * size + 5 * rank)
     plan = config.plan(count, rank, size, spec)
-    return 8 * count * (rank * size + 3 * plan.blocks * plan.padded_rank**2)
+    arrays = 1 if plan.fused else 3
+    return (
+        8 * count * (arrays * rank * size + 3 * (plan.blocks * plan.padded_rank**2 + 2 * rank**2))
+    )
 
 
 def als_update(models: Models, mode: int, product: Tensor, gain: Tensor) -> None:
     """Update `mode` in place from its contiguous MTTKRP, and write `gain (models,)`."""
-    count, rank, size = product.shape
-    if (spec := _spec_for(rank, product.device)) is None:
+    if (spec := spec_on("als_update", product.device)) is None:
         return reference.als_update(models, mode, product, gain)
-    from warpfit.ops.als_update import gpu
+    from warpfit.ops.als_update import by_products, gpu
 
-    return gpu.als_update(models, mode, product, gain, config.plan(count, rank, size, spec))
+    plan = config.plan(*product.shape, spec)
+    return (gpu if plan.fused else by_products).als_update(models, mode, product, gain, plan)
 
 
 def workspace_by_rows(count: int, rank: int, size: int, masked: bool, device: torch.device) -> int:

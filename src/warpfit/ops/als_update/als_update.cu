@@ -206,47 +206,54 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 normalise(const double* __restrict__ scaled, const double* __restrict__ gram_parts,
           const double* __restrict__ gain_parts, REAL* __restrict__ factor,
           double* __restrict__ weights, double* __restrict__ grams, double* __restrict__ gains,
-          Index rank, Index size, Index parts) {
+          Index rank, Index size, Index parts, Index gain_count) {
   constexpr int TEAMS = THREADS / PADDED;
-  const int thread = threadIdx.y * SIDE + threadIdx.x, s = thread % PADDED, team = thread / PADDED;
+  const int thread = threadIdx.y * SIDE + threadIdx.x, lane = thread % PADDED;
   const Index component = blockIdx.x, model = blockIdx.x / int(rank);
-  const int r = blockIdx.x % int(rank);
+  const int r = blockIdx.x % int(rank), team = thread / PADDED;
 
-  // Each team sums some of the parts of the entries (r, s) and (s, s).
-  __shared__ double crosses[TEAMS][PADDED], squares[TEAMS][PADDED], shrinks[PADDED];
-  double cross = 0, square = 0;
-  if (s < rank) {
+  // A rank above PADDED has several bands of columns. The component's own comes first.
+  __shared__ double crosses[TEAMS][PADDED], squares[TEAMS][PADDED], own_shrink;
+  const int bands = (int(rank) + PADDED - 1) / PADDED;
+  for (int turn = 0; turn < (blockIdx.y ? 1 : bands); ++turn) {
+    // Each team sums some of the parts of the entries (r, s) and (s, s).
+    const int s = (r / PADDED + turn) % bands * PADDED + lane;
+    double cross = 0, square = 0;
+    if (s < rank) {
 #pragma unroll 4
-    for (int part = team; part < parts; part += TEAMS) {
-      const double* gram = gram_parts + (model * parts + part) * rank * rank;
-      cross += gram[r * rank + s];
-      square += gram[s * rank + s];
+      for (int part = team; part < parts; part += TEAMS) {
+        const double* gram = gram_parts + (model * parts + part) * rank * rank;
+        cross += gram[r * rank + s];
+        square += gram[s * rank + s];
+      }
     }
-  }
-  crosses[team][s] = cross;
-  squares[team][s] = square;
-  __syncthreads();
-  if (team == 0) {
-    for (int other = 1; other < TEAMS; ++other) {
-      cross += crosses[other][s];
-      square += squares[other][s];
+    crosses[team][lane] = cross;
+    squares[team][lane] = square;
+    __syncthreads();
+    for (int other = 1; other < (team == 0 ? TEAMS : 0); ++other) {
+      cross += crosses[other][lane];
+      square += squares[other][lane];
     }
-    shrinks[s] = square > 1.001 * TRACE * TRACE ? rsqrt(square) : 1 / TRACE;
+    const bool alive = square > 1.001 * TRACE * TRACE;
+    const double shrink = alive ? rsqrt(square) : 1 / TRACE;
+    if (team == 0 && s == r) own_shrink = shrink;
+    __syncthreads();
+    if (team > 0 || s >= rank || blockIdx.y > 0) continue;
+    grams[component * rank + s] = cross * own_shrink * shrink;
+    if (s == r) weights[component] = alive ? square * shrink : 0;
   }
-  __syncthreads();
 
-  const double shrink = shrinks[r];
+  const double shrink = own_shrink;
   const bool alive = shrink < 1 / TRACE;
+#pragma unroll 4
   for (Index row = Index(blockIdx.y) * THREADS + thread; row < size; row += gridDim.y * THREADS) {
     const double value = scaled[component * size + row];
     factor[component * size + row] = alive && abs(value) < 2 * TRACE ? 0 : value * shrink;
   }
-  if (blockIdx.y > 0) return;
-  if (thread < rank) grams[component * rank + s] = cross * shrink * shrinks[s];
-  if (thread == r) weights[component] = alive ? square * shrink : 0;
-  if (r > 0 || !gains) return;
+  if (blockIdx.y > 0 || r > 0 || !gains) return;
   double gain = 0;
-  for (int part = thread; part < parts; part += THREADS) gain += gain_parts[model * parts + part];
+  for (int part = thread; part < gain_count; part += THREADS)
+    gain += gain_parts[model * gain_count + part];
   gain = block_sum(gain);
   if (thread == 0) gains[model] = gain;
 }

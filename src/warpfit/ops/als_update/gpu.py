@@ -29,11 +29,11 @@ def _parts(scaled: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
     return scaled.new_empty(count, plan.blocks, rank, rank), scaled.new_empty(count, plan.blocks)
 
 
-def _normalise(
+def normalise_parts(
     scaled: Tensor, parts: tuple[Tensor, Tensor], outputs: Outputs, gain: Tensor | int, plan: Plan
 ) -> None:
     count, rank, size = scaled.shape
-    arguments = (scaled, *parts, *outputs, gain, rank, size, plan.blocks)
+    arguments = (scaled, *parts, *outputs, gain, rank, size, *(part.shape[1] for part in parts))
     _module(outputs[0], plan).launch("normalise", (count * rank, plan.chunks), _BLOCK, *arguments)
 
 
@@ -48,7 +48,7 @@ def normalise(
     (count, rank, size), parts = scaled.shape, _parts(scaled, plan)
     arguments = (scaled, row_gains, *parts, rank, size)
     _module(outputs[0], plan).launch("gather", (count, plan.blocks), _BLOCK, *arguments)
-    _normalise(scaled, parts, outputs, gain, plan)
+    normalise_parts(scaled, parts, outputs, gain, plan)
 
 
 def als_update(models: Models, mode: int, product: Tensor, gain: Tensor, plan: Plan) -> None:
@@ -64,7 +64,7 @@ def als_update(models: Models, mode: int, product: Tensor, gain: Tensor, plan: P
         *(product, factor, weights, grams, models.controls, spill, scaled, *parts),
         *(len(grams), mode, rank, size, models.ridge),
     )
-    _normalise(scaled, parts, (factor, weights, grams[mode]), gain, plan)
+    normalise_parts(scaled, parts, (factor, weights, grams[mode]), gain, plan)
 
 
 def by_rows(

@@ -8,7 +8,7 @@ from warpfit.ops.khatri_rao import khatri_rao
 from warpfit.ops.mttkrp import config
 from warpfit.ops.observed import Observed
 from warpfit.ops.tiling import around
-from warpfit.ops.ttm import ttm
+from warpfit.ops.ttm import ttm, ttm_around
 from warpfit.ops.ttv import ttv
 from warpfit.runtime.device import is_gpu
 from warpfit.runtime.precision import Precision
@@ -44,7 +44,11 @@ def contract(
 ) -> Tensor:
     """The partial result of a pass: the columns, by the modes that it keeps."""
     first, stop = one_pass.first, one_pass.stop
-    view, matrix = x.view(around(x.shape, first, stop)), khatri_rao(factors[first:stop])
+    view = x.view(around(x.shape, first, stop))
+    if one_pass.around:
+        matrix = khatri_rao([*factors[:first], *factors[stop:]])
+        return ttm_around(view, matrix, precision, peak=peak, observed=observed)
+    matrix = khatri_rao(factors[first:stop])
     if observed is None and is_gpu(x.device) and config.suits_cublas(x.shape, x.itemsize, first):
         return matrix @ (x.T if first else x)
     return ttm(view, matrix, precision, columns_first=True, peak=peak, observed=observed)

@@ -1,19 +1,19 @@
 """Choose the passes over the tensor that serve a schedule of MTTKRPs most cheaply.
 
-A pass contracts a run of neighbouring modes. Its result serves every mode that comes up before
-one of the run does, across the end of a sweep too. So a third-order tensor is read three times
-in two sweeps, and a fourth-order one four times in three.
+A pass contracts a run of neighbouring modes, or all the modes around one. Its result serves every
+mode that comes up before a contracted one does, across the end of a sweep too. So a third-order
+tensor is read three times in two sweeps, and a fourth-order one four times in three.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import accumulate, combinations, takewhile
+from itertools import accumulate, combinations, product, takewhile
 from operator import mul
 from typing import NamedTuple
 
-from warpfit.ops.tiling import around, ceil_div
+from warpfit.ops.tiling import ceil_div
 
 # Costs count elements moved. A launch takes about as long as moving this many.
 _LAUNCH = 1 << 20
@@ -21,6 +21,8 @@ _LAUNCH = 1 << 20
 _FREE_COLUMNS = 64
 # Shorter contiguous runs waste part of each tile or cache line.
 _FULL_RUN = 16
+# The cost of a read in which each sum takes its cells from several runs.
+_AROUND = 1.25
 # How many times slower than in its memory slabs reach a GPU, and a CPU.
 _BUS, _HOST_COPY = 64, 4
 
@@ -30,9 +32,14 @@ class Pass:
     first: int  # the modes `first` to `stop - 1` are contracted
     stop: int
     serves: tuple[int, ...]
+    around: bool = False  # or those are kept, and all the others contracted
 
     def kept(self, order: int) -> list[int]:
-        return [*range(self.first), *range(self.stop, order)]
+        return [mode for mode in range(order) if (self.first <= mode < self.stop) == self.around]
+
+    def depth(self, shape: Sequence[int]) -> int:
+        """The cells in each of its sums."""
+        return math.prod(shape) // math.prod(shape[mode] for mode in self.kept(len(shape)))
 
 
 class Slabs(NamedTuple):
@@ -48,23 +55,25 @@ class Slabs(NamedTuple):
 
 
 def _cost(shape: tuple[int, ...], columns: int, candidate: Pass) -> float:
-    before, depth, after = around(shape, candidate.first, candidate.stop)
-    read = before * after * ceil_div(depth, _FULL_RUN) * _FULL_RUN
-    read_cost = max(1, columns / _FREE_COLUMNS) * (2 if 1 < after < _FULL_RUN else 1)
+    depth, after = candidate.depth(shape), math.prod(shape[candidate.stop :])
+    rows = math.prod(shape) // depth
+    read = rows * ceil_div(depth, _FULL_RUN) * _FULL_RUN
+    read_cost = max(1, columns / _FREE_COLUMNS)
+    if candidate.around:
+        read_cost *= _AROUND * max(math.sqrt(_FULL_RUN / after), 1)
+    elif 1 < after < _FULL_RUN:
+        read_cost *= 2
     partial_trips = 1 + min(len(candidate.serves), 2)
-    launches = 1 + candidate.stop - candidate.first
-    return (
-        read * read_cost
-        + columns * (4 * depth + partial_trips * before * after)
-        + launches * _LAUNCH
-    )
+    launches = 1 + len(shape) - len(candidate.kept(len(shape)))
+    return read * read_cost + columns * (4 * depth + partial_trips * rows) + launches * _LAUNCH
 
 
 def _candidates(order: int, due: tuple[int, ...]) -> Iterator[Pass]:
-    for first, stop in combinations(range(order + 1), 2):
-        kept = Pass(first, stop, ()).kept(order)
-        if serves := tuple(takewhile(kept.__contains__, due)):
-            yield Pass(first, stop, serves)
+    for is_around, (first, stop) in product((False, True), combinations(range(order + 1), 2)):
+        one_pass = Pass(first, stop, (), is_around)
+        serves = tuple(takewhile(one_pass.kept(order).__contains__, due))
+        if serves and not (is_around and (first == 0 or stop == order)):
+            yield replace(one_pass, serves=serves)
 
 
 def _cheapest(
@@ -90,7 +99,7 @@ def plan(shape: tuple[int, ...], columns: int, schedule: tuple[int, ...]) -> tup
 
 def _depth_in_slab(shape: tuple[int, ...], slabs: Slabs, one_pass: Pass) -> int:
     sizes = [slabs.slices if axis == slabs.axis else size for axis, size in enumerate(shape)]
-    return math.prod(sizes[one_pass.first : one_pass.stop])
+    return one_pass.depth(sizes)
 
 
 def held_in_slabs(shape: tuple[int, ...], columns: int, slabs: Slabs, one_pass: Pass) -> int:
@@ -134,7 +143,7 @@ def workspace(shape: tuple[int, ...], columns: int, schedule: tuple[int, ...]) -
     """An upper estimate of the elements that are alive at once."""
 
     def elements(one_pass: Pass) -> int:
-        _, depth, _ = around(shape, one_pass.first, one_pass.stop)
+        depth = one_pass.depth(shape)
         return _branch(shape, columns, one_pass) + 3 * max(columns, _FULL_RUN) * depth
 
     return max(map(elements, plan(shape, columns, schedule)))

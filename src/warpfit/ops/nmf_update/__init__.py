@@ -23,6 +23,16 @@ def rescale(values: Tensor, numerator: Tensor, denominator: Tensor, rule: Factor
         gpu.rescale(values, numerator, denominator, rule, spec)
 
 
+def _descend(
+    own: Factor | MovingFactor, normal: Tensor, targets: Tensor, rule: FactorUpdate
+) -> None:
+    if (spec := spec_for("nmf_update", targets)) is None:
+        return reference.descend(own, normal[:, None], targets, rule)
+    from warpfit.ops.nmf_update import in_blocks
+
+    return in_blocks.descend(own, normal, targets, rule, spec)
+
+
 def least_squares(
     own: Factor,
     other: Factor,
@@ -56,12 +66,12 @@ def least_squares(
         reference.descend(own, row_grams.mul_((lengths * lengths.mT)[:, None]), targets, rule)
     elif not rule.passes:
         rescale(own.values, targets[None], (other.gram.to(targets.dtype) @ own.values)[None], rule)
-    elif runs_loops(targets.device):
+    elif spec is None and runs_loops(targets.device):
         from warpfit.ops.nmf_update import cpu
 
         cpu.descend(own, other.gram, targets, rule)
     else:
-        reference.descend(own, other.gram[:, None], targets, rule)
+        _descend(own, other.gram, targets, rule)
     own.refresh()
 
 
@@ -76,7 +86,7 @@ def move(
         gpu.least_squares(own, other_gram, products, scale, rule, plan, spec)
         return
     before = own.values.clone()
-    reference.descend(own, other_gram[:, None], products * scale, rule)
+    _descend(own, other_gram, products * scale, rule)
     own.moves.copy_(own.values - before)
     torch.bmm(wide := own.values.double(), wide.mT, out=own.gram)
 

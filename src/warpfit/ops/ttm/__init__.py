@@ -35,8 +35,42 @@ def ttm(
         return _in_slabs(x, matrix, precision, columns_first, observed)
     if spec is None or x.numel() == 0 or matrix.numel() == 0:
         return reference.ttm(x, matrix, columns_first)
-    (before, depth, after), columns = x.shape, len(matrix)
+    (before, _, after), columns = x.shape, len(matrix)
     layout = (1, columns, before * after) if columns_first else (before, columns, after)
+    out = _launch(x, matrix, layout, precision, peak, observed, spec, around=False)
+    return out.view(columns, before, after) if columns_first else out
+
+
+def ttm_around(
+    x: Tensor,
+    matrix: Tensor,
+    precision: Precision,
+    *,
+    peak: float | None = None,
+    observed: Observed | None = None,
+) -> Tensor:
+    """Contract the outer axes of `x (before, rows, after)` with `matrix (columns, before × after)`.
+
+    The result is `(columns, rows)`. The options are those of `ttm`.
+    """
+    if (spec := spec_of_ttm(x)) is None:
+        return reference.ttm_around(x, matrix, observed)
+    layout = (1, len(matrix), x.shape[1])
+    return _launch(x, matrix, layout, precision, peak, observed, spec, around=True)[0]
+
+
+def _launch(
+    x: Tensor,
+    matrix: Tensor,
+    layout: tuple[int, int, int],
+    precision: Precision,
+    peak: float | None,
+    observed: Observed | None,
+    spec: DeviceSpec,
+    *,
+    around: bool,
+) -> Tensor:
+    columns, depth = matrix.shape
 
     def parts(plan: config.Tiles) -> Tensor:
         return x.new_empty(ceil_div(depth, plan.depth * plan.steps), *layout)
@@ -47,16 +81,14 @@ def ttm(
         mask = observed.mask if observed else None
         aligned = alignment(x) if mask is None else min(alignment(x), 4 * alignment(mask))
         plan = config.plan_float32(
-            x.shape, columns, aligned, precision, bool(peak), spec, mask is not None
+            x.shape, columns, aligned, precision, bool(peak), spec, mask is not None, around
         )
-        out = float32.ttm(x, matrix, parts(plan), peak or 0, plan, observed)
-    else:
-        from warpfit.ops.ttm import float64
+        return float32.ttm(x, matrix, parts(plan), peak or 0, plan, observed)
+    from warpfit.ops.ttm import float64
 
-        wide_plan = config.plan_float64(x.shape, columns, spec)
-        float64.ttm(x, matrix, splits := parts(wide_plan), wide_plan, observed)
-        out = add_splits(splits)
-    return out.view(columns, before, after) if columns_first else out
+    wide_plan = config.plan_float64(x.shape, columns, spec, around)
+    float64.ttm(x, matrix, splits := parts(wide_plan), wide_plan, observed)
+    return add_splits(splits)
 
 
 def _in_slabs(

@@ -17,6 +17,7 @@ class Tiles:
     vector: int
     steps: int  # tiles of depth that one block sums
     stages: int
+    around: bool  # whether the outer axes are contracted, and not the middle one
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,11 @@ class Float32Plan(Tiles):
 
 
 def _steps(
-    shape: tuple[int, ...], columns: int, tile: tuple[int, int, int], spec: DeviceSpec
+    shape: tuple[int, ...], columns: int, tile: tuple[int, int, int], spec: DeviceSpec, around: bool
 ) -> int:
-    before, depth, after = shape
-    blocks = ceil_div(before * after, tile[0]) * ceil_div(columns, tile[1])
+    rows, depth = shape[0] * shape[2], shape[1]
+    rows, depth = (depth, rows) if around else (rows, depth)
+    blocks = ceil_div(rows, tile[0]) * ceil_div(columns, tile[1])
     steps, width = ceil_div(depth, tile[2]), spec.multiprocessors
     splits = ceil_div(steps, steps_per_split(steps, blocks, spec, 6 if blocks <= width // 2 else 4))
     if width < blocks * splits < 1.5 * width:  # the few with a second block would hold up the rest
@@ -55,15 +57,18 @@ def _steps(
 
 
 @lru_cache(maxsize=1024)
-def plan_float64(shape: tuple[int, ...], columns: int, spec: DeviceSpec) -> Float64Plan:
+def plan_float64(
+    shape: tuple[int, ...], columns: int, spec: DeviceSpec, around: bool = False
+) -> Float64Plan:
     _, depth, after = shape
     slow = spec.slowdown(8) > 1  # with no tensor cores for float64, a thread needs more registers
     tile = (64, smallest_tile(columns, (16, 32, 64)), 16 if slow else 32)
     return Float64Plan(
         *tile,
-        vector=vector_width(depth if after == 1 else after, 8),
-        steps=_steps(shape, columns, tile, spec),
+        vector=vector_width(depth if after == 1 and not around else after, 8),
+        steps=_steps(shape, columns, tile, spec, around),
         stages=3,
+        around=around,
         warps=8 if slow else 4,
     )
 
@@ -77,8 +82,10 @@ def plan_float32(
     bounded: bool,
     spec: DeviceSpec,
     masked: bool = False,
+    around: bool = False,
 ) -> Float32Plan:
-    _, depth, after = shape
+    is_depth_last = around or shape[2] == 1
+    run = shape[1] if shape[2] == 1 and not around else shape[2]  # of neighbouring cells
     part_format, parts = _ARITHMETIC[precision]
     if bounded:  # f16 is as precise as tf32 at twice the speed, but has little range
         part_format = "f16"
@@ -88,15 +95,16 @@ def plan_float32(
         tile = (128, 8 * ceil_div(columns, 8 * ceil_div(columns, widest)), 32)
         return Float32Plan(
             *tile,
-            vector=min(vector_width(depth if after == 1 else after, 4), alignment // 4),
-            steps=_steps(shape, columns, tile, spec),
+            vector=min(vector_width(run, 4), alignment // 4),
+            steps=_steps(shape, columns, tile, spec, around),
             stages=3,
+            around=around,
             spec=spec,
             wgmma=wgmma,
             format=part_format,
             parts=parts,
             # Where a tile's rows straddle cache lines, the next step needs the rest of them.
-            prefetch=256 if after == 1 and depth % tile[2] else 128,
+            prefetch=256 if is_depth_last and run % tile[2] else 128,
             masked=masked,
         )
 

@@ -5,8 +5,10 @@
 //
 // Macros: FORMAT (f16, bf16 or tf32), PARTS (1 drops the low parts), ROWS and COLUMNS (a block's
 // tile), STAGES (tiles in flight), VECTOR (floats in one copy), PREFETCH (bytes), DEPTH_LAST
-// (whether `after` is 1), MISSING (whether some cells count as zero: those of a mask if MASKED, or
-// else NaN), ONES (whether the rest count as one), and on Hopper WGMMA_OPERANDS and WGMMA_SUMS.
+// (whether the sums run along memory), AROUND (whether they do so in runs of `after`, with all the
+// rows between one run and the next), MISSING (whether some cells count as zero: those of a mask if
+// MASKED, or else NaN), ONES (whether the rest count as one), and on Hopper WGMMA_OPERANDS and
+// WGMMA_SUMS.
 //
 // A sum does not care about the order of its terms, nor a tile about the order of its rows. So
 // of each 32 x 16 patch, lane 4g + t takes the 4 x 4 square at (4g, 4t), which is four 16-byte
@@ -212,16 +214,22 @@ contract(const float* x, const unsigned char* mask, const Packed* packed, float*
   const int along = threadIdx.x * VECTOR % LENGTH, first_line = threadIdx.x * VECTOR / LENGTH;
   const int rows_left = min(rows - first_row, Index(ROWS));
   const int last_depth = min(depth - (first_step + steps - 1) * DEPTH, Index(DEPTH));
-  const Index pitch = DEPTH_LAST ? depth : after;
-  x += first_line * pitch + first_step * DEPTH * after;
-  x += DEPTH_LAST ? first_row * depth + along : fibre_start(first_row + along, depth, after);
+  const Index pitch = DEPTH_LAST && !AROUND ? depth : after;
+  x += first_line * pitch;
+  if constexpr (AROUND) x += first_row * after + fibre_start(first_step * DEPTH + along, rows, after);
+  else if constexpr (DEPTH_LAST) x += first_row * depth + first_step * DEPTH + along;
+  else x += first_step * DEPTH * after + fibre_start(first_row + along, depth, after);
+  const Index advance = AROUND ? fibre_start(DEPTH, rows, after) : DEPTH * (DEPTH_LAST ? 1 : after);
+  const int along_run = AROUND ? DEPTH % after : 0;
+  Index run_left = AROUND ? after - (first_step * DEPTH + along) % after : 0;
   packed += column_tile * all_steps + first_step;
   auto fetch = [&](int step) {  // in turn
     Stage& stage = stages[step % STAGES];
     const int left = step == steps - 1 ? last_depth : DEPTH;
     const int lines = along < (DEPTH_LAST ? left : rows_left) ? (DEPTH_LAST ? rows_left : left) : 0;
     const float* from = x;
-    x += DEPTH_LAST ? DEPTH : DEPTH * after;
+    x += advance;
+    if (AROUND && (run_left -= along_run) <= 0) x += (rows - 1) * after, run_left += after;
     UNROLLED(i, LINES / LINES_AT_ONCE) {
       const int line = first_line + i * LINES_AT_ONCE;
       if (!(MASKED && ONES))

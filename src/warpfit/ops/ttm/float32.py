@@ -27,6 +27,7 @@ def _module(plan: Float32Plan, depth_last: bool, missing: bool, ones: bool) -> r
         "VECTOR": plan.vector,
         "PREFETCH": plan.prefetch,
         "DEPTH_LAST": int(depth_last),
+        "AROUND": int(plan.around),
         "MISSING": int(missing),
         "MASKED": int(plan.masked),
         "ONES": int(ones),
@@ -48,10 +49,11 @@ def ttm(
     observed: Observed | None,
 ) -> Tensor:
     """`out` takes the splits, whose sum is returned."""
-    before, depth, after = x.shape
+    depth, after = matrix.shape[1], x.shape[2]
+    rows = x.numel() // depth
     splits, _, columns, out_after = out.shape
     mask, ones = observed or (None, False)
-    module = _module(plan, after == 1, observed is not None, ones)
+    module = _module(plan, plan.around or after == 1, observed is not None, ones)
     tiles = ceil_div(depth, plan.depth), ceil_div(columns, plan.columns)
     packed = matrix.new_empty(math.prod(tiles) * plan.packed_bytes // matrix.itemsize)
     x_scale = matrix_scale = 1.0
@@ -66,13 +68,13 @@ def ttm(
         *(columns, depth, *matrix.stride(), matrix_scale),
         pdl=True,
     )
-    blocks = ceil_div(before * after, plan.rows) * tiles[1]
+    blocks = ceil_div(rows, plan.rows) * tiles[1]
     module.launch(
         "contract",
         (blocks, splits),
         (plan.rows,),
         *(x, 0 if mask is None else mask, packed, out),
-        *(before * after, columns, depth, after, out_after, plan.steps),
+        *(rows, columns, depth, after, out_after, plan.steps),
         *(x_scale, 1 / (x_scale * matrix_scale)),
         shared=padded_shared_memory(plan.shared_memory, blocks * splits, plan.spec),
         pdl=True,

@@ -9,6 +9,14 @@ from warpfit.ops.tiling import ceil_div
 from warpfit.ops.ttm.config import Float64Plan
 
 
+@triton.jit
+def _runs(
+    k: tl.tensor, done: tl.tensor, rows: tl.tensor, after: tl.tensor, AROUND: tl.constexpr
+) -> tl.tensor:
+    """Around the rows, the depth comes in runs that are far apart, so each step finds its own."""
+    return fibre_starts(k + done, rows, after) if AROUND else 0
+
+
 @triton.jit(do_not_specialize=["rows", "columns", "depth", "after", "out_after", "steps"])
 def _contract(
     x: tl.tensor,
@@ -24,6 +32,7 @@ def _contract(
     MISSING: tl.constexpr,
     ONES: tl.constexpr,
     DEPTH_LAST: tl.constexpr,
+    AROUND: tl.constexpr,
     COLUMNS_LAST: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -38,7 +47,10 @@ def _contract(
     k = tile_indices(first_step, DEPTH)
 
     # A tile of x is loaded with its contiguous axis last. The matrix is padded to whole tiles.
-    if DEPTH_LAST:
+    if AROUND:
+        depth, after = aligned(depth, VECTOR), aligned(after, VECTOR)
+        place = tl.broadcast_to(row[:, None] * after, (ROWS, DEPTH))
+    elif DEPTH_LAST:
         depth = aligned(depth, VECTOR)
         place = row[:, None] * depth + k[None, :]
     else:
@@ -50,25 +62,27 @@ def _contract(
     matrix += column[:, None] * all_steps * DEPTH + k[None, :]
 
     if DEPTH_LAST:
-        wanted, k, stride = (row < rows)[:, None], k[None, :], DEPTH
+        wanted, k, stride = (row < rows)[:, None], k[None, :], 0 if AROUND else DEPTH
     else:
         wanted, k, stride = (row < rows)[None, :], k[:, None], tl.cast(after, tl.int64) * DEPTH
     # The mask is read a step ahead. That also hides its bytes from the compiler, which fails on a
     # float64 dot that it can trace back to them.
     if mask is not None:
-        observed = tl.load(mask, wanted & (k < depth), 0) != 0
+        observed = tl.load(mask + _runs(k, 0, rows, after, AROUND), wanted & (k < depth), 0) != 0
 
     total = tl.zeros((COLUMNS, ROWS), tl.float64)
     for step in range(tl.minimum(steps, all_steps - first_step)):
-        left = depth - tl.cast(step, tl.int64) * DEPTH
-        tile = tl.load(x, wanted & (k < left), 0.0)
+        done = tl.cast(step, tl.int64) * DEPTH
+        left = depth - done
+        tile = tl.load(x + _runs(k, done, rows, after, AROUND), wanted & (k < left), 0.0)
         x += stride
         if MISSING:
             known = tile == tile if mask is None else observed
             tile = known.to(tl.float64) if ONES else tl.where(known, tile, 0.0)
         if mask is not None:
             mask += stride
-            observed = tl.load(mask, wanted & (k < left - DEPTH), 0) != 0
+            ahead = mask + _runs(k, done + DEPTH, rows, after, AROUND)
+            observed = tl.load(ahead, wanted & (k < left - DEPTH), 0) != 0
         if DEPTH_LAST:
             tile = tile.T
         total = tl.dot(tl.load(matrix), tile, total, "ieee", out_dtype=tl.float64)
@@ -86,15 +100,17 @@ def _contract(
 def ttm(
     x: Tensor, matrix: Tensor, out: Tensor, plan: Float64Plan, observed: Observed | None
 ) -> None:
-    before, depth, after = x.shape
+    depth, after = matrix.shape[1], x.shape[2]
+    rows = x.numel() // depth
     splits, _, columns, out_after = out.shape
     padded = pad(matrix, (0, -depth % plan.depth, 0, -columns % plan.columns)).contiguous()
-    _contract[ceil_div(before * after, plan.rows) * ceil_div(columns, plan.columns), splits](
+    _contract[ceil_div(rows, plan.rows) * ceil_div(columns, plan.columns), splits](
         *(x, observed and observed.mask, padded, out),
-        *(before * after, columns, depth, after, out_after, plan.steps),
+        *(rows, columns, depth, after, out_after, plan.steps),
         MISSING=observed is not None,
         ONES=observed is not None and observed.ones,
-        DEPTH_LAST=after == 1,
+        DEPTH_LAST=plan.around or after == 1,
+        AROUND=plan.around,
         COLUMNS_LAST=out_after == 1,
         ROWS=plan.rows,
         COLUMNS=plan.columns,

@@ -3,6 +3,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from warpfit.ops.observed import Observed
 from warpfit.runtime.memory import empty
 
 # Below this many elements a matrix, a batched product costs more than unfolding slabs.
@@ -29,4 +30,17 @@ def ttm(x: Tensor, matrix: Tensor, columns_first: bool) -> Tensor:
             part.copy_(torch.tensordot(matrix, slab, ([1], [1])).transpose(0, 1))
     else:
         torch.bmm(matrix.expand(before, -1, -1), x, out=product)
+    return out
+
+
+def ttm_around(x: Tensor, matrix: Tensor, observed: Observed | None) -> Tensor:
+    before, rows, after = x.shape
+    out, step = empty((len(matrix), rows), x), max(_SLAB_ELEMENTS // (before * after), 1)
+    for first in range(0, rows, step):
+        cells = x[slab := (slice(None), slice(first, first + step))]
+        if observed is not None:
+            known = observed.where(x, slab)
+            cells = known.to(x.dtype) if observed.ones else cells.where(known, 0)
+        unfolded = cells.transpose(0, 1).reshape(-1, before * after, 1)
+        out[slab] = ttm(unfolded, matrix, columns_first=True)[..., 0]
     return out

@@ -15,6 +15,7 @@ from warpfit.solvers.tucker import sweeps as tucker
 
 SWEEPS = 2  # before the first test: one to leave the sketch, and one that is tested
 _KEPT_BACK = 20  # one in so many of `max_iter` is for the true data
+_STRICTER = 10  # sweeps of a sketch are so cheap that it may as well end nearer the minimum
 
 
 def on_sketch(settings: Settings) -> Settings:
@@ -78,7 +79,8 @@ def by_sketch(
     if sketch is None:
         return None
     sketch.budget = operand.budget.after(sketch.bytes_for(operand, widths), REMEDY)
-    method = _Sketched(sketch, on_sketch(settings), starts(sketch), n_init)
+    stricter = replace(on_sketch(settings), tol=settings.tol / _STRICTER)
+    method = _Sketched(sketch, stricter, starts(sketch), n_init)
     method.plan(rank)
     fits = driver.fit(method, saved)
     del method, sketch  # their memory may be needed

@@ -10,10 +10,11 @@ from torch import Tensor
 from warpfit.data.operands.pattern import Pattern
 from warpfit.data.operands.protocols import Operand, TtmOperand
 from warpfit.data.operands.sketch import SketchOperand
-from warpfit.ops.multilinear import unfold
+from warpfit.ops.multilinear import Matrices, mode_products, unfold
+from warpfit.ops.orthonormalise import orthonormalise
 from warpfit.runtime.device import is_gpu
 from warpfit.solvers.als.settings import Settings
-from warpfit.solvers.subspace import scramble
+from warpfit.solvers.subspace import eigenpairs, scramble
 from warpfit.solvers.tucker.hooi import STEPS, Hooi
 
 Widths = list[int | None]  # of each mode's basis, or None for a mode that is left alone
@@ -90,6 +91,33 @@ def _keeps_signal(core: Tensor, widths: Widths, rank: int, operand: Operand) -> 
     return not operand.shards.group.any(not is_kept)
 
 
+def _by_class(
+    core: Tensor, bases: Matrices, pattern: Pattern
+) -> tuple[Tensor, list[Tensor | None]]:
+    """With directions that each lie in one class, so that the held-out cells are exactly zero.
+
+    A fit would otherwise gain without bound by growing there.
+    """
+    split, classes = [*bases], [*pattern.classes]
+    for mode, basis in enumerate(bases):
+        if basis is None:
+            continue
+        present, parts = classes[mode].unique(), []
+        for members in classes[mode] == present[:, None]:
+            own = basis[:, members]
+            leading = eigenpairs(own @ own.T)[1][: min(len(basis) // len(present), own.shape[1])]
+            parts.append(basis.new_zeros(len(leading), len(members)))
+            parts[-1][:, members] = orthonormalise(leading @ own)
+        split[mode] = torch.cat(parts)
+        classes[mode] = torch.cat([c.expand(len(p)) for c, p in zip(present, parts, strict=True)])
+    turns = [
+        None if old is None or new is None else new @ old.T
+        for old, new in zip(bases, split, strict=True)
+    ]
+    kept = pattern._replace(classes=classes).mask(range(core.ndim))
+    return mode_products(core, turns) * kept, split
+
+
 def sketch_of(
     operand: TtmOperand, widths: Widths, rank: int | None = None, pattern: Pattern | None = None
 ) -> SketchOperand | None:
@@ -106,8 +134,10 @@ def sketch_of(
         if rank and not _keeps_signal(hooi.core, widths, rank, operand):
             return None
     core, bases = hooi.core, operand.shards.joined(hooi.factors)
+    if pattern is not None:
+        core, bases = _by_class(core, bases, pattern)
     outside = operand.squared_norm - float(core.square().sum())
     is_blurred = outside < max(100 * operand.noise, 1e-9) * operand.squared_norm
-    if operand.shards.group.any(is_blurred) and pattern is None:
+    if operand.shards.group.any(is_blurred):
         outside = operand.tucker_residual(core, bases)
     return SketchOperand(operand, core, bases, outside, pattern)

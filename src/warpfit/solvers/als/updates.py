@@ -58,7 +58,7 @@ class LeastSquares(Update):
             als_update.by_rows(models, mode, product, gain, row_grams, nonnegative=False)
 
     def capturable(self, rank: int, masked: bool, device: torch.device) -> bool:
-        return spec_for(rank, device) is not None if masked else als_update.is_fused(rank, device)
+        return spec_for(rank, device) is not None if masked else als_update.has_kernels(device)
 
     def workspace(
         self, count: int, rank: int, size: int, masked: bool, device: torch.device

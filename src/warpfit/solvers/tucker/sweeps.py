@@ -83,7 +83,7 @@ def _replayed(
 
 
 def _has_kernels(size: int, rank: int | None) -> bool:
-    """For a mode's QR and solves. A graph cannot record PyTorch's."""
+    """For a non-negative fit's solves. A graph cannot record PyTorch's."""
     return rank is None or (rank <= LARGEST_RANK and not is_long((1, size, rank)))
 
 
@@ -101,7 +101,7 @@ def sweeps(
         yield from (SweepResult(*result) for result in compiled.sweeps(operand, sweeper))
     elif (
         operand.capturable
-        and all(map(_has_kernels, operand.shape, ranks))
+        and (isinstance(sweeper, Hooi) or all(map(_has_kernels, operand.shape, ranks)))
         and (operand.missing or cells <= _MOST_CELLS_REPLAYED)
     ):
         del plain
