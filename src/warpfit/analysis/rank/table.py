@@ -154,7 +154,7 @@ def compared(
     ended: list[Trial] = []
     by_rank: dict[int, list[State]] = {rank: [] for rank in ranks}
     ridges = dict.fromkeys(ranks, settings.ridge)
-    sketches = folds.sketches(ranks[-1], sum(ranks) * n_init, settings)
+    sketches = folds.sketches(ranks, n_init, settings)
     with progress_bar("fits", total := len(ranks) * n_init * (count + 1), progress) as update:
         # The callback keeps the bar's clock going between results.
         driver = Driver(callback=lambda *_: update(min(len(ended), total), ""))

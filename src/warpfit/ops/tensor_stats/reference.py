@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-_SLAB_ELEMENTS = 1 << 19
+_SLAB_ELEMENTS = 1 << 18
 
 
 def tensor_stats(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -9,10 +9,10 @@ def tensor_stats(x: Tensor, mask: Tensor | None) -> Tensor:
     rows = []
     for first in range(0, len(x), _SLAB_ELEMENTS):
         part = slice(first, first + _SLAB_ELEMENTS)
-        cells = (x[part] if mask is None else x[part][mask[part]]).double()
-        if has_nan := (square := cells.dot(cells)).isnan():
-            cells = cells[cells == cells]
-            square = cells.dot(cells)
+        wide = (cells := x[part] if mask is None else x[part][mask[part]]).double()
+        if has_nan := (square := wide.dot(wide)).isnan():
+            wide = (cells := cells[cells == cells]).double()
+            square = wide.dot(wide)
         least, most = map(float, cells.aminmax()) if len(cells) else (torch.inf, 0)
         rows.append([max(-least, most), float(square), float(has_nan), least])
     return torch.tensor(rows, dtype=torch.float64, device="cpu")

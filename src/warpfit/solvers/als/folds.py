@@ -41,23 +41,23 @@ class Folds:
         """A fold of −1 has all the cells."""
         return self.whole if fold < 0 else self.training[fold]
 
-    def sketches(self, rank: int, columns: int, settings: Settings) -> dict[int, CPOperand]:
-        """By fold, for models of up to `rank` with so many components in all, where they pay.
+    def sketches(self, ranks: list[int], n_init: int, settings: Settings) -> dict[int, CPOperand]:
+        """By fold, where they pay for so many starts of each of the rising `ranks`.
 
         A fold's is made from its own cells alone. Each class of slices then needs directions of its
         own, and with those it keeps what the whole's does. All folds have one, or none has.
         """
         if not sketching.applies(self.whole, settings):
             return {}
-        whole = self._sketched([-1], rank, columns, None)
+        whole = self._sketched([-1], ranks, n_init, None)
         repeats = [len(np.unique(own)) for own in self._classes]
-        return whole and whole | self._sketched(range(len(self.training)), rank, columns, repeats)
+        return whole and whole | self._sketched(range(len(self.training)), ranks, n_init, repeats)
 
     def _sketched(
-        self, folds: Sequence[int], rank: int, columns: int, repeats: list[int] | None
+        self, folds: Sequence[int], ranks: list[int], n_init: int, repeats: list[int] | None
     ) -> dict[int, CPOperand]:
-        widths = sketching.widths_for(self.whole.shape, rank, repeats)
-        if not sketching.pays(self.whole, widths, rank, columns):
+        widths = sketching.widths_for(self.whole.shape, ranks[-1], repeats)
+        if not sketching.pays(self.whole, widths, ranks[-1], sum(ranks) * n_init):
             return {}
         kept = len(folds) * SketchOperand.bytes_for(self.whole, widths)
         if not self.budget.make_room(needed := kept + tucker.bytes_needed(self.whole, widths)):
@@ -65,7 +65,7 @@ class Folds:
         found: dict[int, CPOperand] = {}
         with self.budget.setting_aside(needed, _LOWER):
             for fold in folds:
-                how = (rank, None) if fold < 0 else (None, self._patterns[fold])
+                how = (ranks, None) if fold < 0 else ([], self._patterns[fold])
                 if (sketch := sketching.sketch_of(self.data(fold), widths, *how)) is None:
                     return {}
                 found[fold] = sketch

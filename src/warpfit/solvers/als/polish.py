@@ -10,12 +10,12 @@ from warpfit.solvers.als.fit import REMEDY, Als
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start
 from warpfit.solvers.als.state import State
+from warpfit.solvers.als.trace import STRICTER
 from warpfit.solvers.driver import Driver
 from warpfit.solvers.tucker import sweeps as tucker
 
 SWEEPS = 2  # before the first test: one to leave the sketch, and one that is tested
 _KEPT_BACK = 20  # one in so many of `max_iter` is for the true data
-_STRICTER = 10  # sweeps of a sketch are so cheap that it may as well end nearer the minimum
 
 
 def on_sketch(settings: Settings) -> Settings:
@@ -75,11 +75,11 @@ def by_sketch(
         polish.plan(rank)
         return driver.fit(polish, saved) + polish.others
     with operand.budget.setting_aside(tucker.bytes_needed(operand, widths), REMEDY):
-        sketch = sketching.sketch_of(operand, widths, None if stage else rank)
+        sketch = sketching.sketch_of(operand, widths, [] if stage else [rank])
     if sketch is None:
         return None
     sketch.budget = operand.budget.after(sketch.bytes_for(operand, widths), REMEDY)
-    stricter = replace(on_sketch(settings), tol=settings.tol / _STRICTER)
+    stricter = replace(on_sketch(settings), tol=settings.tol / STRICTER)
     method = _Sketched(sketch, stricter, starts(sketch), n_init)
     method.plan(rank)
     fits = driver.fit(method, saved)

@@ -24,7 +24,7 @@ _SPARE = 8  # the least directions beyond the rank
 _LEAST_MAX_ITER = 24
 _USUAL_SWEEPS, _FEW_SWEEPS = 48, 18  # of a fit to the data itself
 _MOST_WASTE = 0.15  # of a short fit's time, on a sketch that turns out to be of no use
-_MOST_MISSED = 0.05  # of the noise, and of the signal
+_MOST_MISSED = 0.01  # of the squared norm within the sketch, and of that outside it
 
 
 class _Costs(NamedTuple):
@@ -78,17 +78,27 @@ def pays(operand: Operand, widths: Widths, rank: int, columns: int) -> bool:
     return not group.any(not (is_safe and 2 * whole <= start + _USUAL_SWEEPS * direct))
 
 
-def _keeps_signal(core: Tensor, widths: Widths, rank: int, operand: Operand) -> bool:
-    """A factor could gain from at most `rank` directions that were left out, and from each no more
-    than the weakest that was kept. That must be little beside both the noise and the signal.
+def _serves(core: Tensor, widths: Widths, ranks: Sequence[int], operand: Operand) -> bool:
+    """Whether models of these rising ranks would be nearly the same on the sketch as on the data.
+
+    A factor could gain from at most `rank` directions that were left out, and from each no more
+    than from the weakest that was kept. So those must be faint, and hold little but white noise.
+    Spare components fit noise, which is nearly all outside, so they must not be the most.
     """
-    rows = (unfold(core, mode) for mode, width in enumerate(widths) if width)
-    spectra = [torch.linalg.eigvalsh((each @ each.T).cpu()) for each in rows]
-    inside, missed = float(spectra[0].sum()), rank * sum(float(values[0]) for values in spectra)
-    rounding = max(100 * rank * operand.noise**2, 1e-12) * operand.squared_norm
-    outside = max(operand.squared_norm - inside, 0)
-    is_kept = missed <= _MOST_MISSED * min(inside, outside) + rounding
-    return not operand.shards.group.any(not is_kept)
+    inside, whole = float(core.square().sum()), operand.squared_norm
+    outside, rounding = max(whole - inside, 0), max(100 * operand.noise**2, 1e-14) * whole
+    variance = outside / (math.prod(operand.shape) - core.numel())
+    lone = variance * sum(map(math.sqrt, operand.shape)) ** 2  # the best component of white noise
+    missed, beyond_noise, signals = 0.0, 0.0, 0
+    for mode in (mode for mode, width in enumerate(widths) if width):
+        rows = unfold(core, mode)
+        squares = torch.linalg.eigvalsh((rows @ rows.T).cpu())
+        of_noise = variance * (math.sqrt(operand.shape[mode]) + math.sqrt(rows.shape[1])) ** 2
+        missed += ranks[-1] * float(squares[0])
+        beyond_noise += ranks[-1] * max(float(squares[0]) - of_noise - rounding, 0)
+        signals = max(signals, int((squares > 2 * of_noise + lone + rounding).sum()))
+    is_faint = missed <= _MOST_MISSED * inside and beyond_noise <= _MOST_MISSED * outside
+    return not operand.shards.group.any(not (is_faint and 2 * signals > ranks[0]))
 
 
 def _by_class(
@@ -119,9 +129,9 @@ def _by_class(
 
 
 def sketch_of(
-    operand: TtmOperand, widths: Widths, rank: int | None = None, pattern: Pattern | None = None
+    operand: TtmOperand, widths: Widths, ranks: Sequence[int] = (), pattern: Pattern | None = None
 ) -> SketchOperand | None:
-    """By HOOI from fixed random bases. With a `rank`, None if the sketch would lose signal.
+    """By HOOI from fixed random bases. None if the sketch would not serve some `ranks`.
 
     It allocates what Tucker's sweeps do.
     """
@@ -131,7 +141,7 @@ def sketch_of(
     ]
     hooi = Hooi(drawn, operand.squared_norm)
     for _ in hooi.sweeps(operand, _SWEEPS):
-        if rank and not _keeps_signal(hooi.core, widths, rank, operand):
+        if ranks and not _serves(hooi.core, widths, ranks, operand):
             return None
     core, bases = hooi.core, operand.shards.joined(hooi.factors)
     if pattern is not None:

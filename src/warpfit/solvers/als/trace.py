@@ -13,6 +13,7 @@ from warpfit.solvers.driver import Status
 from warpfit.solvers.history import error_history
 
 FIRST_RELAXATION = 1.5
+STRICTER = 10  # than `tol`, where a fit could otherwise end sooner than one with no sketch
 _MOST_RELAXATION = 1.95
 _MOST_DAMPING = 1e-2
 
@@ -60,7 +61,8 @@ class Trace(Status):
 
     def check(self, sweeps: int, tol: float, noise: float, measured: float | None) -> None:
         """Test the last `sweeps` for convergence, with the loss from the cells if there is one."""
-        sweeps, self.settled = 1 if self.settled else sweeps, False
+        if self.settled:
+            sweeps, tol, self.settled = 1, tol / STRICTER, False
         gain = sum(self.gains[-sweeps:])
         at_floor = False
         if measured is not None:
