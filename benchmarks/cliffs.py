@@ -14,6 +14,7 @@ from benchmarks.measure import Row, bytes_per_ms, call_ms, timed
 from warpfit.solvers.driver import Driver
 
 _CELLS, _LONGEST, _MOST_RANK, _SHOWN = 2e8, 2_000_000, 300, 8
+_MISSING = 0.1
 _OPTIONS = {
     "cp": ["plain", "plain", "non-negative", "missing", "ridge", "8 starts", "Fortran order"],
     "tucker": ["plain", "plain", "non-negative", "missing", "Fortran order"],
@@ -45,7 +46,7 @@ class Job:
     def data(self):
         x = torch.rand(self.shape, dtype=self.dtype, device="cuda")
         if self.option == "missing":
-            x.masked_fill_(torch.rand_like(x) < 0.1, torch.nan)
+            x.masked_fill_(torch.rand_like(x) < _MISSING, torch.nan)
         flipped = [*range(x.ndim)][::-1]
         return x.permute(flipped).contiguous().permute(flipped) if "Fortran" in self.option else x
 
@@ -96,9 +97,15 @@ def _multiplications_per_ms(dtype):
 
 def floor_ms(job):
     """Two passes, each bound by the memory or by the tensor cores."""
-    columns = min(job.ranks) if job.method == "tucker" else job.rank * job.n_init
-    each = max(job.dtype.itemsize / bytes_per_ms(), columns / _multiplications_per_ms(job.dtype))
-    return 2 * math.prod(job.shape) * each
+    trips, columns = 1, job.rank * job.n_init * (2 if job.option == "Kullback-Leibler" else 1)
+    if job.method == "tucker":  # a pass's product is written and read, and so are filled cells
+        columns, kept = min(job.ranks), min(np.divide(job.ranks, job.shape))
+        trips += 2 * kept + (job.option == "missing")
+    elif job.option == "missing":  # each missing cell has a term in a normal matrix of each mode
+        columns += _MISSING * len(job.shape) / 2 * job.rank**2 / 2
+    reads = trips * job.dtype.itemsize / bytes_per_ms()
+    each = max(reads, columns / _multiplications_per_ms(job.dtype))
+    return float(2 * math.prod(job.shape) * each)
 
 
 def sweep_ms(job, checks=4):
@@ -134,6 +141,7 @@ STEPS = [
     *(Job("cp", (600,) * 3, rank, option="non-negative") for rank in (64, 65, 129)),
     *(Job("tucker", (600,) * 3, rank) for rank in (64, 65, 129)),
     *(Job("nmf", (50_000, 5_000), rank) for rank in (128, 129, 256)),
+    *(Job("nmf", (50_000, 5_000), r, option="Kullback-Leibler") for r in (128, 129, 256)),
     *(Job(m, s, 14) for m in ("cp", "tucker") for s in [(30, 10**6, 30), (10**6, 30, 30)]),
     *(Job("nmf", shape, 32) for shape in [(10**6, 900), (900, 10**6)]),
 ]

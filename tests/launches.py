@@ -186,6 +186,7 @@ def launch_beta_divergence(dtype):
     for rank, axis, beta, observed in [
         (32, 0, 1, None),
         (96, 1, 1, None),
+        (144, 0, 1, None),
         (64, 1, 0.5, Observed(None)),
     ]:
         factors, loss = [torch.ones(1, rank, 8, dtype=dtype)] * 2, Divergence(beta, 1.0)

@@ -54,6 +54,7 @@ def summed_over_cells(mask, factors, mode):
         ((8, 9, 10), (0, 2), 2),  # whole slices
         ((8, 9), (0,), 2),
         ((9, 8, 7), 0.2, 65),
+        ((30, 41), 0.1, 130),
     ],
 )
 def test_row_grams_are_sums_over_the_observed_cells(shape, kind, rank, dtype, device, monkeypatch):

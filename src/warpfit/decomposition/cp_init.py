@@ -9,6 +9,8 @@ from warpfit.decomposition.objective import Objective
 from warpfit.decomposition.options import init_arrangement, init_array, init_factor, init_parts
 from warpfit.solvers.als.start import Start
 
+_LONG, _LONG_BESIDE = 4096, 16  # slices, and times those of the next longest mode
+
 
 def check_init(init: Any, source: CheckedInput, rank: int, fixed: Collection[int]) -> Start | None:
     """The model that the user gave, or None for the name of a method."""
@@ -47,10 +49,17 @@ def update_order(shape: tuple[int, ...], fixed: Collection[int], given: Start | 
             raise ValueError("fixed_modes needs the factors to keep: pass a model as init")
         # The shortest mode has the fewest singular vectors to offer, so it is solved first.
         first = shape.index(min(shape))
-        return [(first + step) % order for step in range(order)]
+        return _long_mode_last([(first + step) % order for step in range(order)], shape)
     if len(fixed) == order:
         raise ValueError("fixed_modes has every mode, which leaves nothing to fit")
     for mode in fixed:
         if not given.factors[mode].any(1).all():
             raise ValueError(f"init's factor {mode} is fixed, so it must have no all-zero column")
-    return [mode for mode in range(order) if mode not in fixed]
+    return _long_mode_last([mode for mode in range(order) if mode not in fixed], shape)
+
+
+def _long_mode_last(modes: list[int], shape: tuple[int, ...]) -> list[int]:
+    """One pass serves all the short modes, if their updates follow each other."""
+    second, longest = sorted(shape)[-2:]
+    is_long = longest >= max(_LONG, _LONG_BESIDE * second)
+    return sorted(modes, key=lambda mode: is_long and mode != modes[0] and shape[mode] == longest)

@@ -1,7 +1,7 @@
 """Fit the ranks, and measure what `select_rank` decides by."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.progress import progress_bar
 from warpfit.solvers.als.folds import Folds
 from warpfit.solvers.als.polish import on_sketch
-from warpfit.solvers.als.runaway import any_run_away, noise_ridge, relative_weights
+from warpfit.solvers.als.runaway import any_run_away, growth, noise_ridge, relative_weights
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.state import State
 from warpfit.solvers.als.trials import PolishedTrials, Trial, Trials
@@ -73,12 +73,21 @@ def for_folds(settings: Settings) -> Settings:
     return replace(settings, max_iter=max_iter, tol=settings.tol * _FOLD_SPEED_UP)
 
 
-def _best_of(fits: Iterable[tuple[Trial, State]]) -> Fits:
-    """Of each fold and rank, by the fold's own cells."""
-    best: dict[tuple[int, int], tuple[Trial, State]] = {}
-    for fit in fits:
-        best[fit[0][:2]] = min(best.get(fit[0][:2], fit), fit, key=lambda each: each[1].loss)
-    return dict(best.values())
+def _best_of(fits: Iterable[tuple[Trial, State]], whole: Operand, sketched: Container[int]) -> Fits:
+    """Of each fold and rank, by the fold's own cells.
+
+    A fold's sketch lacks the noise that would part starts of nearly one loss. Spare components can
+    then make a few too large or too small in the held-out cells, so the middle one is taken.
+    """
+    tied: dict[tuple[int, int], list[tuple[Trial, State]]] = {}
+    for trial, state in fits:
+        own = sorted([*tied.get(trial[:2], []), (trial, state)], key=lambda fit: fit[1].loss)
+        of_noise = trial.rank * sum(whole.shape) / math.prod(whole.shape)
+        is_blurred = trial.fold >= 0 and trial.fold in sketched
+        near = [fit for fit in own if fit[1].loss <= own[0][1].loss * (1 + of_noise)]
+        tied[trial[:2]] = near if is_blurred else own[:1]
+    by_size = (sorted(own, key=lambda fit: growth(whole, fit[1])) for own in tied.values())
+    return dict(own[len(own) // 2] for own in by_size)
 
 
 def _held_out_sums(folds: Folds, best: Fits, by_sample: bool) -> dict[int, np.ndarray]:
@@ -168,7 +177,8 @@ def compared(
                 ended.append(trial)
                 yield trial, state
 
-        def polished(best: Fits, stage: Settings) -> Fits:
+        def polished(found: Iterable[tuple[Trial, State]], stage: Settings) -> Fits:
+            best = _best_of(found, whole, sketches)
             rough = {trial: state for trial, state in best.items() if trial.fold in sketches}
             return best | dict(PolishedTrials(folds, rough, stage).results(driver))
 
@@ -179,7 +189,7 @@ def compared(
                     replace(settings, ridge=ridge),
                 )
                 found = dict(fits([-1], own, seeds, stage))
-                for trial, state in (found | polished(_best_of(found.items()), stage)).items():
+                for trial, state in (found | polished(found.items(), stage)).items():
                     by_rank[trial.rank].append(state)
             for states in by_rank.values():
                 states.sort(key=lambda state: state.loss)
@@ -195,7 +205,7 @@ def compared(
             ridges.update(dict.fromkeys(loose, gentle))
             fit_whole(loose, seeds)
         looser = replace(for_folds(settings), ridge=max(settings.ridge * (1 - 1 / count), gentle))
-        best = polished(_best_of(fits(range(count), ranks, seeds, looser)), looser)
+        best = polished(fits(range(count), ranks, seeds, looser), looser)
         sums = _held_out_sums(folds, best, by_sample)
         evidence = _evidence(folds, by_rank, sums, by_sample)
         if doubtful := in_doubt(evidence):

@@ -74,17 +74,18 @@ class MaskedOperand(Incomplete, DenseOperand):
         found = (marks_of(self._x, self._observed, axis, self._constant_axes) for axis in axes)
         return [marks._replace(modes=[self.modes[a] for a in marks.modes]) for marks in found]
 
-    def _goes_by_marks(self, rank: int) -> bool:
+    @property
+    def _goes_by_marks(self) -> bool:
         if self.device.type != "cpu":
             has_kernel = spec_on("row_grams", self.device) is not None
-            return has_kernel and config.applies(self.shape, rank)
+            return has_kernel and config.applies(self.shape)
         repeats = math.prod(self._x.shape[axis] for axis in self._constant_axes)
         return _CELLS_A_MARK * min(self.observed_share, 1 - self.observed_share) <= repeats
 
     def row_grams(
         self, factors: Sequence[Tensor], schedule: Sequence[int], grams: Tensor | None = None
     ) -> Iterator[Tensor]:
-        if not self._goes_by_marks(factors[0].shape[1]):
+        if not self._goes_by_marks:
             yield from super().row_grams(factors, schedule)
             return
         for mode in schedule:
@@ -92,7 +93,7 @@ class MaskedOperand(Incomplete, DenseOperand):
             yield row_grams(self.marks[mode], factors, known, mode)
 
     def row_grams_workspace(self, models: int, rank: int, schedule: Sequence[int]) -> int:
-        if (spec := spec_on("row_grams", self.device)) is not None and self._goes_by_marks(rank):
+        if (spec := spec_on("row_grams", self.device)) is not None and self._goes_by_marks:
             return config.workspace(self.shape, models, rank, spec)
         return super().row_grams_workspace(models, rank, schedule)
 

@@ -10,8 +10,8 @@ from warpfit.data.inputs.shards import Shards
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.held_out import SparseFold
 from warpfit.data.operands.pattern import Pattern
-from warpfit.data.operands.protocols import CPOperand, Missing, Operand
-from warpfit.ops.multilinear import Matrices, converted, mode_products, transposes
+from warpfit.data.operands.protocols import Missing, MttkrpOperand, Operand
+from warpfit.ops.multilinear import Matrices, converted, transposes
 from warpfit.ops.ttm import ttm
 
 
@@ -23,7 +23,7 @@ def _times(rows: Tensor, matrix: Tensor | None) -> Tensor:
     return ttm(fibres, matrix, "highest").view(*rows.shape[:-1], -1)
 
 
-class SketchOperand(CPOperand):
+class SketchOperand(MttkrpOperand):
     """A Tucker model of `data`, with a float64 `core` and orthonormal `bases (width, size)`.
 
     It has the data's shape and norm, so a solver cannot tell them apart, but its products cost only
@@ -47,9 +47,9 @@ class SketchOperand(CPOperand):
         self._squared_norm, self._outside = data.squared_norm, outside
         self._fold = pattern and SparseFold.empty_like(data, pattern)
         cells = core.to(data.dtype).contiguous()
-        self._core = DenseOperand(cells, [*range(core.ndim)], "highest", float(cells.abs().max()))
+        self.core = DenseOperand(cells, [*range(core.ndim)], "highest", float(cells.abs().max()))
         self._wide_bases, self._bases = bases, converted(bases, data.dtype)
-        self.noise, self.capturable = self._core.noise, self._core.capturable
+        self.noise, self.capturable = self.core.noise, self.core.capturable
         self.shards, self.budget = Shards.whole_in(data.shards.group), data.budget
 
     @staticmethod
@@ -68,15 +68,15 @@ class SketchOperand(CPOperand):
 
     def mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         within, back = [*map(_times, factors, self._bases)], transposes(self._bases)
-        products = self._core.mttkrps(within, schedule)
+        products = self.core.mttkrps(within, schedule)
         for turn, (mode, product) in enumerate(zip(schedule, products, strict=True), 1):
             yield _times(product, back[mode])
             if turn < len(schedule) and within[mode] is not factors[mode]:
                 within[mode].copy_(_times(factors[mode], self._bases[mode]))
 
     def mttkrp_workspace(self, columns: int, schedule: Sequence[int]) -> int:
-        rows = columns * (sum(self._core.shape) + 2 * max(self.shape)) * self.dtype.itemsize
-        return self._core.mttkrp_workspace(columns, schedule) + rows
+        rows = columns * (sum(self.core.shape) + 2 * max(self.shape)) * self.dtype.itemsize
+        return self.core.mttkrp_workspace(columns, schedule) + rows
 
     def squared_residual(self, weights: Tensor, factors: Sequence[Tensor]) -> float:
         return self.squared_residuals([(weights, factors)])[0]
@@ -98,20 +98,10 @@ class SketchOperand(CPOperand):
         if self._fold:  # its zeros are part of the sketch, but the model counts for nothing there
             added = self._fold.pattern.slice_norms(weights, factors, 0).sum(1) - inner.sum((1, 2))
         on_core = [(w, [rows[m] for rows in within]) for m, w in enumerate(weights)]
-        found = zip(self._core.squared_residuals(on_core), added.tolist(), strict=True)
+        found = zip(self.core.squared_residuals(on_core), added.tolist(), strict=True)
         return [max(self._outside + residual + more, 0) for residual, more in found]
 
-    def ttm_chain(self, matrices: Matrices) -> Tensor:
-        pairs = [*zip(matrices, self._bases, strict=True)]
-        within = [m if m is None else _times(m, basis) for m, basis in pairs]
-        back = transposes([basis if m is None else None for m, basis in pairs])
-        return mode_products(self._core.ttm_chain(within), back)
-
-    def gram(self, mode: int, basis: Tensor | None = None) -> Tensor:
-        small, own = self._core.gram(mode), self._wide_bases[mode]
-        if own is None:
-            return small if basis is None else basis.double() @ small
-        return (own.T if basis is None else basis.double() @ own.T) @ small @ own
-
-    def gram_workspace(self, mode: int, rows: int) -> int:
-        return 0
+    def expanded(self, factors: Sequence[Tensor]) -> list[Tensor]:
+        """Float64 rows along the core's modes, as rows along the data's."""
+        pairs = zip(factors, self._wide_bases, strict=True)
+        return [rows if basis is None else rows @ basis.to(rows.device) for rows, basis in pairs]

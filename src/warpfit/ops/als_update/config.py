@@ -9,7 +9,7 @@ _PADDED_RANKS = (16, 32, 64, 128)
 _LARGEST_RANK = _PADDED_RANKS[-1]  # a larger normal matrix does not fit one block's registers
 _SHARED_BYTES = 32 << 10
 _ROWS_PER_CHUNK = 8192
-_MOST_TURNS = 8  # of a block over its rows, beyond which tensor cores repay more launches
+_MOST_TURNS = 4  # of a block over its rows, beyond which tensor cores repay more launches
 
 
 @dataclass(frozen=True)

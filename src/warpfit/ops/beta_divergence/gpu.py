@@ -34,6 +34,7 @@ def contract(
         BETA=loss.beta,
         FLOOR=loss.floor(x.dtype),
         BANDS=plan.bands,
+        TEAM=plan.team,
         TILES=plan.tiles,
         WARPS=plan.warps,
         RESIDENT=plan.resident,
@@ -48,7 +49,9 @@ def contract(
     steps, tiles = ceil_div(depth, plan.depth), ceil_div(rows, plan.rows)
     packed = x.new_empty(models * steps * plan.packed_bytes // x.itemsize)
     grid = (steps, plan.depth // 8, models)
-    module.launch("pack", grid, (WARP, plan.bands), other, packed, rank, depth, pdl=True)
+    module.launch(
+        "pack", grid, (WARP, plan.bands * plan.team), other, packed, rank, depth, pdl=True
+    )
     shared_denominator = [add_rows(other[None], spec)] if plan.outputs == 1 else []
 
     splits = ceil_div(steps, plan.steps)

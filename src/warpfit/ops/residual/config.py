@@ -4,6 +4,8 @@ from itertools import combinations
 
 from warpfit.ops.tiling import around, ceil_div, vector_width
 
+_SHORT = 32  # columns, of a tile for a last mode that would leave a wider one mostly empty
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -30,4 +32,6 @@ def three_groups(shape: tuple[int, ...]) -> tuple[int, int]:
 def plan(shape: tuple[int, ...], itemsize: int, masked: bool, writes: bool) -> Plan:
     """`writes` is for a launch that fills cells, or sums by slices."""
     narrow = writes or (masked and itemsize == 8)  # or a tile would not fit the registers
-    return Plan(vector_width(shape[2], itemsize), columns=Plan.columns // (2 if narrow else 1))
+    cells = Plan.rows * Plan.columns // (2 if narrow else 1)
+    columns = _SHORT if shape[2] <= _SHORT and shape[1] > Plan.rows else cells // Plan.rows
+    return Plan(vector_width(shape[2], itemsize), min(cells // columns, 2 * Plan.rows), columns)

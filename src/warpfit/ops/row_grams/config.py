@@ -7,7 +7,7 @@ import torch
 from warpfit.ops.tiling import WARP, ceil_div
 from warpfit.runtime.device import DeviceSpec
 
-LARGEST_RANK = 64  # a slice's sums must fit a warp's registers
+LARGEST_RANK = 64  # of one launch: a slice's sums must fit a warp's registers
 _SECTOR = 32  # bytes
 WARPS = 4  # of a block
 _LONGEST_RUN = 4096  # words whose terms one float32 may add up
@@ -44,9 +44,9 @@ class Plan:
         return (sectors | 1) * _SECTOR // (slots * itemsize), slots
 
 
-def applies(shape: tuple[int, ...], rank: int) -> bool:
+def applies(shape: tuple[int, ...]) -> bool:
     """The kernel numbers a slice's cells, and has a bit for each mode, in 32 bits."""
-    return rank <= LARGEST_RANK and len(shape) <= 32 and math.prod(shape) // min(shape) <= 1 << 30
+    return len(shape) <= 32 and math.prod(shape) // min(shape) <= 1 << 30
 
 
 @lru_cache(maxsize=1024)
@@ -64,6 +64,7 @@ def plan(words: tuple[int, ...], most: int, models: int, rank: int, spec: Device
 def workspace(shape: tuple[int, ...], models: int, rank: int, spec: DeviceSpec) -> int:
     """An upper estimate of the bytes that the marks and a call take."""
     cells, marks, needed = math.prod(shape), 0, 0
+    whole, rank = 8 * models * max(shape) * rank**2 * (rank > LARGEST_RANK), min(rank, LARGEST_RANK)
     for mode, size in enumerate(shape):
         length = max(shape[:mode] + shape[mode + 1 :])
         words = (size, cells // size // length, ceil_div(length, 32))
@@ -71,4 +72,4 @@ def workspace(shape: tuple[int, ...], models: int, rank: int, spec: DeviceSpec) 
         found = plan(words, cells // size, models, rank, spec)
         tables = 8 * models * (words[1] + length) * (3 * rank + 32)
         needed = max(needed, tables + 8 * models * size * rank**2 * (found.splits + 2))
-    return marks + needed
+    return marks + needed + whole

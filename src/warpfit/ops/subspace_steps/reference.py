@@ -23,10 +23,18 @@ def subspace_steps(
     orthonormalise: Callable[[Tensor], Tensor] = orthonormalise,
 ) -> Subspace:
     """The last two serve where `fibres` and `basis` are only a part of their length."""
-    y = fibres.to(torch.float64, memory_format=torch.contiguous_format).reshape(-1, basis.shape[1])
+    # The copy keeps the order in memory as far as it can, since a transposing one is far slower.
+    *others, last = range(fibres.ndim)
+    others.sort(key=fibres.stride, reverse=True)
+    is_last, size = fibres.stride(last) <= min(fibres.stride()), basis.shape[1]
+    wide = fibres.permute([*others, last] if is_last else [last, *others])
+    wide = wide.to(torch.float64, memory_format=torch.contiguous_format)
+    y = wide.reshape(-1, size) if is_last else wide.reshape(size, -1).T
     first = projected = total(basis @ y.T)
     for _ in range(steps):
-        basis = orthonormalise((projected * scale * scale) @ y)
+        basis = orthonormalise((projected @ y).mul_(scale).mul_(scale))
         projected = total(basis @ y.T)
-    squares = torch.stack([first, projected]).mul_(scale).square_().sum((1, 2))
-    return Subspace(basis, basis.to(fibres.dtype), projected, squares)
+    squares = torch.stack([torch.linalg.vector_norm(p) for p in (first, projected)]).mul_(scale)
+    stored = projected.view(-1, *(fibres.shape[axis] for axis in others))
+    in_order = stored.permute(0, *(1 + others.index(axis) for axis in range(last))).flatten(1)
+    return Subspace(basis, basis.to(fibres.dtype), in_order, squares.square_())

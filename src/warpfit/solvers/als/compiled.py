@@ -10,7 +10,7 @@ import torch
 from warpfit.data.inputs.work import is_small, sweep_work
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.masked import MaskedOperand
-from warpfit.data.operands.protocols import CPOperand
+from warpfit.data.operands.protocols import MttkrpOperand
 from warpfit.data.operands.sparse import SparseOperand, StoredOperand
 from warpfit.ops.tiling import around
 from warpfit.runtime.cpu.threads import for_each, threads_for
@@ -26,7 +26,7 @@ _MOST_RANK = 32  # it solves a system for each row even where the rows could sha
 _MOST_SHARING, _MOST_BOUNDED_SHARING = 8, 3
 
 
-def _work(operands: list[CPOperand], rank: int, settings: Settings) -> int:
+def _work(operands: list[MttkrpOperand], rank: int, settings: Settings) -> int:
     """The loop reads the data for each model, where PyTorch's models would share complete cells."""
     first, turns = operands[0], 2 * len(operands) // torch.get_num_threads()
     most = (
@@ -36,7 +36,7 @@ def _work(operands: list[CPOperand], rank: int, settings: Settings) -> int:
     return sharing * sweep_work(first.shape, first.nnz, rank)
 
 
-def applies(operands: list[CPOperand], rank: int, settings: Settings) -> bool:
+def applies(operands: list[MttkrpOperand], rank: int, settings: Settings) -> bool:
     first = operands[0]
     if not (first.device.type == "cpu" and type(first) in _KINDS and rank <= _MOST_RANK):
         return False
@@ -49,7 +49,7 @@ def applies(operands: list[CPOperand], rank: int, settings: Settings) -> bool:
 
 
 def as_matrices(
-    operand: CPOperand, order: list[int], cut: int
+    operand: MttkrpOperand, order: list[int], cut: int
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """The cells, with zeros where they are missing, as a matrix whose rows are the modes before
     the cut; and its transpose.
@@ -61,7 +61,9 @@ def as_matrices(
     return matrix, matrix.T.copy()
 
 
-def _sparse(operand: CPOperand, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool] | None:
+def _sparse(
+    operand: MttkrpOperand, starts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, bool] | None:
     """Each entry's columns among the factors, its value, and whether absent cells are missing."""
     if not isinstance(operand, SparseOperand):
         return None
@@ -69,7 +71,7 @@ def _sparse(operand: CPOperand, starts: np.ndarray) -> tuple[np.ndarray, np.ndar
     return places, operand.entries.values.numpy().astype(np.float64), bool(operand.missing)
 
 
-def _marks(operand: CPOperand, others: list[list[int]]) -> tuple[np.ndarray, ...] | None:
+def _marks(operand: MttkrpOperand, others: list[list[int]]) -> tuple[np.ndarray, ...] | None:
     """All modes' `Marks`: the words, and `of_missing`, end to end; the `others`, with the marked
     ones first; and where each mode's words and slices begin, the words' shape, and how many modes
     are marked.
@@ -117,7 +119,7 @@ class LoopSweeper(Sweeper):
         return log.swapaxes(0, 1)
 
 
-def sweeper_for(operands: list[CPOperand], state: State, settings: Settings) -> LoopSweeper:
+def sweeper_for(operands: list[MttkrpOperand], state: State, settings: Settings) -> LoopSweeper:
     from warpfit.ops.small_fits.cp import sweeps
 
     shape, modes = operands[0].shape, settings.modes

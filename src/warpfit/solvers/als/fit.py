@@ -11,7 +11,8 @@ import torch
 from torch.nn.functional import normalize
 
 from warpfit.data.inputs.work import sweep_work
-from warpfit.data.operands.protocols import CPOperand
+from warpfit.data.operands.protocols import MttkrpOperand
+from warpfit.data.operands.sketch import SketchOperand
 from warpfit.runtime.cuda.graph import Graphs
 from warpfit.solvers.als import compiled
 from warpfit.solvers.als.easing import eased, falling_from_peaks
@@ -32,7 +33,7 @@ class Als(Method[State]):
     title, check_interval = "CP sweeps", 6
 
     def __init__(
-        self, operand: CPOperand, settings: Settings, starts: Iterator[Start], n_init: int
+        self, operand: MttkrpOperand, settings: Settings, starts: Iterator[Start], n_init: int
     ) -> None:
         self._operand, self._settings, self._starts = operand, settings, starts
         self.max_iter, self.n_init, self.wave_size = settings.max_iter, n_init, n_init
@@ -41,7 +42,8 @@ class Als(Method[State]):
     def idle_share(self) -> float:  # type: ignore[override]
         """A few small models sweep as quickly as one, so a new graph would gain nothing."""
         first, (count, rank) = self._operands[0], self._wave.weights.shape
-        is_light = count <= _FEW and count * sweep_work(first.shape, first.nnz, rank) <= _LIGHT
+        swept = first.core if isinstance(first, SketchOperand) else first
+        is_light = count <= _FEW and count * sweep_work(swept.shape, swept.nnz, rank) <= _LIGHT
         return 1 if first.capturable and is_light else 1 / 2
 
     def plan(self, rank: int) -> None:
@@ -64,7 +66,7 @@ class Als(Method[State]):
         self._wave = wave.with_factors(self._operand.shards.owned(wave.factors))
         self.statuses, self.n_iter = wave.traces, max(len(trace.gains) for trace in wave.traces)
 
-    def _assignment(self) -> tuple[list[CPOperand], Settings]:
+    def _assignment(self) -> tuple[list[MttkrpOperand], Settings]:
         """Each model's operand, and the settings that they are swept with."""
         return [self._operand.local] * len(self.statuses), self._settings
 
@@ -132,7 +134,9 @@ class Als(Method[State]):
 
     def finish(self, models: list[int]) -> Iterator[State]:
         wave = self._wave
-        stale = [model for model in models if wave.traces[model].is_stale]
+        # On a sketch the running losses serve to rank the models, and the polish measures the best.
+        is_final = not isinstance(self._operands[0], SketchOperand)
+        stale = [model for model in models if is_final and wave.traces[model].is_stale]
         for model, loss in wave.measure(self._operands, stale, self._settings).items():
             wave.traces[model].anchor(loss)
         return (self._joined(wave.select([model])) for model in models)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from warpfit.data.operands.held_out import training_bytes, training_set
 from warpfit.data.operands.pattern import Pattern
-from warpfit.data.operands.protocols import CPOperand, Held
+from warpfit.data.operands.protocols import Held, MttkrpOperand
 from warpfit.data.operands.sketch import SketchOperand
 from warpfit.ops.fold_update.layout import Blocks
 from warpfit.ops.tiling import ceil_div
@@ -41,7 +41,9 @@ class Folds:
         """A fold of −1 has all the cells."""
         return self.whole if fold < 0 else self.training[fold]
 
-    def sketches(self, ranks: list[int], n_init: int, settings: Settings) -> dict[int, CPOperand]:
+    def sketches(
+        self, ranks: list[int], n_init: int, settings: Settings
+    ) -> dict[int, MttkrpOperand]:
         """By fold, where they pay for so many starts of each of the rising `ranks`.
 
         A fold's is made from its own cells alone. Each class of slices then needs directions of its
@@ -55,14 +57,14 @@ class Folds:
 
     def _sketched(
         self, folds: Sequence[int], ranks: list[int], n_init: int, repeats: list[int] | None
-    ) -> dict[int, CPOperand]:
+    ) -> dict[int, MttkrpOperand]:
         widths = sketching.widths_for(self.whole.shape, ranks[-1], repeats)
         if not sketching.pays(self.whole, widths, ranks[-1], sum(ranks) * n_init):
             return {}
         kept = len(folds) * SketchOperand.bytes_for(self.whole, widths)
         if not self.budget.make_room(needed := kept + tucker.bytes_needed(self.whole, widths)):
             return {}
-        found: dict[int, CPOperand] = {}
+        found: dict[int, MttkrpOperand] = {}
         with self.budget.setting_aside(needed, _LOWER):
             for fold in folds:
                 how = (ranks, None) if fold < 0 else ([], self._patterns[fold])

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from warpfit.data.operands.protocols import CPOperand, FullOperand
+from warpfit.data.operands.protocols import FullOperand, MttkrpOperand
 from warpfit.solvers.als.fit import Als
 from warpfit.solvers.als.runaway import has_run_away
 from warpfit.solvers.als.search import completed, least_workspace, search
@@ -20,7 +20,7 @@ class _SideBySide(Als):
     """A trial's fold is the number of its operand, and a result's `number` that of its trial."""
 
     def __init__(
-        self, operands: Sequence[CPOperand], trials: list[Trial], settings: Settings
+        self, operands: Sequence[MttkrpOperand], trials: list[Trial], settings: Settings
     ) -> None:
         super().__init__(operands[0], settings, iter(()), len(trials))
         self._owners, self._trials = [operands[trial.fold] for trial in trials], trials
@@ -31,7 +31,7 @@ class _SideBySide(Als):
         for trace, number in zip(self._wave.traces, numbers, strict=True):
             trace.number = number
 
-    def _assignment(self) -> tuple[list[CPOperand], Settings]:
+    def _assignment(self) -> tuple[list[MttkrpOperand], Settings]:
         return [self._owners[trace.number] for trace in self._wave.traces], self._settings
 
     def finish(self, models: list[int]) -> Iterator[State]:

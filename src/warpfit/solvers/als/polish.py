@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from warpfit.data.operands.protocols import CPOperand, FullOperand
+from warpfit.data.operands.protocols import FullOperand
+from warpfit.data.operands.sketch import SketchOperand
 from warpfit.solvers.als import sketching
 from warpfit.solvers.als.fit import REMEDY, Als
 from warpfit.solvers.als.settings import Settings
@@ -34,7 +35,7 @@ class _Polish(Als):
     title = "CP polish"
     others: list[State]
 
-    def __init__(self, operand: CPOperand, settings: Settings) -> None:
+    def __init__(self, operand: FullOperand, settings: Settings) -> None:
         super().__init__(operand, settings, iter(()), 1)
 
     def begin(self, best: State, *others: State) -> None:
@@ -53,7 +54,7 @@ def by_sketch(
     operand: FullOperand,
     rank: int,
     n_init: int,
-    starts: Callable[[CPOperand], Iterator[Start]],
+    starts: Callable[[SketchOperand], Iterator[Start]],
     settings: Settings,
     driver: Driver,
     saved: dict[str, Any],

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from warpfit.data.operands.protocols import CPOperand, FullOperand
+from warpfit.data.operands.sketch import SketchOperand
 from warpfit.solvers import subspace
 from warpfit.solvers.als.fit import Als
 from warpfit.solvers.als.polish import by_sketch
@@ -36,17 +37,24 @@ def least_workspace(operand: CPOperand, rank: int, init: Start | str, settings: 
 
 
 def _starts(
-    operand: CPOperand, rank: int, init: Start | str, settings: Settings, rng: np.random.Generator
+    operand: CPOperand | SketchOperand,
+    rank: int,
+    init: Start | str,
+    settings: Settings,
+    rng: np.random.Generator,
 ) -> Iterator[Start]:
     """The start that `init` asks for, then random ones without end. They share its fixed modes."""
     modes = settings.modes
     admit = partial(admissible, operand, settings=settings)
     if isinstance(init, Start):
         first = admit(given_start(operand, init, rng))
-    elif init == "svd":
-        first = warmed_up(operand, admit(svd_start(operand, rank, modes, rng)), settings)
-    else:
+    elif init == "random":
         first = admit(random_start(operand.shape, rank, rng))
+    elif isinstance(operand, SketchOperand):
+        weights, factors = svd_start(operand.core, rank, modes, rng)
+        first = admit(Start(weights, operand.expanded(factors)))
+    else:
+        first = warmed_up(operand, admit(svd_start(operand, rank, modes, rng)), settings)
     yield first
     while True:
         yield admit(random_start(operand.shape, rank, rng).with_fixed_modes_of(first, modes))

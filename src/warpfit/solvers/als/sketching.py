@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from warpfit.data.operands.pattern import Pattern
 from warpfit.data.operands.protocols import Operand, TtmOperand
@@ -112,12 +113,14 @@ def _by_class(
     for mode, basis in enumerate(bases):
         if basis is None:
             continue
-        present, parts = classes[mode].unique(), []
+        present, parts, rows = classes[mode].unique(), [], unfold(core, mode)
+        squares, directions = eigenpairs(rows @ rows.T)
+        weighted = squares.clamp(min=0).sqrt()[:, None] * directions @ basis
         for members in classes[mode] == present[:, None]:
-            own = basis[:, members]
+            own = weighted[:, members]
             leading = eigenpairs(own @ own.T)[1][: min(len(basis) // len(present), own.shape[1])]
             parts.append(basis.new_zeros(len(leading), len(members)))
-            parts[-1][:, members] = orthonormalise(leading @ own)
+            parts[-1][:, members] = orthonormalise(normalize(leading @ own, eps=1e-300))
         split[mode] = torch.cat(parts)
         classes[mode] = torch.cat([c.expand(len(p)) for c, p in zip(present, parts, strict=True)])
     turns = [

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpfit.data.operands.protocols import CPOperand
+from warpfit.data.operands.protocols import MttkrpOperand
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start
 from warpfit.solvers.als.trace import Trace
@@ -23,7 +23,7 @@ class State:
     grams: Tensor | None = None  # as in `Models`, once there have been sweeps
 
     @classmethod
-    def begin(cls, operand: CPOperand, starts: Sequence[Start], settings: Settings) -> "State":
+    def begin(cls, operand: MttkrpOperand, starts: Sequence[Start], settings: Settings) -> "State":
         weights = torch.stack([start.weights for start in starts]).to(operand.device)
         by_mode = zip(*(start.factors for start in starts), strict=True)
         factors = [torch.stack(rows).to(operand.device, operand.dtype) for rows in by_mode]
@@ -84,13 +84,13 @@ class State:
     def in_float64(self) -> "State":
         return self.with_factors([factor.double().contiguous() for factor in self.factors])
 
-    def measure_in_float64(self, operand: CPOperand) -> None:
+    def measure_in_float64(self, operand: MttkrpOperand) -> None:
         """Anchor the first model's loss, which may have been taken in float32."""
         residual = operand.squared_residual(self.weights[0], [f[0] for f in self.factors])
         self.traces[0].anchor(residual / (operand.squared_norm or 1) + self.traces[0].penalties[-1])
 
     def measure(
-        self, operands: list[CPOperand], models: list[int], settings: Settings
+        self, operands: list[MttkrpOperand], models: list[int], settings: Settings
     ) -> dict[int, float]:
         """The losses of some models, from the cells. Those of one operand share a pass over it."""
         losses = {}

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpfit.data.operands.protocols import CPOperand
+from warpfit.data.operands.protocols import MttkrpOperand
 from warpfit.ops.als_update.models import Models
 from warpfit.runtime.cuda.graph import Graphs, in_branches
 from warpfit.solvers.als.settings import Settings
@@ -32,7 +32,7 @@ def run_length(modes: Sequence[int]) -> int:
 
 
 def bytes_needed(
-    operand: CPOperand, rank: int, models: int, settings: Settings, *, by_rows: bool = True
+    operand: MttkrpOperand, rank: int, models: int, settings: Settings, *, by_rows: bool = True
 ) -> int:
     """An upper estimate of what a state and its sweeps allocate.
 
@@ -53,7 +53,7 @@ class OperandSweeper(Sweeper):
     """Each model has its operand. Neighbours with the same one share its passes over the data."""
 
     def __init__(
-        self, operands: list[CPOperand], state: State, settings: Settings, graphs: Graphs
+        self, operands: list[MttkrpOperand], state: State, settings: Settings, graphs: Graphs
     ) -> None:
         (count, rank), modes, first = state.weights.shape, settings.modes, operands[0]
         self._operands, self._modes, self._updates = operands, list(modes), settings.updates
@@ -98,7 +98,7 @@ class OperandSweeper(Sweeper):
         models.weights[:], models.grams[mode], gain[:] = weights, self._gram(mode), squares[:, -1]
 
     def _from_each(
-        self, serve: Callable[[CPOperand, list[Tensor], Tensor], Iterator[Tensor]]
+        self, serve: Callable[[MttkrpOperand, list[Tensor], Tensor], Iterator[Tensor]]
     ) -> Iterator[Tensor]:
         """What `serve` yields for each operand's factors and Gram matrices, side by side."""
         streams, first = [], 0
@@ -113,7 +113,9 @@ class OperandSweeper(Sweeper):
     def _sweep(self, sweeps: int) -> None:
         models, schedule = self._models, self._modes * sweeps
 
-        def row_grams_of(data: CPOperand, factors: list[Tensor], grams: Tensor) -> Iterator[Tensor]:
+        def row_grams_of(
+            data: MttkrpOperand, factors: list[Tensor], grams: Tensor
+        ) -> Iterator[Tensor]:
             assert data.missing is not None
             return data.missing.row_grams(factors, schedule, grams)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from warpfit.data.operands.held_out import training_bytes
-from warpfit.data.operands.protocols import CPOperand
+from warpfit.data.operands.protocols import MttkrpOperand
 from warpfit.ops import fold_update
 from warpfit.ops.als_update.models import Models
 from warpfit.ops.fold_update.layout import Blocks
@@ -57,7 +57,7 @@ class _AroundBlocks(Update):
 
 
 def random_wave(
-    operands: Sequence[CPOperand], trials: Sequence[Trial], settings: Settings
+    operands: Sequence[MttkrpOperand], trials: Sequence[Trial], settings: Settings
 ) -> State:
     """Each trial has its operand. Its start depends only on its seed, whatever is beside it."""
     first, width = operands[0], max(trial.rank for trial in trials)
@@ -89,13 +89,13 @@ class Trials(Als):
         folds: Folds,
         trials: Iterable[Trial],
         settings: Settings,
-        sketches: Mapping[int, CPOperand] | None = None,
+        sketches: Mapping[int, MttkrpOperand] | None = None,
     ) -> None:
         self._folds, self._trials = folds, sorted(trials, key=lambda trial: -trial.rank)
         super().__init__(folds.whole, settings, iter(()), len(self._trials))
         self._sketches, self.wave_size = sketches or {}, _LARGEST_WAVE
 
-    def _data(self, trial: Trial) -> CPOperand:
+    def _data(self, trial: Trial) -> MttkrpOperand:
         return self._sketches.get(trial.fold) or self._folds.data(trial.fold)
 
     def start(self, numbers: range) -> None:
@@ -112,7 +112,7 @@ class Trials(Als):
     def _begin(self, trials: list[Trial]) -> None:
         self._begin_wave(random_wave([*map(self._data, trials)], trials, self._settings))
 
-    def _assignment(self) -> tuple[list[CPOperand], Settings]:
+    def _assignment(self) -> tuple[list[MttkrpOperand], Settings]:
         folds, settings, rank = self._folds, self._settings, self._wave.weights.shape[1]
         trials = [self._wave_trials[trace.number] for trace in self._wave.traces]
         operands = [*map(self._data, trials)]
@@ -152,13 +152,13 @@ class PolishedTrials(Trials):
 
 
 def _bytes_needed(
-    sample: CPOperand, rank: int, classes: int, settings: Settings, in_blocks: bool, count: int
+    sample: MttkrpOperand, rank: int, classes: int, settings: Settings, in_blocks: bool, count: int
 ) -> int:
     grams = 16 * count * classes * len(sample.shape) * rank**2
     sweeps = bytes_needed(sample, rank, count, settings, by_rows=not in_blocks)
     return 2 * sweeps + grams + 32 * count * rank * max(sample.shape)
 
 
-def least_workspace(whole: CPOperand, rank: int, folds: int, settings: Settings) -> int:
+def least_workspace(whole: MttkrpOperand, rank: int, folds: int, settings: Settings) -> int:
     """For the training sets, and one trial."""
     return training_bytes(whole, folds) + _bytes_needed(whole, rank, folds, settings, True, 1)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from warpfit.data.operands.protocols import CPOperand
+from warpfit.data.operands.protocols import MttkrpOperand
 from warpfit.solvers.als.easing import eased
 from warpfit.solvers.als.fit import Als
 from warpfit.solvers.als.settings import Settings
@@ -18,19 +18,19 @@ _SWEEPS = 12
 _BOUNDED_SWEEPS, _BOUNDED_TOL = 30, 1e-4
 
 
-def _ends(operand: CPOperand, starts: Sequence[Start], stage: Settings) -> list[State]:
+def _ends(operand: MttkrpOperand, starts: Sequence[Start], stage: Settings) -> list[State]:
     method = Als(operand, replace(stage, has_callback=False), iter(starts), len(starts))
     return [*Driver().each(method)]
 
 
 def under_ridge(
-    operand: CPOperand, starts: Sequence[Start], settings: Settings, ridge: float
+    operand: MttkrpOperand, starts: Sequence[Start], settings: Settings, ridge: float
 ) -> list[State]:
     """Each start after a few sweeps."""
     return _ends(operand, starts, replace(settings, max_iter=_SWEEPS, tol=0, ridge=ridge))
 
 
-def warmed_up(operand: CPOperand, start: Start, settings: Settings) -> Start:
+def warmed_up(operand: MttkrpOperand, start: Start, settings: Settings) -> Start:
     """After sweeps under a falling ridge if few cells are observed, and under a bound.
 
     Without the ridge, a component can move into the missing cells and grow there.

@@ -22,7 +22,8 @@ Sweeper = Hooi | Nonnegative
 
 _RUN = 60  # sweeps that share their passes over the data
 _SHORT_FIT = 4  # sweeps that HOOI often needs for complete data, too few to repay setting up
-_MOST_CELLS_REPLAYED = 1 << 25  # above which sharing passes saves more than a graph does
+# Above so many cells, sharing passes saves more than a graph does. Bounds take more launches.
+_MOST_CELLS_REPLAYED = {Hooi: 1 << 27, Nonnegative: 1 << 30}
 
 
 class SweepResult(NamedTuple):
@@ -102,7 +103,7 @@ def sweeps(
     elif (
         operand.capturable
         and (isinstance(sweeper, Hooi) or all(map(_has_kernels, operand.shape, ranks)))
-        and (operand.missing or cells <= _MOST_CELLS_REPLAYED)
+        and (operand.missing or cells <= _MOST_CELLS_REPLAYED[type(sweeper)])
     ):
         del plain
         yield from _replayed(operand, sweeper, graphs, bytes_needed(operand, ranks))
