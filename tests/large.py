@@ -4,14 +4,17 @@ import os
 import subprocess
 import sys
 import warnings
+from contextlib import contextmanager
 from pathlib import Path
 from subprocess import PIPE
+from unittest.mock import patch
 
 import numpy as np
 import scipy.sparse as sp
 
 import warpfit as wf
-from tests.helpers import dense_model, distance, low_rank
+from tests.helpers import dense, dense_model, distance, low_rank
+from warpfit.solvers.als import sketching
 
 SHAPE = (23, 19, 17)
 X = low_rank(SHAPE, noise=0.05)
@@ -22,6 +25,26 @@ START = [np.random.default_rng(2).random((size, 3)) for size in SHAPE]
 
 def with_gaps(x):
     return np.where(np.random.default_rng(3).random(x.shape) > 0.15, x, np.nan)
+
+
+def hard(shape, rank, noise=0.1):
+    """Any two components have a cosine of 0.8 in every mode."""
+    rng, mix = np.random.default_rng(0), np.linalg.cholesky(0.8 + 0.2 * np.eye(rank)).T
+    x = dense(np.ones(rank), [np.linalg.qr(rng.normal(size=(n, rank))).Q @ mix for n in shape])
+    return x + rng.normal(0, noise * np.sqrt(np.mean(x**2)), shape)
+
+
+@contextmanager
+def sketching_always():
+    """Meanwhile, a sketch pays at any size. Yields a list of whether each one was kept."""
+    kept, sketch_of = [], sketching.sketch_of
+
+    def noted(*arguments):
+        kept.append((sketch := sketch_of(*arguments)) is not None)
+        return sketch
+
+    with patch.multiple(sketching, sketch_of=noted, pays=lambda _, widths, *__: any(widths)):
+        yield kept
 
 
 def cp(x, rank=3, **options):
@@ -41,6 +64,12 @@ def tucker(x, rank=(3, 4, 3), **options):
 def nmf(x, **options):
     model = wf.NMF(**{"n_components": 4, "max_iter": 25, "tol": 0, "random_state": 0} | options)
     return [model.fit_transform(x), model.components_, model.reconstruction_err_, model.n_iter_]
+
+
+def ranks(x, **options):
+    fixed = {"n_init": 2, "max_iter": 15, "tol": 0, "random_state": 0}
+    choice = wf.select_rank(x, [1, 2], **fixed | options)
+    return [*choice.table.dropna(axis=1).to_numpy().T, np.array(choice.rank)]
 
 
 FITS = {
@@ -94,7 +123,7 @@ def thinned(x):
 SPARSE_FITS = {
     name: (fit, thinned(x), options)
     for name, (fit, x, options) in FITS.items()
-    if not ({"center", "scale", "rel_error"} & {*options} or options.get("beta_loss") == 0)
+    if not ("rel_error" in options or options.get("beta_loss") == 0)
 } | {"cp of stored entries": (cp, thinned(X), {"mask": "stored", "ridge": 1e-3})}
 FITS_OF_ANY_DATA = FITS | {f"sparse {name}": fit for name, fit in SPARSE_FITS.items()}
 

@@ -19,7 +19,22 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import warpfit as wf
 from tests.helpers import distance, low_rank
-from tests.large import FITS, MATRIX, SEEN, START, X, cp, difference, fitted, nmf, tucker
+from tests.large import (
+    FITS,
+    MATRIX,
+    SEEN,
+    START,
+    X,
+    cp,
+    difference,
+    fitted,
+    hard,
+    nmf,
+    ranks,
+    sketching_always,
+    thinned,
+    tucker,
+)
 from warpfit.cli.processes import Processes
 from warpfit.data.inputs.shards import Replicated
 from warpfit.data.inputs.wrappers import Labelled
@@ -80,15 +95,48 @@ def check_sparse_shards_may_be_held_or_streamed():
     def own(x):
         return processes.local_shard(Labelled.plain(x), None)
 
-    names = ["cp", "cp with NaN", "cp of stored entries", "tucker", "tucker with NaN", "nmf kl"]
+    names = [
+        "cp",
+        "cp with NaN",
+        "cp of stored entries",
+        "cp centred",
+        "cp with both",
+        "tucker",
+        "tucker with NaN",
+        "nmf kl",
+    ]
     with patch.object(SparseBuilder, "_fits_on_device", lambda _: RANK > 0):
         for name in (f"sparse {name}" for name in names):
             assert difference(fitted(name, own, device=DEVICE), fitted(name, device=DEVICE)) < 1e-7
+        x, options = thinned(X), {"center": 0, "device": DEVICE}
+        assert difference(ranks(own(x), **options), ranks(x, **options)) < 1e-6
 
     counts = np.random.default_rng(0).poisson(1 + 9 * np.kron(np.eye(3), np.ones((20, 8))))
     find = partial(wf.gene_programs, n_components=3, n_init=4, dtype="float64", device=DEVICE)
     found = find(Replicated(counts, processes.group), random_state=RANK)
     assert distance(found.usages, find(counts, random_state=0).usages) < 1e-6
+
+
+def check_ranks_are_compared_as_in_one_process():
+    for x, mode, options in [
+        (X, 0, {}),
+        (X, 2, {"mask": SEEN, "center": 2}),
+        (X.clip(0), 1, {"loss": "poisson"}),
+        (MATRIX, 0, {"model": "nmf"}),
+        (X, 0, {"model": "tucker"}),
+    ]:
+        found = ranks(sharded(x, mode), **options | {"random_state": RANK})
+        assert difference(found, ranks(x, device=DEVICE, **options)) < 1e-6, options
+
+
+def check_sketches_are_those_of_one_process():
+    x, options = hard((50, 45, 40), 2), {"max_iter": 500, "tol": 1e-6}
+    with sketching_always() as kept:
+        for fit, own in [(cp, {"rank": 2, "n_init": 2}), (ranks, {})]:
+            expected = fit(x, device=DEVICE, **options | own)
+            for held in (sharded(x, 1), sharded(x, 0, [0, 1][: SIZE - 1])):
+                assert difference(fit(held, **options | own), expected) < 1e-6
+    assert kept == [True] * 15
 
 
 def check_shards_may_be_empty_or_one_slice():
@@ -194,10 +242,8 @@ def check_what_cannot_be_sharded_says_so():
     with pytest.raises(ValueError, match="sharded along one mode only"):
         cp(DTensor.from_local(torch.tensor(X, device=DEVICE), MESH, [Partial()]))
     with pytest.raises(ValueError, match="sharded data"):
-        wf.select_rank(sharded(X), [1, 2])
-    with pytest.raises(ValueError, match="sharded data"):
         wf.consensus_nmf(sharded(MATRIX), 2)
-    with pytest.raises(TypeError, match="only cp, tucker and NMF take"):
+    with pytest.raises(TypeError, match="only cp, tucker, NMF and select_rank take"):
         wf.KMeans(2).fit(sharded(MATRIX))
     with pytest.raises(TypeError, match="full_tensor"):
         cp(sharded(X), init=[*map(sharded, START)])

@@ -30,6 +30,7 @@ def test_the_checks_of_every_process_pass(processes, kind, backend, tmp_path):
     ("processes", "command"),
     [
         (3, "cp x.npy --rank 3 --center 0 --mask seen.npy --checkpoint saved"),
+        (2, "cp x.npy --rank 1:3 --n-init 2 --seed 0"),
         (2, "tucker x.h5 --rank 3"),
         (2, "nmf matrix.npy --rank 4 --transpose --usages w.npy"),
         (2, "nmf sparse.h5ad --rank 4 --transpose"),

@@ -7,10 +7,12 @@ from torch import Tensor
 
 from warpfit.runtime.slabs import slabs
 
+LARGEST_SLAB = 1 << 25  # cells
+
 
 def slab_cells(x: Tensor) -> int:
     """Enough to keep a GPU busy, but a small share of the tensor. On a CPU they stay cached."""
-    return 1 << 20 if x.is_cpu else min(max(x.numel() // 12, 1 << 21), 1 << 25)
+    return 1 << 20 if x.is_cpu else min(max(x.numel() // 12, 1 << 21), LARGEST_SLAB)
 
 
 class Observed(NamedTuple):

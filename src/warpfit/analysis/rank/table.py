@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 from scipy.optimize import linear_sum_assignment
 
 from warpfit.analysis.rank.core_consistency import core_consistency
@@ -20,7 +19,7 @@ from warpfit.ops.tiling import ceil_div
 from warpfit.runtime.progress import progress_bar
 from warpfit.solvers.als.folds import Folds
 from warpfit.solvers.als.polish import on_sketch
-from warpfit.solvers.als.runaway import any_run_away, growth, noise_ridge, relative_weights
+from warpfit.solvers.als.runaway import any_run_away, growth, noise_ridge
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.state import State
 from warpfit.solvers.als.trials import PolishedTrials, Trial, Trials
@@ -63,8 +62,8 @@ def weakest_recurrence(losses: Sequence[float], found: np.ndarray, stuck_from: f
 
 def _stuck_from(whole: Operand, best: State) -> float:
     """Half of the least that a whole component gains."""
-    unique = 1 / torch.linalg.pinv(best.cosines(), hermitian=True).diagonal().clamp(min=1)
-    least_gain = float((relative_weights(whole, best).square() * unique).min())
+    observed = whole.missing.observed_share if whole.missing else 1
+    least_gain = float(best.unique_squares().min()) * observed / (whole.squared_norm or 1)
     return max(least_gain / 2, FAR * best.loss)
 
 

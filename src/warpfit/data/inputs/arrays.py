@@ -38,8 +38,8 @@ def as_array(x: Any, name: str) -> Array:
     if isinstance(x, Tensor):
         if is_instance(x, "torch.distributed.tensor", "DTensor"):
             raise TypeError(
-                f"{name} is a DTensor, which only cp, tucker and NMF take, as their data. Pass "
-                f"{name}.full_tensor()"
+                f"{name} is a DTensor, which only cp, tucker, NMF and select_rank take, as their "
+                f"data. Pass {name}.full_tensor()"
             )
         if x.layout != torch.strided:
             raise TypeError(f"{name} is sparse, but must be dense. Pass {name}.to_dense()")

@@ -12,6 +12,7 @@ from warpfit.data.operands.held_out import SparseFold
 from warpfit.data.operands.pattern import Pattern
 from warpfit.data.operands.protocols import Missing, MttkrpOperand, Operand
 from warpfit.ops.multilinear import Matrices, converted, transposes
+from warpfit.ops.reconstruct import reconstruct
 from warpfit.ops.ttm import ttm
 
 
@@ -100,6 +101,13 @@ class SketchOperand(MttkrpOperand):
         on_core = [(w, [rows[m] for rows in within]) for m, w in enumerate(weights)]
         found = zip(self.core.squared_residuals(on_core), added.tolist(), strict=True)
         return [max(self._outside + residual + more, 0) for residual, more in found]
+
+    def residual_core(self, weights: Tensor, factors: Sequence[Tensor]) -> Tensor:
+        """The core less a model's part within the bases. All is float64, and on the host."""
+        pairs = zip(factors, converted(self._wide_bases, "cpu"), strict=True)
+        first, *others = (rows if basis is None else rows @ basis.T for rows, basis in pairs)
+        model = reconstruct([first * weights[:, None], *others])
+        return self.core.ttm_chain([None] * model.ndim).cpu() - model
 
     def expanded(self, factors: Sequence[Tensor]) -> list[Tensor]:
         """Float64 rows along the core's modes, as rows along the data's."""

@@ -20,12 +20,16 @@ _LEAST_CLASSES = 6  # with fewer, the held-out blocks are so large that componen
 _LOWER = "Lower the ranks"
 
 
+def classes_for(folds: int) -> int:
+    return folds * ceil_div(_LEAST_CLASSES, folds)
+
+
 class Folds:
     """Single cells are held out, or whole `fibres` along the shortest mode."""
 
     def __init__(self, whole: Held, count: int, rng: np.random.Generator, *, fibres: bool) -> None:
-        shape, width = whole.shape, ceil_div(_LEAST_CLASSES, count)
-        self.whole, self.classes = whole, count * width
+        self.whole, self.classes = whole, classes_for(count)
+        shape, width = whole.shape, self.classes // count
         self._fold_of = np.arange(self.classes) // width
         self._classes = [rng.permutation(size) * self.classes // size for size in shape]
         if fibres:

@@ -7,6 +7,7 @@ from typing import Any
 from warpfit.data.operands.protocols import FullOperand
 from warpfit.data.operands.sketch import SketchOperand
 from warpfit.solvers.als import sketching
+from warpfit.solvers.als.exchange import improved
 from warpfit.solvers.als.fit import REMEDY, Als
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.start import Start
@@ -84,6 +85,8 @@ def by_sketch(
     method = _Sketched(sketch, stricter, starts(sketch), n_init)
     method.plan(rank)
     fits = driver.fit(method, saved)
+    if not driver.interrupted:
+        fits[0] = improved(sketch, fits[0], stricter)
     del method, sketch  # their memory may be needed
     polish.plan(rank)
     polish.begin(*fits)

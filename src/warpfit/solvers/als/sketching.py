@@ -79,6 +79,11 @@ def pays(operand: Operand, widths: Widths, rank: int, columns: int) -> bool:
     return not group.any(not (is_safe and 2 * whole <= start + _USUAL_SWEEPS * direct))
 
 
+def largest_of_noise(shape: Sequence[int]) -> float:
+    """A bound on the squared weight of a component of white noise, whose variance is 1."""
+    return sum(map(math.sqrt, shape)) ** 2
+
+
 def _serves(core: Tensor, widths: Widths, ranks: Sequence[int], operand: Operand) -> bool:
     """Whether models of these rising ranks would be nearly the same on the sketch as on the data.
 
@@ -87,14 +92,15 @@ def _serves(core: Tensor, widths: Widths, ranks: Sequence[int], operand: Operand
     Spare components fit noise, which is nearly all outside, so they must not be the most.
     """
     inside, whole = float(core.square().sum()), operand.squared_norm
-    outside, rounding = max(whole - inside, 0), max(100 * operand.noise**2, 1e-14) * whole
+    outside = max(whole - inside, 2 * operand.noise * whole)  # any less is lost in that difference
+    rounding = max(100 * operand.noise**2, 1e-14) * whole
     variance = outside / (math.prod(operand.shape) - core.numel())
-    lone = variance * sum(map(math.sqrt, operand.shape)) ** 2  # the best component of white noise
+    lone = variance * largest_of_noise(operand.shape)
     missed, beyond_noise, signals = 0.0, 0.0, 0
     for mode in (mode for mode, width in enumerate(widths) if width):
         rows = unfold(core, mode)
         squares = torch.linalg.eigvalsh((rows @ rows.T).cpu())
-        of_noise = variance * (math.sqrt(operand.shape[mode]) + math.sqrt(rows.shape[1])) ** 2
+        of_noise = variance * largest_of_noise([operand.shape[mode], rows.shape[1]])
         missed += ranks[-1] * float(squares[0])
         beyond_noise += ranks[-1] * max(float(squares[0]) - of_noise - rounding, 0)
         signals = max(signals, int((squares > 2 * of_noise + lone + rounding).sum()))

@@ -68,6 +68,11 @@ class State:
         rows = [factor[0].double() for factor in self.factors]
         return torch.stack([r @ r.T for r in rows]).cpu().prod(0)
 
+    def unique_squares(self) -> Tensor:
+        """What each of the first model's components fits that the others could not, on the host."""
+        inverse = torch.linalg.pinv(self.cosines(), hermitian=True)
+        return self.weights[0].cpu().square() / inverse.diagonal().clamp(min=1)
+
     def with_factors(self, factors: list[Tensor]) -> "State":
         return replace(self, factors=factors)
 

@@ -1,5 +1,6 @@
 """Ranks, restarts and folds side by side. A lower rank is padded with components at zero."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,13 +12,14 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from warpfit.data.operands.held_out import training_bytes
-from warpfit.data.operands.protocols import MttkrpOperand
+from warpfit.data.operands.protocols import MttkrpOperand, Operand
 from warpfit.ops import fold_update
 from warpfit.ops.als_update.models import Models
 from warpfit.ops.fold_update.layout import Blocks
+from warpfit.ops.observed import LARGEST_SLAB
 from warpfit.solvers.als import compiled, polish
 from warpfit.solvers.als.fit import Als
-from warpfit.solvers.als.folds import Folds
+from warpfit.solvers.als.folds import Folds, classes_for
 from warpfit.solvers.als.settings import Settings
 from warpfit.solvers.als.state import State
 from warpfit.solvers.als.sweeps import bytes_needed
@@ -34,10 +36,9 @@ class Trial(NamedTuple):
     seed: int
 
 
-def _in_blocks(folds: Folds, rank: int, settings: Settings) -> bool:
-    whole = folds.whole
+def _in_blocks(whole: Operand, classes: int, rank: int, settings: Settings) -> bool:
     is_plain = whole.missing is None and not settings.is_constrained
-    return is_plain and fold_update.applies(rank, folds.classes, whole.device)
+    return is_plain and fold_update.applies(rank, classes, whole.device)
 
 
 @dataclass
@@ -101,7 +102,7 @@ class Trials(Als):
     def start(self, numbers: range) -> None:
         vars(self).pop("_wave", None)  # its memory is needed for the next
         folds, first = self._folds, self._trials[numbers.start]
-        in_blocks = _in_blocks(folds, first.rank, self._settings)
+        in_blocks = _in_blocks(folds.whole, folds.classes, first.rank, self._settings)
         needed = partial(
             _bytes_needed, self._data(first), first.rank, folds.classes, self._settings, in_blocks
         )
@@ -116,7 +117,8 @@ class Trials(Als):
         folds, settings, rank = self._folds, self._settings, self._wave.weights.shape[1]
         trials = [self._wave_trials[trace.number] for trace in self._wave.traces]
         operands = [*map(self._data, trials)]
-        if compiled.applies(operands, rank, settings) or not _in_blocks(folds, rank, settings):
+        in_blocks = _in_blocks(folds.whole, folds.classes, rank, settings)
+        if compiled.applies(operands, rank, settings) or not in_blocks:
             return operands, settings
         chosen, ranks, _ = map(list, zip(*trials, strict=True))
         blocks = folds.blocks(chosen, ranks, self._wave.factors)
@@ -160,5 +162,11 @@ def _bytes_needed(
 
 
 def least_workspace(whole: MttkrpOperand, rank: int, folds: int, settings: Settings) -> int:
-    """For the training sets, and one trial."""
-    return training_bytes(whole, folds) + _bytes_needed(whole, rank, folds, settings, True, 1)
+    """For the training sets, and one trial of a fold."""
+    classes, order, pairs = classes_for(folds), len(whole.shape), rank * (rank + 1) // 2
+    needed = _bytes_needed(whole, rank, classes, settings, True, 1)
+    masking = min(math.prod(whole.shape), whole.nnz or LARGEST_SLAB) * (whole.dtype.itemsize + 1)
+    if not _in_blocks(whole, classes, rank, settings):  # each slice has a normal matrix
+        masking += masking + whole.mttkrp_workspace(pairs, [*range(order)] * 2)
+        masking += 96 * rank**2 * sum(whole.shape)
+    return training_bytes(whole, folds) + needed + 2 * masking

@@ -118,7 +118,7 @@ class SparseBuilder:
         with group.sharing_errors():
             held: Held = tiles.as_tiles(sparse, self._precision, peak) if in_tiles else sparse
         if cells.offset:
-            held = CentredOperand(held, [_scaled(cells.offset[0], exponent), *cells.offset[1:]])
+            held = CentredOperand(held, cells.scaled_offset(exponent))
         operand = held if self.shards.mode is None else ShardedOperand(held, self.shards)
         operand.exponent, operand.extremes = exponent, (math.ldexp(least, -exponent), peak)
         return operand

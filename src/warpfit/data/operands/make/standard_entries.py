@@ -42,6 +42,12 @@ class StandardEntries:
             values = operation(values, vector[indices[mode]]).to(self.dtype)
         return values
 
+    def scaled_offset(self, exponent: int) -> list[Tensor]:
+        """Over 2**exponent. The first vector takes all the size, so that squares stay in range."""
+        peaks = [float(vector.abs().max()) for vector in self.offset]
+        first, *others = (vector / peak for vector, peak in zip(self.offset, peaks, strict=True))
+        return [first * math.ldexp(math.prod(peaks), -exponent), *others]
+
     def _offset_at(self, indices: Tensor) -> Tensor:
         picked = (vector[own] for vector, own in zip(self.offset, indices, strict=False))
         return reduce(Tensor.mul, picked, indices.new_full((), bool(self.offset)).double())
@@ -64,9 +70,9 @@ class StandardEntries:
         observed, absent = self._counts(mode)
         stored, unstored = torch.zeros(2, len(observed), dtype=torch.float64, device=self.device)
         if self.offset:
-            first = times_power_of_two(-self.offset[0], -exponent)
-            powers = [vector**power for vector in (first, *self.offset[1:])]
+            powers = [vector**power for vector in self.scaled_offset(exponent)]
             unstored += powers.pop(mode) * math.prod(float(own.sum()) for own in powers)
+            unstored *= (-1) ** power
         for indices, values, holes in self._pieces():
             offsets = self._offset_at(indices)
             stored += total(indices, self.changed(indices, values).double() - offsets)

@@ -1,0 +1,140 @@
+"""Centring, scaling and held-out cells give the dense result, and never make the data dense."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+
+import warpfit as wf
+from tests.helpers import dense_model, distance, low_rank
+from tests.large import MATRIX, SEEN, X, cp, difference, ranks, thinned, tucker, with_gaps
+from warpfit.data.operands.make import dense as dense_source
+from warpfit.data.operands.make.sparse import SparseBuilder
+
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("_no_rough_copy")]
+
+SPARSE = thinned(X)
+
+
+@pytest.fixture(params=["held", "streamed"])
+def storage(request, monkeypatch):
+    """Sparse data is held, or comes in several slabs."""
+    if request.param == "streamed":
+        monkeypatch.setattr(SparseBuilder, "_fits_on_device", lambda _: False)
+        monkeypatch.setattr(SparseBuilder, "_slab_size", lambda _: 1000)
+
+
+def as_dense(x, mask=None):
+    return np.where(x.toarray() != 0, x.toarray(), np.nan) if isinstance(mask, str) else x.toarray()
+
+
+def assert_as_dense(fit, x, device, mask=None, limit=1e-7, **options):
+    known = None if isinstance(mask, str) else mask
+    expected = fit(as_dense(x, mask), mask=known, **options)
+    assert difference(fit(x, mask=mask, device=device, **options), expected) < limit
+
+
+@pytest.mark.parametrize("fit", [cp, tucker])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"center": 0},
+        {"scale": 2},
+        {"center": 1, "scale": 1},
+        {"center": 2, "scale": 0},
+        {"center": 0, "scale": 1, "mask": SEEN},
+    ],
+)
+def test_sparse_data_is_centred_and_scaled_as_dense_data_is(fit, options, storage, device):
+    assert_as_dense(fit, SPARSE, device, **options)
+
+
+def test_other_centred_fits(storage, device):
+    assert_as_dense(cp, SPARSE, device, mask="stored", center=0, scale=2, ridge=1e-3)
+    assert_as_dense(cp, SPARSE * 1e200, device, center=1, nonnegative=[0])
+    assert_as_dense(cp, thinned(MATRIX), device, center=1, scale=1)
+    assert_as_dense(cp, thinned(low_rank((70, 60, 5))), device, center=1, rank=2)
+    assert_as_dense(tucker, SPARSE, device, center=1, rank=(None, 3, 3))
+    assert_as_dense(tucker, SPARSE, device, center=1, rank=None, rel_error=0.8)
+
+
+def test_a_full_slice_with_a_large_mean_and_an_empty_slice_lose_no_digits(device):
+    x = SPARSE.toarray()
+    x[:, 3], x[:, 4], x[:, 5] = 1e4 + X[:, 3], 7.0, 0
+    options = {"center": 1, "scale": 1, "dtype": "float32", "device": device}
+    assert difference(cp(sp.coo_array(x), **options)[:2], cp(x, **options)[:2]) < 1e-3
+
+
+@pytest.mark.parametrize("fit", [wf.cp, wf.tucker])
+def test_a_centred_model_takes_sparse_data_everywhere(fit, device):
+    model = fit(x := SPARSE.toarray(), 3, center=1, scale=2, max_iter=20, random_state=0)
+    for mode in range(3):
+        found = model.transform(SPARSE, mode=mode, device=device)
+        assert distance(found, model.transform(x, mode=mode)) < 1e-8
+        table = wf.diagnose(model, SPARSE, mode=mode, device=device)
+        pd.testing.assert_frame_equal(table, wf.diagnose(model, x, mode=mode))
+
+
+def test_halves_and_ragged_slices_are_centred_too(device):
+    options = {"center": 2, "max_iter": 12, "tol": 0, "random_state": 0}
+    halves = wf.split_half(SPARSE, 2, device=device, **options)
+    for found, expected in zip(
+        halves.models, wf.split_half(SPARSE.toarray(), 2, **options).models, strict=True
+    ):
+        assert distance(dense_model(found), dense_model(expected)) < 1e-7
+    slices = [*SPARSE.toarray()]
+    model = wf.parafac2([*map(sp.csr_array, slices)], 2, device=device, **options)
+    assert distance(model.history, wf.parafac2(slices, 2, **options).history) < 1e-6
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"hold_out": "cells", "nonnegative": True},
+        {"center": 0, "scale": 1},
+        {"mask": SEEN, "center": 2},
+        {"mask": "stored", "ridge": 1e-2},
+        {"loss": "poisson"},
+        {"constraints": {1: wf.constraints.Smooth(1)}},
+    ],
+)
+def test_ranks_of_sparse_data_are_those_of_dense_data(options, storage, device):
+    assert_as_dense(ranks, abs(SPARSE), device, limit=1e-5, **options)
+
+
+def test_ranks_of_nmf_on_a_sparse_matrix(storage, device):
+    assert_as_dense(ranks, thinned(MATRIX).tocsr(), device, limit=1e-6, model="nmf")
+
+
+@pytest.mark.parametrize(
+    ("x", "options"),
+    [
+        (X, {}),
+        (np.asfortranarray(X), {"hold_out": "cells", "center": 0, "scale": 1}),
+        (with_gaps(X), {"nonnegative": True}),
+        (X, {"mask": SEEN}),
+        (X.clip(0), {"loss": "poisson"}),
+        (MATRIX, {"model": "nmf"}),
+    ],
+)
+def test_ranks_of_streamed_data_are_those_of_held_data(x, options, device, monkeypatch):
+    expected, start = ranks(x, **options), dense_source.Stream.__init__
+
+    def in_small_slabs(stream, *arguments):
+        start(stream, *arguments)
+        stream.step = 8
+
+    monkeypatch.setattr(dense_source.DenseBuilder, "_fits_on_device", lambda _: False)
+    monkeypatch.setattr(dense_source.Stream, "__init__", in_small_slabs)
+    assert difference(ranks(x, device=device, **options), expected) < 1e-5
+
+
+def test_a_sparse_tensor_too_large_to_be_dense(device):
+    rng, shape = np.random.default_rng(0), (30_000, 20_000, 10_000)
+    x = sp.coo_array((rng.random(5000), tuple(rng.integers(12, size=(3, 5000)) * 800)), shape)
+    options = {"center": 1, "scale": 1, "max_iter": 6, "tol": 0, "device": device}
+    assert wf.cp(x, 2, **options).rel_error < 0.6
+    assert wf.tucker(x, 2, **options).rel_error < 0.6
+    table = wf.select_rank(x, [1, 2], n_init=2, random_state=0, **options).table
+    assert table["train_error"].max() < 0.6
