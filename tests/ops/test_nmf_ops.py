@@ -188,6 +188,7 @@ def multiplied(w, above, below, rule):
         (1, 20, 301),
         (1, 49, 90),
         (1, 128, 30),
+        (1, 129, 9),
         (3, 10, 3001),
         (1, 32, 9000),
         (1, 49, 8500),
@@ -225,7 +226,7 @@ def test_least_squares(shape, rule, dtype, device):
 
 
 @pytest.mark.parametrize("passes", [0, 3])
-@pytest.mark.parametrize(("models", "rank"), [(2, 129), (1, 300)])
+@pytest.mark.parametrize(("models", "rank"), [(2, 193), (1, 300)])
 def test_updates_of_high_rank_descend_to_the_least_squares_solution(models, rank, passes, device):
     values, other = factors_for((9, 3 * rank), rank, models, torch.float64, device)
     x, other = positive(3 * rank, 9, dtype=values.dtype, device=device), (other * rank**0.5) ** 16

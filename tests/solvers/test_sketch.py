@@ -202,7 +202,7 @@ def test_a_folds_sketch_knows_nothing_of_its_held_out_cells(fibres, device, sket
     identities = [torch.eye(n, dtype=torch.float64, device=device) for n in sketch.core.shape]
     core = wide(sketch.core.ttm_chain([None] * 3))
     cells = np.einsum(
-        "abc,ai,bj,ck->ijk", core, *map(wide, sketch.expanded(identities)), optimize=True
+        "abc,ai,bj,ck->ijk", core, *map(wide, sketch.expanded(identities, range(3))), optimize=True
     )
     assert not cells[~seen].any()
     assert distance(cells, hard(x.shape, 2, 0) * seen) < 0.06

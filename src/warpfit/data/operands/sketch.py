@@ -1,7 +1,9 @@
 """A stand-in for a large tensor: its projection on a few directions of each mode."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from copy import copy
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +27,7 @@ def _times(rows: Tensor, matrix: Tensor | None) -> Tensor:
 
 
 class SketchOperand(MttkrpOperand):
-    """A Tucker model of `data`, with a float64 `core` and orthonormal `bases (width, size)`.
+    """A Tucker model of `data`, with a `core` and orthonormal float64 `bases (width, size)`.
 
     It has the data's shape and norm, so a solver cannot tell them apart, but its products cost only
     the core's. `outside` is the squared norm that it leaves out. That is added to a residual, which
@@ -47,9 +49,10 @@ class SketchOperand(MttkrpOperand):
         self.exponent, self.extremes = data.exponent, data.extremes
         self._squared_norm, self._outside = data.squared_norm, outside
         self._fold = pattern and SparseFold.empty_like(data, pattern)
-        cells = core.to(data.dtype).contiguous()
+        self._cells = cells = core.to(data.dtype).contiguous()
         self.core = DenseOperand(cells, [*range(core.ndim)], "highest", float(cells.abs().max()))
         self._wide_bases, self._bases = bases, converted(bases, data.dtype)
+        self._host_bases, self.data_shape = converted(bases, "cpu"), data.shape
         self.noise, self.capturable = self.core.noise, self.core.capturable
         self.shards, self.budget = Shards.whole_in(data.shards.group), data.budget
 
@@ -102,14 +105,41 @@ class SketchOperand(MttkrpOperand):
         found = zip(self.core.squared_residuals(on_core), added.tolist(), strict=True)
         return [max(self._outside + residual + more, 0) for residual, more in found]
 
+    def record(self) -> dict[str, Any]:
+        """The arguments that make it again."""
+        return {"core": self._cells, "bases": self._wide_bases, "outside": self._outside}
+
+    def within(self, modes: Container[int]) -> "SketchOperand":
+        """The same for factors that are given, along these modes, in their bases."""
+        inner = copy(self)
+        inner._bases, inner._wide_bases, inner._host_bases = (
+            [None if mode in modes else basis for mode, basis in enumerate(bases)]
+            for bases in (self._bases, self._wide_bases, self._host_bases)
+        )
+        sizes = enumerate(zip(self.core.shape, self.shape, strict=True))
+        inner.shape = tuple(width if mode in modes else size for mode, (width, size) in sizes)
+        return inner
+
+    def projected(self, factors: Sequence[Tensor], modes: Container[int]) -> list[Tensor]:
+        """Rows along the data's modes, with some of them now along the core's."""
+        return self._turned(factors, modes, lambda basis: basis.T)
+
+    def expanded(self, factors: Sequence[Tensor], modes: Container[int]) -> list[Tensor]:
+        """The reverse."""
+        return self._turned(factors, modes, lambda basis: basis)
+
+    def _turned(
+        self, factors: Sequence[Tensor], modes: Container[int], turn: Callable[[Tensor], Tensor]
+    ) -> list[Tensor]:
+        bases = self._host_bases if factors[0].is_cpu else self._wide_bases
+        return [
+            rows
+            if basis is None or m not in modes
+            else (rows.double() @ turn(basis)).to(rows.dtype)
+            for m, (rows, basis) in enumerate(zip(factors, bases, strict=True))
+        ]
+
     def residual_core(self, weights: Tensor, factors: Sequence[Tensor]) -> Tensor:
         """The core less a model's part within the bases. All is float64, and on the host."""
-        pairs = zip(factors, converted(self._wide_bases, "cpu"), strict=True)
-        first, *others = (rows if basis is None else rows @ basis.T for rows, basis in pairs)
-        model = reconstruct([first * weights[:, None], *others])
-        return self.core.ttm_chain([None] * model.ndim).cpu() - model
-
-    def expanded(self, factors: Sequence[Tensor]) -> list[Tensor]:
-        """Float64 rows along the core's modes, as rows along the data's."""
-        pairs = zip(factors, self._wide_bases, strict=True)
-        return [rows if basis is None else rows @ basis.to(rows.device) for rows, basis in pairs]
+        first, *others = self.projected(factors, range(len(factors)))
+        return self._cells.cpu() - reconstruct([first * weights[:, None], *others])

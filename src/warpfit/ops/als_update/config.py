@@ -57,6 +57,7 @@ def plan_long(shape: tuple[int, ...], itemsize: int, spec: DeviceSpec) -> LongPl
     padded_rank = smallest_tile(rank, (16, 32, 64))
     if rank > padded_rank or spec.slowdown(8) > 1:
         return None
-    rows, warps = 1024 // padded_rank, 8 if padded_rank == 64 else 4
+    # More warps would each repeat the others' loads from shared memory, and fewer would spill.
+    rows, warps = {16: (32, 1), 32: (16, 2), 64: (16, 8)}[padded_rank]
     programs = min(ceil_div(size, rows), max(spec.multiprocessors * 8 // warps // models, 1))
     return LongPlan(padded_rank, rows, vector_width(size, itemsize), programs, warps, stages=3)

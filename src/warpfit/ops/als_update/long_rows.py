@@ -57,7 +57,7 @@ def _step(
 def step(
     models: Models, mode: int, product: Tensor, normal: Tensor, inverse: Tensor, plan: LongPlan
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The factor times its weights, and the parts of its Gram matrix and of the gain."""
+    """The factor times its weights, its Gram matrix as one part, and the parts of the gain."""
     count, rank, size = product.shape
     scaled, gains = normal.new_empty(product.shape), normal.new_empty(count, plan.programs)
     grams = normal.new_empty(count, plan.programs, rank, rank)
@@ -70,4 +70,4 @@ def step(
         STAGES=plan.stages,
         num_warps=plan.warps,
     )
-    return scaled, grams, gains
+    return scaled, grams.sum(1, keepdim=True), gains

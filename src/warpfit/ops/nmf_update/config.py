@@ -6,7 +6,7 @@ from warpfit.runtime.device import DeviceSpec
 
 MOST_THREADS = 384  # on a multiprocessor, for their registers
 _LEAST_THREADS = 256  # to stage the normal matrix quickly
-_MOST_RANK = 128
+_MOST_RANK = 192
 _MOST_SPAN = {4: 10, 8: 7}  # by the size of a number, for two rows in registers
 
 

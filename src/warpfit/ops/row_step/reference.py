@@ -16,6 +16,10 @@ def times(normal: Tensor, rows: Tensor) -> Tensor:
 def _solve(systems: Tensor, sides: Tensor) -> Tensor:
     if systems.is_cpu and systems.shape[0] * systems.shape[1] >= _MANY:
         return small_linalg.run_once("solve", systems, sides)[0]
+    if not systems.is_cpu and systems.shape[1] > 1:  # twice as fast, unless rounding spoils one
+        roots, failures = torch.linalg.cholesky_ex(systems)
+        if not failures.any():
+            return torch.cholesky_solve(sides, roots)
     return torch.linalg.solve_ex(systems, sides).result
 
 

@@ -7,6 +7,7 @@ from warpfit.runtime.precision import Precision
 
 # The format of a value's parts, and their number, where its range is unknown.
 _ARITHMETIC = {"highest": ("tf32", 2), "high": ("bf16", 2), "fast": ("tf32", 1)}
+_MOST_STEPS = 128
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ def _steps(
     blocks = ceil_div(rows, tile[0]) * ceil_div(columns, tile[1])
     steps, width = ceil_div(depth, tile[2]), spec.multiprocessors
     splits = ceil_div(steps, steps_per_split(steps, blocks, spec, 6 if blocks <= width // 2 else 4))
+    if blocks <= width // 2:  # many short blocks even out a few that have fewer rows
+        splits = max(splits, steps // _MOST_STEPS)
     if width < blocks * splits < 1.5 * width:  # the few with a second block would hold up the rest
         splits = max(width // blocks, 1)
     return ceil_div(steps, splits)
@@ -97,7 +100,7 @@ def plan_float32(
             *tile,
             vector=min(vector_width(run, 4), alignment // 4),
             steps=_steps(shape, columns, tile, spec, around),
-            stages=3,
+            stages=4 if wgmma and run < 64 and run % 4 else 3,  # such short runs arrive later
             around=around,
             spec=spec,
             wgmma=wgmma,

@@ -36,9 +36,10 @@ def _strongest_component(x: Tensor) -> tuple[float, list[Tensor]]:
 
 def _has_missed(sketch: SketchOperand, fit: State) -> bool:
     gain, _ = _strongest_component(sketch.residual_core(*fit.as_start()))
-    variance = fit.loss * sketch.squared_norm / math.prod(sketch.shape)
+    variance = fit.loss * sketch.squared_norm / math.prod(sketch.data_shape)
+    of_noise = largest_of_noise(sketch.data_shape) * variance
     rounding = (_ROUNDINGS * sketch.noise) ** 2 * sketch.squared_norm
-    return sketch.shards.group.any(gain > largest_of_noise(sketch.shape) * variance + rounding)
+    return sketch.shards.group.any(gain > of_noise + rounding)
 
 
 def _exchanged(sketch: SketchOperand, fit: State, settings: Settings) -> State:
@@ -50,7 +51,7 @@ def _exchanged(sketch: SketchOperand, fit: State, settings: Settings) -> State:
     (weights, factors), kept = fit.as_start(), fit.unique_squares().argsort()[1:]
     weights, factors = fitted(weights[kept], [rows[kept] for rows in factors]).as_start()
     _, found = _strongest_component(sketch.residual_core(weights, factors))
-    for mode, row in enumerate(sketch.expanded(found)):
+    for mode, row in enumerate(sketch.expanded(found, range(len(found)))):
         new = positive_parts(row) if mode in settings.nonnegative else row
         factors[mode] = torch.cat([factors[mode], new])
     return fitted(pad(weights, (0, 1)), factors)

@@ -125,7 +125,9 @@ class Als(Method[State]):
         running = {model: trace for model, trace in enumerate(self._wave.traces) if not trace.ended}
         matters = settings.tol > 0 or settings.has_callback
         unsure = [
-            m for m, t in running.items() if matters and t.is_uncertain(sweeps, operands[m].noise)
+            m
+            for m, t in running.items()
+            if matters and t.is_uncertain(sweeps, settings.tol, operands[m].noise)
         ]
         measured = self._wave.measure(operands, unsure, settings)
         for model, trace in running.items():

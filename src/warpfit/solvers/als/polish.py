@@ -1,8 +1,13 @@
 """Compress, fit, polish: all starts are fitted to a sketch, and the best ends on the true data."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import chain, islice
 from typing import Any
+
+import numpy as np
+from torch.nn.functional import normalize
 
 from warpfit.data.operands.protocols import FullOperand
 from warpfit.data.operands.sketch import SketchOperand
@@ -10,7 +15,7 @@ from warpfit.solvers.als import sketching
 from warpfit.solvers.als.exchange import improved
 from warpfit.solvers.als.fit import REMEDY, Als
 from warpfit.solvers.als.settings import Settings
-from warpfit.solvers.als.start import Start
+from warpfit.solvers.als.start import Start, admissible, random_start, svd_start
 from warpfit.solvers.als.state import State
 from warpfit.solvers.als.trace import STRICTER
 from warpfit.solvers.driver import Driver
@@ -18,6 +23,7 @@ from warpfit.solvers.tucker import sweeps as tucker
 
 SWEEPS = 2  # before the first test: one to leave the sketch, and one that is tested
 _KEPT_BACK = 20  # one in so many of `max_iter` is for the true data
+_DRAWN_EARLY = 1 << 20  # random numbers
 
 
 def on_sketch(settings: Settings) -> Settings:
@@ -26,8 +32,30 @@ def on_sketch(settings: Settings) -> Settings:
 
 
 class _Sketched(Als):
+    """A factor with no bound stays within its basis, so it is fitted in that basis's terms."""
+
+    def __init__(
+        self, sketch: SketchOperand, settings: Settings, starts: Iterator[Start], n_init: int
+    ) -> None:
+        self._sketch, self._free = sketch, {*settings.modes} - {*settings.nonnegative}
+        self._swept = sketch.within(self._free)
+        stricter = replace(on_sketch(settings), tol=settings.tol / STRICTER)
+        super().__init__(self._swept, stricter, map(self._admitted, starts), n_init)
+
+    def _admitted(self, start: Start) -> Start:
+        factors = [*map(normalize, self._sketch.projected(start.factors, self._free))]
+        return admissible(self._swept, Start(start.weights, factors), self._settings)
+
+    def fits(self, driver: Driver, saved: dict[str, Any]) -> list[State]:
+        best, *others = driver.fit(self, saved)
+        if not driver.interrupted:
+            best = improved(self._swept, best, self._settings)
+        return [
+            f.with_factors(self._sketch.expanded(f.factors, self._free)) for f in (best, *others)
+        ]
+
     def state(self, results: Sequence[State]) -> dict[str, Any]:
-        return super().state(results) | {"stage": "sketch"}
+        return super().state(results) | {"sketch": self._sketch.record()}
 
 
 class _Polish(Als):
@@ -44,19 +72,51 @@ class _Polish(Als):
         self._begin_wave(State(best.weights, best.factors, [best.traces[0].off_sketch()]))
 
     def state(self, results: Sequence[State]) -> dict[str, Any]:
-        return super().state(self.others) | {"stage": "polish"}
+        return super().state(self.others) | {"polish": True}
 
     def resume(self, saved: dict[str, Any]) -> list[State]:
         self.others = super().resume(saved)
         return []
 
 
+def _sketch_and_starts(
+    operand: FullOperand,
+    rank: int,
+    n_init: int,
+    init: str,
+    settings: Settings,
+    rng: np.random.Generator,
+    saved: dict[str, Any],
+) -> tuple[SketchOperand, Iterator[Start]] | None:
+    """None, with `rng` as it was, if the sketch would not serve."""
+    widths, unused = sketching.widths_for(operand.shape, rank), rng.bit_generator.state
+    drawn = (random_start(operand.shape, rank, rng) for _ in range(n_init - (init == "svd")))
+    # Drawing the first starts takes the host as long as the passes take a GPU.
+    with ThreadPoolExecutor(1) as pool:
+        early = pool.submit(list, islice(drawn, _DRAWN_EARLY // (rank * sum(operand.shape))))
+        if saved:
+            sketch: SketchOperand | None = SketchOperand(operand, **saved.pop("sketch"))
+        else:
+            with operand.budget.setting_aside(tucker.bytes_needed(operand, widths), REMEDY):
+                sketch = sketching.sketch_of(operand, widths, [rank])
+    if sketch is None:
+        rng.bit_generator.state = unused
+        return None
+    sketch.budget = operand.budget.after(sketch.bytes_for(operand, widths), REMEDY)
+    starts = chain(early.result(), drawn)
+    if init == "svd":
+        weights, factors = svd_start(sketch.core, rank, settings.modes, np.random.default_rng(0))
+        starts = chain([Start(weights, sketch.expanded(factors, settings.modes))], starts)
+    return sketch, starts
+
+
 def by_sketch(
     operand: FullOperand,
     rank: int,
     n_init: int,
-    starts: Callable[[SketchOperand], Iterator[Start]],
+    init: str,
     settings: Settings,
+    rng: np.random.Generator,
     driver: Driver,
     saved: dict[str, Any],
 ) -> list[State] | None:
@@ -64,30 +124,22 @@ def by_sketch(
 
     A `saved` fit goes on as it began, whatever the device and the memory are now.
     """
-    stage, widths = saved.get("stage"), sketching.widths_for(operand.shape, rank)
-    if not stage and (
+    polish, widths = _Polish(operand, settings), sketching.widths_for(operand.shape, rank)
+    if "polish" in saved:
+        polish.plan(rank)
+        return driver.fit(polish, saved) + polish.others
+    if "sketch" not in saved and (
         saved
         or not sketching.applies(operand, settings)
         or not sketching.pays(operand, widths, rank, rank * n_init)
         or not operand.budget.make_room(tucker.bytes_needed(operand, widths))
     ):
         return None
-    polish = _Polish(operand, settings)
-    if stage == "polish":
-        polish.plan(rank)
-        return driver.fit(polish, saved) + polish.others
-    with operand.budget.setting_aside(tucker.bytes_needed(operand, widths), REMEDY):
-        sketch = sketching.sketch_of(operand, widths, [] if stage else [rank])
-    if sketch is None:
+    if (begun := _sketch_and_starts(operand, rank, n_init, init, settings, rng, saved)) is None:
         return None
-    sketch.budget = operand.budget.after(sketch.bytes_for(operand, widths), REMEDY)
-    stricter = replace(on_sketch(settings), tol=settings.tol / STRICTER)
-    method = _Sketched(sketch, stricter, starts(sketch), n_init)
+    method = _Sketched(begun[0], settings, begun[1], n_init)
     method.plan(rank)
-    fits = driver.fit(method, saved)
-    if not driver.interrupted:
-        fits[0] = improved(sketch, fits[0], stricter)
-    del method, sketch  # their memory may be needed
+    polish.begin(*method.fits(driver, saved))
+    del begun, method  # their memory may be needed
     polish.plan(rank)
-    polish.begin(*fits)
     return [driver.go_on(polish, SWEEPS), *polish.others]

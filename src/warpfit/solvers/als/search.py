@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from warpfit.data.operands.protocols import CPOperand, FullOperand
-from warpfit.data.operands.sketch import SketchOperand
 from warpfit.solvers import subspace
 from warpfit.solvers.als.fit import Als
 from warpfit.solvers.als.polish import by_sketch
@@ -37,7 +36,7 @@ def least_workspace(operand: CPOperand, rank: int, init: Start | str, settings: 
 
 
 def _starts(
-    operand: CPOperand | SketchOperand,
+    operand: CPOperand,
     rank: int,
     init: Start | str,
     settings: Settings,
@@ -48,13 +47,10 @@ def _starts(
     admit = partial(admissible, operand, settings=settings)
     if isinstance(init, Start):
         first = admit(given_start(operand, init, rng))
-    elif init == "random":
-        first = admit(random_start(operand.shape, rank, rng))
-    elif isinstance(operand, SketchOperand):
-        weights, factors = svd_start(operand.core, rank, modes, rng)
-        first = admit(Start(weights, operand.expanded(factors)))
-    else:
+    elif init == "svd":
         first = warmed_up(operand, admit(svd_start(operand, rank, modes, rng)), settings)
+    else:
+        first = admit(random_start(operand.shape, rank, rng))
     yield first
     while True:
         yield admit(random_start(operand.shape, rank, rng).with_fixed_modes_of(first, modes))
@@ -103,8 +99,9 @@ def search(
         swept: FullOperand, stage: Settings, rng: np.random.Generator
     ) -> tuple[list[State], float]:
         """The fits, or those under a ridge if the best runs away."""
-        on_any = partial(_starts, rank=rank, init=init, settings=settings, rng=rng)
-        if not is_given and (fits := by_sketch(swept, rank, n_init, on_any, stage, driver, saved)):
+        if isinstance(init, str) and (
+            fits := by_sketch(swept, rank, n_init, init, stage, rng, driver, saved)
+        ):
             return fits, stage.ridge
         starts = partial(_starts, swept, rank, init, settings)
         ridge = saved.get("ridge", stage.ridge)

@@ -54,15 +54,22 @@ class Trace(Status):
         self.penalties += penalties
         self.loss = max(self.loss - sum(gains), 0)
 
-    def is_uncertain(self, sweeps: int, noise: float) -> bool:
+    def _is_stalled(self, gain: float, sweeps: int, tol: float) -> bool:
+        return self.loss + gain <= self.loss * (1 + tol * sweeps) ** 2
+
+    def _test(self, sweeps: int, tol: float) -> tuple[int, float]:
+        return (1, tol / STRICTER) if self.settled else (sweeps, tol)
+
+    def is_uncertain(self, sweeps: int, tol: float, noise: float) -> bool:
         """Whether rounding blurs the loss, or the last gains, which it makes too large."""
-        blurred_loss = self.loss < 100 * noise * math.sqrt(self.measured_loss)
-        return blurred_loss or sum(self.gains[-sweeps:]) < 1e6 * noise**2
+        sweeps, tol = self._test(sweeps, tol)
+        gain = sum(self.gains[-sweeps:])
+        blurred_gain = gain < 1e6 * noise**2 and not self._is_stalled(gain, sweeps, tol)
+        return blurred_gain or self.loss < 100 * noise * math.sqrt(self.measured_loss)
 
     def check(self, sweeps: int, tol: float, noise: float, measured: float | None) -> None:
         """Test the last `sweeps` for convergence, with the loss from the cells if there is one."""
-        if self.settled:
-            sweeps, tol, self.settled = 1, tol / STRICTER, False
+        (sweeps, tol), self.settled = self._test(sweeps, tol), False
         gain = sum(self.gains[-sweeps:])
         at_floor = False
         if measured is not None:
@@ -70,8 +77,7 @@ class Trace(Status):
                 gain = min(gain, self.measured_loss - measured)
             at_floor = measured <= (2 * noise) ** 2
             self.anchor(measured)
-        stalled = self.loss + gain <= self.loss * (1 + tol * sweeps) ** 2
-        self.converged = tol > 0 and (stalled or at_floor)
+        self.converged = tol > 0 and (self._is_stalled(gain, sweeps, tol) or at_floor)
 
     def anchor(self, measured: float) -> None:
         self.loss = self.measured_loss = measured

@@ -11,6 +11,7 @@ from torch import Tensor
 from warpfit.data.operands.dense import DenseOperand
 from warpfit.data.operands.masked import MaskedOperand
 from warpfit.data.operands.protocols import TtmOperand
+from warpfit.ops.orthonormalise.config import MOST_ROWS
 from warpfit.ops.row_step.config import LARGEST_RANK, is_long
 from warpfit.runtime.cuda.graph import Graphs
 from warpfit.solvers.mixed_precision import checking_type
@@ -22,8 +23,8 @@ Sweeper = Hooi | Nonnegative
 
 _RUN = 60  # sweeps that share their passes over the data
 _SHORT_FIT = 4  # sweeps that HOOI often needs for complete data, too few to repay setting up
-# Above so many cells, sharing passes saves more than a graph does. Bounds take more launches.
-_MOST_CELLS_REPLAYED = {Hooi: 1 << 27, Nonnegative: 1 << 30}
+# Above so many cells, sharing passes saves more than a graph does; and with many more launches.
+_MOST_CELLS_REPLAYED, _MOST_CELLS_IF_BUSY = 1 << 27, 1 << 30
 
 
 class SweepResult(NamedTuple):
@@ -95,6 +96,7 @@ def sweeps(
     ranks = [factor if factor is None else len(factor) for factor in sweeper.factors]
     plain, cells = _plain(operand, filled, sweeper), math.prod(operand.shape)
     is_short = isinstance(sweeper, Hooi) and operand.missing is None
+    is_busy = isinstance(sweeper, Nonnegative) or max(filter(None, ranks)) > MOST_ROWS
     yield from islice(plain, _SHORT_FIT if is_short else 1)
     if not isinstance(operand, DenseOperand):
         yield from plain
@@ -103,7 +105,7 @@ def sweeps(
     elif (
         operand.capturable
         and (isinstance(sweeper, Hooi) or all(map(_has_kernels, operand.shape, ranks)))
-        and (operand.missing or cells <= _MOST_CELLS_REPLAYED[type(sweeper)])
+        and (operand.missing or cells <= (_MOST_CELLS_IF_BUSY if is_busy else _MOST_CELLS_REPLAYED))
     ):
         del plain
         yield from _replayed(operand, sweeper, graphs, bytes_needed(operand, ranks))
