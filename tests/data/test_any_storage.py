@@ -4,16 +4,25 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse as sp
+import torch
 
 import warpfit as wf
 from tests.helpers import dense_model, distance, low_rank
 from tests.large import MATRIX, SEEN, X, cp, difference, ranks, thinned, tucker, with_gaps
+from warpfit.data.inputs.checked import CheckedInput, Placement
 from warpfit.data.operands.make import dense as dense_source
+from warpfit.data.operands.make import sparse as sparse_source
 from warpfit.data.operands.make.sparse import SparseBuilder
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("_no_rough_copy")]
 
 SPARSE = thinned(X)
+
+
+@pytest.fixture(autouse=True)
+def _never_dense(monkeypatch):
+    """These small tensors are so full that they would be."""
+    monkeypatch.setattr(sparse_source, "_DENSE_COPIES", np.inf)
 
 
 @pytest.fixture(params=["held", "streamed"])
@@ -128,6 +137,19 @@ def test_ranks_of_streamed_data_are_those_of_held_data(x, options, device, monke
     monkeypatch.setattr(dense_source.DenseBuilder, "_fits_on_device", lambda _: False)
     monkeypatch.setattr(dense_source.Stream, "__init__", in_small_slabs)
     assert difference(ranks(x, device=device, **options), expected) < 1e-5
+
+
+def test_only_sparse_data_whose_cells_take_less_memory_is_made_dense(monkeypatch):
+    monkeypatch.undo()
+
+    def stays(x, max_memory=None):
+        placement = Placement(torch.float64, torch.device("cpu"), max_memory=max_memory)
+        return sparse_source.in_smaller_form(CheckedInput(x, None), placement).sparse is not None
+
+    assert not stays(SPARSE)
+    assert stays(SPARSE, max_memory=X.nbytes)
+    assert stays(sp.coo_array(X * (np.random.default_rng(0).random(X.shape) < 0.1)))
+    assert_as_dense(cp, SPARSE, "cpu", mask="stored", center=0, ridge=1e-3)
 
 
 def test_a_sparse_tensor_too_large_to_be_dense(device):

@@ -41,6 +41,7 @@ def streaming(monkeypatch, passes):
         with monkeypatch.context() as patch:
             patch.setattr(SparseBuilder, "_fits_on_device", lambda _: False)
             patch.setattr(SparseBuilder, "_slab_size", lambda self: self._count // 3 + 20)
+            patch.setattr("warpfit.data.operands.make.sparse._DENSE_COPIES", np.inf)
             result = job(*arguments, **options)
         assert min(passes) > 2
         return result

@@ -143,6 +143,27 @@ def test_sweeps_on_the_sketch_count_and_report_the_true_error(sketches):
         assert wf.cp(HARD, 4, max_iter=25, tol=1e-15).n_iter == 25
 
 
+def test_a_fit_that_converges_in_few_sweeps_does_so_under_any_higher_limit(sketches):
+    enough = direct(wf.cp, HARD, 4, random_state=0).n_iter + 6
+    assert all(wf.cp(HARD, 4, max_iter=enough + n, random_state=0).converged for n in range(25))
+
+
+def test_the_sweeps_of_an_exchange_count_and_can_be_stopped(sketches):
+    x, seen = hard((100, 90, 80), 3, 0.02), []
+    weak = low_rank(x.shape, 1, draw="standard_normal")
+    x += 0.01 * np.linalg.norm(x) / np.linalg.norm(weak) * weak
+    model = wf.cp(x, 4, callback=lambda *report: seen.append(report), random_state=0)
+    assert model.rel_error < 0.0201 < 0.022 < direct(wf.cp, x, 4, random_state=0).rel_error
+    counts, errors = np.array(seen).T
+    assert (np.diff(counts) > 0).all()
+    assert (np.diff(model.history) <= 1e-12).all()
+    np.testing.assert_allclose(errors, model.history[counts.astype(int) - 1], 1e-4)
+    for limit in counts:
+        stopped = wf.cp(x, 4, callback=lambda n, _, limit=limit: n >= limit, random_state=0)
+        assert (stopped.n_iter, stopped.rank) == (limit, 4)
+        assert stopped.rel_error == pytest.approx(true_error(x, stopped), 1e-9)
+
+
 @pytest.mark.parametrize("nonnegative", [False, True])
 def test_a_checkpoint_resumes_on_the_sketch_and_in_the_polish(nonnegative, device, tmp_path):
     x, checks = low_rank((40, 36, 32), 3, noise=0.1), []

@@ -99,7 +99,7 @@ def cp(
     center : int or str, default=None
         A mode, by number or name. Each slice along it, such as a gene, has the mean of its
         observed cells subtracted before the fit. It cannot go with a model that is
-        non-negative in every mode. It copies the data, and makes sparse data dense.
+        non-negative in every mode. It copies dense data that is not streamed.
     scale : int or str, default=None
         A mode, by number or name. Each slice along it is divided by its root mean square,
         after any centring. With the same mode for both, every slice has mean 0 and standard
@@ -111,12 +111,13 @@ def cp(
         `x` by label where both have labels, and otherwise by position. Pass `tuple(model)` to
         ignore a model's labels.
     max_iter : int, default=1000
-        The most sweeps. A sweep updates each mode's factor once.
+        The most sweeps, on a sketch (see Notes) and on `x` together. A sweep updates each mode's
+        factor once.
     tol : float, default=1e-6
         Every six sweeps, the fit stops if its error fell by less than `tol` times itself per
         sweep, or is down to rounding. With `ridge`, the test is on the root of the penalised
         loss, and so it is under `L1` and `Smooth`. A Poisson fit tests the root of its
-        deviance, every ten sweeps. With 0, exactly `max_iter` sweeps run.
+        deviance, every ten sweeps. With 0, exactly `max_iter` sweeps run, all on `x`.
     dtype : {"float32", "float64"}, default=None
         The type of the arithmetic and of the result. None takes float64 for float64 data and
         for integers beyond 65,536, and otherwise float32. That is about twice as fast on a CPU
@@ -177,6 +178,10 @@ def cp(
 
     Notes
     -----
+    A large dense tensor is first compressed to a sketch, if that should save time and loses only
+    noise. All starts are fitted to the sketch, and the best is polished on `x` until it converges
+    there. This is not done with missing cells, constraints, a start of your own, or `tol=0`.
+
     Where most cells are missing, a component can grow without bound in them. So if the model's
     root mean square over all cells is more than 1.1 times that of the observed data, a ridge
     in proportion to the noise is tried. If it shrinks the model by a quarter or more, the fit
@@ -185,8 +190,8 @@ def cp(
 
     A contiguous array of the working type is used in place on its own device, and other arrays
     are copied once. The workspace is about `rank * n_init / (length of a mode)` of the tensor,
-    plus a few copies of the factors. A long mode between short ones counts as short, so move
-    it to one end. Above rank 128, or 64 with missing cells, a GPU takes a slower path.
+    plus a few copies of the factors. With missing cells, a GPU takes a slower path above
+    rank 64.
 
     A Poisson fit makes multiplicative updates with momentum. A sweep reads the data once for each
     mode; of sparse data, only the entries. On a GPU, dense data with a `mask` is copied once more

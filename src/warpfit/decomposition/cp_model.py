@@ -51,10 +51,11 @@ class CPModel(Decomposition):
         model that was saved without it.
     history : ndarray of shape (n_iter,)
         `rel_error` after each sweep. For a Poisson fit it is the lowest deviance so far, which is
-        taken every ten sweeps.
+        taken every ten sweeps. Sweeps on a sketch of the data have the lowest error so far on the
+        data itself, or under a bound a close estimate of that.
     n_iter : int
-        The number of sweeps that ran. With missing cells or constraints, the SVD start has some
-        more.
+        The number of sweeps that ran, on the data and on any sketch of it. With missing cells or
+        constraints, the SVD start has some more.
     converged : bool
         Whether the stopping test was met.
     mode_names : tuple of str or None

@@ -95,7 +95,7 @@ def parafac2(
         Bounding `a` is advised where a slice cannot have less than none of a component.
     center : int or str, default=None
         2, or the name of the columns' mode, subtracts each column's mean over all slices. It
-        copies the data, and makes sparse data dense.
+        copies dense data that is not streamed.
     scale : int or str, default=None
         The same then divides each column by its root mean square.
     init : {"svd", "random"}, model, tuple or list, default="svd"

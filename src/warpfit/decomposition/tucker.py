@@ -91,7 +91,7 @@ def tucker(
     center : int or str, default=None
         A mode, by number or name. Each slice along it, such as a gene, has the mean of its
         observed cells subtracted before the fit. It cannot go with a model that is
-        non-negative in every mode. It copies the data, and makes sparse data dense.
+        non-negative in every mode. It copies dense data that is not streamed.
     scale : int or str, default=None
         A mode, by number or name. Each slice along it is divided by its root mean square,
         after any centring. With the same mode for both, every slice has mean 0 and standard
@@ -169,7 +169,7 @@ def tucker(
     The workspace is about `rank / length` of the tensor, for the mode where that ratio is the
     second smallest. It includes a copy of the tensor if only one mode is compressed, or if a
     dense tensor has missing cells. An uncompressed mode costs its length squared, for its
-    identity matrix. Above rank 64, a GPU takes a slower path.
+    identity matrix.
 
     References
     ----------

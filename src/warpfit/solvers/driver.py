@@ -126,6 +126,15 @@ class Driver:
         (model,) = self.each(method, n_started=1)
         return model
 
+    def aside(self, n_iter: int, rel_error: float) -> "Driver":
+        """For a fit that may improve on one with these figures. It shares only the callback."""
+
+        def callback(steps: int, error: float) -> bool:
+            self.interrupted = self._stops(n_iter + steps, min(error, rel_error))
+            return self.interrupted
+
+        return Driver(callback=callback if self.has_callback else None)
+
     def each(
         self, method: Method[Model], results: Sequence[Model] = (), n_started: int = 0
     ) -> Iterator[Model]:

@@ -22,6 +22,7 @@ from warpfit.data.inputs import checks
 from warpfit.data.inputs.checked import CheckedInput
 from warpfit.data.inputs.slices import as_slices
 from warpfit.data.operands.make import make_operand
+from warpfit.data.operands.make.sparse import in_smaller_form
 from warpfit.data.operands.protocols import Held
 from warpfit.data.storage.checkpoint import require_same
 from warpfit.decomposition.cp_init import update_order
@@ -117,8 +118,8 @@ def select_rank(
     x : array or sparse tensor
         Real numbers with two or more modes longer than 1, from NumPy, SciPy, pandas, xarray,
         AnnData, pyttb, torch or CuPy. NaN and the masked cells of a `numpy.ma` array are
-        missing. It is held dense and whole: it is neither streamed nor sharded. For PARAFAC2 it is
-        the `slices` of `parafac2`, which may stay sparse.
+        missing. As in `cp`, it may be a memory map, an HDF5 data set or a sharded `DTensor`. For
+        PARAFAC2 it is the `slices` of `parafac2`, which are neither streamed nor sharded.
     ranks : iterable of int
         The ranks to compare, such as `range(1, 9)`; at most 1,000 of them. For a matrix, those
         above its shorter side are left out. For Tucker, each mode may take any of them; or they
@@ -126,7 +127,7 @@ def select_rank(
     model : {"cp", "nmf", "tucker", "parafac2"}, default="cp"
         The kind of model. "nmf" is for a non-negative matrix of samples × features, under the
         squared error. It takes no `mask`, `center`, `scale` or `ridge`. "tucker" compares error
-        with size, so it has no starts, folds or `ridge`, and it streams large data.
+        with size, so it has no starts, folds or `ridge`.
         "parafac2" takes no `mask`, and holds out cells.
     loss : {"squared", "poisson"}, default="squared"
         That of a CP model, as in `cp`. Under "poisson", an error is the root of the deviance over
@@ -181,8 +182,8 @@ def select_rank(
         so that it takes to start the GPU.
     max_memory : int or str, default=None
         The most memory to allocate: bytes, or a string such as "4GB". None goes by what the
-        device has free. The data must fit, with a byte for each cell and fold. Fits that do
-        not fit together run in groups.
+        device has free. Dense data is streamed unless it fits with a byte for each cell and
+        fold. Fits that do not fit together run in groups.
     random_state : int, numpy.random.Generator or numpy.random.RandomState, default=None
         Decides the folds and the starts. One seed gives the same ones on every device.
     progress : bool, default=None
@@ -229,6 +230,9 @@ def select_rank(
 
     For Tucker, one fit at the highest ranks shows which combinations give the least error for
     their size. Up to 24 of those are fitted, and the sharpest elbow among them is recommended.
+
+    Large dense data is fitted on sketches, as in `cp`, and a fold's is made without its held-out
+    cells. The best fit of each rank and fold is polished and scored on the data itself.
 
     Complete data is quickest, up to rank 64 and 16 folds. Missing cells make a sweep about
     `rank / 2` times as costly.
@@ -319,7 +323,9 @@ def select_rank(
         workspace = partial(
             trials.least_workspace, rank=numbers[-1], folds=n_folds, settings=settings
         )
-        whole = make_operand(source, placement, objective.standard, workspace)
+        whole = make_operand(
+            in_smaller_form(source, placement), placement, objective.standard, workspace
+        )
         whole = whole if objective.poisson else whole.replicated
         settings, models = objective.for_data(whole, source, settings), {}
         evidence, fits, ridges = (

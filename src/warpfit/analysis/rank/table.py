@@ -86,7 +86,7 @@ def _best_of(fits: Iterable[tuple[Trial, State]], whole: Operand, sketched: Cont
         near = [fit for fit in own if fit[1].loss <= own[0][1].loss * (1 + of_noise)]
         tied[trial[:2]] = near if is_blurred else own[:1]
     by_size = (sorted(own, key=lambda fit: growth(whole, fit[1])) for own in tied.values())
-    return dict(own[len(own) // 2] for own in by_size)
+    return dict(own[(len(own) - 1) // 2] for own in by_size)
 
 
 def _held_out_sums(folds: Folds, best: Fits, by_sample: bool) -> dict[int, np.ndarray]:

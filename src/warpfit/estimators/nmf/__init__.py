@@ -177,7 +177,7 @@ class NMF(BaseNMF):
 
     Sparse data takes time in proportion to its entries under the Frobenius and
     Kullback-Leibler losses. Other losses, and "mu" or "additive" with NaN, visit every cell.
-    The GPU kernels reach 128 components, or 64 to 96 for a divergence in float64, with NaN or
+    For a divergence, the GPU kernels reach 256 components, or 128 to 192 in float64, with NaN or
     with another β. More components work, but more slowly.
 
     References

@@ -5,6 +5,7 @@ In a sketch, the residual is small enough to be searched.
 """
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from warpfit.solvers.driver import Driver
 from warpfit.solvers.subspace import eigenpairs, positive_parts
 
 _POWER_STEPS = 2
+_LEAST_SWEEPS = 2 * Als.check_interval  # for the two fits of an exchange
 _LEAST_GAIN = 100  # times `tol`. Fits that differ by less have only stopped at different sweeps
 _ROUNDINGS = 100  # of the data: a residual below so many is not searched
 
@@ -42,28 +44,38 @@ def _has_missed(sketch: SketchOperand, fit: State) -> bool:
     return sketch.shards.group.any(gain > of_noise + rounding)
 
 
-def _exchanged(sketch: SketchOperand, fit: State, settings: Settings) -> State:
-    """The others first settle without the least useful, or the new one would take its place."""
-
-    def fitted(weights: Tensor, factors: list[Tensor]) -> State:
-        return Driver().fit(Als(sketch, settings, iter([Start(weights, factors)]), 1))[0]
-
-    (weights, factors), kept = fit.as_start(), fit.unique_squares().argsort()[1:]
-    weights, factors = fitted(weights[kept], [rows[kept] for rows in factors]).as_start()
+def _with_missed(sketch: SketchOperand, fit: State, settings: Settings) -> Start:
+    weights, factors = fit.as_start()
     _, found = _strongest_component(sketch.residual_core(weights, factors))
     for mode, row in enumerate(sketch.expanded(found, range(len(found)))):
         new = positive_parts(row) if mode in settings.nonnegative else row
         factors[mode] = torch.cat([factors[mode], new])
-    return fitted(pad(weights, (0, 1)), factors)
+    return Start(pad(weights, (0, 1)), factors)
 
 
-def improved(sketch: SketchOperand, fit: State, settings: Settings) -> State:
-    """While exchanges lower the loss. The result then has the history of its last fit."""
-    for _ in range(fit.weights.shape[1] - 1):
-        if not _has_missed(sketch, fit):
+def improved(sketch: SketchOperand, fit: State, settings: Settings, driver: Driver) -> State:
+    """While exchanges lower the loss. Their sweeps count as the fit's own."""
+    (trace,), rank = fit.traces, fit.weights.shape[1]
+
+    def sweeps_left() -> int:
+        return 0 if driver.interrupted else settings.max_iter - len(trace.gains)
+
+    def fitted(start: Start, most: int) -> State:
+        method = Als(sketch, replace(settings, max_iter=most), iter([start]), 1)
+        return driver.aside(len(trace.gains), trace.rel_error).fit(method)[0]
+
+    while rank > 1 and sweeps_left() >= _LEAST_SWEEPS and _has_missed(sketch, fit):
+        # The others first settle without the least useful, or the new one would take its place.
+        (weights, factors), kept = fit.as_start(), fit.unique_squares().argsort()[1:]
+        half = sweeps_left() // _LEAST_SWEEPS * _LEAST_SWEEPS // 2
+        other = fitted(Start(weights[kept], [rows[kept] for rows in factors]), half)
+        trace = trace.followed_by(other.traces[0], is_kept=False)
+        if not sweeps_left():
             break
-        other = _exchanged(sketch, fit, settings)
-        if sketch.shards.group.any(other.loss >= fit.loss * (1 - _LEAST_GAIN * settings.tol)):
+        other = fitted(_with_missed(sketch, other, settings), sweeps_left())
+        gains = other.loss < fit.loss * (1 - _LEAST_GAIN * settings.tol)
+        is_kept = not sketch.shards.group.any(not gains)
+        fit, trace = other if is_kept else fit, trace.followed_by(other.traces[0], is_kept=is_kept)
+        if not is_kept:
             break
-        fit = other
-    return fit
+    return replace(fit, traces=[trace])

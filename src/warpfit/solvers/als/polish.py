@@ -27,7 +27,8 @@ _DRAWN_EARLY = 1 << 20  # random numbers
 
 
 def on_sketch(settings: Settings) -> Settings:
-    left = settings.max_iter - max(settings.max_iter // _KEPT_BACK, SWEEPS)
+    kept = min(max(settings.max_iter // _KEPT_BACK, Als.check_interval), settings.max_iter // 2)
+    left = settings.max_iter - kept
     return replace(settings, max_iter=left - left % Als.check_interval or left)
 
 
@@ -48,8 +49,7 @@ class _Sketched(Als):
 
     def fits(self, driver: Driver, saved: dict[str, Any]) -> list[State]:
         best, *others = driver.fit(self, saved)
-        if not driver.interrupted:
-            best = improved(self._swept, best, self._settings)
+        best = improved(self._swept, best, self._settings, driver)
         return [
             f.with_factors(self._sketch.expanded(f.factors, self._free)) for f in (best, *others)
         ]
@@ -69,7 +69,8 @@ class _Polish(Als):
 
     def begin(self, best: State, *others: State) -> None:
         self.others = [*others]
-        self._begin_wave(State(best.weights, best.factors, [best.traces[0].off_sketch()]))
+        trace = best.traces[0].off_sketch(self.check_interval, self._settings.tol)
+        self._begin_wave(State(best.weights, best.factors, [trace]))
 
     def state(self, results: Sequence[State]) -> dict[str, Any]:
         return super().state(self.others) | {"polish": True}

@@ -37,14 +37,28 @@ class Trace(Status):
     def is_stale(self) -> bool:
         return self.measured_after < len(self.gains)
 
-    def off_sketch(self) -> "Trace":
-        """To go on with on the true data.
+    def followed_by(self, other: "Trace", *, is_kept: bool) -> "Trace":
+        """Both fits' sweeps in turn. This loss stands until a kept model has a lower one."""
+        losses = other.loss + np.cumsum([0, *other.gains[:0:-1]])[::-1]
+        losses = losses if is_kept else np.full_like(losses, self.loss)
+        gains = -np.diff(np.minimum(losses, self.loss), prepend=self.loss)
+        penalties = np.where(losses < self.loss, other.penalties, self.penalties[-1])
+        best = (other if is_kept else self).copy()
+        best.gains, best.penalties = (
+            self.gains + gains.tolist(),
+            self.penalties + penalties.tolist(),
+        )
+        return best
 
-        What lies outside the sketch hardly couples the modes. So a converged model gains nearly all
+    def off_sketch(self, sweeps: int, tol: float) -> "Trace":
+        """To go on with on the true data. It is settled if its last `sweeps` meet `tol`.
+
+        What lies outside the sketch hardly couples the modes. So a settled model gains nearly all
         of it in one plain sweep, where a relaxed one would overshoot. The next sweep is its test.
         """
         trace = replace(self.copy(), converged=False, ended=False, measured_after=0)
-        return replace(trace, settled=True, relaxation=1) if self.converged else trace
+        settled = self.converged or self._is_stalled(sum(self.gains[-sweeps:]), sweeps, tol)
+        return replace(trace, settled=True, relaxation=1) if settled else trace
 
     def copy(self) -> "Trace":
         return replace(self, gains=self.gains.copy(), penalties=self.penalties.copy())

@@ -148,7 +148,8 @@ class PolishedTrials(Trials):
 
         by_mode = zip(*(fit.factors for fit in fits), strict=True)
         factors = [padded(own).mT.contiguous() for own in by_mode]
-        traces = [replace(fit.traces[0].off_sketch(), number=n) for n, fit in enumerate(fits)]
+        test = self.check_interval, self._settings.tol
+        traces = [replace(fit.traces[0].off_sketch(*test), number=n) for n, fit in enumerate(fits)]
         self._begin_wave(State(padded(fit.weights for fit in fits), factors, traces))
         self.early_check = self.n_iter + polish.SWEEPS
 

@@ -5,7 +5,7 @@ import torch
 from warpfit.data.inputs.arrays import float_type
 from warpfit.data.inputs.checked import CheckedInput, Placement
 from warpfit.data.operands.make.dense import DenseBuilder, Workspace
-from warpfit.data.operands.make.sparse import SparseBuilder
+from warpfit.data.operands.make.sparse import SparseBuilder, in_smaller_form
 from warpfit.data.operands.make.standardisation import Standardisation
 from warpfit.data.operands.make.values import ValueChecks
 from warpfit.data.operands.protocols import Held
@@ -29,6 +29,8 @@ def make_operand(
     def had_values() -> bool:
         return make_operand(source, _IN_FLOAT64, None, lambda _: 0).squared_norm > 0
 
+    if standard:
+        source = in_smaller_form(source, placement)
     narrowed = (float_type(source.values), placement.dtype) == (torch.float64, torch.float32)
     checks = ValueChecks(
         source.name, source.signed, placement.dtype, had_values if narrowed else None

@@ -33,8 +33,31 @@ from warpfit.runtime.slabs import slabs as windows
 _HOST = torch.device("cpu")
 _SLABS_IN_ROOM, _TILES_IN_ROOM, _CELLS_AT_ONCE = 6, 2, 1 << 22
 _AMPLE_ROWS = 1 << 14  # of dense cells, in a budget
+_DENSE_COPIES = 3  # the cells, a centred copy, and the masks of folds
 _SORTING = 24  # bytes for each entry
 _LEAST_SLAB, _LARGEST_SLAB = 64, 1 << 26  # entries
+
+
+def _entry_bytes(source: CheckedInput, index: torch.dtype, dtype: torch.dtype) -> int:
+    """A sorted copy for each mode, twice that for counting missing cells, and room to sort."""
+    order = len(source.shape)
+    copies = order * (2 if source.stored_only else 1) + 1
+    return copies * (order * index.itemsize + dtype.itemsize) + _SORTING
+
+
+def in_smaller_form(source: CheckedInput, placement: Placement) -> CheckedInput:
+    """Dense, if sparse data is so full that this takes less memory. It is then far quicker too."""
+    if source.sparse is None or source.shards.mode is not None:
+        return source
+    dtype, device, _, max_memory = placement
+    held = math.prod(source.values.shape) * _entry_bytes(source, torch.int32, dtype)
+    dense = _DENSE_COPIES * math.prod(source.shape) * dtype.itemsize
+    if dense > held or not Budget(device, max_memory).make_room(dense + held):
+        return source
+    places, values = source.sparse.place(source.name, dtype, device)
+    entries = Entries(*coalesced(torch.stack(places), values), source.shape)
+    cells = entries.write_to(values.new_full(source.shape, math.nan if source.stored_only else 0))
+    return CheckedInput(cells, source.mask, source.name, signed=source.signed)
 
 
 class _Range(NamedTuple):
@@ -60,11 +83,8 @@ class SparseBuilder:
             self._holes = _holes_of(source.mask)
             self._count += self._holes.shape[1]
         self._index = index_type(max(*self._x.shape, self._count))
-        # A sorted copy for each mode, twice that for counting missing cells, and room to sort.
         self._copy_bytes = order * self._index.itemsize + self.dtype.itemsize
-        self._entry_bytes = (
-            order * (2 if self._stored_only else 1) + 1
-        ) * self._copy_bytes + _SORTING
+        self._entry_bytes = _entry_bytes(source, self._index, self.dtype)
         self._budget = Budget(self.device, self.max_memory)
         if self._stored_only or self._holes is not None:
             columns = 0
