@@ -233,7 +233,9 @@ def test_a_folds_sketch_knows_nothing_of_its_held_out_cells(fibres, device, sket
     assert sketch.squared_residual(*model) == pytest.approx(outside + added, 1e-9)
 
 
-@pytest.mark.parametrize("options", [{}, {"nonnegative": True}, {"hold_out": "cells"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"nonnegative": True}, {"hold_out": "cells"}, {"dtype": "float32"}]
+)
 def test_ranks_are_judged_as_with_no_sketch(options, device, sketches):
     x = low_rank((70, 64, 60), 3, noise=0.1) if "nonnegative" in options else hard((70, 64, 60), 3)
     options = options | {"n_init": 4, "device": device, "random_state": 0}
@@ -246,5 +248,5 @@ def test_ranks_are_judged_as_with_no_sketch(options, device, sketches):
     for column in ("train_error", "held_out_error"):
         np.testing.assert_allclose(choice.table[column], plain.table[column], 3e-3)
     for model in choice.models.values():
-        assert model.rel_error == pytest.approx(true_error(x, model), 1e-9)
+        assert model.rel_error == pytest.approx(true_error(x, model), 1e-7)
         assert len(model.history) == model.n_iter

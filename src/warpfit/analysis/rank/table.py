@@ -4,6 +4,7 @@ import math
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,7 @@ MORE_STARTS = 3  # times as many again, for a rank whose recurrence is in doubt
 FAR = 0.1  # above the best loss. Nearer starts differ in what they make of the noise
 
 Fits = dict[Trial, State]
+_loss = attrgetter("loss")
 
 
 class Comparison(NamedTuple):
@@ -188,10 +190,12 @@ def compared(
                     replace(settings, ridge=ridge),
                 )
                 found = dict(fits([-1], own, seeds, stage))
-                for trial, state in (found | polished(found.items(), stage)).items():
-                    by_rank[trial.rank].append(state)
-            for states in by_rank.values():
-                states.sort(key=lambda state: state.loss)
+                for trial, state in polished(found.items(), stage).items():
+                    # The first is one from the true data, whatever a sketch says of the others.
+                    earlier = by_rank[trial.rank]
+                    first, *rest = sorted([*earlier[:1], state], key=_loss)
+                    rest += [f for t, f in found.items() if t.rank == trial.rank and t != trial]
+                    by_rank[trial.rank] = [first, *sorted(rest + earlier[1:], key=_loss)]
 
         fit_whole(ranks, seeds)
         gentle = min(

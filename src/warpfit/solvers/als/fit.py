@@ -136,9 +136,7 @@ class Als(Method[State]):
 
     def finish(self, models: list[int]) -> Iterator[State]:
         wave = self._wave
-        # On a sketch the running losses serve to rank the models, and the polish measures the best.
-        is_final = not isinstance(self._operands[0], SketchOperand)
-        stale = [model for model in models if is_final and wave.traces[model].is_stale]
+        stale = [model for model in models if wave.traces[model].is_stale]
         for model, loss in wave.measure(self._operands, stale, self._settings).items():
             wave.traces[model].anchor(loss)
         return (self._joined(wave.select([model])) for model in models)
