@@ -56,6 +56,7 @@ def assert_as_dense(fit, x, device, mask=None, limit=1e-7, **options):
 )
 def test_sparse_data_is_centred_and_scaled_as_dense_data_is(fit, options, storage, device):
     assert_as_dense(fit, SPARSE, device, **options)
+    assert_as_dense(fit, SPARSE, device, limit=1e-2, dtype="float32", **options)
 
 
 def test_other_centred_fits(storage, device):
@@ -74,14 +75,16 @@ def test_a_full_slice_with_a_large_mean_and_an_empty_slice_lose_no_digits(device
     assert difference(cp(sp.coo_array(x), **options)[:2], cp(x, **options)[:2]) < 1e-3
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("fit", [wf.cp, wf.tucker])
-def test_a_centred_model_takes_sparse_data_everywhere(fit, device):
-    model = fit(x := SPARSE.toarray(), 3, center=1, scale=2, max_iter=20, random_state=0)
+def test_a_centred_model_takes_sparse_data_everywhere(fit, dtype, device):
+    x, limit = SPARSE.toarray(), np.finfo(dtype).eps ** 0.5
+    model = fit(x, 3, center=1, scale=2, max_iter=20, dtype=dtype, random_state=0)
     for mode in range(3):
         found = model.transform(SPARSE, mode=mode, device=device)
-        assert distance(found, model.transform(x, mode=mode)) < 1e-8
+        assert distance(found, model.transform(x, mode=mode)) < limit
         table = wf.diagnose(model, SPARSE, mode=mode, device=device)
-        pd.testing.assert_frame_equal(table, wf.diagnose(model, x, mode=mode))
+        pd.testing.assert_frame_equal(table, wf.diagnose(model, x, mode=mode), rtol=1e-4)
 
 
 def test_halves_and_ragged_slices_are_centred_too(device):
@@ -105,15 +108,14 @@ def test_halves_and_ragged_slices_are_centred_too(device):
         {"mask": SEEN, "center": 2},
         {"mask": "stored", "ridge": 1e-2},
         {"loss": "poisson"},
+        {"model": "nmf"},
         {"constraints": {1: wf.constraints.Smooth(1)}},
     ],
 )
-def test_ranks_of_sparse_data_are_those_of_dense_data(options, storage, device):
-    assert_as_dense(ranks, abs(SPARSE), device, limit=1e-5, **options)
-
-
-def test_ranks_of_nmf_on_a_sparse_matrix(storage, device):
-    assert_as_dense(ranks, thinned(MATRIX).tocsr(), device, limit=1e-6, model="nmf")
+@pytest.mark.parametrize(("dtype", "limit"), [("float64", 1e-5), ("float32", 1e-2)])
+def test_ranks_of_sparse_data_are_those_of_dense_data(options, dtype, limit, storage, device):
+    x = thinned(MATRIX).tocsr() if "model" in options else abs(SPARSE)
+    assert_as_dense(ranks, x, device, limit=limit, dtype=dtype, **options)
 
 
 @pytest.mark.parametrize(

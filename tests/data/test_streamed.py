@@ -1,4 +1,5 @@
 import tracemalloc
+import warnings
 
 import h5py
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 
 import warpfit as wf
 from tests.helpers import LAYOUTS, dense_model, distance, low_rank
-from tests.large import FITS, MATRIX, SEEN, X, cp, difference, fitted, nmf
+from tests.large import FITS, MATRIX, SEEN, X, cp, difference, fitted, nmf, sketching_always
 from warpfit.data.inputs.arrays import shared
 from warpfit.data.inputs.disk import DiskArray, left_on_disk
 from warpfit.data.operands import stream
@@ -288,7 +289,7 @@ def test_an_array_that_cannot_be_pinned_is_staged():
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("gaps", [False, True])
-@pytest.mark.parametrize("method", ["cp", "restarts", "tucker", "nmf", "kl"])
+@pytest.mark.parametrize("method", ["cp", "restarts", "sketch", "ranks", "tucker", "nmf", "kl"])
 def test_the_device_peak_stays_inside_the_budget(method, gaps, dtype):
     rng = np.random.default_rng(0)
     x = (rng.random((400 * 400, 8), dtype) @ rng.random((8, 400), dtype)).reshape(400, 400, 400)
@@ -296,9 +297,16 @@ def test_the_device_peak_stays_inside_the_budget(method, gaps, dtype):
         x[::7, ::3, ::5] = np.nan
     budget, matrix = x.nbytes // 2, x.reshape(8000, 8000)
     few = {"max_iter": 4, "tol": 0, "random_state": 0}
+
+    def sketched(fit, rank, **options):
+        with sketching_always(), warnings.catch_warnings(action="ignore"):
+            return fit(x, rank, n_init=2, max_iter=24, random_state=0, **options)
+
     fit = {
         "cp": lambda **o: wf.cp(x, 8, scale=2, **few, **o).rel_error,
         "restarts": lambda **o: wf.cp(x, 4, n_init=8, **few, **o).rel_error,
+        "sketch": lambda **o: sketched(wf.cp, 8, **o).rel_error + 1,
+        "ranks": lambda **o: sketched(wf.select_rank, [2, 4], **o).table["train_error"][4],
         "tucker": lambda **o: wf.tucker(x, 8, **few, **o).rel_error,
         "nmf": lambda **o: wf.NMF(8, **few, **o).fit(matrix).reconstruction_err_,
         "kl": lambda **o: (

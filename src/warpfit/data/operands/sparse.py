@@ -15,7 +15,14 @@ from warpfit.data.operands.protocols import Held, TtmOperand
 from warpfit.ops import beta_divergence
 from warpfit.ops.dispatch import can_capture
 from warpfit.ops.divergence import Divergence
-from warpfit.ops.multilinear import Matrices, grams, mode_products, normal_matrix, without
+from warpfit.ops.multilinear import (
+    Matrices,
+    converted,
+    grams,
+    mode_products,
+    normal_matrix,
+    without,
+)
 from warpfit.ops.observed import Observed
 from warpfit.ops.spmm import spmm
 from warpfit.ops.spmm.config import LEAST_RUN
@@ -155,7 +162,9 @@ class SparseOperand(Held):
 
     def slice_sums(self, scales: Tensor, factors: Matrices, mode: int) -> Tensor:
         sums = self.entries.slice_sums(scales, factors, mode)
-        sums[0] += (_slice_norms(scales, factors, mode) - sums[3]).clamp_(min=0)
+        sums[0] += (_slice_norms(scales, converted(factors, scales.dtype), mode) - sums[3]).clamp_(
+            min=0
+        )
         sums[2] = math.prod(self.shape) / self.shape[mode]
         return sums[:3]
 
