@@ -138,11 +138,13 @@ def compared(name, jobs):
 
 
 STEPS = [
+    *(Job("cp", (600,) * 3, rank) for rank in (128, 129, 500)),
+    *(Job("cp", shape, 32) for shape in [(30, 10**6, 30), (10**6, 30, 30)]),
     *(Job("cp", (600,) * 3, rank, option="non-negative") for rank in (64, 65, 129)),
     *(Job("tucker", (600,) * 3, rank) for rank in (64, 65, 129)),
     *(Job("nmf", (50_000, 5_000), rank) for rank in (128, 129, 192, 193, 256)),
     *(Job("nmf", (50_000, 5_000), r, option="Kullback-Leibler") for r in (128, 129, 256)),
-    *(Job(m, s, 14) for m in ("cp", "tucker") for s in [(30, 10**6, 30), (10**6, 30, 30)]),
+    *(Job("tucker", shape, 14) for shape in [(30, 10**6, 30), (10**6, 30, 30)]),
     *(Job("nmf", shape, 32) for shape in [(10**6, 900), (900, 10**6)]),
 ]
 GPU_WORKLOADS = {

@@ -51,7 +51,7 @@ def test_orthonormalise_completes_dependent_rows(size, value, device):
     assert_orthonormal_span(torch.full((4, size), value, dtype=torch.float64), device)
 
 
-@pytest.mark.parametrize("size", [70, 300])
+@pytest.mark.parametrize("size", [70, 355])
 @pytest.mark.parametrize("kind", ["zero", "equal", "few columns", "graded spectrum"])
 @pytest.mark.also_emulated
 def test_many_dependent_rows_are_completed_too(kind, size, device):

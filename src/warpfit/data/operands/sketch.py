@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Container, Iterator, Sequence
 from copy import copy
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -49,8 +50,9 @@ class SketchOperand(MttkrpOperand):
         self.exponent, self.extremes = data.exponent, data.extremes
         self._squared_norm, self._outside = data.squared_norm, outside
         self._fold = pattern and SparseFold.empty_like(data, pattern)
-        self._cells = cells = core.to(data.dtype).contiguous()
-        self.core = DenseOperand(cells, [*range(core.ndim)], "highest", float(cells.abs().max()))
+        cells, modes = core.to(data.dtype).contiguous(), [*range(core.ndim)]
+        self.core = DenseOperand(cells, modes, "highest", float(cells.abs().max()))
+        self._cells = cells
         self._wide_bases, self._bases = bases, converted(bases, data.dtype)
         self._host_bases, self.data_shape = converted(bases, "cpu"), data.shape
         self.noise, self.capturable = self.core.noise, self.core.capturable
@@ -69,6 +71,11 @@ class SketchOperand(MttkrpOperand):
     @property
     def missing(self) -> Missing | None:
         return self._fold
+
+    @cached_property
+    def host_core(self) -> DenseOperand:
+        """The host is quicker at a few steps of algebra this small."""
+        return DenseOperand(self._cells.cpu(), self.core.modes, "highest")
 
     def mttkrps(self, factors: Sequence[Tensor], schedule: Sequence[int]) -> Iterator[Tensor]:
         within, back = [*map(_times, factors, self._bases)], transposes(self._bases)
@@ -142,4 +149,6 @@ class SketchOperand(MttkrpOperand):
     def residual_core(self, weights: Tensor, factors: Sequence[Tensor]) -> Tensor:
         """The core less a model's part within the bases. All is float64, and on the host."""
         first, *others = self.projected(factors, range(len(factors)))
-        return self._cells.cpu() - reconstruct([first * weights[:, None], *others])
+        return self.host_core.ttm_chain([None] * len(factors)) - reconstruct(
+            [first * weights[:, None], *others]
+        )

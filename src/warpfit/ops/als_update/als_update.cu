@@ -1,9 +1,9 @@
 // One factor's ALS update in two launches, step and normalise. See __init__.py for the
 // equations. After a step by another kernel, they are gather and normalise.
 //
-// Macros: REAL (the data's type), SIDE (a block is SIDE x SIDE threads), PADDED (the rank, rounded
-// up to a multiple of SIDE), TRACE, and SPILL (whether the normal matrix is too large for shared
-// memory).
+// Macros: REAL (the data's type), SCALED (that of the rows to normalise), SIDE (a block is SIDE x
+// SIDE threads), PADDED (the rank, rounded up to a multiple of SIDE), TRACE, and SPILL (whether the
+// normal matrix is too large for shared memory).
 //
 // Of a PADDED x PADDED matrix, thread (y, x) holds the entries (y + SIDE a, x + SIDE b).
 
@@ -203,7 +203,7 @@ gather(const double* __restrict__ scaled, const double* __restrict__ row_gains,
 // length into its weight. Where only a TRACE of its old direction is left, that comes back as it
 // was: a shard has only a part of the direction, and must not give that length 1.
 extern "C" __global__ void __launch_bounds__(THREADS)
-normalise(const double* __restrict__ scaled, const double* __restrict__ gram_parts,
+normalise(const SCALED* __restrict__ scaled, const double* __restrict__ gram_parts,
           const double* __restrict__ gain_parts, REAL* __restrict__ factor,
           double* __restrict__ weights, double* __restrict__ grams, double* __restrict__ gains,
           Index rank, Index size, Index parts, Index gain_count) {

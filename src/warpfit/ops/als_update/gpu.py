@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from warpfit.ops.als_update.config import SIDE, Plan
@@ -11,11 +12,12 @@ _BLOCK = (SIDE, SIDE)
 Outputs = tuple[Tensor, Tensor, Tensor]  # rows of length 1, their lengths, and their Gram matrices
 
 
-def _module(factor: Tensor, plan: Plan) -> rtc.Module:
+def _module(factor: Tensor, plan: Plan, scaled: torch.dtype = torch.float64) -> rtc.Module:
     return rtc.module(
         Path(__file__).with_name("als_update.cu"),
         plan.spec,
         REAL=rtc.C_TYPES[factor.dtype],
+        SCALED=rtc.C_TYPES[scaled],
         SIDE=SIDE,
         PADDED=plan.padded_rank,
         TRACE=TRACE,
@@ -34,7 +36,9 @@ def normalise_parts(
 ) -> None:
     count, rank, size = scaled.shape
     arguments = (scaled, *parts, *outputs, gain, rank, size, *(part.shape[1] for part in parts))
-    _module(outputs[0], plan).launch("normalise", (count * rank, plan.chunks), _BLOCK, *arguments)
+    _module(outputs[0], plan, scaled.dtype).launch(
+        "normalise", (count * rank, plan.chunks), _BLOCK, *arguments
+    )
 
 
 def normalise(

@@ -47,7 +47,7 @@ def _step(
         move = tl.dot(relaxed, gradient, None, "ieee", out_dtype=tl.float64)
         gains += move * (gradient * (2 - relaxation) + move * damping)
         values += move
-        tl.store(scaled + starts + row, values, inside)
+        tl.store(scaled + starts + row, values.to(scaled.dtype.element_ty), inside)
         gram = tl.dot(values, values.T, gram, "ieee", out_dtype=tl.float64)
     part = model * programs + tl.program_id(1)
     tl.store(gram_parts + part * rank * rank + square, gram, in_square)
@@ -57,9 +57,9 @@ def _step(
 def step(
     models: Models, mode: int, product: Tensor, normal: Tensor, inverse: Tensor, plan: LongPlan
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The factor times its weights, its Gram matrix as one part, and the parts of the gain."""
+    """The factor times its weights, in its own type; its Gram matrix; and the gain's parts."""
     count, rank, size = product.shape
-    scaled, gains = normal.new_empty(product.shape), normal.new_empty(count, plan.programs)
+    scaled, gains = product.new_empty(product.shape), normal.new_empty(count, plan.programs)
     grams = normal.new_empty(count, plan.programs, rank, rank)
     _step[count, plan.programs](
         *(product, models.factors[mode], models.weights, normal, inverse, models.controls),

@@ -46,7 +46,8 @@ def plan(
     while lanes < 16 and rank > 4 * lanes and 2 * lanes * models * size <= at_once:
         lanes *= 2
     span = ceil_div(rank, lanes)
-    each = 2 if lanes * models * size > at_once and span <= _MOST_SPAN[itemsize] else 1
+    holds_two = span <= _MOST_SPAN[itemsize] - bool(spec.gfx)  # AMD's would spill at the most
+    each = 2 if lanes * models * size > at_once and holds_two else 1
 
     # A block fills a multiprocessor. A few models share one wave evenly, and many take several.
     warps, waves = ceil_div(size * lanes, spec.warp * each), 1 if models <= 8 else 4

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warpfit.ops.nmf_update import config, gpu
-from warpfit.ops.nmf_update.factor import Factor, FactorUpdate, MovingFactor
+from warpfit.ops.nmf_update.factor import DEAD, Factor, FactorUpdate, MovingFactor
 from warpfit.ops.ttm import ttm
 from warpfit.runtime.device import DeviceSpec
 
@@ -29,11 +29,10 @@ def descend(
         pairs = zip(own.values, coupling, strict=True)
         rest = targets[:, block] - torch.cat([ttm(v[None], c, "highest") for v, c in pairs])
         inner = normal[:, block, block].contiguous()
-        moves = rest.new_empty(rest.shape, dtype=torch.bfloat16)
-        norms = normal.new_empty(models, 2)
-        part = MovingFactor(
-            own.values[:, block].contiguous(), moves, torch.empty_like(inner), norms
-        )
+        values, norms = own.values[:, block].contiguous(), normal.new_empty(models, 2)
+        part = Factor(values, torch.empty_like(values), torch.empty_like(inner), norms)
+        # The kernel takes products with the other factor's components at length 1.
+        rest *= inner.diagonal(0, 1, 2).clamp(min=DEAD).rsqrt_()[..., None]
         plan = config.plan(rest.shape, rest.itemsize, spec)
         assert plan is not None
         gpu.least_squares(part, inner, rest, 1.0, rule, plan, spec)

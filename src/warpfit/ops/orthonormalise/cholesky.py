@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from warpfit.ops.gauss_jordan import inverse_root
+from warpfit.ops.hashed import hashed_rows
 
 _JITTER = 1e-14  # makes dependent rows independent, and bounds the condition number
 _SHIFT = 1e-14  # for each row. It outweighs the rounding of the Gram matrix
@@ -12,9 +13,9 @@ _SHIFTED_ROUNDS = 3  # each takes a factor of about 1e5 off the condition number
 
 def orthonormalise(rows: Tensor) -> Tensor:
     lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_(min=1e-150)
-    chirp = torch.arange(rows.numel(), dtype=rows.dtype, device=rows.device).square_().sin_()
-    basis = chirp.view(rows.shape).mul_(_JITTER * rows.shape[1] ** -0.5).addcdiv_(rows, lengths)
-    shift = rows.new_full((1,), _SHIFT * len(rows))
+    count, size = rows.shape
+    basis = hashed_rows(count, size, rows.device).mul_(_JITTER).addcdiv_(rows, lengths)
+    shift = rows.new_full((1,), _SHIFT * count)
     for turn in range(_SHIFTED_ROUNDS + 1):
         if turn == _SHIFTED_ROUNDS:
             shift.zero_()

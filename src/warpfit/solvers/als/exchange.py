@@ -37,11 +37,15 @@ def _strongest_component(x: Tensor) -> tuple[float, list[Tensor]]:
 
 
 def _has_missed(sketch: SketchOperand, fit: State) -> bool:
-    gain, _ = _strongest_component(sketch.residual_core(*fit.as_start()))
     variance = fit.loss * sketch.squared_norm / math.prod(sketch.data_shape)
     of_noise = largest_of_noise(sketch.data_shape) * variance
     rounding = (_ROUNDINGS * sketch.noise) ** 2 * sketch.squared_norm
-    return sketch.shards.group.any(gain > of_noise + rounding)
+    residual, least = sketch.residual_core(*fit.as_start()), of_noise + rounding
+    # No component is stronger than an unfolding's singular value, which is quicker to find.
+    bound = torch.linalg.eigvalsh((rows := unfold(residual, 0)) @ rows.T)[-1]
+    return sketch.shards.group.any(
+        bool(bound > least) and _strongest_component(residual)[0] > least
+    )
 
 
 def _with_missed(sketch: SketchOperand, fit: State, settings: Settings) -> Start:
@@ -55,7 +59,7 @@ def _with_missed(sketch: SketchOperand, fit: State, settings: Settings) -> Start
 
 def improved(sketch: SketchOperand, fit: State, settings: Settings, driver: Driver) -> State:
     """While exchanges lower the loss. Their sweeps count as the fit's own."""
-    (trace,), rank = fit.traces, fit.weights.shape[1]
+    trace, rank = fit.traces[0], fit.weights.shape[1]
 
     def sweeps_left() -> int:
         return 0 if driver.interrupted else settings.max_iter - len(trace.gains)
@@ -65,6 +69,8 @@ def improved(sketch: SketchOperand, fit: State, settings: Settings, driver: Driv
         return driver.aside(len(trace.gains), trace.rel_error).fit(method)[0]
 
     while rank > 1 and sweeps_left() >= _LEAST_SWEEPS and _has_missed(sketch, fit):
+        if trace.is_stale:
+            trace.anchor(fit.measure([sketch], [0], settings)[0])
         # The others first settle without the least useful, or the new one would take its place.
         (weights, factors), kept = fit.as_start(), fit.unique_squares().argsort()[1:]
         half = sweeps_left() // _LEAST_SWEEPS * _LEAST_SWEEPS // 2
@@ -73,7 +79,7 @@ def improved(sketch: SketchOperand, fit: State, settings: Settings, driver: Driv
         if not sweeps_left():
             break
         other = fitted(_with_missed(sketch, other, settings), sweeps_left())
-        gains = other.loss < fit.loss * (1 - _LEAST_GAIN * settings.tol)
+        gains = other.loss < trace.loss * (1 - _LEAST_GAIN * settings.tol)
         is_kept = not sketch.shards.group.any(not gains)
         fit, trace = other if is_kept else fit, trace.followed_by(other.traces[0], is_kept=is_kept)
         if not is_kept:

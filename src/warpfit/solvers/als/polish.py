@@ -47,6 +47,10 @@ class _Sketched(Als):
         factors = [*map(normalize, self._sketch.projected(start.factors, self._free))]
         return admissible(self._swept, Start(start.weights, factors), self._settings)
 
+    def finish(self, models: list[int]) -> Iterator[State]:
+        """The running losses are good enough to rank them, and the polish measures the best."""
+        return (self._wave.select([model]) for model in models)
+
     def fits(self, driver: Driver, saved: dict[str, Any]) -> list[State]:
         best, *others = driver.fit(self, saved)
         best = improved(self._swept, best, self._settings, driver)
@@ -106,7 +110,9 @@ def _sketch_and_starts(
     sketch.budget = operand.budget.after(sketch.bytes_for(operand, widths), REMEDY)
     starts = chain(early.result(), drawn)
     if init == "svd":
-        weights, factors = svd_start(sketch.core, rank, settings.modes, np.random.default_rng(0))
+        weights, factors = svd_start(
+            sketch.host_core, rank, settings.modes, np.random.default_rng(0)
+        )
         starts = chain([Start(weights, sketch.expanded(factors, settings.modes))], starts)
     return sketch, starts
 

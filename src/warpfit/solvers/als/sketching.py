@@ -11,11 +11,12 @@ from torch.nn.functional import normalize
 from warpfit.data.operands.pattern import Pattern
 from warpfit.data.operands.protocols import Operand, TtmOperand
 from warpfit.data.operands.sketch import SketchOperand
+from warpfit.ops.hashed import hashed_rows
 from warpfit.ops.multilinear import Matrices, mode_products, unfold
 from warpfit.ops.orthonormalise import orthonormalise
 from warpfit.runtime.device import is_gpu
 from warpfit.solvers.als.settings import Settings
-from warpfit.solvers.subspace import eigenpairs, scramble
+from warpfit.solvers.subspace import eigenpairs
 from warpfit.solvers.tucker.hooi import STEPS, Hooi
 
 Widths = list[int | None]  # of each mode's basis, or None for a mode that is left alone
@@ -91,16 +92,17 @@ def _serves(core: Tensor, widths: Widths, ranks: Sequence[int], operand: Operand
     than from the weakest that was kept. So those must be faint, and hold little but white noise.
     Spare components fit noise, which is nearly all outside, so they must not be the most.
     """
-    inside, whole = float(core.square().sum()), operand.squared_norm
+    unfolded = {mode: unfold(core, mode) for mode, width in enumerate(widths) if width}
+    grams = {mode: rows @ rows.T for mode, rows in unfolded.items()}
+    spectra = {mode: torch.linalg.eigvalsh(gram.cpu()).numpy() for mode, gram in grams.items()}
+    inside, whole = float(next(iter(spectra.values())).sum()), operand.squared_norm
     outside = max(whole - inside, 2 * operand.noise * whole)  # any less is lost in that difference
     rounding = max(100 * operand.noise**2, 1e-14) * whole
     variance = outside / (math.prod(operand.shape) - core.numel())
     lone = variance * largest_of_noise(operand.shape)
     missed, beyond_noise, signals = 0.0, 0.0, 0
-    for mode in (mode for mode, width in enumerate(widths) if width):
-        rows = unfold(core, mode)
-        squares = torch.linalg.eigvalsh((rows @ rows.T).cpu())
-        of_noise = variance * largest_of_noise([operand.shape[mode], rows.shape[1]])
+    for mode, squares in spectra.items():
+        of_noise = variance * largest_of_noise([operand.shape[mode], unfolded[mode].shape[1]])
         missed += ranks[-1] * float(squares[0])
         beyond_noise += ranks[-1] * max(float(squares[0]) - of_noise - rounding, 0)
         signals = max(signals, int((squares > 2 * of_noise + lone + rounding).sum()))
@@ -145,8 +147,8 @@ def sketch_of(
     It allocates what Tucker's sweeps do.
     """
     drawn = [
-        scramble(width, size, mode).to(operand.device) if width else None
-        for mode, (width, size) in enumerate(zip(widths, operand.shape, strict=True))
+        normalize(hashed_rows(width, size, operand.device)) if width else None
+        for width, size in zip(widths, operand.shape, strict=True)
     ]
     hooi = Hooi(drawn, operand.squared_norm)
     for _ in hooi.sweeps(operand, _SWEEPS):
