@@ -3,13 +3,14 @@ import subprocess
 import sys
 import time
 from itertools import count
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import scipy.sparse
 
 import warpfit as wf
-from tests.large import FITS, MATRIX, SEEN, START, X, cp, difference, fitted, nmf, tucker
+from tests.large import FITS, MATRIX, SEEN, START, X, cp, difference, fitted, nmf, thinned, tucker
 from warpfit.data.storage import checkpoint, container
 
 
@@ -161,6 +162,20 @@ def test_a_checkpoint_of_another_fit_is_refused_and_kept(fit, change, words, tmp
     with pytest.raises(ValueError, match=words):
         fit(**given | change)
     assert (tmp_path / "saved").read_bytes() == content
+
+
+@pytest.mark.parametrize("options", [{"center": 1}, {"center": 0, "scale": 2}])
+@pytest.mark.parametrize("fit", [cp, tucker])
+def test_centred_sparse_data_is_the_same_data_however_it_is_held(fit, options, tmp_path):
+    x, options = thinned(X), options | {"dtype": "float32", "checkpoint": tmp_path / "saved"}
+    held_dense = fit(x, **options)
+    with patch("warpfit.data.operands.make.sparse._DENSE_COPIES", np.inf):
+        assert difference(fit(x, **options), held_dense) < 1e-4
+        changed = x.copy()
+        changed.data[7] *= 1.01
+        for other in (changed, scipy.sparse.coo_array(x.toarray()[::-1]), -x):
+            with pytest.raises(ValueError, match="is of other data"):
+                fit(other, **options)
 
 
 def test_other_files_are_never_taken_for_checkpoints(tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 
 import warpfit as wf
 from warpfit.data.storage import checkpoint
@@ -15,8 +16,15 @@ SAVED = Path(__file__).parent.with_name("saved") / "checkpoints-format-1"
 FITS = json.loads((SAVED / "fits.json").read_text())
 
 
+def data_named(name):
+    if name != "sparse":
+        return np.load(SAVED / "data.npz")[name]
+    x = data_named("tensor_float32")
+    return sp.coo_array(x * (np.indices(x.shape).sum(0) % 10 == 0))
+
+
 def error_of(method, data, options, **more):
-    x = np.load(SAVED / "data.npz")[data]
+    x = data_named(data)
     if method != "nmf":
         return getattr(wf, method)(x, **options, **more).rel_error
     return wf.NMF(**options, **more).fit(x).reconstruction_err_ / np.sqrt(np.nansum(x**2))

@@ -30,6 +30,7 @@ class Operand(Protocol):
     # Its least value and its largest magnitude, or bounds on them.
     extremes: tuple[float, float] = (-math.inf, math.inf)
     noise: float  # the relative rounding error of its products
+    leeway: float = 0  # how far its cells, in all, may lie from those of another way to hold them
     capturable: bool  # whether a CUDA graph can record them
     slowdown: float = 1  # of reading a cell, against the device's own memory
     shards: Shards = UNSHARDED

@@ -73,6 +73,19 @@ def _fingerprint(operand: MttkrpOperand) -> list[float]:
     return [operand.exponent, operand.squared_norm, distance]
 
 
+def _is_same_data(saved: list[float], found: list[float], operand: MttkrpOperand) -> bool:
+    """To within the operand's leeway, of which a random direction sees only a small part."""
+    if np.allclose(saved, found, _SAME_DATA, 0):
+        return True
+    (exponent, norm, distance), leeway = saved, operand.leeway
+    along = max(leeway / math.sqrt(math.prod(operand.shape)), _SAME_DATA)
+    return (
+        exponent == found[0]
+        and math.isclose(norm, found[1], rel_tol=leeway)
+        and math.isclose(distance * found[1], found[2] * norm, rel_tol=along)
+    )
+
+
 class Checkpoint:
     """With no `path` it does nothing. Only the first process of a group touches the file."""
 
@@ -146,7 +159,7 @@ class Checkpoint:
             return {}
         arrays, details = content
         self._is_unproven = "checksum" not in details
-        if not np.allclose(details["data"], self._data, _SAME_DATA, 0):
+        if not _is_same_data(details["data"], self._data, operand):
             raise self._refusal("is of other data")
         return _assembled(details["state"], arrays, operand.device)
 

@@ -29,6 +29,7 @@ def make_operand(
     def had_values() -> bool:
         return make_operand(source, _IN_FLOAT64, None, lambda _: 0).squared_norm > 0
 
+    was_sparse = source.sparse is not None
     if standard:
         source = in_smaller_form(source, placement)
     narrowed = (float_type(source.values), placement.dtype) == (torch.float64, torch.float32)
@@ -40,6 +41,9 @@ def make_operand(
         operand = DenseBuilder(source, placement, checks).operand(standard, workspace)
     else:
         operand = SparseBuilder(source, placement, checks, columns).operand(standard, workspace)
+    if was_sparse and standard and standard.center is not None:
+        # Dense cells are rounded once they are centred. Entries and an offset beside them are not.
+        operand.leeway = 100 * torch.finfo(operand.dtype).eps
     if operand.missing and not operand.squared_norm and not operand.missing.seen[0].any():
         raise ValueError(f"{source.name} has no observed cell: all are missing")
     return operand
