@@ -127,6 +127,13 @@ def test_an_exact_fit_has_no_outlier(x):
     assert not wf.diagnose(wf.cp(x, 1), x, mode=0)["outlier"].any()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_component_of_zeros_adds_no_leverage(dtype):
+    model = wf.cp(x := X.astype(dtype), 2, **FEW)
+    model.factors[0][:, 1], first = 0, model.factors[0][:, 0]
+    assert distance(wf.diagnose(model, x, mode=0)["leverage"].values, first**2) < 1e-6
+
+
 def test_they_agree_with_tlviz():
     tlviz = pytest.importorskip("tlviz")
     model, other = wf.cp(X, 3, random_state=0), wf.cp(X + 0.3 * THIN, 3, random_state=0)
@@ -214,6 +221,10 @@ def test_halves_of_torch_data_stay_torch(device):
 def test_splits_that_cannot_tell():
     with pytest.raises(ValueError, match="one slice along mode 0"):
         wf.split_half(X[:1], 1)
+    lone = X * (np.arange(len(X)) == 2)[:, None, None]
+    for x, mask in [(lone, lone != 0), (sp.coo_array(lone), "stored")]:
+        with pytest.raises(ValueError, match="a half has no"), pytest.warns(match="zero loadings"):
+            wf.split_half(x, 1, mask=mask)
     with pytest.warns(UserWarning, match="a half has fewer slices"):
         wf.split_half(X[:3], 2, ridge=0.1, **FEW)
     with pytest.warns(UserWarning, match="can be rotated"):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from warpfit.decomposition.mode import over_peaks
 from warpfit.runtime.warning import warn
 
 _FEW, _FEW_IN = 5, 100  # so many, if they are also at most one in so many
@@ -9,7 +10,7 @@ _FEW, _FEW_IN = 5, 100  # so many, if they are also at most one in so many
 
 def carriers_of(usages: np.ndarray) -> np.ndarray:
     """For each column, the fewest samples that make up half of its sum of squares."""
-    squares = (usages.astype(float) / usages.max(0).astype(float).clip(min=1e-300)) ** 2
+    squares = over_peaks(usages) ** 2
     running = np.sort(squares, 0)[::-1].cumsum(0)
     return (running < running[-1] / 2).sum(0) + (running[-1] > 0)
 

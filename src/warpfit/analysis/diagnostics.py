@@ -14,7 +14,7 @@ from warpfit.data.inputs.checked import CheckedInput
 from warpfit.data.inputs.labels import labels_along, mode_of
 from warpfit.data.operands.make import make_operand
 from warpfit.data.operands.make.standardisation import Standardisation
-from warpfit.decomposition.mode import Mode
+from warpfit.decomposition.mode import Mode, over_peaks
 from warpfit.decomposition.model import Decomposition, workspace_bytes
 from warpfit.decomposition.parafac2_model import Parafac2Model
 from warpfit.runtime.memory import working_on
@@ -112,8 +112,7 @@ def _sums_by_rows(
 
 def _leverages(loadings: np.ndarray) -> tuple[np.ndarray, float]:
     """And the limit on them, which normal loadings would keep: their leverages have a beta law."""
-    columns = loadings / abs(loadings).max(0).clip(min=1e-300)
-    basis, values, _ = np.linalg.svd(columns.astype(float), full_matrices=False)
+    basis, values, _ = np.linalg.svd(over_peaks(loadings), full_matrices=False)
     basis = basis[:, values > 8 * np.finfo(loadings.dtype).eps * values.max(initial=0)]
     rank, count = basis.shape[1], np.count_nonzero(loadings.any(1))
     limit = (

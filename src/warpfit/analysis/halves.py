@@ -93,6 +93,8 @@ def _operands(
         size = len(halves[0] if padded else slices)
         half = whole.taken(mode, torch.from_numpy(slices).to(whole.device), size)
         half.exponent, half.extremes, half.budget = whole.exponent, whole.extremes, budget
+        if half.missing and not half.missing.seen[mode][: len(slices)].any():
+            raise ValueError("a half has no observed cell. Leave out the slices that have none")
         found.append(half)
     return found
 

@@ -11,7 +11,7 @@ from warpfit.analysis.modes import modes_of
 from warpfit.data.inputs.alignment import arrangement_of
 from warpfit.data.inputs.arrays import to_numpy
 from warpfit.data.inputs.labels import labels_along, mode_set
-from warpfit.decomposition.mode import Mode
+from warpfit.decomposition.mode import Mode, over_peaks
 from warpfit.decomposition.model import Decomposition
 
 
@@ -77,7 +77,7 @@ def _modes(model: Any, name: str) -> dict[int, Mode]:
 
 
 def _unit_columns(loadings: np.ndarray) -> np.ndarray:
-    columns = loadings / abs(loadings).max(0).astype(float).clip(min=1e-300)
+    columns = over_peaks(loadings)
     return columns / np.linalg.norm(columns, axis=0).clip(min=1e-300)
 
 

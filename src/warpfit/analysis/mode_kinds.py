@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from warpfit.data.inputs.scales import QUANTITIES, places_of, words
-from warpfit.decomposition.mode import Mode
+from warpfit.decomposition.mode import Mode, over_peaks
 
 _FEATURES = words("gene|protein|probe|transcript|metabolite|var|word")
 _SAMPLES = words("sample|patient|donor|subject|individual|mouse|cell|file|image|replicate|obs|id")
@@ -31,7 +31,7 @@ def are_features(mode: Mode) -> bool:
 
 def _is_smooth(loadings: np.ndarray) -> bool:
     """A noisy curve stays near its last value. A coarse one bends less than it moves."""
-    centred = loadings / abs(loadings).max(0).clip(min=1e-300)
+    centred = over_peaks(loadings)
     centred = centred - centred.mean(0)
     spread, moves, bends = ((np.diff(centred, n, 0) ** 2).mean(0) for n in range(3))
     smooth = (moves < 0.06 * spread) | ((moves < spread) & (bends < 1.5 * moves))

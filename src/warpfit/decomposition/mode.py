@@ -35,3 +35,8 @@ class Mode(NamedTuple):
             columns = {f"component_{k}": values for k, values in enumerate(self.loadings.T)}
         coords = {name + "_" * (name in columns): values for name, values in self.coords.items()}
         return pd.DataFrame({**columns, **coords}, pd.Index(self.entries, name=self.title))
+
+
+def over_peaks(loadings: np.ndarray) -> np.ndarray:
+    """Each column over its largest magnitude, in float64. One of zeros stays so."""
+    return loadings / abs(loadings).max(0).astype(float).clip(min=1e-300)
