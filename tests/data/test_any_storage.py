@@ -33,6 +33,17 @@ def storage(request, monkeypatch):
         monkeypatch.setattr(SparseBuilder, "_slab_size", lambda _: 1000)
 
 
+def stream_dense_data(monkeypatch, step):
+    start = dense_source.Stream.__init__
+
+    def in_small_slabs(stream, *arguments):
+        start(stream, *arguments)
+        stream.step = step
+
+    monkeypatch.setattr(dense_source.DenseBuilder, "_fits_on_device", lambda _: False)
+    monkeypatch.setattr(dense_source.Stream, "__init__", in_small_slabs)
+
+
 def as_dense(x, mask=None):
     return np.where(x.toarray() != 0, x.toarray(), np.nan) if isinstance(mask, str) else x.toarray()
 
@@ -73,6 +84,20 @@ def test_a_full_slice_with_a_large_mean_and_an_empty_slice_lose_no_digits(device
     x[:, 3], x[:, 4], x[:, 5] = 1e4 + X[:, 3], 7.0, 0
     options = {"center": 1, "scale": 1, "dtype": "float32", "device": device}
     assert difference(cp(sp.coo_array(x), **options)[:2], cp(x, **options)[:2]) < 1e-3
+
+
+@pytest.mark.parametrize("level", [0.1, 1e3 * np.pi])
+@pytest.mark.parametrize("form", ["sparse", "streamed"])
+def test_a_long_constant_slice_is_not_scaled_up_from_its_rounding(form, level, device, monkeypatch):
+    rng = np.random.default_rng(0)
+    x = rng.random((300, 8, 400)) * (rng.random((300, 8, 400)) < 0.02)
+    x[:, 3], x[:, 4] = level, level * (1 + 1e-9 * rng.normal(size=(300, 400)))
+    options = {"center": 1, "scale": 1, "max_iter": 1, "tol": 0, "device": device}
+    if form == "streamed":
+        stream_dense_data(monkeypatch, step=1)
+    scales = wf.cp(sp.coo_array(x) if form == "sparse" else x, 1, **options).scale.ravel()
+    assert scales[3] >= level
+    np.testing.assert_allclose(np.delete(scales, 3), np.delete(x.std((0, 2)), 3), 1e-4)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -130,14 +155,8 @@ def test_ranks_of_sparse_data_are_those_of_dense_data(options, dtype, limit, sto
     ],
 )
 def test_ranks_of_streamed_data_are_those_of_held_data(x, options, device, monkeypatch):
-    expected, start = ranks(x, **options), dense_source.Stream.__init__
-
-    def in_small_slabs(stream, *arguments):
-        start(stream, *arguments)
-        stream.step = 8
-
-    monkeypatch.setattr(dense_source.DenseBuilder, "_fits_on_device", lambda _: False)
-    monkeypatch.setattr(dense_source.Stream, "__init__", in_small_slabs)
+    expected = ranks(x, **options)
+    stream_dense_data(monkeypatch, step=8)
     assert difference(ranks(x, device=device, **options), expected) < 1e-5
 
 

@@ -48,9 +48,8 @@ class DenseBuilder:
                 self._resident() if workspace is None or self._fits_on_device() else self._stream()
             )
         if standard and standard.is_known and isinstance(cells, Stream) and group.size == 1:
-            standard.apply(
-                StandardCells(cells, self._modes), 1.0, self.shards
-            )  # now, which spares a pass
+            # Now, which spares a pass.
+            standard.apply(StandardCells(cells, self._modes), 1.0, self.shards)
             standard = None
         found, hides = stats_of(cells, self.shards)
         self._refuse_bad_values(cells, found)

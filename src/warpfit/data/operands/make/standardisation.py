@@ -16,6 +16,7 @@ from warpfit.ops.observed import Observed, slab_cells
 from warpfit.runtime.slabs import slabs
 
 _ROUNDINGS = 4  # a slice that varies by fewer is constant
+_LONG_SUM = 1e-7  # the most that rounding takes from a float64 sum of a billion cells
 
 
 def _part(values: Tensor, slab: tuple[slice, ...]) -> Tensor:
@@ -108,7 +109,7 @@ class Standardisation:
     def apply(self, data: Standardisable, peak: float, shards: Shards) -> None:
         """`peak` is the data's largest magnitude."""
         exponent = math.frexp(peak)[1]
-        noise: Tensor | float = 0
+        levels: Tensor | None = None  # the size of the centre of each slice that is scaled
 
         def means(mode: int, power: int) -> Tensor:
             """They are 0 where a slice has no observed cell."""
@@ -121,18 +122,20 @@ class Standardisation:
             return np.ldexp(values.numpy(force=True), exponent)
 
         def own(values: np.ndarray) -> Tensor:
-            placed = torch.tensor(values, device=data.device)
-            is_cut = shards.mode is not None and values.shape[shards.mode] > 1
-            return shards.own(placed, shards.mode or 0, shards.mode or 0) if is_cut else placed
+            placed, cut = torch.tensor(values, device=data.device), shards.mode
+            return placed if cut is None or values.shape[cut] == 1 else shards.own(placed, cut, cut)
 
         if self.center is None and self.center_mode is not None:
             self.center = learnt(centres := means(self.center_mode, 1))
-            if self.center_mode == self.scale_mode:
-                noise = _ROUNDINGS * torch.finfo(data.dtype).eps * centres.abs()
+            levels = centres.abs() if self.center_mode == self.scale_mode else None
         if self.center is not None:
             data.subtract(own(self.center))
         if self.scale is None and self.scale_mode is not None:
             spreads = means(self.scale_mode, 2).clamp_(min=0).sqrt_()
+            levels = torch.zeros_like(spreads) if levels is None else levels
+            noise = _ROUNDINGS * torch.finfo(data.dtype).eps * levels
+            if shards.group.any(bool(((noise < spreads) & (spreads < _LONG_SUM * levels)).any())):
+                noise += 2 * means(self.scale_mode, 1).abs()  # what the centre is off by
             # A constant slice takes the data's size as its scale, so its rounding stays small.
             self.scale = learnt(spreads.where(spreads > noise, 1))
         if self.scale is not None:
