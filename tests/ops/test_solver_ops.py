@@ -18,10 +18,10 @@ from warpfit.ops.ttm import ttm
 
 def assert_orthonormal_span(rows, device):
     q = wide(orthonormalise(rows.to(device)))
-    np.testing.assert_allclose(q @ q.T, np.eye(len(q)), atol=(limit := 1e-14 * max(len(q) / 10, 1)))
+    np.testing.assert_allclose(q @ q.T, np.eye(len(q)), atol=1e-14)
     # Each row lies in the span of the first so many, to its own precision.
     rebuilt = np.tril(wide(rows) @ q.T) @ q
-    assert (np.abs(rebuilt - wide(rows)).max(1) <= 10 * limit * wide(rows.abs()).max(1)).all()
+    assert (np.abs(rebuilt - wide(rows)).max(1) <= 1e-13 * wide(rows.abs()).max(1)).all()
 
 
 @pytest.mark.parametrize(
