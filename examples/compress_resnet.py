@@ -7,6 +7,7 @@ With no pictures it crops scikit-learn's two photographs. That shows the method,
 network needs pictures of all that it is to recognise.
 """
 
+import random
 import sys
 
 import timm
@@ -22,6 +23,7 @@ batches = min(steps, 16)  # for the compression
 paths = sys.argv[2:] or load_sample_images().filenames
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(0)
+random.seed(0)  # timm draws its crops from this one
 
 original = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
 original.to(device, memory_format=torch.channels_last)
