@@ -202,7 +202,7 @@ def launch_spmm(dtype):
 
 
 def launch_nmf_update(dtype):
-    for rank, size, passes in [(56, 10**4, 3), (100, 10**4, 3), (20, 4, 0)]:
+    for rank, size, passes in [(56, 10**4, 3), (100, 10**4, 3), (256, 8, 1), (20, 4, 0)]:
         own, rule = Factor.of(torch.ones(1, rank, size, dtype=dtype)), FactorUpdate(0, 0, 1, passes)
         nmf_update.least_squares(own, own, own.units, 1.0, rule)
     nmf_update.rescale(own.values, own.values[None], own.values[None], rule)

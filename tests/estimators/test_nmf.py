@@ -252,8 +252,7 @@ def test_sums_over_many_samples_do_not_drift(form, device):
 def test_descent_at_a_rank_past_the_registers():
     x = np.random.default_rng(0).random((700, 600), np.float32)
     on_cpu, on_gpu = (wf.NMF(520, tol=0, max_iter=6, device=d).fit(x) for d in ("cpu", "cuda"))
-    # A GPU takes the components in blocks, so its steps differ from a CPU's.
-    assert 0.9 < on_gpu.reconstruction_err_ / on_cpu.reconstruction_err_ < 1.05
+    assert on_gpu.reconstruction_err_ == pytest.approx(on_cpu.reconstruction_err_, rel=5e-3)
 
 
 def test_cbcl_faces(data, device):

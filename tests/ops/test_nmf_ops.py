@@ -189,6 +189,9 @@ def multiplied(w, above, below, rule):
         (1, 49, 90),
         (1, 128, 30),
         (1, 129, 9),
+        (2, 193, 131),
+        (1, 256, 36),
+        (1, 301, 1),
         (3, 10, 3001),
         (1, 32, 9000),
         (1, 49, 8500),
@@ -244,7 +247,7 @@ def test_updates_of_high_rank_descend_to_the_least_squares_solution(models, rank
         assert violations[-1].max() < 1e-3 < violations[0].min()
 
 
-@pytest.mark.parametrize("shape", [(3, 5, 70), (2, 15, 1001), (1, 49, 90)])
+@pytest.mark.parametrize("shape", [(3, 5, 70), (2, 15, 1001), (1, 49, 90), (2, 200, 33)])
 def test_a_move_is_the_same_descent(shape, device):
     (models, rank, size), rule = shape, FactorUpdate(0, 0, 1.8, passes=3)
     values, other = factors_for((size, 200), rank, models, torch.float32, device)
@@ -259,9 +262,9 @@ def test_a_move_is_the_same_descent(shape, device):
     assert moves.equal((values - old).bfloat16())
 
 
-@pytest.mark.parametrize("by_rows", [False, True])
-def test_descent_leaves_the_partner_of_a_zero_component(by_rows, device):
-    values, other = factors_for((9, 8), 3, 1, torch.float32, device)
+@pytest.mark.parametrize(("rank", "by_rows"), [(3, False), (3, True), (200, False)])
+def test_descent_leaves_the_partner_of_a_zero_component(rank, by_rows, device):
+    values, other = factors_for((9, 8), rank, 1, torch.float32, device)
     other[0, 1] = 0
     own, other, old = Factor.of(values), Factor.of(other), values.clone()
     products = other.units @ positive(8, 9, dtype=values.dtype, device=device)

@@ -57,13 +57,3 @@ def plan(
     found = Plan(lanes, span, each, spec.warp * block_warps, ceil_div(warps, block_warps * turns))
     fits = rank <= _MOST_RANK and found.shared_memory(itemsize) <= spec.shared_memory
     return found if fits else None
-
-
-def block_width(shape: tuple[int, ...], itemsize: int, spec: DeviceSpec) -> int:
-    """The components in each of the fewest even blocks that have a plan."""
-    models, rank, size = shape
-    for blocks in range(1, rank):
-        width = ceil_div(rank, blocks)
-        if all(plan((models, w, size), itemsize, spec) for w in (width, (rank - 1) % width + 1)):
-            return width
-    return 1
