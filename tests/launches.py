@@ -202,13 +202,19 @@ def launch_spmm(dtype):
 
 
 def launch_nmf_update(dtype):
-    for rank, size, passes in [(56, 10**4, 3), (100, 10**4, 3), (256, 8, 1), (20, 4, 0)]:
+    for rank, size, passes in [(56, 10**4, 3), (100, 10**4, 3), (20, 4, 0)]:
         own, rule = Factor.of(torch.ones(1, rank, size, dtype=dtype)), FactorUpdate(0, 0, 1, passes)
         nmf_update.least_squares(own, own, own.units, 1.0, rule)
     nmf_update.rescale(own.values, own.values[None], own.values[None], rule)
     if dtype == torch.float32:
         moving = MovingFactor(own.values, own.values.bfloat16(), *own[2:])
         nmf_update.move(moving, own.gram, own.units, 1.0, rule._replace(passes=3))
+
+
+def launch_nmf_update_in_blocks(dtype):
+    for size in (8, 40_000):  # the shortest tile and the tallest
+        own = Factor.of(torch.ones(1, 200, size, dtype=dtype))
+        nmf_update.least_squares(own, own, own.units, 1.0, FactorUpdate(0, 0, 1, passes=2))
 
 
 def launch_small_gemm(dtype):
@@ -341,6 +347,7 @@ PORTABLE = [
     *_in([torch.float64], launch_small_solves, launch_fold_update),
     *_in([torch.float32], launch_online_layers),
     *_in(DTYPES, launch_als_update, launch_by_rows, launch_nmf_update, launch_sparse_mttkrp),
+    *_in(DTYPES, launch_nmf_update_in_blocks),
     *_in(DTYPES, launch_spmm, launch_gemv_and_ger, launch_kron_matmul, launch_smo_and_online_map),
     *_in([torch.float32, torch.complex128], launch_elimination),
     *_in(DTYPES, launch_jacobi, launch_other_models, launch_clusters),

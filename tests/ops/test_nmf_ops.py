@@ -228,6 +228,21 @@ def test_least_squares(shape, rule, dtype, device):
     )
 
 
+@pytest.mark.also_emulated
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("multiprocessors", [1, 2, 3])  # which give tiles of 128, 64 and 32 rows
+def test_descent_in_blocks_at_every_height(multiprocessors, dtype, device, monkeypatch):
+    planned = nmf_update.config.block_plan
+    monkeypatch.setattr(
+        nmf_update.config,
+        "block_plan",
+        lambda shape, size, spec: planned(
+            shape, size, replace(spec, multiprocessors=multiprocessors)
+        ),
+    )
+    test_least_squares((1, 197, 199), FactorUpdate(0.5, 0.25, 1.8, passes=2), dtype, device)
+
+
 @pytest.mark.parametrize("passes", [0, 3])
 @pytest.mark.parametrize(("models", "rank"), [(2, 193), (1, 300)])
 def test_updates_of_high_rank_descend_to_the_least_squares_solution(models, rank, passes, device):

@@ -137,16 +137,18 @@ def try_core_step(draw: Draw) -> list[Tensor]:
 
 
 def try_nmf_update(draw: Draw) -> list[Tensor]:
-    other, results = Factor.of(draw.units(_MODELS, _RANK, 50).abs()), list[Tensor]()
+    results = list[Tensor]()
     descent, multiplicative = FactorUpdate(0.01, 0.25, 1, passes=3), FactorUpdate(0.01, 0.25, 1)
-    for rule, row_grams in [
-        (descent, None),
-        (descent, draw.normal_matrices(_MODELS, 300, _RANK)),
-        (multiplicative, None),
+    for rank, rule, row_grams in [
+        (_RANK, descent, None),
+        (200, descent._replace(l2=50.0), None),  # in blocks, and well-conditioned
+        (_RANK, descent, draw.normal_matrices(_MODELS, 300, _RANK)),
+        (_RANK, multiplicative, None),
     ]:
+        other = Factor.of(draw.units(_MODELS, rank, 50).abs())
         own, products = (
-            Factor.of(draw.positive(_MODELS, _RANK, 300)),
-            draw.positive(_MODELS, _RANK, 300),
+            Factor.of(draw.positive(_MODELS, rank, 300)),
+            draw.positive(_MODELS, rank, 300),
         )
         nmf_update.least_squares(own, other, products, 4.0, rule, row_grams)
         results += own[:3]

@@ -28,9 +28,10 @@ def _descend(
 ) -> None:
     if (spec := spec_for("nmf_update", targets)) is None:
         return reference.descend(own, normal[:, None], targets, rule)
-    from warpfit.ops.nmf_update import in_blocks
+    from warpfit.ops.nmf_update import gpu
 
-    return in_blocks.descend(own, normal, targets, rule, spec)
+    plan = config.block_plan(targets.shape, targets.itemsize, spec)
+    return gpu.in_blocks(own, normal, targets, rule, plan, spec)
 
 
 def least_squares(

@@ -57,3 +57,25 @@ def plan(
     found = Plan(lanes, span, each, spec.warp * block_warps, ceil_div(warps, block_warps * turns))
     fits = rank <= _MOST_RANK and found.shared_memory(itemsize) <= spec.shared_memory
     return found if fits else None
+
+
+@dataclass(frozen=True)
+class BlockPlan:
+    """For a rank that has no `Plan`."""
+
+    rows: int  # of a thread block
+    width: int  # components that it moves between two products
+    depth: int  # components that it stages at a time
+    threads: int = 128
+
+    def shared_memory(self, itemsize: int) -> int:
+        staged = self.depth * (self.width + self.rows)
+        return itemsize * (max(staged, self.width * self.rows) + self.width * (self.width + 2))
+
+
+def block_plan(shape: tuple[int, ...], itemsize: int, spec: DeviceSpec) -> BlockPlan:
+    """Tall tiles multiply fastest, but short ones finish sooner while the GPU has room."""
+    models, _, size = shape
+    rows = next((n for n in (128, 64) if models * size >= 1.5 * n * spec.multiprocessors), 32)
+    # A row's gradients, and the staged cells that are in flight, must fit a thread's registers.
+    return BlockPlan(rows, width=256 // itemsize, depth=max(1024 // rows, 64 // itemsize))

@@ -6,7 +6,7 @@ from torch import Tensor
 from warpfit.ops import sums
 from warpfit.ops.als_update import config as als_config
 from warpfit.ops.als_update.gpu import normalise
-from warpfit.ops.nmf_update.config import MOST_THREADS, Plan
+from warpfit.ops.nmf_update.config import MOST_THREADS, BlockPlan, Plan
 from warpfit.ops.nmf_update.factor import DEAD, SHRINK, Factor, FactorUpdate, MovingFactor
 from warpfit.ops.row_step import config as rows
 from warpfit.ops.tiling import ceil_div
@@ -89,6 +89,31 @@ def least_squares(
         *(own.values, gram_parts, norm_parts, units, own.gram, own.gradient_norms),
         *(rank, size, plan.blocks, plan.threads // spec.warp),
     )
+
+
+def in_blocks(
+    own: Factor | MovingFactor,
+    other_gram: Tensor,
+    targets: Tensor,
+    rule: FactorUpdate,
+    plan: BlockPlan,
+    spec: DeviceSpec,
+) -> None:
+    (models, rank, size), source = targets.shape, Path(__file__).with_name("in_blocks.cu")
+    normal = targets.new_empty(other_gram.shape).copy_(other_gram)
+    if rule.l2:
+        normal.diagonal(0, 1, 2).add_(rule.l2)
+    spare, norms = targets.new_empty(targets.shape), own.gram.new_empty(models, 2, size)
+    tile = {"ROWS": plan.rows, "WIDTH": plan.width, "DEPTH": plan.depth, "THREADS": plan.threads}
+    rtc.module(source, spec, REAL=rtc.C_TYPES[targets.dtype], DEAD=DEAD, **tile).launch(
+        "update",
+        (ceil_div(size, plan.rows), models),
+        (plan.threads,),
+        *(own.values, targets.contiguous(), normal, own.values.clone(), spare, norms),
+        *(rank, size, rule.passes, rule.l1, rule.step),
+        shared=plan.shared_memory(targets.itemsize),
+    )
+    torch.sum(norms, 2, out=own.gradient_norms)
 
 
 def by_rows(
